@@ -1,0 +1,5 @@
+"""The error that users are meant to read."""
+
+
+class UserError(Exception):
+    """Something the user can fix. It is shown as one message, without a traceback."""

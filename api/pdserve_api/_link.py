@@ -1,0 +1,107 @@
+"""One end of a link: an ordered WebSocket of typed messages, with heartbeats."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Generic, TypeVar
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from pdserve_api._wire import HEARTBEAT_SECONDS, MAX_FRAME_BYTES, SILENCE_SECONDS, Heartbeat
+
+Incoming = TypeVar("Incoming")
+
+_CLOSE_SECONDS = 1.0
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class LinkError(Exception):
+    """The link could not be opened, or has ended."""
+
+
+def authorization(secret: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {secret}"}
+
+
+class Link(Generic[Incoming]):
+    """`send` never blocks, so a slow or frozen peer delays nobody else."""
+
+    def __init__(
+        self, socket: aiohttp.ClientWebSocketResponse | web.WebSocketResponse, incoming: Any
+    ) -> None:
+        self._socket = socket
+        self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
+        self._frames: asyncio.Queue[bytes] = asyncio.Queue()
+        self._tasks = [asyncio.create_task(self._write())]
+
+    def send(self, message: msgspec.Struct) -> None:
+        self._frames.put_nowait(_encode(message))
+
+    def start_heartbeats(self, heartbeat: Callable[[], Heartbeat | None] = Heartbeat) -> None:
+        """A `heartbeat` that returns None stays silent, so the other side gives up on this one."""
+        self._tasks.append(asyncio.create_task(self._beat(heartbeat)))
+
+    async def receive(self) -> Incoming:
+        try:
+            frame = await self._socket.receive(timeout=SILENCE_SECONDS)
+        except TimeoutError:
+            raise LinkError(f"silent for {SILENCE_SECONDS:g} s") from None
+        if frame.type is not aiohttp.WSMsgType.BINARY:
+            raise LinkError("the connection closed")
+        try:
+            return self._decoder.decode(frame.data)
+        except msgspec.DecodeError as error:
+            raise LinkError(f"unreadable message: {error}") from None
+
+    async def aclose(self) -> None:
+        """Sends what is queued, unless the peer has stopped reading."""
+        with contextlib.suppress(TimeoutError):
+            try:
+                await asyncio.wait_for(self._frames.join(), _CLOSE_SECONDS)
+            finally:
+                for task in self._tasks:
+                    task.cancel()
+                await asyncio.wait_for(self._socket.close(), _CLOSE_SECONDS)
+
+    async def _write(self) -> None:
+        while True:
+            frame = await self._frames.get()
+            with contextlib.suppress(ConnectionError):  # `receive` reports it
+                await self._socket.send_bytes(frame)
+            self._frames.task_done()
+
+    async def _beat(self, heartbeat: Callable[[], Heartbeat | None]) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            if (message := heartbeat()) is not None:
+                self.send(message)
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    session: aiohttp.ClientSession, url: str, secret: str, incoming: Any
+) -> AsyncIterator[Link[Any]]:
+    try:
+        async with asyncio.timeout(SILENCE_SECONDS):
+            socket = await session.ws_connect(
+                url, headers=authorization(secret), max_msg_size=MAX_FRAME_BYTES
+            )
+    except (aiohttp.ClientError, OSError) as error:
+        raise LinkError(f"cannot connect to {url}: {str(error) or 'no answer'}") from None
+    async with contextlib.aclosing(Link[Any](socket, incoming)) as link:
+        yield link
+
+
+@contextlib.asynccontextmanager
+async def accept(
+    request: web.Request, socket: web.WebSocketResponse, incoming: Any
+) -> AsyncIterator[Link[Any]]:
+    await socket.prepare(request)
+    async with contextlib.aclosing(Link[Any](socket, incoming)) as link:
+        yield link
+
+
+def server_socket() -> web.WebSocketResponse:
+    return web.WebSocketResponse(max_msg_size=MAX_FRAME_BYTES, compress=False)

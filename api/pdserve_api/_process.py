@@ -1,0 +1,82 @@
+"""What the worker and the router share as processes: start-up errors, signals, listening and auth."""
+
+import asyncio
+import hmac
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import uvloop
+from aiohttp import web
+
+from pdserve_api._errors import UserError
+from pdserve_api._launch import (
+    LAUNCH_VARIABLE,
+    SECRET_VARIABLE,
+    USER_ERROR_EXIT_CODE,
+    Listener,
+    ProcessLaunch,
+)
+
+Launch = TypeVar("Launch", bound=ProcessLaunch)
+
+
+def run_process(kind: type[Launch], serve: Callable[[Launch, str], Coroutine[Any, Any, None]]) -> int:
+    """Runs `serve(launch, internal_secret)`, and returns the exit code."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    error_file = None
+    try:
+        launch = _read_launch(kind)
+        error_file = launch.error_file
+        uvloop.run(serve(launch, _required_variable(SECRET_VARIABLE)))
+    except UserError as error:
+        if error_file:
+            Path(error_file).write_text(str(error), encoding="utf-8")
+        else:
+            print(f"error: {error}", file=sys.stderr)
+        return USER_ERROR_EXIT_CODE
+    return 0
+
+
+def termination_event() -> asyncio.Event:
+    """Set by SIGTERM or SIGINT, which from now on ask for a drain instead of ending the process."""
+    event = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, event.set)
+    return event
+
+
+def listening_socket(listener: Listener) -> socket.socket:
+    if listener.descriptor is not None:
+        return socket.socket(fileno=listener.descriptor)
+    family = socket.AF_INET6 if ":" in listener.host else socket.AF_INET
+    try:
+        return socket.create_server((listener.host, listener.port), family=family, backlog=2048)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else str(error)
+        raise UserError(f"cannot listen on {listener.host}:{listener.port}: {reason}") from None
+
+
+def has_bearer_token(request: web.Request, expected: str) -> bool:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    given = token.strip().encode(errors="surrogateescape")
+    return scheme.lower() == "bearer" and hmac.compare_digest(given, os.fsencode(expected))
+
+
+def _read_launch(kind: type[Launch]) -> Launch:
+    try:
+        return msgspec.json.decode(_required_variable(LAUNCH_VARIABLE), type=kind)
+    except msgspec.DecodeError as error:
+        raise UserError(f"{LAUNCH_VARIABLE} is not a valid launch record: {error}") from None
+
+
+def _required_variable(name: str) -> str:
+    if not (value := os.environ.get(name)):
+        raise UserError(f"{name} is not set; start this process through `pdserve up`")
+    return value

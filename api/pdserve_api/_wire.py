@@ -1,0 +1,191 @@
+"""Messages between the router and workers, and between decode and prefill.
+
+Each pair of processes shares one WebSocket, a *link*, that carries MessagePack frames in order. So a
+cancel cannot overtake its call, a message cannot outlive the two incarnations that opened the link,
+and closing a link cancels all the work that was started on it.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from pdserve_api._identity import Compatibility, ModelIdentity
+
+ROUTER_LINK_PATH = "/link/router"
+PEER_LINK_PATH = "/link/peer"
+TOKENIZER_PATH = "/tokenizer"
+
+HEARTBEAT_SECONDS = 1.0
+SILENCE_SECONDS = 10.0  # a link that is quiet for this long has failed
+MAX_FRAME_BYTES = 64 * 2**20
+MAX_TOP_LOGPROBS = 20
+
+Role = Literal["prefill", "decode", "colocated"]
+WorkerState = Literal["ready", "draining"]
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    seed: int  # 0 <= seed < 2**64
+    choice: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # over prompt and output
+    presence_penalty: float = 0.0  # over the output
+    frequency_penalty: float = 0.0  # over the output
+    logit_bias: dict[int, float] = {}
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """All that a worker needs to start or resume a request. It travels whole every time."""
+
+    id: str
+    arrived: float  # Unix time at the router; older requests go first, also after a resume
+    model: ModelIdentity
+    prompt: list[int]
+    emitted: list[int] = []  # the last of these is the boundary token, which has no KV yet
+    max_tokens: int  # counts `emitted` too
+    sampling: Sampling
+    stop_token_ids: list[int] = []  # such a token is emitted, and ends the request
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """Of the model's own distribution, before penalties, bias and temperature."""
+
+    chosen: float
+    top_ids: list[int]
+    top_values: list[float]
+
+
+class TokenizerFiles(Struct, frozen=True, kw_only=True):
+    """The body of a worker's `TOKENIZER_PATH`."""
+
+    fingerprint: str  # equals `ModelIdentity.tokenizer`
+    tokenizer_json: str
+    chat_template: str | None
+    special_tokens: dict[str, str]  # template variables, such as `bos_token`
+    eos_token_ids: list[int]
+
+
+class WorkerInfo(Struct, frozen=True, kw_only=True):
+    role: Role
+    incarnation: str
+    pid: int
+    compatibility: Compatibility
+    vocab_size: int
+    max_context: int
+    pool_tokens: int
+
+
+# Router to worker.
+
+
+class Generate(Struct, tag=True, frozen=True, kw_only=True):
+    attempt: int  # names this dispatch; never reused on a link
+    request: Request
+    prefill_url: str | None  # None for a colocated worker
+
+
+class Cancel(Struct, tag=True, frozen=True):
+    """Ends an attempt, on either kind of link. Unknown attempts are ignored."""
+
+    attempt: int
+
+
+# Worker to router. The first message is `Hello`; a prefill worker then sends only heartbeats.
+
+
+class Hello(Struct, tag=True, frozen=True):
+    info: WorkerInfo
+    state: WorkerState
+
+
+class Heartbeat(Struct, tag=True, frozen=True):
+    """Sent in both directions on every link. A worker sends one at once when its state changes."""
+
+    state: WorkerState = "ready"
+    requests: int = 0  # decode to prefill: requests that may still need that prefill worker
+
+
+class Output(Struct, frozen=True, array_like=True):
+    attempt: int
+    tokens: list[int]
+    logprobs: list[Logprobs] | None  # one for each token
+    finish: Literal["stop", "length"] | None
+
+
+class Outputs(Struct, tag=True, frozen=True):
+    """Everything that one step emitted for this router."""
+
+    items: list[Output]
+
+
+ReturnCause = Literal[
+    "invalid",  # no worker with this model and these limits could serve it
+    "draining",  # the decode worker is leaving
+    "prefill_lost",  # the prefill worker died, fell silent or failed a transfer while it had the request
+    "prefill_unavailable",  # it could not be reached, or refused the handshake
+]
+
+
+class Returned(Struct, tag=True, frozen=True):
+    """Ends an attempt early, after all of its outputs. Unless it is invalid, it can resume elsewhere."""
+
+    attempt: int
+    cause: ReturnCause
+    detail: str
+
+
+# Between decode and prefill. Decode opens the link, and each side starts with `PeerHello`.
+
+
+class Inbox(Struct, frozen=True, kw_only=True):
+    """Where one link's writes go. Decode closes it with the link, which fences off late writes."""
+
+    endpoint: str
+    address: int  # of page 0
+    pages: int
+
+
+class PeerHello(Struct, tag=True, frozen=True):
+    info: WorkerInfo
+
+
+class Refused(Struct, tag=True, frozen=True):
+    """Prefill's answer to an incompatible `PeerHello`."""
+
+    differences: list[str]
+
+
+class OpenInbox(Struct, tag=True, frozen=True):
+    """Follows the handshake, so that only a compatible peer ever learns an address."""
+
+    inbox: Inbox
+
+
+class Fill(Struct, tag=True, frozen=True, kw_only=True):
+    attempt: int
+    request: Request
+    pages: list[int]  # decode's, reserved until `Filled` or `Dropped` arrives or the inbox is closed
+
+
+class Filled(Struct, tag=True, frozen=True, kw_only=True):
+    attempt: int
+    bytes_written: int
+    token: int | None  # None on a resume: the boundary token is never sampled again
+    logprobs: Logprobs | None
+
+
+class Dropped(Struct, tag=True, frozen=True):
+    """Prefill gave up or was cancelled. Each write that it started has landed, and none will follow."""
+
+    attempt: int
+    detail: str
+
+
+ToWorker = Generate | Cancel | Heartbeat
+ToRouter = Hello | Heartbeat | Outputs | Returned
+ToPrefill = PeerHello | OpenInbox | Fill | Cancel | Heartbeat
+ToDecode = PeerHello | Refused | Filled | Dropped | Heartbeat

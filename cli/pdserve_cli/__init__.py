@@ -1,0 +1,1 @@
+"""The `pdserve` command. Every module here is private."""

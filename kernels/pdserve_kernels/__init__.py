@@ -1,0 +1,1 @@
+"""One set of ops with several implementations. Every module here is private."""

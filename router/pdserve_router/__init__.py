@@ -1,0 +1,1 @@
+"""The OpenAI-compatible front of a deployment. Every module here is private."""

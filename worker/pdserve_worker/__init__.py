@@ -1,0 +1,1 @@
+"""Prefill, decode and colocated workers. Every module here is private."""
