@@ -1,0 +1,61 @@
+"""Attention backends, what each can do, and how a model or draft gets one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from pdserve_api._errors import UserError
+
+Capability = Literal["cpu", "cuda", "sliding window", "non-causal block", "MLA", "sparse"]
+
+# These drafts keep their context in the target's cache layout.
+_FAMILIES_THAT_INHERIT = frozenset({"deepseek_v4", "deepseek_v41"})
+
+
+@dataclass(frozen=True)
+class Backend:
+    kernels: str  # the set of ops whose attention it is
+    capabilities: frozenset[Capability]
+
+
+# In order of preference.
+BACKENDS: dict[str, Backend] = {
+    "native": Backend("native", frozenset({"cpu", "sliding window", "non-causal block"})),
+    "reference": Backend("reference", frozenset({"cpu", "cuda", "sliding window", "non-causal block"})),
+}
+
+
+def select_backend(
+    needs: frozenset[Capability],
+    *,
+    explicit: str = "auto",
+    kernels: str | None = None,
+    backends: Mapping[str, Backend] = BACKENDS,
+) -> str:
+    """The explicit choice if there is one, or else the best that will do, preferably from `kernels`."""
+    if explicit == "auto":
+        for name in sorted(backends, key=lambda name: backends[name].kernels != kernels):
+            if needs <= backends[name].capabilities:
+                return name
+        raise UserError(f"no attention backend offers all of: {', '.join(sorted(needs))}")
+    if explicit not in backends:
+        raise UserError(f"there is no attention backend {explicit!r}; choose from {', '.join(backends)}")
+    if missing := needs - backends[explicit].capabilities:
+        raise UserError(
+            f"attention backend {explicit!r} lacks: {', '.join(sorted(missing))}; use attentionBackend: auto"
+        )
+    return explicit
+
+
+def select_draft_backend(
+    needs: frozenset[Capability],
+    *,
+    family: str,
+    explicit: str,
+    target_backend: str,
+    backends: Mapping[str, Backend] = BACKENDS,
+) -> str:
+    if explicit == "auto" and family in _FAMILIES_THAT_INHERIT:
+        explicit = target_backend
+    kernels = backends[target_backend].kernels
+    return select_backend(needs, explicit=explicit, kernels=kernels, backends=backends)

@@ -1,0 +1,1 @@
+"""The paged pool, and who owns its pages."""

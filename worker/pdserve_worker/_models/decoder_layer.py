@@ -1,0 +1,79 @@
+"""The pre-norm layer of grouped-query attention and SwiGLU that Llama, Qwen and DSpark drafts share."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from pdserve_api._layout import Component
+from pdserve_kernels._ops import Batch, KVCache, Ops
+from pdserve_worker._cache.pool import Pool
+from pdserve_worker._models.decoder_config import DecoderConfig
+from pdserve_worker._models.weights import Weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerStyle:
+    head_norms: bool
+    qkv_bias: bool
+    output_bias: bool
+    causal: bool = True
+    cache_prefix: str = ""
+
+
+class DecoderLayer(nn.Module):
+    def __init__(
+        self,
+        weights: Weights,
+        config: DecoderConfig,
+        index: int,
+        style: LayerStyle,
+        attention_ops: Ops | None = None,
+    ) -> None:
+        super().__init__()
+        hidden, width, eps = config.hidden_size, config.head_width, config.rms_norm_eps
+        queries, keys = config.num_attention_heads * width, config.kv_heads * width
+        projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        attention, mlp = weights.under("self_attn"), weights.under("mlp")
+
+        self.window = config.window(index)
+        self.causal = style.causal
+        self.components = tuple(
+            Component(
+                name=style.cache_prefix + name,
+                layer=index,
+                first_head=0,
+                heads=config.kv_heads,
+                width=width,
+                row_format=weights.row_format,
+            )
+            for name in ("keys", "values")
+        )
+        self.key_norm = attention.norm("k_norm", width, eps) if style.head_norms else None
+        self._query_norm = attention.norm("q_norm", width, eps) if style.head_norms else None
+        self._ops = weights.ops
+        self._attention_ops = attention_ops or weights.ops
+        self._scale = float(width**-0.5)
+        self._attention_norm = weights.norm("input_layernorm", hidden, eps)
+        self._qkv = attention.stacked(projections, hidden)
+        self._qkv_bias = attention.bias(projections) if style.qkv_bias else None
+        self._output = attention.matrix("o_proj", hidden, queries)
+        self._output_bias = attention.bias({"o_proj": hidden}) if style.output_bias else None
+        self._mlp_norm = weights.norm("post_attention_layernorm", hidden, eps)
+        self._gate_up = mlp.gated("gate_proj", "up_proj", config.intermediate_size, hidden)
+        self._down = mlp.matrix("down_proj", hidden, config.intermediate_size)
+
+    def cache(self, pool: Pool) -> KVCache:
+        return KVCache(*(pool[component] for component in self.components))
+
+    def forward(self, x: Tensor, rotary: Tensor, batch: Batch, pool: Pool) -> Tensor:
+        ops, cache = self._ops, self.cache(pool)
+        qkv = ops.linear(ops.rms_norm(x, self._attention_norm), self._qkv, bias=self._qkv_bias)
+        queries = ops.rope_and_cache(
+            qkv, rotary, cache, batch, query_norm=self._query_norm, key_norm=self.key_norm
+        )
+        attended = self._attention_ops.attention(
+            queries, cache, batch, scale=self._scale, window=self.window, causal=self.causal
+        )
+        x = ops.linear(attended, self._output, bias=self._output_bias, residual=x)
+        gated = ops.gated_linear(ops.rms_norm(x, self._mlp_norm), self._gate_up)
+        return ops.linear(gated, self._down, residual=x)

@@ -1,0 +1,30 @@
+"""What the rest of the worker knows of a model."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from pdserve_api._attention_backends import Capability
+from pdserve_api._layout import Component
+from pdserve_kernels._ops import Batch, Matrix
+from pdserve_worker._cache.pool import Pool
+
+
+class Model(Protocol):
+    vocab_size: int
+    hidden_size: int
+    layer_count: int
+    max_context: int
+    components: tuple[Component, ...]
+    attention_needs: frozenset[Capability]
+    embedding: Matrix
+    head: Matrix
+
+    def forward(
+        self, token_ids: Tensor, batch: Batch, pool: Pool, taps: Sequence[int] = ()
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Writes the rows' state to `pool`. Returns the head's input, and the tapped residual streams.
+
+        Tap `i` is the unnormalised stream after `i` layers, so 0 is the embedding.
+        """

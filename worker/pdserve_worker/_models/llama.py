@@ -1,0 +1,64 @@
+"""Llama, and Qwen2 and Qwen3, which differ from it only in biases and per-head norms."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from pdserve_api._attention_backends import Capability
+from pdserve_api._errors import UserError
+from pdserve_kernels._ops import Batch
+from pdserve_worker._cache.pool import Pool
+from pdserve_worker._models.decoder_config import DecoderConfig
+from pdserve_worker._models.decoder_layer import DecoderLayer, LayerStyle
+from pdserve_worker._models.weights import Weights
+from pdserve_worker._progress import with_progress
+
+
+class Llama(nn.Module):
+    def __init__(self, weights: Weights, max_context: int | None) -> None:
+        super().__init__()
+        config = weights.checkpoint.parse_config(DecoderConfig)
+        self.vocab_size = config.vocab_size
+        self.hidden_size = config.hidden_size
+        self.layer_count = config.num_hidden_layers
+        self.max_context = max_context or config.context_limit
+        if self.max_context > config.context_limit:
+            raise UserError(
+                f"model.maxContext is {max_context}, but this model's limit is {config.context_limit}"
+            )
+
+        body = weights.under("model")
+        style = LayerStyle(
+            head_norms=config.model_type == "qwen3",
+            qkv_bias=config.attention_bias or config.model_type == "qwen2",
+            output_bias=config.attention_bias and config.model_type != "qwen2",
+        )
+        self._ops = weights.ops
+        # The largest tensors go first, while their unpacked copies add least to the peak of memory.
+        self.embedding = body.matrix("embed_tokens", self.vocab_size, self.hidden_size)
+        self.head = (
+            self.embedding
+            if config.tie_word_embeddings
+            else weights.matrix("lm_head", self.vocab_size, self.hidden_size)
+        )
+        self._layers = [
+            DecoderLayer(body.under(f"layers.{index}"), config, index, style)
+            for index in with_progress(range(self.layer_count), "loading layers")
+        ]
+        self._norm = body.norm("norm", self.hidden_size, config.rms_norm_eps)
+        self._rotary = config.rotary_table(self.max_context).to(weights.ops.device)
+        self.components = tuple(component for layer in self._layers for component in layer.components)
+        self.attention_needs = frozenset[Capability](
+            ["sliding window"] if any(layer.window for layer in self._layers) else []
+        )
+
+    def forward(
+        self, token_ids: Tensor, batch: Batch, pool: Pool, taps: Sequence[int] = ()
+    ) -> tuple[Tensor, list[Tensor]]:
+        x = self._ops.embed(token_ids, self.embedding)
+        tapped = {0: x}
+        for depth, layer in enumerate(self._layers, start=1):
+            x = layer(x, self._rotary, batch, pool)
+            if depth in taps:
+                tapped[depth] = x
+        return self._ops.rms_norm(x, self._norm), [tapped[depth] for depth in taps]

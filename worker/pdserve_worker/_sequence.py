@@ -1,0 +1,78 @@
+"""A request inside a worker, and the records that schedulers and the engine exchange."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from pdserve_api._wire import Logprobs, Request
+
+
+class Sequence:
+    """Only a scheduler changes it, and never while the engine is reading it."""
+
+    __slots__ = ("pages", "request", "tokens")
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = request.prompt + request.emitted
+        self.pages: list[int] = []
+
+    @property
+    def emitted(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def remaining(self) -> int:
+        return self.request.max_tokens - self.emitted
+
+    @property
+    def context_length(self) -> int:
+        """The tokens that prefill computes: all but the boundary token, if there is one yet."""
+        return len(self.tokens) - 1 if self.emitted else len(self.tokens)
+
+    def resumable_request(self) -> Request:
+        return msgspec.structs.replace(self.request, emitted=self.tokens[len(self.request.prompt) :])
+
+
+class Sample(NamedTuple):
+    token: int
+    logprobs: Logprobs | None = None
+
+
+class Chunk(NamedTuple):
+    """Positions `start` to `stop` of a sequence's context."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop == self.sequence.context_length
+
+
+class Span(NamedTuple):
+    """One sequence's rows in a forward pass. Its last `sampled` rows need logits."""
+
+    pages: list[int]
+    start: int
+    tokens: list[int]
+    sampled: int
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    decoding: list[Sequence] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+
+
+class Decoded(NamedTuple):
+    samples: list[Sample]  # the accepted proposals, then the target's own token
+    proposed: int
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    decoded: list[Decoded]  # one for each decoding sequence
+    first_tokens: list[Sample | None]  # one for each chunk; only a new request's last chunk samples
