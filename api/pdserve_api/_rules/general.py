@@ -1,0 +1,71 @@
+"""Rules for the name, the model's source, the cache, transfers and rollouts."""
+
+import re
+from collections.abc import Iterator
+
+from pdserve_api._rules.rule import Rule, RuleTable
+from pdserve_api._spec import PDDeployment, RoleName, Spec
+
+# Kubernetes allows 63 characters, and the names of a deployment's parts add a role and a revision.
+MAX_NAME_LENGTH = 40
+
+
+def _name(deployment: PDDeployment) -> Iterator[tuple[None, str]]:
+    name = deployment.metadata.name
+    if len(name) > MAX_NAME_LENGTH or not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name):
+        yield None, f"it is {name!r}"
+
+
+RULES = RuleTable()
+RULES.append(
+    Rule(
+        "name",
+        "metadata.name",
+        reason="the name must be usable in a Service's name",
+        fix=f"use up to {MAX_NAME_LENGTH} lower-case letters, digits and inner hyphens, a letter first",
+        breaches=_name,
+    )
+)
+
+
+@RULES.spec_rule(
+    "folder-revision",
+    "spec.model.revision",
+    reason="only a hub id has revisions",
+    fix="remove revision",
+)
+def _folder_revision(spec: Spec) -> str | None:
+    return "uri is a folder" if spec.model.revision and spec.model.uri.startswith(("/", ".", "~")) else None
+
+
+@RULES.role_rule(
+    "cache-size",
+    "spec.<role>.kvCacheTokens",
+    reason="a cache must hold at least one page",
+    fix="raise kvCacheTokens, or lower kvCache.pageSize",
+)
+def _cache_size(spec: Spec, role: RoleName) -> str | None:
+    tokens = spec.workers(role).kv_cache_tokens
+    if tokens is not None and tokens < spec.kv_cache.page_size:
+        return f"it is {tokens}, and pageSize is {spec.kv_cache.page_size}"
+    return None
+
+
+@RULES.spec_rule(
+    "transfer-devices",
+    "spec.transfer.devices",
+    reason="devices are chosen only for RDMA",
+    fix="remove devices, or set protocol: rdma",
+)
+def _transfer_devices(spec: Spec) -> str | None:
+    return "protocol is tcp" if spec.transfer.devices and spec.transfer.protocol == "tcp" else None
+
+
+@RULES.spec_rule(
+    "rollout-progress",
+    "spec.rollout",
+    reason="a rollout must be able to add a worker or take one away",
+    fix="set maxSurge or maxUnavailable to 1 or more",
+)
+def _rollout_progress(spec: Spec) -> str | None:
+    return "both limits are 0" if spec.rollout.max_surge == spec.rollout.max_unavailable == 0 else None

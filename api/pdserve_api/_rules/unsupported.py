@@ -1,0 +1,78 @@
+"""What a manifest can say but this version cannot run. Building a feature deletes its rule."""
+
+from pdserve_api._rules.rule import RuleTable
+from pdserve_api._spec import ROLES, RoleName, Spec
+
+RULES = RuleTable()
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3")
+
+
+@RULES.spec_rule(
+    "unsupported-architecture",
+    "spec.model.architecture",
+    reason="this model family is not implemented",
+    fix=f"serve a model whose model_type is one of {', '.join(ARCHITECTURES)}",
+)
+def _architecture(spec: Spec) -> str | None:
+    return None if spec.model.architecture in ARCHITECTURES else f"it is {spec.model.architecture!r}"
+
+
+@RULES.spec_rule(
+    "unsupported-mtp",
+    "spec.speculative.method",
+    reason="MTP is not implemented",
+    fix="use dspark or ngram",
+)
+def _mtp(spec: Spec) -> str | None:
+    return "it is mtp" if any(spec.speculation(role).method == "mtp" for role in ROLES) else None
+
+
+@RULES.spec_rule(
+    "unsupported-nixl",
+    "spec.transfer.backend",
+    reason="NIXL is not implemented",
+    fix="set backend: mooncake",
+)
+def _nixl(spec: Spec) -> str | None:
+    return "it is nixl" if spec.transfer.backend == "nixl" else None
+
+
+@RULES.spec_rule(
+    "unsupported-rdma",
+    "spec.transfer.protocol",
+    reason="RDMA is not implemented",
+    fix="set protocol: tcp",
+)
+def _rdma(spec: Spec) -> str | None:
+    return "it is rdma" if spec.transfer.protocol == "rdma" else None
+
+
+@RULES.spec_rule(
+    "unsupported-cuda",
+    "spec.device",
+    reason="running on a GPU is not implemented",
+    fix="set device: auto or cpu",
+)
+def _cuda(spec: Spec) -> str | None:
+    return "it is cuda" if spec.device == "cuda" else None
+
+
+@RULES.role_rule(
+    "unsupported-parallelism",
+    "spec.<role>.parallelism",
+    reason="workers of more than one rank are not implemented",
+    fix="set every size to 1, and scale with replicas",
+)
+def _parallelism(spec: Spec, role: RoleName) -> str | None:
+    return ", ".join(f"{axis} is {size}" for axis, size in spec.workers(role).parallelism if size != 1)
+
+
+@RULES.role_rule(
+    "unsupported-nodes",
+    "spec.<role>.nodes",
+    reason="workers that span machines are not implemented",
+    fix="set nodes: 1",
+)
+def _nodes(spec: Spec, role: RoleName) -> str | None:
+    return f"it is {nodes}" if (nodes := spec.workers(role).nodes) != 1 else None
