@@ -1,0 +1,44 @@
+"""The `pdserve` command. Each subcommand imports what it needs only when it runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from pdserve_api._errors import UserError
+from pdserve_cli._chat import chat
+from pdserve_cli._check import check
+from pdserve_cli._init import init
+from pdserve_cli._up import up
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (init, check, up, chat):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"pdserve {version('pdserve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Serve a language model with prefill and decode in separate workers."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="pdserve")
+    except UserError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

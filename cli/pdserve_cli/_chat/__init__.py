@@ -1,0 +1,71 @@
+"""`pdserve chat`."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from pdserve_api._errors import UserError
+
+# A model's text must not be able to drive the terminal.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def chat(
+    url: Annotated[str, typer.Argument(help="The server, with or without /v1.")] = "http://127.0.0.1:8000",
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.7,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="Most tokens in a reply.")] = None,
+) -> None:
+    """Chat in the terminal, a line a message. The API key comes from PDSERVE_API_KEY."""
+    import asyncio
+
+    from pdserve_api._launch import API_KEY_VARIABLE
+    from pdserve_cli._chat.client import ChatClient
+
+    client = ChatClient(url, os.environ.get(API_KEY_VARIABLE))
+    model = asyncio.run(client.first_model())
+    settings = {"model": model, "temperature": temperature} | (
+        {"max_tokens": max_tokens} if max_tokens else {}
+    )
+    opening = [{"role": "system", "content": system}] if system else []
+    history = opening
+    if interactive := sys.stdin.isatty():
+        _show(f"Chatting with {model}. /clear starts over, Ctrl-C stops a reply, Ctrl-D leaves.\n")
+    for line in _lines(interactive):
+        if line == "/clear":
+            history = opening
+            continue
+        messages = [*history, {"role": "user", "content": line}]
+        try:
+            reply = asyncio.run(client.reply(settings | {"messages": messages}, _show))
+        except (UserError, KeyboardInterrupt) as error:
+            if not interactive:
+                raise
+            _show(f"\nerror: {error}\n" if isinstance(error, UserError) else "\n")
+        else:
+            history = [*messages, {"role": "assistant", "content": reply}]
+            _show("\n")
+
+
+def _lines(interactive: bool) -> Iterator[str]:
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (importing it gives `input` editing and history)
+    while True:
+        try:
+            line = input("> " if interactive else "")
+        except EOFError:
+            return
+        except UnicodeDecodeError:
+            raise UserError(f"the input is not {sys.stdin.encoding} text") from None
+        if line.strip():
+            yield line.strip()
+
+
+def _show(text: str) -> None:
+    print(_CONTROL_CHARACTERS.sub("", text), end="", flush=True)

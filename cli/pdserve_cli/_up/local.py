@@ -1,0 +1,115 @@
+"""Turns a manifest into local processes, making the quick checks before the slow downloads."""
+
+import asyncio
+import importlib.util
+import json
+import os
+import secrets
+import shlex
+import socket
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from pdserve_api._errors import UserError
+from pdserve_api._launch import API_KEY_VARIABLE, SECRET_VARIABLE, CoreShare, WorkerAddress
+from pdserve_api._manifest import load_manifest
+from pdserve_api._spec import Spec
+from pdserve_api._spec_to_launch import router_launch, served_name, worker_launch, worker_roles
+from pdserve_api._wire import Role
+from pdserve_cli._up.checkpoints import Checkpoints, fetch_checkpoints
+from pdserve_cli._up.child import Child, listen
+from pdserve_cli._up.memory_file import MemoryFile
+from pdserve_cli._up.readiness import wait_until_serving
+from pdserve_cli._up.supervisor import Supervisor
+
+MAX_LOCAL_WORKERS = 64
+_WORKER_PACKAGES = ("torch", "mooncake", "numpy", "psutil", "safetensors", "xxhash")
+
+
+def serve_locally(manifest: Path, overrides: Sequence[str], *, port: int, colocated: bool) -> int:
+    """Returns the exit code, once every process has gone."""
+    spec = load_manifest(manifest, overrides).spec
+    roles = worker_roles(spec, colocated=colocated)
+    if len(roles) > MAX_LOCAL_WORKERS:
+        raise UserError(f"`up` runs at most {MAX_LOCAL_WORKERS} workers, not {len(roles)}; lower replicas")
+    _require_worker_support()
+    api_key = _api_key()
+    with _router_socket(port) as router_socket:
+        checkpoints = fetch_checkpoints(spec, manifest.absolute().parent)
+        environment = os.environ | {SECRET_VARIABLE: secrets.token_urlsafe(32)}
+        workers = _workers(spec, roles, checkpoints, environment)
+        addresses = [WorkerAddress(role=role, url=w.url) for role, w in zip(roles, workers, strict=True)]
+        launch = partial(router_launch, spec, workers=addresses, local=True)
+        router = Child("router", "pdserve_router", router_socket, launch, environment)
+
+        async def announce_when_serving() -> None:
+            await wait_until_serving(router.url, api_key)
+            print(_announcement(router.url, served_name(spec), has_key=bool(api_key)), flush=True)
+
+        supervisor = Supervisor(router, workers, drain_seconds=spec.rollout.drain_seconds)
+        return asyncio.run(supervisor.run(announce_when_serving))
+
+
+def _require_worker_support() -> None:
+    if sys.platform != "linux":
+        raise UserError("workers run on Linux only, as the Mooncake transfer engine does")
+    if missing := [name for name in _WORKER_PACKAGES if importlib.util.find_spec(name) is None]:
+        raise UserError(
+            f"workers need {', '.join(missing)}; in pdserve's source folder, run `make run` "
+            "or `pip install '.[worker]'`"
+        )
+
+
+def _api_key() -> str | None:
+    key = os.environ.get(API_KEY_VARIABLE)
+    if key and not all("!" <= character <= "~" for character in key):
+        raise UserError(f"{API_KEY_VARIABLE} must be printable ASCII without spaces, to fit an HTTP header")
+    return key
+
+
+def _router_socket(port: int) -> socket.socket:
+    try:
+        return listen(port)
+    except OSError as error:
+        reason = os.strerror(error.errno or 0).lower()
+        raise UserError(f"cannot listen on port {port}: {reason}; choose another with --port") from None
+
+
+def _workers(
+    spec: Spec, roles: list[Role], checkpoints: Checkpoints, environment: dict[str, str]
+) -> list[Child]:
+    environment = {name: value for name, value in environment.items() if name != API_KEY_VARIABLE}
+    board = MemoryFile("cores", size=len(roles))
+    return [
+        Child(
+            f"{role}-{roles[:slot].count(role)}",
+            "pdserve_worker",
+            listen(0),
+            partial(
+                worker_launch,
+                spec,
+                role,
+                model_folder=checkpoints.model,
+                draft_folder=checkpoints.draft,
+                cores=CoreShare(board=board.path, slot=slot),
+            ),
+            environment,
+            on_exit=partial(board.zero_byte, slot),  # or its cores would count as busy for ever
+        )
+        for slot, role in enumerate(roles)
+    ]
+
+
+def _announcement(url: str, model: str, *, has_key: bool) -> str:
+    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}]})
+    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if has_key else ""
+    # From a virtual environment that is not activated, the bare name would not be found.
+    command = shlex.quote(sys.argv[0]) if Path(sys.argv[0]).name == "pdserve" else "pdserve"
+    return (
+        f"\nReady at {url}/v1, serving {model}. Ctrl-C stops it. Try:\n\n"
+        f"  {command} chat {url}\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
+        f"    -d {shlex.quote(body)}\n"
+    )

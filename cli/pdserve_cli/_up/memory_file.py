@@ -1,0 +1,21 @@
+"""Small files that `up` shares with its children."""
+
+import os
+
+
+class MemoryFile:
+    """Lives as long as this process, so that nothing is left on disk even after SIGKILL."""
+
+    def __init__(self, name: str, size: int = 0) -> None:
+        self._descriptor = os.memfd_create(f"pdserve-{name}")
+        os.ftruncate(self._descriptor, size)
+        self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+
+    def zero_byte(self, offset: int) -> None:
+        os.pwrite(self._descriptor, b"\0", offset)
+
+    def take_text(self) -> str:
+        """Returns the content, and empties the file."""
+        content = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+        os.ftruncate(self._descriptor, 0)
+        return content.decode(errors="replace")

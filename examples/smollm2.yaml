@@ -1,0 +1,11 @@
+# A small chat model that runs on any laptop: pdserve up examples/smollm2.yaml
+apiVersion: pdserve.dev/v1alpha1
+kind: PDDeployment
+metadata:
+  name: smollm2
+spec:
+  model:
+    uri: HuggingFaceTB/SmolLM2-135M-Instruct
+    architecture: llama
+  prefill:
+    maxBatchTokens: 256
