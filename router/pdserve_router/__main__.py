@@ -1,0 +1,13 @@
+"""`python -m pdserve_router`."""
+
+import os
+import sys
+
+from pdserve_api._launch import RouterLaunch
+from pdserve_api._process import run_process
+from pdserve_router._server import serve
+
+if __name__ == "__main__":
+    # Prompts are tokenised one by one, so the library's thread pool would only take cores from the model.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    sys.exit(run_process(RouterLaunch, serve))

@@ -1,0 +1,1 @@
+"""The workers as the router sees them: links, pairing and failover. Token ids only."""

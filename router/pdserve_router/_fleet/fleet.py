@@ -1,0 +1,109 @@
+"""Which workers are linked, which of them can work together, and which pair is next."""
+
+import asyncio
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pdserve_api._identity import ModelIdentity, differences
+from pdserve_router._fleet.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+
+class Pair(NamedTuple):
+    decode: Worker
+    prefill: Worker | None  # None when `decode` is colocated
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [worker for worker in self if worker is not None]
+
+    @property
+    def model(self) -> ModelIdentity:
+        return self.decode.info.compatibility.model
+
+    @property
+    def most_tokens(self) -> int:
+        return min(worker.most_tokens for worker in self.workers)
+
+    @property
+    def is_ready(self) -> bool:
+        return all(worker.state == "ready" for worker in self.workers)
+
+    @property
+    def load(self) -> tuple[int, ...]:
+        prefill = self.prefill or self.decode
+        return self.decode.running, prefill.filling_tokens, self.decode.last_turn, prefill.last_turn
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.workers: dict[str, Worker] = {}  # by URL
+        self._pairs: list[Pair] = []  # compatible, in any state
+        self._changed = asyncio.Event()
+        self._turns = itertools.count(1)
+
+    def add(self, worker: Worker) -> None:
+        if worker.info.role == "colocated":
+            self._pairs.append(Pair(worker, None))
+        for other in self.workers.values():
+            by_role = {each.info.role: each for each in (worker, other)}
+            if by_role.keys() == {"prefill", "decode"}:
+                self._pair_if_compatible(by_role["prefill"], by_role["decode"])
+        self.workers[worker.url] = worker
+        self.announce_change()
+
+    def remove(self, worker: Worker) -> None:
+        if self.workers.get(worker.url) is worker:
+            del self.workers[worker.url]
+        self._pairs = [pair for pair in self._pairs if worker not in pair]
+
+    def announce_change(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def ready_pairs(self, model: ModelIdentity | None = None) -> list[Pair]:
+        """Those that take new requests."""
+        return [pair for pair in self._pairs if pair.is_ready and model in (None, pair.model)]
+
+    def resuming_pairs(self, model: ModelIdentity) -> list[Pair]:
+        """A draining prefill worker still serves resumes."""
+        return [pair for pair in self._pairs if pair.decode.state == "ready" and pair.model == model]
+
+    def most_tokens(self, model: ModelIdentity) -> int:
+        """The longest request that can resume wherever it may be sent."""
+        return min(pair.most_tokens for pair in self.resuming_pairs(model))
+
+    def count_ready(self, role: str) -> int:
+        return sum(each.info.role == role and each.state == "ready" for each in self.workers.values())
+
+    def take_turn(self, pairs: list[Pair], tokens: int, blame: Counter[Worker | Pair]) -> Pair:
+        """The least loaded pair among those that suit a request of `tokens` best."""
+
+        def rank(pair: Pair) -> tuple[int, ...]:
+            blamed = sum(blame[worker] for worker in pair.workers)
+            return pair.most_tokens < tokens, blamed, blame[pair], not pair.is_ready, *pair.load
+
+        chosen, turn = min(pairs, key=rank), next(self._turns)
+        for worker in chosen.workers:
+            worker.last_turn = turn
+        return chosen
+
+    async def wait_for(self, find: Callable[[], list[Pair]], deadline: float) -> list[Pair]:
+        """The first pairs that `find` returns; none if the loop's clock reaches `deadline` first."""
+        try:
+            async with asyncio.timeout_at(deadline):
+                while not (pairs := find()):
+                    await self._changed.wait()
+        except TimeoutError:
+            return []
+        return pairs
+
+    def _pair_if_compatible(self, prefill: Worker, decode: Worker) -> None:
+        if lines := differences(prefill.info.compatibility, decode.info.compatibility):
+            logger.warning("not pairing %s with %s: %s", prefill.url, decode.url, "; ".join(lines))
+        else:
+            self._pairs.append(Pair(decode, prefill))

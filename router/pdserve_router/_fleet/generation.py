@@ -1,0 +1,114 @@
+"""One request's outputs, from as many attempts as it takes."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from pdserve_api._wire import Output, Request
+from pdserve_router._errors import ApiError
+from pdserve_router._fleet.fleet import Fleet, Pair
+from pdserve_router._fleet.worker import Events, Failure, Worker
+from pdserve_router._metrics import DECODE_LOST, Metrics
+from pdserve_router._patience import Patience
+
+MOST_CRASHES = 3
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Setback:
+    """What has gone wrong since the request's last token."""
+
+    deadline: float
+    delay: float = 0  # before the next dispatch
+    crashes: int = 0
+    blame: Counter[Worker | Pair] = field(default_factory=Counter)
+
+
+class Generation:
+    def __init__(
+        self, request: Request, fleet: Fleet, metrics: Metrics, patience: Patience, *, open_ended: bool
+    ) -> None:
+        """`open_ended`: the client set no length, so a smaller replacement worker may shorten the reply."""
+        self._request = request
+        self._fleet = fleet
+        self._metrics = metrics
+        self._patience = patience
+        self._open_ended = open_ended
+        self._emitted: list[int] = []
+        self._setback: _Setback | None = None
+
+    async def outputs(self) -> AsyncGenerator[Output]:
+        """Needs a ready pair to start with. Closing the generator cancels the work."""
+        pairs = self._fleet.ready_pairs(self._request.model)
+        while True:
+            blame = self._setback.blame if self._setback else Counter()
+            pair = self._fleet.take_turn(pairs, len(self._request.prompt) + self._request.max_tokens, blame)
+            prefill_url = pair.prefill.url if pair.prefill else None
+            with pair.decode.attempt(self._record_for(pair), prefill_url) as events:
+                event = await self._first_event(pair, events)
+                while isinstance(event, Output):
+                    if event.tokens:
+                        self._emitted += event.tokens
+                        self._setback = None
+                    yield event
+                    if event.finish:
+                        return
+                    event = await events.get()
+            pairs = await self._wait_to_resume(self._note_failure(pair, event), event)
+
+    def _record_for(self, pair: Pair) -> Request:
+        max_tokens, room = self._request.max_tokens, pair.most_tokens - len(self._request.prompt)
+        if self._open_ended and len(self._emitted) < room < max_tokens:
+            max_tokens = room
+        return structs.replace(self._request, emitted=self._emitted, max_tokens=max_tokens)
+
+    async def _first_event(self, pair: Pair, events: Events) -> Output | Failure:
+        """Until it comes, the request counts towards the prefill worker's load."""
+        worker, tokens = pair.prefill or pair.decode, len(self._request.prompt) + len(self._emitted)
+        worker.filling_tokens += tokens
+        try:
+            return await events.get()
+        finally:
+            worker.filling_tokens -= tokens
+
+    def _note_failure(self, pair: Pair, failure: Failure) -> _Setback:
+        if failure.cause == "invalid":
+            raise ApiError(f"the worker refused the request: {failure.detail}")
+        self._metrics.failovers.labels(failure.cause).inc()
+        deadline = asyncio.get_running_loop().time() + self._patience.resume
+        if (setback := self._setback) is None:
+            setback = self._setback = _Setback(deadline)
+            logger.info("resuming %s after %s: %s", self._request.id, failure.cause, failure.detail)
+        else:
+            setback.delay = min(2 * setback.delay or self._patience.first_retry, self._patience.longest_retry)
+        culprit = pair.prefill if pair.prefill and failure.cause.startswith("prefill") else pair.decode
+        setback.blame.update([culprit, pair])
+        if failure.cause in (DECODE_LOST, "prefill_lost"):
+            setback.crashes += 1
+            setback.deadline = deadline  # the replacement has its own model to load
+        if setback.crashes >= MOST_CRASHES:
+            raise ApiError(
+                f"{MOST_CRASHES} workers failed during this request without a new token: {failure.detail}",
+                status=500,
+                code="worker_crashes",
+            )
+        return setback
+
+    async def _wait_to_resume(self, setback: _Setback, failure: Failure) -> list[Pair]:
+        await asyncio.sleep(setback.delay)
+        model, deadline = self._request.model, setback.deadline
+        if asyncio.get_running_loop().time() < deadline and (
+            pairs := await self._fleet.wait_for(lambda: self._fleet.resuming_pairs(model), deadline)
+        ):
+            return pairs
+        raise ApiError(
+            f"no worker could resume this request within {self._patience.resume:g} s: {failure.detail}",
+            status=503,
+            code="resume_timeout",
+        )

@@ -1,0 +1,75 @@
+"""Around every route: the API key, errors in OpenAI's shape, and the request counter."""
+
+import asyncio
+import logging
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from pdserve_api._process import has_bearer_token
+from pdserve_router._errors import ApiError
+from pdserve_router._metrics import Metrics
+from pdserve_router._openai.reply import error_events
+
+# The response whose headers have gone out. From then on, an error can only be an event in the stream.
+STREAM = web.RequestKey("stream", web.StreamResponse)
+
+_OPEN_ROUTES = ("/health", "/metrics")
+_CLIENT_LEFT = 499  # nginx's name for it; only the metrics see this status
+_RETRY = {"Retry-After": "1"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+
+logger = logging.getLogger(__name__)
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
+
+
+def front_door(api_key: str | None, metrics: Metrics) -> Middleware:
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        resource = request.match_info.route.resource
+        route = "other" if resource is None else resource.canonical
+        status = _CLIENT_LEFT
+        try:
+            if api_key and route not in _OPEN_ROUTES and not has_bearer_token(request, api_key):
+                raise ApiError("missing or wrong API key", status=401, code="invalid_api_key")
+            response = await handler(request)
+            status = response.status
+            return response
+        except ConnectionError:
+            raise asyncio.CancelledError from None  # a write noticed the disconnect before aiohttp did
+        except Exception as cause:
+            error = _as_api_error(request, route, cause)
+            status = error.status
+            return await _report(request, error)
+        finally:
+            metrics.requests.labels(route, str(status)).inc()
+
+    return middleware
+
+
+def _as_api_error(request: web.Request, route: str, cause: Exception) -> ApiError:
+    if isinstance(cause, ApiError):
+        return cause
+    if isinstance(cause, web.HTTPException):
+        return ApiError(f"{cause.reason}: {request.method} {request.path!r}", status=cause.status)
+    logger.error("a request to %s failed", route, exc_info=cause)
+    return ApiError("internal error; the router's log has the cause", status=500)
+
+
+async def _report(request: web.Request, error: ApiError) -> web.StreamResponse:
+    if STREAM in request:
+        stream = request[STREAM]
+        try:
+            await stream.write_eof(error_events(error))
+        except ConnectionError:
+            raise asyncio.CancelledError from None
+        return stream
+    response = json_response(error.body(), error.status)
+    response.headers.update(_ERROR_HEADERS.get(error.status, {}))
+    if isinstance(refusal := request.match_info.http_exception, web.HTTPMethodNotAllowed):
+        response.headers["Allow"] = refusal.headers["Allow"]
+    return response

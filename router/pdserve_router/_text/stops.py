@@ -1,0 +1,36 @@
+"""Stop strings in a text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopStrings:
+    """Holds text back while it could still become a stop string. Costs the same at any text length."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found = False
+
+    def push(self, text: str) -> str:
+        """Returns the text that is now certain to precede any stop string."""
+        if not self._stops:
+            return text
+        text = self._held + text
+        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.found, self._held = True, ""
+            return text[: min(starts)]
+        certain = min(_unfinished_match(text, stop) for stop in self._stops)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def release(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _unfinished_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts; the length of `text` if there is none."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

@@ -1,0 +1,155 @@
+"""A worker without a model. It speaks the wire protocol over a real socket, and recites a script."""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+import uuid
+
+import msgspec
+from aiohttp import web
+
+from pdserve_api import _link, _wire
+from pdserve_api._identity import Compatibility, ModelIdentity
+from pdserve_api._launch import WorkerAddress
+from pdserve_api._layout import StateLayout
+from pdserve_api._process import has_bearer_token
+
+SECRET = "internal-secret"
+
+_pids = itertools.count(1000)
+
+
+def logprobs_at(position, token, alternatives):
+    chosen = -1 / (position + 3)
+    ids = [token, *(other for other in range(40, 61) if other != token)][:alternatives]
+    return _wire.Logprobs(chosen, ids, [chosen - rank for rank in range(alternatives)])
+
+
+class Attempt:
+    def __init__(self, worker, link, generate):
+        self.request, self.prefill_url = generate.request, generate.prefill_url
+        self.cancelled = asyncio.Event()
+        self._worker, self._link, self._number = worker, link, generate.attempt
+        self._position = len(self.request.emitted)
+
+    def emit(self, count):
+        """Sends the script's next tokens as one output. Returns its finish reason."""
+        request, script, tokens, entries, finish = self.request, self._worker.script, [], [], None
+        while len(tokens) < count and not finish:
+            tokens.append(script[self._position % len(script)])
+            entries.append(logprobs_at(self._position, tokens[-1], request.logprobs or 0))
+            self._position += 1
+            if tokens[-1] in request.stop_token_ids:
+                finish = "stop"
+            elif self._position >= request.max_tokens:
+                finish = "length"
+        output = _wire.Output(self._number, tokens, None if request.logprobs is None else entries, finish)
+        self._link.send(_wire.Outputs([output]))
+        return finish
+
+    def finish(self):
+        while not self.emit(self._worker.group):
+            pass
+
+    def give_back(self, cause, detail="as the test asked"):
+        self._link.send(_wire.Returned(self._number, cause, detail))
+
+
+class StandIn:
+    """By default it answers at once. With `on_attempt = None`, the test drives each attempt."""
+
+    def __init__(self, role, model, script, *, weights="a", page_size=16, max_context=512, pool_tokens=4096):
+        self.role, self.model, self.script = role, model, script
+        self.max_context, self.pool_tokens = max_context, pool_tokens
+        self.compatibility = Compatibility(
+            model=ModelIdentity(weights=weights, tokenizer=model.files.fingerprint, dtype="float32"),
+            layout=StateLayout(page_size=page_size, components=()),
+            transfer_backend="mooncake",
+            transfer_protocol="tcp",
+        )
+        self.group = 1
+        self.on_attempt = Attempt.finish
+        self.attempts = []
+        self.tokenizer_fetches = 0
+        self.heard_heartbeat = asyncio.Event()
+        self.port = 0
+        self._unseen = asyncio.Queue()
+        self._links = {}  # to their transports
+
+    @property
+    def address(self):
+        return WorkerAddress(role=self.role, url=f"http://127.0.0.1:{self.port}")
+
+    async def start(self):
+        """Each start is a new incarnation at the same address."""
+        self.pid, self.state = next(_pids), "ready"
+        app = web.Application()
+        app.router.add_get(_wire.ROUTER_LINK_PATH, self._serve_link)
+        app.router.add_get(_wire.TOKENIZER_PATH, self._serve_tokenizer)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
+        await self._runner.setup()
+        listener = socket.create_server(("127.0.0.1", self.port))
+        self.port = listener.getsockname()[1]
+        await web.SockSite(self._runner, listener).start()
+
+    async def kill(self):
+        self.drop_links()
+        await self._runner.cleanup()
+
+    def drop_links(self):
+        for transport in self._links.values():
+            transport.abort()
+
+    def drain(self):
+        self.state = "draining"
+        for link in self._links:
+            link.send(_wire.Heartbeat(self.state))
+
+    async def next_attempt(self):
+        return await asyncio.wait_for(self._unseen.get(), 30)
+
+    async def _serve_tokenizer(self, request):
+        if not has_bearer_token(request, SECRET):
+            raise web.HTTPUnauthorized
+        self.tokenizer_fetches += 1
+        return web.Response(body=msgspec.msgpack.encode(self.model.files))
+
+    async def _serve_link(self, request):
+        if not has_bearer_token(request, SECRET):
+            raise web.HTTPUnauthorized
+        websocket = _link.server_socket()
+        async with _link.accept(request, websocket, _wire.ToWorker) as link:
+            self._links[link] = request.transport
+            link.send(_wire.Hello(self._info(), self.state))
+            link.start_heartbeats(lambda: _wire.Heartbeat(self.state))
+            with contextlib.suppress(_link.LinkError):
+                await self._listen(link)
+            del self._links[link]
+        return websocket
+
+    async def _listen(self, link):
+        attempts = {}
+        while True:
+            match await link.receive():
+                case _wire.Generate() as generate:
+                    attempt = attempts[generate.attempt] = Attempt(self, link, generate)
+                    self.attempts.append(attempt)
+                    self._unseen.put_nowait(attempt)
+                    if self.on_attempt:
+                        self.on_attempt(attempt)
+                case _wire.Cancel(number):
+                    attempts[number].cancelled.set()
+                case _wire.Heartbeat():
+                    self.heard_heartbeat.set()
+
+    def _info(self):
+        return _wire.WorkerInfo(
+            role=self.role,
+            incarnation=uuid.uuid4().hex,
+            pid=self.pid,
+            compatibility=self.compatibility,
+            vocab_size=len(self.model.oracle),
+            max_context=self.max_context,
+            pool_tokens=self.pool_tokens,
+        )
