@@ -71,6 +71,6 @@ def _hub_errors(uri: str, revision: str | None) -> Iterator[None]:
         raise UserError(f"{uri} is neither a folder nor on the hub; if it is private, set HF_TOKEN") from None
     except errors.RevisionNotFoundError:
         raise UserError(f"{uri} has no revision {revision}") from None
-    except (errors.EntryNotFoundError, errors.HTTPError, OSError) as error:
+    except Exception as error:  # the network's failures come as several libraries' exceptions
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(f"{uri} is not a folder, and cannot be fetched from the hub: {reason}") from None

@@ -55,14 +55,18 @@ class Link(Generic[Incoming]):
         except msgspec.DecodeError as error:
             raise LinkError(f"unreadable message: {error}") from None
 
-    async def aclose(self) -> None:
-        """Sends what is queued, unless the peer has stopped reading."""
+    async def flush(self) -> None:
+        """Waits until what is queued has been sent, unless the peer has stopped reading."""
         with contextlib.suppress(TimeoutError):
-            try:
-                await asyncio.wait_for(self._frames.join(), _CLOSE_SECONDS)
-            finally:
-                for task in self._tasks:
-                    task.cancel()
+            await asyncio.wait_for(self._frames.join(), _CLOSE_SECONDS)
+
+    async def aclose(self) -> None:
+        try:
+            await self.flush()
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._socket.close(), _CLOSE_SECONDS)
 
     async def _write(self) -> None:

@@ -49,7 +49,7 @@ class BatchBuffers:
             _Staged(device, rows) for _ in range(4)
         )
         self._row_starts = _Staged(device, sequences + 1)
-        self._lengths = _Staged(device, sequences)
+        self._lengths, self._first_token_ids = _Staged(device, sequences), _Staged(device, sequences)
         self._page_table = _Staged(device, sequences, -(-context // page_tokens))
 
     def load(self, spans: Sequence[Span]) -> BatchShape:
@@ -75,11 +75,15 @@ class BatchBuffers:
         self._sampled.write(sampled)
         self._row_starts.write(row_starts)
         self._lengths.write(lengths)
+        self._first_token_ids.write([span.tokens[0] for span in spans])
         self._page_table.upload(len(spans))
         return BatchShape(len(token_ids), len(spans), len(sampled))
 
     def token_ids(self, shape: BatchShape) -> Tensor:
         return self._token_ids.tensor[: shape.rows]
+
+    def first_token_ids(self, shape: BatchShape) -> Tensor:
+        return self._first_token_ids.tensor[: shape.sequences]
 
     def sampled_rows(self, shape: BatchShape) -> Tensor:
         return self._sampled.tensor[: shape.sampled]

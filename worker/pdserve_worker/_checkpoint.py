@@ -1,5 +1,6 @@
 """Reads a folder of safetensors, one tensor at a time."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any, TypeVar
@@ -63,11 +64,17 @@ class Checkpoint:
         return tensor.float() if tensor.dtype == torch.float16 else tensor
 
     def fingerprint(self) -> str:
-        """Identifies config and weights, wherever they lie and however they are sharded.
+        """Identifies config and tensors together."""
+        described = json.dumps([self.config, self.tensor_fingerprint], sort_keys=True)
+        return xxhash.xxh3_128_hexdigest(described.encode())
+
+    @functools.cached_property
+    def tensor_fingerprint(self) -> str:
+        """Identifies the tensors, wherever they lie and however they are sharded.
 
         Of a very large checkpoint it reads only each tensor's first and last rows.
         """
-        digest = xxhash.xxh3_128(json.dumps(self.config, sort_keys=True).encode())
+        digest = xxhash.xxh3_128()
         whole = sum(path.stat().st_size for path in self._paths) <= _WHOLLY_HASHED_BYTES
         for name, file in sorted(self._files.items()):
             stored = file.get_slice(name)

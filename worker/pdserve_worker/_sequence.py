@@ -7,6 +7,16 @@ import msgspec
 
 from pdserve_api._wire import Logprobs, Request
 
+MAX_SEQUENCES = 256  # that decode in one step, and as many again that prefill
+
+
+@dataclass(frozen=True)
+class Limits:
+    tokens: int  # a request's prompt plus output
+    chunk_tokens: int  # prompt rows in a step
+    running: int  # sequences that decode together
+    lookahead: int  # positions past the newest token that a step may write
+
 
 class Sequence:
     """Only a scheduler changes it, and never while the engine is reading it."""
@@ -30,6 +40,13 @@ class Sequence:
     def context_length(self) -> int:
         """The tokens that prefill computes: all but the boundary token, if there is one yet."""
         return len(self.tokens) - 1 if self.emitted else len(self.tokens)
+
+    def age(self) -> tuple[float, str]:
+        return self.request.arrived, self.request.id
+
+    def priority(self) -> tuple[bool, float, str]:
+        """Orders a queue: resumes before new requests, and then the oldest first."""
+        return not self.emitted, *self.age()
 
     def resumable_request(self) -> Request:
         return msgspec.structs.replace(self.request, emitted=self.tokens[len(self.request.prompt) :])

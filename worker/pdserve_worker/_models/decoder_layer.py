@@ -17,6 +17,7 @@ class LayerStyle:
     qkv_bias: bool
     output_bias: bool
     causal: bool = True
+    anchored_window: bool = False  # the window is that many rows of context, plus the whole block
     cache_prefix: str = ""
 
 
@@ -37,6 +38,9 @@ class DecoderLayer(nn.Module):
 
         self.window = config.window(index)
         self.causal = style.causal
+        self._anchored = style.anchored_window
+        if self.window is not None and style.anchored_window:
+            self.window += 1  # the ops count the anchor itself
         self.components = tuple(
             Component(
                 name=style.cache_prefix + name,
@@ -72,7 +76,13 @@ class DecoderLayer(nn.Module):
             qkv, rotary, cache, batch, query_norm=self._query_norm, key_norm=self.key_norm
         )
         attended = self._attention_ops.attention(
-            queries, cache, batch, scale=self._scale, window=self.window, causal=self.causal
+            queries,
+            cache,
+            batch,
+            scale=self._scale,
+            window=self.window,
+            causal=self.causal,
+            anchored=self._anchored,
         )
         x = ops.linear(attended, self._output, bias=self._output_bias, residual=x)
         gated = ops.gated_linear(ops.rms_norm(x, self._mlp_norm), self._gate_up)

@@ -1,0 +1,203 @@
+"""Real workers inside the test's process: real links and real Mooncake, with their internals in reach."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import os
+import random
+import socket
+import threading
+from unittest import mock
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from pdserve_api import _wire as wire
+from pdserve_api._identity import ModelIdentity
+from pdserve_api._launch import Listener, WorkerLaunch
+from pdserve_api._link import connect
+from pdserve_worker._serving.server import serve_worker
+from pdserve_worker._transfer import load_transport
+from pdserve_worker._worker import POISON_VARIABLE, load_worker
+
+SECRET = "internal-secret"
+_ONE_STEP_AT_A_TIME = threading.Lock()  # the native kernels have one thread pool in a process
+_NO_MODEL = ModelIdentity(weights="", tokenizer="", dtype="")
+_arrivals = itertools.count()
+
+
+def launch_for(folder, role="colocated", **settings):
+    defaults = {"architecture": "llama", "kv_cache_tokens": 8192, "drain_seconds": 0}
+    listener = Listener(host="127.0.0.1", port=0)
+    return WorkerLaunch(listener=listener, role=role, model=str(folder), **defaults | settings)
+
+
+def poisoned_worker(launch):
+    with mock.patch.dict(os.environ, {POISON_VARIABLE: "1"}):
+        return load_worker(launch)
+
+
+def random_prompt(length, seed=0):
+    return random.Random(seed).choices(range(3, 259), k=length)
+
+
+def make_request(prompt, max_tokens=24, *, model=_NO_MODEL, emitted=(), stop=(), logprobs=3, **sampling):
+    """Each is younger than the one before."""
+    return wire.Request(
+        id=f"request-{(arrived := next(_arrivals))}",
+        arrived=arrived,
+        model=model,
+        prompt=prompt,
+        emitted=list(emitted),
+        max_tokens=max_tokens,
+        sampling=wire.Sampling(**{"seed": 7} | sampling),
+        stop_token_ids=list(stop),
+        logprobs=logprobs,
+    )
+
+
+async def until(condition):
+    """`condition` may be a coroutine function."""
+    async with asyncio.timeout(60):
+        while not (await result if asyncio.iscoroutine(result := condition()) else result):  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
+class Served:
+    def __init__(self, worker, url, session):
+        self.worker, self.url, self.session = worker, url, session
+        self.stop = asyncio.Event()
+        self.may_step = threading.Event()  # clear it to hold the engine at the start of its next step
+        self.may_step.set()
+        self.steps = []
+        self.threads = None
+        self.task = None
+        engine_step = worker.engine.step
+
+        def step(work, threads):
+            self.steps.append(work)
+            self.may_step.wait()
+            with _ONE_STEP_AT_A_TIME:
+                return engine_step(work, self.threads or threads)
+
+        worker.engine.step = step
+
+    async def metric(self, name, **labels):
+        async with self.session.get(f"{self.url}/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        samples = [sample for family in families for sample in family.samples]
+        (value,) = (s.value for s in samples if s.name == f"pdserve_{name}" and s.labels == labels)
+        return value
+
+    async def is_idle(self):
+        gauges = ("requests_running", "requests_waiting", "kv_usage_ratio")
+        return not any([await self.metric(name) for name in gauges])
+
+
+@contextlib.asynccontextmanager
+async def served(folder, role, *, transport=None, **settings):
+    launch = launch_for(folder, role, **settings)
+    if role != "colocated":
+        transport = transport or load_transport("mooncake", "tcp", "127.0.0.1")
+    with _ONE_STEP_AT_A_TIME:
+        worker = poisoned_worker(launch)
+    listener = socket.create_server(("127.0.0.1", 0))
+    async with aiohttp.ClientSession() as session:
+        handle = Served(worker, f"http://127.0.0.1:{listener.getsockname()[1]}", session)
+        handle.task = asyncio.create_task(
+            serve_worker(worker, transport, launch=launch, listener=listener, secret=SECRET, stop=handle.stop)
+        )
+        try:
+            yield handle
+        finally:
+            handle.may_step.set()
+            handle.stop.set()
+            await handle.task
+
+
+@dataclasses.dataclass
+class Reply:
+    tokens: list = dataclasses.field(default_factory=list)
+    logprobs: list = dataclasses.field(default_factory=list)
+    finish: str | None = None
+    returned: wire.Returned | None = None
+    attempt: int = dataclasses.field(default=0, compare=False)
+    ended: asyncio.Event = dataclasses.field(default_factory=asyncio.Event, compare=False)
+
+
+class Pair:
+    """Speaks to a decode or colocated worker as a router would."""
+
+    def __init__(self, link, decode, prefill):
+        self.link, self.decode, self.prefill = link, decode, prefill
+        self._replies = []
+
+    def request(self, *args, **kwargs):
+        return make_request(*args, **{"model": self.decode.worker.info.compatibility.model} | kwargs)
+
+    def start(self, *args, via=None, **kwargs):
+        self._replies.append(reply := Reply(attempt=len(self._replies)))
+        url = via or (self.prefill and self.prefill.url)
+        self.link.send(
+            wire.Generate(attempt=reply.attempt, request=self.request(*args, **kwargs), prefill_url=url)
+        )
+        return reply
+
+    async def generate(self, *args, **kwargs):
+        await until((reply := self.start(*args, **kwargs)).ended.is_set)
+        return reply
+
+    async def generate_all(self, requests):
+        return await asyncio.gather(*(self.generate(**request) for request in requests))
+
+    def cancel(self, reply):
+        self.link.send(wire.Cancel(reply.attempt))
+
+    async def wait_idle(self):
+        for worker in filter(None, (self.decode, self.prefill)):
+            await until(worker.is_idle)
+
+    async def listen(self):
+        while True:
+            match await self.link.receive():
+                case wire.Outputs(items):
+                    for output in items:
+                        reply = self._replies[output.attempt]
+                        reply.tokens += output.tokens
+                        reply.logprobs += output.logprobs or []
+                        reply.finish = output.finish
+                        if output.finish:
+                            reply.ended.set()
+                case wire.Returned(attempt) as returned:
+                    self._replies[attempt].returned = returned
+                    self._replies[attempt].ended.set()
+
+
+@contextlib.asynccontextmanager
+async def linked(decode, prefill=None):
+    async with connect(decode.session, decode.url + wire.ROUTER_LINK_PATH, SECRET, wire.ToRouter) as link:
+        link.start_heartbeats()
+        handle = Pair(link, decode, prefill)
+        listening = asyncio.create_task(handle.listen())
+        try:
+            yield handle
+        finally:
+            listening.cancel()
+            await asyncio.gather(listening, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def disaggregated(folder, *, prefill=None, decode=None, **shared):
+    async with (
+        served(folder, "prefill", **shared | (prefill or {})) as sender,
+        served(folder, "decode", **shared | (decode or {})) as receiver,
+        linked(receiver, sender) as handle,
+    ):
+        yield handle
+
+
+@contextlib.asynccontextmanager
+async def colocated(folder, **settings):
+    async with served(folder, "colocated", **settings) as worker, linked(worker) as handle:
+        yield handle

@@ -1,0 +1,56 @@
+"""A worker's Prometheus metrics."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
+
+
+class Metrics:
+    def __init__(self, block_size: int) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"pdserve_{name}", meaning, registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"pdserve_{name}_total", meaning, labels, registry=registry)
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(f"pdserve_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+
+        self.running = gauge("requests_running", "Requests being computed.")
+        self.waiting = gauge("requests_waiting", "Requests waiting for pages, or for prefill to fill them.")
+        self.kv_usage = gauge("kv_usage_ratio", "Share of the cache's pages that requests hold.")
+        self.prompt_tokens = counter("prefilled_tokens", "Context tokens computed here, resumes included.")
+        self.recomputed_tokens = counter("recomputed_tokens", "Context tokens computed here for resumes.")
+        self.generated_tokens = counter("generated_tokens", "Tokens emitted.")
+        self.transfer_bytes = counter("kv_transfer_bytes", "Bytes written by prefill, or taken up by decode.")
+        self.transfer_failures = counter("kv_transfer_failures", "Handoffs lost with a peer or a write.")
+        self.handshakes = counter("handshakes", "Handshakes with peers.", "result")
+        self.retractions = counter("retractions", "Requests that gave up their pages, to resume later.")
+        self.spec_steps = counter("spec_steps", "Verify steps, one for each request with a proposal.")
+        self.spec_proposed = counter("spec_proposed_tokens", "Drafted tokens that were verified.")
+        self.spec_accepted = counter("spec_accepted_tokens", "Drafted tokens that were kept.")
+        by_position = counter(
+            "spec_accepted_by_position", "Drafted tokens kept, by place in the block.", "position"
+        )
+        self._accepted_at = [by_position.labels(position) for position in range(1, block_size + 1)]
+        self.time_to_first_token = seconds("time_to_first_token", "From arrival here to the first token.")
+        self.inter_token_latency = seconds("inter_token_latency", "Between two emissions of one request.")
+        self.queue_time = seconds("queue_time", "From arrival or retraction to getting pages.")
+        self.transfer_time = seconds("kv_transfer_time", "Spent writing one request's pages.")
+        for result in ("accepted", "refused"):
+            self.handshakes.labels(result)
+
+    def count_verification(self, proposed: int, accepted: int) -> None:
+        self.spec_steps.inc()
+        self.spec_proposed.inc(proposed)
+        self.spec_accepted.inc(accepted)
+        for position in self._accepted_at[:accepted]:
+            position.inc()
+
+    def count_prefill(self, tokens: int, *, resumed: bool) -> None:
+        self.prompt_tokens.inc(tokens)
+        if resumed:
+            self.recomputed_tokens.inc(tokens)

@@ -1,0 +1,139 @@
+"""Serves routers' requests, on a decode or a colocated worker."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pdserve_api import _wire as wire
+from pdserve_api._link import Link
+from pdserve_worker._metrics import Metrics
+from pdserve_worker._scheduling.decode import DecodeScheduler, Emission
+from pdserve_worker._sequence import Sample, Sequence, Step, StepResult
+from pdserve_worker._serving.fillers import Filler, FillListener
+from pdserve_worker._worker import Worker
+
+RouterLink = Link[wire.ToWorker]
+
+
+@dataclass(slots=True)
+class _Attempt:
+    router: RouterLink
+    number: int
+    prefill_url: str
+    queued_at: float
+    emitted_at: float | None = None
+
+
+class DecodeService:
+    def __init__(
+        self,
+        worker: Worker,
+        metrics: Metrics,
+        wake: Callable[[], None],
+        filler: Callable[[FillListener], Filler],
+    ) -> None:
+        self.scheduler = DecodeScheduler(worker.allocator, worker.engine.limits)
+        self._worker = worker
+        self._metrics = metrics
+        self._wake = wake
+        self._filler = filler(self)
+        self._attempts: dict[Sequence, _Attempt] = {}  # those that a router still waits for
+        self._sequences: dict[tuple[RouterLink, int], Sequence] = {}
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._attempts)
+
+    def generate(self, router: RouterLink, message: wire.Generate) -> None:
+        if objection := self._worker.objection(message.request):
+            router.send(wire.Returned(message.attempt, "invalid", objection))
+            return
+        sequence = self._sequences[router, message.attempt] = Sequence(message.request)
+        self._attempts[sequence] = _Attempt(
+            router, message.attempt, message.prefill_url or "", time.monotonic()
+        )
+        self.scheduler.add(sequence)
+        self._wake()
+        self._admit()
+
+    def cancel(self, router: RouterLink, attempt: int) -> None:
+        if sequence := self._sequences.get((router, attempt)):
+            self._cancel([sequence])
+
+    def router_left(self, router: RouterLink) -> None:
+        self._cancel([sequence for sequence, attempt in self._attempts.items() if attempt.router is router])
+
+    def hand_over(self) -> None:
+        for attempt in self._attempts.values():
+            attempt.router.send(wire.Returned(attempt.number, "draining", "the worker is shutting down"))
+        self._cancel(list(self._attempts))
+
+    def begin_step(self) -> Step:
+        decoding, retracted = self.scheduler.begin_step()
+        if retracted:
+            self._metrics.retractions.inc(len(retracted))
+            for sequence in retracted:
+                self._attempts[sequence].queued_at = time.monotonic()
+        self._admit()
+        return Step(decoding, self._filler.begin_step())
+
+    def commit(self, step: Step, result: StepResult) -> None:
+        emissions = {}
+        for sequence, (samples, proposed) in zip(step.decoding, result.decoded, strict=True):
+            if emission := self.scheduler.commit(sequence, samples):
+                emissions[sequence] = emission
+                if proposed:
+                    self._metrics.count_verification(proposed, accepted=len(emission.samples) - 1)
+        self._emit(emissions)
+        self._filler.commit(step.chunks, result.first_tokens)
+
+    def filled(self, sequence: Sequence, first_token: Sample | None) -> None:
+        if emission := self.scheduler.filled(sequence, first_token):
+            self._emit({sequence: emission})
+        self._wake()
+
+    def fill_failed(self, sequence: Sequence, cause: wire.ReturnCause, detail: str) -> None:
+        self.scheduler.fill_failed(sequence)
+        if sequence in self._attempts:
+            attempt = self._forget(sequence)
+            attempt.router.send(wire.Returned(attempt.number, cause, detail))
+        self._wake()
+
+    def requests_naming(self, prefill_url: str) -> int:
+        return sum(attempt.prefill_url == prefill_url for attempt in self._attempts.values())
+
+    def _admit(self) -> None:
+        for sequence in self.scheduler.admit():
+            attempt = self._attempts[sequence]
+            self._metrics.queue_time.observe(time.monotonic() - attempt.queued_at)
+            self._filler.start(sequence, attempt.prefill_url)
+
+    def _cancel(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            attempt = self._forget(sequence)
+            if self.scheduler.cancel(sequence):
+                self._filler.cancel(sequence, attempt.prefill_url)
+        self._wake()
+
+    def _emit(self, emissions: dict[Sequence, Emission]) -> None:
+        now = time.monotonic()
+        outputs: dict[RouterLink, list[wire.Output]] = defaultdict(list)
+        for sequence, (samples, finish) in emissions.items():
+            attempt = self._forget(sequence) if finish else self._attempts[sequence]
+            logprobs = [sample.logprobs for sample in samples if sample.logprobs is not None] or None
+            tokens = [sample.token for sample in samples]
+            outputs[attempt.router].append(wire.Output(attempt.number, tokens, logprobs, finish))
+            if attempt.emitted_at is not None:
+                self._metrics.inter_token_latency.observe(now - attempt.emitted_at)
+            elif not sequence.request.emitted:
+                self._metrics.time_to_first_token.observe(now - attempt.queued_at)
+            attempt.emitted_at = now
+        self._metrics.generated_tokens.inc(sum(len(samples) for samples, _ in emissions.values()))
+        for router, items in outputs.items():
+            router.send(wire.Outputs(items))
+
+    def _forget(self, sequence: Sequence) -> _Attempt:
+        attempt = self._attempts.pop(sequence)
+        del self._sequences[attempt.router, attempt.number]
+        return attempt

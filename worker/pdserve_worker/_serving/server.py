@@ -1,0 +1,100 @@
+"""Wires a loaded worker to its role, serves, and drains."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import socket
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+
+from pdserve_api._launch import WorkerLaunch
+from pdserve_worker._metrics import Metrics
+from pdserve_worker._serving.decode import DecodeService
+from pdserve_worker._serving.fillers import LocalFiller
+from pdserve_worker._serving.prefill import PrefillService
+from pdserve_worker._serving.remote_filler import Dialer, RemoteFiller, Spawn
+from pdserve_worker._serving.routes import Routes
+from pdserve_worker._serving.stepper import Stepper
+from pdserve_worker._transfer.interface import Transport
+from pdserve_worker._worker import Worker
+
+_DRAIN_POLL_SECONDS = 0.1
+_log = logging.getLogger(__name__)
+
+
+async def serve_worker(
+    worker: Worker,
+    transport: Transport | None,
+    *,
+    launch: WorkerLaunch,
+    listener: socket.socket,
+    secret: str,
+    stop: asyncio.Event,
+) -> None:
+    """Returns after `stop` is set and the worker has drained. A colocated worker has no transport."""
+    metrics, stepper = Metrics(worker.engine.verify_width - 1), Stepper(worker)
+    async with (
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
+        _background() as spawn,
+    ):
+        dialer = Dialer(session, secret, transport, spawn) if transport else None
+        service = _service(worker, metrics, stepper.wake, dialer)
+        routes = Routes(worker, service, metrics, secret)
+        runner = web.AppRunner(routes.app, access_log=None, shutdown_timeout=_DRAIN_POLL_SECONDS)
+        await runner.setup()
+        await web.SockSite(runner, listener).start()
+        spawn(stepper.run(service))
+        await stop.wait()
+        await _drain(service, routes, launch.drain_seconds)
+        await runner.cleanup()
+
+
+@contextlib.asynccontextmanager
+async def _background() -> AsyncIterator[Spawn]:
+    """Tasks that are cancelled when the block ends, and that end the block if they fail."""
+    running: set[asyncio.Task[None]] = set()
+    async with asyncio.TaskGroup() as group:
+
+        def spawn(work: Coroutine[Any, Any, None]) -> None:
+            running.add(task := group.create_task(work))
+            task.add_done_callback(running.discard)
+
+        yield spawn
+        for task in running:
+            task.cancel()
+
+
+def _service(
+    worker: Worker, metrics: Metrics, wake: Callable[[], None], dialer: Dialer | None
+) -> DecodeService | PrefillService:
+    service: DecodeService | PrefillService
+    if dialer is None:
+        local = functools.partial(
+            LocalFiller, chunk_tokens=worker.engine.limits.chunk_tokens, metrics=metrics
+        )
+        service = DecodeService(worker, metrics, wake, local)
+    elif worker.info.role == "decode":
+        remote = functools.partial(RemoteFiller, worker=worker, metrics=metrics, dialer=dialer)
+        service = DecodeService(worker, metrics, wake, remote)
+    else:
+        service = PrefillService(worker, metrics, wake, dialer.transport)
+    metrics.running.set_function(lambda: service.scheduler.running)
+    metrics.waiting.set_function(lambda: service.scheduler.waiting)
+    metrics.kv_usage.set_function(lambda: worker.allocator.usage)
+    return service
+
+
+async def _drain(service: DecodeService | PrefillService, routes: Routes, seconds: float) -> None:
+    _log.info("draining")
+    routes.start_draining()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while service.is_needed:  # noqa: ASYNC110
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+    if isinstance(service, DecodeService):
+        service.hand_over()
+    await routes.flush()

@@ -1,0 +1,15 @@
+"""Speculative decoding: drafts that propose tokens, and policies that choose how many to verify."""
+
+from pdserve_api._hub import fetch_checkpoint
+from pdserve_api._launch import Speculation
+from pdserve_worker._checkpoint import Checkpoint
+from pdserve_worker._speculate.dspark.draft import DSparkDraft
+from pdserve_worker._speculate.interface import Draft, Target
+from pdserve_worker._speculate.ngram import NgramDraft
+
+
+def load_draft(speculation: Speculation, target: Target) -> Draft:
+    if speculation.method == "ngram":
+        return NgramDraft(speculation.block_size)
+    checkpoint = Checkpoint(fetch_checkpoint(speculation.draft)) if speculation.draft else target.checkpoint
+    return DSparkDraft(checkpoint, target, speculation.block_size, speculation.attention_backend)

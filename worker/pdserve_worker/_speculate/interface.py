@@ -1,0 +1,42 @@
+"""What the engine knows of a draft."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from pdserve_api._layout import Component
+from pdserve_kernels._ops import Batch, Ops
+from pdserve_worker._cache.pool import Pool
+from pdserve_worker._checkpoint import Checkpoint
+from pdserve_worker._models.interface import Model
+from pdserve_worker._sequence import Sequence
+
+
+class Target(NamedTuple):
+    model: Model
+    checkpoint: Checkpoint
+    ops: Ops
+    dtype: str
+    attention_backend: str
+
+
+class Proposal(NamedTuple):
+    tokens: list[int]
+    confidence: list[float]  # each token's chance of acceptance, if those before it are accepted
+
+
+Proposer = Callable[[list[Sequence]], list[Proposal]]
+
+
+class Draft(Protocol):
+    block_size: int  # the most tokens in a proposal
+    lookahead: int  # positions past the newest token that drafting or verifying may write
+    components: tuple[Component, ...]  # its caches, which share the target's pages
+    taps: tuple[int, ...]
+    fingerprint: str | None
+
+    def absorb(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
+        """Sees every row that the target computes. Rejected rows are simply overwritten later."""
+
+    def proposer(self, pool: Pool, max_sequences: int) -> Proposer: ...

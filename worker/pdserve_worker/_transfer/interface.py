@@ -1,0 +1,31 @@
+"""What the handoff needs from a transfer engine."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class TransferError(Exception):
+    """After a failed write, any part of it may have landed, or may land later."""
+
+
+class Piece(NamedTuple):
+    source: int
+    destination: int
+    length: int
+
+
+class Channel(Protocol):
+    """Exposes a pool to one link's peer. Each link has its own, so that one can be cut off alone."""
+
+    endpoint: str
+
+    def write(self, endpoint: str, pieces: list[Piece]) -> None:
+        """Blocks until the bytes are in the peer's memory, or raises `TransferError`."""
+
+    def close(self) -> None:
+        """A fence: once it returns, nothing that the peer has sent or will send can land."""
+
+
+class Transport(Protocol):
+    def open(self, memory: Tensor) -> Channel: ...

@@ -1,0 +1,94 @@
+"""The Mooncake transfer engine, over TCP."""
+
+import contextlib
+import ctypes
+import importlib
+import ipaddress
+import os
+import sys
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from pdserve_api._errors import UserError
+from pdserve_api._wire import SILENCE_SECONDS
+from pdserve_worker._transfer import sockets
+from pdserve_worker._transfer.interface import Piece, TransferError
+
+_SETTINGS = {
+    "MC_FORCE_TCP": "1",  # or a machine with an RDMA card would use it, despite "tcp"
+    "MC_TRANSFER_TIMEOUT": str(int(SILENCE_SECONDS)),
+    "GLOG_minloglevel": "3",  # it logs errors in normal operation, and failures reach us as results
+}
+_PIECES_PER_BATCH = 512  # the engine queues 1,024 for each peer, and fails a batch that overflows
+_RETIRED_PORTS = 256
+_OPEN_ATTEMPTS = 8
+
+
+class MooncakeTransport:
+    def __init__(self, host: str) -> None:
+        for name, value in _SETTINGS.items():
+            os.environ.setdefault(name, value)
+        self._engine_class = _import_engine().TransferEngine
+        self._host = host
+        # A frozen peer may thaw and dial an old port again, so ports are not reused soon.
+        self._used_ports: deque[int] = deque(maxlen=_RETIRED_PORTS)
+
+    def open(self, memory: Tensor) -> "MooncakeChannel":
+        for _ in range(_OPEN_ATTEMPTS):
+            channel = MooncakeChannel(self._engine_class(), self._host)
+            if channel.ports.isdisjoint(self._used_ports):
+                self._used_ports.extend(channel.ports)
+                channel.register(memory)
+                return channel
+            channel.close()
+        raise TransferError("Mooncake found no fresh port")
+
+
+class MooncakeChannel:
+    """A whole engine, because destroying it is the only sure way to stop writes that are on their way."""
+
+    def __init__(self, engine: Any, host: str) -> None:
+        before = sockets.listening_ports()
+        if engine.initialize(host, "P2PHANDSHAKE", "tcp", "") != 0:
+            raise TransferError(f"Mooncake cannot start on {host}")
+        self._engine = engine  # the only reference
+        self.ports = sockets.listening_ports() - before
+        self.endpoint = f"{host}:{engine.get_rpc_port()}"
+        # It listens on every interface, whatever the host. No memory is exposed until `register`.
+        if ipaddress.ip_address(host).is_loopback:
+            sockets.confine_to_loopback(self.ports)
+
+    def register(self, memory: Tensor) -> None:
+        if self._engine.register_memory(memory.data_ptr(), memory.nbytes) != 0:
+            raise TransferError("Mooncake cannot register the cache")
+
+    def write(self, endpoint: str, pieces: list[Piece]) -> None:
+        for start in range(0, len(pieces), _PIECES_PER_BATCH):
+            columns = map(list, zip(*pieces[start : start + _PIECES_PER_BATCH], strict=True))
+            if self._engine.batch_transfer_sync_write(endpoint, *columns) != 0:
+                raise TransferError(f"a write to {endpoint} failed or timed out")
+
+    def close(self) -> None:
+        # The destructor joins the engine's threads. Shutting their sockets wakes them at once.
+        sockets.shut_down(self.ports, listeners=True)
+        self._engine = None
+
+
+def _import_engine() -> Any:
+    with contextlib.suppress(ImportError):
+        return importlib.import_module("mooncake.engine")
+    # Without root, set-up unpacks the system libraries here. They need each other, in an unknown order.
+    libraries = sorted((Path(sys.prefix) / "lib" / "pdserve").rglob("*.so*"))
+    for library in libraries * len(libraries):
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+    try:
+        return importlib.import_module("mooncake.engine")
+    except ImportError as error:
+        raise UserError(
+            f"Mooncake cannot be loaded: {error}. It needs pdserve's `worker` extra, and the system "
+            "libraries in Debian's or Ubuntu's libibverbs1, libnuma1 and libcurl4"
+        ) from None

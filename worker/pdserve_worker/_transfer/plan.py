@@ -1,0 +1,27 @@
+"""Which bytes go where."""
+
+from pdserve_api._layout import StateLayout
+from pdserve_worker._transfer.interface import Piece
+
+
+def plan_pages(
+    layout: StateLayout, sources: list[int], destinations: list[int], source_base: int, destination_base: int
+) -> list[Piece]:
+    """Copies whole pages between two pools of one layout, and merges those that are neighbours in both."""
+    size = layout.page_bytes
+    pieces: list[Piece] = []
+    for source_page, destination_page in zip(sources, destinations, strict=True):
+        piece = Piece(source_base + source_page * size, destination_base + destination_page * size, size)
+        if pieces and _continues(pieces[-1], piece):
+            pieces[-1] = pieces[-1]._replace(length=pieces[-1].length + size)
+        else:
+            pieces.append(piece)
+    return pieces
+
+
+def planned_bytes(layout: StateLayout, tokens: int) -> int:
+    return -(-tokens // layout.page_tokens) * layout.page_bytes
+
+
+def _continues(first: Piece, second: Piece) -> bool:
+    return second.source - first.source == second.destination - first.destination == first.length
