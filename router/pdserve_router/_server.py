@@ -15,7 +15,7 @@ from pdserve_api._process import listening_socket, termination_event
 from pdserve_api._wire import Role
 from pdserve_router._fleet.fleet import Fleet
 from pdserve_router._fleet.links import Links
-from pdserve_router._http.completions import MOST_BODY_BYTES, CompletionRoutes
+from pdserve_router._http.completions import CompletionRoutes
 from pdserve_router._http.gate import Gate
 from pdserve_router._http.middleware import front_door
 from pdserve_router._http.status import StatusRoutes
@@ -58,7 +58,7 @@ async def open_router(
         completions = CompletionRoutes(launch.served_name, fleet, gate, metrics, patience)
         stack.callback(completions.close)
 
-        app = web.Application(middlewares=[front_door(api_key, metrics)], client_max_size=MOST_BODY_BYTES)
+        app = web.Application(middlewares=[front_door(api_key, metrics)])
         app.add_routes([*completions.routes(), *StatusRoutes(launch, fleet, links, gate, metrics).routes()])
         runner = web.AppRunner(
             app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS

@@ -42,6 +42,7 @@ class Pair(NamedTuple):
 class Fleet:
     def __init__(self) -> None:
         self.workers: dict[str, Worker] = {}  # by URL
+        self.longest_request = 0  # in tokens, on any worker so far
         self._pairs: list[Pair] = []  # compatible, in any state
         self._changed = asyncio.Event()
         self._turns = itertools.count(1)
@@ -54,6 +55,7 @@ class Fleet:
             if by_role.keys() == {"prefill", "decode"}:
                 self._pair_if_compatible(by_role["prefill"], by_role["decode"])
         self.workers[worker.url] = worker
+        self.longest_request = max(self.longest_request, worker.most_tokens)
         self.announce_change()
 
     def remove(self, worker: Worker) -> None:

@@ -22,7 +22,9 @@ from pdserve_router._patience import Patience
 from pdserve_router._text.codec import Codec
 from pdserve_router._text.detokenizer import Detokenizer, Piece
 
-MOST_BODY_BYTES = 8 * 2**20
+# Parsing holds up the streams, so a body may be only as large as the model's context can justify.
+_BODY_BYTES_PER_TOKEN = 32
+_LEAST_BODY_LIMIT = 2**20
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -66,17 +68,18 @@ class CompletionRoutes:
             return web.Response(body=reply.document(whole), content_type="application/json")
 
     async def _read_body(self, request: web.Request) -> bytes:
+        limit = max(_LEAST_BODY_LIMIT, _BODY_BYTES_PER_TOKEN * self._fleet.longest_request)
         try:
-            if (request.content_length or 0) <= MOST_BODY_BYTES:
+            if (request.content_length or 0) <= limit:
                 async with asyncio.timeout(self._patience.body):
-                    return await request.read()
+                    return await request.clone(client_max_size=limit).read()
         except web.HTTPRequestEntityTooLarge:
             pass  # a chunked or compressed body shows its size only as it is read
         except web.RequestPayloadError:
             raise ApiError("the body does not match its Content-Encoding or Transfer-Encoding") from None
         except TimeoutError:
             raise ApiError(f"the body did not arrive within {self._patience.body:g} s", status=408) from None
-        raise ApiError(f"the body is larger than {MOST_BODY_BYTES} bytes", status=413)
+        raise ApiError(f"the body is larger than {limit} bytes", status=413)
 
     async def _pieces(
         self, call: Call, record: Request, codec: Codec, started: float

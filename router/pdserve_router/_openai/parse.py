@@ -25,6 +25,7 @@ from pdserve_router._text.template import ChatMessage
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 
+_MOST_FIELDS = 128
 _LONGEST_NEUTRAL_VALUE = 128
 _FIELD_OF_ERROR = re.compile(r"(?:`\$\.|required field `)(\w+)")
 _ONE_PROMPT = msgspec.json.Decoder(str | list[TokenId])
@@ -74,6 +75,8 @@ def parse_text(data: bytes) -> Call:
 def _decode(data: bytes, kind: type[AnyBody]) -> AnyBody:
     try:
         fields = msgspec.json.decode(data, type=dict[str, Raw])
+        if len(fields) > _MOST_FIELDS:
+            raise ApiError(f"the body has more than {_MOST_FIELDS} fields")
         wanted = {name: value for name, value in fields.items() if _is_wanted(name, value, kind)}
         return msgspec.json.decode(msgspec.json.encode(wanted), type=kind)
     except msgspec.ValidationError as error:
