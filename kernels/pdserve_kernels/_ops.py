@@ -134,11 +134,13 @@ class Ops(Protocol):
         scale: float,
         window: int | None = None,
         causal: bool = True,
+        anchored: bool = False,
     ) -> Tensor:
         """Grouped-query attention over the cache, which already holds these rows' keys and values.
 
         A row at position `t` sees the keys at `s <= t`, or all of its sequence's keys if not
-        `causal`. A `window` also hides those at `s <= t - window`.
+        `causal`. A `window` also hides those at `s <= t - window`. If `anchored`, as in a draft's
+        block, `t` in that bound is the position of the sequence's first row, for all of its rows.
         """
 
     def sample(self, logits: Tensor, rows: SamplingRows, *, token_ids: Tensor | None = None) -> Tensor:

@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from pdserve_kernels._cpu import Library, NativeOps
 from pdserve_kernels._errors import KernelError
 from pdserve_kernels._ops import Ops
 from pdserve_kernels._reference import ReferenceOps
@@ -12,7 +13,7 @@ __all__ = ["KernelError", "load_ops"]
 
 
 def load_ops(name: str | None, device: torch.device, dtype: torch.dtype) -> Ops:
-    """`dtype` is what packed weights hold. Without a name, `PDSERVE_KERNELS` or the device decides."""
+    """`dtype` is what packed weights hold. The name defaults to `PDSERVE_KERNELS`, then to native."""
     if dtype not in (torch.bfloat16, torch.float32):
         raise KernelError(f"weights must be bfloat16 or float32, not {dtype}")
     if name is None:
@@ -25,4 +26,4 @@ def load_ops(name: str | None, device: torch.device, dtype: torch.dtype) -> Ops:
         raise KernelError(
             f"the native kernels need a CPU, not {device.type}: set PDSERVE_KERNELS=reference to run there"
         )
-    raise KernelError("the native kernels are not compiled: set PDSERVE_KERNELS=reference")
+    return NativeOps(Library(os.environ.get("PDSERVE_CPU_ISA")), dtype)

@@ -1,0 +1,209 @@
+// Paged attention with an online softmax. A task is a block of the queries that share a sequence and
+// a KV head, numbered row * group + member, and it reads each key once for all of them.
+//
+// A key that a query cannot see gets a weight of exactly 0, and a tile of such keys rescales by
+// exactly 1. So a query's bits do not depend on which others are in its block.
+#pragma once
+#include "attention_tile.h"
+
+enum { QUERY_BLOCK = 16 * TILE_ROWS };
+
+typedef struct {
+  int32_t sequence, kv_head, first_query, queries;
+} Block;
+
+typedef struct {
+  int64_t first, end;
+} Span;
+
+// Where the rows of one tile are. Positions outside `span` point at its nearest end, so that nothing
+// unwritten is ever read.
+typedef struct {
+  Span span;  // within the tile
+  const char *keys[KEY_TILE], *values[KEY_TILE];
+} TileRows;
+
+// One for each thread.
+typedef struct {
+  _Alignas(CACHE_LINE) float staged[KEY_TILE * MAX_HEAD_DIM];
+  float queries[QUERY_BLOCK * MAX_HEAD_DIM], mixed[QUERY_BLOCK * MAX_HEAD_DIM];
+  float scores[QUERY_BLOCK][KEY_TILE];
+  vec total[QUERY_BLOCK];  // of the weights, lane by lane
+  float peak[QUERY_BLOCK], rescale[QUERY_BLOCK];
+  Span visible[QUERY_BLOCK];
+  const char *lines[2 * KEY_TILE * MAX_HEAD_DIM * sizeof(float) / CACHE_LINE];
+} Workspace;
+
+typedef struct {
+  const Attention *op;
+  Workspace *workspaces;
+  Block *blocks;
+} AttentionJob;
+
+static Span visible_keys(const Attention *op, int64_t sequence, int64_t row) {
+  int64_t length = op->lengths[sequence], position = length - (op->row_starts[sequence + 1] - row);
+  return (Span){op->window ? max(0, position + 1 - op->window) : 0, op->is_causal ? position + 1 : length};
+}
+
+static void locate_tile(TileRows *rows, const Attention *op, Block block, int64_t start, Span keys) {
+  const Cache cache = op->cache;
+  const int64_t size = cache.is_bf16 ? sizeof(bf16) : sizeof(float);
+  const Span span = rows->span = (Span){max(keys.first - start, 0), min(keys.end - start, KEY_TILE)};
+  const int32_t *page = op->page_table + block.sequence * op->table_stride;
+  int64_t offset = (start + span.first) % cache.page_tokens, key = span.first;
+  for (page += (start + span.first) / cache.page_tokens; key < span.end; page++, offset = 0) {
+    int64_t at = *page * cache.page_stride + (block.kv_head * cache.page_tokens + offset) * cache.head_dim;
+    for (int64_t end = min(span.end, key + cache.page_tokens - offset); key < end; key++) {
+      rows->keys[key] = cache.keys + at * size;
+      rows->values[key] = cache.values + at * size;
+      at += cache.head_dim;
+    }
+  }
+  for (key = 0; key < span.first; key++) rows->keys[key] = rows->keys[span.first];
+  for (key = span.end; key < KEY_TILE; key++) rows->keys[key] = rows->keys[span.end - 1];
+}
+
+static const char **list_lines(const char **lines, const char *const *rows, Span span, const Cache *cache) {
+  int64_t bytes = cache->head_dim * (cache->is_bf16 ? sizeof(bf16) : sizeof(float));
+  for (int64_t key = span.first; key < span.end; key++)
+    for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE) *lines++ = rows[key] + offset;
+  return lines;
+}
+
+// Turns each query's scores into weights relative to its highest score so far.
+static void soften(Workspace *w, int64_t queries, int64_t start) {
+  for (int64_t q = 0; q < queries; q++) {
+    int32_t first = w->visible[q].first - start, end = w->visible[q].end - start;
+    if (first > 0 || end < KEY_TILE)
+      for (int key = 0; key < KEY_TILE; key += LANES) {
+        ivec is_visible = (vec_count_from(key) >= first) & (vec_count_from(key) < end);
+        float *scores = &w->scores[q][key];
+        vec_store(scores, vec_select(is_visible, vec_load(scores), vec_splat(-INFINITY)));
+      }
+    vec peaks = vec_splat(w->peak[q]);
+    for (int key = 0; key < KEY_TILE; key += LANES) peaks = vec_max(vec_load(&w->scores[q][key]), peaks);
+    float peak = vec_largest(peaks);
+    w->rescale[q] = w->peak[q] - peak;
+    w->peak[q] = peak;
+  }
+  for (int64_t q = 0; q < queries; q += LANES)
+    vec_store(&w->rescale[q], vec_exp(vec_load_some(&w->rescale[q], queries - q, 0)));
+  for (int64_t q = 0; q < queries; q++) {
+    vec total = w->total[q] * w->rescale[q], peak = vec_splat(w->peak[q]);
+    for (int key = 0; key < KEY_TILE; key += LANES) {
+      vec weights = vec_exp(vec_load(&w->scores[q][key]) - peak);
+      vec_store(&w->scores[q][key], weights);
+      total += weights;
+    }
+    w->total[q] = total;
+  }
+}
+
+static void attend_tile(Workspace *w, const Cache *cache, int64_t queries, int64_t start,
+                        const TileRows *rows, Lines *lines) {
+  const int64_t head_dim = cache->head_dim, first = rows->span.first, end = rows->span.end;
+  int64_t first_lane = first / LANES * LANES, end_lane = round_up(end, LANES);
+  stage_keys(w->staged, rows->keys, first_lane, end_lane, cache);
+  Product scores = {.out = {&w->scores[0][first_lane], KEY_TILE},
+                    .a = {w->queries, head_dim},
+                    .b = {w->staged + first_lane, KEY_TILE},
+                    .depth = head_dim};
+  product(&scores, queries, end_lane - first_lane, lines);
+  soften(w, queries, start);
+  stage_values(w->staged, rows->values, first, end, cache);
+  Product mix = {.out = {w->mixed, head_dim},
+                 .a = {&w->scores[0][first], KEY_TILE},
+                 .b = {w->staged + first * head_dim, head_dim},
+                 .rescale = w->rescale,
+                 .depth = end - first};
+  product(&mix, queries, head_dim, lines);
+}
+
+static int64_t row_of(const Attention *op, Block block, int64_t query) {
+  return op->row_starts[block.sequence] + (block.first_query + query) / (op->heads / op->cache.kv_heads);
+}
+
+static float *head_of(const Attention *op, Rows rows, Block block, int64_t query) {
+  int64_t group = op->heads / op->cache.kv_heads;
+  int64_t head = block.kv_head * group + (block.first_query + query) % group;
+  return rows.data + row_of(op, block, query) * rows.stride + head * op->cache.head_dim;
+}
+
+static void attention_task(const void *argument, int64_t index, int thread) {
+  const AttentionJob *job = argument;
+  const Attention *op = job->op;
+  const Block block = job->blocks[index];
+  const int64_t head_dim = op->cache.head_dim;
+  const float scale = op->scale;
+  Workspace *w = &job->workspaces[thread];
+
+  memset(w->mixed, 0, block.queries * head_dim * sizeof(float));
+  for (int64_t q = 0; q < block.queries; q++) {
+    const float *query = head_of(op, op->queries, block, q);
+    for (int64_t i = 0; i < head_dim; i += LANES)
+      vec_store(w->queries + q * head_dim + i, vec_load(query + i) * scale);
+    w->visible[q] = visible_keys(op, block.sequence, row_of(op, block, q));
+    w->total[q] = (vec){0};
+    w->peak[q] = -FLT_MAX;
+  }
+
+  const Span keys = {w->visible[0].first, w->visible[block.queries - 1].end};
+  TileRows tiles[2];
+  int64_t start = keys.first / KEY_TILE * KEY_TILE;
+  locate_tile(&tiles[0], op, block, start, keys);
+  for (int now = 0; start < keys.end; start += KEY_TILE, now = !now) {
+    // While this tile's keys are scored, its values arrive, and then the next tile's keys.
+    const char **end = list_lines(w->lines, tiles[now].values, tiles[now].span, &op->cache);
+    if (start + KEY_TILE < keys.end) {
+      locate_tile(&tiles[!now], op, block, start + KEY_TILE, keys);
+      end = list_lines(end, tiles[!now].keys, tiles[!now].span, &op->cache);
+    }
+    attend_tile(w, &op->cache, block.queries, start, &tiles[now], &(Lines){w->lines, end});
+  }
+
+  for (int64_t q = 0; q < block.queries; q++) {
+    float *out = head_of(op, op->out, block, q), inverse = 1 / vec_sum(w->total[q]);
+    for (int64_t i = 0; i < head_dim; i += LANES)
+      vec_store(out + i, vec_load(w->mixed + q * head_dim + i) * inverse);
+  }
+}
+
+static Status check_batch(const Attention *op) {
+  if (op->row_starts[0] != 0 || op->row_starts[op->sequences] != op->rows) return BAD_BATCH;
+  for (int64_t s = 0; s < op->sequences; s++) {
+    int64_t rows = (int64_t)op->row_starts[s + 1] - op->row_starts[s];
+    if (rows == 0) continue;
+    int64_t end_page = divide_up(op->lengths[s], op->cache.page_tokens);
+    if (rows < 0 || rows > op->lengths[s] || end_page > op->table_width) return BAD_BATCH;
+    int64_t first_page = visible_keys(op, s, op->row_starts[s]).first / op->cache.page_tokens;
+    const int32_t *pages = op->page_table + s * op->table_stride + first_page;
+    if (!all_below(pages, end_page - first_page, op->cache.pages)) return BAD_INDEX;
+  }
+  return OK;
+}
+
+static Status attention(Pool *pool, const Attention *op) {
+  Status status = check_batch(op);
+  if (status != OK || !op->rows || !op->heads) return status;
+  const int64_t kv_heads = op->cache.kv_heads, group = op->heads / kv_heads;
+
+  // A few queries are cut into smaller blocks, so that the threads finish together.
+  int64_t even_share = divide_up(op->rows * op->heads, 3 * pool_threads(pool));
+  int64_t block_size = pool_threads(pool) == 1 ? QUERY_BLOCK : min(QUERY_BLOCK, round_up(even_share, 3));
+  int64_t most_blocks = kv_heads * (op->sequences + op->rows * group / block_size);
+  AttentionJob job = {.op = op};
+  job.workspaces = pool_scratch(pool, pool_capacity(pool) * sizeof(Workspace) + most_blocks * sizeof(Block));
+  if (!job.workspaces) return NO_MEMORY;
+  job.blocks = (Block *)(job.workspaces + pool_capacity(pool));
+
+  int64_t count = 0, cost = 0;
+  for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++)
+    for (int64_t s = 0; s < op->sequences; s++) {
+      int64_t queries = (op->row_starts[s + 1] - op->row_starts[s]) * group;
+      for (int64_t first = 0; first < queries; first += block_size)
+        job.blocks[count++] = (Block){s, kv_head, first, min(block_size, queries - first)};
+      cost += (queries + TILE_ROWS) * op->lengths[s] * op->cache.head_dim * 2;
+    }
+  pool_run(pool, attention_task, &job, count, cost);
+  return OK;
+}

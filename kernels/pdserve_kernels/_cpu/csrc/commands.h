@@ -1,0 +1,120 @@
+// The arguments of each op, as ops.py writes them. Every field takes 8 bytes, so nothing is padded.
+// Python has checked shapes and types. Indices live in tensors, so the ops check those as they run.
+#pragma once
+#include <stdint.h>
+
+typedef enum { OK, BAD_INDEX, BAD_BATCH, NO_MEMORY } Status;
+
+typedef enum {
+  OP_PACK,
+  OP_EMBED,
+  OP_COPY_ROWS,
+  OP_LINEAR,
+  OP_RMS_NORM,
+  OP_ROPE_AND_CACHE,
+  OP_ATTENTION,
+  OP_SAMPLE,
+  OP_LOGPROBS,
+} Opcode;
+
+// A command list is a run of these, each followed by its arguments.
+typedef struct {
+  int64_t opcode, argument_bytes;
+} Header;
+
+// Strides count elements, here and below. An optional argument that is absent has null data.
+typedef struct {
+  float *data;
+  int64_t stride;
+} Rows;
+
+// Panels of `panel_width` outputs, each contiguous, and padded with zeros:
+//   float32   [panels][inputs][panel_width]
+//   bfloat16  [panels][inputs / 2][panel_width][2]
+// In a gated matrix, the first half of each panel is the gate and the second half is `up`.
+typedef struct {
+  void *data;
+  int64_t is_bf16, outputs, inputs;
+} Matrix;
+
+typedef struct {
+  const float *weight;
+  double eps;
+} Norm;
+
+// Keys and values are each [pages][kv_heads][page_tokens][head_dim].
+typedef struct {
+  char *keys, *values;
+  int64_t is_bf16, page_stride, pages, kv_heads, page_tokens, head_dim;
+} Cache;
+
+// Fills part `part` of `parts` of every panel.
+typedef struct {
+  Matrix matrix;
+  const void *source;
+  int64_t source_stride, source_is_bf16, part, parts;
+} Pack;
+
+typedef struct {
+  Rows out;
+  const int32_t *ids;
+  int64_t rows;
+  Matrix table;
+} Embed;
+
+typedef struct {
+  Rows out, x;
+  const int32_t *index;  // optional
+  int64_t rows, source_rows, width;
+} CopyRows;
+
+typedef struct {
+  Rows out, x, residual;
+  const float *bias;
+  int64_t rows, is_gated;
+  Matrix weight;
+} Linear;
+
+typedef struct {
+  Rows out, x;
+  int64_t rows, width;
+  Norm norm;
+} RmsNorm;
+
+typedef struct {
+  Rows out, qkv, rotary;
+  const int32_t *positions, *slots;
+  int64_t rows, heads, max_positions;
+  Cache cache;
+  Norm query_norm, key_norm;
+} RopeAndCache;
+
+typedef struct {
+  Rows out, queries;
+  const int32_t *row_starts, *lengths, *page_table;
+  int64_t table_stride, table_width, sequences, rows, heads;
+  Cache cache;
+  double scale;
+  int64_t window, is_causal;  // a window of 0 hides nothing
+} Attention;
+
+typedef struct {
+  int32_t *out;
+  Rows logits;
+  int64_t rows, columns;
+  const float *temperature;
+  const int32_t *top_k;
+  const float *top_p, *min_p;
+  const uint64_t *seed;
+  const int32_t *position;
+  const int32_t *token_ids;  // optional
+} Sample;
+
+typedef struct {
+  float *chosen;
+  int32_t *top_ids;
+  float *top_values;
+  Rows logits;
+  const int32_t *tokens;
+  int64_t rows, columns, top;
+} Logprobs;

@@ -1,0 +1,52 @@
+// Ops that only move values: into the packed layout (see Matrix), out of it, and between rows.
+#include "kernels.h"
+
+// Where a column starts, in elements.
+static int64_t column_start(const Matrix *matrix, int64_t panel_width, int64_t panel, int64_t column) {
+  int64_t pair = matrix->is_bf16 ? 2 : 1;
+  return panel * panel_width * round_up(matrix->inputs, pair) + column * pair;
+}
+
+static int64_t bf16_offset(int64_t input, int64_t panel_width) {
+  return (input & ~1) * panel_width + (input & 1);
+}
+
+// The destination starts as zeros, which are the padding.
+Status pack(const Pack *op, int64_t panel_width) {
+  const Matrix matrix = op->matrix;
+  int64_t width = panel_width / op->parts;
+  for (int64_t output = 0; output < matrix.outputs; output++) {
+    int64_t start = column_start(&matrix, panel_width, output / width, op->part * width + output % width);
+    for (int64_t input = 0; input < matrix.inputs; input++) {
+      int64_t at = output * op->source_stride + input;
+      float value = op->source_is_bf16 ? from_bf16(((bf16 *)op->source)[at]) : ((float *)op->source)[at];
+      if (matrix.is_bf16)
+        ((bf16 *)matrix.data)[start + bf16_offset(input, panel_width)] = to_bf16(value);
+      else
+        ((float *)matrix.data)[start + input * panel_width] = value;
+    }
+  }
+  return OK;
+}
+
+Status embed(const Embed *op, int64_t panel_width) {
+  const Matrix table = op->table;
+  if (!all_below(op->ids, op->rows, table.outputs)) return BAD_INDEX;
+  for (int64_t row = 0; row < op->rows; row++) {
+    int64_t start = column_start(&table, panel_width, op->ids[row] / panel_width, op->ids[row] % panel_width);
+    float *out = op->out.data + row * op->out.stride;
+    for (int64_t input = 0; input < table.inputs; input++)
+      out[input] = table.is_bf16 ? from_bf16(((bf16 *)table.data)[start + bf16_offset(input, panel_width)])
+                                 : ((float *)table.data)[start + input * panel_width];
+  }
+  return OK;
+}
+
+Status copy_rows(const CopyRows *op) {
+  if (op->index && !all_below(op->index, op->rows, op->source_rows)) return BAD_INDEX;
+  for (int64_t row = 0; row < op->rows && op->width; row++) {
+    const float *source = op->x.data + (op->index ? op->index[row] : row) * op->x.stride;
+    memcpy(op->out.data + row * op->out.stride, source, op->width * sizeof(float));
+  }
+  return OK;
+}

@@ -1,0 +1,58 @@
+// AVX2 with FMA: 16 registers of 8 lanes.
+#include <float.h>
+#include <math.h>
+
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+static bool is_supported(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma")
+#endif
+
+#define LANES 8
+#define PANEL_VECTORS 2
+#include "vector_types.h"
+
+INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE bool vec_any(ivec mask) { return _mm256_movemask_ps((vec)mask); }
+
+INLINE vec vec_load_bf16(const bf16 *from) {
+  return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)) << 16);
+}
+
+INLINE float vec_largest(vec v) {
+  v = vec_max(v, SHUFFLE(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
+  v = vec_max(v, SHUFFLE(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
+  return vec_max(v, SHUFFLE(v, v, 1, 0, 3, 2, 5, 4, 7, 6))[0];
+}
+
+// Shuffles within 128-bit halves are the cheap ones, so this transposes four 4 x 4 blocks.
+INLINE void vec_load_columns(vec columns[LANES], const char *const rows[LANES], int64_t offset) {
+  UNROLLED for (int half = 0; half < 2; half++, offset += 16, columns += 4) {
+    vec v[4];
+    UNROLLED for (int i = 0; i < 4; i++)
+      v[i] = _mm256_loadu2_m128((const float *)(rows[i + 4] + offset), (const float *)(rows[i] + offset));
+    vec low[] = {_mm256_unpacklo_ps(v[0], v[1]), _mm256_unpackhi_ps(v[0], v[1])};
+    vec high[] = {_mm256_unpacklo_ps(v[2], v[3]), _mm256_unpackhi_ps(v[2], v[3])};
+    UNROLLED for (int i = 0; i < 2; i++) {
+      columns[2 * i] = _mm256_shuffle_ps(low[i], high[i], 0x44);
+      columns[2 * i + 1] = _mm256_shuffle_ps(low[i], high[i], 0xEE);
+    }
+  }
+}
+
+#include "all_kernels.h"
+
+const Kernels avx2_kernels = KERNELS("avx2");
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+#endif

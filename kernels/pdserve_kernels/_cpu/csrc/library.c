@@ -1,0 +1,76 @@
+// The entry points that library.py calls.
+#include <stdlib.h>
+
+#include "kernels.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+// The fastest first.
+static const Kernels *const ALL_KERNELS[] = {
+#if defined(__x86_64__)
+    &avx512_kernels,
+    &avx2_kernels,
+#endif
+    &portable_kernels,
+};
+
+typedef struct {
+  const Kernels *kernels;
+  Pool *pool;
+} Context;
+
+static const Kernels *supported_kernels(int rank) {
+  for (size_t i = 0; i < sizeof ALL_KERNELS / sizeof *ALL_KERNELS; i++)
+    if (ALL_KERNELS[i]->is_supported() && rank-- == 0) return ALL_KERNELS[i];
+  return NULL;
+}
+
+// Names the instruction sets that this CPU runs, from rank 0, the fastest. Null follows the last.
+EXPORT const char *pdserve_isa(int rank) {
+  const Kernels *kernels = supported_kernels(rank);
+  return kernels ? kernels->name : NULL;
+}
+
+EXPORT Context *pdserve_open(int rank) {
+  Context *context = malloc(sizeof *context);
+  if (!context) return NULL;
+  *context = (Context){supported_kernels(rank), pool_create()};
+  if (context->pool) return context;
+  free(context);
+  return NULL;
+}
+
+EXPORT void pdserve_close(Context *context) {
+  pool_destroy(context->pool);
+  free(context);
+}
+
+EXPORT int pdserve_panel_width(const Context *context) { return context->kernels->panel_width; }
+
+EXPORT void pdserve_set_threads(Context *context, int count) { pool_set_threads(context->pool, count); }
+
+static Status run_command(const Kernels *kernels, Pool *pool, Opcode opcode, const void *op) {
+  switch (opcode) {
+    case OP_PACK: return pack(op, kernels->panel_width);
+    case OP_EMBED: return embed(op, kernels->panel_width);
+    case OP_COPY_ROWS: return copy_rows(op);
+    case OP_LINEAR: return kernels->linear(pool, op);
+    case OP_RMS_NORM: return kernels->rms_norm(pool, op);
+    case OP_ROPE_AND_CACHE: return kernels->rope_and_cache(pool, op);
+    case OP_ATTENTION: return kernels->attention(pool, op);
+    case OP_SAMPLE: return kernels->sample(pool, op);
+    case OP_LOGPROBS: return kernels->logprobs(pool, op);
+  }
+  abort();
+}
+
+// Stops at the first command that fails, and returns opcode << 8 | status for it. Otherwise 0.
+EXPORT int pdserve_run(Context *context, const char *commands, size_t bytes) {
+  for (const char *next = commands; next < commands + bytes;) {
+    const Header *header = (const Header *)next;
+    Status status = run_command(context->kernels, context->pool, header->opcode, header + 1);
+    if (status != OK) return header->opcode << 8 | status;
+    next += sizeof *header + header->argument_bytes;
+  }
+  return 0;
+}

@@ -1,0 +1,85 @@
+import platform
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from pdserve_kernels import _cpu
+from pdserve_kernels._cpu import Library, NativeOps
+from pdserve_kernels._select import load_ops
+
+EMULATED = "emulated-avx512"
+NATIVE = Library().supported_isas + ([EMULATED] if platform.machine() == "x86_64" else [])
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def emulated_library(tmp_path_factory):
+    folder = Path(_cpu.__file__).with_name("csrc")
+    sources = [path for path in folder.glob("*.c") if not path.name.startswith("isa_")]
+    sources.append(Path(__file__).with_name("emulated_avx512.c"))
+    library = tmp_path_factory.mktemp("kernels") / "emulated.so"
+    flags = ["-std=c11", "-O0", "-ffp-contract=off", "-Wno-psabi", "-shared", "-fPIC", "-pthread"]
+    only_avx512 = ["-Davx2_kernels=avx512_kernels", "-Dportable_kernels=avx512_kernels"]
+    subprocess.run(["cc", *flags, *only_avx512, "-I", folder, *sources, "-lm", "-o", library], check=True)
+    return library
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def make_ops(request):
+    def make(name, dtype):
+        if name == "reference":
+            return load_ops(name, torch.device("cpu"), dtype)
+        if name == EMULATED:
+            ops = NativeOps(Library("avx512", request.getfixturevalue("emulated_library")), dtype)
+        else:
+            ops = NativeOps(Library(name), dtype)
+        ops.set_threads(2)
+        return ops
+
+    return make
+
+
+@pytest.fixture
+def reference(make_ops, dtype):
+    return make_ops("reference", dtype)
+
+
+@pytest.fixture(params=NATIVE)
+def isa(request):
+    return request.param
+
+
+@pytest.fixture
+def native(make_ops, isa, dtype):
+    return make_ops(isa, dtype)
+
+
+@pytest.fixture(params=["reference", *NATIVE])
+def implementation(request):
+    return request.param
+
+
+@pytest.fixture
+def ops(make_ops, implementation, dtype):
+    return make_ops(implementation, dtype)
+
+
+@pytest.fixture
+def sampler(make_ops, implementation):
+    """For ops that take no weights."""
+    return make_ops(implementation, torch.float32)
