@@ -1,0 +1,32 @@
+#!/bin/sh
+# Installs torch. On a machine without a GPU that is the CPU build, which PyPI does not carry:
+# its torch for Linux brings several GB of CUDA libraries.
+# usage: [TORCH_INDEX=URL] install-torch.sh PYTHON
+set -eu
+
+python=${1:?usage: install-torch.sh PYTHON}
+version=2.13.0
+index=${TORCH_INDEX:-https://download.pytorch.org/whl/cpu}
+
+install() {
+    "$python" -m pip install --disable-pip-version-check "$@"
+}
+
+if "$python" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'; then
+    exit 0
+fi
+if nvidia-smi --list-gpus >/dev/null 2>&1; then
+    install "torch==$version"
+    exit 0
+fi
+
+# pip's own sources come first, since a mirror may have the CPU build where the internet is closed.
+# Only torch is taken from the other index; its requirements come with pdserve's.
+echo "Installing the CPU build of torch $version"
+install --no-deps "torch==$version+cpu" 2>/dev/null ||
+    install --no-deps --index-url "$index" --timeout 15 --retries 1 "torch==$version+cpu" || {
+    echo "error: found no CPU build of torch $version, in pip's sources or at $index." >&2
+    echo "Set TORCH_INDEX to a mirror of that index. Or take PyPI's larger CUDA build, and try again:" >&2
+    echo "  $python -m pip install torch==$version" >&2
+    exit 1
+}
