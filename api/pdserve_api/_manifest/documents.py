@@ -48,6 +48,9 @@ def parse_documents(text: str, source: str) -> list[Any]:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         if "'\\t'" in problem:
             problem = "YAML allows no tab here; use spaces"
+        elif (offset := text.find("\N{NO-BREAK SPACE}")) >= 0:  # invisible, and common in pasted text
+            line = text.count("\n", 0, offset) + 1
+            problem += f"; line {line} has a no-break space, which YAML does not take for a space"
         raise UserError(f"{source}{place}: {problem}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1

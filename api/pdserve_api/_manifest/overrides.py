@@ -30,8 +30,6 @@ def _with_value(section: dict[str, Any], keys: list[str], value: object, source:
     if not inner_keys:
         return section | {key: value}
     inner = section.get(key)
-    if inner is None and value is None:
-        return section
     if not isinstance(inner, dict | None):
         raise UserError(f"{source}: {key} has no fields; set it as a whole")
     return section | {key: _with_value(inner or {}, inner_keys, value, source)}

@@ -22,7 +22,8 @@ def _uses(spec: Spec, method: Method) -> bool:
 )
 def _method(spec: Spec) -> str | None:
     prefill, decode = (spec.speculation(role).method for role in ROLES)
-    if not (prefill or decode) and (spec.speculative or spec.prefill.speculative or spec.decode.speculative):
+    sections = (spec.speculative, spec.prefill.speculative, spec.decode.speculative)
+    if not (prefill or decode) and any(section and section.model_fields_set for section in sections):
         return "none is given"
     return difference(prefill, decode)
 

@@ -1,0 +1,176 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from pdserve_api import RULES, ManifestError, PDDeployment, admit, load_manifest
+
+ROOT = Path(__file__).parents[2]
+MINIMAL = {
+    "apiVersion": "pdserve.dev/v1alpha1",
+    "kind": "PDDeployment",
+    "metadata": {"name": "demo"},
+    "spec": {"model": {"uri": "owner/model", "architecture": "llama"}},
+}
+DSPARK = "speculative={method: dspark, draft: owner/draft}"
+NGRAM = "speculative.method=ngram"
+MTP = "speculative.method=mtp"
+V41 = ["model.architecture=deepseek_v41", "speculative.method=dspark"]
+GLM = "model.architecture=glm_moe_dsa"
+
+
+def gpus(count, section="limits"):
+    return rf"decode.resources.{section}.nvidia\.com/gpu={count}"
+
+
+def tp(prefill, decode):
+    return [f"prefill.parallelism.tp={prefill}", f"decode.parallelism.tp={decode}"]
+
+
+# Each rule, with overrides that break it and similar ones that do not.
+CASES = [
+    ("speculative-method", ["decode.speculative.method=ngram"], [NGRAM, "decode.speculative.method=ngram"]),
+    ("speculative-method", ["speculative.blockSize=3"], [NGRAM, "speculative.blockSize=3"]),
+    ("speculative-draft", [DSPARK, "decode.speculative.draft=other/draft"], [DSPARK]),
+    ("dspark-draft", ["speculative.method=dspark"], V41),
+    ("ngram-draft", [DSPARK, NGRAM], [DSPARK, NGRAM, "speculative.draft=null"]),
+    (
+        "ngram-draft",
+        [NGRAM, "speculative.attentionBackend=native"],
+        [NGRAM, "speculative.attentionBackend=auto"],
+    ),
+    (
+        "attention-backend",
+        [DSPARK, "decode.speculative.attentionBackend=flash"],
+        [DSPARK, "decode.speculative.attentionBackend=reference"],
+    ),
+    ("verify-batch", [NGRAM, "decode.maxBatchTokens=5"], [NGRAM, "decode.maxBatchTokens=6"]),
+    ("dspark-tp", [DSPARK, *tp(2, 4)], [NGRAM, *tp(2, 4)]),
+    (
+        "dspark-block-size",
+        [DSPARK, "prefill.speculative.blockSize=3"],
+        [DSPARK, "prefill.speculative.blockSize=5"],
+    ),
+    (
+        "dspark-block-size",
+        [DSPARK, "decode.speculative.blockSize=3"],
+        [MTP, "decode.speculative.blockSize=3"],
+    ),
+    *(
+        (f"dspark-{axis}", [DSPARK, size], [NGRAM, size])
+        for axis in ("pp", "dp", "cp")
+        for size in (f"prefill.parallelism.{axis}=2", f"decode.parallelism.{axis}=2")
+    ),
+    ("v41-transfer", [*V41, "transfer.backend=nixl"], [DSPARK, "transfer.backend=nixl"]),
+    ("v41-verify", [*V41, "decode.speculative.verify=adaptive"], [DSPARK, "speculative.verify=adaptive"]),
+    ("speculative-pp", [MTP, "prefill.parallelism.pp=4"], [GLM, MTP, "prefill.parallelism.pp=4"]),
+    ("speculative-pp", [GLM, NGRAM, "prefill.parallelism.pp=4"], ["prefill.parallelism.pp=4"]),
+    ("decode-pp", ["decode.parallelism.pp=2"], ["prefill.parallelism.pp=2"]),
+    ("tp-divides", tp(4, 6), tp(4, 2)),
+    ("tp-divides", tp(3, 2), tp(2, 6)),
+    ("gpu-count", [gpus(2)], [gpus("'1'")]),
+    ("gpu-count", [gpus(1, "requests"), *tp(4, 4)], [gpus(4), *tp(4, 4), "decode.parallelism.ep=4"]),
+    ("gpu-count", [gpus(4), *tp(4, 4), "decode.nodes=2"], [gpus(2), *tp(4, 4), "decode.nodes=2"]),
+    ("gpu-device", [gpus(1), "device=cpu"], [gpus(0), "device=cpu"]),
+    ("name", ["metadata.name=My_Model"], ["metadata.name=my-model-2"]),
+    ("name", [f"metadata.name={'a' * 41}"], [f"metadata.name={'a' * 40}"]),
+    ("folder-revision", ["model.uri=/models/a", "model.revision=v1"], ["model.revision=v1"]),
+    ("cache-size", ["prefill.kvCacheTokens=15"], ["prefill.kvCacheTokens=16"]),
+    ("transfer-devices", ["transfer.devices=[mlx5_0]"], ["transfer={protocol: rdma, devices: [mlx5_0]}"]),
+    ("rollout-progress", ["rollout.maxSurge=0"], ["rollout={maxSurge: 0, maxUnavailable: 1}"]),
+    ("unsupported-architecture", [GLM], ["model.architecture=qwen3"]),
+    ("unsupported-mtp", [MTP], [NGRAM]),
+    ("unsupported-nixl", ["transfer.backend=nixl"], ["transfer.backend=mooncake"]),
+    ("unsupported-rdma", ["transfer.protocol=rdma"], ["transfer.protocol=tcp"]),
+    ("unsupported-cuda", ["device=cuda"], ["device=cpu"]),
+    ("unsupported-parallelism", ["decode.parallelism.ep=2"], ["decode.replicas=2"]),
+    ("unsupported-nodes", ["prefill.nodes=2"], ["prefill.nodes=1"]),
+]
+
+
+def violations(*overrides):
+    try:
+        admit(MINIMAL, overrides)
+    except ManifestError as error:
+        return error.violations
+    return []
+
+
+@pytest.mark.parametrize(("rule", "breaking", "keeping"), CASES)
+def test_a_rule_fires_only_when_broken(rule, breaking, keeping):
+    assert rule in {violation.rule for violation in violations(*breaking)}
+    # A slip in a field's name would keep every rule from running.
+    assert {violation.rule for violation in violations(*keeping)} <= {other.id for other in RULES} - {rule}
+
+
+def test_every_rule_has_a_case_and_a_row_in_the_manual():
+    ids = sorted(rule.id for rule in RULES)
+    assert ids == sorted({rule for rule, _, _ in CASES})
+    section = (ROOT / "docs" / "manifest.md").read_text().partition("\n## Rules")[2]
+    assert ids == sorted(re.findall(r"^\| `([a-z0-9-]+)` \|", section, re.MULTILINE))
+
+
+def test_all_broken_rules_are_listed_with_their_roles():
+    found = violations(DSPARK, "decode.parallelism.pp=2", "prefill.parallelism.cp=2")
+    assert {(violation.rule, violation.field) for violation in found} == {
+        ("dspark-pp", "spec.decode.parallelism.pp"),
+        ("decode-pp", "spec.decode.parallelism.pp"),
+        ("dspark-cp", "spec.prefill.parallelism.cp"),
+        ("unsupported-parallelism", "spec.prefill.parallelism"),
+        ("unsupported-parallelism", "spec.decode.parallelism"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (
+            "decode.replica=2",
+            "[unknown-field] spec.decode.replica: there is no such field. Fix: rename it to replicas",
+        ),
+        ("model.max_context=64", "rename it to maxContext"),
+        ("decode.tp=2", "move it to spec.decode.parallelism.tp"),
+        ("kvCache.zebra=null", "the fields here are pageSize"),
+        ("model.dtype=bf16", "write bfloat16"),
+        ("model.revision=1234", "put it in quotes"),
+        ("model.uri=null", "[missing-field] spec.model.uri"),
+        ("model.uri=''", "not empty"),
+        ("decode.replicas=true", "must be a whole number"),
+        ("decode.replicas=0", "greater than or equal to 1"),
+        (f"decode.replicas=0x{'f' * 5000}", "too long to show"),
+        ("speculative={method: ngram, blockSize: 17}", "less than or equal to 16"),
+        ("decode=[1]", "must be a section with fields"),
+        ("decode={1: 2}", "[unknown-field] spec.decode.1"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_bad_field_is_named_with_a_fix(override, message):
+    (violation,) = violations(override)
+    assert message in str(violation)
+
+
+def test_cluster_fields_are_accepted():
+    assert not violations(
+        "image=example.org/worker:1",
+        "model.secretRef={name: hub, key: token}",
+        "model.volume={persistentVolumeClaim: {claimName: models}}",
+        "prefill.resources={requests: {cpu: 0.5, memory: 4Gi}}",
+        "decode.podTemplate={spec: {nodeSelector: {pool: fast}}}",
+        "router={replicas: 2, apiKeySecretRef: {name: keys}, service: {type: LoadBalancer}}",
+        "networkPolicy.enabled=false",
+        "monitoring.enabled=false",
+    )
+
+
+def test_every_field_is_described_and_every_number_bounded():
+    schema = PDDeployment.model_json_schema()
+    for section in (schema, *schema["$defs"].values()):
+        for name, field in section["properties"].items():
+            assert field["description"], name
+            for choice in field.get("anyOf", [field]):
+                assert choice.get("type") != "integer" or {"minimum", "maximum"} <= set(choice), name
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_examples_are_admitted(path):
+    assert load_manifest(path).spec.model.uri
