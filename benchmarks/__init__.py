@@ -1,0 +1,1 @@
+"""Measures pdserve, alone or beside llama.cpp. Run `python -m benchmarks --help`."""

@@ -1,0 +1,87 @@
+"""Writes a SmolLM2 checkpoint as bfloat16 GGUF, so that llama.cpp serves the very same weights.
+
+usage: to_gguf.py FOLDER OUT.gguf
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from safetensors.torch import load_file
+
+from pdserve_api._hub import read_json
+
+_SMOLLM2_VOCAB_SIZE = 49152
+
+
+def convert(folder: Path, output: Path) -> None:
+    config = read_json(folder / "config.json")
+    # llama.cpp needs the pre-tokenizer by name, and this script knows one.
+    if (config["model_type"], config["vocab_size"]) != ("llama", _SMOLLM2_VOCAB_SIZE):
+        sys.exit(f"{folder} is not a SmolLM2 checkpoint")
+    writer = gguf.GGUFWriter(output, "llama")
+    _add_sizes(writer, config)
+    _add_tokenizer(writer, config, folder)
+    _add_tensors(writer, config, folder)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_sizes(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, config: dict[str, Any], folder: Path) -> None:
+    tokenizer = read_json(folder / "tokenizer.json")
+    vocab, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    special = {token["id"] for token in tokenizer["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocab, key=vocab.get))
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if id in special else gguf.TokenType.NORMAL for id in range(len(vocab))]
+    )
+    writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in merges])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(read_json(folder / "tokenizer_config.json")["chat_template"])
+
+
+def _add_tensors(writer: gguf.GGUFWriter, config: dict[str, Any], folder: Path) -> None:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if "q_proj" in name:
+            weight = _interleave_rotary(weight, config["num_attention_heads"])
+        elif "k_proj" in name:
+            weight = _interleave_rotary(weight, config["num_key_value_heads"])
+        if (target := names.get_name(name, try_suffixes=(".weight",))) is None:
+            sys.exit(f"llama.cpp has no name for the tensor {name}")
+        if weight.dim() == 1:
+            writer.add_tensor(target, weight.float().numpy())
+        else:
+            raw = weight.bfloat16().contiguous().view(torch.uint8).numpy()
+            writer.add_tensor(target, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+
+
+def _interleave_rotary(weight: torch.Tensor, heads: int) -> torch.Tensor:
+    """llama.cpp rotates adjacent pairs, where the checkpoint rotates the two halves of a head."""
+    rows, columns = weight.shape
+    return weight.reshape(heads, 2, rows // heads // 2, columns).transpose(1, 2).reshape(rows, columns)
+
+
+if __name__ == "__main__":
+    convert(*map(Path, sys.argv[1:]))
