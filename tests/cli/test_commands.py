@@ -1,0 +1,70 @@
+import json
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from pdserve_api import load_manifest
+from tests.support.deployment import write_manifest
+
+
+def pdserve_without(*modules):
+    """The command, in an interpreter that cannot import these modules."""
+    block = f"import sys; sys.modules.update(dict.fromkeys({modules}))"
+    return (sys.executable, "-c", f"{block}; from pdserve_cli.__main__ import main; main()")
+
+
+def test_version(pdserve):
+    assert pdserve("--version").stdout == f"pdserve {version('pdserve')}\n"
+
+
+def test_check_needs_neither_torch_nor_a_network_client(pdserve, tmp_path):
+    manifest = write_manifest(tmp_path / "a.yaml", "owner/model")
+    result = pdserve("check", manifest, command=pdserve_without("torch", "huggingface_hub", "aiohttp"))
+    assert (result.returncode, result.stdout) == (0, f"{manifest}: ok\n")
+
+
+def test_check_reports_every_file_and_document(pdserve, tmp_path):
+    good = write_manifest(tmp_path / "good.yaml", "owner/model")
+    bad = write_manifest(tmp_path / "bad.yaml", "owner/model", decode={"parallelism": {"pp": 2}})
+    bad.write_text(f"{bad.read_text()}\n---\n{good.read_text()}")
+    result = pdserve("check", tmp_path / "absent.yaml", bad, good)
+    assert result.returncode == 1
+    for expected in ("cannot read", "[decode-pp]", "[unsupported-parallelism]", "2): ok", f"{good}: ok"):
+        assert expected in result.stdout
+
+
+def test_init_prints_a_manifest_that_works_from_anywhere(pdserve, tmp_path):
+    folder = tmp_path / "3B: #1 modèle"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen2"}))
+    (tmp_path / "saved.yaml").write_text(pdserve("init", folder.name, cwd=tmp_path).stdout)
+    model = load_manifest(tmp_path / "saved.yaml").spec.model
+    assert (model.uri, model.architecture) == (str(folder), "qwen2")
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ('{"model_type": "gpt2"}', "[unsupported-architecture]"),
+        ("{}", "no model_type"),
+        ("{", "not valid JSON"),
+    ],
+)
+def test_init_refuses_what_cannot_be_served(pdserve, tmp_path, config, cause):
+    (tmp_path / "config.json").write_text(config)
+    result = pdserve("init", tmp_path)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert cause in result.stderr
+
+
+def test_up_names_the_missing_worker_extra(pdserve, tmp_path):
+    result = pdserve("up", write_manifest(tmp_path / "a.yaml", tmp_path), command=pdserve_without("torch"))
+    assert result.returncode == 1
+    assert "workers need torch" in result.stderr
+
+
+def test_the_wire_messages_import_without_the_manifest_libraries():
+    code = "import sys, pdserve_api._wire; print(*{'pydantic', 'yaml', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"
