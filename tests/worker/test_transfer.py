@@ -1,0 +1,89 @@
+import socket
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pdserve_api._layout import Component, StateLayout
+from pdserve_worker._cache.pool import Pool
+from pdserve_worker._transfer import load_transport, sockets
+from pdserve_worker._transfer.interface import Piece, TransferError
+from pdserve_worker._transfer.plan import plan_pages, planned_bytes
+
+
+def component(name, ratio=1):
+    return Component(name=name, layer=0, first_head=0, heads=2, width=16, row_format="bfloat16", ratio=ratio)
+
+
+LAYOUT = StateLayout(page_size=4, components=(component("keys"), component("values")))
+
+
+@pytest.fixture(scope="module")
+def transport():
+    return load_transport("mooncake", "tcp", "127.0.0.1")
+
+
+def test_a_page_spans_every_ratio_and_its_components_do_not_overlap():
+    layout = StateLayout(page_size=4, components=(component("full"), component("pooled", ratio=6)))
+    pool = Pool(layout, 3, torch.device("cpu"))
+    full, pooled = (pool[part] for part in layout.components)
+    assert (full.shape, pooled.shape) == ((3, 2, 12, 16), (3, 2, 2, 16))
+    full.fill_(1), pooled.fill_(2)
+    assert full.eq(1).all()
+    assert pool.memory.numel() == 2 * (full.numel() + pooled.numel())
+
+
+@settings(derandomize=True, max_examples=60)
+@given(st.permutations(range(8)), st.permutations(range(8)), st.integers(1, 8))
+def test_the_plan_copies_each_page_to_its_place_and_nothing_else(sources, destinations, count):
+    size, copied = LAYOUT.page_bytes, []
+    pieces = plan_pages(LAYOUT, sources[:count], destinations[:count], 1000, 90_000)
+    for source, destination, length in pieces:
+        copied += [(source + offset, destination + offset) for offset in range(0, length, size)]
+    pairs = list(zip(sources, destinations, strict=True))[:count]
+    assert copied == [(1000 + source * size, 90_000 + destination * size) for source, destination in pairs]
+    assert sum(piece.length for piece in pieces) == planned_bytes(LAYOUT, 4 * count - 3)
+
+
+def test_neighbouring_pages_merge():
+    lengths = [piece.length for piece in plan_pages(LAYOUT, [2, 3, 4, 5], [7, 8, 9, 1], 0, 0)]
+    assert lengths == [3 * LAYOUT.page_bytes, LAYOUT.page_bytes]
+
+
+def test_more_pieces_than_the_engine_queues_arrive(transport):
+    source, destination = torch.randint(1, 255, (5000, 64), dtype=torch.uint8), torch.zeros(5000, 64).byte()
+    sender, receiver = transport.open(source), transport.open(destination)
+    rows = zip(source, reversed(destination.unbind()), strict=True)
+    sender.write(receiver.endpoint, [Piece(ours.data_ptr(), theirs.data_ptr(), 64) for ours, theirs in rows])
+    assert torch.equal(destination, source.flip(0))
+    sender.close(), receiver.close()
+
+
+def test_closing_a_channel_fences_its_peer_and_no_other(transport):
+    source, destination = torch.ones(4096, dtype=torch.uint8), torch.zeros(4096, dtype=torch.uint8)
+    pieces = [Piece(source.data_ptr(), destination.data_ptr(), 4096)]
+    sender, fenced, other = transport.open(source), transport.open(destination), transport.open(destination)
+    sender.write(fenced.endpoint, pieces)
+    fenced.close()
+    assert fenced.ports.isdisjoint(port for port, _ in sockets.own_sockets())
+    source.fill_(2)
+    with pytest.raises(TransferError):
+        sender.write(fenced.endpoint, pieces)
+    assert destination.eq(1).all()
+    sender.write(other.endpoint, pieces)
+    assert destination.eq(2).all()
+    sender.close(), other.close()
+
+
+def test_on_loopback_both_listeners_are_bound_to_that_device(transport):
+    before = sockets.listening_ports()
+    channel = transport.open(memory := torch.zeros(64, dtype=torch.uint8))
+    devices = [
+        found.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16).rstrip(b"\0")
+        for port, found in sockets.own_sockets()
+        if sockets.is_listening(found) and port not in before
+    ]
+    channel.close()
+    assert devices == [b"lo", b"lo"]
+    assert not memory.any()
