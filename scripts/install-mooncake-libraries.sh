@@ -23,7 +23,7 @@ unpack_packages() {
     trap 'rm -rf "$scratch"' EXIT
     mkdir -p "$scratch/lists/partial" "$scratch/cache/archives/partial" "$scratch/files" "$folder"
     private_apt update
-    private_apt install --yes --download-only --no-install-recommends $packages
+    private_apt install --yes --download-only --no-install-recommends --no-upgrade $packages
     find "$scratch/cache/archives" -name '*.deb' -exec dpkg-deb --extract {} "$scratch/files" \;
     find "$scratch/files" -name 'lib*.so.*' -exec cp -P {} "$folder" \;
 }
@@ -38,7 +38,7 @@ fi
 echo "Fetching Mooncake's system libraries: $packages"
 if [ "$(id -u)" = 0 ]; then
     apt-get -qq update
-    DEBIAN_FRONTEND=noninteractive apt-get -qq install --yes --no-install-recommends $packages
+    DEBIAN_FRONTEND=noninteractive apt-get -qq install --yes --no-install-recommends --no-upgrade $packages
 else
     unpack_packages
 fi
