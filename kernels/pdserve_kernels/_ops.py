@@ -79,7 +79,8 @@ class Ops(Protocol):
         """Returns a callable with the effect of `function`, which may replay it as a graph.
 
         `function` must compute only through these ops and views, on tensors whose addresses and
-        shapes never change. Its result is valid until the next call of any captured function.
+        shapes never change. Its result is valid until the next call of any captured function begins,
+        so it cannot be the input of another.
         """
 
     def pack(self, weight: Tensor) -> Matrix:
@@ -149,6 +150,7 @@ class Ops(Protocol):
         Applies temperature, top-k, top-p and min-p in that order, as transformers does; of equal
         logits the lower column is kept. The noise depends on (seed, position, token id) alone.
         `token_ids` gives each column's id, ascending, where a draft has a reduced vocabulary.
+        NaN counts as minus infinity, and a row without a finite maximum takes the argmax.
         """
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -12,9 +12,11 @@ from tests.kernels.cases import JUNK_PAGE, PagedPool, random_norm, rotary_table,
 SPANS = {0: range(130, 131), 1: range(5), 2: range(3, 3), 3: range(61, 67), 4: range(40, 75)}
 
 
-def dense_attention(queries, keys, values, span, window, causal):
+def dense_attention(queries, keys, values, span, window, causal, anchored=False):
     row, column = torch.tensor(span)[:, None], torch.arange(span.stop)
-    visible = ((column <= row) | (not causal)) & (column > row - (window or span.stop))
+    visible = ((column <= row) | (not causal)) & (
+        column > (row[0] if anchored else row) - (window or span.stop)
+    )
     heads = queries.unflatten(1, (-1, keys.shape[2]))
     operands = (tensor.double().transpose(0, 1) for tensor in (heads, keys, values))
     mixed = functional.scaled_dot_product_attention(*operands, visible, scale=0.2, enable_gqa=True)
@@ -22,16 +24,18 @@ def dense_attention(queries, keys, values, span, window, causal):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "page_tokens", "window", "causal"),
+    ("heads", "kv_heads", "head_dim", "page_tokens", "window", "causal", "anchored"),
     [
-        (3, 1, 64, 16, None, True),
-        (2, 2, 16, 1, None, False),
-        (5, 1, 48, 7, 9, True),
-        (4, 2, 32, 100, 20, False),
-        (1, 1, 256, 3, 1, True),
+        (3, 1, 64, 16, None, True, False),
+        (2, 2, 16, 1, None, False, False),
+        (5, 1, 48, 7, 9, True, False),
+        (4, 2, 32, 100, 20, False, False),
+        (4, 2, 32, 4, 20, False, True),
+        (2, 1, 16, 4, 3, True, True),
+        (1, 1, 256, 3, 1, True, False),
     ],
 )
-def test_attention(ops, dtype, heads, kv_heads, head_dim, page_tokens, window, causal):
+def test_attention(ops, dtype, heads, kv_heads, head_dim, page_tokens, window, causal, anchored):
     lengths = [span.stop for span in SPANS.values()]
     pool = PagedPool(lengths, page_tokens=page_tokens, kv_heads=kv_heads, head_dim=head_dim, dtype=dtype)
     keys, values = ([torch.randn(n, kv_heads, head_dim).to(dtype) for n in lengths] for _ in range(2))
@@ -41,10 +45,13 @@ def test_attention(ops, dtype, heads, kv_heads, head_dim, page_tokens, window, c
     if window:
         batch.page_table[0, : (SPANS[0].start + 1 - window) // page_tokens] = JUNK_PAGE
 
-    result = ops.attention(queries, pool.cache, batch, scale=0.2, window=window, causal=causal)
+    result = ops.attention(
+        queries, pool.cache, batch, scale=0.2, window=window, causal=causal, anchored=anchored
+    )
 
     parts = zip(queries.split(list(map(len, SPANS.values()))), keys, values, SPANS.values(), strict=True)
-    assert_close(result, torch.cat([dense_attention(*part, window, causal) for part in parts if part[3]]))
+    expected = [dense_attention(*part, window, causal, anchored) for part in parts if part[3]]
+    assert_close(result, torch.cat(expected))
 
 
 def test_attention_with_scores_far_apart(ops, dtype):

@@ -122,6 +122,7 @@ class NativeOps:
         scale: float,
         window: int | None = None,
         causal: bool = True,
+        anchored: bool = False,
     ) -> Tensor:
         if window is not None and window < 1:
             raise ValueError(f"a window must be at least 1, not {window}")
@@ -139,7 +140,7 @@ class NativeOps:
             *commands.rows(batch.page_table, sequences, table_width, torch.int32),
             *(table_width, sequences, count, heads),
             *cache_fields,
-            *(float(scale), window or 0, causal),
+            *(float(scale), window or 0, causal, anchored),
         )
         return out
 

@@ -8,10 +8,12 @@ from pdserve_kernels._ops import Batch, KVCache
 _SCORES_AT_ONCE = 1 << 21
 
 
-def attend(queries: Tensor, cache: KVCache, batch: Batch, *, window: int | None, causal: bool) -> Tensor:
+def attend(
+    queries: Tensor, cache: KVCache, batch: Batch, *, window: int | None, causal: bool, anchored: bool
+) -> Tensor:
     """Takes scaled float64 queries, `[rows, heads * head_dim]`, and returns the same shape."""
     _, kv_heads, page_tokens, head_dim = cache.keys.shape
-    grouped = queries.unflatten(1, (kv_heads, -1, head_dim))
+    grouped = torch.unflatten(queries, 1, (kv_heads, -1, head_dim))
     result = torch.zeros_like(grouped)
     rows = torch.arange(len(queries), device=queries.device)
     columns = torch.arange(batch.page_table.shape[1] * page_tokens, device=queries.device)
@@ -29,7 +31,7 @@ def attend(queries: Tensor, cache: KVCache, batch: Batch, *, window: int | None,
             block = slice(first, first + step)
             positions = batch.positions[block, None]
             visible = live & (columns <= (positions if causal else length))
-            if window is not None:
+            if window is not None and not anchored:  # `live` already holds the first row's bound
                 visible = visible & (columns > positions - window)
             scores = torch.einsum("rhgd,hsd->hgrs", grouped[block], keys).masked_fill_(~visible, -torch.inf)
             mixed = torch.einsum("hgrs,hsd->rhgd", scores.softmax(-1), values)

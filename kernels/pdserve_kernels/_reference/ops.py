@@ -72,7 +72,7 @@ class ReferenceOps:
         key_norm: Norm | None = None,
     ) -> Tensor:
         _, kv_heads, page_tokens, head_dim = cache.keys.shape
-        heads = qkv.double().unflatten(1, (-1, head_dim))
+        heads = torch.unflatten(qkv.double(), 1, (-1, head_dim))
         queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
         angles = rotary.index_select(0, batch.positions).double()[:, None]
         pages, offsets = batch.slots // page_tokens, batch.slots % page_tokens
@@ -89,8 +89,10 @@ class ReferenceOps:
         scale: float,
         window: int | None = None,
         causal: bool = True,
+        anchored: bool = False,
     ) -> Tensor:
-        mixed = attention.attend(queries.double() * scale, cache, batch, window=window, causal=causal)
+        scaled = queries.double() * scale
+        mixed = attention.attend(scaled, cache, batch, window=window, causal=causal, anchored=anchored)
         return mixed.to(self.activation_dtype)
 
     def sample(self, logits: Tensor, rows: SamplingRows, *, token_ids: Tensor | None = None) -> Tensor:
@@ -102,7 +104,7 @@ class ReferenceOps:
 
 def _affine(x: Tensor, weight: Matrix, *addends: Tensor | None) -> Tensor:
     wide = x.double()
-    blocks = weight.data.split(max(1, _WEIGHTS_AT_ONCE // weight.inputs))
+    blocks = torch.split(weight.data, max(1, _WEIGHTS_AT_ONCE // weight.inputs))
     result = torch.cat([wide @ block.double().T for block in blocks], dim=1)
     for addend in addends:
         if addend is not None:

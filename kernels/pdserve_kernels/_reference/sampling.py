@@ -32,14 +32,14 @@ def sample(logits: Tensor, rows: SamplingRows, token_ids: Tensor | None) -> Tens
     if token_ids is None:
         token_ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
     fields = (logits, rows.temperature, rows.top_k, rows.top_p, rows.min_p, rows.seed, rows.position)
-    blocks = zip(*(field.split(_rows_at_once(logits)) for field in fields), strict=True)
+    blocks = zip(*(torch.split(field, _rows_at_once(logits)) for field in fields), strict=True)
     return torch.cat([_sample_block(block, SamplingRows(*rest), token_ids) for block, *rest in blocks])
 
 
 def logprobs(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
     chosen, ids, values = [], [], []
     step = _rows_at_once(logits)
-    for block, block_tokens in zip(logits.split(step), tokens.split(step), strict=True):
+    for block, block_tokens in zip(torch.split(logits, step), torch.split(tokens, step), strict=True):
         wide = _without_nan(block)
         best = wide.argsort(dim=1, descending=True, stable=True)[:, :top]
         normalised = wide.log_softmax(1)

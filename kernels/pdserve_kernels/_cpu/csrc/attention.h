@@ -9,65 +9,67 @@
 enum { QUERY_BLOCK = 16 * TILE_ROWS };
 
 typedef struct {
-  int32_t sequence, kv_head, first_query, queries;
-} Block;
-
-typedef struct {
   int64_t first, end;
 } Span;
 
-// Where the rows of one tile are. Positions outside `span` point at its nearest end, so that nothing
+typedef struct {
+  int64_t sequence, kv_head, first_query, queries;
+  Span keys;  // those that any of its queries sees
+} Block;
+
+// Where the rows of one tile are. Those outside `span` repeat one within it, so that nothing
 // unwritten is ever read.
 typedef struct {
-  Span span;  // within the tile
+  int64_t start;
+  Span span;  // counted from `start`
   const char *keys[KEY_TILE], *values[KEY_TILE];
 } TileRows;
 
 // One for each thread.
 typedef struct {
   _Alignas(CACHE_LINE) float staged[KEY_TILE * MAX_HEAD_DIM];
-  float queries[QUERY_BLOCK * MAX_HEAD_DIM], mixed[QUERY_BLOCK * MAX_HEAD_DIM];
+  float queries[QUERY_BLOCK][MAX_HEAD_DIM], mixed[QUERY_BLOCK * MAX_HEAD_DIM];
   float scores[QUERY_BLOCK][KEY_TILE];
   vec total[QUERY_BLOCK];  // of the weights, lane by lane
   float peak[QUERY_BLOCK], rescale[QUERY_BLOCK];
   Span visible[QUERY_BLOCK];
-  const char *lines[2 * KEY_TILE * MAX_HEAD_DIM * sizeof(float) / CACHE_LINE];
 } Workspace;
 
 typedef struct {
   const Attention *op;
   Workspace *workspaces;
   Block *blocks;
+  int64_t count;
 } AttentionJob;
 
 static Span visible_keys(const Attention *op, int64_t sequence, int64_t row) {
   int64_t length = op->lengths[sequence], position = length - (op->row_starts[sequence + 1] - row);
-  return (Span){op->window ? max(0, position + 1 - op->window) : 0, op->is_causal ? position + 1 : length};
+  int64_t anchor = op->is_anchored ? position - (row - op->row_starts[sequence]) : position;
+  return (Span){op->window ? max(0, anchor + 1 - op->window) : 0, op->is_causal ? position + 1 : length};
 }
 
-static void locate_tile(TileRows *rows, const Attention *op, Block block, int64_t start, Span keys) {
+static int64_t value_bytes(const Cache *cache) { return cache->is_bf16 ? sizeof(bf16) : sizeof(float); }
+
+// Finds the tile that holds `position`, the first that the block needs of it.
+static void locate_tile(TileRows *tile, const Attention *op, Block block, int64_t position) {
   const Cache cache = op->cache;
-  const int64_t size = cache.is_bf16 ? sizeof(bf16) : sizeof(float);
-  const Span span = rows->span = (Span){max(keys.first - start, 0), min(keys.end - start, KEY_TILE)};
-  const int32_t *page = op->page_table + block.sequence * op->table_stride;
-  int64_t offset = (start + span.first) % cache.page_tokens, key = span.first;
-  for (page += (start + span.first) / cache.page_tokens; key < span.end; page++, offset = 0) {
-    int64_t at = *page * cache.page_stride + (block.kv_head * cache.page_tokens + offset) * cache.head_dim;
-    for (int64_t end = min(span.end, key + cache.page_tokens - offset); key < end; key++) {
-      rows->keys[key] = cache.keys + at * size;
-      rows->values[key] = cache.values + at * size;
-      at += cache.head_dim;
+  const int64_t row_bytes = cache.head_dim * value_bytes(&cache), start = position / KEY_TILE * KEY_TILE;
+  const Span span = {position - start, min(block.keys.end - start, KEY_TILE)};
+  const int32_t *page = op->page_table + block.sequence * op->table_stride + position / cache.page_tokens;
+  for (int64_t key = span.first, offset = position % cache.page_tokens; key < span.end; page++, offset = 0) {
+    int64_t at = *page * cache.page_stride * value_bytes(&cache);
+    at += (block.kv_head * cache.page_tokens + offset) * row_bytes;
+    for (int64_t end = min(span.end, key + cache.page_tokens - offset); key < end; key++, at += row_bytes) {
+      tile->keys[key] = cache.keys + at;
+      tile->values[key] = cache.values + at;
     }
   }
-  for (key = 0; key < span.first; key++) rows->keys[key] = rows->keys[span.first];
-  for (key = span.end; key < KEY_TILE; key++) rows->keys[key] = rows->keys[span.end - 1];
-}
-
-static const char **list_lines(const char **lines, const char *const *rows, Span span, const Cache *cache) {
-  int64_t bytes = cache->head_dim * (cache->is_bf16 ? sizeof(bf16) : sizeof(float));
-  for (int64_t key = span.first; key < span.end; key++)
-    for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE) *lines++ = rows[key] + offset;
-  return lines;
+  for (int64_t key = span.end; key < span.first + KEY_TILE; key++) {
+    tile->keys[key % KEY_TILE] = tile->keys[span.first];
+    tile->values[key % KEY_TILE] = tile->values[span.first];
+  }
+  tile->start = start;
+  tile->span = span;
 }
 
 // Turns each query's scores into weights relative to its highest score so far.
@@ -99,24 +101,31 @@ static void soften(Workspace *w, int64_t queries, int64_t start) {
   }
 }
 
-static void attend_tile(Workspace *w, const Cache *cache, int64_t queries, int64_t start,
-                        const TileRows *rows, Lines *lines) {
-  const int64_t head_dim = cache->head_dim, first = rows->span.first, end = rows->span.end;
+// The tile's values arrive while its keys are scored, and the next keys while its values are mixed.
+static void attend_tile(Workspace *w, const Cache *cache, int64_t queries, const TileRows *tile,
+                        const TileRows *next) {
+  const int64_t head_dim = cache->head_dim, first = tile->span.first, end = tile->span.end;
+  const int64_t row_bytes = head_dim * value_bytes(cache);
   int64_t first_lane = first / LANES * LANES, end_lane = round_up(end, LANES);
-  stage_keys(w->staged, rows->keys, first_lane, end_lane, cache);
+  stage_keys(w->staged, tile->keys, first_lane, end_lane, cache);
   Product scores = {.out = {&w->scores[0][first_lane], KEY_TILE},
-                    .a = {w->queries, head_dim},
-                    .b = {w->staged + first_lane, KEY_TILE},
-                    .depth = head_dim};
-  product(&scores, queries, end_lane - first_lane, lines);
-  soften(w, queries, start);
-  stage_values(w->staged, rows->values, first, end, cache);
+                    .a = w->queries[0],
+                    .rows = queries,
+                    .depth = head_dim,
+                    .width = end_lane - first_lane,
+                    .staged = w->staged + first_lane,
+                    .ahead = {tile->values, 0, row_bytes}};
+  run_product(&scores, SCORES);
+  soften(w, queries, tile->start);
   Product mix = {.out = {w->mixed, head_dim},
-                 .a = {&w->scores[0][first], KEY_TILE},
-                 .b = {w->staged + first * head_dim, head_dim},
+                 .a = &w->scores[0][first],
+                 .rows = queries,
+                 .depth = end - first,
+                 .width = head_dim,
                  .rescale = w->rescale,
-                 .depth = end - first};
-  product(&mix, queries, head_dim, lines);
+                 .values = tile->values + first,
+                 .ahead = {next->keys, 0, row_bytes}};
+  run_product(&mix, cache->is_bf16 ? MIX_BF16 : MIX_FLOAT32);
 }
 
 static int64_t row_of(const Attention *op, Block block, int64_t query) {
@@ -127,6 +136,14 @@ static float *head_of(const Attention *op, Rows rows, Block block, int64_t query
   int64_t group = op->heads / op->cache.kv_heads;
   int64_t head = block.kv_head * group + (block.first_query + query) % group;
   return rows.data + row_of(op, block, query) * rows.stride + head * op->cache.head_dim;
+}
+
+static Block make_block(const Attention *op, int64_t sequence, int64_t kv_head, int64_t first,
+                        int64_t count) {
+  Block block = {.sequence = sequence, .kv_head = kv_head, .first_query = first, .queries = count};
+  block.keys.first = visible_keys(op, sequence, row_of(op, block, 0)).first;
+  block.keys.end = visible_keys(op, sequence, row_of(op, block, count - 1)).end;
+  return block;
 }
 
 static void attention_task(const void *argument, int64_t index, int thread) {
@@ -140,31 +157,34 @@ static void attention_task(const void *argument, int64_t index, int thread) {
   memset(w->mixed, 0, block.queries * head_dim * sizeof(float));
   for (int64_t q = 0; q < block.queries; q++) {
     const float *query = head_of(op, op->queries, block, q);
-    for (int64_t i = 0; i < head_dim; i += LANES)
-      vec_store(w->queries + q * head_dim + i, vec_load(query + i) * scale);
+    for (int64_t i = 0; i < head_dim; i += LANES) vec_store(&w->queries[q][i], vec_load(query + i) * scale);
     w->visible[q] = visible_keys(op, block.sequence, row_of(op, block, q));
     w->total[q] = (vec){0};
     w->peak[q] = -FLT_MAX;
   }
 
-  const Span keys = {w->visible[0].first, w->visible[block.queries - 1].end};
-  TileRows tiles[2];
-  int64_t start = keys.first / KEY_TILE * KEY_TILE;
-  locate_tile(&tiles[0], op, block, start, keys);
-  for (int now = 0; start < keys.end; start += KEY_TILE, now = !now) {
-    // While this tile's keys are scored, its values arrive, and then the next tile's keys.
-    const char **end = list_lines(w->lines, tiles[now].values, tiles[now].span, &op->cache);
-    if (start + KEY_TILE < keys.end) {
-      locate_tile(&tiles[!now], op, block, start + KEY_TILE, keys);
-      end = list_lines(end, tiles[!now].keys, tiles[!now].span, &op->cache);
-    }
-    attend_tile(w, &op->cache, block.queries, start, &tiles[now], &(Lines){w->lines, end});
+  TileRows tiles[2], *tile = &tiles[0];
+  locate_tile(tile, op, block, block.keys.first);
+  for (bool is_last = false; !is_last;) {
+    TileRows *next = &tiles[tile == &tiles[0]];
+    is_last = tile->start + KEY_TILE >= block.keys.end;
+    // After its last tile, this thread most likely goes on to the next block.
+    const Block *next_block = &job->blocks[min(index + is_last, job->count - 1)];
+    locate_tile(next, op, *next_block, is_last ? next_block->keys.first : tile->start + KEY_TILE);
+    attend_tile(w, &op->cache, block.queries, tile, next);
+    tile = next;
   }
 
   for (int64_t q = 0; q < block.queries; q++) {
     float *out = head_of(op, op->out, block, q), inverse = 1 / vec_sum(w->total[q]);
-    for (int64_t i = 0; i < head_dim; i += LANES)
-      vec_store(out + i, vec_load(w->mixed + q * head_dim + i) * inverse);
+    const float *mixed = w->mixed + q * head_dim;
+    int64_t dim = 0;
+    for (; op->cache.is_bf16 && dim + 2 * LANES <= head_dim; dim += 2 * LANES)
+      unrolled_for (int i = 0; i < LANES; i++) {
+        out[dim + 2 * i] = mixed[dim + i] * inverse;
+        out[dim + 2 * i + 1] = mixed[dim + LANES + i] * inverse;
+      }
+    for (; dim < head_dim; dim++) out[dim] = mixed[dim] * inverse;
   }
 }
 
@@ -196,14 +216,14 @@ static Status attention(Pool *pool, const Attention *op) {
   if (!job.workspaces) return NO_MEMORY;
   job.blocks = (Block *)(job.workspaces + pool_capacity(pool));
 
-  int64_t count = 0, cost = 0;
+  int64_t cost = 0;
   for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++)
     for (int64_t s = 0; s < op->sequences; s++) {
       int64_t queries = (op->row_starts[s + 1] - op->row_starts[s]) * group;
       for (int64_t first = 0; first < queries; first += block_size)
-        job.blocks[count++] = (Block){s, kv_head, first, min(block_size, queries - first)};
+        job.blocks[job.count++] = make_block(op, s, kv_head, first, min(block_size, queries - first));
       cost += (queries + TILE_ROWS) * op->lengths[s] * op->cache.head_dim * 2;
     }
-  pool_run(pool, attention_task, &job, count, cost);
+  pool_run(pool, attention_task, &job, job.count, cost);
   return OK;
 }

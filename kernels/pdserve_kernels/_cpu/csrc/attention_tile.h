@@ -1,4 +1,4 @@
-// The arithmetic of attention on one tile of keys: staging as float32, and the two products.
+// The arithmetic of attention on one tile of keys: transposing the keys, and the two products.
 #pragma once
 
 // Tiles start at multiples of KEY_TILE, whatever the batch and the page size.
@@ -13,13 +13,13 @@ static void stage_keys(float *staged, const char *const *rows, int first, int en
     if (!cache->is_bf16) {
       for (; dim < head_dim; dim += LANES) {
         vec_load_columns(columns, rows + key, dim * sizeof(float));
-        UNROLLED for (int i = 0; i < LANES; i++) vec_store(staged + (dim + i) * KEY_TILE + key, columns[i]);
+        unrolled_for (int i = 0; i < LANES; i++) vec_store(staged + (dim + i) * KEY_TILE + key, columns[i]);
       }
       continue;
     }
     for (; dim + 2 * LANES <= head_dim; dim += 2 * LANES) {
       vec_load_columns(columns, rows + key, dim * sizeof(bf16));
-      UNROLLED for (int i = 0; i < LANES; i++) {
+      unrolled_for (int i = 0; i < LANES; i++) {
         vec_store(staged + (dim + 2 * i) * KEY_TILE + key, vec_from_pairs(columns[i], 0));
         vec_store(staged + (dim + 2 * i + 1) * KEY_TILE + key, vec_from_pairs(columns[i], 1));
       }
@@ -30,66 +30,84 @@ static void stage_keys(float *staged, const char *const *rows, int first, int en
   }
 }
 
-// Copies values [first, end) into staged[KEY_TILE][head_dim].
-static void stage_values(float *staged, const char *const *rows, int first, int end, const Cache *cache) {
-  const int64_t head_dim = cache->head_dim;
-  const bool is_bf16 = cache->is_bf16;
-  for (int key = first; key < end; key++) {
-    const char *row = rows[key];
-    for (int64_t dim = 0; dim < head_dim; dim += 16)
-      UNROLLED for (int i = 0; i < 16; i += LANES)
-        vec_store(staged + key * head_dim + dim + i, is_bf16 ? vec_load_bf16((const bf16 *)row + dim + i)
-                                                             : vec_load((const float *)row + dim + i));
-  }
-}
-
-// Cache rows to request from memory during a product, a line with each step.
+// Cache rows to request from memory during a product. Each register tile takes one line of each.
 typedef struct {
-  const char *const *next, *const *end;
-} Lines;
+  const char *const *rows;  // KEY_TILE of them
+  int64_t offset, row_bytes;
+} Prefetch;
 
-// out = out * rescale + a @ b, or just a @ b without `rescale`. Sums run in ascending order of depth.
+// SCORES: out = a @ staged. Otherwise: out = out * rescale + a @ values, read from the cache.
+typedef enum { SCORES, MIX_FLOAT32, MIX_BF16 } ProductKind;
+
+// Every sum runs in ascending order of depth.
 typedef struct {
-  Rows out, a, b;
-  const float *rescale;
-  int64_t depth;
+  Rows out;
+  const float *a;  // rows of MAX_HEAD_DIM for SCORES, or else of KEY_TILE: constants keep the loop short
+  int64_t rows, depth, width;  // the width is a multiple of LANES
+  const float *staged, *rescale;
+  const char *const *values;
+  Prefetch ahead;
 } Product;
 
-INLINE void product_tile(const Product *p, int64_t row, int64_t column, int rows, int vectors, Lines *lines) {
-  vec sums[TILE_ROWS][4] = {0};
-  float *out = p->out.data + row * p->out.stride + column;
-  const float *a = p->a.data + row * p->a.stride, *b = p->b.data + column;
-  const int64_t out_stride = p->out.stride, a_stride = p->a.stride, b_stride = p->b.stride;
-  if (p->rescale)
-    UNROLLED for (int r = 0; r < rows; r++)
-      UNROLLED for (int v = 0; v < vectors; v++)
-        sums[r][v] = vec_load(out + r * out_stride + v * LANES) * p->rescale[row + r];
-  Lines ahead = *lines;
-  for (const float *end = a + p->depth; a < end; a++, b += b_stride) {
-    if (ahead.next < ahead.end) __builtin_prefetch(*ahead.next++);
-    UNROLLED for (int r = 0; r < rows; r++)
-      UNROLLED for (int v = 0; v < vectors; v++)
-        sums[r][v] = vec_fma(vec_splat(a[r * a_stride]), vec_load(b + v * LANES), sums[r][v]);
-  }
-  *lines = ahead;
-  UNROLLED for (int r = 0; r < rows; r++)
-    UNROLLED for (int v = 0; v < vectors; v++) vec_store(out + r * out_stride + v * LANES, sums[r][v]);
+// MIX_BF16 splits pairs, which is the cheapest way to widen them. So in its result, each whole run of
+// 2 * LANES dimensions holds the even ones first.
+INLINE vec load_operand(const char *b, int v, int vectors, ProductKind kind) {
+  if (kind != MIX_BF16) return vec_load(b + v * sizeof(vec));
+  return vectors == 1 ? vec_load_bf16((const bf16 *)b)
+                      : vec_from_pairs(vec_load(b + v / 2 * sizeof(vec)), v % 2);
 }
 
-INLINE void product_rows(const Product *p, int64_t row, int rows, int64_t width, Lines *lines) {
+INLINE void product_tile(Product *product, int64_t row, int64_t column, int rows, int vectors,
+                         ProductKind kind) {
+  const Product p = *product;
+  float *out = p.out.data + row * p.out.stride + column;
+  const int64_t a_stride = kind == SCORES ? MAX_HEAD_DIM : KEY_TILE;
+  const float *a = p.a + row * a_stride;
+  vec sums[TILE_ROWS][4] = {0};
+  if (kind != SCORES)
+    unrolled_for (int r = 0; r < rows; r++)
+      unrolled_for (int v = 0; v < vectors; v++)
+        sums[r][v] = vec_load(out + r * p.out.stride + v * LANES) * p.rescale[row + r];
+  int64_t step = 0;
+  do {
+    __builtin_prefetch(p.ahead.rows[step & (KEY_TILE - 1)] + p.ahead.offset);
+    const char *b = kind == SCORES
+                        ? (const char *)(p.staged + step * KEY_TILE + column)
+                        : p.values[step] + column * (kind == MIX_BF16 ? sizeof(bf16) : sizeof(float));
+    unrolled_for (int v = 0; v + 1 < vectors; v += 2) {
+      const vec w[] = {load_operand(b, v, vectors, kind), load_operand(b, v + 1, vectors, kind)};
+      unrolled_for (int r = 0; r < rows; r++) vec_fma_twice(&sums[r][v], a + r * a_stride, w);
+    }
+    if (vectors == 1)
+      unrolled_for (int r = 0; r < rows; r++)
+        sums[r][0] = vec_fma(vec_splat(a[r * a_stride]), load_operand(b, 0, 1, kind), sums[r][0]);
+    a++;
+    FORGET(a);
+  } while (++step < p.depth);
+  unrolled_for (int r = 0; r < rows; r++)
+    unrolled_for (int v = 0; v < vectors; v++) vec_store(out + r * p.out.stride + v * LANES, sums[r][v]);
+  if (p.ahead.offset + CACHE_LINE < p.ahead.row_bytes) product->ahead.offset += CACHE_LINE;
+}
+
+INLINE void product_rows(Product *p, int64_t row, int rows, ProductKind kind) {
   int64_t column = 0;
   if (rows * 4 <= TILE_ROWS * PANEL_VECTORS)
-    for (; column + 4 * LANES <= width; column += 4 * LANES) product_tile(p, row, column, rows, 4, lines);
-  for (; column + 2 * LANES <= width; column += 2 * LANES) product_tile(p, row, column, rows, 2, lines);
-  if (column < width) product_tile(p, row, column, rows, 1, lines);
+    for (; column + 4 * LANES <= p->width; column += 4 * LANES) product_tile(p, row, column, rows, 4, kind);
+  for (; column + 2 * LANES <= p->width; column += 2 * LANES) product_tile(p, row, column, rows, 2, kind);
+  if (column < p->width) product_tile(p, row, column, rows, 1, kind);
 }
 
-// `width` is a multiple of LANES.
-static __attribute__((noinline)) void product(const Product *p, int64_t rows, int64_t width, Lines *lines) {
-  for (int64_t row = 0; row < rows; row += TILE_ROWS) {
-#define SHAPE(ROWS) \
-  if (min(rows - row, TILE_ROWS) == ROWS) product_rows(p, row, ROWS, width, lines);
-    SHAPE(6) SHAPE(5) SHAPE(4) SHAPE(3) SHAPE(2) SHAPE(1)
-#undef SHAPE
-  }
+#define DEFINE_PRODUCTS(R)                                                                           \
+  static void product_scores_##R(Product *p, int64_t row) { product_rows(p, row, R, SCORES); }       \
+  static void product_float32_##R(Product *p, int64_t row) { product_rows(p, row, R, MIX_FLOAT32); } \
+  static void product_bf16_##R(Product *p, int64_t row) { product_rows(p, row, R, MIX_BF16); }
+#define LIST_PRODUCTS(R) [R] = {product_scores_##R, product_float32_##R, product_bf16_##R},
+#define EACH_HEIGHT(DO) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
+
+EACH_HEIGHT(DEFINE_PRODUCTS)
+
+static void run_product(Product *p, ProductKind kind) {
+  static void (*const BY_HEIGHT[TILE_ROWS + 1][3])(Product *, int64_t) = { EACH_HEIGHT(LIST_PRODUCTS) };
+  for (int64_t row = 0; row < p->rows; row += TILE_ROWS)
+    BY_HEIGHT[min(p->rows - row, TILE_ROWS)][kind](p, row);
 }

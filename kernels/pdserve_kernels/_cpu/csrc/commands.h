@@ -95,7 +95,7 @@ typedef struct {
   int64_t table_stride, table_width, sequences, rows, heads;
   Cache cache;
   double scale;
-  int64_t window, is_causal;  // a window of 0 hides nothing
+  int64_t window, is_causal, is_anchored;  // a window of 0 hides nothing
 } Attention;
 
 typedef struct {

@@ -17,11 +17,22 @@ static bool is_supported(void) { return __builtin_cpu_supports("avx2") && __buil
 
 #define LANES 8
 #define PANEL_VECTORS 2
+#define HAS_BF16_DOT 0
 #include "vector_types.h"
 
 INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE bool vec_any(ivec mask) { return _mm256_movemask_ps((vec)mask); }
+
+// A full tile needs all 16 registers. Given intrinsics, the compiler loads early and spills sums.
+INLINE void vec_fma_twice(vec sums[2], const float *x, const vec w[2]) {
+  vec first = sums[0], second = sums[1];
+  __asm__ volatile("vbroadcastss %2, %%ymm15; vfmadd231ps %3, %%ymm15, %0; vfmadd231ps %4, %%ymm15, %1"
+                   : "+&x"(first), "+&x"(second)
+                   : "m"(*x), "x"(w[0]), "x"(w[1])
+                   : "xmm15");
+  sums[0] = first, sums[1] = second;
+}
 
 INLINE vec vec_load_bf16(const bf16 *from) {
   return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)) << 16);
@@ -35,13 +46,13 @@ INLINE float vec_largest(vec v) {
 
 // Shuffles within 128-bit halves are the cheap ones, so this transposes four 4 x 4 blocks.
 INLINE void vec_load_columns(vec columns[LANES], const char *const rows[LANES], int64_t offset) {
-  UNROLLED for (int half = 0; half < 2; half++, offset += 16, columns += 4) {
+  unrolled_for (int half = 0; half < 2; half++, offset += 16, columns += 4) {
     vec v[4];
-    UNROLLED for (int i = 0; i < 4; i++)
+    unrolled_for (int i = 0; i < 4; i++)
       v[i] = _mm256_loadu2_m128((const float *)(rows[i + 4] + offset), (const float *)(rows[i] + offset));
     vec low[] = {_mm256_unpacklo_ps(v[0], v[1]), _mm256_unpackhi_ps(v[0], v[1])};
     vec high[] = {_mm256_unpacklo_ps(v[2], v[3]), _mm256_unpackhi_ps(v[2], v[3])};
-    UNROLLED for (int i = 0; i < 2; i++) {
+    unrolled_for (int i = 0; i < 2; i++) {
       columns[2 * i] = _mm256_shuffle_ps(low[i], high[i], 0x44);
       columns[2 * i + 1] = _mm256_shuffle_ps(low[i], high[i], 0xEE);
     }

@@ -25,7 +25,7 @@ static bool is_supported(void) {
 
 #define LANES 16
 #define PANEL_VECTORS 4
-#define HAS_BF16_DOT
+#define HAS_BF16_DOT 1
 #include "vector_types.h"
 
 INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }

@@ -8,6 +8,7 @@ static bool is_supported(void) { return true; }
 
 #define LANES 4
 #define PANEL_VECTORS 2
+#define HAS_BF16_DOT 0
 #include "vector_types.h"
 
 INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }

@@ -2,10 +2,14 @@
 #pragma once
 #include "linear_tile.h"
 
-enum {
-  BLOCK_BYTES = 256 << 10,  // of the rows that stay in L2 while the weights stream past them
-  PREFETCH_BYTES = 2048,    // covers the latency of memory
-};
+enum { BLOCK_BYTES = 256 << 10 };  // of the rows that stay in L2 while the weights stream past them
+
+typedef struct {
+  const Linear *op;
+  Rows x;  // op->x, or a copy in the form that the tiles need
+  int64_t panels, panel_bytes;
+  int64_t panels_per_task, tasks_per_block, block_rows;
+} LinearJob;
 
 INLINE vec vec_silu(vec x) {
   x = vec_max(vec_splat(-88), x);
@@ -40,31 +44,35 @@ static void linear_task(const void *argument, int64_t index, int thread) {
   int panels = min(job->panels_per_task, job->panels - panel);
   const char *weights = (const char *)op->weight.data + panel * job->panel_bytes;
 
-  // A lone tile prefetches just ahead of itself. Several share out the next task's panel, so that
-  // memory is busy during all of them.
+  // The tiles share out the prefetch of the next task's weights, so that memory is busy during all.
   int tiles = divide_up(end - row, TILE_ROWS);
-  Prefetch ahead = {weights + (tiles > 1 ? job->panel_bytes : PREFETCH_BYTES), divide_up(STEP_BYTES, tiles)};
-  if (panels > 1) ahead.next = weights + 2 * job->panel_bytes;
+  Tile tile = {.x = job->x, .weights = weights, .panel_bytes = job->panel_bytes};
+  tile.prefetch = weights + panels * job->panel_bytes;
+  tile.prefetch_step = divide_up(panels * STEP_BYTES / prefetch_streams(end - row), tiles);
   for (; tiles; tiles--) {
     int rows = divide_up(end - row, tiles);
     Sums sums;
-    multiply_any_tile(sums, rows, panels, job, job->x.data + row * job->x.stride, weights, ahead);
-    ahead.next += ahead.bytes_per_step * (job->panel_bytes / STEP_BYTES);
+    tile.x.data = job->x.data + row * job->x.stride;
+    MULTIPLY_TILE[rows][panels][op->weight.is_bf16](sums, &tile);
+    tile.prefetch += tile.prefetch_step * (job->panel_bytes / STEP_BYTES);
     for (int i = 0; i < rows; i++, row++)
       for (int p = 0; p < panels; p++) store_panel(op, &sums[i][p * PANEL_VECTORS], row, panel + p);
   }
 }
 
-#if defined(HAS_BF16_DOT)
-static void round_row_task(const void *argument, int64_t row, int thread) {
+// Makes a row whole pairs, as bfloat16 weights are, and rounds it if the CPU multiplies those.
+static void pair_row_task(const void *argument, int64_t row, int thread) {
   const LinearJob *job = argument;
   const float *x = job->op->x.data + row * job->op->x.stride;
-  bf16 *rounded = (bf16 *)(job->x.data + row * job->x.stride);
-  int64_t inputs = job->op->weight.inputs;
-  for (int64_t i = 0; i < inputs; i++) rounded[i] = to_bf16(x[i]);
-  if (inputs % 2) rounded[inputs] = 0;
-}
+  const int64_t inputs = job->op->weight.inputs;
+#if HAS_BF16_DOT
+  bf16 *paired = (bf16 *)(job->x.data + row * job->x.stride);
+  for (int64_t i = 0; i < inputs; i++) paired[i] = to_bf16(x[i]);
+#else
+  float *paired = memcpy(job->x.data + row * job->x.stride, x, inputs * sizeof(float));
 #endif
+  if (inputs % 2) paired[inputs] = 0;
+}
 
 static Status linear(Pool *pool, const Linear *op) {
   if (!op->rows) return OK;
@@ -77,14 +85,12 @@ static Status linear(Pool *pool, const Linear *op) {
       .panel_bytes = steps * STEP_BYTES,
       .panels_per_task = op->rows <= TILE_ROWS / 2 ? 2 : 1,  // enough sums to hide an FMA's latency
   };
-#if defined(HAS_BF16_DOT)
-  if (weight->is_bf16) {
-    job.x.stride = round_up(steps, LANES);
+  if (weight->is_bf16 && (HAS_BF16_DOT || weight->inputs % 2)) {
+    job.x.stride = round_up(HAS_BF16_DOT ? steps : 2 * steps, LANES);
     job.x.data = pool_scratch(pool, op->rows * job.x.stride * sizeof(float));
     if (!job.x.data) return NO_MEMORY;
-    pool_run(pool, round_row_task, &job, op->rows, op->rows * weight->inputs * 4);
+    pool_run(pool, pair_row_task, &job, op->rows, op->rows * weight->inputs * 4);
   }
-#endif
   int64_t most_rows = max(8 * TILE_ROWS, BLOCK_BYTES / (weight->inputs * sizeof(float)));
   job.block_rows = round_up(divide_up(op->rows, divide_up(op->rows, most_rows)), TILE_ROWS);
   job.tasks_per_block = divide_up(job.panels, job.panels_per_task);

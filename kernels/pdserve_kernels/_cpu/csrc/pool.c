@@ -97,8 +97,7 @@ static bool work(Pool *pool, int self) {
   int active = pool->active;
   for (int offset = 0; offset < active && self < active; offset++) {
     Thread *owner = &pool->threads[(self + offset) % active];
-    for (; claim(owner, offset == 0, &index); done++)
-      pool->task(pool->job, index, self);
+    for (; claim(owner, offset == 0, &index); done++) pool->task(pool->job, index, self);
   }
   return done && atomic_fetch_sub(&pool->unfinished, done) == done;
 }

@@ -111,7 +111,7 @@ static int32_t sample_column(const Sample *op, int64_t row, Field field) {
     total = keep_above(field, rank_after(field, op->top_k[row]));
 
   // Tokens this light cannot make up the mass that top-p drops, even all together.
-  float outside_nucleus = 0.5 * (1 - top_p) * total / field.columns;
+  float outside_nucleus = 0.99 * (1 - top_p) * total / field.columns;
   float lightest = fminf(1, fmaxf(FLT_MIN, fmaxf(op->min_p[row], outside_nucleus)));
   uint64_t stream = splitmix64(splitmix64(op->seed[row], 0), op->position[row]);
   for (;;) {
@@ -126,12 +126,14 @@ static void sample_task(const void *argument, int64_t row, int thread) {
   const SampleJob *job = argument;
   const Sample *op = job->op;
   float *weights = job->weights + thread * round_up(op->columns, LANES);
-  int32_t column = sample_column(op, row, (Field){op->logits.data + row * op->logits.stride, weights, op->columns});
+  int32_t column =
+      sample_column(op, row, (Field){op->logits.data + row * op->logits.stride, weights, op->columns});
   op->out[row] = op->token_ids ? op->token_ids[column] : column;
 }
 
 static Status sample(Pool *pool, const Sample *op) {
-  SampleJob job = {op, pool_scratch(pool, pool_capacity(pool) * round_up(op->columns, LANES) * sizeof(float))};
+  SampleJob job = {op,
+                   pool_scratch(pool, pool_capacity(pool) * round_up(op->columns, LANES) * sizeof(float))};
   if (!job.weights) return NO_MEMORY;
   pool_run(pool, sample_task, &job, op->rows, op->rows * op->columns * LOGIT_COST);
   return OK;

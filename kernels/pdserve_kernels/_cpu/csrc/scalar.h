@@ -6,7 +6,10 @@
 
 // For functions whose loop bounds are constants at each call, so that their arrays become registers.
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define unrolled_for _Pragma("GCC unroll 16") for
+
+// Hides a value, so that the compiler keeps nothing derived from it in scarce registers.
+#define FORGET(value) __asm__ volatile("" : "+r"(value))
 
 enum { CACHE_LINE = 64 };
 

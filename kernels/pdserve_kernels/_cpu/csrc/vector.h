@@ -23,13 +23,13 @@ INLINE vec vec_from_pairs(vec pairs, int which) {
 
 INLINE ivec vec_count_from(int32_t first) {
   ivec lanes;
-  UNROLLED for (int i = 0; i < LANES; i++) lanes[i] = i;
+  unrolled_for (int i = 0; i < LANES; i++) lanes[i] = i;
   return lanes + first;
 }
 
 INLINE float vec_sum(vec value) {
-  UNROLLED for (int half = LANES / 2; half; half /= 2)
-    UNROLLED for (int i = 0; i < half; i++) value[i] += value[i + half];
+  unrolled_for (int half = LANES / 2; half; half /= 2)
+    unrolled_for (int i = 0; i < half; i++) value[i] += value[i + half];
   return value[0];
 }
 
@@ -41,6 +41,6 @@ INLINE vec vec_exp(vec x) {
   vec r = vec_fma(n, vec_splat(2.12194440e-4f), vec_fma(n, vec_splat(-0.693359375f), x));
   vec series = vec_splat(1.0f / 720);
   const float coefficients[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-  UNROLLED for (int i = 0; i < 6; i++) series = vec_fma(series, r, vec_splat(coefficients[i]));
+  unrolled_for (int i = 0; i < 6; i++) series = vec_fma(series, r, vec_splat(coefficients[i]));
   return (vec)(~(x < -87.0f) & (ivec)(series * (vec)((uvec)biased << 23)));
 }

@@ -1,5 +1,6 @@
 // The compiler's generic vectors, of LANES lanes. An isa_*.c file defines over them:
 //   vec_fma(a, b, c)        a * b + c
+//   vec_fma_twice(s, x, w)  s[0] += *x * w[0] and s[1] += *x * w[1], rounded as by vec_fma
 //   vec_max(a, b)           a > b ? a : b, so b if either is NaN
 //   vec_largest(v)          the largest lane
 //   vec_any(mask)           whether any lane is set
