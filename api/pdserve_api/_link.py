@@ -102,7 +102,10 @@ async def connect(
 async def accept(
     request: web.Request, socket: web.WebSocketResponse, incoming: Any
 ) -> AsyncIterator[Link[Any]]:
-    await socket.prepare(request)
+    try:
+        await socket.prepare(request)
+    except ConnectionError:  # the caller gave up, as a router does while a worker loads
+        raise web.HTTPRequestTimeout from None
     async with contextlib.aclosing(Link[Any](socket, incoming)) as link:
         yield link
 

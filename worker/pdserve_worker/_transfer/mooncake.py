@@ -5,8 +5,11 @@ import ctypes
 import importlib
 import ipaddress
 import os
+import socket
+import struct
 import sys
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +23,15 @@ from pdserve_worker._transfer.interface import Piece, TransferError
 _SETTINGS = {
     "MC_FORCE_TCP": "1",  # or a machine with an RDMA card would use it, despite "tcp"
     "MC_TRANSFER_TIMEOUT": str(int(SILENCE_SECONDS)),
-    "GLOG_minloglevel": "3",  # it logs errors in normal operation, and failures reach us as results
+    "MC_LOG_LEVEL": "ERROR",
 }
+# The engine's destructor holds the GIL until an `accept` times out, which by default takes a second.
+_ACCEPT_TIMEOUT = struct.pack("ll", 0, 100_000)  # a timeval
 _PIECES_PER_BATCH = 512  # the engine queues 1,024 for each peer, and fails a batch that overflows
 _RETIRED_PORTS = 256
 _OPEN_ATTEMPTS = 8
+_GLOG_LEVEL_SYMBOL = "_ZN3fLI17FLAGS_minloglevelE"
+_GLOG_FATAL = 3
 
 
 class MooncakeTransport:
@@ -59,7 +66,9 @@ class MooncakeChannel:
         self.endpoint = f"{host}:{engine.get_rpc_port()}"
         # It listens on every interface, whatever the host. No memory is exposed until `register`.
         if ipaddress.ip_address(host).is_loopback:
-            sockets.confine_to_loopback(self.ports)
+            sockets.set_listener_option(self.ports, socket.SO_BINDTODEVICE, b"lo")
+            sockets.cut_connections(self.ports)
+        sockets.set_listener_option({engine.get_rpc_port()}, socket.SO_RCVTIMEO, _ACCEPT_TIMEOUT)
 
     def register(self, memory: Tensor) -> None:
         if self._engine.register_memory(memory.data_ptr(), memory.nbytes) != 0:
@@ -72,9 +81,20 @@ class MooncakeChannel:
                 raise TransferError(f"a write to {endpoint} failed or timed out")
 
     def close(self) -> None:
-        # The destructor joins the engine's threads. Shutting their sockets wakes them at once.
-        sockets.shut_down(self.ports, listeners=True)
-        self._engine = None
+        # The destructor joins the engine's threads, so none may be left waiting for a frozen peer.
+        sockets.cut_connections(self.ports)
+        with _quiet():  # it reports its own segment as missing
+            self._engine = None
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    level = ctypes.c_int()
+    with contextlib.suppress(ValueError):  # another build of glog
+        level = ctypes.c_int.in_dll(ctypes.CDLL(sys.modules["mooncake.engine"].__file__), _GLOG_LEVEL_SYMBOL)
+    before, level.value = level.value, _GLOG_FATAL
+    yield
+    level.value = before
 
 
 def _import_engine() -> Any:

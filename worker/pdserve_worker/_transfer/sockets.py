@@ -31,16 +31,14 @@ def listening_ports() -> set[int]:
     return {port for port, found in own_sockets() if is_listening(found)}
 
 
-def confine_to_loopback(ports: set[int]) -> None:
-    """Also cuts whoever connected while the listeners were still open to all."""
+def set_listener_option(ports: set[int], option: int, value: bytes) -> None:
     for port, found in own_sockets():
         if port in ports and is_listening(found):
-            found.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-    shut_down(ports, listeners=False)
+            found.setsockopt(socket.SOL_SOCKET, option, value)
 
 
-def shut_down(ports: set[int], *, listeners: bool) -> None:
+def cut_connections(ports: set[int]) -> None:
     for port, found in own_sockets():
-        if port in ports and (listeners or not is_listening(found)):
+        if port in ports and not is_listening(found):
             with contextlib.suppress(OSError):
                 found.shutdown(socket.SHUT_RDWR)

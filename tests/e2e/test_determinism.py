@@ -1,0 +1,101 @@
+"""The shipped example, with real weights: nothing but the request decides its tokens and logprobs."""
+
+import http.client
+import json
+import os
+import signal
+
+import openai
+import pytest
+
+from tests.e2e.streams import EXAMPLE, PLAIN, POISONED, PROMPTS, ask, ask_all
+from tests.support.deployment import PDSERVE, Deployment, wait_for
+
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 0.7, "top_p": 0.9},
+    {"temperature": 0.7, "top_k": 40, "repetition_penalty": 1.1, "frequency_penalty": 0.2},
+    {"temperature": 0, "presence_penalty": 0.3, "stop": [", and", "is a"]},
+]
+CROWD = [
+    {"prompt": prompt, "seed": index, "max_tokens": 20 + index, **SAMPLINGS[index % 4]}
+    for index, prompt in enumerate([*PROMPTS, "Say hi."])
+]
+LONG = [
+    {"prompt": prompt, "seed": index, "max_tokens": 96, "ignore_eos": True, **SAMPLINGS[1]}
+    for index, prompt in enumerate(PROMPTS[:8])
+]
+ENVIRONMENT = POISONED | {"PDSERVE_API_KEY": "test-key"}
+SMALL_POOLS = ("prefill.kvCacheTokens=2048", "decode.kvCacheTokens=2048")
+
+
+@pytest.fixture(scope="module")
+def expected():
+    """One colocated worker on one core, without speculation, with its own page and chunk sizes."""
+    one_core = ("taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *PDSERVE)
+    settings = (PLAIN, "kvCache.pageSize=7", "prefill.maxBatchTokens=23")
+    with Deployment(EXAMPLE, *settings, colocated=True, command=one_core) as deployment:
+        crowd = [ask(deployment, **request) for request in CROWD]
+        assert {answer.finish for answer in crowd} == {"stop", "length"}
+        return {"crowd": crowd, "long": ask_all(deployment, LONG)}
+
+
+def test_a_request_among_16_others_equals_itself_alone(expected):
+    with Deployment(EXAMPLE, PLAIN, *SMALL_POOLS, env=ENVIRONMENT) as deployment:
+
+        def send_bad_requests(answers):
+            wait_for(lambda: answers[0].tokens, "the first tokens")
+            for bad in ({"prompt": "word " * 2100}, {"prompt": "Hi", "temperature": -1}):
+                with pytest.raises(openai.BadRequestError):
+                    ask(deployment, **bad)
+
+        assert ask_all(deployment, CROWD, send_bad_requests) == expected["crowd"]
+        assert ask(deployment, **CROWD[1] | {"seed": 99}).tokens != expected["crowd"][1].tokens
+        deployment.wait_idle()
+        prefill, decode = deployment.metrics("prefill"), deployment.metrics("decode")
+        assert decode["pdserve_prefilled_tokens_total"] == 0 < prefill["pdserve_prefilled_tokens_total"]
+        assert decode["pdserve_kv_transfer_bytes_total"] == prefill["pdserve_kv_transfer_bytes_total"] > 0
+
+
+def test_a_client_that_disconnects_frees_its_pages_on_both_workers():
+    with Deployment(EXAMPLE, PLAIN, "prefill.maxBatchTokens=32") as deployment:
+        client = http.client.HTTPConnection(deployment.url.removeprefix("http://"))
+        body = {"model": deployment.model, "prompt": [100] * 6000, "max_tokens": 100, "stream": True}
+        client.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+        for role in ("prefill", "decode"):
+            wait_for(lambda role=role: deployment.metrics(role)["pdserve_kv_usage_ratio"], "pages in use")
+        client.close()
+        deployment.wait_idle()
+        assert deployment.metrics("prefill")["pdserve_prefilled_tokens_total"] < 6000
+
+
+@pytest.mark.parametrize(("role", "streams_begun"), [("decode", 4), ("prefill", 1)])
+def test_streams_continue_unchanged_when_a_worker_is_killed(expected, role, streams_begun):
+    # Prefill dies with prompts in hand. Decode's pool is too small, so its streams go on needing prefill.
+    settings = (*SMALL_POOLS, "decode.kvCacheTokens=640", "prefill.maxBatchTokens=4")
+    with Deployment(EXAMPLE, *settings, env=ENVIRONMENT) as deployment:
+        pids = {worker["role"]: worker["pid"] for worker in deployment.workers()}
+
+        def kill(answers):
+            wait_for(
+                lambda: sum(bool(answer.tokens) for answer in answers) >= streams_begun, "running streams"
+            )
+            os.kill(pids[role], signal.SIGKILL)
+
+        assert ask_all(deployment, LONG, kill) == expected["long"]
+        assert deployment.metrics("router")["pdserve_router_failovers_total"] > 0
+        assert deployment.metrics("prefill")["pdserve_recomputed_tokens_total"] > 0
+        for worker in deployment.workers():
+            assert (worker["pid"] != pids[worker["role"]]) == (worker["role"] == role)
+        deployment.wait_idle()
+
+
+def test_ctrl_c_lets_running_streams_finish(expected):
+    with Deployment(EXAMPLE) as deployment:
+
+        def interrupt(answers):
+            wait_for(lambda: all(answer.tokens for answer in answers), "running streams")
+            deployment.process.send_signal(signal.SIGINT)
+
+        assert ask_all(deployment, LONG[:3], interrupt) == expected["long"][:3]
+        assert deployment.wait_exit() == 0
