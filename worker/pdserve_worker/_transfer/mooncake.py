@@ -59,8 +59,9 @@ class MooncakeChannel:
 
     def __init__(self, engine: Any, host: str) -> None:
         before = sockets.listening_ports()
-        if engine.initialize(host, "P2PHANDSHAKE", "tcp", "") != 0:
-            raise TransferError(f"Mooncake cannot start on {host}")
+        with _quiet():  # a good start logs an error too: it looks for its own segment before making it
+            if engine.initialize(host, "P2PHANDSHAKE", "tcp", "") != 0:
+                raise TransferError(f"Mooncake cannot start on {host}")
         self._engine = engine  # the only reference
         self.ports = sockets.listening_ports() - before
         self.endpoint = f"{host}:{engine.get_rpc_port()}"
@@ -83,8 +84,7 @@ class MooncakeChannel:
     def close(self) -> None:
         # The destructor joins the engine's threads, so none may be left waiting for a frozen peer.
         sockets.cut_connections(self.ports)
-        with _quiet():  # it reports its own segment as missing
-            self._engine = None
+        self._engine = None
 
 
 @contextlib.contextmanager
@@ -93,8 +93,10 @@ def _quiet() -> Iterator[None]:
     with contextlib.suppress(ValueError):  # another build of glog
         level = ctypes.c_int.in_dll(ctypes.CDLL(sys.modules["mooncake.engine"].__file__), _GLOG_LEVEL_SYMBOL)
     before, level.value = level.value, _GLOG_FATAL
-    yield
-    level.value = before
+    try:
+        yield
+    finally:
+        level.value = before
 
 
 def _import_engine() -> Any:
