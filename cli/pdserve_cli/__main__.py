@@ -9,10 +9,11 @@ from pdserve_api._errors import UserError
 from pdserve_cli._chat import chat
 from pdserve_cli._check import check
 from pdserve_cli._init import init
+from pdserve_cli._train_draft import train_draft
 from pdserve_cli._up import up
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (init, check, up, chat):
+for command in (init, check, up, chat, train_draft):
     app.command()(command)
 
 
