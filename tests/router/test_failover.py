@@ -115,6 +115,17 @@ async def test_three_crashes_without_a_token_end_the_request(rig):
     assert len(decode.attempts) == 4
 
 
+async def test_one_prefill_worker_that_fails_several_attempts_is_one_crash(rig):
+    _, decode = await rig.add_pair(manual=True)
+    stream, attempt = await rig.open_stream(decode)
+    for _ in range(4):
+        attempt.give_back("prefill_lost")
+        attempt = await decode.next_attempt()
+    attempt.finish()
+    assert TEXT.endswith(rest := await text_of(stream))
+    assert rest
+
+
 async def test_a_new_token_forgives_earlier_crashes(rig):
     _, decode = await rig.add_pair()
     decode.on_attempt = lambda attempt: attempt.emit(2) or attempt.give_back("prefill_lost")

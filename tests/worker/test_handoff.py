@@ -183,6 +183,13 @@ async def test_decode_does_not_start_on_fewer_bytes_than_planned(model, monkeypa
         await pair.wait_idle()
 
 
+async def test_any_failure_of_a_write_ends_the_link(model, monkeypatch):
+    monkeypatch.setattr(prefill, "plan_pages", lambda *arguments: 1 / 0)
+    async with disaggregated(model) as pair:
+        assert (await pair.generate(random_prompt(40))).returned.cause == "prefill_lost"
+        await pair.wait_idle()
+
+
 async def test_an_incompatible_peer_is_refused_by_field_before_a_byte_moves(tmp_path, model):
     other = write_tiny_model(tmp_path, seed=1, num_hidden_layers=1)
     async with (

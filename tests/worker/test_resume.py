@@ -39,6 +39,26 @@ async def test_retraction_changes_no_token_and_no_logprob(model, start):
         await pair.wait_idle()
 
 
+@pytest.mark.parametrize("start", [colocated, disaggregated])
+async def test_a_long_prompt_is_recalled_from_prefill_when_an_older_stream_needs_its_pages(model, start):
+    requests = [
+        {"prompt": random_prompt(8), "max_tokens": 100},
+        {"prompt": random_prompt(980), "max_tokens": 4},
+    ]
+    async with colocated(model) as pair:
+        expected = await pair.generate_all(requests)
+    async with start(model, kv_cache_tokens=1024, max_batch_tokens=2) as pair:
+        assert await pair.generate_all(requests) == expected
+        assert await pair.decode.metric("retractions_total") == 1
+        assert 988 < await (pair.prefill or pair.decode).metric("prefilled_tokens_total") < 1500
+        await pair.wait_idle()
+
+
+async def test_prefill_needs_room_only_for_the_context(model):
+    async with disaggregated(model, prefill={"kv_cache_tokens": 32}) as pair:
+        assert len((await pair.generate(random_prompt(30), 50)).tokens) == 50
+
+
 async def test_a_request_that_needs_the_whole_pool_gets_it(model):
     async with disaggregated(model, kv_cache_tokens=128) as pair:
         replies = await pair.generate_all(

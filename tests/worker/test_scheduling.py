@@ -53,8 +53,8 @@ def run_decode_schedule(seed):
             sequence = filling.pop(rng.randrange(len(filling)))
             take(sequence, scheduler.filled(sequence, None if sequence.emitted else Sample(5)))
         elif event == "fail" and filling:
-            scheduler.fill_failed(sequence := filling.pop())
-            live = [other for other in live if other is not sequence]
+            if not scheduler.fill_failed(sequence := filling.pop()):
+                live = [other for other in live if other is not sequence]
         elif event == "cancel" and live:
             sequence = live.pop(rng.randrange(len(live)))
             assert scheduler.cancel(sequence) == (sequence in filling)
@@ -63,10 +63,10 @@ def run_decode_schedule(seed):
                 take(sequence, scheduler.commit(sequence, [Sample(5)] * rng.randint(1, 4)))
             stepping = []
         elif event == "step":
-            running = [sequence for sequence in live if sequence.pages and sequence not in filling]
-            stepping, retracted = scheduler.begin_step()
-            retractions += len(retracted)
-            assert not running or running[0] not in retracted
+            holders = [sequence for sequence in live if sequence.pages]
+            stepping, retracted, recalled = scheduler.begin_step()
+            retractions += len(evicted := retracted + recalled)
+            assert not evicted or set(evicted) == set(holders[1:][-len(evicted) :]), "only the youngest"
             assert all(len(s.pages) * PAGE >= min(len(s.tokens) + 3, 160) for s in stepping)
         assert all(sequence.pages for sequence in filling + stepping), "freed while it may be written"
         assert_pages_add_up(sequences, allocator)
@@ -80,8 +80,26 @@ def test_decode_ends_every_request_and_never_shares_or_leaks_a_page():
     assert sum(run_decode_schedule(seed) for seed in range(150)) > 150
 
 
+def test_a_younger_fill_gives_way_to_running_requests():
+    scheduler, _ = decode_scheduler(pages=12)
+    older, old, young = new_sequence(3, 20), new_sequence(3, 20), new_sequence(39, 4)
+    for sequence in (older, old, young):
+        scheduler.add(sequence)
+    assert scheduler.admit() == [older, old, young]
+    for sequence in (older, old):
+        scheduler.filled(sequence, Sample(5))
+    for sequence in scheduler.begin_step().decoding:
+        scheduler.commit(sequence, [Sample(5)])
+
+    assert scheduler.begin_step() == ([], [], [young])
+    assert scheduler.begin_step() == ([], [], [])
+    assert scheduler.fill_failed(young)
+    assert scheduler.admit() == []
+    assert scheduler.begin_step() == ([older, old], [], [])
+
+
 def test_a_resume_goes_before_new_requests_and_holds_them_back():
-    scheduler, _ = decode_scheduler(pages=30)
+    scheduler, _ = decode_scheduler(pages=25)
     running, small, resume = new_sequence(40, 8), new_sequence(1, 8), new_sequence(70, 8, emitted=[5])
     scheduler.add(running)
     assert scheduler.admit() == [running]
@@ -90,6 +108,15 @@ def test_a_resume_goes_before_new_requests_and_holds_them_back():
     assert scheduler.admit() == []
     scheduler.fill_failed(running)
     assert scheduler.admit() == [resume, small]
+
+
+def test_admission_leaves_room_to_grow_unless_the_request_is_alone():
+    scheduler, _ = decode_scheduler(pages=200)
+    scheduler.add(first := new_sequence(3, 3))
+    scheduler.add(second := new_sequence(198 * PAGE, 3))
+    assert scheduler.admit() == [first]
+    scheduler.fill_failed(first)
+    assert scheduler.admit() == [second]
 
 
 @pytest.mark.parametrize(("running", "admitted"), [(5, 5), (200, MAX_PENDING_FILLS)])

@@ -8,7 +8,7 @@ import os
 from pdserve_api._launch import WorkerLaunch
 from pdserve_api._process import listening_socket, run_process, termination_event
 from pdserve_worker._serving.server import serve_worker
-from pdserve_worker._transfer import load_transport
+from pdserve_worker._transfer import load_transport, try_transport
 from pdserve_worker._worker import load_worker
 
 
@@ -18,6 +18,8 @@ async def _serve(launch: WorkerLaunch, secret: str) -> None:
     if launch.role != "colocated":
         transport = load_transport(launch.transfer_backend, launch.transfer_protocol, launch.listener.host)
     worker = load_worker(launch)
+    if transport is not None:
+        try_transport(transport, worker.pool.memory)
     _settle_memory()
     await serve_worker(
         worker, transport, launch=launch, listener=listener, secret=secret, stop=termination_event()

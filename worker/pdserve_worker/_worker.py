@@ -51,7 +51,8 @@ class Worker:
             return "the request was made for other weights or another tokenizer"
         if not request.prompt or len(request.emitted) >= request.max_tokens:
             return "the request has no prompt, or nothing left to generate"
-        if (tokens := len(request.prompt) + request.max_tokens) > limit:
+        output = len(request.emitted) if self.info.role == "prefill" else request.max_tokens
+        if (tokens := len(request.prompt) + output) > limit:
             return (
                 f"prompt and output take {tokens} tokens, but the {self.info.role} worker's limit is {limit}"
             )

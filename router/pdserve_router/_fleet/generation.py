@@ -26,7 +26,7 @@ class _Setback:
 
     deadline: float
     delay: float = 0  # before the next dispatch
-    crashes: int = 0
+    crashed: set[Worker] = field(default_factory=set)  # a frozen worker may fail several attempts
     blame: Counter[Worker | Pair] = field(default_factory=Counter)
 
 
@@ -89,10 +89,10 @@ class Generation:
             setback.delay = min(2 * setback.delay or self._patience.first_retry, self._patience.longest_retry)
         culprit = pair.prefill if pair.prefill and failure.cause.startswith("prefill") else pair.decode
         setback.blame.update([culprit, pair])
-        if failure.cause in (DECODE_LOST, "prefill_lost"):
-            setback.crashes += 1
+        if failure.cause in (DECODE_LOST, "prefill_lost") and culprit not in setback.crashed:
+            setback.crashed.add(culprit)
             setback.deadline = deadline  # the replacement has its own model to load
-        if setback.crashes >= MOST_CRASHES:
+        if len(setback.crashed) >= MOST_CRASHES:
             raise ApiError(
                 f"{MOST_CRASHES} workers failed during this request without a new token: {failure.detail}",
                 status=500,

@@ -7,12 +7,18 @@ from pdserve_worker._cache.allocator import PageAllocator
 from pdserve_worker._sequence import Limits, Sample, Sequence
 
 MAX_PENDING_FILLS = 32
-_HEADROOM_TOKENS = 32  # left for each active request to grow into, so that admission rarely causes retraction
+_HEADROOM = 0.01  # of the pool, left for active requests to grow into when another is admitted
 
 
 class Emission(NamedTuple):
     samples: list[Sample]
     finish: Literal["stop", "length"] | None
+
+
+class Plan(NamedTuple):
+    decoding: list[Sequence]  # each must be committed
+    retracted: list[Sequence]  # they wait again
+    recalled: list[Sequence]  # the caller should ask their fills to stop; then they wait again too
 
 
 class DecodeScheduler:
@@ -26,6 +32,7 @@ class DecodeScheduler:
         self._running: list[Sequence] = []  # oldest first
         self._stepping: set[Sequence] = set()  # those of `_running` that the engine has now
         self._cancelled: set[Sequence] = set()  # those of `_filling` and `_stepping` that nobody wants
+        self._recalled: set[Sequence] = set()  # those of `_filling` whose pages an older request needs
 
     @property
     def waiting(self) -> int:
@@ -60,32 +67,33 @@ class DecodeScheduler:
 
     def filled(self, sequence: Sequence, first_token: Sample | None) -> Emission | None:
         self._filling.remove(sequence)
+        self._recalled.discard(sequence)
         bisect.insort(self._running, sequence, key=Sequence.age)
         return self._advance(sequence, [first_token] if first_token else [])
 
-    def fill_failed(self, sequence: Sequence) -> None:
-        """Only to be called once no write to the sequence's pages can land any more."""
+    def fill_failed(self, sequence: Sequence) -> bool:
+        """Call it once no write to the pages can land any more. Returns whether the sequence waits again."""
+        waits_again = sequence in self._recalled and sequence not in self._cancelled
         self._filling.remove(sequence)
+        self._recalled.discard(sequence)
         self._release(sequence)
+        if waits_again:
+            self.add(sequence)
+        return waits_again
 
-    def begin_step(self) -> tuple[list[Sequence], list[Sequence]]:
-        """Returns the sequences to step, each of which must be committed, and those it retracted."""
-        ready: list[Sequence] = []
-        retracted: list[Sequence] = []
-        while len(ready) < len(self._running):
-            sequence = self._running[len(ready)]
-            missing = self._pages_to_step(sequence) - len(sequence.pages)
-            if missing <= self._allocator.available:
+    def begin_step(self) -> Plan:
+        """Takes pages from the youngest requests where older ones need them."""
+        plan = Plan([], [], [])
+        for sequence in list(self._running):
+            while sequence.pages and self._missing(sequence) > self._allocator.available:
+                if self._recalled or self._cancelled:
+                    break  # it sits this step out, since a fill is about to give pages back
+                self._evict_youngest(plan)
+            if sequence.pages and (missing := self._missing(sequence)) <= self._allocator.available:
                 sequence.pages += self._allocator.allocate(missing)
-                ready.append(sequence)
-            elif len(self._running) == 1:
-                break  # pending fills hold the pages; the oldest waits for them, and never gives way
-            else:
-                retracted.append(youngest := self._running[-1])
-                self._retire(youngest)
-                self.add(youngest)
-        self._stepping = set(ready)
-        return ready, retracted
+                plan.decoding.append(sequence)
+        self._stepping = set(plan.decoding)
+        return plan
 
     def commit(self, sequence: Sequence, samples: list[Sample]) -> Emission | None:
         """Rolling back is free: rows past the sequence's new length are simply never read."""
@@ -104,14 +112,28 @@ class DecodeScheduler:
                 return Emission(samples[:count], "stop" if stopped else "length")
         return Emission(samples, None) if samples else None
 
+    def _evict_youngest(self, plan: Plan) -> None:
+        youngest = max([self._running[-1], *self._filling], key=Sequence.age)
+        if youngest in self._filling:
+            self._recalled.add(youngest)
+            plan.recalled.append(youngest)
+        else:
+            self._retire(youngest)
+            self.add(youngest)
+            plan.retracted.append(youngest)
+
     def _has_room_for(self, sequence: Sequence) -> bool:
         active = len(self._filling) + len(self._running)
-        headroom = self._allocator.pages_for(active * _HEADROOM_TOKENS)
+        headroom = int(self._allocator.total * _HEADROOM) if active else 0
+        promised = sum(map(self._missing, self._running))
         return (
             len(self._filling) < MAX_PENDING_FILLS
             and active < self._limits.running
-            and self._pages_to_step(sequence) + headroom <= self._allocator.available
+            and self._pages_to_step(sequence) + headroom + promised <= self._allocator.available
         )
+
+    def _missing(self, sequence: Sequence) -> int:
+        return self._pages_to_step(sequence) - len(sequence.pages)
 
     def _pages_to_step(self, sequence: Sequence) -> int:
         tokens = sequence.context_length + 1 + self._limits.lookahead

@@ -70,11 +70,12 @@ class DecodeService:
         self._cancel(list(self._attempts))
 
     def begin_step(self) -> Step:
-        decoding, retracted = self.scheduler.begin_step()
-        if retracted:
-            self._metrics.retractions.inc(len(retracted))
-            for sequence in retracted:
-                self._attempts[sequence].queued_at = time.monotonic()
+        decoding, retracted, recalled = self.scheduler.begin_step()
+        for sequence in retracted + recalled:
+            self._metrics.retractions.inc()
+            self._attempts[sequence].queued_at = time.monotonic()
+        for sequence in recalled:
+            self._filler.cancel(sequence, self._attempts[sequence].prefill_url)
         self._admit()
         return Step(decoding, self._filler.begin_step())
 
@@ -94,8 +95,7 @@ class DecodeService:
         self._wake()
 
     def fill_failed(self, sequence: Sequence, cause: wire.ReturnCause, detail: str) -> None:
-        self.scheduler.fill_failed(sequence)
-        if sequence in self._attempts:
+        if not self.scheduler.fill_failed(sequence) and sequence in self._attempts:
             attempt = self._forget(sequence)
             attempt.router.send(wire.Returned(attempt.number, cause, detail))
         self._wake()

@@ -128,8 +128,8 @@ class PrefillService:
             try:
                 if not peer.lost:
                     await self._write(write, channel)
-            except TransferError as error:
-                _log.warning("%s", error)
+            except Exception as error:  # whatever it is, decode must not be left waiting
+                _log.warning("%s", error, exc_info=not isinstance(error, TransferError))
                 self._lose(peer)
             self.scheduler.write_ended(write.sequence)
             self._report_outcomes()

@@ -8,6 +8,7 @@ from pdserve_worker._sequence import Step, StepResult
 from pdserve_worker._worker import Worker
 
 STALL_SECONDS = 120.0
+_STALL_ROWS = 512  # a larger maxBatchTokens gets time in proportion
 
 
 class StepSource(Protocol):
@@ -33,6 +34,7 @@ class Stepper:
     async def run(self, source: StepSource) -> None:
         loop, engine, cores = asyncio.get_running_loop(), self._worker.engine, self._worker.cores
         thread = ThreadPoolExecutor(1, "engine")
+        patience = STALL_SECONDS * max(1, engine.limits.chunk_tokens / _STALL_ROWS)
         while True:
             self._work.clear()
             step = source.begin_step()
@@ -41,8 +43,8 @@ class Stepper:
                 await self._work.wait()
                 continue
             try:
-                async with asyncio.timeout(STALL_SECONDS):
+                async with asyncio.timeout(patience):
                     result = await loop.run_in_executor(thread, engine.step, step, cores.claim())
             except TimeoutError:
-                raise StallError(f"a step has not ended in {STALL_SECONDS:g} s") from None
+                raise StallError(f"a step has not ended in {patience:g} s") from None
             source.commit(step, result)
