@@ -43,11 +43,11 @@ def replay(model: DraftModel, ops: Ops, stored: StoredAnswer) -> Replay:
     if not len(anchors):
         return Replay(stored, 0, torch.zeros(0, dtype=torch.bool), torch.zeros(0))
     rows = Rows.of_blocks(anchors, anchors[:, None] + torch.arange(block_size) <= anchors[-1])
-    output = model(answer.tokens, answer.taps, rows, torch.arange(model.shape.vocabulary))
-    count = len(rows.slots)
+    output = model(answer.tokens, answer.taps, rows)
+    count, token_ids = len(rows.slots), model.spaces.token_ids.int()
     sampling = SamplingBuffers(ops.device, count)
     sampling.load([stored.sampling] * count, (rows.positions + 1).tolist())
-    proposals = ops.sample(output.logits, sampling.rows(0, count), token_ids=model.spaces.token_ids.int())
+    proposals = ops.sample(model.logits(output), sampling.rows(0, count), token_ids=token_ids)
     matches = proposals == answer.tokens[rows.positions + 1]
 
     reached: list[int] = []

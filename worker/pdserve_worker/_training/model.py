@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from msgspec import Struct
 from torch import Tensor, nn
+from torch.nn import functional
 
 from pdserve_worker._models.decoder_config import DecoderConfig
 from pdserve_worker._training.backbone import Backbone, Rows
@@ -45,7 +46,7 @@ def layer_config(target: DecoderConfig, layers: int) -> DecoderConfig:
 
 class Output(NamedTuple):
     hidden: Tensor  # [rows, hidden]
-    logits: Tensor  # [rows, columns], with the Markov bias of each row's true previous token
+    markov: Tensor  # [rows, rank]: `markov_w1` of each row's true previous token
     confidence_logits: Tensor  # [rows]
 
 
@@ -75,9 +76,10 @@ class MarkovHead(nn.Module):
         rows = rows + 0.3 * (spaces.white_embedding[tokens] @ self.from_embedding)
         return torch.cat([rows, torch.ones(len(tokens), 1)], dim=1)
 
-    def w2(self, columns: Tensor) -> Tensor:
-        rows = self._spaces.head[columns] @ self.from_head + self.output_table[columns]
-        return torch.cat([rows * self._scale, self.bias_table[columns]], dim=1)
+    def w2(self) -> tuple[Tensor, Tensor]:
+        """The whole table is `head @ first + second`. Multiplying it out would cost more than using it."""
+        through_head = functional.pad(self._scale * self.from_head, (0, 1))
+        return through_head, torch.cat([self._scale * self.output_table, self.bias_table], dim=1)
 
 
 class DraftModel(nn.Module):
@@ -93,8 +95,8 @@ class DraftModel(nn.Module):
         # Evens out the sizes of the two kinds of feature.
         self._confidence_scale = torch.tensor([1.0] * target.hidden_size + [0.03] * shape.markov_rank)
 
-    def forward(self, tokens: Tensor, taps: Tensor, rows: Rows, columns: Tensor) -> Output:
-        """`tokens` and `taps` are a whole sequence's. `columns` index the draft's vocabulary."""
+    def forward(self, tokens: Tensor, taps: Tensor, rows: Rows) -> Output:
+        """`tokens` and `taps` are a whole sequence's."""
         spaces = self.spaces
         taps = taps[: int(rows.anchors[-1])].float().view(-1, *self.fuse.shape[:2])
         whitened = (taps.transpose(0, 1) @ spaces.tap_whitening).transpose(0, 1).flatten(1)
@@ -104,20 +106,26 @@ class DraftModel(nn.Module):
 
         distinct, places = torch.unique(previous, return_inverse=True)
         markov = self.markov.w1(distinct).index_select(0, places)
-        logits = torch.addmm(hidden @ spaces.head[columns].T, markov, self.markov.w2(columns).T)
         confidence = torch.cat([hidden, markov], dim=1) @ (self.confidence * self._confidence_scale)
-        return Output(hidden, logits, confidence)
+        return Output(hidden, markov, confidence)
+
+    def logits(self, output: Output, columns: Tensor | slice = slice(None)) -> Tensor:
+        """With the Markov bias. `columns` index the draft's vocabulary."""
+        through_head, table = self.markov.w2()
+        hidden = output.hidden + output.markov @ through_head.T
+        return (hidden @ self.spaces.head[columns].T).addmm_(output.markov, table[columns].T)
 
     @torch.no_grad()
     def tensors(self, confidence_slope: float = 1.0, confidence_offset: float = 0.0) -> dict[str, Tensor]:
         """The arguments calibrate the confidence's logit."""
         spaces = self.spaces
         columns = torch.arange(len(spaces.token_ids))
+        through_head, table = self.markov.w2()
         return self.backbone.state_dict() | {
             "fc.weight": (spaces.tap_whitening @ self.fuse).flatten(0, 1).T,
             "lm_head.weight": spaces.head,
             "markov_head.markov_w1.weight": self.markov.w1(torch.arange(self.config.vocab_size)),
-            "markov_head.markov_w2.weight": self.markov.w2(columns),
+            "markov_head.markov_w2.weight": spaces.head @ through_head + table,
             "confidence_head.proj.weight": (confidence_slope * self.confidence * self._confidence_scale)[
                 None
             ],

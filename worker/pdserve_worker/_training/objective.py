@@ -8,12 +8,11 @@ from torch.nn import functional
 
 from pdserve_worker._training.answers import Answer
 from pdserve_worker._training.backbone import Rows
-from pdserve_worker._training.model import DraftModel
-from pdserve_worker._training.spaces import Spaces
+from pdserve_worker._training.model import DraftModel, Output
 
 _TEMPERATURE = 0.7  # of target and draft alike: between greedy requests and those at 1
 _LEAST_LABEL = 0.004
-_RANDOM_COLUMNS = 400
+_CERTAIN_MASS = 0.08  # a column with this much probability, over all rows, is always sampled
 _OVERLAP_WEIGHT = 2.0
 _CONFIDENCE_WEIGHT = 0.2
 _ROWS_PER_UNIT_LOSS = 500
@@ -34,14 +33,12 @@ def answer_loss(model: DraftModel, answer: Answer, generator: torch.Generator) -
 
     label_columns = spaces.columns[answer.top_ids]
     labels = labels * ((label_columns < len(spaces.token_ids)) & (labels > _LEAST_LABEL))
-    needed = torch.cat([label_columns[labels > 0], spaces.columns[answer.tokens]])
-    columns, chances = _sample_columns(spaces, needed, generator)
-    places = torch.searchsorted(columns, label_columns).clamp(max=len(columns) - 1)
 
     predicted = rows.positions + 1 - start
-    output = model(answer.tokens, answer.taps, rows, columns)
-    log_draft = (output.logits / _TEMPERATURE - chances.log()).log_softmax(1).gather(1, places[predicted])
-    target, draft = labels[predicted], log_draft.exp()
+    output = model(answer.tokens, answer.taps, rows)
+    target = labels[predicted]
+    log_draft = _log_probabilities(model, output, label_columns[predicted].where(target > 0, 0), generator)
+    draft = log_draft.exp()
     overlap = torch.minimum(draft, target).sum(1)
     losses = -(target * log_draft).sum(1) - _OVERLAP_WEIGHT * overlap
     losses += _CONFIDENCE_WEIGHT * functional.binary_cross_entropy_with_logits(
@@ -66,13 +63,24 @@ def _sample_depths(chosen: Tensor, block_size: int, generator: torch.Generator) 
     return (goes_on & (inputs < anchors)).cummin(1).values
 
 
-def _sample_columns(spaces: Spaces, needed: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """A sampled softmax: the columns to compute, ascending, and the chance that each had."""
-    weights = spaces.frequency**0.6
-    chances = (weights * (_RANDOM_COLUMNS / weights.sum())).clamp(max=1)
-    chances[needed[needed < len(chances)]] = 1
-    columns = (torch.rand(len(chances), generator=generator) < chances).nonzero().flatten()
-    return columns, chances[columns]
+def _log_probabilities(
+    model: DraftModel, output: Output, wanted: Tensor, generator: torch.Generator
+) -> Tensor:
+    """Exact values at the columns `wanted`, with an unbiased gradient from a sample of the other columns.
+
+    Sampling the forward pass as well would teach the draft to overrate every rare token.
+    """
+    with torch.no_grad():
+        logits = model.logits(output).div_(_TEMPERATURE)
+        peaks = logits.amax(1, keepdim=True)
+        masses = logits.sub_(peaks).exp_()
+        totals = masses.sum(1, keepdim=True)
+        chances = ((1 / totals).T @ masses / _CERTAIN_MASS)[0].clamp(max=1)
+        chances[wanted] = 1
+        columns = (torch.rand(len(chances), generator=generator) < chances).nonzero().flatten()
+    sampled = model.logits(output, columns) / _TEMPERATURE - (peaks + totals.log())
+    total = (sampled.exp() @ (1 / chances[columns]))[:, None]  # 1 on average, and its gradient is what counts
+    return sampled.gather(1, torch.searchsorted(columns, wanted)) - (total - total.detach())
 
 
 def _reach(agreement: Tensor, kept: Tensor) -> Tensor:

@@ -47,24 +47,28 @@ class Soap:
         gradient = self._rotated(gradient)
         self._momentum.lerp_(gradient, 1 - _MOMENTUM_DECAY)
         self._variance.mul_(_VARIANCE_DECAY).addcmul_(gradient, gradient, value=1 - _VARIANCE_DECAY)
-        direction = self._rotated(self._momentum / self._variance.sqrt().add_(1e-9), back=True)
         debias = math.sqrt(1 - _VARIANCE_DECAY**step) / (1 - _MOMENTUM_DECAY**step)
-        self._parameter.add_(direction, alpha=-scale * self._rate * debias)
+        # Just after a refresh the variances are only estimates, and a ratio can be huge.
+        direction = (self._momentum / self._variance.sqrt().add_(1e-9)).clamp_(-1 / debias, 1 / debias)
+        self._parameter.add_(self._rotated(direction, back=True), alpha=-scale * self._rate * debias)
 
     def _refresh(self, *, exactly: bool) -> None:
-        """One power iteration keeps each axis in its place, so the variances stay meaningful."""
-        momentum = self._rotated(self._momentum, back=True)
+        """Once a basis is roughly right, one power iteration keeps it so."""
         for side, basis in self._bases.items():
             covariance = self._covariances[side]
             size = covariance.diagonal(0, -2, -1).mean(-1)[..., None, None].clamp(min=1e-30)
             damped = covariance / size + 1e-6 * torch.eye(basis.shape[-1])
-            basis.copy_(
-                torch.linalg.eigh(damped)[1].flip(-1) if exactly else torch.linalg.qr(damped @ basis).Q
-            )
-        self._momentum.copy_(self._rotated(momentum))
+            fresh = torch.linalg.eigh(damped)[1].flip(-1) if exactly else torch.linalg.qr(damped @ basis).Q
+            change = basis.mT @ fresh
+            self._momentum.copy_(_turned(self._momentum, change, side))
+            self._variance.copy_(_turned(self._variance, change.square(), side))
+            basis.copy_(fresh)
 
     def _rotated(self, matrix: Tensor, *, back: bool = False) -> Tensor:
         for side, basis in self._bases.items():
-            turn = basis.mT if back else basis
-            matrix = turn.mT @ matrix if side == -2 else matrix @ turn
+            matrix = _turned(matrix, basis.mT if back else basis, side)
         return matrix
+
+
+def _turned(matrix: Tensor, basis: Tensor, side: int) -> Tensor:
+    return basis.mT @ matrix if side == -2 else matrix @ basis

@@ -104,7 +104,7 @@ def _optimiser(name: str, parameter: Tensor) -> Soap:
     if parameter.dim() == 1:
         return Soap(parameter, 0.001 if name == "backbone.norm.weight" else 0.01)
     if name.startswith("markov."):
-        return Soap(parameter, _RATE * (10 if name == "markov.from_head" else 2), (-2, -1))
+        return Soap(parameter, _RATE * (5 if name == "markov.from_head" else 1), (-2, -1))
     if name == "fuse":
         return Soap(parameter, _RATE / 2, (-1,))
     if writes_to_stream(name):
