@@ -54,4 +54,8 @@ def _worker_counters(workers: list[dict[str, Any]]) -> Counter[str]:
 def _acceptance(counted: Counter[str]) -> Figures:
     if not (steps := counted["pdserve_spec_steps"]):
         return {}
-    return {"spec_steps": steps, "acceptance_length": 1 + counted["pdserve_spec_accepted_tokens"] / steps}
+    return {
+        "spec_steps": steps,
+        "acceptance_length": 1 + counted["pdserve_spec_accepted_tokens"] / steps,
+        "retractions": counted["pdserve_retractions"],
+    }

@@ -4,9 +4,11 @@ import random
 
 import pytest
 
+from pdserve_worker._sequence import Sequence
 from pdserve_worker._speculate.interface import Proposal
-from pdserve_worker._speculate.ngram import continuation
+from pdserve_worker._speculate.ngram import continuation, with_repeats
 from pdserve_worker._speculate.policy import AdaptivePolicy, StepCosts
+from tests.support.workers import make_request
 
 # Up to 6 rows cost as much as one, as when a step waits for memory; then each row costs its arithmetic.
 COSTS = StepCosts(
@@ -79,3 +81,23 @@ def test_the_costs_are_those_of_the_steps_thread_count():
 )
 def test_ngram_continues_the_longest_repeat(tokens, expected):
     assert continuation(tokens, 4).tokens == expected
+
+
+@pytest.mark.parametrize(
+    ("tokens", "confidence", "expected", "draft_runs"),
+    [
+        ([1, 2, 3, 4], 0.1, [0, 0], True),
+        ([1, 2, 3, 4, 1, 2], 0.1, [3, 4], True),
+        ([1, 2, 3, 4, 1, 2], 0.9, [0, 0], True),
+        ([1, 2, 3, 4, 5, 6, 7, 1, 2, 3, 4, 5], 0.9, [6, 7], False),
+    ],
+)
+def test_a_repeat_replaces_a_draft_that_promises_less(tokens, confidence, expected, draft_runs):
+    calls = []
+
+    def draft(sequences):
+        calls.append(sequences)
+        return [proposal(confidence, confidence)]
+
+    (chosen,) = with_repeats(draft, 2)([Sequence(make_request(tokens))])
+    assert (chosen.tokens, bool(calls)) == (expected, draft_runs)

@@ -242,3 +242,14 @@ def test_a_damaged_draft_is_refused(tmp_path, model, draft, damage, cause):
     rewrite(folder := shutil.copytree(draft, tmp_path / "draft"), damage)
     with pytest.raises(UserError, match=cause):
         load_worker(launch_for(model, "prefill", speculation=dspark(folder)))
+
+
+async def test_while_drafting_is_off_repeats_are_still_verified(model, draft):
+    request = {"prompt": random_prompt(9), "max_tokens": 50, "logit_bias": {9: 100.0}}
+    async with colocated(model, speculation=dspark(draft, verify="adaptive")) as pair:
+        use_costs_that_favour_drafting(pair)
+        engine = pair.decode.worker.engine
+        engine.policy.should_draft = lambda sequences, threads: False
+        engine.proposer = lambda sequences: pytest.fail("the draft ran")
+        assert (await pair.generate(**request)).tokens == [9] * 50
+        assert await pair.decode.metric("spec_accepted_tokens_total") > 30

@@ -6,7 +6,7 @@ from pdserve_worker._models.interface import Model
 from pdserve_worker._runner import Runner
 from pdserve_worker._sampler import Draw, Sampler
 from pdserve_worker._sequence import MAX_SEQUENCES, Decoded, Limits, Sample, Sequence, Span, Step, StepResult
-from pdserve_worker._speculate.interface import Draft, Proposal
+from pdserve_worker._speculate.interface import Draft, Proposal, Proposer
 from pdserve_worker._speculate.policy import Policy, StaticPolicy
 
 
@@ -36,6 +36,7 @@ class Engine:
         )
         self.sampler = Sampler(ops, model.head)
         self.proposer = draft.proposer(pool, self.limits.running) if draft else None
+        self.free_proposer: Proposer | None = None  # stands in while the policy has drafting off
 
     def step(self, step: Step, threads: int) -> StepResult:
         self.ops.set_threads(threads)
@@ -61,17 +62,19 @@ class Engine:
         )
 
     def _propose(self, sequences: list[Sequence], threads: int) -> list[list[int]]:
-        if not sequences or self.proposer is None or not self.policy.should_draft(len(sequences), threads):
+        drafting = bool(sequences) and self.policy.should_draft(len(sequences), threads)
+        proposer = self.proposer if drafting else self.free_proposer
+        if not sequences or proposer is None:
             return [[] for _ in sequences]
         room = self.limits.tokens - self.limits.lookahead
         able = [sequence for sequence in sequences if sequence.remaining > 1 and len(sequence.tokens) <= room]
-        drafted = dict(zip(able, self.proposer(able), strict=True)) if able else {}
+        drafted = dict(zip(able, proposer(able), strict=True)) if able else {}
         proposals = [
             Proposal(tokens[: sequence.remaining - 1], confidence[: sequence.remaining - 1])
             for sequence in sequences
             for tokens, confidence in [drafted.get(sequence, Proposal([], []))]
         ]
-        lengths = self.policy.lengths(proposals, threads)
+        lengths = self.policy.lengths(proposals, threads, drafted=drafting)
         return [proposal.tokens[:length] for proposal, length in zip(proposals, lengths, strict=True)]
 
 

@@ -12,7 +12,7 @@ from pdserve_api._attention_backends import select_backend
 from pdserve_api._errors import UserError
 from pdserve_api._hub import fetch_checkpoint
 from pdserve_api._identity import Compatibility, ModelIdentity
-from pdserve_api._launch import WorkerLaunch
+from pdserve_api._launch import Speculation, WorkerLaunch
 from pdserve_api._layout import StateLayout
 from pdserve_api._wire import Request, TokenizerFiles, WorkerInfo
 from pdserve_kernels._select import KernelError, load_ops
@@ -26,6 +26,7 @@ from pdserve_worker._engine import Engine
 from pdserve_worker._models import load_model
 from pdserve_worker._speculate import load_draft
 from pdserve_worker._speculate.interface import Draft, Target
+from pdserve_worker._speculate.ngram import repeats, with_repeats
 from pdserve_worker._speculate.policy import AdaptivePolicy
 from pdserve_worker._tokenizer_files import read_tokenizer_files
 
@@ -80,8 +81,7 @@ def load_worker(launch: WorkerLaunch) -> Worker:
     pool = Pool(compatibility.layout, pages, target.ops.device)
     engine = Engine(target.model, draft, target.ops, pool, launch.max_batch_tokens)
     if launch.speculation and launch.speculation.verify == "adaptive" and launch.role != "prefill":
-        costs = {threads: measure_step_costs(engine, pool, threads) for threads in cores.extremes}
-        engine.policy = AdaptivePolicy(costs)
+        _make_adaptive(engine, pool, cores, launch.speculation)
     info = WorkerInfo(
         role=launch.role,
         incarnation=uuid.uuid4().hex,
@@ -113,6 +113,14 @@ def _load_target(launch: WorkerLaunch) -> Target:
     model = load_model(checkpoint, ops, launch.dtype, launch.max_context)
     backend = select_backend(model.attention_needs | {"cpu"}, explicit=ops.name)
     return Target(model, checkpoint, ops, launch.dtype, backend)
+
+
+def _make_adaptive(engine: Engine, pool: Pool, cores: Cores, speculation: Speculation) -> None:
+    costs = {threads: measure_step_costs(engine, pool, threads) for threads in cores.extremes}
+    engine.policy = AdaptivePolicy(costs)
+    engine.free_proposer = repeats(speculation.block_size)
+    if engine.proposer is not None and speculation.method != "ngram":
+        engine.proposer = with_repeats(engine.proposer, speculation.block_size)
 
 
 def _compatibility(

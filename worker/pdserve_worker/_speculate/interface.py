@@ -1,5 +1,7 @@
 """What the engine knows of a draft."""
 
+import itertools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -24,6 +26,11 @@ class Target(NamedTuple):
 class Proposal(NamedTuple):
     tokens: list[int]
     confidence: list[float]  # each token's chance of acceptance, if those before it are accepted
+
+    @property
+    def survival(self) -> list[float]:
+        """Each token's chance of being kept."""
+        return list(itertools.accumulate(self.confidence, operator.mul))
 
 
 Proposer = Callable[[list[Sequence]], list[Proposal]]

@@ -7,10 +7,12 @@ from torch import Tensor
 from pdserve_api._layout import Component
 from pdserve_kernels._ops import Batch
 from pdserve_worker._cache.pool import Pool
+from pdserve_worker._sequence import Sequence
 from pdserve_worker._speculate.interface import Proposal, Proposer
 
 _MATCH_LENGTHS = (8, 5, 3, 2)  # the longest match wins
-_EVEN_ODDS_LENGTH = 3  # a prior: a repeat this long is taken to go on half of the time
+_EVEN_ODDS_LENGTH = 2  # a repeat this long goes on about half of the time
+_SURE_ENOUGH = 0.7  # of a repeat's next token, to spare a draft model its pass
 
 
 class NgramDraft:
@@ -25,7 +27,24 @@ class NgramDraft:
         """A sequence's tokens are all the state there is."""
 
     def proposer(self, pool: Pool, max_sequences: int) -> Proposer:
-        return lambda sequences: [continuation(sequence.tokens, self.block_size) for sequence in sequences]
+        return repeats(self.block_size)
+
+
+def repeats(count: int) -> Proposer:
+    return lambda sequences: [continuation(sequence.tokens, count) for sequence in sequences]
+
+
+def with_repeats(proposer: Proposer, count: int) -> Proposer:
+    """Takes a repeat where it promises more than `proposer` does, since small drafts copy poorly."""
+
+    def propose(sequences: list[Sequence]) -> list[Proposal]:
+        best = {sequence: continuation(sequence.tokens, count) for sequence in sequences}
+        unsure = [sequence for sequence, repeat in best.items() if sum(repeat.confidence[:1]) < _SURE_ENOUGH]
+        for sequence, drafted in zip(unsure, proposer(unsure) if unsure else [], strict=True):
+            best[sequence] = max(drafted, best[sequence], key=lambda proposal: sum(proposal.survival))
+        return list(best.values())
+
+    return propose
 
 
 def continuation(tokens: list[int], count: int) -> Proposal:

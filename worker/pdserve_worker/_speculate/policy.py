@@ -1,7 +1,6 @@
 """How many proposed tokens to verify. No choice made here can change a request's tokens."""
 
 import itertools
-import operator
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,16 +15,18 @@ _TOLERATED_LOSS = 0.01  # keeps a draft that costs next to nothing switched on
 
 
 class Policy(Protocol):
+    """`drafted` is false for proposals that cost nothing, made while drafting is off."""
+
     def should_draft(self, sequences: int, threads: int) -> bool: ...
 
-    def lengths(self, proposals: list[Proposal], threads: int) -> list[int]: ...
+    def lengths(self, proposals: list[Proposal], threads: int, *, drafted: bool = True) -> list[int]: ...
 
 
 class StaticPolicy:
     def should_draft(self, sequences: int, threads: int) -> bool:
         return True
 
-    def lengths(self, proposals: list[Proposal], threads: int) -> list[int]:
+    def lengths(self, proposals: list[Proposal], threads: int, *, drafted: bool = True) -> list[int]:
         return [len(proposal.tokens) for proposal in proposals]
 
 
@@ -55,14 +56,17 @@ class AdaptivePolicy:
             self._decisions[sequences, threads] = self._would_pay(sequences, self._costs_at(threads))
         return self._decisions[sequences, threads]
 
-    def lengths(self, proposals: list[Proposal], threads: int) -> list[int]:
-        survivals = [list(itertools.accumulate(proposal.confidence, operator.mul)) for proposal in proposals]
-        self._recent.extend(survivals)
+    def lengths(self, proposals: list[Proposal], threads: int, *, drafted: bool = True) -> list[int]:
+        survivals = [proposal.survival for proposal in proposals]
+        if drafted:
+            self._recent.extend(survivals)
         # Survival only falls along a proposal, so the best candidates always form prefixes.
         candidates = sorted(
             ((chance, index) for index, survival in enumerate(survivals) for chance in survival), reverse=True
         )
-        count, _ = _best_count([chance for chance, _ in candidates], len(proposals), self._costs_at(threads))
+        costs, sequences = self._costs_at(threads), len(proposals)
+        drafting = costs.draft[sequences] if drafted else 0
+        count, _ = _best_count([chance for chance, _ in candidates], sequences, costs.verify, drafting)
         lengths = [0] * len(proposals)
         for _, index in candidates[:count]:
             lengths[index] += 1
@@ -73,20 +77,20 @@ class AdaptivePolicy:
         chances = sorted(itertools.chain.from_iterable(self._recent), reverse=True)
         stride = len(self._recent) / sequences
         typical = [chances[int((index + 0.5) * stride)] for index in range(int(len(chances) / stride))]
-        _, rate = _best_count(typical, sequences, costs)
+        _, rate = _best_count(typical, sequences, costs.verify, costs.draft[sequences])
         return rate >= (1 - _TOLERATED_LOSS) * sequences / costs.verify[sequences]
 
     def _costs_at(self, threads: int) -> StepCosts:
         return self._costs[min(self._costs, key=lambda measured: abs(measured - threads))]
 
 
-def _best_count(chances: list[float], sequences: int, costs: StepCosts) -> tuple[int, float]:
+def _best_count(
+    chances: list[float], sequences: int, verify: list[float], drafting: float
+) -> tuple[int, float]:
     """How many of the descending `chances` to verify, and the expected tokens per second."""
     expected = itertools.accumulate(chances, initial=float(sequences))
-    drafting = costs.draft[sequences]
     rates = [
-        tokens / (drafting + seconds)
-        for tokens, seconds in zip(expected, costs.verify[sequences:], strict=False)
+        tokens / (drafting + seconds) for tokens, seconds in zip(expected, verify[sequences:], strict=False)
     ]
     best = max(rates)
     return rates.index(best), best
