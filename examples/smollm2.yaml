@@ -7,5 +7,10 @@ spec:
   model:
     uri: HuggingFaceTB/SmolLM2-135M-Instruct
     architecture: llama
+  speculative:
+    method: dspark
+    draft: drafts/smollm2-135m
+    blockSize: 5
+    verify: adaptive
   prefill:
     maxBatchTokens: 256

@@ -57,6 +57,18 @@ def test_a_request_among_16_others_equals_itself_alone(expected):
         assert decode["pdserve_kv_transfer_bytes_total"] == prefill["pdserve_kv_transfer_bytes_total"] > 0
 
 
+@pytest.mark.parametrize(
+    "speculation", ["speculative.verify=static", "speculative.verify=adaptive", "speculative={method: ngram}"]
+)
+def test_speculation_changes_no_token_and_no_logprob(expected, speculation):
+    with Deployment(EXAMPLE, speculation, *SMALL_POOLS, env=ENVIRONMENT) as deployment:
+        # Alone first, because under load adaptive verification may not draft at all.
+        assert [ask(deployment, **request) for request in CROWD[:8]] == expected["crowd"][:8]
+        assert ask_all(deployment, CROWD) == expected["crowd"]
+        decode = deployment.metrics("decode")
+        assert 0 < decode["pdserve_spec_accepted_tokens_total"] < decode["pdserve_spec_proposed_tokens_total"]
+
+
 def test_a_client_that_disconnects_frees_its_pages_on_both_workers():
     with Deployment(EXAMPLE, PLAIN, "prefill.maxBatchTokens=32") as deployment:
         client = http.client.HTTPConnection(deployment.url.removeprefix("http://"))
