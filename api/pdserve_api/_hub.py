@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pdserve_api._errors import UserError
+from pdserve_api._files import read_bytes
 
 # A repository often holds the same weights in further formats, most of them in subfolders.
 _WANTED_FILES = ["*.json", "*.jinja", "*.safetensors"]
@@ -39,9 +40,7 @@ def read_config(uri: str, revision: str | None = None) -> dict[str, Any]:
 def read_json(path: Path) -> dict[str, Any]:
     """Reads one of a checkpoint's JSON files, with or without a byte-order mark."""
     try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+        content = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):

@@ -45,6 +45,9 @@ class StateLayout(Struct, frozen=True, kw_only=True):
     def page_bytes(self) -> int:
         return self.offsets()[-1]
 
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
     def offsets(self) -> list[int]:
         """Where each component starts within a page, followed by where the page ends."""
         tokens, offsets = self.page_tokens, [0]

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from pdserve_api._errors import UserError
+from pdserve_api._files import read_bytes
 
 MAX_BYTES = 2**20
 MAX_VALUES = 20_000  # with every alias expanded
@@ -20,11 +21,7 @@ _MARKED_ENCODINGS = (
 
 
 def read_documents(path: Path) -> list[Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    content = read_bytes(path, MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, the limit for a manifest")
     encoding = next((name for marks, name in _MARKED_ENCODINGS if content.startswith(marks)), "utf-8")

@@ -25,9 +25,9 @@ def pool_pages(
 ) -> int:
     if tokens is None:
         affordable = int(available_bytes * _DEFAULT_SHARE / workers) // layout.page_bytes
-        pages = max(1, min(affordable, -(-_DEFAULT_MOST_CONTEXTS * max_context // layout.page_tokens)))
+        pages = max(1, min(affordable, layout.pages_for(_DEFAULT_MOST_CONTEXTS * max_context)))
     else:
-        pages = -(-tokens // layout.page_tokens)
+        pages = layout.pages_for(tokens)
     if (needed := pages * layout.page_bytes) > available_bytes:
         raise UserError(
             f"a cache of {pages * layout.page_tokens:,} tokens takes {needed / 2**20:,.0f} MiB, but only "

@@ -10,6 +10,7 @@ from pdserve_worker._cache.pool import Pool
 from pdserve_worker._sequence import Sequence
 from pdserve_worker._speculate.interface import Proposal, Proposer
 
+_TOKEN_BYTES = array("i").itemsize
 _MATCH_LENGTHS = (8, 5, 3, 2)  # the longest match wins
 _EVEN_ODDS_LENGTH = 2  # a repeat this long goes on about half of the time
 _SURE_ENOUGH = 0.7  # of a repeat's next token, to spare a draft model its pass
@@ -48,7 +49,7 @@ def with_repeats(proposer: Proposer, count: int) -> Proposer:
 
 
 def continuation(tokens: list[int], count: int) -> Proposal:
-    history = array("i", tokens)
+    history = array("i", tokens).tobytes()
     for length in _MATCH_LENGTHS:
         if (end := _end_of_last_match(history, length)) is not None:
             period = len(tokens) - end  # a repeat may run on into its own proposal
@@ -59,11 +60,12 @@ def continuation(tokens: list[int], count: int) -> Proposal:
     return Proposal([], [])
 
 
-def _end_of_last_match(history: "array[int]", length: int) -> int | None:
+def _end_of_last_match(history: bytes, length: int) -> int | None:
     """Searches bytes, which is fast, and skips matches that straddle two tokens."""
-    size, text, suffix = history.itemsize, history.tobytes(), history[-length:].tobytes()
-    stop = len(text) - size
-    while (start := text.rfind(suffix, 0, stop)) >= 0:
+    size = _TOKEN_BYTES
+    suffix = history[-length * size :]
+    stop = len(history) - size
+    while (start := history.rfind(suffix, 0, stop)) >= 0:
         if start % size == 0:
             return start // size + length
         stop = start + len(suffix) - 1

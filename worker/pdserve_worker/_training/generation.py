@@ -11,6 +11,7 @@ from torch import Tensor
 from pdserve_api._layout import StateLayout
 from pdserve_kernels._ops import Ops
 from pdserve_worker._buffers import SamplingBuffers
+from pdserve_worker._cache.allocator import PageAllocator
 from pdserve_worker._cache.pool import Pool
 from pdserve_worker._models.interface import Model
 from pdserve_worker._runner import Runner
@@ -61,8 +62,8 @@ class Generator:
         self._answer_tokens = answer_tokens
         self._stop_ids = stop_ids
         layout = StateLayout(page_size=_PAGE_TOKENS, components=model.components)
-        self._pool = Pool(layout, (_BATCH + 1) * -(-model.max_context // _PAGE_TOKENS), ops.device)
-        self._free_pages = list(range(self._pool.pages))
+        self._pool = Pool(layout, (_BATCH + 1) * layout.pages_for(model.max_context), ops.device)
+        self._allocator = PageAllocator(self._pool.pages, self._pool.page_tokens)
         self._runner = Runner(
             model, ops, self._pool, max_rows=max(model.max_context, _BATCH), max_sequences=_BATCH, taps=taps
         )
@@ -81,11 +82,11 @@ class Generator:
             self._sample(streams)
             for stream in filter(self._is_finished, streams):
                 stream.destination.write(stream.answer())
-                self._free_pages += stream.context.pages
+                self._allocator.free(stream.context.pages)
                 yield len(stream.top_ids)
             if streams := [stream for stream in streams if not self._is_finished(stream)]:
                 self._decode(streams)
-        self._free_pages += opening.pages
+        self._allocator.free(opening.pages)
 
     def _start(self, job: Job, opening: _Context, folder: Path) -> list[_Stream]:
         capacity = len(job.prompt) + self._answer_tokens
@@ -98,13 +99,13 @@ class Generator:
 
     def _fork(self, context: _Context, capacity: int) -> _Context:
         pages = self._take_pages(capacity)
-        used = -(-len(context.tokens) // _PAGE_TOKENS)
+        used = self._allocator.pages_for(len(context.tokens))
         for source, copy in zip(context.pages[:used], pages, strict=False):
             self._pool.memory[copy] = self._pool.memory[source]
         return _Context(pages, list(context.tokens), list(context.taps))
 
     def _take_pages(self, tokens: int) -> list[int]:
-        return [self._free_pages.pop() for _ in range(-(-tokens // _PAGE_TOKENS))]
+        return self._allocator.allocate(self._allocator.pages_for(tokens))
 
     def _prefill(self, context: _Context, tokens: list[int]) -> Tensor:
         hidden, taps = self._forward([Span(context.pages, len(context.tokens), tokens, 1)])

@@ -12,6 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from pdserve_api._errors import UserError
+from pdserve_api._files import read_bytes
 from pdserve_api._wire import Sampling, TokenizerFiles
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -99,11 +100,7 @@ def shared_opening(jobs: Sequence[Job]) -> list[int]:
 
 
 def _read_lines(path: Path) -> Iterator[_Line]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    content = read_bytes(path, MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise UserError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB")
     for number, line in enumerate(content.removeprefix(b"\xef\xbb\xbf").splitlines(), start=1):

@@ -20,7 +20,7 @@ def plan_pages(
 
 
 def planned_bytes(layout: StateLayout, tokens: int) -> int:
-    return -(-tokens // layout.page_tokens) * layout.page_bytes
+    return layout.pages_for(tokens) * layout.page_bytes
 
 
 def _continues(first: Piece, second: Piece) -> bool:
