@@ -29,7 +29,7 @@ def emulated_library(tmp_path_factory):
     sources.append(Path(__file__).with_name("emulated_avx512.c"))
     library = tmp_path_factory.mktemp("kernels") / "emulated.so"
     flags = ["-std=c11", "-O0", "-ffp-contract=off", "-Wno-psabi", "-shared", "-fPIC", "-pthread"]
-    only_avx512 = ["-Davx2_kernels=avx512_kernels", "-Dportable_kernels=avx512_kernels"]
+    only_avx512 = [f"-D{isa}_kernels=avx512_bf16_kernels" for isa in ("avx512", "avx2", "portable")]
     subprocess.run(["cc", *flags, *only_avx512, "-I", folder, *sources, "-lm", "-o", library], check=True)
     return library
 
@@ -45,7 +45,7 @@ def make_ops(request):
         if name == "reference":
             return load_ops(name, torch.device("cpu"), dtype)
         if name == EMULATED:
-            ops = NativeOps(Library("avx512", request.getfixturevalue("emulated_library")), dtype)
+            ops = NativeOps(Library("avx512_bf16", request.getfixturevalue("emulated_library")), dtype)
         else:
             ops = NativeOps(Library(name), dtype)
         ops.set_threads(2)

@@ -47,4 +47,4 @@ STAND_IN __m512i _mm512_dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
   return sums;
 }
 
-#include "isa_avx512.c"
+#include "isa_avx512_bf16.c"

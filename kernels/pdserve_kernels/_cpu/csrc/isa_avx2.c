@@ -18,7 +18,8 @@ static bool is_supported(void) { return __builtin_cpu_supports("avx2") && __buil
 #define LANES 8
 #define PANEL_VECTORS 2
 #define HAS_BF16_DOT 0
-#define READS_IN_ORDER 0
+#define WEIGHT_STREAMS(rows) ((rows) == 1 ? 8 : 2)  // tuned on Zen 3: a single row has the time to ask
+#define PREFETCH_WEIGHTS __builtin_prefetch
 #include "vector_types.h"
 
 INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }

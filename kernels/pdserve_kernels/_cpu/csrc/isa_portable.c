@@ -9,7 +9,8 @@ static bool is_supported(void) { return true; }
 #define LANES 4
 #define PANEL_VECTORS 2
 #define HAS_BF16_DOT 0
-#define READS_IN_ORDER 0
+#define WEIGHT_STREAMS(rows) ((rows) == 1 ? 8 : 2)
+#define PREFETCH_WEIGHTS __builtin_prefetch
 #include "vector_types.h"
 
 INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }

@@ -18,7 +18,7 @@ typedef struct {
   Status (*logprobs)(Pool *, const Logprobs *);
 } Kernels;
 
-extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;
+extern const Kernels avx512_bf16_kernels, avx512_kernels, avx2_kernels, portable_kernels;
 
 Status pack(const Pack *op, int64_t panel_width);
 Status embed(const Embed *op, int64_t panel_width);

@@ -5,23 +5,23 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-// The fastest first.
-static const Kernels *const ALL_KERNELS[] = {
-#if defined(__x86_64__)
-    &avx512_kernels,
-    &avx2_kernels,
-#endif
-    &portable_kernels,
-};
-
 typedef struct {
   const Kernels *kernels;
   Pool *pool;
 } Context;
 
 static const Kernels *supported_kernels(int rank) {
-  for (size_t i = 0; i < sizeof ALL_KERNELS / sizeof *ALL_KERNELS; i++)
-    if (ALL_KERNELS[i]->is_supported() && rank-- == 0) return ALL_KERNELS[i];
+#if defined(__x86_64__)
+  // On Intel, a dot product of bfloat16 pairs takes twice as long as the two FMAs that it replaces.
+  const bool is_intel = __builtin_cpu_is("intel");
+  const Kernels *const fastest_first[] = {is_intel ? &avx512_kernels : &avx512_bf16_kernels,
+                                          is_intel ? &avx512_bf16_kernels : &avx512_kernels, &avx2_kernels,
+                                          &portable_kernels};
+#else
+  const Kernels *const fastest_first[] = {&portable_kernels};
+#endif
+  for (size_t i = 0; i < sizeof fastest_first / sizeof *fastest_first; i++)
+    if (fastest_first[i]->is_supported() && rank-- == 0) return fastest_first[i];
   return NULL;
 }
 

@@ -18,7 +18,7 @@ static void (*const MULTIPLY_TILE[TILE_ROWS + 1][3][3])(Sums, const Tile *) = {E
 
 enum {
   BLOCK_BYTES = 256 << 10,  // of the rows that stay in L2 while the weights stream past them
-  READ_AHEAD_BYTES = 4096,  // of a lone tile, with READS_IN_ORDER
+  READ_AHEAD_BYTES = 4096,  // of a lone tile, with one stream of weights
 };
 
 typedef struct {
@@ -63,10 +63,10 @@ static void linear_task(const void *argument, int64_t index, int thread) {
   const char *weights = (const char *)op->weight.data + panel * panel_bytes;
 
   // The tiles share out the prefetch of the next task's weights, so that memory is busy during all.
-  int tiles = divide_up(end - row, TILE_ROWS);
+  int tiles = divide_up(end - row, TILE_ROWS), streams = WEIGHT_STREAMS(end - row);
   Tile tile = {.x = job->x, .weights = weights, .panel_bytes = panel_bytes};
-  tile.prefetch = weights + (READS_IN_ORDER && tiles == 1 ? READ_AHEAD_BYTES : panels * panel_bytes);
-  tile.prefetch_step = divide_up(panels * job->step_bytes / prefetch_streams(end - row), tiles);
+  tile.prefetch = weights + (streams == 1 && tiles == 1 ? READ_AHEAD_BYTES : panels * panel_bytes);
+  tile.prefetch_step = divide_up(panels * job->step_bytes / streams, tiles);
   for (; tiles; tiles--) {
     int rows = divide_up(end - row, tiles);
     Sums sums;
@@ -111,8 +111,8 @@ static Status linear(Pool *pool, const Linear *op) {
       .panels = divide_up(weight->outputs, op->is_gated ? PANEL_WIDTH / 2 : PANEL_WIDTH),
       .steps = steps,
       .step_bytes = is_int8 ? sizeof(WeightGroup) : STEP_BYTES,
-      // Two panels give a few rows enough sums to hide an FMA's latency.
-      .panels_per_task = !READS_IN_ORDER && op->rows <= TILE_ROWS / 2 ? 2 : 1,
+      // Two narrow panels give a few rows enough sums to hide an FMA's latency.
+      .panels_per_task = PANEL_VECTORS < 4 && op->rows <= TILE_ROWS / 2 ? 2 : 1,
   };
   if (is_int8 || (is_bf16 && (HAS_BF16_DOT || weight->inputs % 2))) {
     int64_t floats_per_step = is_int8 ? sizeof(RowGroup) / sizeof(float) : HAS_BF16_DOT ? 1 : 2;

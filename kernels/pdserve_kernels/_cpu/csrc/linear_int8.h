@@ -34,7 +34,7 @@ static void round_group(RowGroup *group, const float *x, int64_t count) {
 }
 
 INLINE void multiply_int8(Sums result, Tile tile, int rows, int panels) {
-  const int streams = prefetch_streams(rows);
+  const int streams = WEIGHT_STREAMS(rows);
   const int64_t stream_bytes = panels * tile.panel_bytes / streams;
   const RowGroup *x[TILE_ROWS];
   unrolled_for (int row = 0; row < rows; row++) {
@@ -47,7 +47,7 @@ INLINE void multiply_int8(Sums result, Tile tile, int rows, int panels) {
       groups[panel] = (const WeightGroup *)(tile.weights + panel * tile.panel_bytes + at);
     unrolled_for (int stream = 0; stream < streams; stream++)
       for (int line = 0; line < tile.prefetch_step; line += CACHE_LINE)
-        __builtin_prefetch(tile.prefetch + stream * stream_bytes + line);
+        PREFETCH_WEIGHTS(tile.prefetch + stream * stream_bytes + line);
     tile.prefetch += tile.prefetch_step;
 
     ivec sums[TILE_ROWS][2 * PANEL_VECTORS] = {0};

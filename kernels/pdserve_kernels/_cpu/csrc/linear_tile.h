@@ -44,12 +44,8 @@ INLINE void accumulate(Sums sums, int rows, int panels, const float *const x[TIL
   }
 }
 
-// Zen 3 gets more from memory by reading at several places at once, and a single row has the time to ask.
-// Zen 5 gets most from one place. The instruction set stands in for the CPU's generation.
-INLINE int prefetch_streams(int rows) { return READS_IN_ORDER ? 1 : rows == 1 ? 8 : 2; }
-
 INLINE void multiply(Sums result, Tile tile, int rows, int panels, bool is_bf16) {
-  const int streams = prefetch_streams(rows);
+  const int streams = WEIGHT_STREAMS(rows);
   const int64_t stream_bytes = panels * tile.panel_bytes / streams;
   const Operand operand = !is_bf16 ? FLOAT32 : HAS_BF16_DOT ? WHOLE_PAIR : FIRST_OF_PAIR;
   Sums sums = {0};
@@ -63,7 +59,7 @@ INLINE void multiply(Sums result, Tile tile, int rows, int panels, bool is_bf16)
   do {
     unrolled_for (int stream = 0; stream < streams; stream++)
       unrolled_for (int line = 0; line < panels * STEP_BYTES / streams; line += CACHE_LINE)
-        __builtin_prefetch(tile.prefetch + stream * stream_bytes + line);
+        PREFETCH_WEIGHTS(tile.prefetch + stream * stream_bytes + line);
     tile.prefetch += tile.prefetch_step;
     accumulate(sums, rows, panels, x, input++, weights, tile.panel_bytes, operand);
     FORGET(input);

@@ -9,6 +9,9 @@
 //   vec_dot_twice(s, x, w)  s[i] += the dot product of the int16 pair at x with each lane of w[i]
 //   vec_load_columns(...)   a vector from each of LANES rows, at a byte offset, transposed
 //   vec_dot_pairs(a, b, c)  with HAS_BF16_DOT: c plus the dot product of each lane's bfloat16 pairs
+// It also says how to read weights, for which the instruction set stands in for the CPU's generation:
+//   WEIGHT_STREAMS(rows)    at how many places at once a tile of that many rows requests them from memory
+//   PREFETCH_WEIGHTS(p)     one such request
 #pragma once
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
