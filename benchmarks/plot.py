@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
+from textwrap import shorten
 
 from benchmarks.servers import PdServe
 from pdserve_cli._bench.report import number
@@ -18,6 +19,7 @@ _PANELS = {
     "a long prompt alone: first token, ms": ("prefix", "cold_ttft_ms"),
 }
 _WIDTH, _NAME_WIDTH, _BAR_WIDTH, _ROW = 540, 290, 190, 20  # of a panel
+_NAME_CHARACTERS = 44
 _OURS, _THEIRS = "#0072b2", "#b0b0b0"
 
 
@@ -27,7 +29,7 @@ def _panel(title: str, rounds: dict[str, list[float]]) -> Iterator[str]:
     for row, (name, values) in enumerate(rounds.items(), 2):
         median, colour = statistics.median(values), _OURS if name.startswith(PdServe.NAME) else _THEIRS
         yield f'<g transform="translate({_NAME_WIDTH} {row * _ROW})">'
-        yield f'<text x="-8" text-anchor="end">{escape(name)}</text>'
+        yield f'<text x="-8" text-anchor="end">{escape(shorten(name, _NAME_CHARACTERS))}</text>'
         yield f'<rect y="-11" width="{median * scale:.1f}" height="14" fill="{colour}"/>'
         yield from (f'<circle cx="{value * scale:.1f}" cy="-4" r="2"/>' for value in values)
         yield f'<text x="{max(values) * scale + 8:.1f}">{number(median, 1)}</text></g>'
