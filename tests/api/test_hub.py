@@ -1,62 +1,19 @@
 """The real hub client, against a hub on loopback that fails as the real one may."""
 
-import hashlib
-import json
 import os
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants, hf_api
 
 from pdserve_api import UserError, _hub
+from tests.support.hub import serve_hub
 
-COMMIT = "c" * 40
 URI = "owner/model"
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, files = urlsplit(self.path).path, self.server.files
-        fault = self.server.faults.pop(0) if path.startswith("/api/") and self.server.faults else None
-        if fault == "silence":
-            self.server.ended.wait()
-        elif fault:
-            self.answer(fault, b"", {"X-Error-Message": "Invalid credentials in Authorization header"})
-        elif "/tree/" in path:
-            tree = [{"type": "file", "path": n, "size": len(b), "oid": etag(b)} for n, b in files.items()]
-            self.answer(200, json.dumps(tree).encode())
-        elif path.startswith("/api/"):
-            self.answer(200, json.dumps({"id": URI, "sha": COMMIT}).encode())
-        elif content := files.get(path.rpartition("/")[2]):
-            self.answer(200, content, {"ETag": etag(content), "X-Repo-Commit": COMMIT})
-        else:
-            self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
-
-    def do_HEAD(self):
-        self.do_GET()
-
-    def answer(self, status, body, headers=None):
-        self.send_response(status)
-        for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
-
-    def log_message(self, *_):
-        pass
-
-
-def etag(content):
-    return hashlib.sha1(content).hexdigest()
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files = {"config.json": b'{"a": 1}', "model.safetensors": b"weights"}
-        server.faults, server.ended = [], threading.Event()
+    with serve_hub({"config.json": b'{"a": 1}', "model.safetensors": b"weights"}) as server:
         url = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -64,10 +21,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(hf_api.api, "endpoint", url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(_hub, "_RETRY_SECONDS", (0, 0, 0))
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
-        server.ended.set()
-        server.shutdown()
 
 
 @pytest.mark.parametrize("has_config", [False, True])

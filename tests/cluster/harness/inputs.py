@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tests.cluster.harness.api import HOST, PORT
 
+HUB_PORT = 6444  # where pods look for the model hub; a test may put a stand-in there
+
 _PACKAGES = ("api", "cli", "kernels", "operator", "router", "worker")
 IMAGE_FOLDERS = [
     sys.base_prefix,
@@ -62,6 +64,7 @@ async def environment(pod, container):
         "USER": "pdserve",
         "HOSTNAME": pod.name[:63],
         "LANG": "C.UTF-8",
+        "HF_ENDPOINT": f"http://{HOST}:{HUB_PORT}",
         "KUBERNETES_SERVICE_HOST": HOST,
         "KUBERNETES_SERVICE_PORT": str(PORT),
     }

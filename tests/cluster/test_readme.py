@@ -1,0 +1,26 @@
+"""The README's commands, pasted into a shell as they stand, on a cluster that has never seen pdserve."""
+
+import re
+
+from tests.cluster.harness.cluster import ROOT, Cluster
+from tests.cluster.harness.inputs import HUB_PORT
+from tests.cluster.serving import CHAT, client_of, metric, pods
+from tests.support.hub import serve_hub
+
+
+def test_the_commands_lead_to_an_answer_from_a_model_on_the_hub(models, tmp_path):
+    section = (ROOT / "README.md").read_text().partition("## On Kubernetes")[2]
+    commands = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
+    files = {file.name: file.read_bytes() for file in (models / "model").iterdir()}
+
+    with Cluster(tmp_path) as cluster, serve_hub(files, HUB_PORT):
+        default = cluster.namespace("default")
+        result = cluster.run("env", f"--chdir={ROOT}", "sh", "-ec", commands, check=False)
+        assert result.returncode == 0, f"{result.stderr}\n{default.report()}"
+
+        with client_of(default) as client:
+            [model] = client.models.list()
+            reply = client.chat.completions.create(model=model.id, **CHAT)
+        assert f"uri: {model.id}," in commands and reply.choices[0].message.content
+        [decode] = pods(default, "decode").values()
+        assert metric(decode, "pdserve_kv_transfer_bytes_total")
