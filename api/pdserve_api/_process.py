@@ -32,6 +32,8 @@ def run_process(kind: type[Launch], serve: Callable[[Launch, Keys], Coroutine[An
     """Runs `serve(launch, internal_secret)`, and returns the exit code."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("aiohttp.server").addFilter(_without_request_bytes)
+    for name in ("httpx", "httpx2"):  # the hub's client would log each URL, with a download's signature
+        logging.getLogger(name).setLevel(logging.WARNING)
     error_file = None
     try:
         launch = _read_launch(kind)

@@ -24,3 +24,5 @@ def test_the_commands_lead_to_an_answer_from_a_model_on_the_hub(models, tmp_path
         assert f"uri: {model.id}," in commands and reply.choices[0].message.content
         [decode] = pods(default, "decode").values()
         assert metric(decode, "pdserve_kv_transfer_bytes_total")
+        log = default.logs(decode["metadata"]["name"])
+        assert "loaded in" in log and "/resolve/" not in log  # the real hub's download URLs are signed
