@@ -16,7 +16,10 @@ from pdserve_cli._selftest import selftest
 from pdserve_cli._train_draft import train_draft
 from pdserve_cli._up import up
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+# Typer's rich help shows each flag as if it took a value.
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 for command in (init, check, plan, up, chat, bench, compare, train_draft, selftest):
     app.command()(command)
 

@@ -1,7 +1,6 @@
 """`pdserve init`."""
 
 import re
-import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ import typer
 from pdserve_api._errors import UserError
 from pdserve_api._families import built_in_draft
 from pdserve_cli._extras import require_worker_extra
+from pdserve_cli._hints import command_line
 
 _SPECULATION_HINT = "  # speculative: {method: ngram, verify: adaptive}\n"
 _ROLE_HINTS = """\
@@ -80,7 +80,7 @@ def _write_tiny(architecture: str, folder: Path, method: str | None) -> None:
     )
     write_new_files(folder, tiny_files(config) | {"manifest.yaml": manifest.encode()})
     print("Wrote a model with random weights, so its replies are noise. To serve it:")
-    print(f"  pdserve up {shlex.quote(str(folder / 'manifest.yaml'))}")
+    print(f"  {command_line('up', str(folder / 'manifest.yaml'))}")
 
 
 def _built_in_draft(config: dict[str, Any]) -> dict[str, Any] | None:

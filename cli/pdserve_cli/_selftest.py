@@ -14,7 +14,7 @@ def selftest(
     ] = "auto",
     protocol: Annotated[Literal["tcp", "rdma"], Option(help="For the loopback transfer.")] = "tcp",
 ) -> None:
-    """Check this machine's kernels against the reference, graph replay, and a loopback transfer."""
+    """Check kernels, graph replay and a loopback transfer."""
     require_worker_extra("selftest needs")
     from pdserve_worker._selftest import SelfTest
 

@@ -1,7 +1,10 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +20,16 @@ def pdserve_without(*modules):
 
 def test_version(pdserve):
     assert pdserve("--version").stdout == f"pdserve {version('pdserve')}\n"
+
+
+def test_help_shows_a_flag_without_a_value(pdserve):
+    assert re.search(r"--colocated +Run prefill", pdserve("up", "--help").stdout)
+
+
+def test_a_suggested_command_needs_no_activated_environment(pdserve, tmp_path):
+    program = Path(sys.prefix, "bin", "pdserve")
+    suggestion = pdserve("init", "--tiny", "llama", tmp_path, command=[program]).stdout.splitlines()[-1]
+    assert shlex.split(suggestion) == [str(program), "up", str(tmp_path / "manifest.yaml")]
 
 
 def test_check_needs_neither_torch_nor_a_network_client(pdserve, tmp_path):

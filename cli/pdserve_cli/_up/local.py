@@ -25,6 +25,7 @@ from pdserve_api._spec import Spec
 from pdserve_api._spec_to_launch import router_launch, served_name, worker_launch, worker_roles
 from pdserve_api._wire import Role
 from pdserve_cli._extras import require_worker_extra
+from pdserve_cli._hints import command_line
 from pdserve_cli._up.checkpoints import Checkpoints, fetch_checkpoints
 from pdserve_cli._up.child import Child, listen
 from pdserve_cli._up.memory_file import MemoryFile
@@ -103,11 +104,9 @@ def _workers(
 def _announcement(url: str, model: str, *, has_key: bool) -> str:
     body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}]})
     key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if has_key else ""
-    # From a virtual environment that is not activated, the bare name would not be found.
-    command = shlex.quote(sys.argv[0]) if Path(sys.argv[0]).name == "pdserve" else "pdserve"
     return (
         f"\nReady at {url}/v1, serving {model}. Ctrl-C stops it. Try:\n\n"
-        f"  {command} chat {url}\n\n"
+        f"  {command_line('chat', url)}\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(body)}\n"
     )
