@@ -1,6 +1,7 @@
 """What a server takes besides time: CPU while idle, and memory."""
 
 import functools
+import math
 import re
 import subprocess
 import sys
@@ -9,13 +10,16 @@ from pathlib import Path
 from typing import Any, Self
 
 import psutil
+from safetensors import safe_open
 
 from benchmarks.servers import PdServe
 from pdserve_api import UserError
 from pdserve_api._hub import read_config
 from pdserve_cli._bench.workloads import Figures
+from pdserve_kernels._cpu.int8 import GROUP_BYTES, GROUP_INPUTS
 
 _MIB = 2**20
+_VALUE_BYTES = {"float32": 4, "bfloat16": 2, "int8": GROUP_BYTES / GROUP_INPUTS}
 _IMPORTS_ONLY = "import mooncake.engine, pdserve_worker.__main__; print(open('/proc/self/status').read())"
 
 
@@ -47,11 +51,7 @@ class WorkerMemory:
 
     @classmethod
     def of_each(cls, workers: list[dict[str, Any]], server: PdServe, log: str) -> list[Self]:
-        folders = filter(None, (server.checkpoints.model, server.checkpoints.draft))
-        weights = sum(
-            file.stat().st_size for folder in folders for file in Path(folder).glob("*.safetensors")
-        )
-        memories = []
+        weights, memories = _weight_bytes(server), []
         for index, worker in enumerate(workers):
             name = f"{worker['role']}-{sum(other['role'] == worker['role'] for other in workers[:index])}"
             if not (tokens := re.search(rf"^{name} .*a cache of (\d+) tokens", log, re.MULTILINE)):
@@ -77,13 +77,23 @@ class WorkerMemory:
         return _status_mib(self._status.read_text(), field) - _imports_mib()
 
 
+def _weight_bytes(server: PdServe) -> float:
+    """In the format that workers hold them, which need not be the checkpoint's."""
+    values, model = 0, server.spec.model
+    for folder in filter(None, (server.checkpoints.model, server.checkpoints.draft)):
+        for path in Path(folder).glob("*.safetensors"):
+            with safe_open(path, "numpy") as file:
+                values += sum(math.prod(file.get_slice(name).get_shape()) for name in file.offset_keys())
+    return values * _VALUE_BYTES[model.quantization or model.dtype]
+
+
 def _cache_bytes_per_token(server: PdServe) -> int:
     config = read_config(server.checkpoints.model)
     heads = config["num_attention_heads"]
     width = config.get("num_key_value_heads", heads) * (
         config.get("head_dim") or config["hidden_size"] // heads
     )
-    return int(2 * config["num_hidden_layers"] * width * (2 if server.spec.model.dtype == "bfloat16" else 4))
+    return int(2 * config["num_hidden_layers"] * width * _VALUE_BYTES[server.spec.model.dtype])
 
 
 @functools.cache

@@ -20,10 +20,14 @@ def test_the_benchmark_reports_each_variant(tiny_manifest, tmp_path):
     result = run_module(
         *("benchmarks", "--manifest", tiny_manifest, "--variants", "off+colocated", "ngram"),
         *("--acceptance", "--max-tokens=48", "--idle-seconds=0.1", "--output", tmp_path / "out.json"),
+        "--set=model.dtype=float32",
     )
     assert result.returncode == 0, result.stderr
     off, ngram = json.loads((tmp_path / "out.json").read_text())["runs"]
     assert (list(off["memory"]), list(ngram["memory"])) == (["colocated-0"], ["prefill-0", "decode-0"])
+    [bfloat16_file] = tiny_manifest.parent.glob("*/model.safetensors")
+    held = off["memory"]["colocated-0"]["weights_mib"] * 2**20
+    assert held == pytest.approx(2 * bfloat16_file.stat().st_size, rel=0.02)
     for name in ("greedy", "sampled"):
         assert off["workloads"][name]["tokens"] == ngram["workloads"][name]["tokens"] > 0
         assert "acceptance_length" not in off["workloads"][name]
