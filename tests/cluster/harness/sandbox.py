@@ -50,7 +50,7 @@ def build_root(root, plan):
     mount_new("tmpfs", root, "mode=755")
     (root / "tmp").mkdir()
     (root / "tmp").chmod(0o1777)
-    for path in _SYSTEM.split() + plan["image"]:
+    for path in _SYSTEM.split():
         if Path(path).exists():
             bind(root, path, path, True)
     for path in _DEVICES.split():
@@ -65,7 +65,9 @@ def build_root(root, plan):
     (root / "etc/host.conf").write_text("multi on\n")
     (root / "etc/nsswitch.conf").write_text("hosts: files\n")
 
-    for source, target, read_only in sorted(plan["mounts"], key=lambda mount: mount[1]):
+    # Parents first, or a pod's /tmp would hide a clone that lies below it.
+    mounts = plan["mounts"] + [(path, path, True) for path in plan["image"]]
+    for source, target, read_only in sorted(mounts, key=lambda mount: mount[1]):
         bind(root, source, target, read_only)
     if plan["read_only_root"]:
         call(libc.mount, None, root, None, _REMOUNT | _BIND | _READ_ONLY, None)
