@@ -114,19 +114,9 @@ class RandomCheckpoint(EmptyCheckpoint):
             # Random blocks would nearly all get one scale, which would hide a reader that mixes them up.
             shifts = torch.randint(-1, 2, scales.shape, generator=self._generator(f"{module}.scale"))
             scales = (scales + shifts).to(torch.uint8) if packing.scale == "e8m0" else scales * 2.0**shifts
-        stored = {
-            packing.values_name: packed.values.view(packing.values_dtype),
-            packing.scales_name: scales.view(torch.float8_e8m0fnu)
-            if packing.scales_name == "scale"
-            else scales,
-        }
-        # Published checkpoints have `input_scale` and `weight_shape`, though nothing here reads them.
-        if packed.factor is not None:
-            stored |= {FACTOR_NAME: packed.factor, "input_scale": torch.tensor(1.0)}
-        if packing.element == "int4":
-            stored["weight_shape"] = torch.tensor(shape, dtype=torch.int32)
-        self.tensors |= {f"{module}.{name}": tensor for name, tensor in stored.items()}
-        return replace(packed, scales=scales)
+        packed = replace(packed, scales=scales)
+        self.tensors |= published_tensors(module, packed, packing)
+        return packed
 
     def _draw(self, name: str, shape: tuple[int, ...], typical: Typical) -> Tensor:
         spread = typical.spread or (shape[-1] ** -0.5 if len(shape) > 1 else 0.2)
@@ -134,6 +124,22 @@ class RandomCheckpoint(EmptyCheckpoint):
 
     def _generator(self, name: str) -> torch.Generator:
         return torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+
+
+def published_tensors(module: str, packed: PackedMatrix, packing: Packing) -> dict[str, Tensor]:
+    """Names and types a quantised matrix's parts as a publisher stores them."""
+    assert packed.scales is not None
+    is_deepseeks = packing.scales_name == "scale"
+    stored = {
+        packing.values_name: packed.values.view(packing.values_dtype),
+        packing.scales_name: packed.scales.view(torch.float8_e8m0fnu) if is_deepseeks else packed.scales,
+    }
+    # Published checkpoints have `input_scale` and `weight_shape`, though nothing here reads them.
+    if packed.factor is not None:
+        stored |= {FACTOR_NAME: packed.factor, "input_scale": torch.tensor(1.0)}
+    if packing.element == "int4":
+        stored["weight_shape"] = torch.tensor([packed.outputs, packed.inputs], dtype=torch.int32)
+    return {f"{module}.{name}": tensor for name, tensor in stored.items()}
 
 
 def _shape_of(part: Part, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,8 +1,12 @@
 """Tokenizers of single bytes, with a family's own markers."""
 
+import itertools
+import string
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+_SPACE = "Ġ"  # as byte-level tokenizers spell it
 
 
 @dataclass(frozen=True)
@@ -11,10 +15,13 @@ class Vocabulary:
     visible: tuple[str, ...] = ()  # single tokens that decode as text
     chat_template: str | None = None
 
-    def tokenizer(self, size: int) -> Tokenizer:
-        """Markers, then bytes, then as many reserved tokens as fill `size`."""
+    def tokenizer(self, size: int, *, words: bool = False) -> Tokenizer:
+        """Markers, then bytes, then as many reserved tokens, or else words, as fill `size`."""
         tokens = [*self.special, *self.visible, *sorted(pre_tokenizers.ByteLevel.alphabet())]
         assert len(tokens) <= size, f"vocab_size must be at least {len(tokens)}"
+        if words:
+            spellings = itertools.product(_SPACE, *[string.ascii_lowercase] * 4)
+            tokens += map("".join, itertools.islice(spellings, size - len(tokens)))
         reserved = [f"<|reserved_{index}|>" for index in range(len(tokens), size)]
         tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens + reserved)}, []))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
