@@ -1,6 +1,6 @@
 """Compiles, without a GPU, exactly what the ops would launch on one.
 
-usage: python -m tests.kernels.ahead_of_time    (rewrites the table in docs/gpu.md)
+`python -m tests.kernels.ahead_of_time` prints each kernel's registers / spilled bytes / KiB of shared memory.
 """
 
 import importlib
@@ -25,7 +25,6 @@ from pdserve_kernels._triton.launch import recording
 
 # The most shared memory that one block may have, by compute capability.
 SHARED_BYTES = {90: 227 * 1024, 100: 227 * 1024, 103: 227 * 1024}
-DOCS = Path(__file__).parents[2] / "docs" / "gpu.md"
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class Compiled:
     spilled_bytes: int  # each thread's stack frame
     shared_bytes: int
     ptx: str
+    ttgir: str
 
     @property
     def tensor_core_instructions(self):
@@ -93,7 +93,8 @@ def _compile(source, options, capability):
         tool = Path(triton.knobs.nvidia.cuobjdump.path)
         usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return Compiled(kernel.name, int(registers), int(stack), kernel.metadata.shared, kernel.asm["ptx"])
+    texts = kernel.asm["ptx"], kernel.asm["ttgir"]
+    return Compiled(kernel.name, int(registers), int(stack), kernel.metadata.shared, *texts)
 
 
 def table(launches):
@@ -117,7 +118,4 @@ def table(launches):
 
 
 if __name__ == "__main__":
-    rows = table(record(MODEL_CASES))
-    text, count = re.subn(r"(?m)^\| kernel \| variants .*\n(\|.*\n)*", rows, DOCS.read_text())
-    assert count == 1, f"{DOCS} has no table of kernels"
-    DOCS.write_text(text)
+    print(table(record(MODEL_CASES)), end="")

@@ -5,7 +5,8 @@ import torch
 
 from pdserve_kernels import _triton
 from pdserve_kernels._checks import dense, paged, sampling
-from tests.kernels.ahead_of_time import DOCS, SHARED_BYTES, compile_all, kernels_in, record, specialisations
+from tests.kernels.ahead_of_time import SHARED_BYTES, compile_all, kernels_in, record, specialisations
+from tests.kernels.miscompiles import assert_products_fill_their_operands
 
 CASES = dense.MODEL_CASES + paged.MODEL_CASES + sampling.MODEL_CASES
 MOST_SPILLED_BYTES = 64
@@ -25,6 +26,7 @@ def test_every_kernel_compiles_and_fits(launches, capability):
         assert kernel.shared_bytes <= SHARED_BYTES[capability], kernel.name
         assert kernel.spilled_bytes <= MOST_SPILLED_BYTES, kernel.name
         assert ".f64" not in kernel.ptx, kernel.name
+        assert_products_fill_their_operands(kernel.name, kernel.ttgir)
 
     attention = [kernel for kernel in kernels if kernel.name == "attention_kernel"]
     for kernel in attention:
@@ -63,8 +65,3 @@ def test_a_new_batch_size_compiles_nothing_new():
         return len(specialisations(record(cases), 90))
 
     assert variants([1, 2, 15, 16, 17, 256]) == variants([3]) == len(kernels_in(_triton))
-
-
-def test_the_docs_table_every_kernel():
-    text = DOCS.read_text()
-    assert all(f"| `{name.removesuffix('_kernel')}` |" in text for name in kernels_in(_triton))

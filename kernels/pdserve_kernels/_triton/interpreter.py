@@ -99,6 +99,8 @@ def _patches() -> list[tuple[object, str, object, object]]:
     # Triton patches the modules that it finds among a function's globals.
     scopes = [interpreter._patch_lang(function) for function in (_call, tl.sum.fn)]
     scopes[-1].set_attr(JITFunction, "__call__", _call)
+    # Triton 3.6 calls `int` on an array of one value, which NumPy refuses.
+    scopes[-1].set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
     _remember_types(scopes[-1])
     originals: dict[tuple[object, str], object] = {}
     for owner, name, original in itertools.chain(*(scope._changes for scope in scopes)):

@@ -10,7 +10,8 @@ from pdserve_kernels._checks.sparse import Layout, Reach
 from pdserve_kernels._formats.rows import FLOAT32, MXFP4, MXFP8, NVFP4
 from pdserve_kernels._sparse_ops import Blocks
 from pdserve_kernels._triton import sparse
-from tests.kernels.ahead_of_time import DOCS, SHARED_BYTES, compile_all, kernels_in, record, specialisations
+from tests.kernels.ahead_of_time import SHARED_BYTES, compile_all, kernels_in, record, specialisations
+from tests.kernels.miscompiles import assert_products_fill_their_operands
 
 MOST_SPILLED_BYTES = 64
 TENSOR_MEMORY_COLUMNS = 512
@@ -30,6 +31,7 @@ def test_every_kernel_compiles_and_fits(launches, capability):
         assert kernel.shared_bytes <= SHARED_BYTES[capability], kernel.name
         assert kernel.spilled_bytes <= MOST_SPILLED_BYTES, kernel.name
         assert ".f64" not in kernel.ptx, kernel.name
+        assert_products_fill_their_operands(kernel.name, kernel.ttgir)
         if kernel.name == "mix_products_kernel":
             assert kernel.tensor_core_instructions
         elif kernel.name in IN_BFLOAT16 and capability == 90:
@@ -47,7 +49,8 @@ def test_every_kernel_compiles_and_fits(launches, capability):
 def test_the_largest_float32_kernels_fit():
     layout = Layout([(6, 4096)], 128)
     largest = [
-        cases.attention(layout, Reach(128, 4, 512), 64, 512, MXFP8),
+        cases.attention(layout, Reach(128, 4, 512), 64, 512, MXFP8, NVFP4),
+        cases.attention(layout, Reach(128, 4, 512), 64, 512, FLOAT32),
         cases.latent_attention(layout, 64, 512, 64),
         cases.index(layout, 64, 128, FLOAT32, 4, 512),
         cases.project(1024, 4096, 4096, cases.UNQUANTISED),
@@ -86,8 +89,3 @@ def test_a_new_batch_size_or_context_compiles_nothing_new():
         return len(specialisations(record(listed, torch.bfloat16), 90))
 
     assert variants([1, 2, 3, 15, 16]) == variants([1, 3])  # one row's experts split their inputs
-
-
-def test_the_docs_table_every_kernel():
-    text = DOCS.read_text()
-    assert all(f"| `{name.removesuffix('_kernel')}` |" in text for name in kernels_in(sparse))

@@ -30,6 +30,7 @@ EDGE_CASES = [
     compress(_CHUNKS, 32, ratio=12, bias=False),
     index(_RAGGED, 32, 32, FP8, ratio=2, topk=4),
     index(Layout([(3, 23), (1, 1)]), 20, 48, MXFP4, ratio=1, topk=4, blocks=Blocks(3, 2)),
+    index(Layout([(3, 40), (1, 1)]), 32, 32, MXFP4, ratio=1, topk=4, blocks=Blocks(4, 5)),
     index(_LONG, 4, 32, FLOAT32, ratio=1, topk=5),
     combine(_CHUNKS, Reach(8, ratio=4, topk=6), MXFP8),
     combine(_LONG, Reach(8, ratio=2), MXFP8),

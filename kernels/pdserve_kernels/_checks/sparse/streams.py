@@ -1,8 +1,6 @@
 """Cases for hyper-connections and Engram."""
 
 import mmap
-import tempfile
-import warnings
 from dataclasses import replace
 
 import torch
@@ -75,8 +73,8 @@ def ngram_embed(layout: Layout, longest: int, heads: int, width: int, packing: P
         )
         on_host = Draw(torch.device("cpu"), draw.dtype, draw.activation_dtype)
         table = packed(on_host, packing, _TABLE_ROWS_PER_COLUMN * columns, width)
-        scales = None if table.scales is None else _from_a_file(table.scales)
-        table = replace(table, values=_from_a_file(table.values), scales=scales)
+        scales = None if table.scales is None else _in_shared_memory(table.scales)
+        table = replace(table, values=_in_shared_memory(table.values), scales=scales)
         sparse.map_table(table)
         read_bytes = state.rows * columns * table.nbytes // table.outputs
         return Call(lambda: sparse.ngram_embed(ids, ring, state.batch, hashing, table), read_bytes)
@@ -94,12 +92,8 @@ def ngram_update(rows: int, count: int, hidden: int) -> Case:
     return Case("ngram_update", f"{rows} x {count} x {hidden}", prepare)
 
 
-def _from_a_file(tensor: Tensor) -> Tensor:
-    """Mapped read-only and off a page's start, like a checkpoint's table, which a GPU may refuse to read."""
-    header = bytes(64)
-    with tempfile.TemporaryFile() as file, warnings.catch_warnings():
-        file.write(header + tensor.view(torch.uint8).numpy().tobytes())
-        file.flush()
-        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        warnings.filterwarnings("ignore", "The given buffer is not writable")
-        return torch.frombuffer(pages, dtype=tensor.dtype, offset=len(header)).view(tensor.shape)
+def _in_shared_memory(tensor: Tensor) -> Tensor:
+    """On pages of its own, like a checkpoint's table."""
+    pages = mmap.mmap(-1, tensor.nbytes)
+    pages.write(tensor.view(torch.uint8).numpy().tobytes())
+    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape)

@@ -16,6 +16,7 @@ from pdserve_kernels._triton.launch import launch
 from pdserve_kernels._triton.sparse.formats import load_rows, row_layout
 from pdserve_kernels._triton.sparse.tiles import splits_for
 
+_TILE_KEYS = 32  # with fewer, Triton's product with 4-bit rows counts each key twice
 _LEAST_SPLIT_KEYS = tl.constexpr(64)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -120,7 +121,7 @@ class Attention:
     ) -> Tensor:
         rows, heads, width, addresses = len(queries), len(sinks), ring.width, selection.addresses
         # Even for fewer heads a full tile is cheaper: with a lower one, Triton decodes each row thrice.
-        tile_heads, tile_keys, stages = (16, 16, 1) if queries.dtype == torch.float32 else (64, 32, 2)
+        tile_heads, stages = (16, 1) if queries.dtype == torch.float32 else (64, 2)
         programs = rows * triton.cdiv(heads, tile_heads)
         most_splits = min(MOST_SPLITS.value, addresses.shape[1] // _LEAST_SPLIT_KEYS.value)
         splits = splits_for(programs, most_splits, resident=1)
@@ -136,7 +137,12 @@ class Attention:
             *(queries.stride(0), ring.rows.stride(0), pages.rows.stride(0), addresses.stride(0)),
             *(len(own), ring_rows, len(own) + slots * ring_rows, pages.rows.shape[1], heads),
             scale * _LOG2_E.value,
-            *(row_layout(ring.row_format, width), row_layout(pages.row_format, width), tile_heads, tile_keys),
+            *(
+                row_layout(ring.row_format, width),
+                row_layout(pages.row_format, width),
+                tile_heads,
+                _TILE_KEYS,
+            ),
             num_warps=8,
             num_stages=stages,
         )

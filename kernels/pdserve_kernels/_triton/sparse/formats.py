@@ -89,11 +89,11 @@ def _int4(codes):
 
 
 @triton.jit
-def _scaled(codes, scales, element: tl.constexpr):
+def _scaled(codes, scales, layout: tl.constexpr):
     """Bytes `[rows, columns]` times `[rows, groups]`. Products with an e8m0 scale fit bfloat16 exactly."""
-    if element == "e4m3":
+    if layout.element == "e4m3":
         values = _e4m3(codes)
-    elif element == "e2m1":
+    elif layout.element == "e2m1":
         values = _e2m1(codes)
     else:
         values = _int4(codes)
@@ -123,7 +123,7 @@ def load_weights(
             factors = _e8m0(factors)
         elif factors.dtype != tl.float32:
             factors = factors.to(dtype)  # so the product is rounded once, and no further than `dtype` needs
-        weights = _scaled(weights, factors, layout.element)
+        weights = _scaled(weights, factors, layout)
     return weights.to(dtype)
 
 
@@ -150,9 +150,7 @@ def load_rows(rows, is_row, layout: tl.constexpr):
         else:
             scales = _e8m0(tl.load(rows + layout.scale_offset + group, is_group, 0))
         byte = tl.arange(0, layout.tile // 2 if layout.element == "e2m1" else layout.tile)[None, :]
-        values = _scaled(
-            tl.load(rows + byte, is_row & (byte < layout.tail_offset), 0), scales, layout.element
-        )
+        values = _scaled(tl.load(rows + byte, is_row & (byte < layout.tail_offset), 0), scales, layout)
         if layout.tail:
             tail, in_tail = _tail(rows, column, layout)
             values = tl.where(in_tail, tl.load(tail, is_row & in_tail, 0.0), values.to(tl.bfloat16))
@@ -177,7 +175,9 @@ def store_rows(rows, is_row, values, layout: tl.constexpr):
         body = tl.where(column < layout.width - layout.tail, values, 0.0)
         body = tl.reshape(body, [values.shape[0], layout.tile // layout.group, layout.group])
         scales = _store_scales(rows + layout.scale_offset, is_row, body, layout)
-        codes = _codes(tl.reshape(tl.div_rn(body, scales[:, :, None]), values.shape), layout.element)
+        codes = _codes(
+            tl.reshape(tl.div_rn(body, scales[:, :, None]), values.shape), tl.constexpr(layout.element)
+        )
         byte = tl.arange(0, codes.shape[1])[None, :]
         tl.store(rows + byte, codes, is_row & (byte < layout.tail_offset))
         if layout.tail:

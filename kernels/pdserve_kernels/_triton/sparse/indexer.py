@@ -48,7 +48,7 @@ def _thin(ranks, filled, keep, capacity):
 @triton.jit(
     do_not_specialize=[
         *("positions", "row_sequences", "page_table", "table_stride", "weight_stride", "rows", "ratio"),
-        *("keep", "candidates"),
+        *("keep", "candidates", "page_rows"),
     ]
 )
 def index_kernel(
@@ -70,7 +70,7 @@ def index_kernel(
     ratio,
     keep,
     candidates,
-    page_rows: tl.constexpr,
+    page_rows,  # not a constant, or Triton would take a remainder by it to be more aligned than it is
     layout: tl.constexpr,
     nominates: tl.constexpr,
     block: tl.constexpr,  # entries in a candidate block
