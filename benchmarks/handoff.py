@@ -26,6 +26,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.servers import PdServe, running
 from pdserve_api import UserError
 from pdserve_cli._endpoint import Endpoint
+from pdserve_worker._batch_limits import CPU_DEFAULTS
 from pdserve_worker._transfer import BACKENDS, load_transport
 from pdserve_worker._transfer.interface import Piece
 
@@ -154,7 +155,10 @@ def _main() -> None:
 
     servers = {name: PdServe(options.manifest, f"off+transfer.backend={name}", []) for name in BACKENDS}
     spec = next(iter(servers.values())).spec
-    chunk_tokens, page_tokens = spec.prefill.max_batch_tokens, spec.kv_cache.page_size
+    chunk_tokens, page_tokens = (
+        spec.prefill.max_batch_tokens or CPU_DEFAULTS.chunk_tokens,
+        spec.kv_cache.page_size,
+    )
     servers["colocated"] = PdServe(options.manifest, "off+colocated", [])
     first, size = _time_first_tokens(servers, options.tokens, options.rounds)
     pages = math.ceil(options.tokens / page_tokens)

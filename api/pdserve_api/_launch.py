@@ -106,7 +106,7 @@ class WorkerLaunch(ProcessLaunch, frozen=True, kw_only=True):
     max_context: int | None = None  # None: the model's own limit
     page_size: int = 16
     kv_cache_tokens: int | None = None  # None: from the memory available
-    max_batch_tokens: int = 512
+    max_batch_tokens: int | None = None  # None: what suits the device
     transfer_backend: str = "mooncake"
     transfer_protocol: str = "tcp"
     speculation: Speculation | None = None

@@ -147,7 +147,9 @@ class Workers(Section):
     kv_cache_tokens: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = Field(
         None, description="Tokens in each worker's cache; by default, from the memory available."
     )
-    max_batch_tokens: int = Field(512, ge=1, le=2**17, description="Most tokens computed in one step.")
+    max_batch_tokens: Annotated[int, Field(ge=1, le=2**17)] | None = Field(
+        None, description="Most tokens computed in one step; by default, what suits the device."
+    )
     speculative: Speculative | None = Field(None, description="Overrides the shared section for this role.")
     resources: Resources = Field(Resources(), description="Cluster only: what each pod needs.")
     pod_template: KubernetesObject | None = Field(None, description="Cluster only: merged into each pod.")

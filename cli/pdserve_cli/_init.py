@@ -13,7 +13,7 @@ from pdserve_cli._hints import command_line
 
 _SPECULATION_HINT = "  # speculative: {method: ngram, verify: adaptive}\n"
 _ROLE_HINTS = """\
-  # prefill: {replicas: 1, maxBatchTokens: 512}
+  # prefill: {replicas: 1}
   # decode: {replicas: 1, kvCacheTokens: 32768}
 """
 

@@ -124,7 +124,7 @@ def test_overrides_apply_in_order_and_null_removes(load):
     assert (spec.speculation("decode").method, spec.model.served_name, spec.prefill.max_batch_tokens) == (
         None,
         "a=b",
-        512,
+        None,
     )
 
 

@@ -98,7 +98,7 @@ def test_the_v41_example_is_sized(tmp_path):
     assert plan.whole.weights["experts"] == routed + shared
     assert plan.whole.device_bytes / 4 < role.rank.device_bytes < 0.26 * plan.whole.device_bytes
     assert "one H200 of 140.0 GiB" in text
-    assert "188.8 GiB of mapped tables" in text
+    assert "188.8 GiB of tables" in text
     assert "does not fit" not in text
 
 
@@ -168,7 +168,7 @@ def selecting(name):
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        (selecting("NVIDIA-H100-80GB-HBM3"), "56 of 8,192 tokens, or 3 of 131,072 tokens"),
+        (selecting("NVIDIA-H100-80GB-HBM3"), "54 of 8,192 tokens, or 3 of 131,072 tokens; at most 1,023"),
         (selecting("nvidia-l4"), "decode does not fit: .* 131,072 tokens take 31.0 GiB, but it has 19.8 GiB"),
         (
             selecting("NVIDIA-A100-SXM4-80GB-MIG-1g.10gb"),

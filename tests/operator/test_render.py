@@ -88,7 +88,7 @@ CHANGES = [
     ([], "decode.replicas=3", set()),
     ([], "rollout={maxSurge: 0, maxUnavailable: 1}", set()),
     ([], "networkPolicy.enabled=false", set()),
-    ([], "decode={parallelism: {tp: 1}, resources: {}, maxBatchTokens: 512}", set()),
+    ([], "decode={parallelism: {tp: 1}, resources: {}}", set()),
     ([DSPARK], "decode.speculative.blockSize=5", set()),
 ]
 

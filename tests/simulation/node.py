@@ -11,6 +11,7 @@ import torch
 
 from pdserve_api import _wire as wire
 from pdserve_api._layout import Component, StateLayout
+from pdserve_worker._batch_limits import BatchLimits
 from pdserve_worker._cache.allocator import PageAllocator
 from pdserve_worker._cache.pool import Pool
 from pdserve_worker._cache.prefixes import Caching
@@ -98,6 +99,7 @@ class Node:
         )
         ranks = [RankState(group, self.pool.layout) for group in range(len(allocators))]
         parts = {"info": info, "pool": self.pool, "allocators": allocators, "ranks": ranks}
+        parts["limits"] = BatchLimits(self.limits.chunk_tokens, self.limits.chunk_tokens // 2, slots)
         self.service = self._service(Worker(**_NO_FIELDS | parts | {"engine": self}))
         self._asleep = rng.choice([1, 1, 3]) if role == "prefill" else 1  # a loop for each pipeline stage
         self._steps = Pipe(world.clock, self._end_step)

@@ -120,14 +120,15 @@ def test_the_watch_sees_mixed_devices_and_reads():
 def test_after_warming_up_no_static_step_records_a_graph(on_meta, monkeypatch):
     worker, recorded = on_meta("llama", "dspark"), []
     monkeypatch.setattr(worker.engine.ops, "capture", lambda function: recorded.append(1) or function)
+    assert worker.engine.limits.running == 512  # one for each page
     with Traffic():
         warm_up(worker.engine, worker.pool, "colocated")
-        assert len(recorded) == 3 * len({bucket(count) for count in range(1, 86)}) == 39
-        sequences = running(worker, 85)
-        for count in (1, 5, 7, 33, 85):
+        assert len(recorded) == 3 * len({bucket(count) for count in range(1, 513)})
+        warmed, sequences = len(recorded), running(worker, 256)
+        for count in (1, 5, 7, 33, 256):
             worker.engine.step(Step(sequences[:count]), 1)
             worker.engine.compute(Step(sequences[:count]), [[]] * count)
-    assert len(recorded) == 39
+    assert len(recorded) == warmed
 
 
 def test_buckets_are_few_and_mostly_full():

@@ -10,12 +10,12 @@ from pdserve_kernels._ops import Ops
 from pdserve_worker._cache.pool import Pool
 from pdserve_worker._device import follow_default_stream, wait_for
 from pdserve_worker._grammar import Grammars
-from pdserve_worker._graphs import Replay
+from pdserve_worker._graphs import Replay, bucket
 from pdserve_worker._models.interface import Model
 from pdserve_worker._parallel.mesh import ONE_RANK, Mesh
 from pdserve_worker._runner import Runner
 from pdserve_worker._sampler import Draw, Sampler, reads_draft
-from pdserve_worker._sequence import MAX_SEQUENCES, Decoded, Limits, Sample, Sequence, Span, Step, StepResult
+from pdserve_worker._sequence import MAX_PROMPTS, Decoded, Limits, Sample, Sequence, Span, Step, StepResult
 from pdserve_worker._speculate.interface import (
     DeviceProposer,
     Draft,
@@ -26,10 +26,6 @@ from pdserve_worker._speculate.interface import (
 )
 from pdserve_worker._speculate.ngram import NgramDraft, repeats, with_repeats
 from pdserve_worker._speculate.policy import AdaptivePolicy, Policy, StaticPolicy, StepCosts
-
-
-def most_running(draft: Draft | None, max_batch_tokens: int) -> int:
-    return max(1, min(MAX_SEQUENCES, max_batch_tokens // _verify_width(draft)))
 
 
 class Engine:
@@ -46,23 +42,25 @@ class Engine:
         mesh: Mesh = ONE_RANK,
         grammars: Grammars | None = None,
     ) -> None:
-        self.verify_width = _verify_width(draft)
+        self.verify_width = verify_width(draft)
         self.limits = Limits(
             tokens=min(model.max_context, pool.tokens),
             chunk_tokens=max_batch_tokens,
-            running=min(most_running(draft, max_batch_tokens), pool.requests.units),
+            running=pool.requests.units,
             lookahead=draft.lookahead if draft else 0,
         )
         self.ops = ops
         self.replay = replay
         self.policy: Policy = StaticPolicy()
-        max_rows = max_batch_tokens + self.limits.running * self.verify_width
+        padded = bucket(self.limits.running)
+        max_rows = max_batch_tokens + padded * self.verify_width
         self.runner = Runner(
             model,
             ops,
             pool,
             max_rows=max_rows,
-            max_sequences=2 * MAX_SEQUENCES * min(2, mesh.data.size),  # a DP group pads to another's rows
+            # A DP group pads to another's rows.
+            max_sequences=2 * max(MAX_PROMPTS, padded) * min(2, mesh.data.size),
             taps=draft.taps if draft else (),
             absorb=draft.absorb if draft else None,
             replay=replay,
@@ -190,7 +188,7 @@ class Engine:
         return len(sequence.tokens) + self.limits.lookahead <= self.limits.tokens
 
 
-def _verify_width(draft: Draft | None) -> int:
+def verify_width(draft: Draft | None) -> int:
     return 1 + (draft.block_size if draft else 0)
 
 

@@ -17,11 +17,11 @@ from pdserve_kernels._cpu.int8 import GROUP_BYTES, GROUP_INPUTS
 from pdserve_kernels._formats import PackedMatrix
 from pdserve_kernels._ops import Matrix
 from pdserve_worker._assemble import assemble_draft, assemble_target
-from pdserve_worker._engine import most_running
+from pdserve_worker._cache.sizing import stream_workspace
+from pdserve_worker._engine import verify_width
 from pdserve_worker._invented import EmptyCheckpoint
 from pdserve_worker._models.weights import HostTable
 from pdserve_worker._parallel.mesh import Mesh
-from pdserve_worker._sequence import MAX_SEQUENCES
 
 Kind = Literal["experts", "matrices", "other", "host"]
 
@@ -32,7 +32,8 @@ class Footprint(NamedTuple):
     weights: Counter[Kind]  # in bytes
     layout: StateLayout
     max_context: int
-    most_requests: int
+    verify_width: int
+    stream_workspace: int  # in bytes, on a GPU
 
     @property
     def device_bytes(self) -> int:
@@ -69,12 +70,10 @@ def _measure(
         values = weights["matrices"] // getattr(torch, launch.dtype).itemsize
         weights["matrices"] = values * GROUP_BYTES // GROUP_INPUTS
     components = target.model.components + (draft.components if draft else ())
-    return Footprint(
-        weights,
-        StateLayout(page_size=launch.page_size, components=components),
-        target.model.max_context,
-        MAX_SEQUENCES if launch.role == "prefill" else most_running(draft, launch.max_batch_tokens),
-    )
+    layout, model = StateLayout(page_size=launch.page_size, components=components), target.model
+    rows = verify_width(draft)
+    workspace = stream_workspace(layout, rows, model.hidden_size, model.vocab_size, model.max_context)
+    return Footprint(weights, layout, model.max_context, rows, workspace)
 
 
 def _held(things: Iterable[object], seen: set[int]) -> Iterator[tuple[Kind, int]]:

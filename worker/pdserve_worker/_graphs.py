@@ -62,6 +62,10 @@ class Graphs(Generic[Result]):
         most = None if replay == "padded" else _MOST_EXACT_GRAPHS  # buckets bound the padded shapes
         self._graph = functools.lru_cache(most)(lambda shape: ops.capture(lambda: function(shape)))
 
+    @property
+    def count(self) -> int:
+        return self._graph.cache_info().currsize
+
     def load(self, spans: Sequence[Span], *, decoding: bool) -> BatchShape:
         """Padding comes after the spans' own rows and sequences."""
         lengths = [len(span.tokens) for span in spans]

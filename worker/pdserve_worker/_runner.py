@@ -51,6 +51,10 @@ class Runner:
         )
         self._graphs: Graphs[tuple[Tensor, list[Tensor]]] = self._graphs_of(self._compute, lockstep=lockstep)
 
+    @property
+    def graph_count(self) -> int:
+        return self._graphs.count
+
     def forward(
         self, spans: Sequence[Span], *, decoding: bool = False, proposed: Tensor | None = None
     ) -> Forward:

@@ -8,7 +8,7 @@ import msgspec
 
 from pdserve_api._wire import Logprobs, Request
 
-MAX_SEQUENCES = 256  # that decode in one step, and as many again that prefill
+MAX_PROMPTS = 256  # that have a chunk in one step
 TOKEN_BYTES = 4
 
 

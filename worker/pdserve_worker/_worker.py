@@ -17,21 +17,21 @@ from pdserve_api._launch import WorkerLaunch
 from pdserve_api._layout import Component, StateLayout, whole_layout
 from pdserve_api._wire import MAX_PROMPT_LOGPROBS, Request, TokenizerFiles, WorkerInfo
 from pdserve_kernels._select import KernelError, load_ops
+from pdserve_worker._batch_limits import BatchLimits, batch_limits
 from pdserve_worker._cache.allocator import PageAllocator
 from pdserve_worker._cache.pool import Pool
 from pdserve_worker._cache.prefixes import plan_caching
-from pdserve_worker._cache.sizing import PoolSize, measure_memory, size_pool
+from pdserve_worker._cache.sizing import PoolSize, fit_streams, measure_memory, size_pool, stream_workspace
 from pdserve_worker._calibration import measure_step_costs, warm_up
 from pdserve_worker._checkpoint import Checkpoint
 from pdserve_worker._cores import Cores, usable_cores
 from pdserve_worker._device import select_device, sharers, wait_for
-from pdserve_worker._engine import Engine, most_running
+from pdserve_worker._engine import Engine, verify_width
 from pdserve_worker._grammar import Grammars
 from pdserve_worker._graphs import Replay
 from pdserve_worker._models import family_of, load_model
 from pdserve_worker._parallel.mesh import ONE_RANK, Mesh
 from pdserve_worker._parallel.ops import sharded
-from pdserve_worker._sequence import MAX_SEQUENCES
 from pdserve_worker._speculate import load_draft
 from pdserve_worker._speculate.interface import Draft, Target
 from pdserve_worker._speculate.policy import StepCosts
@@ -61,6 +61,7 @@ class Worker:
 
     info: WorkerInfo
     tokenizer: TokenizerFiles
+    limits: BatchLimits
     engine: Engine
     pool: Pool
     allocators: list[PageAllocator]  # one for each DP group
@@ -113,9 +114,10 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     compatibility = _compatibility(launch, shares, tokenizer, draft)
     page_size = compatibility.layout.page_tokens  # even on a stage that lacks the largest ratio
     ranks = [RankState(group, StateLayout(page_size=page_size, components=own)) for group, own, _ in shares]
-    pool = _pool(launch, target, ranks[mesh.world.rank].layout, draft, cores)
+    limits = batch_limits(launch, verify_width(draft), on_gpu=target.ops.device.type != "cpu")
+    pool = _pool(launch, target, ranks[mesh.world.rank].layout, draft, cores, limits.streams)
     grammars = Grammars(tokenizer, target.model.vocab_size)
-    engine = _engine(launch, target, draft, pool, cores, grammars)
+    engine = _engine(launch, target, draft, pool, cores, grammars, limits.chunk_tokens)
     if os.environ.get(POISON_VARIABLE) == "1":
         pool.poison_all()
         wait_for(target.ops.device)
@@ -131,13 +133,14 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
         prefix_tokens=caching.pages * page_size * mesh.data.size,
     )
     _log.info(
-        "loaded in %.1f s: %s kernels, a cache of %d tokens",
-        *(time.monotonic() - started, target.ops.name, pool.tokens),
+        "loaded in %.1f s: %s kernels on %s, %d graphs, a cache of %d tokens for %d streams",
+        *(time.monotonic() - started, target.ops.name, target.ops.device, engine.runner.graph_count),
+        *(pool.tokens, engine.limits.running),
     )
     allocators = [
         PageAllocator(pool.pages, page_size, pool.requests.units, caching) for _ in range(mesh.data.size)
     ]
-    return Worker(info, tokenizer, engine, pool, allocators, cores, mesh, ranks)
+    return Worker(info, tokenizer, limits, engine, pool, allocators, cores, mesh, ranks)
 
 
 def _load_target(launch: WorkerLaunch, mesh: Mesh) -> Target:
@@ -171,22 +174,40 @@ def _exchange_shares(launch: WorkerLaunch, target: Target, draft: Draft | None) 
 
 
 def _pool(
-    launch: WorkerLaunch, target: Target, layout: StateLayout, draft: Draft | None, cores: Cores
+    launch: WorkerLaunch,
+    target: Target,
+    layout: StateLayout,
+    draft: Draft | None,
+    cores: Cores,
+    requests: int,
 ) -> Pool:
     device, context = target.ops.device, target.model.max_context
-    requests = MAX_SEQUENCES if launch.role == "prefill" else most_running(draft, launch.max_batch_tokens)
     memory = measure_memory(device, workers=cores.workers * launch.ranks.per_node, requests=requests)
-    memory = memory._replace(default=memory.default // sharers(device, launch.machine_ranks))
+    sharing, model = sharers(device, launch.machine_ranks), target.model
+    memory = memory._replace(default=memory.default // sharing)
+    if device.type == "cuda" and launch.role != "prefill":
+        workspace = stream_workspace(
+            layout, verify_width(draft), model.hidden_size, model.vocab_size, context
+        )
+        share = memory._replace(available=memory.available // sharing)
+        requests, share = fit_streams(layout, share, workspace, requests)
+        memory = share._replace(available=memory.available)
     own = size_pool(layout, memory, tokens=launch.kv_cache_tokens, max_context=context, requests=requests)
     pages, slots = map(min, zip(*target.mesh.world.exchange(own, PoolSize), strict=True))
     return Pool(layout, pages, device, slots)
 
 
 def _engine(
-    launch: WorkerLaunch, target: Target, draft: Draft | None, pool: Pool, cores: Cores, grammars: Grammars
+    launch: WorkerLaunch,
+    target: Target,
+    draft: Draft | None,
+    pool: Pool,
+    cores: Cores,
+    grammars: Grammars,
+    chunk_tokens: int,
 ) -> Engine:
     replay, mesh = _replay(launch, target), target.mesh
-    engine = Engine(target.model, draft, target.ops, pool, launch.max_batch_tokens, replay, mesh, grammars)
+    engine = Engine(target.model, draft, target.ops, pool, chunk_tokens, replay, mesh, grammars)
     if target.ops.device.type == "cuda":
         warm_up(engine, pool, launch.role)
     if launch.speculation and launch.speculation.verify == "adaptive" and launch.role != "prefill":

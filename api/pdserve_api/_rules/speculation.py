@@ -126,7 +126,11 @@ def _backend_has_masks(spec: Spec) -> str | None:
 )
 def _block_fits_batch(spec: Spec) -> str | None:
     settings = spec.speculation("decode")
-    if settings.method and spec.decode.max_batch_tokens <= settings.block_size:
+    if (
+        settings.method
+        and spec.decode.max_batch_tokens
+        and spec.decode.max_batch_tokens <= settings.block_size
+    ):
         return f"it holds {spec.decode.max_batch_tokens}, and blockSize is {settings.block_size}"
     return None
 

@@ -10,13 +10,14 @@ from msgspec import structs
 
 from pdserve_api._errors import UserError
 from pdserve_api._hub import read_config
-from pdserve_api._launch import Listener, Ranks
+from pdserve_api._launch import Listener, Ranks, WorkerLaunch
 from pdserve_api._manifest import load_manifest
 from pdserve_api._spec import ROLES, RoleName, Spec, Workers
 from pdserve_api._spec_to_launch import worker_launch, worker_roles
 from pdserve_cli._plan.hardware import GIB, Gpu, memory_limit, requests_gpus, selected_gpu
 from pdserve_cli._sources import locate, read_model_config
-from pdserve_worker._cache.sizing import Memory, PoolSize, gpu_memory, measure_memory, size_pool
+from pdserve_worker._batch_limits import batch_limits
+from pdserve_worker._cache.sizing import Memory, PoolSize, fit_streams, gpu_memory, measure_memory, size_pool
 from pdserve_worker._footprint import Footprint, measure_stages
 from pdserve_worker._invented import EmptyCheckpoint
 
@@ -62,17 +63,22 @@ def plan_deployment(manifest: Path, overrides: Sequence[str], gpu_gib: float | N
     for role, launch in launches.items():
         stages = measure_stages(launch, model, draft)
         tables = sum(stage.weights["host"] for stage in stages)
-        plans = [_plan_rank(spec, spec.workers(role), stage, tables, gpu) for stage in stages]
+        plans = [_plan_rank(spec, spec.workers(role), launch, stage, tables, gpu) for stage in stages]
         roles[role] = min(plans, key=lambda plan: (plan.pool.pages if plan.pool else 0, -plan.needed_bytes))
     return Plan(spec, whole, roles)
 
 
-def _plan_rank(spec: Spec, workers: Workers, rank: Footprint, table_bytes: int, gpu: Gpu | None) -> RolePlan:
-    weights, requests, tokens = rank.device_bytes, rank.most_requests, workers.kv_cache_tokens
+def _plan_rank(
+    spec: Spec, workers: Workers, launch: WorkerLaunch, rank: Footprint, table_bytes: int, gpu: Gpu | None
+) -> RolePlan:
+    weights, tokens = rank.device_bytes, workers.kv_cache_tokens
     on_gpus = gpu is not None or spec.device == "cuda" or requests_gpus(workers)
+    requests = batch_limits(launch, rank.verify_width, on_gpu=on_gpus).streams
     if on_gpus:
         gpu = gpu or selected_gpu(workers)
         memory = gpu_memory(gpu.memory - weights, gpu.memory, requests=requests) if gpu else None
+        if memory and launch.role != "prefill":
+            requests, memory = fit_streams(rank.layout, memory, rank.stream_workspace, requests)
     else:
         memory = _host_memory(spec, workers, weights, requests)
     pool = None

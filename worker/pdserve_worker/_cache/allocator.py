@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pdserve_worker._cache.prefixes import Caching, page_keys
 from pdserve_worker._cache.units import Units
-from pdserve_worker._sequence import MAX_SEQUENCES, Sequence
+from pdserve_worker._sequence import MAX_PROMPTS, Sequence
 
 _NO_CACHING = Caching()
 
@@ -31,7 +31,7 @@ class PageAllocator:
     """A sequence owns a slot exactly while it has pages. Snapshots lie in slots that no sequence needs."""
 
     def __init__(
-        self, pages: int, page_tokens: int, slots: int = MAX_SEQUENCES, caching: Caching = _NO_CACHING
+        self, pages: int, page_tokens: int, slots: int = MAX_PROMPTS, caching: Caching = _NO_CACHING
     ) -> None:
         self.total = pages
         self.page_tokens = page_tokens

@@ -13,6 +13,8 @@ _HOST_SHARE = 0.5  # of the memory available, for all of this machine's workers 
 _HOST_MOST_CONTEXTS = 16
 GPU_RESERVE = 0.1  # of a GPU's memory, left to activations, graphs and the transfer engine
 _SLOTS_SHARE = 0.5  # of the default size, at most
+_WORKSPACE_SHARE = 1 / 8  # of a GPU's free memory, at most, for the activations and logits of streams
+_SHORT_CONTEXT = 512  # tokens; no more streams run than could each have so many
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -41,6 +43,18 @@ def measure_memory(device: torch.device, *, workers: int, requests: int) -> Memo
 
 def gpu_memory(free: int, total: int, *, requests: int) -> Memory:
     return Memory(free, max(0, free - int(total * GPU_RESERVE)), requests)
+
+
+def stream_workspace(layout: StateLayout, rows: int, hidden_size: int, vocab_size: int, context: int) -> int:
+    """A generous estimate of the bytes that one stream's `rows` take in a step, with its page tables."""
+    return rows * (128 * hidden_size + 8 * vocab_size) + 24 * layout.pages_for(context)
+
+
+def fit_streams(layout: StateLayout, memory: Memory, workspace: int, most: int) -> tuple[int, Memory]:
+    """How many streams a GPU's free memory holds, and the memory that their workspace leaves for the pool."""
+    state = layout.slot_bytes + layout.pages_for(_SHORT_CONTEXT) * layout.page_bytes
+    streams = max(1, min(most, int(memory.available // max(state, workspace / _WORKSPACE_SHARE))))
+    return streams, Memory(memory.available, max(0, memory.default - streams * workspace), streams)
 
 
 def size_pool(

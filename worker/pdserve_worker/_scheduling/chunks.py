@@ -2,7 +2,7 @@
 
 from pdserve_worker._cache.allocator import PageAllocator
 from pdserve_worker._scheduling.snapshots import Snapshots
-from pdserve_worker._sequence import MAX_SEQUENCES, Chunk, Sequence, Step
+from pdserve_worker._sequence import MAX_PROMPTS, Chunk, Sequence, Step
 
 
 class ChunkQueue:
@@ -26,10 +26,10 @@ class ChunkQueue:
         self._next.pop(sequence, None)
         self._started.discard(sequence)
 
-    def take(self) -> Step:
+    def take(self, most_tokens: int | None = None) -> Step:
         """Each chunk must be committed, before its sequence is released."""
-        step, budget = Step(), self._chunk_tokens
-        for sequence in sorted(self._next, key=Sequence.priority)[:MAX_SEQUENCES]:
+        step, budget = Step(), most_tokens or self._chunk_tokens
+        for sequence in sorted(self._next, key=Sequence.priority)[:MAX_PROMPTS]:
             if budget == 0:
                 break
             if sequence not in self._started and not self._start(sequence):

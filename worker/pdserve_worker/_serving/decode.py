@@ -88,7 +88,7 @@ class DecodeService:
             for sequence in plan.recalled:
                 self._filler.cancel(sequence, self._attempts[sequence].prefill_url)
         self._admit()
-        return Step.joined([Step(decoding), *self._filler.begin_step()])
+        return Step.joined([Step(decoding), *self._filler.begin_step(beside_streams=bool(decoding))])
 
     def commit(self, step: Step, result: StepResult) -> None:
         emissions = {}

@@ -25,7 +25,7 @@ class Filler(Protocol):
 
     def cancel(self, sequence: Sequence, prefill_url: str) -> None: ...
 
-    def begin_step(self) -> list[Step]:
+    def begin_step(self, *, beside_streams: bool) -> list[Step]:
         """What this worker's engine has to compute."""
 
     def commit(self, chunks: list[Chunk], first_tokens: list[Sample | None]) -> None: ...
@@ -38,6 +38,7 @@ class LocalFiller:
         self._listener = listener
         self._metrics = metrics
         self._queues = [ChunkQueue(each, worker.engine.limits.chunk_tokens) for each in worker.allocators]
+        self._mixed_chunk_tokens = worker.limits.mixed_chunk_tokens
         self._meters: dict[Sequence, FillMeter] = {}
         self._stepping: set[Sequence] = set()  # the engine has a chunk of theirs now
         self._cancelled: set[Sequence] = set()  # those of `_stepping` that nobody wants
@@ -53,8 +54,8 @@ class LocalFiller:
         else:
             self._give_up(sequence)
 
-    def begin_step(self) -> list[Step]:
-        steps = [queue.take() for queue in self._queues]
+    def begin_step(self, *, beside_streams: bool) -> list[Step]:
+        steps = [queue.take(self._mixed_chunk_tokens if beside_streams else None) for queue in self._queues]
         for chunk in (chunk for step in steps for chunk in step.chunks):
             self._stepping.add(chunk.sequence)
             self._meters[chunk.sequence].begin(chunk)

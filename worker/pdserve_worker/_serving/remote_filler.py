@@ -124,7 +124,7 @@ class RemoteFiller:
     def cancel(self, sequence: Sequence, prefill_url: str) -> None:
         self._peers[prefill_url].cancel(sequence)
 
-    def begin_step(self) -> list[Step]:
+    def begin_step(self, *, beside_streams: bool) -> list[Step]:
         return []
 
     def commit(self, chunks: list[Chunk], first_tokens: list[Sample | None]) -> None:

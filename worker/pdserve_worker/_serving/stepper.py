@@ -3,12 +3,12 @@
 import asyncio
 from typing import Protocol
 
+from pdserve_worker._batch_limits import CPU_DEFAULTS, GPU_DEFAULTS
 from pdserve_worker._parallel.crew import Crew
 from pdserve_worker._sequence import Step, StepResult
 from pdserve_worker._worker import Worker
 
-STALL_SECONDS = 120.0
-_STALL_ROWS = 512  # a larger maxBatchTokens gets time in proportion
+STALL_SECONDS = 120.0  # a chunk above the device's default size gets time in proportion
 
 
 class StepSource(Protocol):
@@ -19,6 +19,11 @@ class StepSource(Protocol):
 
 class StallError(Exception):
     """The worker must exit, which ends its heartbeats and hands its requests to others."""
+
+
+def stall_seconds(worker: Worker) -> float:
+    defaults = CPU_DEFAULTS if worker.engine.ops.device.type == "cpu" else GPU_DEFAULTS
+    return STALL_SECONDS * max(1, worker.limits.chunk_tokens / defaults.chunk_tokens)
 
 
 class Stepper:
@@ -34,7 +39,7 @@ class Stepper:
     async def run(self, source: StepSource) -> None:
         """Keeps one step in flight. A pipeline runs it once for each stage."""
         cores, stages = self._worker.cores, self._worker.mesh.pipeline.size
-        patience = STALL_SECONDS * max(1, self._worker.engine.limits.chunk_tokens / _STALL_ROWS) * stages
+        patience = stall_seconds(self._worker) * stages
         while True:
             self._work.clear()
             step = source.begin_step()

@@ -249,7 +249,7 @@ spec:
                     maximum: 2147483647
                   maxBatchTokens:
                     type: integer
-                    description: 'Most tokens computed in one step. Default: 512.'
+                    description: Most tokens computed in one step; by default, what suits the device.
                     minimum: 1
                     maximum: 131072
                   speculative:
@@ -354,7 +354,7 @@ spec:
                     maximum: 2147483647
                   maxBatchTokens:
                     type: integer
-                    description: 'Most tokens computed in one step. Default: 512.'
+                    description: Most tokens computed in one step; by default, what suits the device.
                     minimum: 1
                     maximum: 131072
                   speculative:
