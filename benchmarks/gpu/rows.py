@@ -1,0 +1,104 @@
+"""The benchmark's rows, and what measuring one gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+from pdserve_api import UserError
+
+SERVED_MODEL = "llama-8b"
+FAMILIES = ("v41", "v4", "glm", "k3")
+
+
+@dataclass(frozen=True)
+class ServedRow:
+    """Requests to a server of `SERVED_MODEL`. With one output token, the time is that to the first token."""
+
+    streams: int
+    prompt: int
+    output: int
+    sampling: dict[str, float] = field(default_factory=dict)  # greedy if empty
+    repeats: int = 1  # of a first token, after one that warms up
+
+
+@dataclass(frozen=True)
+class StepRow:
+    """Engine steps after `context` tokens: the prefill of `prompt` more, or else one decode step."""
+
+    streams: int
+    context: int
+    prompt: int = 0
+    sampling: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A time and its floor, or else an error."""
+
+    ms: float | None = None
+    floor_ms: float | None = None
+    tokens_per_s: float | None = None  # of a served decode row, from its first request to its last token
+    error: str | None = None
+
+
+_SAMPLED = {"temperature": 0.7, "top_p": 0.9}
+_SERVED = {
+    "decode-1": ServedRow(1, 1024, 256),
+    "decode-32": ServedRow(32, 1024, 384),
+    "decode-256": ServedRow(256, 256, 768),
+    "decode-256-sampled": ServedRow(256, 256, 768, _SAMPLED),
+    "decode-256-penalty": ServedRow(256, 256, 512, _SAMPLED | {"repetition_penalty": 1.05}),
+    "decode-long": ServedRow(8, 16384, 512),
+    "prefill-128": ServedRow(1, 128, 1, repeats=15),
+    "prefill-1k": ServedRow(1, 1024, 1, repeats=9),
+    "prefill-8k": ServedRow(1, 8192, 1, repeats=3),
+    "prefill-32k": ServedRow(1, 32768, 1, repeats=2),
+}
+_STEPS = {
+    "decode-1": StepRow(1, 512),
+    "decode-64": StepRow(64, 512),
+    "prefill-4k": StepRow(1, 0, 4096),
+    "prefill-at-32k": StepRow(1, 32768 - 4096, 4096),
+    "decode-at-32k": StepRow(1, 32768),
+}
+NAMES = [*_SERVED, *(f"{family}/{name}" for family in FAMILIES for name in _STEPS)]
+
+_TINY_DIVISOR = 64
+_TINY_STREAMS = 4
+
+
+def select(patterns: Sequence[str]) -> list[str]:
+    """Returns the names that match any of these names or globs, in the table's order."""
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in NAMES):
+            raise UserError(f"no row matches {pattern!r}; the rows are {', '.join(NAMES)}")
+    return [name for name in NAMES if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def served_rows(names: Sequence[str], *, tiny: bool) -> dict[str, ServedRow]:
+    rows = {name: _SERVED[name] for name in names if name in _SERVED}
+    if not tiny:
+        return rows
+    return {
+        name: replace(row, streams=min(row.streams, _TINY_STREAMS), prompt=row.prompt // _TINY_DIVISOR)
+        for name, row in rows.items()
+    }
+
+
+def step_rows(names: Sequence[str], family: str, *, tiny: bool) -> dict[str, StepRow]:
+    rows = {f"{family}/{name}": row for name, row in _STEPS.items() if f"{family}/{name}" in names}
+    if not tiny:
+        return rows
+    return {
+        name: StepRow(
+            min(row.streams, _TINY_STREAMS), row.context // _TINY_DIVISOR, row.prompt // _TINY_DIVISOR
+        )
+        for name, row in rows.items()
+    }
+
+
+def as_steps(row: ServedRow) -> StepRow:
+    """Returns what an engine does for a served row: its prefill, or a step from the middle of its output."""
+    if row.output == 1:
+        return StepRow(1, 0, row.prompt)
+    return StepRow(row.streams, row.prompt + row.output // 2, sampling=row.sampling)

@@ -1,0 +1,63 @@
+"""The settings that `pdserve up` serves the checkpoint with, each of which is a column of the table."""
+
+import json
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pdserve_api import UserError
+from pdserve_api._manifest import admit
+from pdserve_worker._tiny import DRAFT_FOLDER
+
+_WORDS = ("disaggregated", "draft")
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[{]*[\]}])")
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    overrides: tuple[str, ...] = ()
+    disaggregated: bool = False
+    draft: bool = False
+
+    def varied(self, text: str) -> Self:
+        """Adds `LABEL:CHANGE,...`, where a change is `PATH=VALUE`, `disaggregated` or `draft`."""
+        name, _, rest = text.partition(":")
+        changes = _COMMA_OUTSIDE_BRACKETS.split(rest)
+        if not name or not all("=" in change or change in _WORDS for change in changes):
+            raise UserError(
+                f"a variant is LABEL:PATH=VALUE,..., as in wide:prefill.maxBatchTokens=8192, not {text!r}"
+            )
+        overrides = (*self.overrides, *(change for change in changes if change not in _WORDS))
+        return type(self)(
+            name,
+            overrides,
+            self.disaggregated or "disaggregated" in changes,
+            self.draft or "draft" in changes,
+        )
+
+    def manifest(self, checkpoint: Path) -> dict[str, Any]:
+        """Sets only what it must, so that the rest is at its defaults."""
+        spec: dict[str, Any] = {"model": {"uri": str(checkpoint), "architecture": "llama"}}
+        if self.draft:
+            draft = str(checkpoint / DRAFT_FOLDER)
+            spec["speculative"] = {"method": "dspark", "draft": draft, "blockSize": 5, "verify": "static"}
+        kind = {"apiVersion": "pdserve.dev/v1alpha1", "kind": "PDDeployment"}
+        return kind | {"metadata": {"name": "bench"}, "spec": spec}
+
+    def check(self, checkpoint: Path) -> None:
+        admit(self.manifest(checkpoint), self.overrides, source=self.name)
+
+
+class Up:
+    def __init__(self, setting: Setting, checkpoint: Path, scratch: Path) -> None:
+        self.name = setting.name
+        manifest = scratch / "manifest.json"
+        manifest.write_text(json.dumps(setting.manifest(checkpoint)))
+        self._arguments = [str(manifest), *(f"--set={override}" for override in setting.overrides)]
+        self._arguments += [] if setting.disaggregated else ["--colocated"]
+
+    def command(self, port: int) -> list[str]:
+        return [sys.executable, "-m", "pdserve_cli", "up", *self._arguments, "--port", str(port)]
