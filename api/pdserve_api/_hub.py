@@ -4,6 +4,7 @@ import contextlib
 import json
 import time
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from pdserve_api._files import read_bytes
 # A repository often holds the same weights in further formats, most of them in subfolders.
 _WANTED_FILES = ["*.json", "*.jinja", "*.safetensors", "tiktoken.model"]
 _UNWANTED_FILES = ["*/*", "consolidated*"]
+_LACKS_A_FILE = "lacks a file: a checkpoint needs config.json and safetensors"
 _SILENCE_SECONDS = 30
 _RETRY_SECONDS = (1, 4, 15)
 _ABANDONED_SECONDS = 3600
@@ -22,23 +24,8 @@ def fetch_checkpoint(uri: str, revision: str | None = None) -> Path:
     """Returns the checkpoint's folder. For a hub id that folder belongs to one commit."""
     if _is_folder(uri):
         return Path(uri)
-    from huggingface_hub import model_info, snapshot_download
-
-    def snapshot() -> Path:
-        wanted, unwanted = _WANTED_FILES, _UNWANTED_FILES
-        return Path(
-            snapshot_download(uri, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted)
-        )
-
-    def download() -> Path:
-        if any((folder := snapshot()).glob("*.safetensors")):
-            return folder
-        # When the hub fails, the client hides that and returns what it has, perhaps only a config.
-        model_info(uri, revision=revision)
-        return snapshot()
-
     _remove_abandoned_downloads(uri)
-    return _from_hub(download, uri, revision)
+    return _from_hub(lambda: _download(uri, revision or "main"), uri, revision)
 
 
 def read_config(uri: str, revision: str | None = None) -> dict[str, Any]:
@@ -67,6 +54,55 @@ def _is_folder(uri: str) -> bool:
     if uri.startswith(("/", ".", "~")) or Path(uri).exists():
         raise UserError(f"{uri} is not a folder; give a checkpoint's folder or a hub id")
     return False
+
+
+def _download(uri: str, revision: str) -> Path:
+    """Asks only for the model's info and for single files, since some mirrors do not list a tree."""
+    from huggingface_hub import errors, model_info
+
+    from pdserve_api._hub_files import download_files, record_revision
+
+    try:
+        info = model_info(uri, revision=revision)
+    except Exception as error:  # the network's failures come as several libraries' exceptions
+        folder = _whole_cached_folder(uri, revision)
+        if folder is None or (isinstance(error, errors.RevisionNotFoundError) and folder.name != revision):
+            raise
+        return folder
+    if not info.sha or info.siblings is None:
+        raise ValueError("its answer does not name the model's commit and files")
+    names = [file.rfilename for file in info.siblings if _is_wanted(file.rfilename)]
+    if "config.json" not in names:
+        raise UserError(f"{uri} {_LACKS_A_FILE}")
+    folder = download_files(uri, info.sha, names)
+    record_revision(folder, revision)
+    return folder
+
+
+def _is_wanted(name: str) -> bool:
+    def matches(patterns: list[str]) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+    return matches(_WANTED_FILES) and not matches(_UNWANTED_FILES)
+
+
+def _whole_cached_folder(uri: str, revision: str) -> Path | None:
+    from huggingface_hub import snapshot_download
+
+    try:
+        # The client notices missing files only if it began the download itself, from a tree listing.
+        cached = snapshot_download(
+            uri,
+            revision=revision,
+            allow_patterns=_WANTED_FILES,
+            ignore_patterns=_UNWANTED_FILES,
+            local_files_only=True,
+        )
+        index = (folder := Path(cached)) / "model.safetensors.index.json"
+        weights = set(read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
+        return folder if all((folder / name).exists() for name in ("config.json", *weights)) else None
+    except (OSError, UserError, KeyError, AttributeError, TypeError):  # not cached, or a damaged index
+        return None
 
 
 def _remove_abandoned_downloads(uri: str) -> None:
@@ -115,6 +151,8 @@ def _hub_errors(uri: str, revision: str | None) -> Iterator[None]:
 
     try:
         yield
+    except UserError:
+        raise
     except errors.HFValidationError:
         raise UserError(f"{uri} is neither a folder nor a hub id such as owner/name") from None
     except errors.GatedRepoError:
@@ -124,7 +162,7 @@ def _hub_errors(uri: str, revision: str | None) -> Iterator[None]:
     except errors.RevisionNotFoundError:
         raise UserError(f"{uri} has no revision {revision}") from None
     except errors.RemoteEntryNotFoundError:
-        raise UserError(f"{uri} lacks a file: a checkpoint needs config.json and safetensors") from None
+        raise UserError(f"{uri} {_LACKS_A_FILE}") from None
     except Exception as error:  # the network's failures come as several libraries' exceptions
         if _status(error) == 401:
             raise UserError(

@@ -1,14 +1,17 @@
 """The real hub client, against a hub on loopback that fails as the real one may."""
 
+import json
 import os
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, hf_hub_download
 
-from pdserve_api import UserError, _hub
+from pdserve_api import UserError, _hub, _hub_files
 from tests.support.hub import serve_hub
 
 URI = "owner/model"
+SHARDS = {"one.safetensors": b"1" * 3000, "two.safetensors": b"2" * 5000}
+INDEX = json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}).encode()
 
 
 @pytest.fixture
@@ -22,6 +25,80 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(_hub, "_RETRY_SECONDS", (0, 0, 0))
         yield server
+
+
+@pytest.fixture
+def sharded(hub):
+    del hub.files["model.safetensors"]
+    hub.files |= SHARDS | {"model.safetensors.index.json": INDEX, "chat_template.jinja": b"template"}
+    return hub
+
+
+def test_the_wanted_files_of_one_commit_are_fetched_by_name(sharded):
+    wanted = dict(sharded.files)
+    sharded.files |= dict.fromkeys(["onnx/config.json", "consolidated.safetensors", "model.bin"], b"other")
+    folder = _hub.fetch_checkpoint(URI)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == wanted
+    info, *files = (path for _, path in sharded.requests if "/models/" in path or "/resolve/" in path)
+    assert info == f"/api/models/{URI}/revision/main"
+    assert set(files) == {f"/{URI}/resolve/{sharded.commit}/{name}" for name in wanted}
+
+
+def test_a_hub_that_answers_with_another_commits_file_is_refused(hub, monkeypatch):
+    def moved(*arguments, **options):
+        hub.commit = "d" * 40
+        return hf_hub_download(*arguments, **options)
+
+    monkeypatch.setattr(_hub_files, "hf_hub_download", moved)
+    with pytest.raises(UserError, match=r"of commit d+, not of c+"):
+        _hub.fetch_checkpoint(URI)
+
+
+def test_a_log_gets_whole_lines_of_progress_and_none_for_a_cached_checkpoint(sharded, capfd):
+    _hub.fetch_checkpoint(URI)
+    first, last = (log := capfd.readouterr().err).splitlines()
+    total = f"{sum(map(len, sharded.files.values())) / 1000:.2f}k"
+    assert first.startswith(f"{URI}: ") and f"/{total} " in first
+    assert last.startswith(f"{URI}: 100%|##########| {total}/{total} ")
+    assert log.endswith("\n") and "\r" not in log
+    _hub.fetch_checkpoint(URI)
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "missing", ["two.safetensors", "chat_template.jinja", "model.safetensors.index.json"]
+)
+def test_half_a_download_is_not_served_and_is_completed_later(sharded, missing):
+    sharded.withheld = {missing}
+    with pytest.raises(UserError, match="403"):
+        _hub.fetch_checkpoint(URI)
+    _hub.read_config(URI)
+    sharded.faults = [503] * 4
+    with pytest.raises(UserError, match="503"):
+        _hub.fetch_checkpoint(URI)
+    sharded.withheld = set()
+    assert {path.name for path in _hub.fetch_checkpoint(URI).iterdir()} == set(sharded.files)
+
+
+@pytest.mark.parametrize("revision", [None, "v1", "c" * 40])
+def test_a_cached_checkpoint_serves_offline(sharded, monkeypatch, revision):
+    folder = _hub.fetch_checkpoint(URI, revision)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    sharded.requests.clear()
+    assert _hub.fetch_checkpoint(URI, revision) == folder
+    with pytest.raises(UserError, match=r"cannot be fetched from the hub: .*offline"):
+        _hub.fetch_checkpoint("owner/other", revision)
+    assert not sharded.requests
+
+
+def test_a_failed_update_leaves_the_last_whole_commit_for_when_the_hub_is_down(hub):
+    old = _hub.fetch_checkpoint(URI)
+    hub.commit, hub.files["model.safetensors"], hub.withheld = "d" * 40, b"new", {"model.safetensors"}
+    with pytest.raises(UserError, match="403"):
+        _hub.fetch_checkpoint(URI)
+    hub.faults, hub.withheld = [503], set()
+    assert _hub.fetch_checkpoint(URI) == old
+    assert (_hub.fetch_checkpoint(URI) / "model.safetensors").read_bytes() == b"new"
 
 
 @pytest.mark.parametrize("has_config", [False, True])
@@ -49,10 +126,11 @@ def test_a_cached_checkpoint_serves_while_the_hub_is_silent(hub, monkeypatch):
     assert not hub.faults
 
 
-def test_a_repository_without_a_config_is_explained(hub):
+@pytest.mark.parametrize("fetch", [_hub.read_config, _hub.fetch_checkpoint])
+def test_a_repository_without_a_config_is_explained(hub, fetch):
     del hub.files["config.json"]
     with pytest.raises(UserError, match=r"needs config\.json"):
-        _hub.read_config(URI)
+        fetch(URI)
 
 
 def test_only_abandoned_downloads_are_removed(hub):

@@ -1,4 +1,7 @@
-"""A stand-in for the Hugging Face hub on loopback, which has the same files in every repository."""
+"""A stand-in for the Hugging Face hub on loopback, which has the same files in every repository.
+
+Like some mirrors, it lists no trees and tells no sizes in a model's info.
+"""
 
 import contextlib
 import hashlib
@@ -7,14 +10,16 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
-_COMMIT = "c" * 40
-
 
 @contextlib.contextmanager
 def serve_hub(files, port=0):
-    """Each entry that a test adds to `faults`, a status or "silence", is the answer to one look-up."""
+    """Each entry that a test adds to `faults`, a status or "silence", is the answer to one look-up.
+
+    `commit` is what every branch stands for. The files in `withheld` can be looked up, but not downloaded.
+    """
     with ThreadingHTTPServer(("127.0.0.1", port), _Hub) as server:
         server.files, server.faults, server.ended = files, [], threading.Event()
+        server.commit, server.withheld, server.requests = "c" * 40, set(), []
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server
@@ -26,18 +31,22 @@ def serve_hub(files, port=0):
 class _Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = urlsplit(self.path).path, self.server.files
+        commit, name = self.server.commit, path.partition("/resolve/")[2].partition("/")[2]
+        self.server.requests.append((self.command, path))
         fault = self.server.faults.pop(0) if path.startswith("/api/") and self.server.faults else None
         if fault == "silence":
             self.server.ended.wait()
         elif fault:
             self.answer(fault, b"", {"X-Error-Message": "Invalid credentials in Authorization header"})
         elif "/tree/" in path:
-            tree = [{"type": "file", "path": n, "size": len(b), "oid": _etag(b)} for n, b in files.items()]
-            self.answer(200, json.dumps(tree).encode())
+            self.answer(404, b"")
         elif path.startswith("/api/"):
-            self.answer(200, json.dumps({"id": "owner/model", "sha": _COMMIT}).encode())
-        elif content := files.get(path.rpartition("/")[2]):
-            self.answer(200, content, {"ETag": _etag(content), "X-Repo-Commit": _COMMIT})
+            info = {"id": "owner/model", "sha": commit, "siblings": [{"rfilename": each} for each in files]}
+            self.answer(200, json.dumps(info).encode())
+        elif name in self.server.withheld and self.command == "GET":
+            self.answer(403, b"")
+        elif content := files.get(name):
+            self.answer(200, content, {"ETag": _etag(content), "X-Repo-Commit": commit})
         else:
             self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
 
