@@ -100,7 +100,7 @@ def test_weights_stay_packed_and_mean_what_transformers_says(tiny):
     assert torch.equal(experts.dequantise(), torch.stack(expected))
 
 
-def test_a_host_table_is_the_files_own_pages(tiny):
+def test_a_host_table_is_in_writable_shared_memory(tiny):
     file = tiny["deepseek_v41"] / "model.safetensors"
     table = weights_of(file.parent).host_table(TABLE, 660, 32)
     rows = torch.tensor([659, 0, 5, 5])
@@ -110,7 +110,7 @@ def test_a_host_table_is_the_files_own_pages(tiny):
             start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
             if start <= part.data_ptr() < end:
                 break
-        assert (line.split()[1], line.split()[-1]) == ("r--s", str(file))
+        assert line.split()[1] == "rw-s" and "memfd:" in line
 
 
 def test_a_huge_tensor_is_fingerprinted_and_sliced_without_being_read(tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import mmap
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +20,7 @@ from pdserve_kernels._formats import PackedMatrix
 from pdserve_kernels._formats.elements import BITS, Element
 from pdserve_kernels._formats.matrices import Scale
 from pdserve_worker._quantisation import FACTOR_NAME, NVFP4, Packing, Quantisation, Use
+from pdserve_worker._shared_tables import shared_table
 from pdserve_worker._stored_tensors import StoredTensor, stored_tensors
 from pdserve_worker._tokenizer_files import read_tokenizer
 
@@ -128,15 +128,15 @@ class Checkpoint:
     def packed(self, module: str, outputs: int, inputs: int, use: Use, part: Part = ()) -> PackedMatrix:
         """A module's weight and scales, in the format that their names and dtypes show.
 
-        A table is mapped, and its values are not checked: it may be larger than this machine's memory.
+        A table is in shared memory. Its values are not checked, since every rank would read them all.
         """
         if (packing := self._packing(module, use)) is None:
             name = f"{module}.weight"
             if use != "table":
                 return PackedMatrix(self.weight(name, outputs, inputs, part=part))
             self._check_shape(name, (outputs, inputs))
-            return PackedMatrix(self._map(name))
-        element, block, read = packing.element, packing.block, self._map if use == "table" else self._read
+            return PackedMatrix(self._share(name))
+        element, block, read = packing.element, packing.block, self._share if use == "table" else self._read
         name, scale = f"{module}.{packing.values_name}", f"{module}.{packing.scales_name}"
         per_entry = packing.values_dtype.itemsize * 8 // BITS[element]
         self._check_shape(name, (outputs, -(-inputs // per_entry)))
@@ -215,9 +215,9 @@ class Checkpoint:
         stored = self._stored[name]
         return stored.map(_TORCH_DTYPES[stored.dtype])[where].clone(memory_format=torch.contiguous_format)
 
-    def _map(self, name: str, where: tuple[slice, ...] = ()) -> Tensor:
+    def _share(self, name: str, where: tuple[slice, ...] = ()) -> Tensor:
         stored = self._stored[name]
-        return stored.map(_TORCH_DTYPES[stored.dtype], mmap.MADV_RANDOM)[where]
+        return shared_table(stored, _TORCH_DTYPES[stored.dtype])[where]
 
     def _header(self, name: str) -> Any:
         if name not in self._files:

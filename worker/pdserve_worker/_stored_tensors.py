@@ -29,13 +29,12 @@ class StoredTensor(NamedTuple):
         size = (self.end - self.start) // self.shape[0] * count
         return self._bytes((self.start, self.end - size), size)
 
-    def map(self, dtype: torch.dtype, advice: int = mmap.MADV_NORMAL) -> Tensor:
-        """Read-only pages of the file itself, which all processes share and the kernel may evict."""
+    def map(self, dtype: torch.dtype) -> Tensor:
+        """Read-only pages of the file itself. They change with it, so copy what must last."""
         lead = self.start % mmap.ALLOCATIONGRANULARITY
         with self.path.open("rb") as file:
             offset = self.start - lead
             pages = mmap.mmap(file.fileno(), self.end - offset, access=mmap.ACCESS_READ, offset=offset)
-        pages.madvise(advice)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
             return torch.frombuffer(pages, dtype=dtype, offset=lead).view(self.shape)

@@ -66,7 +66,7 @@ def _role_rows(role: RolePlan, whole: StateLayout) -> Iterator[Row]:
             "GPU memory needed",
             f"{_size(role.needed_bytes / (1 - GPU_RESERVE))} each; give --gpu-memory to size the cache",
         )
-    tables = [f"{_size(host)} of mapped tables, which a node's processes share"] if host else []
+    tables = [f"{_size(host)} of tables, which a pod's ranks share"] if host else []
     if not role.on_gpus:
         cache = role.cache_bytes(role.pool) if role.pool else role.needed_bytes - role.rank.device_bytes
         tables.insert(0, f"{_size(role.rank.device_bytes + cache)} per rank")
@@ -96,7 +96,7 @@ def _warnings(name: RoleName, role: RolePlan) -> Iterator[str]:
         elif (tokens := role.pool.pages * role.rank.layout.page_tokens) < context:
             yield f"{name}'s cache limits a request to {tokens:,} tokens, below the context of {context:,}"
     if (limit := memory_limit(role.workers)) and limit < host:
-        yield f"{name}'s memory limit of {_size(limit)} is below its tables, so look-ups will use the disk"
+        yield f"{name}'s memory limit of {_size(limit)} is below its tables, so it cannot load"
 
 
 def _table(title: str, rows: list[Row]) -> str:

@@ -80,7 +80,7 @@ def _plan_rank(
         if memory and launch.role != "prefill":
             requests, memory = fit_streams(rank.layout, memory, rank.stream_workspace, requests)
     else:
-        memory = _host_memory(spec, workers, weights, requests)
+        memory = _host_memory(spec, workers, weights, table_bytes, requests)
     pool = None
     if memory is not None and memory.default > 0:
         with contextlib.suppress(UserError):
@@ -98,10 +98,10 @@ def _plan_rank(
     )
 
 
-def _host_memory(spec: Spec, workers: Workers, weights: int, requests: int) -> Memory:
+def _host_memory(spec: Spec, workers: Workers, weights: int, tables: int, requests: int) -> Memory:
     """A pod's limit if the role has one, or else this machine's, which all workers would share."""
     limit, ranks = memory_limit(workers), max(1, workers.parallelism.ranks // workers.nodes)
     processes = ranks if limit else ranks * len(worker_roles(spec))
     here = measure_memory(torch.device("cpu"), workers=processes, requests=requests)
-    left = (limit or here.available) - processes * weights
+    left = (limit or here.available) - processes * weights - tables
     return here._replace(available=left // processes, default=left * here.default // here.available)

@@ -58,7 +58,7 @@ class StreamOps(Protocol):
         """New stream `j` is `post[j] * y` plus the sum over `i` of `carry[i, j] * streams[i]`."""
 
     def map_table(self, table: PackedMatrix) -> None:
-        """Lets the device read a host table in place. On a GPU this reads and locks all its pages."""
+        """Lets the device read a host table in place. A GPU locks its pages, which must be writable."""
 
     def ngram_embed(
         self, token_ids: Tensor, ring: Tensor, batch: Batch, hashing: NgramHash, table: PackedMatrix
@@ -67,7 +67,7 @@ class StreamOps(Protocol):
 
         The hash of size `s` at `t` is the XOR over `i < s` of `token_map[id at t - i] * multipliers[i]`.
         The ring is `[slots, n, 1]` token ids, which are clamped into the vocabulary. The table is
-        memory-mapped on the host whatever the device, has over 2**31 values, and is read in place.
+        in host memory whatever the device, has over 2**31 values, and is read in place.
         """
 
     def ngram_update(self, streams: Tensor, keys_and_value: Tensor, weight: Tensor, *, eps: float) -> Tensor:

@@ -174,24 +174,24 @@ def cuda_runtime(monkeypatch):
     return runtime
 
 
-def test_a_table_is_registered_once_read_only_and_released_with_its_ops(cuda_runtime):
+def test_a_table_is_registered_once_and_released_with_its_ops(cuda_runtime):
     cuda_runtime.cudaHostRegister.return_value = 0
     memory, table = HostMemory(torch.device("cuda", 0)), torch.zeros(3, 5000, dtype=torch.uint8)
     assert memory.map(table).data_ptr() == memory.map(table).data_ptr() == table.data_ptr()
-    portable, mapped, read_only = (cuda_flag(name) for name in ("Portable", "Mapped", "ReadOnly"))
-    cuda_runtime.cudaHostRegister.assert_called_once_with(
-        table.data_ptr(), 15000, portable | mapped | read_only
-    )
+    flags = cuda_flag("Portable") | cuda_flag("Mapped")
+    cuda_runtime.cudaHostRegister.assert_called_once_with(table.data_ptr(), 15000, flags)
     cuda_runtime.cudaHostUnregister.assert_not_called()
     del memory
     gc.collect()
     cuda_runtime.cudaHostUnregister.assert_called_once_with(table.data_ptr())
 
 
-def test_a_table_that_cannot_be_registered_is_refused(cuda_runtime):
+def test_a_table_that_cannot_be_registered_is_refused(cuda_runtime, monkeypatch):
     cuda_runtime.cudaHostRegister.return_value = 2
+    monkeypatch.setattr(torch, "ones", next_launch := mock.Mock(side_effect=RuntimeError("out of memory")))
     with pytest.raises(KernelError, match="CUDA error 2 for a table of 4,000 bytes"):
         HostMemory(torch.device("cuda", 0)).map(torch.zeros(1000))
+    next_launch.assert_called_once()
 
 
 def cuda_flag(name):

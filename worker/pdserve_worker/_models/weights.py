@@ -21,7 +21,7 @@ _WHOLE: Mapping[str, range] = {}
 
 @dataclass(frozen=True)
 class HostTable:
-    """A table too large for a device. It stays in its file, whose pages all processes share."""
+    """A table too large for a device. It stays in host memory, in one copy that the ranks share."""
 
     matrix: PackedMatrix
 

@@ -1,7 +1,6 @@
-"""Lets kernels read a memory-mapped file where it lies, so that all ranks share one copy of its pages."""
+"""Lets kernels read a table in host memory where it lies, so that all ranks share one copy of its pages."""
 
-import ctypes
-import mmap
+import contextlib
 import weakref
 
 import torch
@@ -10,8 +9,8 @@ from triton.runtime.jit import TensorWrapper
 
 from pdserve_kernels._errors import KernelError
 
-# cudaHostRegisterPortable, Mapped and ReadOnly. Without the last, CUDA refuses a read-only mapping.
-_FLAGS = 0x01 | 0x02 | 0x08
+# cudaHostRegisterPortable and Mapped. Not all GPUs support ReadOnly, so the memory must be writable.
+_FLAGS = 0x01 | 0x02
 
 
 class HostMemory:
@@ -30,16 +29,16 @@ class HostMemory:
         return TensorWrapper(tensor, tensor.dtype)  # not a tensor, so `launch` does not ask for its device
 
     def _lock(self, tensor: Tensor) -> None:
-        address, lead = tensor.data_ptr(), tensor.data_ptr() % mmap.PAGESIZE
-        # Locking reads every page. If the mapping is marked as random, each would be a disk read of its own.
-        pages = (ctypes.c_void_p(address - lead), ctypes.c_size_t(lead + tensor.nbytes))
-        ctypes.CDLL(None).madvise(*pages, mmap.MADV_NORMAL)
+        address = tensor.data_ptr()
         with torch.cuda.device(self._device):
             status = int(torch.cuda.cudart().cudaHostRegister(address, tensor.nbytes, _FLAGS))
         if status:
+            # CUDA keeps the error for the next launch that checks, and torch has no other way to clear it.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=self._device)
             raise KernelError(
                 f"cudaHostRegister failed with CUDA error {status} for a table of {tensor.nbytes:,} bytes: "
-                "the host needs that much memory to lock, and the GPU must support read-only host mappings"
+                "the host must have that much memory to lock"
             )
         self._locked.add(address)
         weakref.finalize(self, _unlock, tensor).atexit = False
