@@ -10,20 +10,25 @@ BIN := $(VENV)/bin
 DONE := $(VENV)/.done
 # An editable install compiles the kernels, so it is repeated when their sources change.
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find kernels -name '*.[ch]')
+# `worker` or `worker-cuda`, read when a recipe runs.
+EXTRA = $$(cat $(DONE)/extra)
 # Two processes, each with whole files, so that a file's fixtures are built once.
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: help run test test-cluster test-images test-clients lint format bench chaos setup setup-dev setup-test setup-nixl
+.PHONY: help run test test-gpu test-cluster test-images test-clients lint format bench bench-gpu chaos
+.PHONY: setup setup-dev setup-test setup-nixl always
 
 help:
 	@echo 'make run           serve $(MANIFEST) on port $(PORT); ARGS go to `pdserve up`'
 	@echo 'make test          run the tests that need no cluster; ARGS go to pytest'
+	@echo 'make test-gpu      run the tests that need a GPU; takes ARGS'
 	@echo 'make test-cluster  test the chart and the operator on a local control plane; needs root and micromamba'
 	@echo 'make test-images   build the operator and CPU worker images, and run them; needs the same'
 	@echo 'make test-clients  run lm-eval, guidellm and schemathesis against a local deployment'
 	@echo 'make lint          run ruff, mypy and import-linter'
 	@echo 'make format        apply what ruff can fix'
 	@echo 'make bench         run the benchmark; see `make bench ARGS=--help`'
+	@echo 'make bench-gpu     run the benchmark on a GPU; see `make bench-gpu ARGS=--help`'
 	@echo 'make chaos         kill and freeze workers under load for 15 minutes; see `make chaos ARGS=--help`'
 	@echo 'make setup         only install, into $(VENV); setup-dev adds the tools, and setup-test the oracles'
 	@echo 'make setup-nixl    add NIXL, for `transfer.backend: nixl`'
@@ -33,6 +38,9 @@ run: setup
 
 test: setup-test
 	$(PYTEST) --ignore tests/cluster $(ARGS)
+
+test-gpu: setup-test
+	$(BIN)/python -m tests.gpu $(ARGS)
 
 test-cluster: setup-dev $(DONE)/cluster-tools
 	$(PYTEST) --override-ini testpaths=tests/cluster $(ARGS)
@@ -56,6 +64,9 @@ format: $(DONE)/dev
 bench: setup-dev $(DONE)/nixl
 	$(BIN)/python -m benchmarks $(ARGS)
 
+bench-gpu: setup-dev
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
 chaos: setup-dev $(DONE)/nixl
 	exec $(BIN)/python -m tests.chaos --manifest $(MANIFEST) $(ARGS)
 
@@ -69,17 +80,21 @@ setup-test: setup-dev $(DONE)/oracles $(DONE)/triton $(DONE)/nixl
 
 setup-nixl: setup $(DONE)/nixl
 
-$(DONE)/torch:
+$(DONE)/venv:
 	scripts/create-venv.sh $(PYTHON) $(VENV)
-	scripts/install-torch.sh $(BIN)/python
 	@mkdir -p $(DONE) && touch $@
 
-$(DONE)/worker: $(BUILD_INPUTS) | $(DONE)/torch
-	$(BIN)/python -m pip install --disable-pip-version-check --editable '.[worker]'
+# Checked at every run, since a GPU or its driver may have come or gone. The file changes only then.
+$(DONE)/extra: always | $(DONE)/venv
+	@scripts/install-torch.sh $(BIN)/python
+	@$(BIN)/python scripts/choose_worker_extra.py $@
+
+$(DONE)/worker: $(BUILD_INPUTS) $(DONE)/extra
+	$(BIN)/python -m pip install --disable-pip-version-check --editable ".[$(EXTRA)]"
 	@touch $@
 
-$(DONE)/dev: $(BUILD_INPUTS) | $(DONE)/torch
-	$(BIN)/python -m pip install --disable-pip-version-check --editable '.[worker,operator,dev]'
+$(DONE)/dev: $(BUILD_INPUTS) $(DONE)/extra
+	$(BIN)/python -m pip install --disable-pip-version-check --editable ".[$(EXTRA),operator,dev]"
 	@touch $@ $(DONE)/worker
 
 $(DONE)/oracles $(DONE)/triton: $(DONE)/%: scripts/install-%.sh | $(DONE)/dev
@@ -90,7 +105,7 @@ $(DONE)/clients: scripts/install-clients.sh | $(DONE)/dev
 	$< $(BIN)/python $(VENV)/clients
 	@touch $@
 
-$(DONE)/nixl: scripts/install-nixl.sh | $(DONE)/torch
+$(DONE)/nixl: scripts/install-nixl.sh $(DONE)/extra
 	sh $< $(BIN)/python
 	@touch $@
 

@@ -8,8 +8,13 @@ python=${1:?usage: install-mooncake-libraries.sh PYTHON}
 packages="libibverbs1 libnuma1 libcurl4"
 folder=$("$python" -c 'import sys; print(sys.prefix)')/lib/pdserve
 
+imports() {
+    LD_LIBRARY_PATH="$folder${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" "$python" -c "import $1"
+}
+
+# The CUDA build finds CUDA's runtime only once torch has loaded it, as it has in a worker.
 mooncake_loads() {
-    LD_LIBRARY_PATH="$folder${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" "$python" -c 'import mooncake.engine'
+    imports mooncake.engine 2>/dev/null || imports "torch, mooncake.engine"
 }
 
 # With lists and a cache of its own, apt needs no root, and fetches just what the system lacks.
@@ -30,9 +35,12 @@ unpack_packages() {
 
 mooncake_loads 2>/dev/null && exit 0
 
+if "$python" -m pip show --quiet mooncake-transfer-engine-cuda13 2>/dev/null; then
+    packages="$packages ibverbs-providers" # for libmlx5
+fi
 if ! command -v apt-get >/dev/null; then
     mooncake_loads || true
-    echo "error: Mooncake needs libibverbs, libnuma and libcurl; install your system's packages" >&2
+    echo "error: Mooncake needs what Debian calls $packages; install your system's packages" >&2
     exit 1
 fi
 echo "Fetching Mooncake's system libraries: $packages"

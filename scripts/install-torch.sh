@@ -1,6 +1,7 @@
 #!/bin/sh
 # Installs torch. On a machine without a GPU that is the CPU build, which PyPI does not carry:
-# its torch for Linux brings several GB of CUDA libraries.
+# its torch for Linux brings several GB of CUDA libraries. A torch that is there stays, unless it is
+# a CPU build and the machine has an NVIDIA GPU.
 # usage: [TORCH_INDEX=URL] install-torch.sh PYTHON
 set -eu
 
@@ -12,13 +13,21 @@ install() {
     "$python" -m pip install --disable-pip-version-check "$@"
 }
 
-if "$python" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'; then
+# Without importing torch, which takes seconds.
+build=$("$python" - <<'PYTHON'
+import importlib.util, pathlib, runpy
+
+if spec := importlib.util.find_spec("torch"):
+    print("cuda" if runpy.run_path(str(pathlib.Path(spec.origin).with_name("version.py")))["cuda"] else "cpu")
+PYTHON
+)
+if [ "$build" != cuda ] && nvidia-smi --list-gpus >/dev/null 2>&1; then
+    echo "Installing the CUDA build of torch $version"
+    [ -z "$build" ] || "$python" -m pip uninstall --yes torch
+    install "torch==$version,!=$version+cpu" # where its sources have both, pip would prefer the CPU build
     exit 0
 fi
-if nvidia-smi --list-gpus >/dev/null 2>&1; then
-    install "torch==$version"
-    exit 0
-fi
+[ -z "$build" ] || exit 0
 
 # pip's own sources come first, since a mirror may have the CPU build where the internet is closed.
 # Only torch is taken from the other index; its requirements come with pdserve's.

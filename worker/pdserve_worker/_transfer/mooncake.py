@@ -61,7 +61,7 @@ class MooncakeTransport:
 
     def open(self, memory: Tensor) -> "MooncakeChannel":
         if memory.is_cuda and not self._module.SUPPORT_CUDA:
-            raise TransferError("this build of Mooncake cannot reach a GPU; install the `worker-cuda` extra")
+            raise TransferError(f"this build of Mooncake cannot reach a GPU. {_swap_builds('`worker-cuda`')}")
         with starting_engine(memory, self._environment):
             for _ in range(_OPEN_ATTEMPTS):
                 channel = MooncakeChannel(
@@ -192,8 +192,25 @@ def _import_engine() -> Any:
     try:
         return importlib.import_module("mooncake.engine")
     except ImportError as error:
-        raise UserError(
-            f"Mooncake cannot be loaded: {error}. It needs pdserve's `worker` extra, and the system "
-            "libraries in Debian's or Ubuntu's libibverbs1, libnuma1 and libcurl4. The CUDA build also "
-            "needs an NVIDIA driver, even on a CPU"
-        ) from None
+        raise UserError(f"Mooncake cannot be loaded: {error}. {_remedy(str(error))}") from None
+
+
+def _remedy(error: str) -> str:
+    if "libcuda" in error:  # or libcudart
+        return (
+            "Its CUDA build needs an NVIDIA driver and a torch for CUDA 13, even on a CPU. "
+            f"Without them, use the other build. {_swap_builds('`worker`')}"
+        )
+    if "No module named" in error:
+        return f"It is missing or damaged. {_swap_builds('`worker`, or for a GPU `worker-cuda`')}"
+    return (
+        "Run `make setup`, or install Debian's or Ubuntu's libibverbs1, libnuma1 and libcurl4, "
+        "and for the CUDA build ibverbs-providers"
+    )
+
+
+def _swap_builds(extra: str) -> str:
+    return (
+        "Run `make setup`. Or uninstall mooncake-transfer-engine-non-cuda and "
+        f"mooncake-transfer-engine-cuda13, which share their files, and install pdserve's extra {extra}"
+    )
