@@ -150,6 +150,8 @@ def _failing_as(message: str) -> Iterator[None]:
 
 def _import_bindings() -> Any:
     os.environ.setdefault("UCX_DEBUG_SIGNO", "0")  # or loading UCX takes over SIGHUP
+    # The EFA module would load the system's libibverbs and libnl beside NIXL's own, which crashes at exit.
+    os.environ.setdefault("UCX_MODULES", "^efa")
     try:
         return importlib.import_module("nixl")._bindings
     except ImportError as error:
