@@ -21,7 +21,7 @@ import xxhash
 from torch import Tensor
 
 from pdserve_api._errors import UserError
-from pdserve_worker._cache.sizing import measure_memory
+from pdserve_worker._host_memory import available_host_memory
 from pdserve_worker._stored_tensors import StoredTensor
 
 _log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def _is_named(link: Path, name: str) -> bool:
 def _copy(name: str, stored: StoredTensor) -> BinaryIO:
     size = stored.end - stored.start
     needs = f"a table in {stored.path} takes {size / 2**20:,.0f} MiB of host memory"
-    if size > (available := measure_memory(torch.device("cpu"), workers=1, requests=1).available):
+    if size > (available := available_host_memory()):
         raise UserError(f"{needs}, but only {available / 2**20:,.0f} MiB are available; add memory")
     _log.info("copying a table of %.0f MiB into shared memory", size / 2**20)
     with contextlib.ExitStack() as on_failure:

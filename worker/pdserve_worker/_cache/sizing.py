@@ -1,13 +1,12 @@
 """How many pages and request slots a pool gets."""
 
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from pdserve_api._errors import UserError
 from pdserve_api._layout import StateLayout
+from pdserve_worker._host_memory import available_host_memory
 
 _HOST_SHARE = 0.5  # of the memory available, for all of this machine's workers together
 _HOST_MOST_CONTEXTS = 16
@@ -15,7 +14,6 @@ GPU_RESERVE = 0.1  # of a GPU's memory, left to activations, graphs and the tran
 _SLOTS_SHARE = 0.5  # of the default size, at most
 _WORKSPACE_SHARE = 1 / 8  # of a GPU's free memory, at most, for the activations and logits of streams
 _SHORT_CONTEXT = 512  # tokens; no more streams run than could each have so many
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Memory(NamedTuple):
@@ -34,10 +32,7 @@ def measure_memory(device: torch.device, *, workers: int, requests: int) -> Memo
     if device.type == "cuda":
         torch.cuda.empty_cache()  # or what loading used would count as taken
         return gpu_memory(*torch.cuda.mem_get_info(device), requests=requests)
-    available = psutil.virtual_memory().available
-    for path in map(Path, _CGROUP_LIMITS):
-        if path.exists() and (limit := path.read_text().strip()).isdigit():
-            available = min(available, int(limit) - psutil.Process().memory_info().rss)
+    available = available_host_memory()
     return Memory(available, int(available * _HOST_SHARE / workers), _HOST_MOST_CONTEXTS)
 
 
