@@ -1,0 +1,38 @@
+"""The Triton kernels in bfloat16 err no more than 1.5 times what an oracle does in bfloat16."""
+
+import shutil
+
+import pytest
+import torch
+
+from pdserve_kernels._select import load_ops
+from tests.gpu.accuracy_cases import REAL_CASES, TINY_CASES, WORKLOAD
+from tests.gpu.comparison import failed_phases, free_memory, run_oracle
+from tests.gpu.logits import served_logits
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+CUDA = torch.device("cuda", 0)
+CASES = TINY_CASES + [
+    pytest.param(case, marks=pytest.mark.xdist_group(group))
+    for group, cases in REAL_CASES.items()
+    for case in cases
+]
+
+
+@pytest.fixture
+def folder(case, tmp_path):
+    yield case.write(tmp_path / "model")
+    shutil.rmtree(tmp_path / "model")
+    free_memory()
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_our_error_is_near_the_oracles_own(case, folder, record_property):
+    baseline = run_oracle(case.oracle, folder, WORKLOAD, CUDA, rounding=case.rounding)
+    ours = served_logits(folder, load_ops("triton", CUDA, torch.bfloat16), WORKLOAD, rounding=case.rounding)
+    errors = baseline.errors(ours, WORKLOAD)
+    summary = "; ".join(f"{phase}: {each}" for phase, each in errors.items())
+    print(f"accuracy of {case} against {case.oracle}: {summary}")
+    record_property("accuracy", f"{case} against {case.oracle}: {summary}")
+    assert not failed_phases(errors), summary
