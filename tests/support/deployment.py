@@ -45,17 +45,29 @@ def wait_for(condition, what, timeout=_PATIENCE_SECONDS):
 class Deployment:
     """`with Deployment(manifest, "decode.replicas=2") as deployment:` serves until the block ends.
 
-    With `wait=False` the block is entered at once, for tests of a start that fails.
+    With `wait=False` the block is entered at once, for tests of a start that fails. `patience` is the
+    seconds that a start or a request may take. With `quiet`, the log is printed only after a failure,
+    and without the requests that succeeded.
     """
 
     def __init__(
-        self, manifest, *overrides, env=None, colocated=False, port=0, wait=True, command=PDSERVE, cwd=None
+        self,
+        manifest,
+        *overrides,
+        env=None,
+        colocated=False,
+        port=0,
+        wait=True,
+        command=PDSERVE,
+        cwd=None,
+        patience=_PATIENCE_SECONDS,
+        quiet=False,
     ):
         self._arguments = [*command, "up", str(manifest), "--port", str(port)]
         self._arguments += [f"--set={override}" for override in overrides] + ["--colocated"] * colocated
         inherited = {name: value for name, value in os.environ.items() if name not in _KEY_VARIABLES}
         self._environment = inherited | (env or {}) | {_MARK_VARIABLE: uuid.uuid4().hex}
-        self._wait, self._cwd = wait, cwd
+        self._wait, self._cwd, self._patience, self._quiet = wait, cwd, patience, quiet
         self._lines = []
         self.api_key = self._environment.get("PDSERVE_API_KEY")
         self.url = self.client = self.model = None
@@ -90,12 +102,18 @@ class Deployment:
                 assert self.stop() == 0
             if failure is None:
                 wait_for(lambda: not self.processes(), "every process to be gone", timeout=10)
+        except BaseException as error:
+            failure = error
+            raise
         finally:
             for process in self.processes():
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
             self.wait_exit()
-            print(self.output)  # pytest shows it if the test fails
+            if not self._quiet:
+                print(self.output)  # pytest shows it if the test fails
+            elif failure:
+                print("".join(line for line in self._lines if '"status":200' not in line))
 
     @property
     def output(self):
@@ -156,6 +174,7 @@ class Deployment:
         wait_for(
             lambda: all(w["state"] == "ready" and w["pid"] != replaced for w in self.workers()),
             "every worker to be ready",
+            self._patience,
         )
 
     def _read(self):
@@ -164,7 +183,11 @@ class Deployment:
                 self._lines.append(line)
 
     def _connect(self):
-        wait_for(lambda: _READY.search(self.output) or not self._reader.is_alive(), "`up` to be ready")
+        wait_for(
+            lambda: _READY.search(self.output) or not self._reader.is_alive(),
+            "`up` to be ready",
+            self._patience,
+        )
         ready = _READY.search(self.output)
         assert ready, f"`up` ended before it was ready:\n{self.output}"
         self.url = ready[1]
@@ -172,7 +195,7 @@ class Deployment:
             base_url=f"{self.url}/v1",
             api_key=self.api_key or "none",
             max_retries=0,
-            timeout=_PATIENCE_SECONDS,
+            timeout=self._patience,
         )
         self.model = self.client.models.list().data[0].id
 
