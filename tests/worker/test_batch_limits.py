@@ -7,7 +7,7 @@ import torch
 
 from pdserve_api._layout import Component, StateLayout
 from pdserve_worker._batch_limits import batch_limits
-from pdserve_worker._cache.sizing import fit_streams, gpu_memory, stream_workspace
+from pdserve_worker._cache.sizing import fit_streams, gpu_memory, measure_memory, stream_workspace
 from pdserve_worker._serving.stepper import stall_seconds
 from tests.support.workers import colocated, launch_for, random_prompt, until
 
@@ -43,6 +43,13 @@ def test_free_memory_sets_the_number_of_streams(rows):
 
     assert streams(60) > 512
     assert streams(30) == streams(60) // 2
+
+
+@pytest.mark.parametrize("taken_by_the_other", [0, 16, 36])
+def test_workers_on_one_gpu_get_equal_shares_in_any_order(monkeypatch, taken_by_the_other):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: ((64 - taken_by_the_other) * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 16 * GIB)
+    assert measure_memory(torch.device("cuda", 0), workers=2, requests=1).default == (40 - 16 - 4) * GIB
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,6 @@ def select_device(wanted: str, index: int = 0, first: int = 0) -> torch.device:
 
 def sharers(device: torch.device, ranks: int) -> int:
     """How many of this machine's `ranks` `select_device` puts on `device`."""
-    if device.type != "cuda":
-        return 1
     return max(1, len(range(device.index, ranks, torch.cuda.device_count())))
 
 

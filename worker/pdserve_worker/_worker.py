@@ -182,16 +182,13 @@ def _pool(
     requests: int,
 ) -> Pool:
     device, context = target.ops.device, target.model.max_context
-    memory = measure_memory(device, workers=cores.workers * launch.ranks.per_node, requests=requests)
-    sharing, model = sharers(device, launch.machine_ranks), target.model
-    memory = memory._replace(default=memory.default // sharing)
-    if device.type == "cuda" and launch.role != "prefill":
-        workspace = stream_workspace(
-            layout, verify_width(draft), model.hidden_size, model.vocab_size, context
-        )
-        share = memory._replace(available=memory.available // sharing)
-        requests, share = fit_streams(layout, share, workspace, requests)
-        memory = share._replace(available=memory.available)
+    on_gpu, hosted = device.type == "cuda", cores.workers * launch.ranks.per_node
+    workers = sharers(device, launch.machine_ranks) if on_gpu else hosted
+    memory = measure_memory(device, workers=workers, requests=requests)
+    if on_gpu and launch.role != "prefill":
+        sizes = target.model.hidden_size, target.model.vocab_size, context
+        workspace = stream_workspace(layout, verify_width(draft), *sizes)
+        requests, memory = fit_streams(layout, memory, workspace, requests)
     own = size_pool(layout, memory, tokens=launch.kv_cache_tokens, max_context=context, requests=requests)
     pages, slots = map(min, zip(*target.mesh.world.exchange(own, PoolSize), strict=True))
     return Pool(layout, pages, device, slots)

@@ -20,6 +20,7 @@ class Memory(NamedTuple):
     available: int  # a larger pool is refused
     default: int  # what a pool takes unless the manifest sizes it
     most_contexts: int  # and of that, no more than so many full contexts
+    reserve: int = 0  # what `default` leaves of this worker's share, for a step's temporaries
 
 
 class PoolSize(NamedTuple):
@@ -28,16 +29,20 @@ class PoolSize(NamedTuple):
 
 
 def measure_memory(device: torch.device, *, workers: int, requests: int) -> Memory:
-    """Call it once the weights are loaded. `workers` share the host; a GPU is one worker's alone."""
+    """Call it once the weights are loaded. `workers` share the device."""
     if device.type == "cuda":
         torch.cuda.empty_cache()  # or what loading used would count as taken
-        return gpu_memory(*torch.cuda.mem_get_info(device), requests=requests)
+        free, total = torch.cuda.mem_get_info(device)
+        # An equal share of the card, whether or not the others have taken theirs yet.
+        own = min(free, total // workers - torch.cuda.memory_reserved(device))
+        return gpu_memory(own, total // workers, requests=requests)._replace(available=free)
     available = available_host_memory()
     return Memory(available, int(available * _HOST_SHARE / workers), _HOST_MOST_CONTEXTS)
 
 
 def gpu_memory(free: int, total: int, *, requests: int) -> Memory:
-    return Memory(free, max(0, free - int(total * GPU_RESERVE)), requests)
+    reserve = min(free, int(total * GPU_RESERVE))
+    return Memory(free, free - reserve, requests, reserve)
 
 
 def stream_workspace(layout: StateLayout, rows: int, hidden_size: int, vocab_size: int, context: int) -> int:
@@ -48,8 +53,11 @@ def stream_workspace(layout: StateLayout, rows: int, hidden_size: int, vocab_siz
 def fit_streams(layout: StateLayout, memory: Memory, workspace: int, most: int) -> tuple[int, Memory]:
     """How many streams a GPU's free memory holds, and the memory that their workspace leaves for the pool."""
     state = layout.slot_bytes + layout.pages_for(_SHORT_CONTEXT) * layout.page_bytes
-    streams = max(1, min(most, int(memory.available // max(state, workspace / _WORKSPACE_SHARE))))
-    return streams, Memory(memory.available, max(0, memory.default - streams * workspace), streams)
+    each = max(state, int(workspace / _WORKSPACE_SHARE))
+    streams = max(1, min(most, (memory.default + memory.reserve) // each))
+    return streams, memory._replace(
+        default=max(0, memory.default - streams * workspace), most_contexts=streams
+    )
 
 
 def size_pool(
