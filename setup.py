@@ -4,11 +4,11 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = Path("kernels/pdserve_kernels/_cpu/csrc")
+SOURCES = Path("kernels/pdserve_kernels/cpu/csrc")
 
 # A plain shared library, loaded by ctypes. It uses nothing of Python, so one wheel fits every version.
 KERNELS = Extension(
-    "pdserve_kernels._cpu.libkernels",
+    "pdserve_kernels.cpu.libkernels",
     sources=sorted(str(path) for path in SOURCES.glob("*.c")),
     depends=sorted(str(path) for path in SOURCES.glob("*.h")),
     # Without contraction the source alone decides what is rounded, so inlining cannot change a bit.

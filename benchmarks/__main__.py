@@ -20,7 +20,7 @@ from benchmarks.report import print_tables
 from benchmarks.servers import VARIANTS, LlamaServer, PdServe, Server, Vllm, write_gguf
 from benchmarks.workloads import ACCEPTANCE, SPEED
 from pdserve_api import UserError
-from pdserve_cli._bench.prompts import read_prompts
+from pdserve_cli.bench.prompts import read_prompts
 
 _FOLDER = Path(__file__).parent
 

@@ -14,9 +14,9 @@ from safetensors import safe_open
 
 from benchmarks.servers import PdServe
 from pdserve_api import UserError
-from pdserve_api._hub import read_config
-from pdserve_cli._bench.workloads import Figures
-from pdserve_kernels._cpu.int8 import GROUP_BYTES, GROUP_INPUTS
+from pdserve_api.hub import read_config
+from pdserve_cli.bench.workloads import Figures
+from pdserve_kernels.cpu.int8 import GROUP_BYTES, GROUP_INPUTS
 
 _MIB = 2**20
 _VALUE_BYTES = {"float32": 4, "bfloat16": 2, "int8": GROUP_BYTES / GROUP_INPUTS}

@@ -25,10 +25,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.servers import PdServe, running
 from pdserve_api import UserError
-from pdserve_cli._endpoint import Endpoint
-from pdserve_worker._batch_limits import CPU_DEFAULTS
-from pdserve_worker._transfer import BACKENDS, load_transport
-from pdserve_worker._transfer.interface import Piece
+from pdserve_cli.endpoint import Endpoint
+from pdserve_worker.engine.batch_limits import CPU_DEFAULTS
+from pdserve_worker.transfer import BACKENDS, load_transport
+from pdserve_worker.transfer.interface import Piece
 
 _WARM_ROUNDS = 1
 _WRITES_PER_ROUND = 10  # a write is much shorter than a prompt's computation, and noisier

@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.servers import LlamaServer, PdServe, Server, running, write_gguf
-from pdserve_cli._bench.prompts import read_prompts
-from pdserve_cli._endpoint import Endpoint
+from pdserve_cli.bench.prompts import read_prompts
+from pdserve_cli.endpoint import Endpoint
 
 _TOKENS = 32
 

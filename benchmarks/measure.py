@@ -9,10 +9,10 @@ from benchmarks.footprint import WorkerMemory, idle_cpu_percent
 from benchmarks.servers import PdServe, Server, running
 from benchmarks.workloads import ACCEPTANCE, SPEED
 from pdserve_api import UserError
-from pdserve_cli._bench.client import Client, Outcome
-from pdserve_cli._bench.counters import read_counters
-from pdserve_cli._bench.workloads import Figures, acceptance
-from pdserve_cli._endpoint import Endpoint, RequestError
+from pdserve_cli.bench.client import Client, Outcome
+from pdserve_cli.bench.counters import read_counters
+from pdserve_cli.bench.workloads import Figures, acceptance
+from pdserve_cli.endpoint import Endpoint, RequestError
 
 
 @dataclass(frozen=True)

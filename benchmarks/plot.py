@@ -10,7 +10,7 @@ from pathlib import Path
 from textwrap import shorten
 
 from benchmarks.servers import PdServe
-from pdserve_cli._bench.report import number
+from pdserve_cli.bench.report import number
 
 _PANELS = {
     "single: tokens/s": ("single", "tokens_per_s"),

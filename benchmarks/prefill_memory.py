@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 
-from pdserve_api._layout import StateLayout
-from pdserve_worker._assemble import assemble_target
-from pdserve_worker._cache.pool import Pool
-from pdserve_worker._checkpoint import Checkpoint
-from pdserve_worker._runner import Runner
-from pdserve_worker._sequence import Span
-from pdserve_worker._tiny import write_tiny
+from pdserve_api.layout import StateLayout
+from pdserve_tools.tiny import write_tiny
+from pdserve_tools.tiny.assemble import assemble_target
+from pdserve_worker.cache.pool import Pool
+from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.runner.model_runner import Runner
+from pdserve_worker.sequence import Span
 
 # Few layers and index heads, because scoring takes time as the square of the prompt.
 _MODELS: dict[str, dict[str, Any]] = {

@@ -11,12 +11,12 @@ from typing import Any
 import psutil
 import torch
 
-from pdserve_api._launch import Ranks
-from pdserve_kernels._select import load_ops
-from pdserve_worker._checkpoint import Checkpoint
-from pdserve_worker._models import load_model
-from pdserve_worker._parallel.mesh import Mesh
-from pdserve_worker._tiny import write_tiny
+from pdserve_api.launch import Ranks
+from pdserve_kernels.select import load_ops
+from pdserve_tools.tiny import write_tiny
+from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.distributed.mesh import Mesh
+from pdserve_worker.models import load_model
 
 _WIDE = {"hidden_size": 1024, "vocab_size": 32_000, "num_attention_heads": 16}
 # Random models that are large enough for weights to outweigh all else, and that TP4 can split.

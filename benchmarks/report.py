@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from pdserve_cli._bench.report import number
+from pdserve_cli.bench.report import number
 
 # Server, then the place of a figure in a run, to its value in each round.
 Samples = dict[str, dict[tuple[str, ...], list[float]]]

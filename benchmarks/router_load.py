@@ -21,13 +21,12 @@ import psutil
 import uvloop
 from aiohttp import web
 
-from pdserve_api import _link
-from pdserve_api import _wire as wire
-from pdserve_api._hub import fetch_checkpoint
-from pdserve_api._identity import Compatibility, ModelIdentity
-from pdserve_api._launch import LAUNCH_VARIABLE, SECRET_VARIABLE, Listener, RouterLaunch, WorkerAddress
-from pdserve_api._layout import StateLayout
-from pdserve_worker._tokenizer_files import read_tokenizer_files
+from pdserve_api import link, wire
+from pdserve_api.hub import fetch_checkpoint
+from pdserve_api.identity import Compatibility, ModelIdentity
+from pdserve_api.launch import LAUNCH_VARIABLE, SECRET_VARIABLE, Listener, RouterLaunch, WorkerAddress
+from pdserve_api.layout import StateLayout
+from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORDS = range(1000, 1100)  # token ids, each of whole characters
@@ -58,10 +57,10 @@ class StandIn:
         )
         sizes = {"vocab_size": 2**16, "max_context": _CONTEXT, "pool_tokens": _CONTEXT}
         info = wire.WorkerInfo(role="colocated", pid=0, incarnation="", compatibility=compatibility, **sizes)
-        async with _link.accept(request, websocket := _link.server_socket(), wire.ToWorker) as self._link:
+        async with link.accept(request, websocket := link.server_socket(), wire.ToWorker) as self._link:
             self._link.send(wire.Hello(info, "ready"))
             self._link.start_heartbeats()
-            with contextlib.suppress(_link.LinkError):
+            with contextlib.suppress(link.LinkError):
                 while True:
                     if isinstance(message := await self._link.receive(), wire.Generate):
                         self.attempts.append(message.attempt)

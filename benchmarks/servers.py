@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from pdserve_api import UserError, load_manifest
-from pdserve_api._launch import API_KEY_FILE_VARIABLE, API_KEY_VARIABLE
-from pdserve_cli._endpoint import Endpoint, RequestError
-from pdserve_cli._up.checkpoints import fetch_checkpoints
+from pdserve_api.launch import API_KEY_FILE_VARIABLE, API_KEY_VARIABLE
+from pdserve_cli.endpoint import Endpoint, RequestError
+from pdserve_cli.up.checkpoints import fetch_checkpoints
 
 # The overrides that each variant stands for.
 VARIANTS = {

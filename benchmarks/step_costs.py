@@ -19,20 +19,19 @@ import torch
 import uvloop
 
 from benchmarks.servers import VARIANTS
-from pdserve_api import _wire as wire
-from pdserve_api import load_manifest
-from pdserve_api._launch import Listener
-from pdserve_api._spec_to_launch import worker_launch
-from pdserve_cli._up.checkpoints import fetch_checkpoints
-from pdserve_kernels._cpu import Library
-from pdserve_kernels._cpu.memory import WeightMemory
-from pdserve_worker._metrics import Metrics
-from pdserve_worker._parallel.crew import Crew
-from pdserve_worker._sequence import Sample, Sequence, Step
-from pdserve_worker._serving.decode import DecodeService
-from pdserve_worker._serving.fillers import FillListener
-from pdserve_worker._serving.stepper import Stepper
-from pdserve_worker._worker import Worker, load_worker
+from pdserve_api import load_manifest, wire
+from pdserve_api.launch import Listener
+from pdserve_api.spec_to_launch import worker_launch
+from pdserve_cli.up.checkpoints import fetch_checkpoints
+from pdserve_kernels.cpu import Library
+from pdserve_kernels.cpu.memory import WeightMemory
+from pdserve_worker.engine.load import Worker, load_worker
+from pdserve_worker.ranks.rank_group import Crew
+from pdserve_worker.sequence import Sample, Sequence, Step
+from pdserve_worker.serving.decode import DecodeService
+from pdserve_worker.serving.fillers import FillListener
+from pdserve_worker.serving.metrics import Metrics
+from pdserve_worker.serving.step_loop import Stepper
 
 _SHAPES = [(1, 64), (1, 800), (1, 8000), (8, 200), (64, 200), (80, 200), (8, 800), (8, 8000)]
 _POOL_TOKENS = 66_000

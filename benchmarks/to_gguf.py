@@ -11,7 +11,7 @@ import gguf
 import torch
 from safetensors.torch import load_file
 
-from pdserve_api._hub import read_json
+from pdserve_api.hub import read_json
 
 _SMOLLM2_VOCAB_SIZE = 49152
 

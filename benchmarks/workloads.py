@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from pdserve_cli._bench.client import Client
-from pdserve_cli._bench.workloads import Figures, closed_loop, mixed, repeated_prefix, take
+from pdserve_cli.bench.client import Client
+from pdserve_cli.bench.workloads import Figures, closed_loop, mixed, repeated_prefix, take
 
 Workload = Callable[[Client, list[str]], Figures]
 

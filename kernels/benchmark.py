@@ -10,8 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pdserve_kernels._ops import Batch, KVCache, Norm, Ops, SamplingRows
-from pdserve_kernels._select import load_ops
+from pdserve_kernels.interface.ops import Batch, KVCache, Norm, Ops, SamplingRows
+from pdserve_kernels.select import load_ops
 
 LAYERS, HIDDEN, MLP, KV_HEADS, HEAD_DIM, VOCABULARY, PAGE = 30, 576, 1536, 3, 64, 49152, 16
 

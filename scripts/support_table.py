@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from pdserve_api import ManifestError, PDDeployment, admit
-from pdserve_api._families import FAMILIES, traits_of
+from pdserve_api.families import FAMILIES, traits_of
 
 MANUAL = Path(__file__).parents[1] / "docs" / "parallelism.md"
 

@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pdserve_api._errors import UserError
-    from pdserve_api._manifest import ManifestError, admit, load_manifest
-    from pdserve_api._rules import RULES, Rule, Violation
-    from pdserve_api._spec import PDDeployment
+    from pdserve_api.errors import UserError
+    from pdserve_api.manifest import ManifestError, admit, load_manifest
+    from pdserve_api.rules import RULES, Rule, Violation
+    from pdserve_api.spec import PDDeployment
 
 __all__ = [
     "RULES",
@@ -21,7 +21,7 @@ __all__ = [
 ]
 
 # Imported on first use: a worker needs the wire messages, but neither pydantic nor YAML.
-_MODULES = ("_errors", "_spec", "_rules", "_manifest")
+_MODULES = ("errors", "spec", "rules", "manifest")
 
 if not TYPE_CHECKING:
 

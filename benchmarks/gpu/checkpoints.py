@@ -14,11 +14,11 @@ from torch import Tensor
 
 from benchmarks.gpu.drawn import DrawnCheckpoint
 from benchmarks.gpu.shapes import draft_config
-from pdserve_api._families import built_in_draft
-from pdserve_api._launch import Speculation
-from pdserve_worker._assemble import assemble_draft, assemble_target
-from pdserve_worker._tiny import DRAFT_FOLDER
-from pdserve_worker._tiny.families import FAMILIES
+from pdserve_api.families import built_in_draft
+from pdserve_api.launch import Speculation
+from pdserve_tools.tiny import DRAFT_FOLDER
+from pdserve_tools.tiny.assemble import assemble_draft, assemble_target
+from pdserve_tools.tiny.families import FAMILIES
 
 _SHARD_BYTES = 2**30
 _WRITERS = 6

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pdserve_kernels._formats import PackedMatrix, elements
-from pdserve_kernels._formats.elements import BITS, LARGEST, Element
-from pdserve_kernels._formats.matrices import SCALE_DTYPES
-from pdserve_worker._checkpoint import Part, Typical
-from pdserve_worker._invented import EmptyCheckpoint, published_tensors
-from pdserve_worker._quantisation import NVFP4, Packing, Use
+from pdserve_kernels.formats import PackedMatrix, elements
+from pdserve_kernels.formats.elements import BITS, LARGEST, Element
+from pdserve_kernels.formats.matrices import SCALE_DTYPES
+from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint, published_tensors
+from pdserve_worker.checkpoint.quantisation import NVFP4, Packing, Use
+from pdserve_worker.checkpoint.reader import Part, Typical
 
 _EMBEDDINGS = ("embed.weight", "embed_tokens.weight")
 _WORDS = 2**18

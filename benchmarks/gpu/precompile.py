@@ -8,8 +8,8 @@ from torch import Tensor
 
 from benchmarks.gpu.rig import Rig
 from benchmarks.gpu.rows import StepRow
-from pdserve_worker._invented import EmptyCheckpoint
-from pdserve_worker._sequence import Step
+from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint
+from pdserve_worker.sequence import Step
 
 
 class _Rehearsal(Rig):
@@ -26,7 +26,7 @@ def precompile(config: dict[str, Any], rows: list[StepRow], share: int, shares: 
     # A CPU's install has no Triton.
     from triton.runtime import driver
 
-    from pdserve_kernels._triton.launch import recording
+    from pdserve_kernels.cuda.triton.launch import recording
 
     os.nice(10)  # the server starts meanwhile
     torch.set_num_threads(1)

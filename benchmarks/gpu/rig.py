@@ -7,15 +7,15 @@ import msgspec
 import torch
 
 from benchmarks.gpu.rows import StepRow
-from pdserve_api._identity import ModelIdentity
-from pdserve_api._layout import StateLayout
-from pdserve_api._wire import Request, Sampling
-from pdserve_kernels._select import load_ops
-from pdserve_worker._cache.pool import Pool
-from pdserve_worker._checkpoint import Checkpoint
-from pdserve_worker._engine import Engine
-from pdserve_worker._models import load_model
-from pdserve_worker._sequence import Chunk, Sequence, Step
+from pdserve_api.identity import ModelIdentity
+from pdserve_api.layout import StateLayout
+from pdserve_api.wire import Request, Sampling
+from pdserve_kernels.select import load_ops
+from pdserve_worker.cache.pool import Pool
+from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.engine.engine import Engine
+from pdserve_worker.models import load_model
+from pdserve_worker.sequence import Chunk, Sequence, Step
 
 _PAGE_SIZE = 16
 _MOST_OUTPUT = 64

@@ -21,8 +21,8 @@ from benchmarks.gpu.serving import Setting, Up
 from benchmarks.gpu.shapes import SHAPES, real_config
 from benchmarks.servers import running
 from pdserve_api import UserError
-from pdserve_worker._cores import usable_cores
-from pdserve_worker._tiny import tiny_config
+from pdserve_tools.tiny import tiny_config
+from pdserve_worker.system.cores import usable_cores
 
 _TINY_VOCABULARY = 16384  # so that nearly every token is a word
 _STARTING_CORES = 4  # left to the checkpoint's writers and the server, while kernels compile

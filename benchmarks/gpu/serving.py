@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from pdserve_api import UserError
-from pdserve_api._manifest import admit
-from pdserve_worker._tiny import DRAFT_FOLDER
+from pdserve_api.manifest import admit
+from pdserve_tools.tiny import DRAFT_FOLDER
 
 _WORDS = ("disaggregated", "draft")
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[{]*[\]}])")

@@ -5,8 +5,8 @@ The large families are cut to a few layers, with every kind of layer kept, so th
 
 from typing import Any, NamedTuple
 
-from pdserve_worker._tiny import tiny_config
-from pdserve_worker._tiny.families import FAMILIES, standalone_draft_config
+from pdserve_tools.tiny import tiny_config
+from pdserve_tools.tiny.families import FAMILIES, standalone_draft_config
 
 Keys = dict[str, Any]
 

@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from pdserve_api._errors import UserError
-from pdserve_cli._bench import bench, compare
-from pdserve_cli._chat import chat
-from pdserve_cli._check import check
-from pdserve_cli._init import init
-from pdserve_cli._plan import plan
-from pdserve_cli._selftest import selftest
-from pdserve_cli._train_draft import train_draft
-from pdserve_cli._up import up
+from pdserve_api.errors import UserError
+from pdserve_cli.bench import bench, compare
+from pdserve_cli.chat import chat
+from pdserve_cli.check import check
+from pdserve_cli.init import init
+from pdserve_cli.plan import plan
+from pdserve_cli.selftest import selftest
+from pdserve_cli.train_draft import train_draft
+from pdserve_cli.up import up
 
 # Typer's rich help shows each flag as if it took a value.
 app = typer.Typer(

@@ -5,17 +5,17 @@ import logging
 import os
 import sys
 
-from pdserve_api._signals import exit_on_sigterm
+from pdserve_api.signals import exit_on_sigterm
 
 if __name__ == "__main__":
     exit_on_sigterm()  # before the imports, which take a while
 
 import uvloop
 
-from pdserve_api._errors import UserError
-from pdserve_api._launch import USER_ERROR_EXIT_CODE
-from pdserve_operator._server import serve
-from pdserve_operator._settings import read_settings
+from pdserve_api.errors import UserError
+from pdserve_api.launch import USER_ERROR_EXIT_CODE
+from pdserve_operator.server import serve
+from pdserve_operator.settings import read_settings
 
 _ALLOCATIONS_PER_COLLECTION = 10_000
 

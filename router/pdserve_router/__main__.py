@@ -3,14 +3,14 @@
 import os
 import sys
 
-from pdserve_api._signals import exit_on_sigterm
+from pdserve_api.signals import exit_on_sigterm
 
 if __name__ == "__main__":
     exit_on_sigterm()  # before the imports, which take a while
 
-from pdserve_api._launch import RouterLaunch
-from pdserve_api._process import run_process
-from pdserve_router._server import serve
+from pdserve_api.launch import RouterLaunch
+from pdserve_api.process import run_process
+from pdserve_router.server import serve
 
 if __name__ == "__main__":
     # Prompts are tokenised one by one, so the library's thread pool would only take cores from the model.

@@ -6,7 +6,8 @@ import os
 import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
 
-from pdserve_api import UserError, _hub, _hub_files
+from pdserve_api import UserError, hub_files
+from pdserve_api import hub as _hub
 from tests.support.hub import serve_hub
 
 URI = "owner/model"
@@ -49,7 +50,7 @@ def test_a_hub_that_answers_with_another_commits_file_is_refused(hub, monkeypatc
         hub.commit = "d" * 40
         return hf_hub_download(*arguments, **options)
 
-    monkeypatch.setattr(_hub_files, "hf_hub_download", moved)
+    monkeypatch.setattr(hub_files, "hf_hub_download", moved)
     with pytest.raises(UserError, match=r"of commit d+, not of c+"):
         _hub.fetch_checkpoint(URI)
 

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from pdserve_api import UserError
-from pdserve_api._keys import KeyFile, api_keys, authorization, client_api_key, has_api_key, has_secret
+from pdserve_api.keys import KeyFile, api_keys, authorization, client_api_key, has_api_key, has_secret
 
 
 @pytest.fixture

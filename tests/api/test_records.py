@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from pdserve_api import UserError
-from pdserve_api._records import read_records
+from pdserve_api.records import read_records
 
 
 class Line(msgspec.Struct):

@@ -1,6 +1,6 @@
 from pdserve_api import admit
-from pdserve_api._launch import Listener, Speculation, WorkerLaunch
-from pdserve_api._spec_to_launch import router_launch, worker_launch, worker_roles
+from pdserve_api.launch import Listener, Speculation, WorkerLaunch
+from pdserve_api.spec_to_launch import router_launch, worker_launch, worker_roles
 
 LISTENER = Listener(host="127.0.0.1", port=1)
 SPEC = admit(

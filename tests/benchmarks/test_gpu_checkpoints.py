@@ -7,12 +7,12 @@ from transformers import AutoModelForCausalLM
 from benchmarks.gpu import checkpoints
 from benchmarks.gpu.drawn import DrawnCheckpoint
 from benchmarks.gpu.shapes import SHAPES, draft_config, real_config
-from pdserve_api._families import built_in_draft
-from pdserve_api._launch import Speculation
-from pdserve_worker._assemble import assemble_draft, assemble_target
-from pdserve_worker._checkpoint import Checkpoint
-from pdserve_worker._invented import EmptyCheckpoint
-from pdserve_worker._tiny import DRAFT_FOLDER, tiny_config
+from pdserve_api.families import built_in_draft
+from pdserve_api.launch import Speculation
+from pdserve_tools.tiny import DRAFT_FOLDER, tiny_config
+from pdserve_tools.tiny.assemble import assemble_draft, assemble_target
+from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint
+from pdserve_worker.checkpoint.reader import Checkpoint
 
 
 def assemble(checkpoint, device, standalone):

@@ -8,8 +8,8 @@ from collections import Counter
 
 import psutil
 
-from pdserve_api._wire import SILENCE_SECONDS
-from pdserve_cli._endpoint import Endpoint
+from pdserve_api.wire import SILENCE_SECONDS
+from pdserve_cli.endpoint import Endpoint
 
 KINDS = ("kill", "long freeze", "short freeze")
 _PAUSE_SECONDS = (2, 8)

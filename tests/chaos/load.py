@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from pdserve_cli._bench.prompts import BUILT_IN
+from pdserve_cli.bench.prompts import BUILT_IN
 
 _HUNG_SECONDS = 600
 _SCHEMA = {

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from pdserve_api import UserError
 from pdserve_cli.__main__ import app
-from pdserve_cli._bench.gsm8k import final_number
+from pdserve_cli.bench.gsm8k import final_number
 from tests.cli.test_commands import pdserve_without
 
 KEY = "k3y-of-the-test"

@@ -84,5 +84,5 @@ def test_up_names_the_missing_worker_extra(pdserve, tmp_path):
 
 
 def test_the_wire_messages_import_without_the_manifest_libraries():
-    code = "import sys, pdserve_api._wire; print(*{'pydantic', 'yaml', 'torch'} & set(sys.modules))"
+    code = "import sys, pdserve_api.wire; print(*{'pydantic', 'yaml', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"

@@ -4,10 +4,10 @@ import pytest
 from typer.testing import CliRunner
 
 from pdserve_api import load_manifest
-from pdserve_api._errors import UserError
-from pdserve_api._rules.unsupported import ARCHITECTURES
+from pdserve_api.errors import UserError
+from pdserve_api.rules.unsupported import ARCHITECTURES
 from pdserve_cli.__main__ import app
-from pdserve_worker._tiny import tiny_config
+from pdserve_tools.tiny import tiny_config
 
 
 def init(*arguments):

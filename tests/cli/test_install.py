@@ -13,7 +13,7 @@ import pytest
 from tests.support.deployment import Deployment
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = ["api", "cli", "kernels", "router", "worker"]
+FOLDERS = ["api", "cli", "kernels", "router", "tools", "worker"]
 FILES = ["LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"]
 
 

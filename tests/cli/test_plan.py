@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from pdserve_api._errors import UserError
+from pdserve_api.errors import UserError
 from pdserve_cli.__main__ import app
-from pdserve_cli._plan.report import report
-from pdserve_cli._plan.sizes import plan_deployment
-from pdserve_worker._tiny import tiny_config, write_tiny
+from pdserve_cli.plan.report import report
+from pdserve_cli.plan.sizes import plan_deployment
+from pdserve_tools.tiny import tiny_config, write_tiny
 from tests.support.deployment import write_manifest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

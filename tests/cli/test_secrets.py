@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from pdserve_api import _wire as wire
+from pdserve_api import wire
 from tests.support.deployment import Deployment, wait_for
 
 OLD_KEY, NEW_KEY, OLD_SECRET, NEW_SECRET = VALUES = (

@@ -5,14 +5,14 @@ import re
 import pytest
 import torch
 
-from pdserve_api._errors import UserError
-from pdserve_cli._selftest import selftest
-from pdserve_kernels._checks import dense
-from pdserve_kernels._checks.case import Case
-from pdserve_kernels._cpu import NativeOps
-from pdserve_kernels._ops import Ops
-from pdserve_worker import _selftest
-from pdserve_worker._transfer.mooncake import MooncakeChannel
+from pdserve_api.errors import UserError
+from pdserve_cli.selftest import selftest
+from pdserve_kernels.cpu import NativeOps
+from pdserve_kernels.interface.ops import Ops
+from pdserve_tools import selftest as _selftest
+from pdserve_tools.selftest.cases import dense
+from pdserve_tools.selftest.cases.case import Case
+from pdserve_worker.transfer.mooncake import MooncakeChannel
 
 NO_ARITHMETIC = {"set_threads", "capture", "pack", "pack_gated"}
 

@@ -6,7 +6,7 @@ import pytest
 import requests
 import yaml
 
-from pdserve_api._rules.general import MAX_NAME_LENGTH
+from pdserve_api.rules.general import MAX_NAME_LENGTH
 from tests.cluster.harness.cluster import CHART, PATIENCE_SECONDS, SYSTEM_NAMESPACE, eventually, manifest
 from tests.cluster.objects import INVALID, SHORT_DRAIN, contents, unscheduled, wait_for_pods
 

@@ -1,6 +1,6 @@
 import pytest
 
-from pdserve_api._rules.general import MAX_NAME_LENGTH
+from pdserve_api.rules.general import MAX_NAME_LENGTH
 from tests.cluster.harness.cluster import eventually
 from tests.cluster.objects import CHILD_KINDS, contents, unscheduled, wait_for_pods
 

@@ -8,7 +8,7 @@ import os
 
 import pytest
 
-from pdserve_operator._render.merge import merge
+from pdserve_operator.render.merge import merge
 from tests.cluster.harness.cluster import eventually
 from tests.cluster.serving import client_of, metric, pods, served, status, stream_text, wait_for_reason
 

@@ -24,8 +24,8 @@ import os, sys
 
 if "pdserve_worker" in sys.orig_argv:
     import torch
-    from pdserve_kernels._triton import interpreter
-    from pdserve_worker._speculate.dspark.draft import DSparkProposer
+    from pdserve_kernels.cuda.triton import interpreter
+    from pdserve_worker.speculation.dspark.draft import DSparkProposer
 
     seen, interpret, block = set(), interpreter.interpret, DSparkProposer.block
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from benchmarks.gpu.checkpoints import write_checkpoint
 from benchmarks.gpu.shapes import SHAPES, real_config
-from pdserve_api._rules.unsupported import ARCHITECTURES
-from pdserve_worker._tiny import tiny_config, write_tiny
+from pdserve_api.rules.unsupported import ARCHITECTURES
+from pdserve_tools.tiny import tiny_config, write_tiny
 from tests.gpu.logits import Workload
 
 # The prompts outgrow the window of 128 and each top-k below. Chunks of one size need few kernels compiled.

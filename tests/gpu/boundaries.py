@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from pdserve_kernels._reference.sampling import gumbel_noise
+from pdserve_kernels.reference.sampling import gumbel_noise
 
 LEAST_DRAW = -3.5  # with a top_p of 0.9, one honest token in 10^12 is lower
 WINDOW = 64  # positions

@@ -7,13 +7,13 @@ from unittest import mock
 
 import torch
 
-from pdserve_api._layout import whole_layout
-from pdserve_kernels._reference import ReferenceOps
-from pdserve_worker._cache.pool import Pool
-from pdserve_worker._checkpoint import Checkpoint
-from pdserve_worker._models import load_model
-from pdserve_worker._runner import Runner
-from pdserve_worker._sequence import Span
+from pdserve_api.layout import whole_layout
+from pdserve_kernels.reference import ReferenceOps
+from pdserve_worker.cache.pool import Pool
+from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.models import load_model
+from pdserve_worker.runner.model_runner import Runner
+from pdserve_worker.sequence import Span
 
 _PAGE_SIZE = 16
 
@@ -64,7 +64,7 @@ def reference_logits(folder, texts, device, dtype, *, rounding):
     """From the reference ops, in one pass over each text."""
     batch = _Requests(folder, reference_ops(device, dtype), texts, rounding)
     # Tiles that suit a CPU's caches would take a GPU thousands of launches.
-    with mock.patch("pdserve_kernels._reference.sparse.common.VALUES_AT_ONCE", 1 << 24):
+    with mock.patch("pdserve_kernels.reference.common.VALUES_AT_ONCE", 1 << 24):
         for request, text in enumerate(texts):
             batch.advance({request: len(text)})
     return batch.logits()

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from pdserve_kernels._select import load_ops
+from pdserve_kernels.select import load_ops
 from tests.gpu.accuracy_cases import REAL_CASES, TINY_CASES, WORKLOAD
 from tests.gpu.comparison import failed_phases, free_memory, run_oracle
 from tests.gpu.logits import served_logits

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from pdserve_kernels._reference import ReferenceOps
-from pdserve_kernels._reference.sparse import ReferenceSparseOps
+from pdserve_kernels.reference import ReferenceOps
+from pdserve_kernels.reference.sparse_ops import ReferenceSparseOps
 from tests.gpu.accuracy_cases import AccuracyCase
 from tests.gpu.comparison import failed_phases, run_oracle
 from tests.gpu.logits import Workload, reference_ops, served_logits

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from pdserve_api._rules.unsupported import ARCHITECTURES
-from pdserve_kernels._checks.case import TOLERANCE
-from pdserve_kernels._checks.catalogue import EDGE_CASES, MODEL_CASES
-from pdserve_kernels._select import load_ops
-from pdserve_worker._selftest.checks import check_op, check_transfer
-from pdserve_worker._selftest.model import check_model
+from pdserve_api.rules.unsupported import ARCHITECTURES
+from pdserve_kernels.select import load_ops
+from pdserve_tools.selftest.cases.case import TOLERANCE
+from pdserve_tools.selftest.cases.catalogue import EDGE_CASES, MODEL_CASES
+from pdserve_tools.selftest.checks import check_op, check_transfer
+from pdserve_tools.selftest.model import check_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from pdserve_kernels._checks.case import Draw
-from pdserve_kernels._checks.sparse.inputs import Layout, State
-from pdserve_kernels._errors import KernelError
-from pdserve_kernels._select import load_ops
-from pdserve_kernels._select_sparse import load_sparse_ops
-from pdserve_kernels._sparse_ops import NgramHash
-from pdserve_kernels._triton.sparse.host_memory import HostMemory
-from pdserve_worker._checkpoint import Checkpoint
+from pdserve_kernels.cuda.triton.host_memory import HostMemory
+from pdserve_kernels.errors import KernelError
+from pdserve_kernels.interface.sparse_ops import NgramHash
+from pdserve_kernels.select import load_ops
+from pdserve_kernels.select_sparse import load_sparse_ops
+from pdserve_tools.selftest.cases.case import Draw
+from pdserve_tools.selftest.cases.inputs import Layout, State
+from pdserve_worker.checkpoint.reader import Checkpoint
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 

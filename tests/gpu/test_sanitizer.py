@@ -13,8 +13,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 SHARES = 3
 RUN_EDGE_CASES = """
 import sys, torch
-from pdserve_kernels._checks.catalogue import EDGE_CASES
-from pdserve_kernels._select import load_ops
+from pdserve_tools.selftest.cases.catalogue import EDGE_CASES
+from pdserve_kernels.select import load_ops
 for dtype in (torch.bfloat16, torch.float32):
     ops = load_ops("triton", torch.device("cuda", 0), dtype)
     for case in EDGE_CASES[int(sys.argv[1]) :: int(sys.argv[2])]:
@@ -24,8 +24,8 @@ for dtype in (torch.bfloat16, torch.float32):
 """
 READ_PAST_THE_END = """
 import torch
-from pdserve_kernels._ops import Norm
-from pdserve_kernels._select import load_ops
+from pdserve_kernels.interface.ops import Norm
+from pdserve_kernels.select import load_ops
 ops = load_ops("triton", torch.device("cuda", 0), torch.float32)
 x = torch.ones(4, 128, device="cuda")
 ops.rms_norm(x, Norm(torch.ones(100, device="cuda"), 1e-6))

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.gpu.checkpoints import write_checkpoint
 from benchmarks.gpu.shapes import real_config
-from pdserve_worker._tiny import write_tiny
+from pdserve_tools.tiny import write_tiny
 from tests.gpu import scenarios
 from tests.gpu.scenarios import new_streams, serving
 from tests.support.deployment import wait_for

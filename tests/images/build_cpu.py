@@ -10,8 +10,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from pdserve_api import _launch as launch
-from pdserve_api._process import listening_socket
+from pdserve_api import launch
+from pdserve_api.process import listening_socket
 from tests.images.buildah import ROOT
 from tests.support.checkpoints import write_tiny_model
 from tests.support.deployment import wait_for

@@ -19,9 +19,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from pdserve_kernels._checks.catalogue import MODEL_CASES
-from pdserve_kernels._select import load_ops
-from pdserve_kernels._triton.launch import recording
+from pdserve_kernels.cuda.triton.launch import recording
+from pdserve_kernels.select import load_ops
+from pdserve_tools.selftest.cases.catalogue import MODEL_CASES
 
 # The most shared memory that one block may have, by compute capability.
 SHARED_BYTES = {90: 227 * 1024, 100: 227 * 1024, 103: 227 * 1024}
@@ -68,19 +68,23 @@ def compile_all(launches, capability):
     return [_compile(*each, capability) for each in specialisations(launches, capability)]
 
 
-def kernels_in(package):
-    """The names of a package's kernels, without its sub-packages'. Other jitted functions are helpers."""
-    modules = [
-        importlib.import_module(module.name)
-        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
-        if not module.ispkg
-    ]
+def _kernels_in(*modules):
+    """Other jitted functions are helpers."""
     return {
         name
-        for module in modules
+        for module in map(importlib.import_module, modules)
         for name, value in vars(module).items()
         if isinstance(value, JITFunction) and name.endswith("_kernel") and value.__module__ == module.__name__
     }
+
+
+_PACKAGE = importlib.import_module("pdserve_kernels.cuda.triton")
+_PREFIX = f"{_PACKAGE.__name__}."
+KERNELS = _kernels_in(*(module.name for module in pkgutil.walk_packages(_PACKAGE.__path__, _PREFIX)))
+DENSE_KERNELS = _kernels_in(
+    *(_PREFIX + name for name in ("attention.paged", "attention.rope_and_cache", "rowwise", "sampling"))
+)
+LARGE_FAMILY_KERNELS = KERNELS - DENSE_KERNELS
 
 
 def _compile(source, options, capability):

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from pdserve_kernels._ops import Batch, KVCache, Norm, SamplingRows
+from pdserve_kernels.interface.ops import Batch, KVCache, Norm, SamplingRows
 
 JUNK_PAGE = 2**30
 

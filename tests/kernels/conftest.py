@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from pdserve_kernels import _cpu
-from pdserve_kernels._cpu import Library, NativeOps
-from pdserve_kernels._select import load_ops
+from pdserve_kernels import cpu
+from pdserve_kernels.cpu import Library, NativeOps
+from pdserve_kernels.select import load_ops
 
 EMULATED = "emulated-avx512"
 NATIVE = Library().supported_isas + ([EMULATED] if platform.machine() == "x86_64" else [])
@@ -24,7 +24,7 @@ def seeded_on_one_thread():
 
 @pytest.fixture(scope="session")
 def emulated_library(tmp_path_factory):
-    folder = Path(_cpu.__file__).with_name("csrc")
+    folder = Path(cpu.__file__).with_name("csrc")
     sources = [path for path in folder.glob("*.c") if not path.name.startswith("isa_")]
     sources.append(Path(__file__).with_name("emulated_avx512.c"))
     library = tmp_path_factory.mktemp("kernels") / "emulated.so"

@@ -2,8 +2,8 @@
 
 import re
 
-from pdserve_operator._metrics import Metrics as OperatorMetrics
-from pdserve_worker._metrics import Metrics as WorkerMetrics
+from pdserve_operator.metrics import Metrics as OperatorMetrics
+from pdserve_worker.serving.metrics import Metrics as WorkerMetrics
 from tests.monitoring.queries import ALERTS, ROOT, all_queries, selectors
 
 REFERENCE = (ROOT / "docs/metrics.md").read_text()

@@ -3,12 +3,12 @@
 from datetime import UTC, datetime, timedelta
 
 from pdserve_api import admit
-from pdserve_api._fleet_report import FleetReport
-from pdserve_api._identity import Compatibility, ModelIdentity
-from pdserve_api._layout import StateLayout
-from pdserve_operator._names import Owner
-from pdserve_operator._render.context import Context, Credentials
-from pdserve_operator._settings import read_settings
+from pdserve_api.fleet_report import FleetReport
+from pdserve_api.identity import Compatibility, ModelIdentity
+from pdserve_api.layout import StateLayout
+from pdserve_operator.names import Owner
+from pdserve_operator.render.context import Context, Credentials
+from pdserve_operator.settings import read_settings
 from tests.api.test_rules import MINIMAL
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)

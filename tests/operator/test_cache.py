@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from pdserve_operator._kube.cache import Cache
+from pdserve_operator.kube.cache import Cache
 
 KEY = ("team", "demo")
 

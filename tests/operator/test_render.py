@@ -6,14 +6,14 @@ import pytest
 import yaml
 
 from pdserve_api import UserError, admit
-from pdserve_api._launch import RouterLaunch, WorkerLaunch
-from pdserve_api._process import _read_launch
-from pdserve_api._spec import Spec
+from pdserve_api.launch import RouterLaunch, WorkerLaunch
+from pdserve_api.process import _read_launch
+from pdserve_api.spec import Spec
 from pdserve_operator._crds import crd_files
-from pdserve_operator._render.pods import router_pod, worker_pod
-from pdserve_operator._render.surroundings import surroundings
-from pdserve_operator._render.workloads import current_workload, kept_workload, router_deployment
-from pdserve_operator._settings import read_settings
+from pdserve_operator.render.pods import router_pod, worker_pod
+from pdserve_operator.render.surroundings import surroundings
+from pdserve_operator.render.workloads import current_workload, kept_workload, router_deployment
+from pdserve_operator.settings import read_settings
 from tests.api.test_rules import DSPARK, NGRAM, gpus
 from tests.operator.examples import ENVIRONMENT, context
 
@@ -118,7 +118,7 @@ def test_the_roles_never_share_a_template():
 
 def test_a_newer_operator_keeps_what_an_older_one_rendered(monkeypatch):
     running = [current_workload(context(), role, []) for role in ROLES]
-    monkeypatch.setattr("pdserve_operator._render.pods.EXIT_SECONDS", 99)
+    monkeypatch.setattr("pdserve_operator.render.pods.EXIT_SECONDS", 99)
     newer = {"PDSERVE_WORKER_IMAGE": "worker:2", "PDSERVE_IMAGE_PULL_SECRETS": "a, b"}
 
     assert [current_workload(context(**newer), role, running) for role in ROLES] == running

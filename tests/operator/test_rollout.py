@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from pdserve_api._spec import Rollout
-from pdserve_operator._rollout import Group, plan_rollout
+from pdserve_api.spec import Rollout
+from pdserve_operator.rollout import Group, plan_rollout
 
 ROLES = ("prefill", "decode")
 

@@ -11,8 +11,8 @@ from msgspec import structs
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from pdserve_api._wire import Output, TokenizerFiles
-from pdserve_router._openai.parse import parse_chat
+from pdserve_api.wire import Output, TokenizerFiles
+from pdserve_router.protocols.openai.parse import parse_chat
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -102,8 +102,8 @@ def published_template(name):
 @functools.cache
 def tiny(family, flags="published"):
     """Single bytes and a family's markers, which can also be all "special" tokens, or plain "text"."""
-    from pdserve_worker._tiny import chat_vocabularies as chats
-    from pdserve_worker._tiny.vocabularies import DEEPSEEK, LLAMA, QWEN
+    from pdserve_tools.tiny import chat_vocabularies as chats
+    from pdserve_tools.tiny.vocabularies import DEEPSEEK, LLAMA, QWEN
 
     qwen = replace(QWEN, visible=("<think>", "</think>", "<tool_call>", "</tool_call>"))
     vocabulary, template = {

@@ -9,9 +9,9 @@ import aiohttp
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from pdserve_api._launch import Listener, RouterLaunch
-from pdserve_router._patience import Patience
-from pdserve_router._server import open_router
+from pdserve_api.launch import Listener, RouterLaunch
+from pdserve_router.server import open_router
+from pdserve_router.timeouts import Patience
 from tests.router import models
 from tests.router.stand_in import SECRET, StandIn
 

@@ -8,11 +8,12 @@ import socket
 import msgspec
 from aiohttp import web
 
-from pdserve_api import _link, _wire
-from pdserve_api._identity import Compatibility, ModelIdentity
-from pdserve_api._keys import has_secret
-from pdserve_api._launch import WorkerAddress
-from pdserve_api._layout import StateLayout
+from pdserve_api import link as _link
+from pdserve_api import wire
+from pdserve_api.identity import Compatibility, ModelIdentity
+from pdserve_api.keys import has_secret
+from pdserve_api.launch import WorkerAddress
+from pdserve_api.layout import StateLayout
 
 SECRET = "internal-secret"
 
@@ -22,7 +23,7 @@ _pids = itertools.count(1000)
 def logprobs_at(position, token, alternatives):
     chosen = -1 / (position + 3)
     ids = [token, *(other for other in range(40, 61) if other != token)][:alternatives]
-    return _wire.Logprobs(chosen, ids, [chosen - rank for rank in range(alternatives)])
+    return wire.Logprobs(chosen, ids, [chosen - rank for rank in range(alternatives)])
 
 
 class Attempt:
@@ -47,8 +48,8 @@ class Attempt:
                 finish = "length"
         entries = None if request.logprobs is None else entries
         proposed = self._worker.group - 1 if self._position > 1 else 0
-        output = _wire.Output(self._number, tokens, entries, finish, proposed, seconds=0.5, fill=fill)
-        self._link.send(_wire.Outputs([output]))
+        output = wire.Output(self._number, tokens, entries, finish, proposed, seconds=0.5, fill=fill)
+        self._link.send(wire.Outputs([output]))
         return finish
 
     def finish(self):
@@ -56,7 +57,7 @@ class Attempt:
             pass
 
     def give_back(self, cause, detail="as the test asked"):
-        self._link.send(_wire.Returned(self._number, cause, detail))
+        self._link.send(wire.Returned(self._number, cause, detail))
 
     def _fill(self):
         request, scores = self.request, None
@@ -65,7 +66,7 @@ class Attempt:
                 logprobs_at(100 + i, token, request.logprobs) for i, token in enumerate(request.prompt[1:])
             ]
         times = {"queue_seconds": 1, "prefill_seconds": 2, "transfer_seconds": 3}
-        return _wire.FillReport(
+        return wire.FillReport(
             cached_tokens=self._worker.cached_tokens, retractions=1, prompt_logprobs=scores, **times
         )
 
@@ -100,8 +101,8 @@ class StandIn:
         """Each start is a new incarnation at the same address."""
         self.pid, self.state = next(_pids), "ready"
         app = web.Application()
-        app.router.add_get(_wire.ROUTER_LINK_PATH, self._serve_link)
-        app.router.add_get(_wire.TOKENIZER_PATH, self._serve_tokenizer)
+        app.router.add_get(wire.ROUTER_LINK_PATH, self._serve_link)
+        app.router.add_get(wire.TOKENIZER_PATH, self._serve_tokenizer)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
         await self._runner.setup()
         listener = socket.create_server(("127.0.0.1", self.port))
@@ -119,7 +120,7 @@ class StandIn:
     def drain(self):
         self.state = "draining"
         for link in self._links:
-            link.send(_wire.Heartbeat(self.state))
+            link.send(wire.Heartbeat(self.state))
 
     async def next_attempt(self):
         return await asyncio.wait_for(self._unseen.get(), 30)
@@ -134,10 +135,10 @@ class StandIn:
         if not has_secret(request.headers, SECRET):
             raise web.HTTPUnauthorized
         websocket = _link.server_socket()
-        async with _link.accept(request, websocket, _wire.ToWorker) as link:
+        async with _link.accept(request, websocket, wire.ToWorker) as link:
             self._links[link] = request.transport
-            link.send(_wire.Hello(self._info(), self.state))
-            link.start_heartbeats(lambda: _wire.Heartbeat(self.state, kv_usage=self.kv_usage))
+            link.send(wire.Hello(self._info(), self.state))
+            link.start_heartbeats(lambda: wire.Heartbeat(self.state, kv_usage=self.kv_usage))
             with contextlib.suppress(_link.LinkError):
                 await self._listen(link)
             del self._links[link]
@@ -147,19 +148,19 @@ class StandIn:
         attempts = {}
         while True:
             match await link.receive():
-                case _wire.Generate() as generate:
+                case wire.Generate() as generate:
                     attempt = attempts[generate.attempt] = Attempt(self, link, generate)
                     self.attempts.append(attempt)
                     self._unseen.put_nowait(attempt)
                     if self.on_attempt:
                         self.on_attempt(attempt)
-                case _wire.Cancel(number):
+                case wire.Cancel(number):
                     attempts[number].cancelled.set()
-                case _wire.Heartbeat():
+                case wire.Heartbeat():
                     self.heard_heartbeat.set()
 
     def _info(self):
-        return _wire.WorkerInfo(
+        return wire.WorkerInfo(
             role=self.role,
             pid=self.pid,
             incarnation=str(self.pid),

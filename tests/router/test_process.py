@@ -9,7 +9,7 @@ import msgspec
 import openai
 import pytest
 
-from pdserve_api import _launch
+from pdserve_api import launch as _launch
 from tests.router.rig import NAME, TEXT, eventually, soon, text_of
 from tests.router.stand_in import SECRET
 

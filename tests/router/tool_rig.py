@@ -9,9 +9,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from pdserve_api._wire import Output
-from pdserve_router._text.codec import Codec
-from pdserve_router._text.detokenizer import Detokenizer, Piece
+from pdserve_api.wire import Output
+from pdserve_router.text.codec import Codec
+from pdserve_router.text.detokenizer import Detokenizer, Piece
 from tests.router import models
 
 HELLO = [{"role": "user", "content": "hello"}]

@@ -13,13 +13,13 @@ from unittest import mock
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from pdserve_api import _wire as wire
-from pdserve_api._identity import ModelIdentity
-from pdserve_api._launch import Listener, WorkerLaunch
-from pdserve_api._link import connect
-from pdserve_worker._parallel.node import leading
-from pdserve_worker._serving.server import serve_worker
-from pdserve_worker._worker import POISON_VARIABLE, load_worker
+from pdserve_api import wire
+from pdserve_api.identity import ModelIdentity
+from pdserve_api.launch import Listener, WorkerLaunch
+from pdserve_api.link import connect
+from pdserve_worker.engine.load import POISON_VARIABLE, load_worker
+from pdserve_worker.ranks.node import leading
+from pdserve_worker.serving.server import serve_worker
 
 SECRET = "internal-secret"
 _ONE_STEP_AT_A_TIME = threading.Lock()  # the native kernels have one thread pool in a process

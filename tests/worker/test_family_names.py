@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pdserve_api._families import FAMILIES
+from pdserve_api.families import FAMILIES
 
 ROOT = Path(__file__).parents[2]
 STEMS = {re.match("[a-z]+", name)[0] for name in FAMILIES} | {"mla", "kda", "dsa"}
@@ -17,10 +17,10 @@ NAMES = re.compile(rf"(?<![a-z])({'|'.join(STEMS)})(?![a-z])", re.IGNORECASE)
     [
         *(
             f"worker/*/{package}/*.py"
-            for package in ("_scheduling", "_serving", "_cache", "_transfer", "_parallel")
+            for package in ("scheduling", "serving", "cache", "transfer", "ranks", "distributed")
         ),
-        "worker/*/_engine.py",
-        "api/*/_layout.py",
+        "worker/*/engine/engine.py",
+        "api/*/layout.py",
     ],
 )
 def test_no_family_is_named(pattern):

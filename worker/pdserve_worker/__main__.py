@@ -3,18 +3,18 @@
 import logging
 import os
 
-from pdserve_api._signals import exit_on_sigterm
+from pdserve_api.signals import exit_on_sigterm
 
 if __name__ == "__main__":
     exit_on_sigterm()  # before the imports and the model, which may take minutes
 
-from pdserve_api._keys import Keys
-from pdserve_api._launch import WorkerLaunch
-from pdserve_api._process import listening_socket, run_process, termination_event
-from pdserve_worker import _heap
-from pdserve_worker._parallel.followers import RankError
-from pdserve_worker._parallel.node import follow_from_node, leading, node_index
-from pdserve_worker._serving.server import serve_worker
+from pdserve_api.keys import Keys
+from pdserve_api.launch import WorkerLaunch
+from pdserve_api.process import listening_socket, run_process, termination_event
+from pdserve_worker.ranks.follower_links import RankError
+from pdserve_worker.ranks.node import follow_from_node, leading, node_index
+from pdserve_worker.serving.server import serve_worker
+from pdserve_worker.system import heap
 
 
 async def _serve(launch: WorkerLaunch, secret: Keys) -> None:
@@ -24,7 +24,7 @@ async def _serve(launch: WorkerLaunch, secret: Keys) -> None:
         return
     listener = listening_socket(launch.listener)
     async with leading(launch, secret) as (worker, transport, followers):
-        _heap.settle()
+        heap.settle()
         stop = termination_event()
         await serve_worker(
             worker, transport, launch=launch, listener=listener, secret=secret, stop=stop, followers=followers

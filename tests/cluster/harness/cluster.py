@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 import requests
 
-from pdserve_api._manifest.overrides import apply_overrides
-from pdserve_api._spec import API_VERSION, KIND
+from pdserve_api.manifest.overrides import apply_overrides
+from pdserve_api.spec import API_VERSION, KIND
 from tests.cluster.harness.api import SERVER
 from tests.cluster.harness.container import log_file, unpullable_mark
 

@@ -10,7 +10,7 @@ from tests.cluster.harness.api import HOST, PORT
 
 HUB_PORT = 6444  # where pods look for the model hub; a test may put a stand-in there
 
-_PACKAGES = ("api", "cli", "kernels", "operator", "router", "worker")
+_PACKAGES = ("api", "cli", "kernels", "operator", "router", "tools", "worker")
 IMAGE_FOLDERS = [
     sys.base_prefix,
     sys.prefix,

@@ -1,0 +1,79 @@
+"""A checkpoint's chat template, in the environment that such templates are written for."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pdserve_api.errors import UserError
+
+_CONVERSATION = {"tools": None, "documents": None, "add_generation_prompt": True}
+
+
+class ChatTemplate:
+    """A broken template fails when it is rendered, since text completions do not need one."""
+
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        self._fixed = special_tokens | _CONVERSATION
+        self._template: jinja2.Template | None = None
+        self.options: frozenset[str] = frozenset()  # the other variables that it reads
+        self._variables: set[str] = set()
+        try:
+            environment = _environment()
+            self._template = environment.from_string(source)
+            self._variables = meta.find_undeclared_variables(environment.parse(source))
+            self.options = frozenset(self._variables - {"messages", *self._fixed})
+        except jinja2.TemplateError as error:
+            self._problem = f"this model's chat template does not compile ({error})"
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._variables
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, object]],
+        options: Mapping[str, object] = {},
+        tools: Sequence[object] | None = None,
+    ) -> str:
+        if self._template is None:
+            raise UserError(self._problem)
+        try:
+            return self._template.render({**options, **self._fixed, "messages": messages, "tools": tools})
+        except Exception as error:  # a template is a program from the checkpoint, and may raise anything
+            raise UserError(f"the chat template refused these messages: {error}") from None
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012 - the base class declares it as an instance variable
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
+    )
+    functions: dict[str, Callable[[str], str]] = {
+        "raise_exception": _refuse,
+        "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+    }
+    environment.globals.update(functions)
+    # Jinja's own filter escapes for HTML and sorts keys, which is not what models were trained on.
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, **options}
+    )
+    return environment
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,37 @@
+"""Reads the files that users name, whatever editor or shell wrote them."""
+
+import codecs
+from pathlib import Path
+
+from pdserve_api.errors import UserError
+
+# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
+_MARKED_ENCODINGS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+def read_bytes(path: Path, at_most: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(at_most)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    """Without byte-order marks, and with every line ended by a bare line feed."""
+    content = read_bytes(path, most_bytes + 1)
+    if len(content) > most_bytes:
+        limit = f"{most_bytes // 2**20} MiB" if most_bytes >= 2**20 else f"{most_bytes // 2**10} KiB"
+        raise UserError(f"{path} is larger than {limit}, the limit for such a file")
+    encoding = next((name for marks, name in _MARKED_ENCODINGS if content.startswith(marks)), "utf-8")
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not {encoding.upper()} text; save the file as UTF-8") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # Files that were joined together carry a byte-order mark at the start of each.
+    return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")

@@ -1,0 +1,16 @@
+"""What a router tells the operator, on a port of its own that clients do not see."""
+
+from msgspec import Struct
+
+from pdserve_api.identity import Compatibility
+
+FLEET_PATH = "/fleet"
+READY_PATH = "/ready"
+LIVE_PATH = "/live"
+
+
+class FleetReport(Struct, frozen=True, kw_only=True):
+    can_serve: bool
+    compatibilities: list[Compatibility]  # each only once: they are large, and most workers share one
+    ready: dict[str, int]  # from a linked worker's IP address to its place in `compatibilities`
+    problems: dict[str, str]  # from an IP address to why it has no link

@@ -1,0 +1,62 @@
+"""What two workers must agree on before one may fill the other's cache."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct, structs
+
+from pdserve_api.layout import StateLayout
+
+WIRE_VERSION = 2
+_MOST_COMPONENT_DIFFERENCES = 4
+
+
+class ModelIdentity(Struct, frozen=True, kw_only=True):
+    """What decides a request's tokens. A request resumes only where this is equal."""
+
+    weights: str  # fingerprint of the tensors and config
+    tokenizer: str  # fingerprint of the tokenizer and chat template
+    dtype: str
+    quantization: str | None = None
+
+
+class Compatibility(Struct, frozen=True, kw_only=True):
+    model: ModelIdentity
+    layout: StateLayout  # of all ranks together, the draft's components included
+    transfer_backend: str
+    transfer_protocol: str
+    speculative_method: str | None = None
+    draft_weights: str | None = None
+    dspark_block_size: int | None = None
+    wire_version: int = WIRE_VERSION
+
+
+def differences(prefill: Compatibility, decode: Compatibility) -> list[str]:
+    """One line for each field that keeps the two from pairing. Empty if they are compatible."""
+    return list(_field_differences("", prefill, decode))
+
+
+def _field_differences(prefix: str, prefill: Struct, decode: Struct) -> Iterator[str]:
+    for field in structs.fields(prefill):
+        ours, theirs = getattr(prefill, field.name), getattr(decode, field.name)
+        if ours == theirs:
+            continue
+        if isinstance(ours, Struct):
+            yield from _field_differences(f"{prefix}{field.name}.", ours, theirs)
+        elif isinstance(prefill, StateLayout) and isinstance(decode, StateLayout) and isinstance(ours, tuple):
+            # A deep model repeats one difference in every layer.
+            lines = list(_component_differences(prefix, prefill, decode))
+            yield from lines[:_MOST_COMPONENT_DIFFERENCES]
+            if len(lines) > _MOST_COMPONENT_DIFFERENCES:
+                yield f"{prefix}components: {len(lines) - _MOST_COMPONENT_DIFFERENCES} more differences"
+        else:
+            yield f"{prefix}{field.name}: prefill has {ours}, decode has {theirs}"
+
+
+def _component_differences(prefix: str, prefill: StateLayout, decode: StateLayout) -> Iterator[str]:
+    ours = {component.label: component for component in prefill.components}
+    theirs = {component.label: component for component in decode.components}
+    for label in ours | theirs:
+        if label in ours and label in theirs:
+            yield from _field_differences(f"{prefix}{label}.", ours[label], theirs[label])
+        else:
+            yield f"{prefix}{label}: only {'prefill' if label in ours else 'decode'} has it"

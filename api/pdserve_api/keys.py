@@ -1,0 +1,134 @@
+"""API keys and the internal secret: where they come from, and how they are shown and checked.
+
+No message of this module holds any part of a key.
+"""
+
+import hmac
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pdserve_api.errors import UserError
+from pdserve_api.files import read_text
+from pdserve_api.launch import API_KEY_FILE_VARIABLE, API_KEY_VARIABLE, SECRET_FILE_VARIABLE, SECRET_VARIABLE
+
+MAX_FILE_BYTES = 64 * 2**10
+MAX_API_KEYS = 256
+MAX_SECRETS = 4  # all of them travel in one header, which may be 8 KiB long
+MAX_KEY_CHARACTERS = 1024
+
+_COMMENT = re.compile(r"(?:^|\s)#.*")
+_PRINTABLE = re.compile(r"[!-~]+")
+_log = logging.getLogger(__name__)
+
+
+class KeyFile:
+    """Read again at each use, which costs microseconds and makes a change count at once."""
+
+    def __init__(self, path: Path, most_keys: int) -> None:
+        self._path = path.absolute()
+        self._most_keys = most_keys
+        self._text = self._read()
+        self._keys = parse_keys(self._text, str(self._path), most_keys)
+        self._problem = ""
+
+    def keys(self) -> Sequence[str]:
+        """A file that is missing, empty or broken changes nothing: it may be half way through a save."""
+        try:
+            if (text := self._read()) != self._text:
+                self._keys = parse_keys(text, str(self._path), self._most_keys)
+                self._text = text
+                _log.info("%s has changed, and holds %d key(s)", self._path, len(self._keys))
+            self._problem = ""
+        except UserError as error:
+            if self._problem != str(error):
+                _log.warning("%s; its earlier keys stay valid", error)
+            self._problem = str(error)
+        return self._keys
+
+    def _read(self) -> str:
+        if os.path.exists(self._path) and not os.path.isfile(self._path):  # noqa: PTH110, PTH113 (never raise)
+            raise UserError(f"{self._path} is not a regular file")  # opening a pipe could block for ever
+        return read_text(self._path, MAX_FILE_BYTES)
+
+
+Keys = str | KeyFile  # one key for good, or a file of them that may change
+
+
+def parse_keys(text: str, source: str, most_keys: int) -> tuple[str, ...]:
+    """One key a line. Blank lines, and comments that start with `#`, are passed over."""
+    lines = enumerate((_COMMENT.sub("", line).strip() for line in text.splitlines()), start=1)
+    keys = tuple(dict.fromkeys(_checked(key, f"{source}, line {number}") for number, key in lines if key))
+    if not keys:
+        raise UserError(f"{source} holds no key")
+    if len(keys) > most_keys:
+        raise UserError(f"{source} holds {len(keys)} keys, and the limit is {most_keys}")
+    return keys
+
+
+def api_keys() -> Keys | None:
+    """What the router accepts. With None, it is open to all."""
+    return _from_environment(API_KEY_FILE_VARIABLE, API_KEY_VARIABLE, MAX_API_KEYS)
+
+
+def client_api_key() -> str | None:
+    """What a command sends. Unlike the router, it prefers the variable to the file."""
+    keys = _variable(API_KEY_VARIABLE) or api_keys()
+    return first_key(keys) if keys else None
+
+
+def first_key(keys: Keys) -> str:
+    return _each(keys)[0]
+
+
+def internal_secret() -> Keys | None:
+    return _from_environment(SECRET_FILE_VARIABLE, SECRET_VARIABLE, MAX_SECRETS)
+
+
+def authorization(secret: Keys) -> dict[str, str]:
+    """Offers every secret, so that two processes can link as long as their files have one in common."""
+    return {"Authorization": f"Bearer {' '.join(_each(secret))}"}
+
+
+def has_api_key(headers: Mapping[str, str], keys: Keys) -> bool:
+    return _offers_one_of(headers, keys, most_offered=1)
+
+
+def has_secret(headers: Mapping[str, str], secret: Keys) -> bool:
+    return _offers_one_of(headers, secret, most_offered=MAX_SECRETS)
+
+
+def _offers_one_of(headers: Mapping[str, str], keys: Keys, *, most_offered: int) -> bool:
+    scheme, *offered = headers.get("Authorization", "").split() or [""]
+    if scheme.lower() != "bearer" or len(offered) > most_offered or not all(map(str.isascii, offered)):
+        return False
+    return any(hmac.compare_digest(token, key) for key in _each(keys) for token in offered)
+
+
+def _each(keys: Keys) -> Sequence[str]:
+    return [keys] if isinstance(keys, str) else keys.keys()
+
+
+def _from_environment(file_variable: str, variable: str, most_keys: int) -> Keys | None:
+    if not (path := os.environ.get(file_variable)):
+        return _variable(variable)
+    if not os.path.lexists(path):  # the value is not shown, since it may be a key in the wrong variable
+        raise UserError(f"{file_variable} names no file that exists; a key itself belongs in {variable}")
+    return KeyFile(Path(path), most_keys)
+
+
+def _variable(name: str) -> str | None:
+    # A Secret made with `echo` ends in a newline, which no header can carry.
+    return _checked(value.strip(), name) if (value := os.environ.get(name)) else None
+
+
+def _checked(key: str, source: str) -> str:
+    if not _PRINTABLE.fullmatch(key):
+        raise UserError(f"{source}: a key must be printable ASCII without spaces, to fit an HTTP header")
+    if "," in key or key[0] == key[-1] in "'\"":
+        raise UserError(f"{source}: write a key without quotes or commas; a file takes several, one a line")
+    if len(key) > MAX_KEY_CHARACTERS:
+        raise UserError(f"{source}: a key may have at most {MAX_KEY_CHARACTERS:,} characters")
+    return key

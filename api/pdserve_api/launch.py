@@ -1,0 +1,141 @@
+"""How a worker or router process is started, by `pdserve up` and on a cluster alike.
+
+`python -m pdserve_worker` and `python -m pdserve_router` read their launch record, as JSON, from
+`LAUNCH_VARIABLE`. Secrets come in variables of their own, so that a record is safe to show.
+
+On a cluster, the image that reads a record may be older than the operator that wrote it. So a record
+leaves out defaults, which must never change, and an option that the reader does not know is refused.
+"""
+
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from pdserve_api.wire import Role
+
+LAUNCH_VARIABLE = "PDSERVE_LAUNCH"
+SECRET_VARIABLE = "PDSERVE_INTERNAL_SECRET"
+API_KEY_VARIABLE = "PDSERVE_API_KEY"
+# Each names a file of keys that may change, and wins over its plain variable.
+SECRET_FILE_VARIABLE = "PDSERVE_INTERNAL_SECRET_FILE"
+API_KEY_FILE_VARIABLE = "PDSERVE_API_KEY_FILE"
+POD_IP_VARIABLE = "PDSERVE_POD_IP"
+# A LeaderWorkerSet sets these two in each of its pods.
+NODE_VARIABLE = "LWS_WORKER_INDEX"
+LEADER_VARIABLE = "LWS_LEADER_ADDRESS"
+RESERVED_VARIABLES = (
+    LAUNCH_VARIABLE,
+    SECRET_VARIABLE,
+    SECRET_FILE_VARIABLE,
+    API_KEY_VARIABLE,
+    API_KEY_FILE_VARIABLE,
+    POD_IP_VARIABLE,
+)
+
+USER_ERROR_EXIT_CODE = 2  # the cause is in `error_file`, and starting again would not help
+
+
+def http_url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Record(Struct, frozen=True, forbid_unknown_fields=True):
+    def without_defaults(self) -> dict[str, object]:
+        """msgspec's own `omit_defaults` compares by identity, and so keeps most of them."""
+        given = {}
+        for field in structs.fields(self):
+            default = field.default_factory() if callable(field.default_factory) else field.default
+            if (value := getattr(self, field.name)) != default:
+                given[field.name] = value.without_defaults() if isinstance(value, Record) else value
+        return given
+
+
+class Listener(Record, frozen=True, kw_only=True):
+    host: str = ""  # empty in a pod's record: the process fills it in from `POD_IP_VARIABLE`
+    port: int
+    descriptor: int | None = None  # an inherited socket that is already bound to host and port
+
+
+class CoreShare(Record, frozen=True, kw_only=True):
+    """Workers on one machine share its cores through a file with one byte, "busy", for each."""
+
+    board: str
+    slot: int
+
+
+class Speculation(Record, frozen=True, kw_only=True):
+    method: Literal["dspark", "mtp", "ngram"]
+    draft: str | None = None  # a hub id or an absolute folder
+    block_size: int = 5
+    verify: Literal["static", "adaptive"] = "static"
+    attention_backend: str = "auto"
+
+
+class Ranks(Record, frozen=True, kw_only=True):
+    tp: int = 1
+    ep: int = 1
+    pp: int = 1
+    dp: int = 1
+    cp: int = 1
+    nodes: int = 1  # each is launched alike, and told apart by `NODE_VARIABLE`
+    port: int = 0  # where the others join the leading rank; on one node, any will do
+
+    @property
+    def count(self) -> int:
+        return self.tp * self.pp * self.dp * self.cp
+
+    @property
+    def per_node(self) -> int:
+        return self.count // self.nodes
+
+
+class ProcessLaunch(Record, frozen=True, kw_only=True):
+    listener: Listener
+    drain_seconds: float = 120
+    error_file: str | None = None  # takes the message of a start-up error
+
+
+class WorkerLaunch(ProcessLaunch, frozen=True, kw_only=True):
+    role: Role
+    model: str  # a hub id or an absolute folder
+    revision: str | None = None
+    architecture: str
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    quantization: Literal["int8"] | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    max_context: int | None = None  # None: the model's own limit
+    page_size: int = 16
+    kv_cache_tokens: int | None = None  # None: from the memory available
+    max_batch_tokens: int | None = None  # None: what suits the device
+    transfer_backend: str = "mooncake"
+    transfer_protocol: str = "tcp"
+    speculation: Speculation | None = None
+    cores: CoreShare | None = None
+    cache_rounding: bool = True
+    prefix_cache: bool = True
+    transfer_devices: list[str] = []  # RDMA devices; empty means all
+    replay: bool = True  # off, every step runs eagerly
+    pad_batches: bool = False  # as on a GPU, whatever the kernels
+    ranks: Ranks = Ranks()
+    # Where workers see each other's GPUs: the ranks of the workers before this one, and of all.
+    ranks_before: int = 0
+    machine_ranks: int = 0
+
+
+class WorkerAddress(Record, frozen=True, kw_only=True):
+    role: Role
+    url: str
+
+
+class ClusterRouting(Record, frozen=True, kw_only=True):
+    services: dict[Role, str]  # DNS names that resolve to every pod of a role, ready or not
+    worker_port: int
+    control_port: int  # the router's own, for probes and the operator
+
+
+class RouterLaunch(ProcessLaunch, frozen=True, kw_only=True):
+    served_name: str
+    workers: list[WorkerAddress]  # a restarted worker comes back at the same URL
+    max_queue: int = 256  # for each ready decode worker
+    local: bool = False  # `/workers` shows process ids
+    cluster: ClusterRouting | None = None

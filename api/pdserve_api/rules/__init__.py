@@ -1,0 +1,20 @@
+"""The one table of rules that a manifest must pass, wherever it is to run."""
+
+from pdserve_api.rules import general, parallelism, pods, ranks, speculation, unsupported
+from pdserve_api.rules.rule import Rule, Violation
+from pdserve_api.spec import PDDeployment
+
+__all__ = ["RULES", "Rule", "Violation", "broken_rules"]
+
+RULES: tuple[Rule, ...] = (
+    *speculation.RULES,
+    *parallelism.RULES,
+    *ranks.RULES,
+    *general.RULES,
+    *pods.RULES,
+    *unsupported.RULES,
+)
+
+
+def broken_rules(deployment: PDDeployment) -> list[Violation]:
+    return [violation for rule in RULES for violation in rule.violations(deployment)]

@@ -1,0 +1,112 @@
+"""Rules for the name, the model, the cache, transfers and rollouts."""
+
+import re
+from collections.abc import Iterator
+
+from pdserve_api.families import families_with, traits_of
+from pdserve_api.rules.parallelism import gpu_requests
+from pdserve_api.rules.rule import Rule, RuleTable
+from pdserve_api.spec import ROLES, PDDeployment, RoleName, Spec
+
+# Kubernetes allows 63 characters, and the names of a deployment's parts add a role and a revision.
+MAX_NAME_LENGTH = 40
+# A LeaderWorkerSet makes StatefulSets, whose names also take a worker's number, and may have only 52.
+_MAX_SPANNING_NAME_LENGTH = 30
+
+
+def _name(deployment: PDDeployment) -> Iterator[tuple[None, str]]:
+    name = deployment.metadata.name
+    if len(name) > MAX_NAME_LENGTH or not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name):
+        yield None, f"it is {name!r}"
+
+
+def _spanning_name(deployment: PDDeployment) -> Iterator[tuple[None, str]]:
+    spans = any(deployment.spec.workers(role).nodes > 1 for role in ROLES)
+    if spans and (length := len(deployment.metadata.name)) > _MAX_SPANNING_NAME_LENGTH:
+        yield None, f"it has {length} characters"
+
+
+RULES = RuleTable()
+RULES.append(
+    Rule(
+        "name",
+        "metadata.name",
+        reason="the name must be usable in a Service's name",
+        fix=f"use up to {MAX_NAME_LENGTH} lower-case letters, digits and inner hyphens, a letter first",
+        breaches=_name,
+    )
+)
+RULES.append(
+    Rule(
+        "nodes-name",
+        "metadata.name",
+        reason="the pods of workers that span nodes need room for longer names",
+        fix=f"use up to {_MAX_SPANNING_NAME_LENGTH} characters",
+        breaches=_spanning_name,
+    )
+)
+
+
+@RULES.spec_rule(
+    "folder-revision",
+    "spec.model.revision",
+    reason="only a hub id has revisions",
+    fix="remove revision",
+)
+def _folder_revision(spec: Spec) -> str | None:
+    return "uri is a folder" if spec.model.revision and spec.model.uri.startswith(("/", ".", "~")) else None
+
+
+@RULES.spec_rule(
+    "int8-family",
+    "spec.model.quantization",
+    reason=f"int8 weights exist only for {families_with('int8')}",
+    fix="remove quantization",
+)
+def _int8_family(spec: Spec) -> str | None:
+    family = spec.model.architecture
+    return f"the model is {family}" if spec.model.quantization and not traits_of(family).int8 else None
+
+
+@RULES.spec_rule(
+    "int8-device",
+    "spec.model.quantization",
+    reason="int8 weights run only on a CPU",
+    fix="remove quantization, or ask for no GPU",
+)
+def _int8_device(spec: Spec) -> str | None:
+    on_gpus = spec.device == "cuda" or any(gpu_requests(spec.workers(role)) for role in ROLES)
+    return "the manifest asks for GPUs" if spec.model.quantization and on_gpus else None
+
+
+@RULES.role_rule(
+    "cache-size",
+    "spec.<role>.kvCacheTokens",
+    reason="a cache must hold at least one page",
+    fix="raise kvCacheTokens, or lower kvCache.pageSize",
+)
+def _cache_size(spec: Spec, role: RoleName) -> str | None:
+    tokens = spec.workers(role).kv_cache_tokens
+    if tokens is not None and tokens < spec.kv_cache.page_size:
+        return f"it is {tokens}, and pageSize is {spec.kv_cache.page_size}"
+    return None
+
+
+@RULES.spec_rule(
+    "transfer-devices",
+    "spec.transfer.devices",
+    reason="devices are chosen only for RDMA",
+    fix="remove devices, or set protocol: rdma",
+)
+def _transfer_devices(spec: Spec) -> str | None:
+    return "protocol is tcp" if spec.transfer.devices and spec.transfer.protocol == "tcp" else None
+
+
+@RULES.spec_rule(
+    "rollout-progress",
+    "spec.rollout",
+    reason="a rollout must be able to add a worker or take one away",
+    fix="set maxSurge or maxUnavailable to 1 or more",
+)
+def _rollout_progress(spec: Spec) -> str | None:
+    return "both limits are 0" if spec.rollout.max_surge == spec.rollout.max_unavailable == 0 else None

@@ -1,0 +1,64 @@
+"""What a rule is, and the decorators that make one from a check."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from pdserve_api.spec import ROLES, PDDeployment, RoleName, Spec
+
+
+@dataclass(frozen=True)
+class Violation:
+    rule: str
+    field: str
+    reason: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"[{self.rule}] {self.field}: {self.reason}. Fix: {self.fix}."
+
+
+@dataclass(frozen=True)
+class Rule:
+    id: str
+    field: str  # `<role>` stands for each role that breaks the rule
+    reason: str
+    fix: str
+    # Yields, for each breach, the role (if it is one role's) and what the manifest says.
+    breaches: Callable[[PDDeployment], Iterator[tuple[str | None, str]]]
+
+    def violations(self, deployment: PDDeployment) -> Iterator[Violation]:
+        for role, found in self.breaches(deployment):
+            field = self.field.replace("<role>", role) if role else self.field
+            yield Violation(self.id, field, f"{self.reason} ({found})", self.fix)
+
+
+# A check returns what it found wrong, or None if the rule holds.
+SpecCheck = Callable[[Spec], str | None]
+RoleCheck = Callable[[Spec, RoleName], str | None]
+
+
+class RuleTable(list[Rule]):
+    def spec_rule(self, id: str, field: str, *, reason: str, fix: str) -> Callable[[SpecCheck], None]:
+        def add(check: SpecCheck) -> None:
+            def breaches(deployment: PDDeployment) -> Iterator[tuple[None, str]]:
+                if found := check(deployment.spec):
+                    yield None, found
+
+            self.append(Rule(id, field, reason, fix, breaches))
+
+        return add
+
+    def role_rule(self, id: str, field: str, *, reason: str, fix: str) -> Callable[[RoleCheck], None]:
+        def add(check: RoleCheck) -> None:
+            def breaches(deployment: PDDeployment) -> Iterator[tuple[RoleName, str]]:
+                return ((role, found) for role in ROLES if (found := check(deployment.spec, role)))
+
+            self.append(Rule(id, field, reason, fix, breaches))
+
+        return add
+
+
+def difference(prefill: object, decode: object) -> str | None:
+    if prefill == decode:
+        return None
+    return f"prefill has {prefill or 'none'}, decode has {decode or 'none'}"

@@ -1,0 +1,118 @@
+"""From an admitted spec to the records that start its processes. Nothing here does I/O."""
+
+from collections.abc import Sequence
+
+from pdserve_api.launch import (
+    ClusterRouting,
+    CoreShare,
+    Listener,
+    Ranks,
+    RouterLaunch,
+    Speculation,
+    WorkerAddress,
+    WorkerLaunch,
+)
+from pdserve_api.spec import RoleName, Spec
+from pdserve_api.wire import Role
+
+
+def worker_roles(spec: Spec, *, colocated: bool = False) -> list[Role]:
+    """One entry for each worker."""
+    counts: dict[Role, int | None] = (
+        {"colocated": spec.decode.replicas}
+        if colocated
+        else {"prefill": spec.prefill.replicas, "decode": spec.decode.replicas}
+    )
+    return [role for role, count in counts.items() for _ in range(count or 1)]
+
+
+def worker_launch(
+    spec: Spec,
+    role: Role,
+    listener: Listener,
+    *,
+    model_folder: str | None = None,
+    draft_folder: str | None = None,
+    cores: CoreShare | None = None,
+    error_file: str | None = None,
+    neighbours: tuple[Sequence[Role], Sequence[Role]] | None = None,
+) -> WorkerLaunch:
+    """The folders, if given, hold what the spec names, already fetched.
+
+    A colocated worker has decode's settings, but cuts prompts into chunks as prefill would.
+    `neighbours` are the workers before and after this one, if they share a machine's GPUs.
+    """
+    settings_role = _settings_role(role)
+    before, everyone = (neighbours[0], [*neighbours[0], role, *neighbours[1]]) if neighbours else ([], [])
+    return WorkerLaunch(
+        listener=listener,
+        drain_seconds=spec.rollout.drain_seconds,
+        error_file=error_file,
+        role=role,
+        model=model_folder or spec.model.uri,
+        revision=None if model_folder else spec.model.revision,
+        architecture=spec.model.architecture,
+        dtype=spec.model.dtype,
+        quantization=spec.model.quantization,
+        device="cpu" if spec.model.quantization else spec.device,
+        max_context=spec.model.max_context,
+        page_size=spec.kv_cache.page_size,
+        kv_cache_tokens=spec.workers(settings_role).kv_cache_tokens,
+        max_batch_tokens=(spec.decode if role == "decode" else spec.prefill).max_batch_tokens,
+        transfer_backend=spec.transfer.backend,
+        transfer_protocol=spec.transfer.protocol,
+        speculation=_speculation(spec, settings_role, draft_folder),
+        cores=cores,
+        ranks=_ranks(spec, role),
+        ranks_before=sum(_ranks(spec, other).count for other in before),
+        machine_ranks=sum(_ranks(spec, other).count for other in everyone),
+        cache_rounding=spec.kv_cache.rounding,
+        prefix_cache=spec.kv_cache.prefix_cache,
+        transfer_devices=spec.transfer.devices,
+    )
+
+
+def router_launch(
+    spec: Spec,
+    listener: Listener,
+    workers: Sequence[WorkerAddress],
+    *,
+    local: bool = False,
+    cluster: ClusterRouting | None = None,
+    error_file: str | None = None,
+) -> RouterLaunch:
+    return RouterLaunch(
+        listener=listener,
+        drain_seconds=spec.rollout.drain_seconds,
+        error_file=error_file,
+        served_name=served_name(spec),
+        workers=list(workers),
+        max_queue=spec.router.max_queue,
+        local=local,
+        cluster=cluster,
+    )
+
+
+def served_name(spec: Spec) -> str:
+    return spec.model.served_name or spec.model.uri
+
+
+def _settings_role(role: Role) -> RoleName:
+    return "prefill" if role == "prefill" else "decode"
+
+
+def _ranks(spec: Spec, role: Role) -> Ranks:
+    return Ranks(**dict(spec.workers(_settings_role(role)).parallelism))
+
+
+def _speculation(spec: Spec, role: RoleName, draft_folder: str | None) -> Speculation | None:
+    settings = spec.speculation(role)
+    if settings.method is None:
+        return None
+    return Speculation(
+        method=settings.method,
+        draft=draft_folder or settings.draft,
+        block_size=settings.block_size,
+        verify=settings.verify,
+        attention_backend=settings.attention_backend,
+    )

@@ -1,0 +1,241 @@
+"""Messages between the router and workers, and between decode and prefill.
+
+Each pair of processes shares one WebSocket, a *link*, that carries MessagePack frames in order. So a
+cancel cannot overtake its call, a message cannot outlive the two incarnations that opened the link,
+and closing a link cancels all the work that was started on it.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from pdserve_api.identity import Compatibility, ModelIdentity
+from pdserve_api.layout import StateLayout
+
+ROUTER_LINK_PATH = "/link/router"
+PEER_LINK_PATH = "/link/peer"
+TOKENIZER_PATH = "/tokenizer"
+
+HEARTBEAT_SECONDS = 1.0
+SILENCE_SECONDS = 10.0  # a link that is quiet for this long has failed
+MAX_FRAME_BYTES = 64 * 2**20
+MAX_TOP_LOGPROBS = 20
+MAX_PROMPT_LOGPROBS = 2**21  # prompt tokens times (1 + alternatives); they must fit in one frame
+GREEDY_BELOW = 1e-5  # dividing logits by a lower temperature would overflow
+
+Role = Literal["prefill", "decode", "colocated"]
+WorkerState = Literal["ready", "draining"]
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    seed: int  # 0 <= seed < 2**64
+    choice: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # over prompt and output
+    presence_penalty: float = 0.0  # over the output
+    frequency_penalty: float = 0.0  # over the output
+    logit_bias: dict[int, float] = {}
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """All that a worker needs to start or resume a request. It travels whole every time."""
+
+    id: str
+    arrived: float  # Unix time at the router; older requests go first, also after a resume
+    model: ModelIdentity
+    prompt: list[int]
+    emitted: list[int] = []  # the last of these is the boundary token, which has no KV yet
+    max_tokens: int  # counts `emitted` too
+    sampling: Sampling
+    stop_token_ids: list[int] = []  # such a token is emitted, and ends the request
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    prompt_logprobs: bool = False  # also for each prompt token but the first; `max_tokens` is still 1 or more
+    min_tokens: int = 0  # no stop token is sampled before this many
+    grammar: str | None = None  # in llguidance's format; the output must match it
+    cache_salt: str = ""  # only requests with equal salts share a cached prefix
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """Of the model's own distribution, before penalties, bias and temperature."""
+
+    chosen: float
+    top_ids: list[int]
+    top_values: list[float]
+
+
+class GenerationDefaults(Struct, frozen=True, kw_only=True):
+    """From a checkpoint's `generation_config.json`, for what a request leaves out."""
+
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    max_new_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+
+
+class TokenizerFiles(Struct, frozen=True, kw_only=True):
+    """The body of a worker's `TOKENIZER_PATH`."""
+
+    fingerprint: str  # equals `ModelIdentity.tokenizer`
+    tokenizer_json: str
+    chat_template: str | None
+    special_tokens: dict[str, str]  # template variables, such as `bos_token`
+    eos_token_ids: list[int]
+    architecture: str = ""  # some families' chats are encoded by the router itself, with no template
+    generation_defaults: GenerationDefaults = GenerationDefaults()
+
+
+class WorkerInfo(Struct, frozen=True, kw_only=True):
+    role: Role
+    pid: int
+    incarnation: str  # names this run of the process; a restarted container has the same pid
+    compatibility: Compatibility
+    vocab_size: int
+    max_context: int
+    pool_tokens: int
+    prefix_tokens: int = 0  # about how many its prefix cache can keep
+
+
+# Router to worker.
+
+
+class Generate(Struct, tag=True, frozen=True, kw_only=True):
+    attempt: int  # names this dispatch; never reused on a link
+    request: Request
+    prefill_url: str | None  # None for a colocated worker
+
+
+class Cancel(Struct, tag=True, frozen=True):
+    """Ends an attempt, on either kind of link. Unknown attempts are ignored."""
+
+    attempt: int
+
+
+# Worker to router. The first message is `Hello`; a prefill worker then sends only heartbeats.
+
+
+class Hello(Struct, tag=True, frozen=True):
+    info: WorkerInfo
+    state: WorkerState
+
+
+class Heartbeat(Struct, tag=True, frozen=True):
+    """Sent in both directions on every link. A worker sends one at once when its state changes."""
+
+    state: WorkerState = "ready"
+    requests: int = 0  # decode to prefill: requests that may still need that prefill worker
+    kv_usage: float = 0.0  # worker to router
+
+
+class FillReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a request's context got into its pages, at its start or on a resume."""
+
+    cached_tokens: int = 0  # that the prefix cache spared from being computed
+    queue_seconds: float = 0.0  # waiting for pages, on either worker
+    prefill_seconds: float = 0.0
+    transfer_seconds: float = 0.0  # it overlaps with prefill
+    retractions: int = 0  # since the previous report
+    prompt_logprobs: list[Logprobs] | None = None  # if asked for, and the request had emitted nothing
+
+
+class Output(Struct, frozen=True, array_like=True):
+    """Statistics come with each, since a stop string or a lost worker can make any of them the last."""
+
+    attempt: int
+    tokens: list[int]
+    logprobs: list[Logprobs] | None  # one for each token
+    finish: Literal["stop", "length"] | None
+    proposed: int = 0  # drafted tokens that this step verified; it accepted all of `tokens` but one
+    seconds: float = 0.0  # since the previous output or the fill
+    fill: FillReport | None = None  # on the first output after each fill
+
+
+class Outputs(Struct, tag=True, frozen=True):
+    """Everything that one step emitted for this router."""
+
+    items: list[Output]
+
+
+ReturnCause = Literal[
+    "invalid",  # no worker with this model and these limits could serve it
+    "draining",  # the decode worker is leaving
+    "prefill_lost",  # the prefill worker died, fell silent or failed a transfer while it had the request
+    "prefill_unavailable",  # it could not be reached, or refused the handshake
+]
+
+
+class Returned(Struct, tag=True, frozen=True):
+    """Ends an attempt early, after all of its outputs. Unless it is invalid, it can resume elsewhere."""
+
+    attempt: int
+    cause: ReturnCause
+    detail: str
+
+
+# Between decode and prefill. Decode opens the link, and each side starts with `PeerHello`.
+
+
+class Region(Struct, frozen=True):
+    address: int
+    units: int
+
+
+class Inbox(Struct, frozen=True, kw_only=True):
+    """Where a link's writes to one rank go. Decode closes it with the link, to fence off late writes."""
+
+    endpoint: str
+    group: int  # of DP attention
+    layout: StateLayout  # this rank's own
+    pages: Region
+    slots: Region
+
+
+class PeerHello(Struct, tag=True, frozen=True):
+    info: WorkerInfo
+
+
+class Refused(Struct, tag=True, frozen=True):
+    """Prefill's answer to an incompatible `PeerHello`."""
+
+    differences: list[str]
+
+
+class OpenInbox(Struct, tag=True, frozen=True):
+    """Follows the handshake, so that only a compatible peer ever learns an address."""
+
+    inboxes: list[Inbox]
+
+
+class Fill(Struct, tag=True, frozen=True, kw_only=True):
+    attempt: int
+    request: Request
+    held: int = 0  # leading pages that decode has cached; they are neither named nor sent
+    pages: list[int]  # decode's others, reserved until `Filled` or `Dropped` arrives or the inbox is closed
+    slot: int  # the same
+    group: int = 0  # whose ranks hold them
+
+
+class Filled(Struct, tag=True, frozen=True, kw_only=True):
+    attempt: int
+    bytes_written: int
+    token: int | None  # None on a resume: the boundary token is never sampled again
+    logprobs: Logprobs | None
+    fault: str | None = None  # the token is void, and the request cannot go on
+    report: FillReport = FillReport()
+
+
+class Dropped(Struct, tag=True, frozen=True):
+    """Prefill gave up or was cancelled. Each write that it started has landed, and none will follow."""
+
+    attempt: int
+    detail: str
+
+
+ToWorker = Generate | Cancel | Heartbeat
+ToRouter = Hello | Heartbeat | Outputs | Returned
+ToPrefill = PeerHello | OpenInbox | Fill | Cancel | Heartbeat
+ToDecode = PeerHello | Refused | Filled | Dropped | Heartbeat

@@ -1,0 +1,41 @@
+"""`pdserve check`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pdserve_api.errors import UserError
+from pdserve_cli.options import Overrides
+
+
+def check(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Manifests, as YAML or JSON.")],
+    overrides: Overrides = None,
+) -> None:
+    """Check manifests against every rule, offline. Exits with 1 if any is refused."""
+    all_passed = True
+    for file in files:
+        for passed, report in _verdicts(file, overrides or []):
+            print(report)
+            all_passed &= passed
+    raise typer.Exit(0 if all_passed else 1)
+
+
+def _verdicts(file: Path, overrides: list[str]) -> Iterator[tuple[bool, str]]:
+    from pdserve_api.manifest import admit, deployment_documents
+
+    try:
+        documents = deployment_documents(file)
+    except UserError as error:
+        yield False, str(error)
+        return
+    for number, document in enumerate(documents, start=1):
+        source = f"{file} (deployment {number})" if len(documents) > 1 else str(file)
+        try:
+            admit(document, overrides, source=source)
+        except UserError as error:
+            yield False, str(error)
+        else:
+            yield True, f"{source}: ok"

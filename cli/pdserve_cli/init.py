@@ -1,0 +1,112 @@
+"""`pdserve init`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pdserve_api.errors import UserError
+from pdserve_api.families import built_in_draft
+from pdserve_cli.extras import require_worker_extra
+from pdserve_cli.hints import command_line
+
+_SPECULATION_HINT = "  # speculative: {method: ngram, verify: adaptive}\n"
+_ROLE_HINTS = """\
+  # prefill: {replicas: 1}
+  # decode: {replicas: 1, kvCacheTokens: 32768}
+"""
+
+
+def init(
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A Hugging Face hub id, or a checkpoint's folder. With --tiny, a folder to write."
+        ),
+    ],
+    revision: Annotated[str | None, typer.Option(help="The hub branch, tag or commit.")] = None,
+    tiny: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ARCHITECTURE",
+            help="Write a tiny random model of this family, its draft and manifest.yaml.",
+        ),
+    ] = None,
+    method: Annotated[
+        str | None,
+        typer.Option(
+            metavar="dspark|mtp",
+            help="With --tiny, the kind of draft.",
+            show_default="the family's usual one",
+        ),
+    ] = None,
+) -> None:
+    """Print a manifest for a model. Fetches only its config.json."""
+    if not model:
+        raise UserError("the model or folder is an empty string")
+    if tiny is None and method is not None:
+        raise UserError("--method chooses a tiny model's draft; add --tiny, or leave it out")
+    if tiny is None:
+        print(_describe(model, revision), end="")
+    elif revision is not None:
+        raise UserError("a tiny model has no revisions; leave out --revision")
+    else:
+        _write_tiny(tiny, Path(model), method)
+
+
+def _describe(model: str, revision: str | None) -> str:
+    from pdserve_api.hub import read_config
+
+    config = read_config(model, revision)
+    architecture = config.get("model_type")
+    if not isinstance(architecture, str):
+        raise UserError(f"the config.json of {model} has no model_type, so it is not a model's checkpoint")
+    # The manifest may be saved anywhere, and a relative folder would be relative to it.
+    uri = str(Path(model).resolve()) if Path(model).is_dir() else model
+    source = {"uri": uri, "architecture": architecture} | ({"revision": revision} if revision else {})
+    return _manifest(_deployment_name(uri), source, _built_in_draft(config))
+
+
+def _write_tiny(architecture: str, folder: Path, method: str | None) -> None:
+    require_worker_extra("tiny models need")
+    from pdserve_tools.tiny import DRAFT_FOLDER, tiny_config, tiny_files, write_new_files
+
+    config, name = tiny_config(architecture, method=method), _deployment_name(f"tiny-{architecture}")
+    manifest = _manifest(
+        name,
+        {"uri": ".", "architecture": architecture, "servedName": name},
+        _built_in_draft(config) or {"method": "dspark", "draft": f"./{DRAFT_FOLDER}", "blockSize": 5},
+    )
+    write_new_files(folder, tiny_files(config) | {"manifest.yaml": manifest.encode()})
+    print("Wrote a model with random weights, so its replies are noise. To serve it:")
+    print(f"  {command_line('up', str(folder / 'manifest.yaml'))}")
+
+
+def _built_in_draft(config: dict[str, Any]) -> dict[str, Any] | None:
+    found = built_in_draft(config)
+    return {"method": found[0], "blockSize": found[1]} if found else None
+
+
+def _manifest(name: str, model: dict[str, str], speculative: dict[str, Any] | None) -> str:
+    import yaml
+
+    from pdserve_api.manifest import admit
+    from pdserve_api.spec import API_VERSION, KIND
+
+    document: dict[str, Any] = {
+        "apiVersion": API_VERSION,
+        "kind": KIND,
+        "metadata": {"name": name},
+        "spec": {"model": model} | ({"speculative": speculative} if speculative else {}),
+    }
+    admit(document, source=f"the manifest for {model['uri']}")
+    hints = _ROLE_HINTS if speculative else _SPECULATION_HINT + _ROLE_HINTS
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True) + hints
+
+
+def _deployment_name(uri: str) -> str:
+    from pdserve_api.rules.general import MAX_NAME_LENGTH
+
+    name = "-".join(re.findall(r"[a-z0-9]+", Path(uri).name.lower()))
+    return (name if name[:1].isalpha() else f"model-{name}")[:MAX_NAME_LENGTH].rstrip("-")

@@ -1,0 +1,61 @@
+"""What a manifest says of the memory that a role's workers get."""
+
+import re
+from typing import NamedTuple
+
+from pdserve_api.spec import GPU_RESOURCE, Workers
+
+GIB = 2**30
+
+# Usable memory in whole GiB, by the names in node labels. The first match counts.
+_GPUS = {
+    "g?b300": 268,
+    "gb200": 184,
+    "b200": 179,
+    "h200": 140,
+    "h20-3e": 140,
+    "h20": 95,
+    "h100-nvl": 93,
+    "h[18]00": 79,
+    "a[18]00.*80gb": 79,
+    "a[18]00": 39,
+    "l40s?": 44,
+    "l4|a10g?": 22,
+}
+_QUANTITY = re.compile(r"(\d{1,20}(?:\.\d{1,9})?(?:[eE]\+?\d{1,2})?)(?:([kKMGTP])(i?))?")
+
+
+class Gpu(NamedTuple):
+    name: str
+    memory: int
+
+
+def requests_gpus(workers: Workers) -> bool:
+    resources = workers.resources.requests | workers.resources.limits
+    return bool(_bytes(resources.get(GPU_RESOURCE, 0)))
+
+
+def selected_gpu(workers: Workers) -> Gpu | None:
+    """A MIG slice or a shared GPU has less memory than its name implies, and is not recognised."""
+    section: object = workers.pod_template
+    for key in ("spec", "nodeSelector"):
+        section = section.get(key) if isinstance(section, dict) else None
+    for key, label in section.items() if isinstance(section, dict) else ():
+        name = str(label).lower()
+        if re.search("gpu|accelerator", key) and not re.search(r"\b(mig|shared)\b", name):
+            for pattern, memory in _GPUS.items():
+                if found := re.search(rf"\b({pattern})\b", name):
+                    return Gpu(found[0].upper(), memory * GIB)
+    return None
+
+
+def memory_limit(workers: Workers) -> int | None:
+    return _bytes(workers.resources.limits.get("memory", ""))
+
+
+def _bytes(quantity: object) -> int | None:
+    if (match := _QUANTITY.fullmatch(str(quantity))) is None:
+        return None
+    number, prefix, binary = match.groups()
+    power = "KMGTP".index(prefix.upper()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)

@@ -1,0 +1,107 @@
+"""From a manifest and a model's config to each role's needs. The pool is sized as a worker would size it."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from msgspec import structs
+
+from pdserve_api.errors import UserError
+from pdserve_api.hub import read_config
+from pdserve_api.launch import Listener, Ranks, WorkerLaunch
+from pdserve_api.manifest import load_manifest
+from pdserve_api.spec import ROLES, RoleName, Spec, Workers
+from pdserve_api.spec_to_launch import worker_launch, worker_roles
+from pdserve_cli.plan.hardware import GIB, Gpu, memory_limit, requests_gpus, selected_gpu
+from pdserve_cli.sources import locate, read_model_config
+from pdserve_tools.plan.footprint import Footprint, measure_stages
+from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint
+from pdserve_worker.cache.sizing import Memory, PoolSize, fit_streams, gpu_memory, measure_memory, size_pool
+from pdserve_worker.engine.batch_limits import batch_limits
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolePlan:
+    workers: Workers
+    rank: Footprint  # the one that leaves room for the smallest cache
+    table_bytes: int  # of all ranks together
+    on_gpus: bool
+    gpu: Gpu | None
+    memory: Memory | None  # what the weights leave; None on GPUs of an unknown size
+    pool: PoolSize | None  # None if the memory is unknown, or too small
+
+    @property
+    def needed_bytes(self) -> int:
+        """A rank's weights, and the stated cache or else one for a single full context."""
+        pages = self.rank.layout.pages_for(self.workers.kv_cache_tokens or self.rank.max_context)
+        return self.rank.device_bytes + self.cache_bytes(PoolSize(pages, 1))
+
+    def cache_bytes(self, pool: PoolSize) -> int:
+        return pool.pages * self.rank.layout.page_bytes + pool.slots * self.rank.layout.slot_bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    whole: Footprint  # as one rank would hold it
+    roles: dict[RoleName, RolePlan]
+
+
+def plan_deployment(manifest: Path, overrides: Sequence[str], gpu_gib: float | None) -> Plan:
+    spec = load_manifest(manifest, overrides).spec
+    gpu = Gpu("GPU", int(gpu_gib * GIB)) if gpu_gib else None
+    if gpu and (spec.device == "cpu" or spec.model.quantization):
+        raise UserError("--gpu-memory does not apply, because spec.device is cpu or the weights are int8")
+    folder, draft_uri = manifest.absolute().parent, spec.speculation("decode").draft
+    model = EmptyCheckpoint(read_model_config(spec, locate(spec.model.uri, folder)), spec.model.uri)
+    draft = EmptyCheckpoint(read_config(locate(draft_uri, folder)), draft_uri) if draft_uri else None
+    launches = {role: worker_launch(spec, role, Listener(host="", port=0)) for role in ROLES}
+    (whole,) = measure_stages(structs.replace(launches["decode"], ranks=Ranks()), model, draft)
+    roles = {}
+    for role, launch in launches.items():
+        stages = measure_stages(launch, model, draft)
+        tables = sum(stage.weights["host"] for stage in stages)
+        plans = [_plan_rank(spec, spec.workers(role), launch, stage, tables, gpu) for stage in stages]
+        roles[role] = min(plans, key=lambda plan: (plan.pool.pages if plan.pool else 0, -plan.needed_bytes))
+    return Plan(spec, whole, roles)
+
+
+def _plan_rank(
+    spec: Spec, workers: Workers, launch: WorkerLaunch, rank: Footprint, table_bytes: int, gpu: Gpu | None
+) -> RolePlan:
+    weights, tokens = rank.device_bytes, workers.kv_cache_tokens
+    on_gpus = gpu is not None or spec.device == "cuda" or requests_gpus(workers)
+    requests = batch_limits(launch, rank.verify_width, on_gpu=on_gpus).streams
+    if on_gpus:
+        gpu = gpu or selected_gpu(workers)
+        memory = gpu_memory(gpu.memory - weights, gpu.memory, requests=requests) if gpu else None
+        if memory and launch.role != "prefill":
+            requests, memory = fit_streams(rank.layout, memory, rank.stream_workspace, requests)
+    else:
+        memory = _host_memory(spec, workers, weights, table_bytes, requests)
+    pool = None
+    if memory is not None and memory.default > 0:
+        with contextlib.suppress(UserError):
+            pool = size_pool(
+                rank.layout, memory, tokens=tokens, max_context=rank.max_context, requests=requests
+            )
+    return RolePlan(
+        workers=workers,
+        rank=rank,
+        table_bytes=table_bytes,
+        on_gpus=on_gpus,
+        gpu=gpu,
+        memory=memory,
+        pool=pool,
+    )
+
+
+def _host_memory(spec: Spec, workers: Workers, weights: int, tables: int, requests: int) -> Memory:
+    """A pod's limit if the role has one, or else this machine's, which all workers would share."""
+    limit, ranks = memory_limit(workers), max(1, workers.parallelism.ranks // workers.nodes)
+    processes = ranks if limit else ranks * len(worker_roles(spec))
+    here = measure_memory(torch.device("cpu"), workers=processes, requests=requests)
+    left = (limit or here.available) - processes * weights - tables
+    return here._replace(available=left // processes, default=left * here.default // here.available)

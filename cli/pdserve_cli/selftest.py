@@ -1,0 +1,28 @@
+"""`pdserve selftest`."""
+
+from typing import Annotated, Literal
+
+from typer import Option
+
+from pdserve_api.errors import UserError
+from pdserve_cli.extras import require_worker_extra
+
+
+def selftest(
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], Option(help="As in a manifest: auto takes a GPU if there is one.")
+    ] = "auto",
+    protocol: Annotated[Literal["tcp", "rdma"], Option(help="For the loopback transfer.")] = "tcp",
+) -> None:
+    """Check kernels, graph replay and a loopback transfer."""
+    require_worker_extra("selftest needs")
+    from pdserve_tools.selftest import SelfTest
+
+    test, failed = SelfTest(device, protocol), []
+    print(test, flush=True)
+    for name, (passed, detail) in test.run():
+        print(f"{'ok' if passed else 'FAIL':4} {name:20} {detail}", flush=True)
+        failed += [name] * (not passed)
+    if failed:
+        raise UserError(f"these checks failed: {', '.join(failed)}")
+    print("All checks passed.")

@@ -1,6 +1,0 @@
-"""The ops in C. Python checks shapes and writes commands; `csrc/` runs them."""
-
-from pdserve_kernels._cpu.library import Library
-from pdserve_kernels._cpu.ops import NativeOps
-
-__all__ = ["Library", "NativeOps"]

@@ -1,6 +1,0 @@
-"""Quantised weights and cache rows: their bytes, and their meaning in torch. Kernels must agree."""
-
-from pdserve_kernels._formats.matrices import MXFP4_BLOCK, NVFP4_BLOCK, PackedMatrix, quantise
-from pdserve_kernels._formats.rows import RowFormat, row_format
-
-__all__ = ["MXFP4_BLOCK", "NVFP4_BLOCK", "PackedMatrix", "RowFormat", "quantise", "row_format"]

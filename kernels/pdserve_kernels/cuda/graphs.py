@@ -1,0 +1,50 @@
+"""Captures functions as CUDA graphs, which share one pool of memory."""
+
+from collections.abc import Callable
+
+import torch
+
+from pdserve_kernels.interface.ops import Result
+
+
+class Graphs:
+    """For one thread at a time. Other threads may use the GPU meanwhile, on streams of their own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # Graphs share a pool only if one stream captured them all.
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        # None is ever freed: a pool ends with its last graph, and freeing one can break a capture.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._is_capturing = False
+
+    def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
+        captured: tuple[torch.cuda.CUDAGraph, Result] | None = None
+
+        def call() -> Result:
+            nonlocal captured
+            if self._is_capturing:  # inside another capture, which records these ops too
+                return function()
+            with torch.cuda.device(self._device):
+                graph, result = captured = captured or self._record(function)
+                graph.replay()  # a capture only records, so the first call replays as well
+            return result
+
+        return call
+
+    def _record(self, function: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+        graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._is_capturing = True
+        try:
+            # A first run compiles and loads the kernels, and gives cuBLAS its workspace on this stream.
+            self._stream.wait_stream(caller)
+            with torch.cuda.stream(self._stream):
+                function()
+            caller.wait_stream(self._stream)
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                result = function()
+        finally:
+            self._is_capturing = False
+        self._graphs.append(graph)
+        return graph, result

@@ -1,0 +1,1 @@
+"""Attention kernels of each kind, and those that fill and index their caches."""

@@ -1,0 +1,122 @@
+"""One kernel normalises and rotates the heads of a step, and stores its keys and values."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pdserve_kernels.cuda.triton.launch import launch
+from pdserve_kernels.errors import KernelError
+from pdserve_kernels.interface.ops import Batch, KVCache, Norm
+
+_LARGEST_HEAD = 256
+_TILE = 1024  # values in each half of a program's heads
+
+
+@triton.jit
+def _normalised(low, high, chosen, weight, eps, column, half):
+    """Applies a norm to the `chosen` heads, which are held as two halves."""
+    factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * half) + eps)[:, None]
+    new_low = low * factor * tl.load(weight + column, column < half, 0.0)
+    new_high = high * factor * tl.load(weight + half + column, column < half, 0.0)
+    return tl.where(chosen, new_low, low), tl.where(chosen, new_high, high)
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "rows", "heads", "kv_heads"])
+def rope_and_cache_kernel(
+    qkv,
+    rotary,
+    queries,
+    keys,
+    values,
+    positions,
+    slots,
+    query_weight,
+    query_eps,
+    key_weight,
+    key_eps,
+    qkv_stride,
+    rotary_stride,
+    page_stride,
+    rows,
+    heads,
+    kv_heads,
+    page_tokens: tl.constexpr,
+    half: tl.constexpr,
+    tile_heads: tl.constexpr,
+    tile_half: tl.constexpr,
+):
+    # The heads of all rows, back to back. A row has its queries, then its keys, then its values.
+    unit = (tl.program_id(0) * tile_heads + tl.arange(0, tile_heads))[:, None]
+    row, head = (unit // (heads + 2 * kv_heads)).to(tl.int64), unit % (heads + 2 * kv_heads)
+    column = tl.arange(0, tile_half)[None, :]
+    inside = (row < rows) & (column < half)
+    is_query, is_value = head < heads, head >= heads + kv_heads
+    is_key = ~is_query & ~is_value
+
+    source = qkv + row * qkv_stride + head * (2 * half) + column
+    low = tl.load(source, inside, 0.0).to(tl.float32)
+    high = tl.load(source + half, inside, 0.0).to(tl.float32)
+    if query_weight is not None:
+        low, high = _normalised(low, high, is_query, query_weight, query_eps, column, half)
+    if key_weight is not None:
+        low, high = _normalised(low, high, is_key, key_weight, key_eps, column, half)
+
+    angles = rotary + tl.load(positions + row, row < rows, 0).to(tl.int64) * rotary_stride + column
+    cos, sin = tl.load(angles, inside & ~is_value, 0.0), tl.load(angles + half, inside & ~is_value, 0.0)
+    turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
+
+    query = queries + (row * heads + head) * (2 * half) + column
+    tl.store(query, turned_low, inside & is_query)
+    tl.store(query + half, turned_high, inside & is_query)
+    slot = tl.load(slots + row, row < rows, 0)
+    within = ((head - heads) % kv_heads * page_tokens + slot % page_tokens) * (2 * half) + column
+    place = (slot // page_tokens).to(tl.int64) * page_stride + within
+    tl.store(keys + place, turned_low, inside & is_key)
+    tl.store(keys + place + half, turned_high, inside & is_key)
+    tl.store(values + place, low, inside & is_value)
+    tl.store(values + place + half, high, inside & is_value)
+
+
+def cache_shape(cache: KVCache) -> tuple[int, int, int]:
+    """KV heads, tokens in a page and the head size, of a cache that the kernels can address."""
+    _, kv_heads, page_tokens, head_dim = cache.keys.shape
+    if head_dim % 16 or not 0 < head_dim <= _LARGEST_HEAD:
+        raise KernelError(
+            f"the triton kernels need a head size that is a multiple of 16, up to {_LARGEST_HEAD}, "
+            f"not {head_dim}: set PDSERVE_KERNELS=reference"
+        )
+    if cache.keys.stride() != cache.values.stride() or not cache.keys[0].is_contiguous():
+        raise ValueError("expected keys and values alike, with contiguous pages")
+    return kv_heads, page_tokens, head_dim
+
+
+def rope_and_cache(
+    qkv: Tensor,
+    rotary: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    query_norm: Norm | None,
+    key_norm: Norm | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    kv_heads, page_tokens, head_dim = cache_shape(cache)
+    rows, all_heads = len(qkv), qkv.shape[1] // head_dim
+    heads = all_heads - 2 * kv_heads
+    queries = qkv.new_empty(rows, heads * head_dim, dtype=dtype)
+    tile_half = triton.next_power_of_2(head_dim // 2)
+    tile_heads = _TILE // tile_half
+    launch(
+        rope_and_cache_kernel,
+        (triton.cdiv(rows * all_heads, tile_heads),),
+        *(qkv, rotary, queries, cache.keys, cache.values, batch.positions, batch.slots),
+        *_weight_and_eps(query_norm),
+        *_weight_and_eps(key_norm),
+        *(qkv.stride(0), rotary.stride(0), cache.keys.stride(0), rows, heads, kv_heads),
+        *(page_tokens, head_dim // 2, tile_heads, tile_half),
+    )
+    return queries
+
+
+def _weight_and_eps(norm: Norm | None) -> tuple[Tensor | None, float]:
+    return (None, 0.0) if norm is None else (norm.weight, float(norm.eps))

@@ -1,0 +1,59 @@
+"""Every kernel is launched from here, in the way that suits the device of its tensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from pdserve_kernels.errors import KernelError
+
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)  # CUDA's limits
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    kernel: Any  # a `triton.jit` function
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]  # more arguments, and options such as `num_warps`
+
+
+_recordings: list[list[Launch]] = []
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Collects the launches of all threads and devices. They still run, if their tensors are real."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **keywords: Any) -> None:
+    tensors = [value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor)]
+    device = tensors[0].device
+    if any(tensor.device != device for tensor in tensors):
+        devices = " and ".join(sorted({str(tensor.device) for tensor in tensors}))
+        raise KernelError(f"{kernel.__name__} was given tensors on {devices}")
+    if any(size > largest for size, largest in zip(grid, _LARGEST_GRID, strict=False)):
+        raise KernelError(f"{kernel.__name__} needs a grid of {grid}, and the limit is {_LARGEST_GRID}")
+    if 0 in grid:
+        return
+    for launches in _recordings:
+        launches.append(Launch(kernel, grid, arguments, keywords))
+    if device.type == "meta" or isinstance(tensors[0], FakeTensor):
+        return
+    if device.type == "cpu":
+        # Imported late: it leans on Triton's internals, and a GPU must not depend on those.
+        from pdserve_kernels.cuda.triton.interpreter import interpret
+
+        interpret(Launch(kernel, grid, arguments, keywords))
+    else:
+        with torch.cuda.device(device):  # Triton launches on the thread's current device
+            kernel[grid](*arguments, **keywords)

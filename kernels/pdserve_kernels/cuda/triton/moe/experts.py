@@ -1,0 +1,159 @@
+"""Linear layers and experts: what comes before, between and after the products."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pdserve_kernels.cuda.triton.launch import launch
+from pdserve_kernels.cuda.triton.linear import Grouping, partial_products
+from pdserve_kernels.cuda.triton.tiles import patches, span
+from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.interface.sparse_ops import Experts, Routing
+
+_LINES_AT_ONCE = tl.constexpr(1024)
+
+
+@triton.jit(do_not_specialize=["lines"])
+def group_lines_kernel(chosen, order, starts, lines):
+    """A stable counting sort, with a program for each expert. It leaves out those beyond the stack."""
+    expert, lane = tl.program_id(0), tl.arange(0, _LINES_AT_ONCE)
+    earlier = tl.zeros([_LINES_AT_ONCE], tl.int32)
+    for first in range(0, lines, _LINES_AT_ONCE):
+        choice = tl.load(chosen + first + lane, first + lane < lines, -1)
+        earlier += ((choice >= 0) & (choice < expert)).to(tl.int32)
+    place = tl.sum(earlier)
+    tl.store(starts + expert, place)
+    if expert < tl.num_programs(0) - 1:  # the last program only marks the end
+        for first in range(0, lines, _LINES_AT_ONCE):
+            takes = (tl.load(chosen + first + lane, first + lane < lines, -1) == expert).to(tl.int32)
+            tl.store(order + place + tl.cumsum(takes, 0) - 1, first + lane, takes != 0)
+            place += tl.sum(takes)
+
+
+@triton.jit
+def _summed(parts, splits, lines, width, line, column, inside):
+    total = tl.zeros(inside.shape, tl.float32)
+    for _ in range(splits):
+        total += tl.load(parts + line * width + column, inside, 0.0).to(tl.float32)
+        line += lines
+    return total
+
+
+@triton.jit
+def _softly_limited(x, limit):
+    """`limit * tanh(x / limit)`. Near zero, where the quotient would cancel, a series takes over."""
+    x /= limit
+    square = x * x
+    series = x * (1 - square * (1 / 3 - square * (2 / 15 - square * (17 / 315))))
+    return limit * tl.where(square < 0.04, series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@triton.jit(do_not_specialize=["gate_splits", "up_splits", "lines"])
+def swiglu_kernel(
+    gates,
+    ups,
+    result,
+    gate_splits,
+    up_splits,
+    lines,
+    width,
+    limit,
+    soft_gate_limit,  # None for plain SwiGLU
+    soft_up_limit,
+    tile_rows: tl.constexpr,
+    tile_width: tl.constexpr,
+):
+    line, column = span(0, tile_rows)[:, None], span(1, tile_width)[None, :]
+    inside = (line < lines) & (column < width)
+    gate = _summed(gates, gate_splits, lines, width, line, column, inside)
+    up = _summed(ups, up_splits, lines, width, line, column, inside)
+    gate = tl.where(gate > limit, limit, gate)  # unlike `tl.minimum`, this keeps NaN
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    opening = tl.sigmoid(gate)
+    if soft_gate_limit is not None:
+        gate, up = _softly_limited(gate, soft_gate_limit), _softly_limited(up, soft_up_limit)
+    tl.store(result + line * width + column, gate * opening * up, inside)
+
+
+@triton.jit(do_not_specialize=["splits", "rows", "top", "experts"])
+def sum_products_kernel(
+    parts,
+    chosen,
+    weights,
+    residual,
+    result,
+    residual_stride,
+    splits,
+    rows,
+    top,
+    experts,
+    width,
+    tile_rows: tl.constexpr,
+    tile_width: tl.constexpr,
+):
+    row, column = span(0, tile_rows)[:, None], span(1, tile_width)[None, :]
+    inside = (row < rows) & (column < width)
+    if chosen is None:
+        total = _summed(parts, splits, rows, width, row, column, inside)
+    else:
+        total = tl.zeros(inside.shape, tl.float32)
+        for slot in range(top):
+            line = row * top + slot
+            expert = tl.load(chosen + line, row < rows, -1)
+            is_here = (expert >= 0) & (expert < experts)
+            product = _summed(parts, splits, rows * top, width, line, column, inside & is_here)
+            total += product * tl.load(weights + line, is_here, 0.0)
+    if residual is not None:
+        total += tl.load(residual + row * residual_stride + column, inside, 0.0).to(tl.float32)
+    tl.store(result + row * width + column, total, inside)
+
+
+class MixtureOfExperts:
+    def project(self, x: Tensor, weight: PackedMatrix, *, groups: int = 1) -> Tensor:
+        return _sum_products(x, partial_products(x, weight, groups=groups))
+
+    def experts(
+        self, x: Tensor, experts: Experts, routing: Routing | None = None, *, residual: Tensor | None = None
+    ) -> Tensor:
+        count = len(experts.gate.values)
+        if routing is not None:
+            routing = Routing(routing.experts.contiguous(), routing.weights.contiguous())
+        grouping = None if routing is None else _group_lines(routing.experts, count)
+        gates, ups = (partial_products(x, weight, grouping) for weight in (experts.gate, experts.up))
+        _, lines, width = gates.shape
+        activated = x.new_empty(lines, width)
+        grid, tiles = patches(lines, width)
+        launch(
+            swiglu_kernel,
+            grid,
+            *(gates, ups, activated, len(gates), len(ups), lines, width, float(experts.limit)),
+            *((None, None) if experts.soft_limits is None else map(float, experts.soft_limits)),
+            **tiles,
+        )
+        return _sum_products(x, partial_products(activated, experts.down, grouping), routing, count, residual)
+
+
+def _group_lines(chosen: Tensor, experts: int) -> Grouping:
+    lines = chosen.numel()
+    grouping = Grouping(chosen.new_empty(lines), chosen.new_empty(experts + 1))
+    launch(group_lines_kernel, (experts + 1,), chosen, *grouping, lines)
+    return grouping
+
+
+def _sum_products(
+    x: Tensor, parts: Tensor, routing: Routing | None = None, experts: int = 1, residual: Tensor | None = None
+) -> Tensor:
+    splits, _, width = parts.shape
+    if splits == 1 and routing is None and residual is None:
+        return parts[0]
+    result = x.new_empty(len(x), width)
+    chosen, weights = (None, None) if routing is None else (routing.experts, routing.weights)
+    grid, tiles = patches(*result.shape)
+    launch(
+        sum_products_kernel,
+        grid,
+        *(parts, chosen, weights, residual, result, 0 if residual is None else residual.stride(0)),
+        *(splits, len(x), 1 if chosen is None else chosen.shape[1], experts, width),
+        **tiles,
+    )
+    return result

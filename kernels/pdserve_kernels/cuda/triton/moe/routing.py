@@ -1,0 +1,130 @@
+"""Chooses each row's experts, by score or by token, and weighs them."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pdserve_kernels.cuda.triton.launch import launch
+from pdserve_kernels.cuda.triton.sort_keys import BELOW_ALL, logit_of, rank_of
+from pdserve_kernels.cuda.triton.tiles import span, whole_rows
+from pdserve_kernels.interface.sparse_ops import ONE_GROUP, ExpertGroups, Routing, Scoring
+
+
+@triton.jit
+def _scores(logits):
+    """`sqrt(softplus(logits))`. The quotient cancels the rounding of `1 + small`."""
+    small = tl.exp(-tl.abs(logits))
+    rounded = (small + 1) - 1
+    log1p = tl.where(rounded == 0, small, tl.log(small + 1) * (small / rounded))
+    return tl.sqrt(tl.maximum(logits, 0.0) + log1p)
+
+
+@triton.jit
+def _shares(scores, is_picked, scale):
+    return scores / (tl.sum(tl.where(is_picked, scores, 0.0), 1)[:, None] + 1e-20) * scale
+
+
+@triton.jit
+def _best(rank, count):
+    """Marks each row's `count` highest ranks, wherever they stand."""
+    left = rank
+    for _ in range(count):
+        left = tl.where(left == tl.max(left, 1)[:, None], BELOW_ALL, left)
+    return left != rank
+
+
+@triton.jit
+def _ranks_of_groups(rank, group, groups):
+    """Gives each expert the rank of its group."""
+    result = tl.full(rank.shape, BELOW_ALL, tl.int64)
+    for number in range(groups):
+        members = tl.where(group == number, rank, BELOW_ALL)
+        first = tl.max(members, 1)[:, None]
+        second = tl.max(tl.where(members == first, BELOW_ALL, members), 1)[:, None]
+        result = tl.where(group == number, rank_of(logit_of(first) + logit_of(second), group), result)
+    return result
+
+
+@triton.jit(do_not_specialize=["rows", "top", "by_sigmoid", "groups", "kept_groups"])
+def route_kernel(
+    logits,
+    bias,
+    chosen,
+    weights,
+    stride,
+    rows,
+    experts,
+    top,
+    by_sigmoid,
+    groups,
+    kept_groups,
+    scale,
+    tile_rows: tl.constexpr,
+    tile_width: tl.constexpr,
+):
+    row, expert = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
+    inside = (row < rows) & (expert < experts)
+    logit = tl.load(logits + row * stride + expert, inside, 0.0)
+    scores = tl.sigmoid(logit) if by_sigmoid != 0 else _scores(logit)
+    rank = tl.where(
+        inside, rank_of(scores + tl.load(bias + expert, expert < experts, 0.0), expert), BELOW_ALL
+    )
+    if kept_groups < groups:
+        group_rank = _ranks_of_groups(rank, expert // (experts // groups), groups)
+        rank = tl.where(_best(group_rank, kept_groups), rank, BELOW_ALL)
+    is_picked = _best(rank, top)
+    place = row * top + tl.cumsum(is_picked.to(tl.int32), 1) - 1
+    tl.store(chosen + place, expert, is_picked)
+    tl.store(weights + place, _shares(scores, is_picked, scale), is_picked)
+
+
+@triton.jit(do_not_specialize=["token_ids", "rows", "top"])
+def route_by_token_kernel(
+    logits,
+    table,
+    token_ids,
+    chosen,
+    weights,
+    stride,
+    rows,
+    top,
+    scale,
+    tile_rows: tl.constexpr,
+    tile_width: tl.constexpr,
+):
+    row, slot = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
+    inside = (row < rows) & (slot < top)
+    expert = tl.load(table + tl.load(token_ids + row, row < rows, 0).to(tl.int64) * top + slot, inside, 0)
+    scores = _scores(tl.load(logits + row * stride + expert, inside, 0.0))
+    tl.store(chosen + row * top + slot, expert, inside)
+    tl.store(weights + row * top + slot, _shares(scores, inside, scale), inside)
+
+
+class Router:
+    def route(
+        self,
+        logits: Tensor,
+        bias: Tensor,
+        *,
+        top: int,
+        scale: float,
+        scoring: Scoring = "sqrtsoftplus",
+        groups: ExpertGroups = ONE_GROUP,
+    ) -> Routing:
+        chosen, weights = _empty(logits, top)
+        grid, tiles = whole_rows(*logits.shape)
+        sizes = (logits.stride(0), *logits.shape, top, int(scoring == "sigmoid"), *groups)
+        launch(route_kernel, grid, logits, bias, chosen, weights, *sizes, float(scale), **tiles)
+        return Routing(chosen, weights)
+
+    def route_by_token(self, logits: Tensor, table: Tensor, token_ids: Tensor, *, scale: float) -> Routing:
+        chosen, weights = _empty(logits, table.shape[1])
+        grid, tiles = whole_rows(*chosen.shape)
+        tensors = (logits, table.contiguous(), token_ids.contiguous(), chosen, weights)
+        launch(route_by_token_kernel, grid, *tensors, logits.stride(0), *chosen.shape, float(scale), **tiles)
+        return Routing(chosen, weights)
+
+
+def _empty(logits: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    return logits.new_empty(len(logits), top, dtype=torch.int32), logits.new_empty(len(logits), top)

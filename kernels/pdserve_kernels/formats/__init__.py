@@ -1,0 +1,6 @@
+"""Quantised weights and cache rows: their bytes, and their meaning in torch. Kernels must agree."""
+
+from pdserve_kernels.formats.matrices import MXFP4_BLOCK, NVFP4_BLOCK, PackedMatrix, quantise
+from pdserve_kernels.formats.rows import RowFormat, row_format
+
+__all__ = ["MXFP4_BLOCK", "NVFP4_BLOCK", "PackedMatrix", "RowFormat", "quantise", "row_format"]

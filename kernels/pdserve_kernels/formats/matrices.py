@@ -1,0 +1,123 @@
+"""Matrices that stay in memory as checkpoints store them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+from pdserve_kernels.formats import elements
+from pdserve_kernels.formats.elements import Element
+
+MXFP4_BLOCK = (1, 32)
+NVFP4_BLOCK = (1, 16)
+
+Scale = Literal["e8m0", "e4m3", "bfloat16", "float32"]
+
+SCALE_DTYPES: dict[Scale, torch.dtype] = {
+    "e8m0": torch.uint8,
+    "e4m3": torch.float8_e4m3fn,
+    "bfloat16": torch.bfloat16,
+    "float32": torch.float32,
+}
+_SCALES = {dtype: name for name, dtype in SCALE_DTYPES.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class PackedMatrix:
+    """`[outputs, inputs]`, or a stack of experts `[experts, outputs, inputs]`, in row-major order.
+
+    Entry `(o, i)` is its element times `scales[o // block[0], i // block[1]]`, times `factor`. The last
+    block of either side may be partial. An unquantised matrix has no element and no scales.
+    """
+
+    values: Tensor  # uint8 codes, `inputs / 2` to a row if of 4 bits; unquantised, float32 or bfloat16
+    scales: Tensor | None = None  # in one of `SCALE_DTYPES`
+    element: Element | None = None
+    block: tuple[int, int] = (1, 1)
+    factor: Tensor | None = None  # float32 `[]`, or `[experts]`; it goes with e4m3 scales, as in NVFP4
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[-2]
+
+    @property
+    def inputs(self) -> int:
+        return self.values.shape[-1] * (8 // elements.BITS[self.element] if self.element else 1)
+
+    @property
+    def scale(self) -> Scale | None:
+        return None if self.scales is None else _SCALES[self.scales.dtype]
+
+    @property
+    def format(self) -> str:
+        if self.scales is None:
+            return str(self.values.dtype).removeprefix("torch.")
+        return f"{self.element} with {self.scale} scales for {self.block[0]}x{self.block[1]} blocks"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts().values())
+
+    def __getitem__(self, index: int | Tensor | None) -> Self:
+        """Some experts of a stack, or some rows of a matrix whose blocks are one row high.
+
+        None makes a stack of one.
+        """
+        assert index is None or self.values.dim() == 3 or (self.block[0] == 1 and self.factor is None)
+        return self._with_each(lambda part: part[index])
+
+    def __setitem__(self, expert: int, matrix: "PackedMatrix") -> None:
+        for own, given in zip(self._parts().values(), matrix._parts().values(), strict=True):
+            own[expert].copy_(given)
+
+    def to(self, device: torch.device) -> Self:
+        return self._with_each(lambda part: part.to(device))
+
+    def empty_stack(self, count: int, device: torch.device) -> Self:
+        """Room for `count` matrices like this one, to be filled one by one."""
+        return self._with_each(lambda part: torch.empty(count, *part.shape, dtype=part.dtype, device=device))
+
+    def dequantise(self) -> Tensor:
+        """In float32, which is exact unless the scales are float32 or there is a factor."""
+        if self.element is None or self.scales is None:
+            return self.values.float()
+        values = elements.decode(self.values, self.element)
+        values = values * _spread(self.scales, self.block, self.outputs, self.inputs)
+        return values if self.factor is None else values * self.factor[..., None, None]
+
+    def _parts(self) -> dict[str, Tensor]:
+        parts = {"values": self.values, "scales": self.scales, "factor": self.factor}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _with_each(self, change: Callable[[Tensor], Tensor]) -> Self:
+        scales, factor = (None if part is None else change(part) for part in (self.scales, self.factor))
+        return replace(self, values=change(self.values), scales=scales, factor=factor)
+
+
+def quantise(
+    weight: Tensor, element: Element, block: tuple[int, int], *, e8m0: bool = True, scale: Scale | None = None
+) -> PackedMatrix:
+    """Each block gets the least power of two that covers it, or else the nearest scale that just does.
+
+    Without `scale`, that is e8m0 or else float32.
+    """
+    scale, (outputs, inputs) = scale or ("e8m0" if e8m0 else "float32"), weight.shape
+    padded = torch.nn.functional.pad(weight.float().abs(), (0, -inputs % block[1], 0, -outputs % block[0]))
+    blocks = padded.view(padded.shape[0] // block[0], block[0], -1, block[1])
+    largest = blocks.amax(dim=(1, 3)).clamp(min=1e-20)
+    wanted, factor = largest / elements.LARGEST[element], None
+    if scale == "e4m3":
+        factor = wanted.max() / elements.LARGEST["e4m3"]
+        weight, wanted = weight.float() / factor, (wanted / factor).clamp(2**-9, elements.LARGEST["e4m3"])
+    scales = elements.covering_e8m0(largest, element) if scale == "e8m0" else wanted.to(SCALE_DTYPES[scale])
+    codes = elements.encode(weight.float() / _spread(scales, block, outputs, inputs), element)
+    return PackedMatrix(codes, scales, element, block, factor)
+
+
+def _spread(scales: Tensor, block: tuple[int, int], outputs: int, inputs: int) -> Tensor:
+    """Each entry's scale, in float32."""
+    decoded = elements.decode_e8m0(scales) if scales.dtype == torch.uint8 else scales.float()
+    across = decoded.repeat_interleave(block[1], dim=-1)[..., :inputs]
+    return across.repeat_interleave(block[0], dim=-2)[..., :outputs, :]

@@ -1,0 +1,76 @@
+"""Linear layers and experts whose weights stay in the checkpoint's formats. Inputs are not quantised."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from torch import Tensor
+
+from pdserve_kernels.formats import PackedMatrix
+
+Scoring = Literal["sqrtsoftplus", "sigmoid"]
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """Each weight is stacked over the experts."""
+
+    gate: PackedMatrix  # [experts, width, hidden]
+    up: PackedMatrix  # the same
+    down: PackedMatrix  # [experts, hidden, width]
+    limit: float  # may be infinite
+    soft_limits: tuple[float, float] | None = None  # of the gate and of the up projection
+
+
+class ExpertGroups(NamedTuple):
+    total: int = 1  # equal runs of neighbouring experts
+    kept: int = 1
+
+
+ONE_GROUP = ExpertGroups()
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    experts: Tensor  # [rows, top], ascending; an expert may repeat
+    weights: Tensor  # float32 [rows, top]
+
+
+class ExpertOps(Protocol):
+    def project(self, x: Tensor, weight: PackedMatrix, *, groups: int = 1) -> Tensor:
+        """`x @ weight.T`, for a weight in any format, unquantised too.
+
+        With `groups`, `x` is `[rows, groups * inputs]`, and its part `g` meets only part `g` of the
+        weight's outputs.
+        """
+
+    def route(
+        self,
+        logits: Tensor,
+        bias: Tensor,
+        *,
+        top: int,
+        scale: float,
+        scoring: Scoring = "sqrtsoftplus",
+        groups: ExpertGroups = ONE_GROUP,
+    ) -> Routing:
+        """Scores float32 `[rows, experts]` by that function, and picks the best `score + bias`.
+
+        It picks only within the best groups. A group rates as the sum of its two best `score + bias`.
+        The weights are the picked scores, divided by their sum plus 1e-20, times `scale`.
+        """
+
+    def route_by_token(self, logits: Tensor, table: Tensor, token_ids: Tensor, *, scale: float) -> Routing:
+        """Like `route`, but picks `table[token id]`. Each row of the `[vocabulary, top]` table ascends."""
+
+    def experts(
+        self, x: Tensor, experts: Experts, routing: Routing | None = None, *, residual: Tensor | None = None
+    ) -> Tensor:
+        """The weighted sum of each row's experts, in their order, plus `residual`.
+
+        An expert computes `down(silu(min(gate(x), limit)) * clamp(up(x), -limit, limit))`. Without
+        `routing` the stack holds one expert, which every row takes with weight 1. An index outside the
+        stack adds nothing.
+
+        With `soft_limits` `(a, b)`, of the clamped `g` and `u` it computes
+        `down(a * tanh(g / a) * sigmoid(g) * b * tanh(u / b))`.
+        """

@@ -1,0 +1,70 @@
+"""Kimi Delta Attention (KDA), a recurrence in place of a cache, and attention over a residual's past."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from pdserve_kernels.interface.ops import Batch, Norm
+
+UNIT_EPS = 1e-6  # added to a query's or key's sum of squares
+
+
+def record_width(width: int) -> int:
+    """One head's inputs at one position: query, key, value, decays, strength, and padding for alignment."""
+    return 4 * width + 16
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaRule:
+    """All float32 and contiguous."""
+
+    filters: Tensor  # [3, taps, heads, width]: of queries, keys and values, the oldest position's first
+    decay_rates: Tensor  # [heads]
+    decay_bias: Tensor  # [heads, width]
+    decay_floor: float  # the least logarithm of a decay
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaState:
+    """One layer's view of the request slots. Only the first strides, and the ring's second, have gaps.
+
+    A matrix cannot forget a rejected token, so it lags: it covers only the positions below its slot's end,
+    and the ring keeps the inputs of the later ones, position `t` at `t % n`.
+    """
+
+    matrices: Tensor  # float32 [slots, heads, width, width]: values by keys
+    ends: Tensor  # [slots]
+    ring: Tensor  # [slots, heads, n, record_width(width)], in any float dtype
+
+    def lag(self, rule: DeltaRule) -> int:
+        """How many of a step's last rows the next step may take back."""
+        return self.ring.shape[2] - (rule.filters.shape[1] - 1)
+
+
+class DeltaOps(Protocol):
+    def delta_attention(
+        self, qkv: Tensor, decays: Tensor, strengths: Tensor, rule: DeltaRule, state: DeltaState, batch: Batch
+    ) -> Tensor:
+        """Takes `[rows, 3 * heads * width]`, `[rows, heads * width]` and `[rows, heads]`.
+
+        Inputs are first rounded to the ring's dtype. Queries, keys and values pass through their causal
+        filters and SiLU, and queries and keys are scaled to unit length. Then each position in turn does
+        this to each head's matrix `S`, which starts at zero and is rounded to float32 after every position:
+
+            S *= exp(decay_floor * sigmoid(decay_rate * (decays + decay_bias)))    for each key column
+            S += sigmoid(strength) * outer(v - S @ k, k)
+
+        The result, `[rows, heads * width]`, is `S @ q / sqrt(width)`.
+
+        A sequence may start at 0, or anywhere from its slot's end to where its last step stopped. The
+        positions between that end and its first row are replayed from the ring. The new end lies before
+        its last `lag` rows, or at its first if it has fewer; only then is the op idempotent.
+        """
+
+    def mix_depths(self, saved: Tensor, current: Tensor, query: Tensor, norm: Norm) -> Tensor:
+        """Sums `current [rows, hidden]` and the parts of `saved [rows, count * hidden]`, and normalises.
+
+        The weights are a softmax over each one's `rms(part) . query`, with the norm's epsilon. The query is
+        float32 `[hidden]`, and `count` may be 0.
+        """

@@ -1,0 +1,78 @@
+"""A residual of several streams, `[rows, streams * hidden]`: hyper-connections, and Engram's updates."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.interface.ops import Batch, Norm
+
+
+@dataclass(frozen=True, slots=True)
+class Mixer:
+    """All float32. `outputs` is `streams * (2 + streams)`, or just `streams` before the head."""
+
+    weight: Tensor  # [outputs, streams * hidden]
+    base: Tensor  # [outputs]
+    scale: Tensor  # [3], or [1] before the head
+    streams: int
+    norm_eps: float
+    eps: float
+    iterations: int
+
+
+@dataclass(frozen=True, slots=True)
+class Mix:
+    """All float32, with any row stride."""
+
+    pre: Tensor  # [rows, streams]
+    post: Tensor  # [rows, streams]
+    carry: Tensor  # [rows, streams * streams]: column `i * streams + j` takes stream `i` to stream `j`
+
+
+@dataclass(frozen=True, slots=True)
+class NgramHash:
+    """A column is one head of one n-gram size. Sizes run from 2 to `longest`, each with all its heads."""
+
+    token_map: Tensor  # [vocabulary]: each token's compressed id
+    padding: int  # the compressed id of positions before the start
+    multipliers: Tensor  # int64 [longest]; no product with a compressed id overflows
+    moduli: Tensor  # int64 [columns]
+    offsets: Tensor  # int64 [columns]
+
+
+class StreamOps(Protocol):
+    def mix(self, streams: Tensor, mixer: Mixer) -> Mix:
+        """Splits `weight @ rms(streams)` in three, and multiplies each part by its scale before `base`.
+
+        `pre` is `sigmoid + eps`, and `post` is `2 * sigmoid`. `carry` is a softmax over `j`, plus `eps`. It
+        is then divided by `sum over i + eps`, and `iterations - 1` more times by `sum over j + eps` and
+        `sum over i + eps` in turn. Before the head, `post` and `carry` have no columns.
+        """
+
+    def collapse(self, streams: Tensor, pre: Tensor, norm: Norm | None = None) -> Tensor:
+        """`[rows, hidden]`: the streams' sum under `pre`, then normalised. `pre` may have row stride 0."""
+
+    def expand(self, y: Tensor, streams: Tensor, mix: Mix) -> Tensor:
+        """New stream `j` is `post[j] * y` plus the sum over `i` of `carry[i, j] * streams[i]`."""
+
+    def map_table(self, table: PackedMatrix) -> None:
+        """Lets the device read a host table in place. A GPU locks its pages, which must be writable."""
+
+    def ngram_embed(
+        self, token_ids: Tensor, ring: Tensor, batch: Batch, hashing: NgramHash, table: PackedMatrix
+    ) -> Tensor:
+        """`[rows, columns * table width]`: for each column, the table's row `hash % modulus + offset`.
+
+        The hash of size `s` at `t` is the XOR over `i < s` of `token_map[id at t - i] * multipliers[i]`.
+        The ring is `[slots, n, 1]` token ids, which are clamped into the vocabulary. The table is
+        in host memory whatever the device, has over 2**31 values, and is read in place.
+        """
+
+    def ngram_update(self, streams: Tensor, keys_and_value: Tensor, weight: Tensor, *, eps: float) -> Tensor:
+        """Adds `sigmoid(copysign(sqrt(max(|d|, 1e-6)), d)) * value` to each stream.
+
+        `keys_and_value` is `[rows, (streams + 1) * hidden]`, and `weight` float32 `[streams, hidden]`. For
+        each stream, `d` is `sum(rms(stream) * rms(key) * weight) / sqrt(hidden)`.
+        """

@@ -1,0 +1,1 @@
+"""Attention of each kind, and the caches that it reads."""

@@ -1,0 +1,69 @@
+"""Making rows and entries, and storing them."""
+
+import torch
+from torch import Tensor
+
+from pdserve_kernels.formats import RowFormat
+from pdserve_kernels.interface.ops import Batch, Norm
+from pdserve_kernels.interface.sparse_ops import Pooling
+from pdserve_kernels.reference.common import look_back, rms
+
+
+class Caches:
+    activation_dtype: torch.dtype
+
+    def rotate(
+        self,
+        x: Tensor,
+        rotary: Tensor,
+        positions: Tensor,
+        *,
+        width: int,
+        norm: Norm | None = None,
+        ratio: int = 1,
+        inverse: bool = False,
+        row_format: RowFormat | None = None,
+    ) -> Tensor:
+        heads = torch.unflatten(x.double(), 1, (-1, width))
+        if norm is not None:
+            heads = rms(heads, norm.eps) * norm.weight
+        cos, sin = rotary.index_select(0, positions // ratio * ratio).double()[:, None].chunk(2, dim=-1)
+        sin = -sin if inverse else sin
+        plain, tail = heads.tensor_split([width - rotary.shape[1]], dim=-1)
+        even, odd = tail[..., 0::2], tail[..., 1::2]
+        pairs = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
+        heads = torch.cat([plain, pairs.flatten(2)], dim=-1)
+        return (row_format.encode(heads) if row_format else heads.to(self.activation_dtype)).flatten(1)
+
+    def write_ring(self, rows: Tensor, ring: Tensor, batch: Batch) -> None:
+        size = ring.shape[1]
+        (kept,) = torch.where(batch.positions >= batch.lengths[batch.row_sequences] - size)
+        ring[batch.request_slots[batch.row_sequences[kept]], batch.positions[kept] % size] = rows[kept]
+
+    def write_entries(self, rows: Tensor, cache: Tensor, batch: Batch, *, ratio: int) -> None:
+        closing = _closing_rows(batch, ratio)
+        entries = batch.slots[closing] // ratio
+        cache[entries // cache.shape[1], entries % cache.shape[1]] = rows[closing]
+
+    def compress(self, projected: Tensor, ring: Tensor, batch: Batch, pooling: Pooling) -> Tensor:
+        ratio, width, groups = pooling.ratio, len(pooling.norm.weight), 1 + pooling.overlap
+        result = projected.new_zeros(len(projected), width, dtype=self.activation_dtype)
+        if not len(closing := _closing_rows(batch, ratio)):
+            return result
+        positions, tokens = look_back(projected, ring, batch, closing, groups * ratio)
+        values, gates = tokens.double().chunk(2, dim=-1)
+        if pooling.gate_bias is not None:
+            gates = gates + pooling.gate_bias.repeat(groups, 1)
+        if pooling.overlap:
+            absent = positions[..., None] < 0
+            values, gates = (
+                torch.cat([part[:, :ratio, :width], part[:, ratio:, width:]], dim=1).masked_fill(absent, fill)
+                for part, fill in ((values, 0.0), (gates, -torch.inf))
+            )
+        pooled = (gates.softmax(1) * values).sum(1)
+        result[closing] = (rms(pooled, pooling.norm.eps) * pooling.norm.weight).to(result.dtype)
+        return result
+
+
+def _closing_rows(batch: Batch, ratio: int) -> Tensor:
+    return torch.where(batch.positions % ratio == ratio - 1)[0]

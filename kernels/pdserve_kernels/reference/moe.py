@@ -1,0 +1,84 @@
+"""Routing, and products with weights that are dequantised for the moment."""
+
+import torch
+from torch import Tensor
+
+from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.interface.sparse_ops import ONE_GROUP, ExpertGroups, Experts, Routing, Scoring
+from pdserve_kernels.reference.common import best, tiles
+
+
+class MixtureOfExperts:
+    activation_dtype: torch.dtype
+
+    def project(self, x: Tensor, weight: PackedMatrix, *, groups: int = 1) -> Tensor:
+        parts = torch.unflatten(x.double(), 1, (groups, -1)).transpose(0, 1)
+        result = parts @ weight.dequantise().double().view(groups, -1, weight.inputs).mT
+        return result.transpose(0, 1).flatten(1).to(self.activation_dtype)
+
+    def route(
+        self,
+        logits: Tensor,
+        bias: Tensor,
+        *,
+        top: int,
+        scale: float,
+        scoring: Scoring = "sqrtsoftplus",
+        groups: ExpertGroups = ONE_GROUP,
+    ) -> Routing:
+        scores = logits.double().sigmoid() if scoring == "sigmoid" else _scores(logits)
+        allowed = _in_best_groups(scores + bias, groups) if groups.kept < groups.total else None
+        return _weigh(scores, best(scores + bias, top, allowed), scale)
+
+    def route_by_token(self, logits: Tensor, table: Tensor, token_ids: Tensor, *, scale: float) -> Routing:
+        return _weigh(_scores(logits), table.index_select(0, token_ids), scale)
+
+    def experts(
+        self, x: Tensor, experts: Experts, routing: Routing | None = None, *, residual: Tensor | None = None
+    ) -> Tensor:
+        total = _run(x, experts, None)[0] if routing is None else _run_routed(x, experts, routing)
+        return (total if residual is None else total + residual).to(self.activation_dtype)
+
+
+def _scores(logits: Tensor) -> Tensor:
+    return torch.nn.functional.softplus(logits.double(), threshold=40).sqrt()
+
+
+def _in_best_groups(ratings: Tensor, groups: ExpertGroups) -> Tensor:
+    grouped = torch.unflatten(ratings.float(), 1, (groups.total, -1))
+    grouped = grouped.masked_fill(grouped.isnan(), -torch.inf)
+    chosen = best(grouped.topk(2).values.sum(-1), groups.kept)
+    is_kept = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter_(1, chosen.long(), True)
+    return is_kept.repeat_interleave(grouped.shape[2], dim=1)
+
+
+def _weigh(scores: Tensor, experts: Tensor, scale: float) -> Routing:
+    picked = scores.gather(1, experts.long())
+    return Routing(experts, (picked / (picked.sum(1, keepdim=True) + 1e-20) * scale).float())
+
+
+def _run_routed(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
+    """Small experts run several at once, on every row that takes any of them."""
+    total = torch.zeros_like(x, dtype=torch.float64)
+    used = torch.unique(routing.experts)
+    used = used[(used >= 0) & (used < len(experts.gate.values))]
+    for tile in tiles(len(used), experts.gate.inputs * max(experts.gate.outputs, len(x))):
+        takes = routing.experts == used[tile, None, None]  # [experts, rows, top]
+        (rows,) = torch.where(takes.any(2).any(0))
+        shares = (takes * routing.weights.double()).sum(2, keepdim=True)[:, rows]
+        total[rows] += (shares * _run(x[rows], experts, used[tile])).sum(0)
+    return total
+
+
+def _run(x: Tensor, experts: Experts, which: Tensor | None) -> Tensor:
+    """`[experts, rows, hidden]`."""
+    gate, up, down = (
+        (stack if which is None else stack[which]).dequantise().double().mT
+        for stack in (experts.gate, experts.up, experts.down)
+    )
+    wide, limit = x.double(), experts.limit
+    gates, ups = (wide @ gate).clamp(max=limit), (wide @ up).clamp(-limit, limit)
+    if experts.soft_limits is None:
+        return torch.nn.functional.silu(gates) * ups @ down
+    a, b = experts.soft_limits
+    return a * (gates / a).tanh() * gates.sigmoid() * b * (ups / b).tanh() @ down

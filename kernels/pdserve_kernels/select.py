@@ -1,0 +1,49 @@
+"""Chooses an implementation of the ops. A choice that cannot work is refused, never replaced."""
+
+import importlib.util
+import os
+
+import torch
+
+from pdserve_kernels.cpu import Library, NativeOps
+from pdserve_kernels.errors import KernelError
+from pdserve_kernels.interface.ops import Ops
+from pdserve_kernels.reference import ReferenceOps
+
+__all__ = ["KernelError", "load_ops"]
+
+
+def load_ops(name: str | None, device: torch.device, dtype: torch.dtype) -> Ops:
+    """`dtype` is what packed weights hold. The name defaults to `PDSERVE_KERNELS`, then by device."""
+    if dtype not in (torch.bfloat16, torch.float32, torch.int8):
+        raise KernelError(f"weights must be bfloat16, float32 or int8, not {dtype}")
+    if name is None:
+        name = os.environ.get("PDSERVE_KERNELS") or ("native" if device.type == "cpu" else "triton")
+    if dtype == torch.int8 and name in ("reference", "triton"):
+        raise KernelError(f"only the native kernels have int8 weights, not {name}: unset PDSERVE_KERNELS")
+    if name == "reference":
+        return ReferenceOps(device, dtype)
+    if name == "triton":
+        return _load_triton(device, dtype)
+    if name != "native":
+        raise KernelError(f"unknown kernels {name!r}: set PDSERVE_KERNELS to native, reference or triton")
+    if device.type != "cpu":
+        raise KernelError(
+            f"the native kernels need a CPU, not {device.type}: set PDSERVE_KERNELS to triton or reference"
+        )
+    return NativeOps(Library(os.environ.get("PDSERVE_CPU_ISA")), dtype)
+
+
+def _load_triton(device: torch.device, dtype: torch.dtype) -> Ops:
+    if device.type not in ("cuda", "cpu", "meta"):
+        raise KernelError(f"the triton kernels need CUDA or a CPU, not {device.type}")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise KernelError("the triton kernels were asked to run on CUDA, but torch finds no GPU")
+    if importlib.util.find_spec("triton") is None:
+        raise KernelError(
+            "the triton kernels need the triton package, which comes with torch's CUDA build: "
+            "use the CUDA worker image, or on a CPU run `pip install --no-deps triton==3.7.1`"
+        )
+    from pdserve_kernels.cuda.ops import TritonOps
+
+    return TritonOps(device, dtype)

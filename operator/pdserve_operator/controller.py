@@ -1,0 +1,138 @@
+"""Decides when each deployment is reconciled: one task for each, woken by changes and by time."""
+
+import asyncio
+import contextlib
+import logging
+from http import HTTPStatus
+
+import aiohttp
+import msgspec
+
+from pdserve_api.fleet_report import FLEET_PATH, FleetReport
+from pdserve_api.launch import http_url
+from pdserve_api.spec import KIND
+from pdserve_operator.kube.cache import Cache, Key
+from pdserve_operator.kube.client import ApiError, Client
+from pdserve_operator.metrics import Metrics
+from pdserve_operator.names import CONTROL_PORT, MANAGER, MANAGER_LABEL, Object, Owner, is_terminating
+from pdserve_operator.reconcile import Reconciler
+from pdserve_operator.settings import Settings
+from pdserve_operator.survey import pod_ip, routers_to_ask
+
+_CHILD_KINDS = ("PDPool", "Deployment", "Pod", "Service", "PodDisruptionBudget", "NetworkPolicy")
+WATCHED = {KIND: ""} | dict.fromkeys(_CHILD_KINDS, f"{MANAGER_LABEL}={MANAGER}")  # with their label selectors
+
+_CONCURRENT_RECONCILES = 8  # more would only keep admission reviews waiting
+_CONCURRENT_REFRESHES = 4  # only so many queue for a turn, so that new specs overtake the others
+_BATCH_SECONDS = 0.1  # one change comes as several events
+_FIRST_RETRY_SECONDS = 0.25
+_LONGEST_RETRY_SECONDS = 30
+_RELIST_SECONDS = 300
+_ASK_TIMEOUT = aiohttp.ClientTimeout(total=3)
+_MOST_REPORT_BYTES = 4 * 2**20
+
+logger = logging.getLogger(__name__)
+
+
+class Controller:
+    def __init__(self, settings: Settings, client: Client, session: aiohttp.ClientSession) -> None:
+        self.cache = Cache(self._wake)
+        self.metrics = Metrics(lambda: self.cache.resources() if self._is_leading else [])
+        self._settings = settings
+        self._client = client
+        self._session = session
+        self._is_leading = False
+        self._loops: dict[Key, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        self._turns = asyncio.Semaphore(_CONCURRENT_RECONCILES)
+        self._refreshes = asyncio.Semaphore(_CONCURRENT_REFRESHES)
+
+    async def list_all(self) -> None:
+        """No reconcile may start before this: it would take a child that is not listed yet for gone."""
+        while True:
+            try:
+                for kind, selector in WATCHED.items():
+                    self.cache.replace(
+                        kind, await self._client.list(kind, self._settings.watch_namespace, selector)
+                    )
+                return
+            except ApiError as error:
+                logger.warning("cannot list %s objects: %s", kind, error)
+                await asyncio.sleep(2)
+
+    async def keep_listing(self) -> None:
+        while True:
+            await asyncio.sleep(_RELIST_SECONDS)
+            await self.list_all()
+
+    def set_leading(self, is_leading: bool) -> None:
+        if is_leading == self._is_leading:
+            return
+        logger.info("this replica %s", "reconciles" if is_leading else "no longer reconciles")
+        self._is_leading = is_leading
+        self.metrics.leader.set(is_leading)
+        while self._loops:
+            self._loops.popitem()[1][0].cancel()
+        for owner in map(Owner.of, self.cache.resources()):
+            self._wake((owner.namespace, owner.name))
+
+    def _wake(self, key: Key) -> None:
+        if key in self._loops:
+            self._loops[key][1].set()
+        elif self._is_leading and self.cache.resource(key):
+            changed = asyncio.Event()
+            self._loops[key] = asyncio.create_task(self._follow(key, changed)), changed
+
+    async def _follow(self, key: Key, changed: asyncio.Event) -> None:
+        reconciler, retry = None, _FIRST_RETRY_SECONDS
+        while (resource := self.cache.resource(key)) and not is_terminating(resource):
+            if reconciler is None or reconciler.owner != Owner.of(resource):
+                reconciler = Reconciler(Owner.of(resource), self._settings, self._client, self.cache)
+            try:
+                wait, retry = await self._reconcile(key, reconciler, changed), _FIRST_RETRY_SECONDS
+                self.metrics.reconciles.labels("ok").inc()
+            except Exception as error:  # one deployment's trouble must not stop the others
+                wait, retry = retry, min(2 * retry, _LONGEST_RETRY_SECONDS)
+                self._note_failure(key, error)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), wait)
+            await asyncio.sleep(_BATCH_SECONDS)
+        del self._loops[key]
+
+    async def _reconcile(self, key: Key, reconciler: Reconciler, changed: asyncio.Event) -> float:
+        changed.clear()
+        addresses = [pod_ip(pod) for pod in routers_to_ask(self.cache.family(key, "Pod"))]
+        headers = await reconciler.router_headers() if addresses else {}
+        answers = await asyncio.gather(*(self._ask_router(address, headers) for address in addresses))
+        reports = dict(zip(addresses, answers, strict=True))
+        is_refresh = _is_observed(self.cache.resource(key) or {})
+        async with self._refreshes if is_refresh else contextlib.nullcontext(), self._turns:
+            resource, pods = self.cache.resource(key), self.cache.family(key, "Pod")
+            if resource is None or is_terminating(resource) or Owner.of(resource) != reconciler.owner:
+                return 0
+            if addresses != [pod_ip(pod) for pod in routers_to_ask(pods)]:
+                return 0
+            with self.metrics.reconcile_seconds.time():
+                return await reconciler.reconcile(resource, pods, reports)
+
+    async def _ask_router(self, address: str, headers: dict[str, str]) -> FleetReport | None:
+        url = http_url(address, CONTROL_PORT) + FLEET_PATH
+        with contextlib.suppress(aiohttp.ClientError, OSError, msgspec.DecodeError):
+            async with self._session.get(
+                url, headers=headers, timeout=_ASK_TIMEOUT, allow_redirects=False, auto_decompress=False
+            ) as response:
+                if 0 < (response.content_length or 0) <= _MOST_REPORT_BYTES:
+                    return msgspec.json.decode(await response.read(), type=FleetReport)
+        return None
+
+    def _note_failure(self, key: Key, error: Exception) -> None:
+        is_expected = isinstance(error, ApiError)
+        if isinstance(error, ApiError) and error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+            logger.info("%s/%s changed meanwhile: %s", *key, error)
+        else:
+            self.metrics.reconciles.labels("error").inc()
+            logger.error("cannot reconcile %s/%s: %s", *key, error, exc_info=not is_expected)
+
+
+def _is_observed(resource: Object) -> bool:
+    observed = resource.get("status", {}).get("observedGeneration")
+    return bool(observed == resource.get("metadata", {}).get("generation"))

@@ -1,0 +1,85 @@
+"""The names, labels and ports of a deployment's parts. Users and running pods rely on them."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pdserve_api.spec import API_VERSION, GROUP, KIND
+
+Object = dict[str, Any]  # a Kubernetes object, or part of one, as JSON
+Part = Literal["prefill", "decode", "router"]
+PARTS: tuple[Part, ...] = ("prefill", "decode", "router")
+
+MANAGER = "pdserve-operator"
+
+NAME_LABEL = "app.kubernetes.io/name"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+MANAGER_LABEL = "app.kubernetes.io/managed-by"
+DEPLOYMENT_LABEL = f"{GROUP}/deployment"
+ROLE_LABEL = f"{GROUP}/role"
+REVISION_LABEL = f"{GROUP}/revision"
+TEMPLATE_LABEL = f"{GROUP}/template"
+MONITORED_LABEL = f"{GROUP}/monitored"
+
+# For workers that span nodes.
+SET_API_VERSION = "leaderworkerset.x-k8s.io/v1"
+SET_KIND = "LeaderWorkerSet"
+GROUP_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
+FOLLOWER = "follower"  # the role label of all of such a worker's pods but the first
+
+HTTP_PORT = 8000
+CONTROL_PORT = 8001
+RANKS_PORT = 8002
+
+
+@dataclass(frozen=True)
+class Owner:
+    """A PDDeployment, as its children refer to it."""
+
+    namespace: str
+    name: str
+    uid: str
+
+    @classmethod
+    def of(cls, resource: Object) -> "Owner":
+        metadata = resource["metadata"]
+        return cls(metadata["namespace"], metadata["name"], metadata["uid"])
+
+    def child(self, suffix: str) -> str:
+        return f"{self.name}-{suffix}"
+
+    def host(self, part: Part) -> str:
+        """A pod's search path completes it, whatever the cluster's domain is."""
+        return f"{self.child(part)}.{self.namespace}.svc"
+
+    def selector(self, part: Part | None = None) -> dict[str, str]:
+        return {DEPLOYMENT_LABEL: self.name} | ({ROLE_LABEL: part} if part else {})
+
+    def labels(self, part: Part | None = None) -> dict[str, str]:
+        component = {COMPONENT_LABEL: part} if part else {}
+        return {NAME_LABEL: "pdserve", MANAGER_LABEL: MANAGER, **component, **self.selector(part)}
+
+    def metadata(self, suffix: str, part: Part | None = None) -> Object:
+        reference = {"apiVersion": API_VERSION, "kind": KIND, "name": self.name, "uid": self.uid}
+        return {
+            "name": self.child(suffix),
+            "namespace": self.namespace,
+            "labels": self.labels(part),
+            "ownerReferences": [reference | {"controller": True, "blockOwnerDeletion": True}],
+        }
+
+    def owns(self, child: Object) -> bool:
+        return any(each["uid"] == self.uid for each in child["metadata"].get("ownerReferences", []))
+
+
+def label(child: Object, key: str) -> str:
+    return str(child["metadata"].get("labels", {}).get(key, ""))
+
+
+def is_terminating(child: Object) -> bool:
+    return "deletionTimestamp" in child["metadata"]
+
+
+def condition(child: Object, kind: str) -> Object:
+    """Empty if the object has no such condition."""
+    conditions: list[Object] = child.get("status", {}).get("conditions") or []
+    return next((each for each in conditions if each["type"] == kind), {})

@@ -1,0 +1,158 @@
+"""Brings one deployment's children and status in line with its spec."""
+
+import contextlib
+import logging
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+from pdserve_api.fleet_report import FleetReport
+from pdserve_api.keys import MAX_SECRETS, authorization
+from pdserve_api.manifest import ManifestError
+from pdserve_api.spec import API_VERSION, KIND, ROLES, RoleName
+from pdserve_operator.admission import admit_resource
+from pdserve_operator.credentials import internal_secrets, read_credentials, without_secrets
+from pdserve_operator.diagnosis import diagnose, lost_with_their_group
+from pdserve_operator.fault import Fault
+from pdserve_operator.kube.cache import Cache
+from pdserve_operator.kube.children import Children
+from pdserve_operator.kube.client import ApiError, Client
+from pdserve_operator.names import (
+    MANAGER,
+    Object,
+    Owner,
+    condition,
+)
+from pdserve_operator.render import workloads
+from pdserve_operator.render.context import Context
+from pdserve_operator.render.surroundings import surroundings
+from pdserve_operator.settings import Settings
+from pdserve_operator.status import Progress, next_status, timestamp
+from pdserve_operator.survey import Survey, take_survey
+from pdserve_operator.workers import Workers
+
+# Until the next look, if no event comes first. Secrets and routers' links are not watched.
+_LINK_WAIT_SECONDS = 0.5
+_FAULT_WAIT_SECONDS = 5
+_STEADY_WAIT_SECONDS = 30
+
+_MOST_SECRETS = 1024
+
+_BLOCKED = (
+    "no old worker can go within the limits, as each revision needs a worker of each role; "
+    "raise rollout.maxSurge or rollout.maxUnavailable, or revert the last change"
+)
+
+logger = logging.getLogger(__name__)
+
+
+class Reconciler:
+    def __init__(self, owner: Owner, settings: Settings, client: Client, cache: Cache) -> None:
+        self.owner = owner
+        self._settings = settings
+        self._client = client
+        self._children = Children(owner, client, cache)
+        self._workers = Workers(self._children)
+        self._secret_values: tuple[str, ...] = ()
+        self._offered: tuple[str, ...] = ()
+
+    async def router_headers(self) -> dict[str, str]:
+        """Earlier secrets are offered too, since a router's file may lag behind the Secret."""
+        current = await internal_secrets(self.owner, self._children)
+        self._offered = tuple(dict.fromkeys(current + self._offered))[:MAX_SECRETS]
+        return authorization(" ".join(self._offered))
+
+    async def reconcile(
+        self, resource: Object, pods: list[Object], reports: Mapping[str, FleetReport | None]
+    ) -> float:
+        """Returns how many seconds may pass until the next one."""
+        now = datetime.now(UTC)
+        survey = take_survey(pods, reports, now)
+        try:
+            progress = await self._converge(resource, survey)
+            faults = [Fault("RolloutBlocked", _BLOCKED)] if progress.plan.blocked else []
+        except Fault as fault:
+            progress, faults = None, [fault]
+        survey.pods, survey.draining = (
+            [without_secrets(pod, self._secret_values) for pod in each]
+            for each in (survey.pods, survey.draining)
+        )
+        faults += diagnose(self._children.owned("Deployment"), survey)
+        if progress and not faults:
+            sets = [each for each in progress.plan.groups if each.current and each.ordinals is not None]
+            unfinished = {each.template for each in sets if each.loaded < each.replicas}
+            faults = lost_with_their_group(resource, unfinished, survey)
+        await self._report(resource, next_status(resource, survey, progress, faults, now))
+        if survey.awaits_links:
+            return _LINK_WAIT_SECONDS
+        return _FAULT_WAIT_SECONDS if progress is None or survey.faults else _STEADY_WAIT_SECONDS
+
+    async def _converge(self, resource: Object, survey: Survey) -> Progress:
+        try:
+            spec = admit_resource(resource).spec
+        except ManifestError as error:  # it was stored before the webhook was there, or under older rules
+            raise Fault("InvalidSpec", str(error)) from None
+        credentials = await read_credentials(self.owner, spec, self._children, self._client)
+        # A pod's last words may hold a value that has been rotated since.
+        self._secret_values = tuple(dict.fromkeys(credentials.values + self._secret_values))[:_MOST_SECRETS]
+        context = Context(self.owner, spec, self._settings, credentials)
+        for desired in surroundings(context):
+            await self._children.apply(desired)
+        if not spec.network_policy.enabled:
+            for policy in self._children.owned("NetworkPolicy"):
+                await self._children.delete(policy)
+        wanted = {role: await self._sync_pool(context, role, resource, survey) for role in ROLES}
+        router = await self._children.apply(workloads.router_deployment(context))
+        plan = await self._workers.roll(context, wanted, survey)
+        return Progress(context, wanted, plan, router, survey.of("prefill") + survey.of("decode"))
+
+    async def _sync_pool(self, context: Context, role: RoleName, resource: Object, survey: Survey) -> int:
+        live = await self._children.find("PDPool", self.owner.child(role))
+        last: int = resource.get("status", {}).get(role, {}).get("replicas", 1)
+        count: int = live["spec"]["replicas"] if live else last
+        wanted = context.spec.workers(role).replicas or count
+        pool = await self._children.apply(workloads.pool(context, role, wanted), based_on=live)
+        if live and wanted == last != count:
+            message = (
+                f"spec.{role}.replicas is {wanted}; leave it out to scale PDPool {self.owner.child(role)}"
+            )
+            await self._post_event("Warning", "ScaleReverted", message)
+        status = {
+            "replicas": len(survey.of(role)),
+            "readyReplicas": len(survey.ready(role)),
+            "selector": ",".join(f"{key}={value}" for key, value in self.owner.selector(role).items()),
+        }
+        if pool.get("status") != status:
+            await self._children.patch(pool, {"status": status}, "/status")
+        return wanted
+
+    async def _report(self, resource: Object, status: Object) -> None:
+        if status == resource.get("status"):
+            return
+        await self._children.patch(resource, {"status": status}, "/status")
+        for new in status["conditions"]:
+            old = condition(resource, new["type"])
+            if new["reason"] != old.get("reason") and (old or new["status"] == "True"):
+                reason = "Recovered" if new["reason"] == "AsExpected" else new["reason"]
+                is_outage = (new["type"], old.get("status"), new["status"]) == ("Ready", "True", "False")
+                is_bad = is_outage or (new["type"], new["status"]) == ("Degraded", "True")
+                await self._post_event("Warning" if is_bad else "Normal", reason, new["message"])
+
+    async def _post_event(self, kind: str, reason: str, message: str) -> None:
+        owner, now = self.owner, timestamp(datetime.now(UTC))
+        logger.info("%s/%s: %s: %s", owner.namespace, owner.name, reason, message)
+        subject = {"apiVersion": API_VERSION, "kind": KIND, "namespace": owner.namespace, "name": owner.name}
+        event = {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"namespace": owner.namespace, "generateName": f"{owner.name}-"},
+            "involvedObject": subject | {"uid": owner.uid},
+            "source": {"component": MANAGER},
+            "type": kind,
+            "reason": reason,
+            "message": message,
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        with contextlib.suppress(ApiError):  # as in a namespace that is being deleted
+            await self._client.create(event)

@@ -1,0 +1,30 @@
+"""All that rendering depends on."""
+
+from dataclasses import dataclass, field
+
+from pdserve_api.spec import Spec
+from pdserve_operator.names import Object, Owner
+from pdserve_operator.revisions import revision_hash
+from pdserve_operator.settings import Settings
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """The references are `secretKeyRef`s: a name and a key."""
+
+    internal: Object
+    api_key: Object
+    hub_token: Object | None
+    values: tuple[str, ...] = field(default=(), repr=False)  # never rendered, only kept out of messages
+
+
+@dataclass(frozen=True)
+class Context:
+    owner: Owner
+    spec: Spec
+    settings: Settings
+    credentials: Credentials
+
+    @property
+    def revision(self) -> str:
+        return revision_hash(self.spec)

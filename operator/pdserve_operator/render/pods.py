@@ -1,0 +1,174 @@
+"""The pod templates of workers and routers."""
+
+from pathlib import PurePosixPath
+
+import msgspec
+
+from pdserve_api import launch as _launch
+from pdserve_api.fleet_report import LIVE_PATH, READY_PATH
+from pdserve_api.rules.pods import EXIT_SECONDS
+from pdserve_api.spec import GPU_RESOURCE, ROLES, RoleName, Spec
+from pdserve_api.spec_to_launch import router_launch, worker_launch
+from pdserve_operator.names import CONTROL_PORT, HTTP_PORT, MONITORED_LABEL, RANKS_PORT, Object, Part
+from pdserve_operator.render.context import Context
+from pdserve_operator.render.merge import merge
+
+_MODELS = "/models"
+_SECRETS = "/etc/pdserve"
+_TERMINATION_LOG = "/dev/termination-log"
+_LISTENER = _launch.Listener(port=HTTP_PORT)
+_MOST_LOAD_SECONDS = 4 * 3600
+_MOST_ROUTER_START_SECONDS = 300
+
+
+def worker_pod(context: Context, role: RoleName, image: str) -> Object:
+    spec = context.spec
+    resources = _resources(spec, role)
+    # For the hub's and the compilers' caches, whatever user id the cluster assigns.
+    variables = [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "pdserve"}]
+    if token := context.credentials.hub_token:
+        variables.append(_secret_variable("HF_TOKEN", token))
+    container: Object = {
+        "image": image,
+        "env": variables,
+        "resources": resources,
+        "startupProbe": _probe("/health", "http", period=1, seconds=_MOST_LOAD_SECONDS),
+        "readinessProbe": _probe("/health", "http", period=2, seconds=10),
+        "livenessProbe": _probe("/metrics", "http", period=10, seconds=120),  # `/health` fails in a drain
+        "volumeMounts": [
+            {"name": "pdserve-tmp", "mountPath": "/tmp"},
+            {"name": "pdserve-shm", "mountPath": "/dev/shm"},
+        ],
+    }
+    pod: Object = {
+        "volumes": [
+            {"name": "pdserve-tmp", "emptyDir": {}},
+            {"name": "pdserve-shm", "emptyDir": {"medium": "Memory"}},
+        ]
+    }
+    if spec.model.volume is not None:
+        folder = _model_mount(spec)
+        pod["volumes"].append(spec.model.volume | {"name": "pdserve-model"})
+        container["volumeMounts"].append({"name": "pdserve-model", "mountPath": folder, "readOnly": True})
+        # Relative folders are then found on the volume. Python must not import from there.
+        container["workingDir"] = folder
+        variables.append({"name": "PYTHONSAFEPATH", "value": "1"})
+    launch = worker_launch(spec, role, _LISTENER, error_file=_TERMINATION_LOG)
+    if (nodes := spec.workers(role).nodes) > 1:
+        ranks = msgspec.structs.replace(launch.ranks, nodes=nodes, port=RANKS_PORT)
+        launch = msgspec.structs.replace(launch, ranks=ranks)
+    if resources.get("limits", {}).get(GPU_RESOURCE, "0") != "0":
+        launch = msgspec.structs.replace(launch, device="cuda")  # never a silent fall back to the CPU
+        pod["tolerations"] = [{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}]
+    if spec.transfer.protocol == "rdma":
+        # Registering memory pins it. Kubernetes sets no ambient capabilities, so only root keeps this one.
+        root = {"runAsUser": 0, "runAsNonRoot": False}
+        container["securityContext"] = root | {"capabilities": {"add": ["IPC_LOCK"]}}
+    own = {"spec": pod | {"containers": [container | {"name": "worker"}]}}
+    return _with_template(merge(_base(context, role, launch), own), spec.workers(role).pod_template)
+
+
+def router_pod(context: Context) -> Object:
+    cluster = _launch.ClusterRouting(
+        services={role: context.owner.host(role) for role in ROLES},
+        worker_port=HTTP_PORT,
+        control_port=CONTROL_PORT,
+    )
+    launch = router_launch(context.spec, _LISTENER, [], cluster=cluster, error_file=_TERMINATION_LOG)
+    container = {
+        "name": "router",
+        "image": context.settings.router_image,
+        "ports": [{"name": "control", "containerPort": CONTROL_PORT, "protocol": "TCP"}],
+        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
+        "startupProbe": _probe(LIVE_PATH, "control", period=1, seconds=_MOST_ROUTER_START_SECONDS),
+        "readinessProbe": _probe(READY_PATH, "control", period=1, seconds=5),
+        "livenessProbe": _probe(LIVE_PATH, "control", period=10, seconds=60),
+    }
+    key = _secret_file("router", _launch.API_KEY_FILE_VARIABLE, "api-key", context.credentials.api_key)
+    own = merge(key, {"spec": {"containers": [container]}})
+    return _with_template(merge(_base(context, "router", launch), own), context.spec.router.pod_template)
+
+
+def _with_template(pod: Object, template: Object | None) -> Object:
+    merged = merge(pod, template or {})
+    if merged["spec"].get("hostNetwork"):  # the node's own resolver knows no Service
+        merged["spec"] = {"dnsPolicy": "ClusterFirstWithHostNet"} | merged["spec"]
+    return merged
+
+
+def _base(context: Context, part: Part, launch: _launch.ProcessLaunch) -> Object:
+    spec, program = context.spec, "router" if part == "router" else "worker"
+    # The kubelet would expand `$(NAME)` in a user's text, even to a secret.
+    record = msgspec.json.encode(launch.without_defaults()).decode().replace("$", r"\u0024")
+    container = {
+        "name": program,
+        "args": ["python", "-m", f"pdserve_{program}"],
+        "env": [
+            {"name": _launch.LAUNCH_VARIABLE, "value": record},
+            {"name": _launch.POD_IP_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        ],
+        "ports": [{"name": "http", "containerPort": HTTP_PORT, "protocol": "TCP"}],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+    pod: Object = {
+        "containers": [container],
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": spec.rollout.drain_seconds + EXIT_SECONDS,
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+    }
+    names = [each.name for each in spec.image_pull_secrets] + context.settings.image_pull_secrets.split(",")
+    if pull_secrets := [{"name": name} for name in dict.fromkeys(map(str.strip, names)) if name]:
+        pod["imagePullSecrets"] = pull_secrets
+    monitored = {MONITORED_LABEL: "true"} if spec.monitoring.enabled else {}
+    secret = _secret_file(program, _launch.SECRET_FILE_VARIABLE, "internal", context.credentials.internal)
+    return merge({"metadata": {"labels": context.owner.labels(part) | monitored}, "spec": pod}, secret)
+
+
+def _resources(spec: Spec, role: RoleName) -> Object:
+    workers = spec.workers(role)
+    requests, limits = (
+        {name: str(amount).removesuffix(".0") for name, amount in section.items()}
+        for section in (workers.resources.requests, workers.resources.limits)
+    )
+    # Kubernetes wants a limit for every extended resource, such as a GPU or an RDMA device.
+    limits = {name: amount for name, amount in requests.items() if "/" in name} | limits
+    if spec.device == "cuda":
+        limits.setdefault(GPU_RESOURCE, str(workers.parallelism.ranks // workers.nodes))
+    return {name: section for name, section in (("requests", requests), ("limits", limits)) if section}
+
+
+def _model_mount(spec: Spec) -> str:
+    folder = PurePosixPath(spec.model.uri)
+    return str(folder) if folder.is_absolute() and not folder.is_relative_to(_MODELS) else _MODELS
+
+
+def _secret_file(container: str, variable: str, name: str, reference: Object) -> Object:
+    """Part of a pod. The kubelet updates a mounted folder, but never a variable or a `subPath`."""
+    volume, folder = f"pdserve-{name}", f"{_SECRETS}/{name}"
+    source = {"secretName": reference["name"], "items": [{"key": reference["key"], "path": "values"}]}
+    reader = {
+        "name": container,
+        "env": [{"name": variable, "value": f"{folder}/values"}],
+        "volumeMounts": [{"name": volume, "mountPath": folder, "readOnly": True}],
+    }
+    return {"spec": {"volumes": [{"name": volume, "secret": source}], "containers": [reader]}}
+
+
+def _secret_variable(name: str, reference: Object) -> Object:
+    return {"name": name, "valueFrom": {"secretKeyRef": reference}}
+
+
+def _probe(path: str, port: str, *, period: int, seconds: int) -> Object:
+    """It fails for good after `seconds`."""
+    return {
+        "httpGet": {"path": path, "port": port},
+        "periodSeconds": period,
+        "timeoutSeconds": max(period, 3),
+        "failureThreshold": seconds // period,
+    }

@@ -1,0 +1,171 @@
+"""One request's outputs, from as many attempts as it takes."""
+
+import asyncio
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from pdserve_api.wire import Logprobs, Output, Request
+from pdserve_router.errors import ApiError
+from pdserve_router.fleet.fleet import Fleet, Pair
+from pdserve_router.fleet.prefixes import block_keys
+from pdserve_router.fleet.statistics import Statistics
+from pdserve_router.fleet.worker import Failure, Receiver, Worker
+from pdserve_router.metrics import DECODE_LOST, Metrics
+from pdserve_router.timeouts import Patience
+
+MOST_CRASHES = 3
+MOST_LOSSES = 10  # also of workers that came back, in case the request is what stalls them
+
+logger = logging.getLogger(__name__)
+
+
+class ModelGoneError(Exception):
+    """The request has no output yet, and only another model is served now. It can start again there."""
+
+
+@dataclass
+class _Setback:
+    """What has gone wrong since the request's last token."""
+
+    deadline: float
+    delay: float = 0  # before the next dispatch
+    lost: set[Worker] = field(default_factory=set)  # a frozen worker may fail several attempts
+    blame: Counter[Worker | Pair] = field(default_factory=Counter)
+
+
+class Generation:
+    def __init__(
+        self,
+        request: Request,
+        fleet: Fleet,
+        metrics: Metrics,
+        patience: Patience,
+        *,
+        open_ended: bool,
+        movable: bool,
+    ) -> None:
+        """`open_ended`: the client set no length, so a smaller replacement worker may shorten the reply.
+
+        `movable`: until its first output, it raises `ModelGoneError` rather than wait for its own model.
+        """
+        self.statistics = Statistics()  # up to the latest output
+        self.prompt_logprobs: list[Logprobs] | None = None  # set by the first output, if asked for
+        self._request = request
+        self._fleet = fleet
+        self._metrics = metrics
+        self._patience = patience
+        self._open_ended = open_ended
+        self._movable = movable
+        self._emitted: list[int] = []
+        self._setback: _Setback | None = None
+
+    async def run(self, receive: Receiver) -> None:
+        """Needs a ready pair to start with. It ends with the last output that `receive` wants."""
+        pairs = self._fleet.ready_pairs(self._request.model)
+        while True:
+            blame = self._setback.blame if self._setback else Counter()
+            keys = block_keys(self._request.prompt + self._emitted, self._request.cache_salt)
+            usable = [] if self._request.prompt_logprobs and not self._emitted else keys
+            pair = self._fleet.take_turn(
+                pairs, len(self._request.prompt) + self._request.max_tokens, usable, blame
+            )
+            if self._open_ended and len(self._emitted) >= max(1, self._room_on(pair)):
+                receive(Output(attempt=0, tokens=[], logprobs=None, finish="length"))
+                return
+            cached = pair.filler.prefixes.tokens_of(usable)
+            for worker in pair.workers:
+                worker.prefixes.remember(keys)
+            self.statistics.note_workers([worker.url for worker in reversed(pair.workers)])
+            if (failure := await self._attempt(pair, cached, receive)) is None:
+                return
+            pairs = await self._wait_to_resume(self._note_failure(pair, failure), failure)
+
+    async def _attempt(self, pair: Pair, cached: int, receive: Receiver) -> Failure | None:
+        """Until its first output, the request counts towards the prefill worker's load."""
+        uncached, is_filling = len(self._request.prompt) + len(self._emitted) - cached, True
+
+        def count_as_filling(sign: int) -> None:
+            pair.filler.filling_tokens += sign * uncached
+            pair.decode.waiting += sign
+
+        def note_and_receive(output: Output) -> bool:
+            nonlocal is_filling
+            if is_filling:
+                is_filling = False
+                count_as_filling(-1)
+            self._note_output(output)
+            return receive(output)
+
+        prefill_url = pair.prefill.url if pair.prefill else None
+        with pair.decode.attempt(self._record_for(pair), prefill_url, note_and_receive) as ending:
+            count_as_filling(1)
+            try:
+                return await ending
+            finally:
+                if is_filling:
+                    count_as_filling(-1)
+
+    def _note_output(self, output: Output) -> None:
+        self._movable = False
+        self.statistics.count(output, first=not self._emitted)
+        if output.fill is not None and not self._emitted:
+            self.prompt_logprobs = output.fill.prompt_logprobs
+        if output.tokens:
+            self._emitted += output.tokens
+            self._setback = None
+
+    def _room_on(self, pair: Pair) -> int:
+        return pair.most_tokens - len(self._request.prompt)
+
+    def _record_for(self, pair: Pair) -> Request:
+        max_tokens, room = self._request.max_tokens, self._room_on(pair)
+        if self._open_ended and len(self._emitted) < room < max_tokens:
+            max_tokens = room
+        return structs.replace(self._request, emitted=self._emitted, max_tokens=max_tokens)
+
+    def _note_failure(self, pair: Pair, failure: Failure) -> _Setback:
+        if failure.cause == "invalid":
+            raise ApiError(f"the worker refused the request: {failure.detail}")
+        self._metrics.failovers.labels(failure.cause).inc()
+        self.statistics.failovers += 1
+        deadline = asyncio.get_running_loop().time() + self._patience.resume
+        if (setback := self._setback) is None:
+            setback = self._setback = _Setback(deadline)
+            logger.info("resuming %s after %s: %s", self._request.id, failure.cause, failure.detail)
+        else:
+            setback.delay = min(2 * setback.delay or self._patience.first_retry, self._patience.longest_retry)
+        culprit = pair.prefill if pair.prefill and failure.cause.startswith("prefill") else pair.decode
+        setback.blame.update([culprit, pair])
+        if failure.cause in (DECODE_LOST, "prefill_lost") and culprit not in setback.lost:
+            setback.lost.add(culprit)
+            setback.deadline = deadline  # the replacement has its own model to load
+        crashed = {worker.info.incarnation for worker in setback.lost if not self._fleet.has_returned(worker)}
+        if len(crashed) >= MOST_CRASHES or len(setback.lost) >= MOST_LOSSES:
+            raise ApiError(
+                f"{len(setback.lost)} workers failed this request without a new token: {failure.detail}",
+                status=500,
+                code="worker_crashes",
+            )
+        return setback
+
+    async def _wait_to_resume(self, setback: _Setback, failure: Failure) -> list[Pair]:
+        await asyncio.sleep(setback.delay)
+        fleet, model, deadline = self._fleet, self._request.model, setback.deadline
+
+        def candidates() -> list[Pair]:
+            return fleet.resuming_pairs(model) or (fleet.ready_pairs() if self._movable else [])
+
+        if asyncio.get_running_loop().time() < deadline and (
+            pairs := await fleet.wait_for(candidates, deadline)
+        ):
+            if pairs[0].model != model:
+                raise ModelGoneError
+            return pairs
+        raise ApiError(
+            f"no worker could resume this request within {self._patience.resume:g} s: {failure.detail}",
+            status=503,
+            code="resume_timeout",
+        )

@@ -1,0 +1,169 @@
+"""Which workers are linked, which of them can work together, and which pair is next."""
+
+import asyncio
+import itertools
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pdserve_api.identity import ModelIdentity, differences
+from pdserve_router.fleet.worker import Worker
+
+# Costs are in tokens to prefill. These two are estimates, for a model of any size.
+_REQUEST_COST = 256  # of sharing a decode worker with one more request
+_TOKENS_SENT_PER_COMPUTED = 16
+
+logger = logging.getLogger(__name__)
+
+
+class Load(NamedTuple):
+    waiting: int  # this router's requests that a worker has, but without a token yet
+    running: int
+    kv_usage: float  # the mean over decode workers
+
+
+class Pair(NamedTuple):
+    decode: Worker
+    prefill: Worker | None  # None when `decode` is colocated
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [worker for worker in self if worker is not None]
+
+    @property
+    def model(self) -> ModelIdentity:
+        return self.decode.info.compatibility.model
+
+    @property
+    def most_tokens(self) -> int:
+        return min(worker.most_tokens for worker in self.workers)
+
+    @property
+    def is_ready(self) -> bool:
+        return all(worker.state == "ready" for worker in self.workers)
+
+    @property
+    def filler(self) -> Worker:
+        return self.prefill or self.decode
+
+    def cost(self, cached: dict[Worker, int]) -> int:
+        """The pair's load, less the work that its caches save. `cached` has each worker's tokens."""
+        unsent = cached[self.decode] // _TOKENS_SENT_PER_COMPUTED if self.prefill else 0
+        return _REQUEST_COST * self.decode.running + self.filler.filling_tokens - cached[self.filler] - unsent
+
+
+class _Served(NamedTuple):
+    ready: list[Pair]
+    resuming: list[Pair]
+    most_tokens: int
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.workers: dict[str, Worker] = {}  # by URL
+        self.longest_request = 0  # in tokens, on any worker so far
+        self._pairs: list[Pair] = []  # compatible, in any state
+        self._by_model: dict[ModelIdentity, _Served] = {}  # as of the last change, since pairs are many
+        self._ready: list[Pair] = []
+        self._changed = asyncio.Event()
+        self._turns = itertools.count(1)
+        self._served_until = -math.inf  # infinite while a pair is ready
+
+    @property
+    def last_served(self) -> float:
+        """When a pair was last ready, on the loop's clock."""
+        return min(self._served_until, asyncio.get_running_loop().time())
+
+    def add(self, worker: Worker) -> None:
+        if worker.info.role == "colocated":
+            self._pairs.append(Pair(worker, None))
+        for other in self.workers.values():
+            by_role = {each.info.role: each for each in (worker, other)}
+            if by_role.keys() == {"prefill", "decode"}:
+                self._pair_if_compatible(by_role["prefill"], by_role["decode"])
+        self.workers[worker.url] = worker
+        self.longest_request = max(self.longest_request, worker.most_tokens)
+        self.announce_change()
+
+    def remove(self, worker: Worker) -> None:
+        if self.workers.get(worker.url) is worker:
+            del self.workers[worker.url]
+        self._pairs = [pair for pair in self._pairs if worker not in pair]
+        self.announce_change()
+
+    def announce_change(self) -> None:
+        self._ready, self._by_model = [pair for pair in self._pairs if pair.is_ready], {}
+        resuming = [pair for pair in self._pairs if pair.decode.state == "ready"]
+        for model in {pair.model for pair in resuming}:
+            own = [pair for pair in resuming if pair.model == model]
+            ready = [pair for pair in own if pair.is_ready]
+            self._by_model[model] = _Served(ready, own, min(pair.most_tokens for pair in own))
+        self._served_until = math.inf if self.ready_pairs() else self.last_served
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def ready_pairs(self, model: ModelIdentity | None = None) -> list[Pair]:
+        """Those that take new requests."""
+        return self._ready if model is None else self._served(model).ready
+
+    def resuming_pairs(self, model: ModelIdentity) -> list[Pair]:
+        """A draining prefill worker still serves resumes."""
+        return self._served(model).resuming
+
+    def most_tokens(self, model: ModelIdentity) -> int:
+        """The longest request that can resume wherever it may be sent."""
+        return self._served(model).most_tokens
+
+    def has_returned(self, worker: Worker) -> bool:
+        """Whether the same process has linked again, so that it was only frozen or cut off."""
+        current = self.workers.get(worker.url, worker)
+        return current is not worker and current.info.incarnation == worker.info.incarnation
+
+    def count_ready(self, role: str) -> int:
+        return sum(each.info.role == role and each.state == "ready" for each in self.workers.values())
+
+    def load(self) -> Load:
+        workers = [worker for worker in self.workers.values() if worker.info.role != "prefill"]
+        waiting = sum(min(worker.waiting, worker.running) for worker in workers)
+        usage = sum(worker.kv_usage for worker in workers) / max(1, len(workers))
+        return Load(waiting, sum(worker.running for worker in workers) - waiting, usage)
+
+    def take_turn(
+        self, pairs: list[Pair], tokens: int, keys: list[int], blame: Counter[Worker | Pair]
+    ) -> Pair:
+        """The cheapest pair among those that suit a request of `tokens` best. `keys` are its context's."""
+        workers = {worker for worker in itertools.chain(*pairs) if worker is not None}
+        cached = {worker: worker.prefixes.tokens_of(keys) for worker in workers}
+        small = {worker for worker in workers if worker.most_tokens < tokens}
+        draining = {worker for worker in workers if worker.state != "ready"}
+
+        def rank(pair: Pair) -> tuple[int, ...]:
+            blamed = (sum(blame[worker] for worker in pair.workers), blame[pair]) if blame else ()
+            fitness = not small.isdisjoint(pair), *blamed, not draining.isdisjoint(pair)
+            return *fitness, pair.cost(cached), pair.decode.last_turn, pair.filler.last_turn
+
+        chosen, turn = min(pairs, key=rank), next(self._turns)
+        for worker in chosen.workers:
+            worker.last_turn = turn
+        return chosen
+
+    async def wait_for(self, find: Callable[[], list[Pair]], deadline: float) -> list[Pair]:
+        """The first pairs that `find` returns; none if the loop's clock reaches `deadline` first."""
+        try:
+            async with asyncio.timeout_at(deadline):
+                while not (pairs := find()):
+                    await self._changed.wait()
+        except TimeoutError:
+            return []
+        return pairs
+
+    def _served(self, model: ModelIdentity) -> _Served:
+        return self._by_model.get(model) or _Served([], [], 0)
+
+    def _pair_if_compatible(self, prefill: Worker, decode: Worker) -> None:
+        if lines := differences(prefill.info.compatibility, decode.info.compatibility):
+            logger.warning("not pairing %s with %s: %s", prefill.url, decode.url, "; ".join(lines))
+        else:
+            self._pairs.append(Pair(decode, prefill))

@@ -1,0 +1,92 @@
+"""Keeps one link to each known address, and the fleet in step with those links."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+import aiohttp
+
+from pdserve_api.keys import Keys
+from pdserve_api.launch import WorkerAddress
+from pdserve_api.link import LinkError, connect
+from pdserve_api.wire import ROUTER_LINK_PATH, Hello, ToRouter
+from pdserve_router.fleet.codecs import Codecs, UnusableWorkerError
+from pdserve_router.fleet.fleet import Fleet
+from pdserve_router.fleet.worker import Worker
+from pdserve_router.timeouts import Patience
+
+logger = logging.getLogger(__name__)
+
+
+class Links:
+    """Whatever discovers workers calls `update`; nothing else knows where the addresses come from."""
+
+    def __init__(self, fleet: Fleet, secret: Keys, patience: Patience) -> None:
+        self._fleet = fleet
+        self._secret = secret
+        self._patience = patience
+        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        self._codecs = Codecs(self._session, secret)
+        self._tasks: dict[WorkerAddress, asyncio.Task[None]] = {}
+        self.problems: dict[WorkerAddress, str] = {}  # why an address has no link
+
+    @property
+    def addresses(self) -> list[WorkerAddress]:
+        return list(self._tasks)
+
+    @property
+    def linked(self) -> list[WorkerAddress]:
+        workers = self._fleet.workers.values()
+        return [WorkerAddress(role=worker.info.role, url=worker.url) for worker in workers]
+
+    def update(self, addresses: Iterable[WorkerAddress]) -> None:
+        """The requests of a worker that is no longer listed resume elsewhere."""
+        previous = self._tasks
+        self._tasks = {
+            address: previous.get(address) or asyncio.create_task(self._keep_linked(address))
+            for address in dict.fromkeys(addresses)
+        }
+        for address in previous.keys() - self._tasks.keys():
+            previous[address].cancel()
+            self.problems.pop(address, None)
+
+    async def aclose(self) -> None:
+        tasks = list(self._tasks.values())
+        self.update([])
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._session.close()
+
+    async def _keep_linked(self, address: WorkerAddress) -> None:
+        while True:
+            delay = self._patience.unusable_worker
+            try:
+                await self._serve_link(address)
+            except LinkError as error:
+                self._note_problem(address, str(error), logging.INFO)  # usual while a worker loads
+                delay = self._patience.reconnect
+            except UnusableWorkerError as error:
+                self._note_problem(address, str(error), logging.WARNING)
+            except Exception:  # a fault of ours must not cost the deployment a worker for good
+                logger.exception("the link to %s failed", address.url)
+            await asyncio.sleep(delay)
+
+    async def _serve_link(self, address: WorkerAddress) -> None:
+        async with connect(self._session, address.url + ROUTER_LINK_PATH, self._secret, ToRouter) as link:
+            link.start_heartbeats()
+            hello = await link.receive()
+            if not isinstance(hello, Hello) or hello.info.role != address.role:
+                raise UnusableWorkerError(f"it did not introduce itself as a {address.role} worker")
+            codec = await self._codecs.get(hello.info.compatibility.model.tokenizer, address.url)
+            worker = Worker(address.url, link, hello, codec)
+            self.problems.pop(address, None)
+            logger.info("linked to the %s worker at %s", address.role, address.url)
+            self._fleet.add(worker)
+            try:
+                await worker.listen(self._fleet.announce_change)
+            finally:
+                self._fleet.remove(worker)
+
+    def _note_problem(self, address: WorkerAddress, problem: str, level: int) -> None:
+        if self.problems.get(address) != problem:
+            logger.log(level, "no link to the %s worker at %s: %s", address.role, address.url, problem)
+        self.problems[address] = problem

@@ -1,0 +1,34 @@
+"""What one request cost, summed over all of its attempts."""
+
+from dataclasses import dataclass, field
+
+from pdserve_api.wire import Output
+
+
+@dataclass(slots=True)
+class Statistics:
+    cached_tokens: int = 0  # of the prompt, when the request started
+    queue_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    spec_steps: int = 0
+    spec_accepted: int = 0
+    retractions: int = 0
+    failovers: int = 0
+    workers: list[str] = field(default_factory=list)  # URLs, in the order of their first use
+
+    def count(self, output: Output, *, first: bool) -> None:
+        self.decode_seconds += output.seconds
+        if output.proposed:
+            self.spec_steps += 1
+            self.spec_accepted += len(output.tokens) - 1
+        if (fill := output.fill) is not None:
+            self.cached_tokens = fill.cached_tokens if first else self.cached_tokens
+            self.queue_seconds += fill.queue_seconds
+            self.prefill_seconds += fill.prefill_seconds
+            self.transfer_seconds += fill.transfer_seconds
+            self.retractions += fill.retractions
+
+    def note_workers(self, urls: list[str]) -> None:
+        self.workers += [url for url in urls if url not in self.workers]

@@ -1,0 +1,108 @@
+"""One incarnation of a worker, for as long as its link lasts."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from pdserve_api.link import Link
+from pdserve_api.wire import (
+    Cancel,
+    Generate,
+    Heartbeat,
+    Hello,
+    Output,
+    Outputs,
+    Request,
+    Returned,
+    ToRouter,
+)
+from pdserve_router.fleet.prefixes import SeenPrefixes
+from pdserve_router.metrics import DECODE_LOST
+from pdserve_router.text.codec import Codec
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why an attempt ended early."""
+
+    cause: str  # a `ReturnCause`, or `DECODE_LOST`
+    detail: str
+
+
+# Returns whether it wants more. It runs in the link's task, which spares each token a change of task.
+Receiver = Callable[[Output], bool]
+Ending = asyncio.Future[Failure | None]
+
+
+class Worker:
+    def __init__(self, url: str, link: Link[ToRouter], hello: Hello, codec: Codec) -> None:
+        self.url = url
+        self.info = hello.info
+        self.state = hello.state
+        self.codec = codec
+        self.filling_tokens = 0  # as a prefill worker: uncached tokens that this router is waiting for
+        self.waiting = 0  # as a decode worker: attempts that have no output yet
+        self.kv_usage = 0.0  # as of its latest heartbeat
+        self.prefixes = SeenPrefixes(hello.info.prefix_tokens)
+        self.last_turn = 0  # breaks ties between equally loaded workers
+        self._link = link
+        self._attempts: dict[int, tuple[Receiver, Ending]] = {}
+        self._attempt_numbers = itertools.count()
+
+    @property
+    def running(self) -> int:
+        return len(self._attempts)
+
+    @property
+    def most_tokens(self) -> int:
+        return min(self.info.max_context, self.info.pool_tokens)
+
+    @contextlib.contextmanager
+    def attempt(self, request: Request, prefill_url: str | None, receive: Receiver) -> Iterator[Ending]:
+        """Leaving the block cancels the attempt, unless the worker has already ended it."""
+        number, ending = next(self._attempt_numbers), Ending()
+        self._link.send(Generate(attempt=number, request=request, prefill_url=prefill_url))
+        self._attempts[number] = receive, ending
+        try:
+            yield ending
+        finally:
+            if self._attempts.pop(number, None) is not None:
+                self._link.send(Cancel(number))
+
+    async def listen(self, on_state_change: Callable[[], None]) -> None:
+        """Hands each message to its attempt, until the link fails with a `LinkError`."""
+        try:
+            while True:
+                match await self._link.receive():
+                    case Outputs(items):
+                        self._deliver(items)
+                    case Returned(number, cause, detail) if number in self._attempts:
+                        self._fail(number, Failure(cause, detail))
+                    case Heartbeat(state, kv_usage=kv_usage):
+                        self.kv_usage = kv_usage
+                        if state != self.state:
+                            self.state = state
+                            on_state_change()
+        finally:
+            for number in list(self._attempts):
+                self._fail(number, Failure(DECODE_LOST, f"the link to a {self.info.role} worker ended"))
+
+    def _fail(self, number: int, failure: Failure) -> None:
+        _, ending = self._attempts.pop(number)
+        if not ending.done():
+            ending.set_result(failure)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if (attempt := self._attempts.get(output.attempt)) is None:
+                continue  # it was cancelled
+            receive, ending = attempt
+            if output.finish:
+                del self._attempts[output.attempt]
+            try:
+                if not ending.done() and (not receive(output) or output.finish):
+                    ending.set_result(None)
+            except Exception as error:  # one request's fault must not end the link
+                ending.set_exception(error)

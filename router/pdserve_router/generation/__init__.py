@@ -1,0 +1,1 @@
+"""Admits a request, and runs its choices, whatever protocol it came in."""

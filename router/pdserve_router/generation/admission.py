@@ -1,0 +1,94 @@
+"""Binds a new request to one of the models being served, and tokenises it for that model."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+from pdserve_router.errors import ApiError
+from pdserve_router.fleet.fleet import Fleet, Pair
+from pdserve_router.generation.job import Job
+from pdserve_router.protocols.openai.parse import Call, TextPrompt
+from pdserve_router.protocols.openai.record import Target, build_records
+from pdserve_router.text.chat import Chat
+from pdserve_router.timeouts import Patience
+
+Result = TypeVar("Result")
+
+_LONG_PROMPT_CHARACTERS = 32_768
+
+
+def check_model_name(name: str | None, served_name: str) -> None:
+    if name not in (None, served_name):
+        raise ApiError(
+            f"this deployment serves {served_name!r}, not {name!r}",
+            status=404,
+            param="model",
+            code="model_not_found",
+        )
+
+
+def no_workers_error() -> ApiError:
+    return ApiError("no compatible workers are ready; see /workers", status=503, code="no_workers")
+
+
+async def wait_for_pairs(fleet: Fleet, patience: Patience) -> list[Pair]:
+    now = asyncio.get_running_loop().time()
+    deadline = max(now + patience.new_request, fleet.last_served + patience.replacement)
+    if not (pairs := await fleet.wait_for(fleet.ready_pairs, deadline)):
+        raise no_workers_error()
+    return pairs
+
+
+class Admission:
+    def __init__(self, fleet: Fleet, served_name: str, patience: Patience) -> None:
+        self._fleet = fleet
+        self._served_name = served_name
+        self._patience = patience
+        # Tokenising stays off the loop, which streams need, and quick work does not queue behind slow work.
+        self._lanes = {name: ThreadPoolExecutor(1, name) for name in ("short", "long", "schemas")}
+
+    async def bind(self, model_name: str | None) -> Target:
+        check_model_name(model_name, self._served_name)
+        pairs = await wait_for_pairs(self._fleet, self._patience)
+        # During a rollout, the least busy decode worker decides the model. The pair is chosen later.
+        pair = min(pairs, key=lambda pair: (pair.decode.running, pair.decode.last_turn))
+        return Target(pair.decode.info, pair.decode.codec, self._fleet.most_tokens(pair.model))
+
+    async def admit(self, call: Call, reply_id: str, arrived: float) -> Job:
+        target = await self.bind(call.body.model)
+        codec, layout, grammar = target.codec, None, None
+        if isinstance(chat := call.prompt, Chat):
+            prepare = partial(codec.prepare_chat, chat, target.most_tokens)
+            prompt = await self.in_lane(prepare, chat.characters, has_schemas=chat.has_schemas)
+            prompts, grammar, layout = [prompt.tokens], prompt.grammar, prompt.layout
+        else:
+            prompts = await self._tokenise(chat, call.add_special_tokens, target)
+            if call.json_format is not None:
+                grammar = await self.in_lane(partial(codec.json_grammar, call.json_format), has_schemas=True)
+        records = build_records(call, prompts, grammar, target, reply_id=reply_id, arrived=arrived)
+        return Job(reply_id, call, codec, records, layout)
+
+    async def in_lane(
+        self, work: Callable[[], Result], characters: int = 0, *, has_schemas: bool = False
+    ) -> Result:
+        lane = "long" if characters > _LONG_PROMPT_CHARACTERS else "schemas" if has_schemas else "short"
+        return await asyncio.get_running_loop().run_in_executor(self._lanes[lane], work)
+
+    def close(self) -> None:
+        for lane in self._lanes.values():
+            lane.shutdown(wait=False, cancel_futures=True)
+
+    async def _tokenise(
+        self, prompts: list[TextPrompt], add_special: bool, target: Target
+    ) -> list[list[int]]:
+        """The longest goes first, so that a list with one that is too long is soon refused."""
+        texts = sorted({each for each in prompts if isinstance(each, str)}, key=len, reverse=True)
+        characters, tokens = sum(map(len, texts)), dict[str, list[int]]()
+        for text in texts:
+            encode = partial(target.codec.encode_text, text, target.most_tokens, add_special)
+            tokens[text] = await self.in_lane(encode, characters)
+            if len(tokens[text]) >= target.most_tokens:
+                return [tokens[text]]  # `build_records` words the refusal
+        return [tokens[each] if isinstance(each, str) else each for each in prompts]

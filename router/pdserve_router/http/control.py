@@ -1,0 +1,45 @@
+"""The routes that the kubelet and the operator call, on a cluster."""
+
+import asyncio
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from pdserve_api.fleet_report import FLEET_PATH, LIVE_PATH, READY_PATH, FleetReport
+from pdserve_api.keys import Keys, has_secret
+from pdserve_router.fleet.fleet import Fleet
+from pdserve_router.fleet.links import Links
+from pdserve_router.http.middleware import json_response
+from pdserve_router.timeouts import Patience
+
+
+def control_app(fleet: Fleet, links: Links, patience: Patience, secret: Keys) -> web.Application:
+    async def live(request: web.Request) -> web.Response:
+        return web.Response()
+
+    async def ready(request: web.Request) -> web.Response:
+        """Unlike `/health`, it stays up while requests wait for a replacement worker."""
+        is_ready = asyncio.get_running_loop().time() < fleet.last_served + patience.replacement
+        return web.Response(status=200 if is_ready else 503)
+
+    async def report(request: web.Request) -> web.Response:
+        if not has_secret(request.headers, secret):
+            raise web.HTTPUnauthorized(text="this route needs the deployment's internal secret")
+        workers = [worker for worker in fleet.workers.values() if worker.state == "ready"]
+        distinct = list(dict.fromkeys(worker.info.compatibility for worker in workers))
+        return json_response(
+            FleetReport(
+                can_serve=bool(fleet.ready_pairs()),
+                compatibilities=distinct,
+                ready={_host(each.url): distinct.index(each.info.compatibility) for each in workers},
+                problems={_host(address.url): problem for address, problem in links.problems.items()},
+            )
+        )
+
+    app = web.Application()
+    app.add_routes([web.get(LIVE_PATH, live), web.get(READY_PATH, ready), web.get(FLEET_PATH, report)])
+    return app
+
+
+def _host(url: str) -> str:
+    return urlsplit(url).hostname or url

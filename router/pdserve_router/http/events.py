@@ -1,0 +1,63 @@
+"""A stream of server-sent events that is never quiet for long, since proxies drop idle connections."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+
+from pdserve_router.http.middleware import STREAM
+
+_KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which clients skip
+_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx would collect the chunks
+}
+
+
+class EventStream:
+    """Its headers go out with its first bytes. Until then, an error still gets its own HTTP status."""
+
+    def __init__(self, request: web.Request) -> None:
+        self.response = web.StreamResponse(headers=_HEADERS)
+        self.has_events = False
+        self._request = request
+        self._writing = asyncio.Lock()
+        self._now = asyncio.get_running_loop().time
+        self._last_write = self._now()
+
+    async def send(self, events: bytes) -> None:
+        if events and self.has_events:  # the lock guards only the headers and the end
+            await self.response.write(events)
+            self._last_write = self._now()
+        elif events:
+            self.has_events = True
+            await self._write(events)
+
+    async def end(self, events: bytes) -> None:
+        async with self._writing:
+            await self.response.write_eof(events)
+
+    @contextlib.asynccontextmanager
+    async def kept_alive(self, interval: float) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._keep_alive(interval))
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    async def _keep_alive(self, interval: float) -> None:
+        with contextlib.suppress(ConnectionError):  # the handler hears of it too
+            while True:
+                await asyncio.sleep(self._last_write + interval - self._now())
+                if self._now() >= self._last_write + interval:
+                    await self._write(_KEEP_ALIVE)
+
+    async def _write(self, data: bytes) -> None:
+        async with self._writing:
+            if STREAM not in self._request:
+                self._request[STREAM] = self.response
+                await self.response.prepare(self._request)
+            await self.response.write(data)
+            self._last_write = self._now()

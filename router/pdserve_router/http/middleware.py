@@ -1,0 +1,85 @@
+"""Around every route: the API key, errors in OpenAI's shape, the request id, counter and log."""
+
+import asyncio
+import logging
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from pdserve_api.keys import Keys, has_api_key
+from pdserve_router.errors import ApiError
+from pdserve_router.metrics import Metrics
+from pdserve_router.protocols.openai.openapi import OPEN_ROUTES
+from pdserve_router.protocols.openai.reply import error_events
+from pdserve_router.request_log import ID_HEADER, RequestLog
+
+# The response whose headers have gone out. From then on, an error can only be an event in the stream.
+STREAM = web.RequestKey("stream", web.StreamResponse)
+LOG = web.RequestKey("log", RequestLog)
+
+_CLIENT_LEFT = 499  # nginx's name for it; only the metrics and the log see this status
+_RETRY = {"Retry-After": "1"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+
+logger = logging.getLogger(__name__)
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
+
+
+def front_door(api_key: Keys | None, metrics: Metrics) -> Middleware:
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        resource = request.match_info.route.resource
+        route = "other" if resource is None else resource.canonical
+        log = request[LOG] = RequestLog(route, request.headers.get(ID_HEADER, ""))
+        status, code = _CLIENT_LEFT, None
+        try:
+            if api_key and route not in OPEN_ROUTES and not has_api_key(request.headers, api_key):
+                raise ApiError("missing or wrong API key", status=401, code="invalid_api_key")
+            response = await handler(request)
+            status = response.status
+            return response
+        except ConnectionError:
+            raise asyncio.CancelledError from None  # a write noticed the disconnect before aiohttp did
+        except Exception as cause:
+            error = _as_api_error(request, route, cause)
+            status, code = error.status, error.code
+            return await _report(request, error)
+        finally:
+            metrics.requests.labels(route, str(status)).inc()
+            if request.method == "POST":  # the rest are probes and polls
+                log.write(status, code)
+
+    return middleware
+
+
+async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    if LOG in request:
+        response.headers[ID_HEADER] = request[LOG].request_id
+
+
+def _as_api_error(request: web.Request, route: str, cause: Exception) -> ApiError:
+    if isinstance(cause, ApiError):
+        return cause
+    if isinstance(cause, web.HTTPException):
+        return ApiError(f"{cause.reason}: {request.method} {request.path!r}", status=cause.status)
+    logger.error("a request to %s failed", route, exc_info=cause)
+    return ApiError("internal error; the router's log has the cause", status=500)
+
+
+async def _report(request: web.Request, error: ApiError) -> web.StreamResponse:
+    if STREAM in request:
+        stream = request[STREAM]
+        try:
+            await stream.write_eof(error_events(error))
+        except ConnectionError:
+            raise asyncio.CancelledError from None
+        return stream
+    response = json_response(error.body(), error.status)
+    response.headers.update(_ERROR_HEADERS.get(error.status, {}))
+    if isinstance(refusal := request.match_info.http_exception, web.HTTPMethodNotAllowed):
+        response.headers["Allow"] = refusal.headers["Allow"]
+    return response

@@ -1,0 +1,34 @@
+"""On a cluster, requests still come after SIGTERM: from proxies that lag, and on kept-alive connections."""
+
+import asyncio
+
+from aiohttp import hdrs, web
+
+from pdserve_router.http.gate import Gate
+from pdserve_router.timeouts import Patience
+
+_POLL_SECONDS = 0.1
+_QUIET_POLLS = 5  # a client whose stream has just ended may send its next request on that connection
+
+
+class Farewell:
+    def __init__(self, gate: Gate, patience: Patience) -> None:
+        self._gate = gate
+        self._patience = patience
+        self._leaving = False
+
+    async def on_response(self, request: web.Request, response: web.StreamResponse) -> None:
+        if self._leaving:
+            response.force_close()
+            response.headers[hdrs.CONNECTION] = "close"
+
+    async def serve_stragglers(self, seconds: float) -> float:
+        """Answers them, and closes their connections. Returns what is left of `seconds` once all is quiet."""
+        self._leaving = True
+        await asyncio.sleep(self._patience.stragglers)
+        now, quiet = asyncio.get_running_loop().time, 0
+        deadline = now() + seconds
+        while quiet < _QUIET_POLLS and now() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+            quiet = 0 if self._gate.open_requests else quiet + 1
+        return max(0, deadline - now())

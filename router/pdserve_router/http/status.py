@@ -1,0 +1,75 @@
+"""The routes that describe the deployment."""
+
+import time
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from pdserve_api.launch import RouterLaunch, WorkerAddress
+from pdserve_router.fleet.fleet import Fleet
+from pdserve_router.fleet.links import Links
+from pdserve_router.generation.admission import check_model_name, no_workers_error
+from pdserve_router.http.gate import Gate
+from pdserve_router.http.middleware import json_response
+from pdserve_router.metrics import Metrics
+from pdserve_router.protocols.openai.openapi import openapi_document
+
+
+class StatusRoutes:
+    def __init__(
+        self, launch: RouterLaunch, fleet: Fleet, links: Links, gate: Gate, metrics: Metrics
+    ) -> None:
+        self._launch = launch
+        self._fleet = fleet
+        self._links = links
+        self._gate = gate
+        self._metrics = metrics
+        self._created = int(time.time())
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/health", self._health),
+            web.get("/metrics", self._scrape),
+            web.get("/openapi.json", self._openapi),
+            web.get("/workers", self._workers),
+            web.get("/v1/models", self._models),
+            web.get("/v1/models/{name:.+}", self._model),
+        ]
+
+    async def _health(self, request: web.Request) -> web.Response:
+        self._gate.refuse_if_draining()
+        if not self._fleet.ready_pairs():
+            raise no_workers_error()
+        return json_response({"status": "ok"})
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        body = generate_latest(self._metrics.registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _workers(self, request: web.Request) -> web.Response:
+        return json_response([self._describe(address) for address in self._links.addresses])
+
+    async def _models(self, request: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._card()]})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        check_model_name(request.match_info["name"], self._launch.served_name)
+        return json_response(self._card())
+
+    async def _openapi(self, request: web.Request) -> web.Response:
+        return json_response(openapi_document(self._launch.served_name))
+
+    def _card(self) -> dict[str, object]:
+        return {
+            "id": self._launch.served_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "pdserve",
+            "max_model_len": min((pair.most_tokens for pair in self._fleet.ready_pairs()), default=None),
+        }
+
+    def _describe(self, address: WorkerAddress) -> dict[str, object]:
+        entry: dict[str, object] = {"role": address.role, "url": address.url}
+        if (worker := self._fleet.workers.get(address.url)) is None:
+            return entry | {"state": "unavailable", "detail": self._links.problems.get(address, "connecting")}
+        return entry | {"state": worker.state} | ({"pid": worker.info.pid} if self._launch.local else {})

@@ -1,0 +1,80 @@
+"""The router's Prometheus metrics. No label takes its value from a client."""
+
+import itertools
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from pdserve_api.wire import ReturnCause
+
+DECODE_LOST = "decode_lost"
+
+_PREFIX = "pdserve_router_"
+_COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions")
+_WATCHED_STATUSES = (200, 429, 500, 503)
+_TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_REQUEST_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.requests = self._counter("requests_total", "Finished HTTP requests.", "route", "status")
+        self.prompt_tokens = self._counter("prompt_tokens_total", "Prompt tokens of answered requests.")
+        self.completion_tokens = self._counter("completion_tokens_total", "Tokens given to clients.")
+        self.failovers = self._counter("failovers_total", "Attempts that a worker did not finish.", "cause")
+        self.time_to_first_token = self._histogram(
+            "time_to_first_token_seconds", "From a request's arrival to its first token.", _REQUEST_BUCKETS
+        )
+        self.inter_token_latency = self._histogram(
+            "inter_token_latency_seconds", "Time for each token after the first.", _TOKEN_BUCKETS
+        )
+        self.request_duration = self._histogram(
+            "request_duration_seconds", "From a request's arrival to its last token.", _REQUEST_BUCKETS
+        )
+        self.open_requests = self._gauge("open_requests", "Completion requests in progress.")
+        self.ready_workers = self._gauge("ready_workers", "Linked workers that take new requests.", "role")
+        # Under the names that the Gateway API inference extension reads by default.
+        self.waiting = self._vllm_gauge("num_requests_waiting", "Choices that wait for their first token.")
+        self.running = self._vllm_gauge("num_requests_running", "Choices that workers are decoding.")
+        self.kv_usage = self._vllm_gauge("kv_cache_usage_perc", "Share of the decode caches in use, 0 to 1.")
+        for cause in {DECODE_LOST, *get_args(ReturnCause)} - {"invalid"}:
+            self.failovers.labels(cause)  # so that `rate` sees the first one
+        for route, status in itertools.product(_COMPLETION_ROUTES, _WATCHED_STATUSES):
+            self.requests.labels(route, status)
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(_PREFIX + name, description, labels, registry=self.registry)
+
+    def _gauge(self, name: str, description: str, *labels: str) -> Gauge:
+        return Gauge(_PREFIX + name, description, labels, registry=self.registry)
+
+    def _vllm_gauge(self, name: str, description: str) -> Gauge:
+        return Gauge(f"vllm:{name}", description, registry=self.registry)
+
+    def _histogram(self, name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(_PREFIX + name, description, buckets=buckets, registry=self.registry)
+
+
+class RequestMeter:
+    """Records one choice's tokens and latencies."""
+
+    def __init__(self, metrics: Metrics, arrived: float, prompt_tokens: int) -> None:
+        self._metrics = metrics
+        self._arrived = arrived
+        self._prompt_tokens = prompt_tokens
+        self._previous: float | None = None
+
+    def record(self, now: float, tokens: int, finished: bool) -> None:
+        metrics = self._metrics
+        if self._previous is None:
+            metrics.time_to_first_token.observe(now - self._arrived)
+            metrics.prompt_tokens.inc(self._prompt_tokens)
+        else:
+            for _ in range(tokens):  # tokens that came together share the wait
+                metrics.inter_token_latency.observe((now - self._previous) / tokens)
+        self._previous = now
+        metrics.completion_tokens.inc(tokens)
+        if finished:
+            metrics.request_duration.observe(now - self._arrived)

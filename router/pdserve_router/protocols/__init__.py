@@ -1,0 +1,1 @@
+"""The APIs that clients speak. Each is a parser and a renderer."""

@@ -1,0 +1,100 @@
+"""From a request's bytes to a typed body. No field that would change the reply is ever ignored.
+
+Values stay raw until their type is known, and decoding stops at the first fault. So a large body of
+the wrong shape costs one scan. The decoder itself refuses NaN, infinities and lone surrogates.
+"""
+
+import re
+from typing import TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from pdserve_router.errors import ApiError
+
+AnyBody = TypeVar("AnyBody", bound=Struct)
+
+_MOST_FIELDS = 128
+_LONGEST_NEUTRAL_VALUE = 128
+_FIELD_OF_ERROR = re.compile(r"`\$\.(\w+)|required field `(\w+)`$")
+
+# Where a route does not implement these, they do not bear on its reply, whatever they hold.
+METADATA_FIELDS = frozenset(
+    {
+        "metadata",
+        "parallel_tool_calls",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "user",
+    }
+)
+
+# Where a route does not implement these, the values at which they ask for nothing.
+NEUTRAL_VALUES: dict[str, list[object]] = {
+    "add_generation_prompt": [True],
+    "add_special_tokens": [False],
+    "audio": [],
+    "best_of": [1],
+    "chat_template_kwargs": [{}],
+    "continue_final_message": [False],
+    "echo": [False],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "include_stop_str_in_output": [False],
+    "modalities": [["text"]],
+    "prediction": [],
+    "prompt_logprobs": [],
+    "reasoning_effort": [],
+    "skip_special_tokens": [True],
+    "store": [False],
+    "suffix": [""],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "verbosity": [],
+    "web_search_options": [],
+}
+
+
+def decode_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
+    try:
+        fields = msgspec.json.decode(data, type=dict[str, Raw])
+        if len(fields) > _MOST_FIELDS:
+            raise ApiError(f"the body has more than {_MOST_FIELDS} fields")
+        wanted = {name: value for name, value in fields.items() if _is_wanted(name, value, kind)}
+        return msgspec.json.decode(msgspec.json.encode(wanted), type=kind)
+    except msgspec.ValidationError as error:
+        field = _FIELD_OF_ERROR.search(str(error))
+        raise ApiError(f"invalid request: {error}", param=field and (field[1] or field[2])) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ApiError(f"the body is not valid JSON in UTF-8: {error}") from None
+
+
+def unsupported(message: str, param: str) -> ApiError:
+    return ApiError(message, param=param, code="unsupported_parameter")
+
+
+def _is_wanted(name: str, value: Raw, kind: type[Struct]) -> bool:
+    """False for a field that changes nothing. Raises for one that would have to be ignored."""
+    if _is_one_of(value, [None]):
+        return False
+    if name in kind.__struct_fields__:
+        return True
+    if name in METADATA_FIELDS:
+        return False
+    if (neutral := NEUTRAL_VALUES.get(name)) is None:
+        raise ApiError(f"unknown parameter {name[:64]!r}", param=name[:64], code="unknown_parameter")
+    if not _is_one_of(value, neutral):
+        allowed = " or ".join(msgspec.json.encode(each).decode() for each in neutral)
+        raise unsupported(
+            f"`{name}` is not supported here" + (allowed and f", other than as {allowed}"), name
+        )
+    return False
+
+
+def _is_one_of(value: Raw, choices: list[object]) -> bool:
+    try:
+        return len(value) <= _LONGEST_NEUTRAL_VALUE and msgspec.json.decode(value) in choices
+    except (msgspec.DecodeError, UnicodeError):
+        return False

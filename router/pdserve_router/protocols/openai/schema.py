@@ -1,0 +1,197 @@
+"""The fields that are implemented, with their types and ranges."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Raw, Struct
+
+from pdserve_api.wire import MAX_TOP_LOGPROBS
+
+MOST_MESSAGES = 4096
+MOST_CHOICES_FOR_A_PROMPT = 128
+MOST_CHOICES = 256
+MOST_STOP_STRINGS = 16
+MOST_STOP_CHARACTERS = 256
+MOST_LISTED_TOKENS = 1024
+MOST_CHAT_OPTIONS = 16
+MOST_OPTION_CHARACTERS = 1024
+
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+Length = Annotated[int, Meta(ge=0, lt=2**31)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+Biases = Annotated[
+    dict[TokenId, Bias],
+    Meta(
+        max_length=MOST_LISTED_TOKENS, extra_json_schema={"propertyNames": {"pattern": "^(0|[1-9][0-9]*)$"}}
+    ),
+]
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Stop = Annotated[str, Meta(max_length=MOST_STOP_CHARACTERS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+OptionText = Annotated[str, Meta(max_length=MOST_OPTION_CHARACTERS)]
+# Decoded more loosely than the OpenAPI document says, so that a later check can word the refusal.
+Empty = Annotated[Any, Meta(extra_json_schema={"enum": [None, [], ""]})]
+TextType = Annotated[str, Meta(extra_json_schema={"const": "text"})]
+ChatOption = bool | int | float | OptionText | None
+
+
+class StreamOptions(Struct, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class NamedSchema(Struct, forbid_unknown_fields=True):
+    name: str | None = None
+    description: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None  # the schema is enforced either way
+
+
+class ResponseFormat(Struct, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class Body(Struct, kw_only=True):
+    """What both completion routes take."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=MOST_CHOICES_FOR_A_PROMPT)] = 1
+    max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None
+    min_tokens: Length = 0
+    seed: int | None = None
+    # The checkpoint may have defaults for these five.
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Probability | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    min_p: Probability | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Biases = {}
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MOST_STOP_STRINGS)] = []
+    stop_token_ids: Annotated[list[TokenId], Meta(max_length=MOST_LISTED_TOKENS)] = []
+    ignore_eos: bool = False
+    response_format: ResponseFormat | None = None
+    cache_salt: OptionText = ""
+    return_token_ids: bool = False
+
+
+class ContentPart(Struct, gc=False):
+    type: TextType
+    text: str | None = None
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any]
+
+
+class EarlierCall(Struct):
+    """A tool call of an earlier reply."""
+
+    id: str
+    function: CalledFunction
+    type: Literal["function"] | None = None
+
+
+class Message(Struct, forbid_unknown_fields=True):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for it
+    tool_calls: list[EarlierCall] | None = None
+    tool_call_id: str | None = None
+    # Clients send an earlier reply back as their library holds it, with these present.
+    parsed: Any = None  # repeats `content`
+    annotations: Empty = None
+    audio: Empty = None
+    function_call: Empty = None
+    refusal: Empty = None
+
+
+class Function(Struct):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class DeclaredTool(Struct, forbid_unknown_fields=True):
+    # A `Function`, kept as it came because the model is shown its keys in that order.
+    function: Annotated[dict[str, Any], Meta(extra_json_schema={"$ref": "#/components/schemas/Function"})]
+    type: Literal["function"] = "function"
+
+
+class FunctionName(Struct, forbid_unknown_fields=True):
+    name: str
+
+
+class NamedTool(Struct, forbid_unknown_fields=True):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class Thinking(Struct, forbid_unknown_fields=True):
+    """The switch of DeepSeek's own API."""
+
+    type: Literal["enabled", "disabled"]
+
+
+Messages = Annotated[
+    list[Message],
+    Meta(min_length=1, max_length=MOST_MESSAGES, examples=[[{"role": "user", "content": "Hi"}]]),
+]
+ToolChoice = Literal["none", "auto", "required"] | NamedTool
+ChatOptions = Annotated[dict[str, ChatOption], Meta(max_length=MOST_CHAT_OPTIONS)]
+PromptForms = (
+    str,
+    list[TokenId],
+    Annotated[list[str], Meta(max_length=MOST_CHOICES)],
+    Annotated[list[list[TokenId]], Meta(max_length=MOST_CHOICES)],
+)
+
+
+class ChatBody(Body, kw_only=True):
+    messages: Messages
+    tools: list[DeclaredTool] = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    thinking: Thinking | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: ChatOptions = {}
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+
+class TextBody(Body, kw_only=True):
+    prompt: Raw  # one of `PromptForms`, which no single type can tell apart
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: Alternatives | Literal[False] = False
+
+
+class TokenizeBody(Struct, kw_only=True):
+    """Either `prompt`, or `messages` and the fields that shape a chat's prompt."""
+
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+    messages: Messages | None = None
+    tools: list[DeclaredTool] = []
+    tool_choice: ToolChoice = "auto"
+    thinking: Thinking | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: ChatOptions = {}
+
+
+class DetokenizeBody(Struct, kw_only=True):
+    model: str | None = None
+    tokens: list[TokenId]

@@ -1,0 +1,127 @@
+"""Puts the router together, and runs it until it has drained."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import socket
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import partial
+from typing import get_args
+
+from aiohttp import web
+
+from pdserve_api.errors import UserError
+from pdserve_api.keys import Keys, api_keys
+from pdserve_api.launch import Listener, RouterLaunch
+from pdserve_api.process import listening_socket, termination_event
+from pdserve_api.wire import Role
+from pdserve_router.fleet.discovery import follow_dns
+from pdserve_router.fleet.fleet import Fleet
+from pdserve_router.fleet.links import Links
+from pdserve_router.generation.admission import Admission
+from pdserve_router.generation.choices import Services
+from pdserve_router.generation.queue import Queue
+from pdserve_router.http.body import Bodies
+from pdserve_router.http.completions import CompletionRoutes
+from pdserve_router.http.control import control_app
+from pdserve_router.http.gate import Gate
+from pdserve_router.http.middleware import add_request_id, front_door
+from pdserve_router.http.shutdown import Farewell
+from pdserve_router.http.status import StatusRoutes
+from pdserve_router.http.tokens import TokenRoutes
+from pdserve_router.metrics import Metrics
+from pdserve_router.request_log import print_records_bare
+from pdserve_router.timeouts import Patience
+
+_LAST_WRITES_SECONDS = 1.0  # after the drain, for replies that are still on their way out
+_COLLECT_AFTER_OBJECTS = 50_000  # by default, each step of many streams would set off collections
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Router:
+    links: Links
+    gate: Gate
+    farewell: Farewell
+    app: web.Application
+
+
+async def serve(launch: RouterLaunch, secret: Keys) -> None:
+    print_records_bare()
+    gc.freeze()
+    gc.set_threshold(_COLLECT_AFTER_OBJECTS)
+    terminated, patience = termination_event(), Patience()
+    async with open_router(launch, secret, api_keys(), patience) as router:
+        router.links.update(launch.workers)
+        await terminated.wait()
+        logger.info("draining %d requests", router.gate.open_requests)
+        seconds = launch.drain_seconds
+        if launch.cluster:
+            seconds = await router.farewell.serve_stragglers(seconds)
+        await router.gate.drain(seconds)
+
+
+@contextlib.asynccontextmanager
+async def open_router(
+    launch: RouterLaunch, secret: Keys, api_key: Keys | None, patience: Patience
+) -> AsyncIterator[Router]:
+    """A router that listens. Off a cluster, it knows no worker until its links are given addresses."""
+    fleet, gate, metrics = Fleet(), Gate(), Metrics()
+    farewell, queue, bodies = (
+        Farewell(gate, patience),
+        Queue(fleet, launch.max_queue),
+        Bodies(fleet, patience),
+    )
+    metrics.open_requests.set_function(lambda: gate.open_requests)
+    metrics.waiting.set_function(lambda: max(queue.length, fleet.load().waiting))
+    metrics.running.set_function(lambda: fleet.load().running)
+    metrics.kv_usage.set_function(lambda: fleet.load().kv_usage)
+    for role in get_args(Role):
+        metrics.ready_workers.labels(role).set_function(partial(fleet.count_ready, role))
+
+    async with contextlib.AsyncExitStack() as stack:
+        listeners = [stack.enter_context(listening_socket(launch.listener))]
+        links = await stack.enter_async_context(contextlib.aclosing(Links(fleet, secret, patience)))
+        admission = stack.enter_context(contextlib.closing(Admission(fleet, launch.served_name, patience)))
+
+        if cluster := launch.cluster:
+            stack.callback(asyncio.create_task(follow_dns(cluster, links, patience.discovery)).cancel)
+            control = listening_socket(Listener(host=launch.listener.host, port=cluster.control_port))
+            await _listen(stack, control_app(fleet, links, patience, secret), [stack.enter_context(control)])
+            with contextlib.suppress(UserError):  # `kubectl port-forward` dials the pod's loopback
+                loopback = Listener(host="127.0.0.1", port=launch.listener.port)
+                listeners.append(stack.enter_context(listening_socket(loopback)))
+
+        app = web.Application(middlewares=[front_door(api_key, metrics)])
+        services = Services(fleet, metrics, patience)
+        app.add_routes(
+            CompletionRoutes(launch.served_name, gate, queue, bodies, admission, services).routes()
+        )
+        app.add_routes(TokenRoutes(gate, queue, bodies, admission).routes())
+        app.add_routes(StatusRoutes(launch, fleet, links, gate, metrics).routes())
+        app.on_response_prepare.extend([farewell.on_response, add_request_id])
+        for listener in listeners:
+            _drop_stalled_readers(listener, patience.reader)
+        await _listen(stack, app, listeners)
+        yield Router(links, gate, farewell, app)
+
+
+def _drop_stalled_readers(listener: socket.socket, seconds: float) -> None:
+    """Connections inherit it. The kernel then resets one whose peer has taken no byte for that long."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * seconds))
+
+
+async def _listen(
+    stack: contextlib.AsyncExitStack, app: web.Application, sockets: list[socket.socket]
+) -> None:
+    runner = web.AppRunner(
+        app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS
+    )
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    for listener in sockets:
+        await web.SockSite(runner, listener, backlog=2048).start()

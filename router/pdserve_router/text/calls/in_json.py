@@ -1,0 +1,136 @@
+"""Syntaxes in which a call's arguments are one JSON object."""
+
+# ruff: noqa: RUF001 - DeepSeek's bars are full-width
+
+import re
+from collections.abc import Sequence
+
+from pdserve_router.text.calls.syntax import NAME, CallSink, CallSyntax, around, is_name
+from pdserve_router.text.chat import Plain, Tool, ToolCall, json_object, to_json
+from pdserve_router.text.lark import Lark
+from pdserve_router.text.scanner import Scanner, Steps, discard
+
+_USUAL_HEAD = re.compile(rf'\s*"name"\s*:\s*"({NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*{{')
+_BRACE = re.compile("[{}]")
+
+
+def _arguments_grammar(lark: Lark, tool: Tool) -> str:
+    schema = tool.parameters or {"additionalProperties": False}
+    return lark.json({"type": "object"} | schema, strict=tool.is_strict)
+
+
+class _InJson(CallSyntax):
+    _before_name = _after_name = _after_arguments = ""
+
+    def _write_body(self, call: ToolCall, place: int, plain: Plain) -> str:
+        arguments = plain(to_json(call.values))
+        return self._before_name + plain(call.name) + self._after_name + arguments + self._after_arguments
+
+    def _body_grammar(self, lark: Lark, tool: Tool) -> str:
+        head = around(lark, self._before_name, tool.name, self._after_name)
+        return f"{head} {_arguments_grammar(lark, tool)} {lark.marker(self._after_arguments + self.call_end)}"
+
+
+class Hermes(_InJson):
+    """Also Qwen's: an object with the name and the arguments, in tags."""
+
+    call_start, call_end = "<tool_call>", "</tool_call>"
+    gap = "\n"
+    _before_name, _after_name, _after_arguments = '\n{"name": "', '", "arguments": ', "}\n"
+
+    def _read_body(self, scanner: Scanner, sink: CallSink, tools: Sequence[Tool]) -> Steps[None]:
+        if (yield from scanner.opens_with(["{"])):
+            yield from self._read_object(scanner, sink, tools)
+            yield from scanner.opens_with([self.call_end])
+
+    def _read_object(self, scanner: Scanner, sink: CallSink, tools: Sequence[Tool]) -> Steps[None]:
+        """From after its brace. With its keys in another order, it is held back until it is whole."""
+        if head := (yield from scanner.match(_USUAL_HEAD, _BRACE)):
+            if is_call := self._is_call(head[1], tools):
+                sink.begin_call(head[1])
+                sink.add_arguments("{")
+            yield from scanner.rest_of_object(sink.add_arguments if is_call else discard)
+            yield from scanner.rest_of_object(discard)
+            return
+        parts = ["{"]
+        yield from scanner.rest_of_object(parts.append)
+        whole = json_object("".join(parts)) or {}
+        if self._is_call(whole.get("name"), tools):
+            arguments = whole.get("arguments", whole.get("parameters")) or {}
+            sink.begin_call(whole["name"])
+            sink.add_arguments(arguments if isinstance(arguments, str) else to_json(arguments))
+
+    def _is_call(self, name: object, tools: Sequence[Tool]) -> bool:
+        return is_name(name)
+
+
+class Llama(Hermes):
+    """The same object with no tags, so only a known name tells it from an answer in JSON."""
+
+    call_start, call_end = "{", ""
+    is_single = is_bare = True
+    _before_name, _after_name, _after_arguments = '"name": "', '", "parameters": ', "}"
+
+    def _read_body(self, scanner: Scanner, sink: CallSink, tools: Sequence[Tool]) -> Steps[None]:
+        return self._read_object(scanner, sink, tools)
+
+    def _is_call(self, name: object, tools: Sequence[Tool]) -> bool:
+        return any(name == tool.name for tool in tools)
+
+
+class _Headed(_InJson):
+    """A head that holds the name, and then the arguments."""
+
+    _head: re.Pattern[str]
+
+    def _read_body(self, scanner: Scanner, sink: CallSink, tools: Sequence[Tool]) -> Steps[None]:
+        text, marker = yield from scanner.collect(["{", self.call_end])
+        if marker and (head := self._head.fullmatch(text.strip())):
+            sink.begin_call(head[1])
+            sink.add_arguments("{" if marker == "{" else "{}")
+            if marker == "{":
+                yield from scanner.rest_of_object(sink.add_arguments)
+        if marker == "{":
+            yield from scanner.until([self.call_end], discard)
+
+
+class DeepseekV31(_Headed):
+    section_start, section_end = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+    call_start, call_end = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
+    inner_markers = ("<｜tool▁sep｜>",)
+    _after_name = "<｜tool▁sep｜>"
+    _head = re.compile(rf"({NAME})\s*<｜tool▁sep｜>")
+
+
+class DeepseekV3(DeepseekV31):
+    """Also R1's."""
+
+    _before_name, _after_name, _after_arguments = "function<｜tool▁sep｜>", "\n```json\n", "\n```"
+    _head = re.compile(rf"function<｜tool▁sep｜>\s*({NAME})\s*(?:```(?:json)?\s*){{0,2}}")
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, many: bool) -> str:
+        # A line break stands between its calls, but not next to the section's markers.
+        body, start = self._any_body(lark, tools), lark.marker(self.call_start)
+        more = f'("\\n" {start} {body})*' if many else ""
+        return f"{start} {body} {more} {lark.marker(self.section_end)}"
+
+
+class KimiK2(_Headed):
+    """The head is the call's id, `functions.NAME:NUMBER`, which counts through the conversation."""
+
+    section_start, section_end = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
+    call_start, call_end = "<|tool_call_begin|>", "<|tool_call_end|>"
+    inner_markers = ("<|tool_call_argument_begin|>",)
+    ends_reasoning = True
+    _head = re.compile(rf"(?:functions\.)?({NAME}):\d+\s*(?:<\|tool_call_argument_begin\|>)?")
+
+    def call_id(self, call: ToolCall, number: int) -> str:
+        return f"functions.{call.name}:{number}"
+
+    def _write_body(self, call: ToolCall, place: int, plain: Plain) -> str:
+        return plain(self.call_id(call, place)) + self.inner_markers[0] + plain(to_json(call.values))
+
+    def _body_grammar(self, lark: Lark, tool: Tool) -> str:
+        head = f"{around(lark, 'functions.', f'{tool.name}:', '')} /[0-9]{{1,5}}/"
+        arguments = _arguments_grammar(lark, tool)
+        return f"{head} {lark.marker(self.inner_markers[0])} {arguments} {lark.marker(self.call_end)}"

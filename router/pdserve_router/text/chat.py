@@ -1,0 +1,128 @@
+"""A conversation, with its tools and the form that the reply must take."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from pdserve_router.errors import ApiError
+
+Option = bool | int | float | str
+Json = dict[str, Any]
+Plain = Callable[[str], str]  # makes a client's text safe to put into a prompt
+
+# OpenAI's names, for models that were trained on three levels.
+EFFORT_LEVELS = {
+    "minimal": "low",
+    "low": "low",
+    "medium": "high",
+    "high": "high",
+    "xhigh": "high",
+    "max": "max",
+}
+
+_MOST_ARGUMENT_DEPTH = 128
+
+
+def to_json(value: object) -> str:
+    """As models were trained on it."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def json_object(text: str) -> Json | None:
+    """None for anything else, and for an object too deep for the code that walks it."""
+    try:
+        value = msgspec.json.decode(text, type=Json)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    level: list[Any] = [value]
+    for _ in range(_MOST_ARGUMENT_DEPTH):
+        children = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [child for some in children for child in some if isinstance(child, dict | list)]):
+            return value
+    return None
+
+
+class Tool(NamedTuple):
+    function: Json  # as the client sent it, since models are shown its keys in that order
+
+    @property
+    def name(self) -> str:
+        return str(self.function["name"])
+
+    @property
+    def parameters(self) -> Json:
+        return self.function.get("parameters") or {}
+
+    @property
+    def is_strict(self) -> bool:
+        return self.function.get("strict") is True
+
+    @property
+    def declaration(self) -> Json:
+        return {"type": "function", "function": self.function}
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str  # JSON, unless a model once wrote something else
+
+    @property
+    def values(self) -> Json:
+        """For formats that need an object. Any other text becomes the value of `arguments`."""
+        values = json_object(self.arguments.strip() or "{}")
+        return {"arguments": self.arguments} if values is None else values
+
+
+class Turn(NamedTuple):
+    role: str  # system, user, assistant or tool
+    parts: list[str]
+    name: str = ""
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+
+
+class JsonFormat(NamedTuple):
+    schema: Json | None = None  # None is `json_object`
+
+
+@dataclass(frozen=True)
+class Chat:
+    turns: list[Turn]
+    thinking: bool | None = None  # None leaves it to the model's format
+    effort: str | int | None = None
+    options: Mapping[str, Option] = field(default_factory=dict)  # the rest of `chat_template_kwargs`
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    named_tool: str | None = None  # with `required`: exactly one call, of this tool
+    parallel_calls: bool = True
+    json_format: JsonFormat | None = None
+
+    @property
+    def characters(self) -> int:
+        """Without earlier reasoning, which most formats drop."""
+        return sum(
+            len(turn.name) + sum(map(len, turn.parts)) + sum(len(call.arguments) for call in turn.tool_calls)
+            for turn in self.turns
+        )
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        if self.tool_choice == "none":
+            return []
+        return [tool for tool in self.tools if self.named_tool in (None, tool.name)]
+
+    @property
+    def has_schemas(self) -> bool:
+        """Then it may take long to prepare, however short its messages are."""
+        return bool(self.tools or self.json_format)
+
+
+def unsupported_option(name: str, param: str = "chat_template_kwargs") -> ApiError:
+    return ApiError(
+        f"this model's chat format has no option {name[:64]!r}", param=param, code="unsupported_parameter"
+    )

@@ -1,0 +1,105 @@
+"""One model's tokenizer and chat format."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+from pdserve_api.wire import TokenizerFiles
+from pdserve_router.errors import ApiError
+from pdserve_router.text.chat import Chat, JsonFormat
+from pdserve_router.text.formats.deepseek import DeepseekV4, DeepseekV41
+from pdserve_router.text.formats.kimi import KimiK3
+from pdserve_router.text.grammar import json_grammar, reply_grammar
+from pdserve_router.text.layout import ChatFormat, Layout
+from pdserve_router.text.template import TemplateFormat
+from pdserve_router.text.tools import checked
+from pdserve_router.text.vocabulary import Vocabulary
+
+# Special tokens are matched before the text is normalised. So this mark, put inside one and removed by
+# the normaliser, makes it plain text. It consists of noncharacters, which real text does not hold.
+_MARK = "\ufdd0\ufdef\ufdd0"
+
+_BUILT_IN_FORMATS: dict[str, ChatFormat] = {
+    "deepseek_v4": DeepseekV4(),
+    "deepseek_v41": DeepseekV41(),
+    "kimi_k3": KimiK3(),
+}
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    grammar: str | None  # for `Request.grammar`
+    layout: Layout  # for the `Detokenizer`
+
+
+class Codec:
+    """Its methods may run in any thread, and release the interpreter while they tokenise or compile."""
+
+    def __init__(self, files: TokenizerFiles) -> None:
+        tokenizer = Tokenizer.from_str(files.tokenizer_json)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(_MARK, ""), *own])
+        built_in = _BUILT_IN_FORMATS.get(files.architecture)
+        self._format = built_in or TemplateFormat(files)
+        self.vocabulary = Vocabulary(tokenizer)
+        self._marker = _marker_openings(tokenizer, None if built_in else self.vocabulary.controls.ids.keys())
+        self._tokenizer = tokenizer
+        self._longest_token = max(map(len, tokenizer.get_vocab()))
+        self.files = files
+
+    def encode_text(self, text: str, most_tokens: int, add_special_tokens: bool = True) -> list[int]:
+        self._refuse_hopeless(len(text), most_tokens)
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_chat(self, chat: Chat, most_tokens: int) -> list[int]:
+        return self._encoded(chat, most_tokens)[0]
+
+    def prepare_chat(self, chat: Chat, most_tokens: int) -> Prompt:
+        tokens, layout = self._encoded(chat, most_tokens)
+        return Prompt(tokens, reply_grammar(chat, layout, self.vocabulary.controls), layout)
+
+    def json_grammar(self, json_format: JsonFormat) -> str:
+        return json_grammar(json_format, self.vocabulary.controls)
+
+    def _encoded(self, chat: Chat, most_tokens: int) -> tuple[list[int], Layout]:
+        """Only the format writes markers, so a message cannot end its turn or forge another."""
+        self._refuse_hopeless(chat.characters, most_tokens)
+        segments, layout = self._format.render(checked(chat), self._as_plain_text)
+        characters = sum(len(segment) - len(_MARK) * segment.count(_MARK) for segment in segments)
+        self._refuse_hopeless(characters, most_tokens)
+        encodings = self._tokenizer.encode_batch_fast(segments, add_special_tokens=False)
+        return [token for encoding in encodings for token in encoding.ids], layout
+
+    def _as_plain_text(self, text: str) -> str:
+        return self._marker.sub(lambda match: match[0] + _MARK, text)
+
+    def _refuse_hopeless(self, characters: int, most_tokens: int) -> None:
+        """Spares the seconds that it takes to tokenise megabytes."""
+        if characters > most_tokens * self._longest_token:
+            raise ApiError(
+                f"the prompt has {characters} characters, which cannot fit the limit of {most_tokens} tokens",
+                code="context_length_exceeded",
+            )
+
+
+def _marker_openings(tokenizer: Tokenizer, only: Collection[str] | None) -> re.Pattern[str]:
+    """Finds where a client's text would spell an added token: any one, or `only` one of these."""
+    added = tokenizer.get_added_tokens_decoder().values()
+    markers = [each for each in added if only is None or each.content in only]
+    # Many turn markers are not special tokens, and are matched after normalising unless changed.
+    tokenizer.add_tokens(
+        [
+            AddedToken(
+                each.content, lstrip=each.lstrip, rstrip=each.rstrip, special=each.special, normalized=False
+            )
+            for each in markers
+            if each.normalized
+        ]
+    )
+    # There can be over a thousand, which would make a slow pattern. A mark too many does no harm.
+    openings = {f"{re.escape(each.content[0])}(?={re.escape(each.content[1:4])})" for each in markers}
+    return re.compile("|".join(sorted(openings)) or "(?!)")

@@ -1,0 +1,1 @@
+"""Chat formats that publishers define in code and not by a template."""

@@ -1,0 +1,58 @@
+"""How one reply is laid out: what its parser looks for, and what its grammar demands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from pdserve_router.text.calls.syntax import CallSyntax
+from pdserve_router.text.chat import Chat, Plain, Tool
+
+Thinking = Literal["begun", "optional", "off"]  # "begun": the prompt has opened the section
+
+
+class Envelope(NamedTuple):
+    """The markers around a reply's parts."""
+
+    think_start: str = "<think>"
+    think_end: str = "</think>"
+    text_start: str = ""  # after thinking; otherwise it is in the prompt
+    text_end: str = ""
+    reply_end: str = ""
+
+    @property
+    def around_text(self) -> list[str]:
+        return [marker for marker in (self.text_start, self.text_end, self.reply_end) if marker]
+
+
+@dataclass(frozen=True)
+class Layout:
+    thinking: Thinking = "off"
+    envelope: Envelope = Envelope()  # noqa: RUF009 - it is immutable
+    calls: CallSyntax | None = None  # None: whatever looks like a call is text
+    tools: Sequence[Tool] = ()
+    most_calls: int | None = None  # further ones are dropped
+    is_json: bool = False  # then a call's marker inside the text is part of a JSON string
+
+    @staticmethod
+    def of(chat: Chat, thinking: Thinking, calls: CallSyntax | None, envelope: Envelope) -> "Layout":
+        if calls is None or not chat.tools:
+            return Layout(thinking, envelope)
+        is_single = calls.is_single or not chat.parallel_calls or chat.named_tool is not None
+        most_calls = 0 if chat.tool_choice == "none" else 1 if is_single else None
+        return Layout(
+            thinking, envelope, calls, chat.callable_tools, most_calls, chat.json_format is not None
+        )
+
+    @property
+    def may_reason(self) -> bool:
+        return self.thinking != "off"
+
+    @property
+    def markers(self) -> list[str]:
+        thinking = [self.envelope.think_start, self.envelope.think_end] if self.may_reason else []
+        return [*thinking, *self.envelope.around_text, *(self.calls.markers if self.calls else ())]
+
+
+class ChatFormat(Protocol):
+    def render(self, chat: Chat, plain: Plain) -> tuple[list[str], Layout]:
+        """The prompt, in segments that are tokenised apart. A client's text must go through `plain`."""

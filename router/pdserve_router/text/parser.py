@@ -1,0 +1,100 @@
+"""Parts a reply into reasoning, text and tool calls, as it arrives."""
+
+import secrets
+from typing import NamedTuple
+
+from pdserve_router.text.controls import Controls
+from pdserve_router.text.layout import Layout
+from pdserve_router.text.scanner import Scanner, Steps
+
+
+class Reasoning(NamedTuple):
+    text: str
+
+
+class CallDelta(NamedTuple):
+    """Only a call's first delta has its id and name."""
+
+    index: int  # type: ignore[assignment]  # OpenAI's word, which hides the method of tuples
+    id: str
+    name: str
+    arguments: str
+
+
+Part = Reasoning | CallDelta | str
+
+
+class ReplyParser:
+    """Markup that does not lead to a call's name is given back as text, so nothing is lost."""
+
+    def __init__(self, layout: Layout, controls: Controls) -> None:
+        self.is_reasoning = layout.thinking == "begun"
+        self.calls = 0  # how many have been reported
+        self._layout = layout
+        self._controls = controls
+        self._scanner = Scanner(controls)
+        self._parts: list[Part] = []
+        self._drops_call = False
+        self._steps = self._reply()
+
+    def push(self, text: str, *, final: bool = False) -> list[Part]:
+        """`text` has `SIGN` before each control token. Returns what has become certain."""
+        self._scanner.add(text, final=final)
+        next(self._steps, None)
+        parts, self._parts = self._parts, []
+        return parts
+
+    def begin_call(self, name: str) -> None:
+        self._scanner.tape = None
+        self._drops_call = self.calls == self._layout.most_calls
+        if not self._drops_call:
+            self._parts.append(CallDelta(self.calls, f"call_{secrets.token_hex(12)}", name, ""))
+            self.calls += 1
+
+    def add_arguments(self, text: str) -> None:
+        if text and not self._drops_call:
+            self._parts.append(CallDelta(self.calls - 1, "", "", text))
+
+    def _add_text(self, text: str) -> None:
+        self._parts.append(text)
+
+    def _add_reasoning(self, text: str) -> None:
+        self._parts.append(Reasoning(text))
+
+    def _reply(self) -> Steps[None]:
+        layout, scanner, calls = self._layout, self._scanner, self._layout.calls
+        if layout.thinking == "optional":
+            self.is_reasoning = (yield from scanner.opens_with([layout.envelope.think_start])) is not None
+        if self.is_reasoning:
+            yield from self._reasoning()
+        silent = layout.envelope.around_text
+        at_start = [*silent, calls.opener] if calls else silent
+        within_text = silent if layout.is_json or (calls and calls.is_bare) else at_start
+        gap = "\n" if within_text and not silent else ""
+        while marker := (yield from scanner.opens_with(at_start)) or (
+            yield from scanner.until(within_text, self._add_text, gap)
+        ):
+            if marker not in silent:
+                yield from self._calls()
+
+    def _reasoning(self) -> Steps[None]:
+        """Line breaks around it are dropped."""
+        scanner, calls, end = self._scanner, self._layout.calls, self._layout.envelope.think_end
+        # Only a control token can: a grammar lets reasoning hold any text.
+        may_end = calls and calls.ends_reasoning and calls.opener in self._controls.ids
+        ends = [end, calls.opener] if calls and may_end else [end]
+        yield from scanner.skip("\n")
+        marker = yield from scanner.until(ends, self._add_reasoning, "\n")
+        self.is_reasoning = False
+        yield from (scanner.skip("\n") if marker in (end, None) else self._calls())
+
+    def _calls(self) -> Steps[None]:
+        scanner, syntax = self._scanner, self._layout.calls
+        assert syntax is not None
+        scanner.tape = [scanner.last_marker]
+        yield from syntax.read(scanner, self, self._layout.tools)
+        tape, scanner.tape = scanner.tape, None
+        if tape is None:
+            yield from scanner.skip("\n ;" if syntax.is_bare else "\n ")
+        else:
+            self._add_text("".join(tape))

@@ -1,0 +1,135 @@
+"""A client's JSON schemas: their limits, and the little that must be understood of them here."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from pdserve_router.text.chat import Json
+
+MOST_SCHEMA_CHARACTERS = 65_536
+MOST_SCHEMA_DEPTH = 64
+MOST_PROPERTIES = 512
+# The grammar compiler follows references by recursion, and a long chain would overflow its stack.
+MOST_DEPTH_THROUGH_REFERENCES = 1024
+
+TYPES = ("string", "number", "boolean", "null", "object", "array")
+_MOST_STEPS = 256
+
+
+class SchemaError(ValueError):
+    """Its message completes "the schema …"."""
+
+
+def check_limits(schema: Json) -> None:
+    reference_depths, targets, has_scopes = [], set(), False
+    for node, depth in _objects(schema):
+        if isinstance(properties := node.get("properties"), dict) and len(properties) > MOST_PROPERTIES:
+            raise SchemaError(f"has an object with more than {MOST_PROPERTIES} properties")
+        if isinstance(target := node.get("$ref"), str):
+            reference_depths.append(depth)
+            targets.add(target)
+        has_scopes |= depth > 1 and any(isinstance(node.get(key), str) for key in ("$id", "id"))
+    if len(json.dumps(schema, ensure_ascii=False, separators=(",", ":"))) > MOST_SCHEMA_CHARACTERS:
+        raise SchemaError(f"is longer than {MOST_SCHEMA_CHARACTERS} characters")
+    # A chain enters each target once. Under several ids, equal references may have different targets.
+    longest_chain = sorted(reference_depths, reverse=True)[: None if has_scopes else len(targets)]
+    if sum(longest_chain) > MOST_DEPTH_THROUGH_REFERENCES:
+        raise SchemaError(f"has references that could nest more than {MOST_DEPTH_THROUGH_REFERENCES} levels")
+
+
+def _objects(value: object) -> Iterator[tuple[Json, int]]:
+    pending: list[tuple[object, int]] = [(value, 1)]
+    while pending:
+        node, depth = pending.pop()
+        if depth > MOST_SCHEMA_DEPTH:
+            raise SchemaError(f"is nested more than {MOST_SCHEMA_DEPTH} levels deep")
+        if isinstance(node, dict):
+            yield node, depth
+        children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+        pending += [(child, depth + 1) for child in children if isinstance(child, dict | list)]
+
+
+def type_of(value: object) -> str:
+    kinds = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array"}
+    return kinds.get(type(value), "null")
+
+
+def standalone(part: object, root: Json) -> Json:
+    """`part` of `root`, with what its references need."""
+    moved = _moved(part)
+    return {"allOf": [part]} if moved == part else {"allOf": [moved], "$defs": {"root": _moved(root)}}
+
+
+def _moved(value: object) -> object:
+    if isinstance(value, list):
+        return [_moved(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    moved = {key: _moved(each) for key, each in value.items() if key != "$id" or not isinstance(each, str)}
+    if isinstance(target := value.get("$ref"), str) and target.startswith("#"):
+        moved["$ref"] = f"#/$defs/root{target[1:]}"
+    return moved
+
+
+def alternatives(schema: object, root: Json) -> list[tuple[str, Json]]:
+    """The schema as a union of plain ones, each of one type. Raises if that is not possible."""
+    found: list[tuple[str, Json]] = []
+    pending = [_as_object(schema)] if schema is not False else []
+    for _ in range(_MOST_STEPS):
+        if not pending:
+            return found
+        each = dict(pending.pop(0))
+        if "$ref" in each:
+            pending.append(_as_object(_resolved(each.pop("$ref"), root)) | each)
+        elif "allOf" in each:
+            members = _as_list(each.pop("allOf"))
+            rest = {"allOf": members[1:]} if members[1:] else {}
+            pending += [_as_object(first) | each | rest for first in members[:1]]
+        elif union := next((key for key in ("anyOf", "oneOf") if key in each), None):
+            members = _as_list(each.pop(union))
+            pending += [each | _as_object(member) for member in members if member is not False]
+        else:
+            found += [(kind, each) for kind in _plain_types(each)]
+    raise SchemaError(f"has a parameter with more than {_MOST_STEPS} alternatives and references")
+
+
+def listed_values(schema: Json) -> list[Any] | None:
+    if "const" in schema:
+        return [schema["const"]]
+    return _as_list(schema["enum"]) if "enum" in schema else None
+
+
+def _plain_types(schema: Json) -> list[str]:
+    declared = schema.get("type", list(TYPES))
+    names = ["number" if name == "integer" else name for name in _as_list(declared, or_one=True)]
+    if unknown := [name for name in names if name not in TYPES]:
+        raise SchemaError(f"has the unknown type {str(unknown[0])[:64]!r}")
+    values = listed_values(schema)
+    return [name for name in TYPES if name in names and (values is None or name in map(type_of, values))]
+
+
+def _resolved(reference: object, root: Json) -> object:
+    target: Any = root
+    try:
+        start, *steps = unquote(str(reference)).split("/")
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target[int(key) if isinstance(target, list) else key]
+    except (LookupError, TypeError, ValueError):
+        start = ""
+    if start != "#":
+        raise SchemaError(f"has the reference {str(reference)[:128]!r}, which leads nowhere in it")
+    return target
+
+
+def _as_object(schema: object) -> Json:
+    if not isinstance(schema, dict | bool):
+        raise SchemaError(f"has a value of type {type_of(schema)} where a schema must be")
+    return schema if isinstance(schema, dict) else {}
+
+
+def _as_list(value: object, *, or_one: bool = False) -> list[Any]:
+    if not (or_one or isinstance(value, list)):
+        raise SchemaError(f"has a value of type {type_of(value)} where a list must be")
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,89 @@
+"""Chats through the checkpoint's own template."""
+
+import json
+
+from pdserve_api.chat_template import ChatTemplate
+from pdserve_api.errors import UserError
+from pdserve_api.wire import TokenizerFiles
+from pdserve_router.errors import ApiError
+from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Option, Plain, unsupported_option
+from pdserve_router.text.formats.typescript import typescript
+from pdserve_router.text.layout import Envelope, Layout, Thinking
+from pdserve_router.text.template_tools import TemplateTools, all_plain
+
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+
+_TYPESCRIPT = "tools_ts_str"
+_ENVELOPE = Envelope()
+
+
+class TemplateFormat:
+    """An option is refused unless the template reads it."""
+
+    def __init__(self, files: TokenizerFiles) -> None:
+        self._source = files.chat_template or ""
+        self._template = ChatTemplate(self._source, files.special_tokens)
+        self._tools = TemplateTools.of(self._template)
+        self._may_think = _ENVELOPE.think_start in self._source or _ENVELOPE.think_end in self._source
+        self._is_glm = files.architecture == "glm_moe_dsa"
+
+    def render(self, chat: Chat, plain: Plain) -> tuple[list[str], Layout]:
+        if not self._source:
+            raise ApiError("this model has no chat template; use /v1/completions", param="messages")
+        tools, syntax = chat.callable_tools, self._tools.syntax
+        if tools and syntax is None:
+            raise ApiError(
+                "this model's chat template writes tool calls in a syntax that cannot be parsed here",
+                param="tools",
+                code="unsupported_parameter",
+            )
+        variables: dict[str, object] = {**self._options(chat, self._template.options - {_TYPESCRIPT})}
+        declarations = [tool.declaration for tool in tools]
+        if tools and _TYPESCRIPT in self._template.options:
+            variables[_TYPESCRIPT] = typescript(tools)
+            declarations = json.loads(json.dumps(declarations, sort_keys=True))
+        try:
+            prompt = self._template.render(
+                self._tools.messages(chat, plain),
+                all_plain(variables, plain),
+                all_plain(declarations, plain) or None,
+            )
+        except UserError as error:
+            raise ApiError(str(error), param="messages") from None
+        return [prompt], Layout.of(chat, self._thinking(chat, prompt), syntax if tools else None, _ENVELOPE)
+
+    def _thinking(self, chat: Chat, prompt: str) -> Thinking:
+        """The prompt's end shows it, unless the template leaves it to the model."""
+        ending = prompt[-64:].rstrip()
+        if not self._may_think or ending.endswith(_ENVELOPE.think_end):
+            return "off"
+        if ending.endswith(_ENVELOPE.think_start):
+            return "begun"
+        is_switched_off = chat.thinking is False and self._template.options.intersection(THINKING_SWITCHES)
+        return "off" if is_switched_off else "optional"
+
+    def _options(self, chat: Chat, known: frozenset[str]) -> dict[str, Option]:
+        if unknown := sorted(chat.options.keys() - known):
+            raise unsupported_option(unknown[0])
+        options, switches = dict(chat.options), known.intersection(THINKING_SWITCHES)
+        if chat.effort is not None:
+            if "reasoning_effort" in known:
+                options["reasoning_effort"] = self._effort(chat.effort)
+            elif not switches:  # with one, an effort means no more than to think
+                raise unsupported_option("reasoning_effort", "reasoning_effort")
+        if chat.thinking is not None:
+            always_thinks = _ENVELOPE.think_start in self._source
+            is_met_anyway = chat.effort is not None or always_thinks if chat.thinking else not always_thinks
+            if not switches and not is_met_anyway:
+                raise unsupported_option("thinking")
+            options |= dict.fromkeys(switches, chat.thinking)
+        return options
+
+    def _effort(self, effort: str | int) -> str | int:
+        """GLM's templates take any level that they do not name for the highest, even `low`."""
+        if not self._is_glm:
+            return effort
+        if isinstance(effort, int):
+            raise ApiError("this model takes a reasoning effort by name only", param="chat_template_kwargs")
+        level = EFFORT_LEVELS[effort]
+        return "high" if level == "low" and "'low'" not in self._source else level

@@ -1,0 +1,128 @@
+"""How a checkpoint's template deals with tools, found by giving it a call to write."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pdserve_api.chat_template import ChatTemplate
+from pdserve_api.errors import UserError
+from pdserve_router.text.calls import in_json, tagged
+from pdserve_router.text.calls.syntax import CallSyntax
+from pdserve_router.text.chat import Chat, Json, Plain, Tool, ToolCall, Turn, to_json
+
+_HERMES = in_json.Hermes()
+_SYNTAXES = (
+    _HERMES,
+    tagged.Glm(),
+    in_json.KimiK2(),
+    in_json.DeepseekV31(),
+    in_json.DeepseekV3(),
+    in_json.Llama(),
+)
+_PROBE = ToolCall("probe0000", "probe", '{"key": "value"}')
+_EXAMPLE = ToolCall("", "tool_name", '{"parameter_name": "value"}')
+
+
+@dataclass(frozen=True)
+class TemplateTools:
+    syntax: CallSyntax | None  # None: it has a syntax, but an unknown one
+    declares: bool = True  # it shows the model its tools; or else they go into the system message
+    writes: bool = True  # it writes calls and results; or else they go into plain messages
+    takes_text: bool = False  # arguments as JSON text, not as an object
+    needs_null: bool = False  # it writes a message's calls only if its content is null
+
+    @staticmethod
+    def of(template: ChatTemplate) -> "TemplateTools":
+        declares = template.reads("tools")
+        for takes_text, needs_null, syntax in itertools.product((False, True), (False, True), _SYNTAXES):
+            guess = TemplateTools(syntax, declares, True, takes_text, needs_null)
+            turns = [Turn("user", ["?"]), Turn("assistant", [], tool_calls=[_PROBE])]
+            with contextlib.suppress(UserError):
+                prompt = template.render(guess.messages(Chat(turns), str))
+                if _squeezed(syntax.write_call(_PROBE, 0, str)) in _squeezed(prompt):
+                    return guess
+        return TemplateTools(None) if declares else TemplateTools(_HERMES, declares=False, writes=False)
+
+    def messages(self, chat: Chat, plain: Plain) -> list[Json]:
+        messages = self._own(chat.turns, plain) if self.writes else _as_text(chat.turns, plain)
+        if chat.callable_tools and self.syntax and not self.declares:
+            declaration = _declaration(chat.callable_tools, self.syntax, plain)
+            if messages[0]["role"] == "system":
+                messages[0]["content"] += f"\n\n{declaration}"
+            else:
+                messages.insert(0, {"role": "system", "content": declaration})
+        return messages
+
+    def _own(self, turns: Sequence[Turn], plain: Plain) -> list[Json]:
+        messages, numbers = [], itertools.count()
+        ids: dict[str | None, str] = {}
+        for turn in turns:
+            messages.append(message := _message(turn, plain))
+            if turn.role == "tool":
+                message["tool_call_id"] = plain(ids[turn.tool_call_id])
+                if isinstance(self.syntax, in_json.KimiK2):  # its template would take the name for the role
+                    del message["name"]
+            for call in turn.tool_calls:
+                ids[call.id] = self.syntax.call_id(call, next(numbers)) if self.syntax else call.id
+                function = {
+                    "name": call.name,
+                    "arguments": call.arguments if self.takes_text else call.values,
+                }
+                written = {"id": ids[call.id], "type": "function", "function": function}
+                message.setdefault("tool_calls", []).append(all_plain(written, plain))
+                if self.needs_null:
+                    message["content"] = None
+        return messages
+
+
+def all_plain(value: Any, plain: Plain) -> Any:
+    if isinstance(value, dict):
+        return {plain(key): all_plain(each, plain) for key, each in value.items()}
+    if isinstance(value, list):
+        return [all_plain(each, plain) for each in value]
+    return plain(value) if isinstance(value, str) else value
+
+
+def _message(turn: Turn, plain: Plain) -> Json:
+    text = "\n".join(turn.parts)
+    if turn.role == "assistant":  # templates look there for earlier reasoning, to drop it
+        closed = ("<think>".join(map(plain, part.split("<think>"))) for part in text.split("</think>"))
+        content = "</think>".join(closed)
+    else:
+        content = plain(text)
+    optional = {"name": turn.name, "reasoning_content": turn.reasoning}
+    return {"role": turn.role, "content": content} | {
+        key: plain(each) for key, each in optional.items() if each
+    }
+
+
+def _as_text(turns: Sequence[Turn], plain: Plain) -> list[Json]:
+    messages: list[Json] = []
+    for are_results, run in itertools.groupby(turns, key=lambda turn: turn.role == "tool"):
+        if are_results:
+            results = (
+                "\n".join(["<tool_response>", *map(plain, turn.parts), "</tool_response>"]) for turn in run
+            )
+            messages.append({"role": "user", "content": "\n".join(results)})
+            continue
+        for turn in run:
+            messages.append(message := _message(turn, plain))
+            if turn.tool_calls:
+                parts = (message["content"], _HERMES.write(turn.tool_calls, plain))
+                message["content"] = "\n".join(filter(None, parts))
+    return messages
+
+
+def _declaration(tools: Sequence[Tool], syntax: CallSyntax, plain: Plain) -> str:
+    listed = "\n".join(plain(to_json(tool.declaration)) for tool in tools)
+    return (
+        f"## Tools\nYou have access to the following tools:\n{listed}\n\n"
+        "To call one, write its name and its arguments, which must follow its schema, in exactly this form:\n"
+        f"{syntax.write([_EXAMPLE], str)}"
+    )
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

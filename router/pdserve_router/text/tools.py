@@ -1,0 +1,52 @@
+"""Checks a chat's tools, and pairs each result with its call."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import groupby
+
+from pdserve_router.errors import ApiError
+from pdserve_router.text.calls.syntax import is_name
+from pdserve_router.text.chat import Chat, Turn
+
+MOST_TOOLS = 512
+
+
+def checked(chat: Chat) -> Chat:
+    """In the result, tool results are in the order of their calls, and have those calls' ids and names."""
+    if len(chat.tools) > MOST_TOOLS:
+        raise ApiError(f"there are more than {MOST_TOOLS} tools", param="tools")
+    names = Counter(tool.name for tool in chat.tools)
+    for name, count in names.items():
+        if not is_name(name):
+            raise ApiError(
+                f"the tool name {name[:64]!r} must be 1 to 128 of the characters a-z A-Z 0-9 _ . : / -",
+                param="tools",
+            )
+        if count > 1:
+            raise ApiError(f"there are {count} tools named {name!r}", param="tools")
+    if chat.tool_choice == "required" and not names:
+        raise ApiError("`tool_choice` asks for a call, but there are no `tools`", param="tool_choice")
+    if chat.named_tool is not None and chat.named_tool not in names:
+        raise ApiError(
+            f"`tool_choice` names {chat.named_tool[:64]!r}, which is not in `tools`", param="tool_choice"
+        )
+    turns: list[Turn] = []
+    for are_results, run in groupby(chat.turns, key=lambda turn: turn.role == "tool"):
+        some = list(run)
+        turns += _paired(turns[-1] if turns else None, some) if are_results else some
+    return replace(chat, turns=turns)
+
+
+def _paired(asking: Turn | None, results: list[Turn]) -> list[Turn]:
+    """By their ids, or else by their order, since some clients make up ids or leave them out."""
+    calls = asking.tool_calls if asking else ()
+    if len(results) > len(calls):
+        raise ApiError(
+            "each message with the role `tool` must answer one of the `tool_calls` of the message before it",
+            param="messages",
+        )
+    by_id = {result.tool_call_id: result for result in results}
+    pairs = [(call, by_id.pop(call.id)) for call in calls if call.id in by_id]
+    if len(pairs) < len(results):
+        pairs = list(zip(calls, results, strict=False))
+    return [result._replace(name=call.name, tool_call_id=call.id) for call, result in pairs]

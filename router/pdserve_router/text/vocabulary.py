@@ -1,0 +1,71 @@
+"""The bytes that each token stands for. With them, detokenising needs no look at earlier tokens."""
+
+import re
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+from pdserve_router.text.controls import Controls
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_ANCHOR = "a"  # stands before a token, so that the decoder treats it as part of a running text
+
+
+class Spelling(NamedTuple):
+    data: bytes
+    label: str  # for logprobs: the text, or `bytes:\xe2\x80` for a part of a character
+    special: bool
+
+
+class Vocabulary:
+    """Spellings are worked out on first use, so a large vocabulary costs nothing at start-up."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.controls = Controls(tokenizer)
+        self._spellings = {
+            token: _spelling(added.content.encode(), special=True)
+            for token, added in tokenizer.get_added_tokens_decoder().items()
+            if added.special
+        }
+        self._has_fallback_bytes = self._decode(["<0x41>"]) == "A"
+        self._byte_alphabet = _byte_alphabet() if self._decode(["Ã", "©"]) == "é" else {}
+
+    def __getitem__(self, token: int) -> Spelling:
+        if (spelling := self._spellings.get(token)) is None:
+            spelling = self._spellings[token] = _spelling(self._bytes(token), special=False)
+        return spelling
+
+    def opening_bytes(self, token: int) -> bytes:
+        """As the first token of a text, where SentencePiece drops the space that starts a word."""
+        alone = self._tokenizer.decode([token])
+        return self[token].data if "\ufffd" in alone else alone.encode()
+
+    def _bytes(self, token: int) -> bytes:
+        piece = self._tokenizer.id_to_token(token)
+        if piece is None:  # a model's vocabulary may be padded beyond its tokenizer's
+            return b""
+        if self._byte_alphabet and all(character in self._byte_alphabet for character in piece):
+            return bytes(self._byte_alphabet[character] for character in piece)
+        if self._has_fallback_bytes and (match := _FALLBACK_BYTE.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        return self._decode([_ANCHOR, piece]).removeprefix(_ANCHOR).encode()
+
+    def _decode(self, pieces: list[str]) -> str:
+        decoder = self._tokenizer.decoder
+        return " ".join(pieces) if decoder is None else str(decoder.decode(pieces))
+
+
+def _spelling(data: bytes, *, special: bool) -> Spelling:
+    try:
+        label = data.decode()
+    except UnicodeDecodeError:
+        label = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+    return Spelling(data, label, special)
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others in order from U+0100."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}

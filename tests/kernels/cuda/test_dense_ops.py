@@ -1,0 +1,157 @@
+"""The Triton kernels against the reference, under the interpreter."""
+
+import mmap
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pdserve_kernels.cuda.triton import sampling as triton_sampling
+from pdserve_kernels.cuda.triton.launch import launch
+from pdserve_kernels.interface.ops import KVCache
+from pdserve_kernels.reference.sampling import gumbel_noise, splitmix64
+from pdserve_kernels.select import load_ops
+from pdserve_tools.selftest.cases import dense, paged, sampling
+from pdserve_tools.selftest.cases.case import TOLERANCE, Draw
+from tests.kernels.ahead_of_time import DENSE_KERNELS, record
+from tests.kernels.cases import ints, random_norm, rotary_table, sampling_rows
+from tests.kernels.cuda.interpreted import DTYPES, assert_matches_reference, interpreted_ops
+
+CPU = torch.device("cpu")
+seeded = settings(derandomize=True, database=None, deadline=None)
+
+
+@pytest.mark.parametrize("activations", DTYPES, ids=str)
+@pytest.mark.parametrize("case", dense.EDGE_CASES + paged.EDGE_CASES, ids=str)
+def test_edge_cases(case, activations):
+    assert_matches_reference(case, activations)
+
+
+@pytest.mark.parametrize("case", sampling.EDGE_CASES, ids=str)
+def test_sampling_edge_cases(case):
+    assert_matches_reference(case, torch.float32)
+
+
+def test_the_edge_cases_reach_every_kernel_and_every_tiling():
+    launches = record(dense.EDGE_CASES + paged.EDGE_CASES + sampling.EDGE_CASES)
+    assert {each.kernel.__name__ for each in launches} == DENSE_KERNELS
+    attention = [each for each in launches if each.kernel.__name__ == "attention_kernel"]
+    tile_lines = attention[0].kernel.arg_names.index("tile_lines")
+    assert {each.arguments[tile_lines] for each in attention} == {16, 64, 128}
+    assert {1, 2, 32} <= {each.grid[2] for each in attention}
+
+
+@st.composite
+def layouts(draw):
+    kv_heads, group = draw(st.integers(1, 2)), draw(st.sampled_from([1, 2, 3, 4, 7, 8]))
+    page_tokens = draw(st.sampled_from([1, 5, 16, 64, 256]))
+    heads = paged.Heads(kv_heads * group, kv_heads, draw(st.integers(4, 16)) * 16, page_tokens)
+    near_a_boundary = st.builds(
+        lambda pages, by: pages * page_tokens + by, st.integers(1, 2), st.integers(-1, 1)
+    )
+    length = st.one_of(near_a_boundary, st.integers(0, 600))
+    span = st.builds(lambda rows, end: (min(rows, end), end), st.sampled_from([1, 1, 6, 19, 0]), length)
+    return heads, draw(st.lists(span, min_size=1, max_size=3))
+
+
+@settings(seeded, max_examples=30)
+@given(layouts(), st.sampled_from(DTYPES), st.none() | st.integers(1, 400), st.booleans(), st.booleans())
+def test_generated_attention(layout, activations, window, causal, anchored):
+    case = paged.attention("generated", *layout, window=window, causal=causal, anchored=anchored)
+    assert_matches_reference(case, activations)
+
+
+@settings(seeded, max_examples=15)
+@given(layouts(), st.sampled_from(DTYPES), st.booleans())
+def test_generated_cache_writes(layout, activations, norms):
+    assert_matches_reference(paged.rope_and_cache("generated", *layout, norms=norms), activations)
+
+
+@settings(seeded, max_examples=15)
+@given(st.integers(0, 9), st.integers(1, 5000), st.sampled_from(DTYPES))
+def test_generated_rows(rows, width, activations):
+    for case in (dense.rms_norm(rows, width), dense.gated_linear(rows, 16, width)):
+        assert_matches_reference(case, activations)
+    for case in (sampling.logprobs(rows % 3, width, rows), sampling.accept(width % 50, rows)):
+        assert_matches_reference(case, torch.float32)
+
+
+def test_hundreds_of_sequences_without_rows():
+    spans = [(1, 3), *[(0, 0)] * 270, (2, 20), (0, 0)]
+    assert_matches_reference(paged.attention("padded", paged.Heads(2, 1, 64), spans), torch.float16)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        dense.linear(7, 48, 101, "bias", "residual"),
+        dense.logits(5, 16, 101),
+        paged.rope_and_cache("norms", paged.Heads(4, 2, 64), [(5, 33)], norms=True),
+        paged.attention("verify", paged.Heads(4, 2, 64), [(5, 33)]),
+    ],
+    ids=str,
+)
+def test_a_cpu_has_float32_activations_beside_bfloat16_weights(case):
+    ops = load_ops("triton", CPU, torch.bfloat16)
+    # A key may round to its neighbour in the cache. All else is as exact as float32.
+    rounded_to = torch.bfloat16 if case.op == "rope_and_cache" else torch.float32
+    assert ops.activation_dtype == torch.float32
+    assert case.error(ops, torch.bfloat16) <= TOLERANCE[rounded_to]
+
+
+@pytest.fixture
+def spread(tmp_path):
+    """Copies a tensor so that each stride fits 32 bits, but the third row's offset does not."""
+
+    def copy(tensor):
+        stride = 2**30 + 2**10
+        with (tmp_path / "sparse").open("w+b") as file:
+            (tmp_path / "sparse").unlink()
+            file.truncate(len(tensor) * stride * tensor.itemsize)
+            memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=tensor.dtype)
+        return memory.as_strided(tensor.shape, (stride, *tensor.contiguous().stride()[1:])).copy_(tensor)
+
+    return copy
+
+
+def test_offsets_beyond_32_bits(spread):
+    ops = interpreted_ops(torch.float32)
+    pages = paged.Pages(Draw(CPU, torch.float32, torch.float32), paged.Heads(2, 1, 64, 1), [(3, 3)])
+    qkv, norm, logits = torch.randn(3, 256), random_norm(256), torch.randn(3, 50)
+
+    def run(place):
+        cache = KVCache(place(pages.cache.keys), place(pages.cache.values))
+        queries = ops.rope_and_cache(place(qkv), place(rotary_table(3, 64)), cache, pages.batch)
+        return [
+            ops.attention(place(queries), cache, pages.batch, scale=0.1),
+            ops.rms_norm(place(qkv), norm),
+            ops.sample(place(logits), sampling_rows(3)),
+            *ops.logprobs(place(logits), ints([0, 1, 2]), 2),
+        ]
+
+    torch.testing.assert_close(run(spread), run(torch.clone), rtol=0, atol=0)
+
+
+@triton.jit
+def noise_kernel(stream, noise, count: tl.constexpr):
+    token_id = tl.arange(0, count)
+    state = tl.load(stream).to(tl.uint64, bitcast=True)
+    tl.store(noise + token_id, triton_sampling.gumbel_noise(state, token_id))
+
+
+def test_the_noise_is_the_references_in_both_tails():
+    seed, position, noise = torch.tensor([-77]), torch.tensor([5]), torch.empty(2**19)
+    launch(noise_kernel, (1,), splitmix64(splitmix64(seed, 0), position), noise, len(noise))
+    expected = gumbel_noise(seed, position, torch.arange(len(noise)))
+    assert expected.min() < -2.4 and expected.max() > 12
+    torch.testing.assert_close(noise.double(), expected, rtol=0, atol=3e-6)
+
+
+def test_top_k_when_the_best_tokens_share_a_lane():
+    logits = torch.randn(16, 9000) - 9
+    logits[:, [7, 4103, 8199, 100]] = torch.tensor([1.0, 1.1, 0.9, 0.8])
+    tokens = interpreted_ops(torch.float32).sample(logits, sampling_rows(16, temperature=9, top_k=3))
+    assert set(tokens.tolist()) == {7, 4103, 8199}

@@ -1,0 +1,142 @@
+"""What a router does on a cluster: DNS, the control port, and changes of workers and routers under load."""
+
+import asyncio
+import socket
+
+import aiohttp
+import msgspec
+import pytest
+
+from pdserve_api.fleet_report import FleetReport
+from pdserve_api.keys import authorization
+from pdserve_api.launch import ClusterRouting, Listener, RouterLaunch
+from pdserve_router.server import open_router
+from pdserve_router.timeouts import Patience
+from tests.router import models
+from tests.router.rig import HELLO, NAME, TEXT, eventually, text_of
+from tests.router.stand_in import SECRET
+
+
+@pytest.fixture
+async def pod(unstarted, monkeypatch):
+    """A router that finds one colocated `worker` through a resolver whose `answer` the test sets."""
+    rig = unstarted
+    rig.worker = await rig.start_worker("colocated", manual=True)
+    rig.answer, rig.lookups = [], 0
+
+    async def resolve(name, *_, **__):
+        assert name == "workers.test"
+        rig.lookups += 1
+        if isinstance(rig.answer, Exception):
+            raise rig.answer
+        return [(0, 0, 0, "", (host, 0)) for host in rig.answer]
+
+    monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", resolve)
+    with rig.bind():
+        rig.control_url, control_port = rig.url, rig.port
+    rig.bind().close()
+    services = {"colocated": "workers.test"}
+    launch = RouterLaunch(
+        listener=Listener(host="127.0.0.2", port=rig.port),  # the clients use 127.0.0.1, as port-forward does
+        served_name=NAME,
+        workers=[],
+        cluster=ClusterRouting(services=services, worker_port=rig.worker.port, control_port=control_port),
+    )
+    patience = Patience(reconnect=0.02, discovery=0.01, new_request=0, stragglers=0)
+    rig.router = await rig.enter_async_context(open_router(launch, SECRET, None, patience))
+    await rig.open_clients(None)
+    return rig
+
+
+async def answer(pod, value):
+    pod.answer, before = value, pod.lookups
+
+    async def is_read():
+        return pod.lookups > before + 1
+
+    await eventually(is_read)
+
+
+async def link(pod):
+    await answer(pod, ["127.0.0.1"])
+    await pod.wait_for_state(pod.worker, "ready")
+
+
+async def control(pod, path, secret=None):
+    url = pod.control_url.replace("127.0.0.1", "127.0.0.2") + path
+    async with aiohttp.request("GET", url, headers=secret and authorization(secret)) as response:
+        return response.status, await response.read()
+
+
+async def test_dns_introduces_workers_but_takes_none_away_that_answers(pod):
+    await link(pod)
+    stream, attempt = await pod.open_stream(pod.worker)
+    await answer(pod, socket.gaierror(socket.EAI_NONAME, "unknown"))
+    attempt.finish()
+    assert (await text_of(stream), len(pod.worker.attempts)) == (TEXT, 1)
+
+    await pod.worker.kill()
+
+    async def is_forgotten():
+        return (await pod.get("/workers"))[1] == []
+
+    await eventually(is_forgotten)
+
+
+async def test_a_failing_resolver_changes_nothing(pod):
+    await answer(pod, ["::1"])
+    await answer(pod, socket.gaierror(socket.EAI_AGAIN, "try again"))
+    assert [each["url"] for each in (await pod.get("/workers"))[1]] == [f"http://[::1]:{pod.worker.port}"]
+
+
+async def test_it_stays_ready_and_holds_requests_while_a_worker_is_replaced(pod):
+    assert [(await control(pod, path))[0] for path in ("/live", "/ready")] == [200, 503]
+    await link(pod)
+    assert [(await control(pod, "/fleet", secret))[0] for secret in (None, "wrong")] == [401, 401]
+    report = msgspec.json.decode((await control(pod, "/fleet", SECRET))[1], type=FleetReport)
+    assert (report.can_serve, report.ready) == (True, {"127.0.0.1": 0})
+    assert report.compatibilities == [pod.worker.compatibility]
+
+    await pod.worker.kill()
+    await pod.wait_for_state(pod.worker, "unavailable")
+    call = pod.chat()
+
+    async def is_waiting():
+        return await pod.metric("open_requests") == 1
+
+    await eventually(is_waiting)
+    assert ((await control(pod, "/ready"))[0], (await pod.get("/health"))[0]) == (200, 503)
+    await pod.worker.start()
+    (await pod.worker.next_attempt()).finish()
+    assert (await call).choices[0].message.content == TEXT
+
+
+async def test_a_leaving_router_answers_stragglers_and_closes_their_connections(pod):
+    await link(pod)
+    stream, attempt = await pod.open_stream(pod.worker)
+    leaving = asyncio.create_task(pod.router.farewell.serve_stragglers(600))
+
+    call = asyncio.create_task(
+        pod.client.chat.completions.with_raw_response.create(model=NAME, messages=HELLO)
+    )
+    (await pod.worker.next_attempt()).finish()
+
+    assert (await call).headers["Connection"] == "close"
+    assert not leaving.done()
+    attempt.finish()
+    assert await text_of(stream) == TEXT
+    assert 0 < await leaving < 600
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_request_without_a_token_moves_to_the_model_that_is_left(rig, stream):
+    old = await rig.add("colocated", manual=True)
+    call = rig.chat(stream=stream)
+    await old.next_attempt()
+    new = await rig.add("colocated", model=models.smollm2(), weights="b")
+
+    await old.kill()
+
+    reply = await call
+    assert (await text_of(reply) if stream else reply.choices[0].message.content) == TEXT
+    assert new.attempts[0].request.prompt == new.model.chat_prompt(HELLO)

@@ -1,0 +1,104 @@
+"""Every kind of state, with drafts and ranks: warm equals cold, in the target's and the draft's logits."""
+
+import pytest
+import torch
+
+from pdserve_api.launch import Ranks, Speculation
+from pdserve_tools.tiny import write_tiny
+from tests.support.checkpoints import write_tiny_draft, write_tiny_model
+from tests.support.workers import colocated, disaggregated, random_prompt
+
+TEXT = random_prompt(45)
+# The second parts from the first right after a page. The third and fourth part where no snapshot is yet.
+PROMPTS = [TEXT, [*TEXT[:32], 2, 3], TEXT[:22] + [2] * 5, [*TEXT[:22], 1], TEXT]
+SIZES = {
+    "deepseek_v4": {
+        "num_hidden_layers": 2,
+        "compress_ratios": [0, 4],
+        "sliding_window": 8,
+        "hc_sinkhorn_iters": 2,
+    },
+    "deepseek_v41": {
+        "num_hidden_layers": 3,
+        "compress_ratios": [0, 2, 1],
+        "kv_source_layer_ids": [1, 2],
+        "index_source_layer_ids": [1, 2],
+        "candidate_source_layer_id": 2,
+        "engram_layer_ids": [1],
+        "dspark_target_layer_ids": [1, 2],
+        "sliding_window": 8,
+        "hc_sinkhorn_iters": 2,
+    },
+    "glm_moe_dsa": {"num_hidden_layers": 2, "indexer_types": ["full", "shared"], "index_topk": 8},
+    "kimi_k3": {},
+}
+
+
+def write_model(architecture, method, folder):
+    if architecture == "llama":
+        write_tiny_draft(folder / "draft")
+        write_tiny_model(folder)
+    else:
+        write_tiny(architecture, folder, method=method, quantised=False, **SIZES[architecture])
+    draft = str(folder / "draft") if (folder / "draft").exists() else None
+    return Speculation(method=method, draft=draft, block_size=2 if method == "mtp" else 5)
+
+
+def record_draft_logits(worker):
+    proposer, recorded = worker.engine.proposer, []
+    real = proposer.block
+
+    def block(sequences):
+        result = real(sequences)
+        recorded.append(torch.cat(result.logits))
+        return result
+
+    proposer.block = block
+    return recorded
+
+
+@pytest.mark.parametrize(
+    ("architecture", "method", "roles", "hits"),
+    [
+        pytest.param("llama", "dspark", {}, [0, 32, 20, 20, 44], id="pages"),
+        pytest.param(
+            "glm_moe_dsa", "mtp", {"prefill": {"ranks": Ranks(pp=2)}}, [0, 28, 20, 20, 44], id="mtp-pp2"
+        ),
+        # It has five slots, so the first prompt's last snapshot has given way by the end.
+        pytest.param("deepseek_v4", "mtp", None, [0, 16, 16, 20, 20], id="rings-mtp-colocated"),
+        pytest.param(
+            "deepseek_v4", "mtp", {"prefill": {"ranks": Ranks(pp=2)}}, [0, 16, 16, 20, 44], id="rings-pp2"
+        ),
+        pytest.param("deepseek_v41", "dspark", {}, [0, 32, 16, 20, 44], id="rings"),
+        pytest.param("kimi_k3", "dspark", {"ranks": Ranks(tp=2)}, [0, 32, 16, 20, 44], id="recurrent-tp2"),
+    ],
+)
+async def test_a_warm_cache_changes_no_bit(tmp_path, architecture, method, roles, hits):
+    settings = {
+        "architecture": architecture,
+        "speculation": write_model(architecture, method, tmp_path),
+        "dtype": "float32",
+        "prefix_cache": True,
+        "page_size": 4,
+        "kv_cache_tokens": 256,
+        "max_batch_tokens": 16,
+    }
+    async with (
+        colocated(tmp_path, **settings)
+        if roles is None
+        else disaggregated(tmp_path, **settings | roles) as pair
+    ):
+        drafts = record_draft_logits(pair.decode.worker)
+
+        async def run(index, salt):
+            drafts.clear()
+            reply = await pair.generate(PROMPTS[index], 3, seed=index, temperature=4.0, cache_salt=salt)
+            assert reply.finish == "length", reply.returned
+            assert torch.cat(drafts).isfinite().all()
+            return reply, torch.cat(drafts).tolist()
+
+        warm = [await run(index, "") for index in range(len(PROMPTS))]
+        cold = [await run(index, str(index)) for index in range(1, len(PROMPTS))]
+        assert [reply.fills[0].cached_tokens for reply, _ in warm + cold] == hits + [0] * len(cold)
+        assert warm[1:] == cold
+        await pair.wait_idle()

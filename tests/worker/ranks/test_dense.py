@@ -1,0 +1,98 @@
+import pytest
+
+from pdserve_api.errors import UserError
+from pdserve_api.launch import Ranks, Speculation
+from pdserve_worker.ranks.rank_group import Crew
+from tests.support.checkpoints import write_tiny_draft, write_tiny_model
+from tests.support.ranks import REQUESTS, assert_alike
+from tests.support.workers import colocated, disaggregated, random_prompt, served, until
+from tests.worker.speculation.test_speculation import dspark, record_draft_logits
+
+FLOAT32 = {"dtype": "float32"}
+
+
+@pytest.mark.parametrize("backend", ["mooncake", "nixl"])
+@pytest.mark.parametrize(
+    ("prefill", "decode"),
+    [
+        pytest.param(Ranks(tp=2), Ranks(tp=2), id="tp2-tp2"),
+        pytest.param(Ranks(), Ranks(tp=2), id="tp1-tp2"),
+        pytest.param(Ranks(tp=4), Ranks(tp=2), id="tp4-tp2"),
+        pytest.param(Ranks(tp=2), Ranks(tp=4), id="more-ranks-than-kv-heads"),
+        pytest.param(Ranks(pp=3), Ranks(tp=2), id="uneven-pp3-tp2"),
+    ],
+)
+async def test_many_ranks_answer_as_one_does(model, prefill, decode, backend):
+    async with colocated(model, **FLOAT32) as pair:
+        expected = await pair.generate_all(REQUESTS)
+    roles = {"prefill": {"ranks": prefill, "max_batch_tokens": 32}, "decode": {"ranks": decode}}
+    async with disaggregated(model, transfer_backend=backend, **roles, **FLOAT32) as pair:
+        assert_alike(await pair.generate_all(REQUESTS), expected)
+        await pair.wait_idle()
+        sent, taken = [await each.metric("kv_transfer_bytes_total") for each in (pair.prefill, pair.decode)]
+        copies = max(1, decode.tp // 2)
+        assert sent == taken == copies * 19 * pair.decode.worker.info.compatibility.layout.page_bytes
+
+
+async def test_a_pipeline_has_a_chunk_in_each_stage_and_survives_a_cancel(model, monkeypatch):
+    request = {"prompt": random_prompt(200), "max_tokens": 4}
+    async with colocated(model) as pair:
+        expected = await pair.generate(**request)
+    begun, step = [], Crew.step
+    monkeypatch.setattr(
+        Crew, "step", lambda crew, work, threads: begun.append(work) or step(crew, work, threads)
+    )
+    async with disaggregated(model, prefill={"ranks": Ranks(pp=3), "max_batch_tokens": 16}) as pair:
+        pair.prefill.may_step.clear()
+        cancelled = pair.start(random_prompt(300, 1))
+        await until(lambda: len(begun) >= 3)
+        assert [work.chunks[0].start for work in begun] == [0, 16, 32]
+        pair.cancel(cancelled)
+        pair.prefill.may_step.set()
+        assert await pair.generate(**request) == expected  # stages add nothing up, so every bit is equal
+        await pair.wait_idle()
+
+
+@pytest.mark.parametrize("padded", [False, True])
+async def test_a_draft_is_split_too_and_survives_retraction(tmp_path, padded):
+    model, draft = write_tiny_model(tmp_path / "model"), write_tiny_draft(tmp_path / "draft", vocab_size=240)
+    requests = [
+        {"prompt": random_prompt(20 + seed, seed), "max_tokens": 40, "seed": seed} for seed in range(3)
+    ]
+    settings = {"speculation": dspark(draft), **FLOAT32}
+    async with colocated(model, **settings) as pair:
+        expected_logits = record_draft_logits(pair)
+        expected = await pair.generate_all(requests)
+    small = {"kv_cache_tokens": 128, "pad_batches": padded}
+    async with disaggregated(model, ranks=Ranks(tp=2), decode=small, **settings) as pair:
+        logits = record_draft_logits(pair)
+        assert_alike(await pair.generate_all(requests), expected)
+        assert await pair.decode.metric("retractions_total") > 0
+        assert await pair.decode.metric("spec_accepted_tokens_total") > 0
+    assert len(expected_logits) > 50
+    for key, wanted in expected_logits.items():
+        assert logits[key] == pytest.approx(wanted, abs=1e-4)
+
+
+async def test_ranks_make_the_same_adaptive_choices(model):
+    requests = [
+        {"prompt": [5, 6, 7] * 4, "max_tokens": 60, "logit_bias": {5: 8.0}, "seed": s} for s in range(3)
+    ]
+    async with colocated(model, **FLOAT32) as pair:
+        expected = await pair.generate_all(requests)
+    adaptive = Speculation(method="ngram", verify="adaptive")
+    async with colocated(model, ranks=Ranks(tp=2), speculation=adaptive, **FLOAT32) as pair:
+        assert_alike(await pair.generate_all(requests), expected)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cause"),
+    [
+        (Ranks(tp=3), "has 2 KV heads, which 3 ranks cannot share evenly"),
+        (Ranks(pp=6), "pp is 6, but this model can be cut into 5 stages at most"),
+    ],
+)
+async def test_a_split_that_the_model_does_not_allow_is_named(model, ranks, cause):
+    with pytest.raises(UserError, match=cause):
+        async with served(model, "prefill", ranks=ranks):
+            pass

@@ -1,0 +1,94 @@
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import generation
+
+from pdserve_kernels.select import load_ops
+from pdserve_worker.runner.sampler import Draw, Sampler
+from pdserve_worker.sequence import Sequence
+from tests.support.workers import make_request
+
+VOCABULARY = 32
+LOGITS = torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(0)) * 1.5
+PROMPT, EMITTED, DRAFTED = [1, 2, 3, 3, 7], [4, 4, 9], (9, 4, 20)
+
+
+def sample(draws):
+    ops = load_ops("native", torch.device("cpu"), torch.float32)
+    head = ops.pack(LOGITS[:, None])  # so that a hidden state of 1 gives `LOGITS`
+    return Sampler(ops, head, len(draws)).sample(torch.ones(len(draws), 1), draws)
+
+
+def draw(**settings):
+    return Draw(Sequence(make_request(PROMPT, emitted=EMITTED, **settings)), DRAFTED)
+
+
+def exact_probabilities(
+    temperature=1.0,
+    top_k=VOCABULARY,
+    top_p=1.0,
+    min_p=0.0,
+    repetition_penalty=1.0,
+    presence_penalty=0.0,
+    frequency_penalty=0.0,
+    logit_bias=None,
+):
+    output = [*EMITTED, *DRAFTED]
+    history, scores = torch.tensor([PROMPT + output]), LOGITS[None].double()
+    if logit_bias:
+        biases = [[[token], bias] for token, bias in logit_bias.items()]
+        scores = generation.SequenceBiasLogitsProcessor(biases)(history, scores)
+    scores = generation.RepetitionPenaltyLogitsProcessor(repetition_penalty)(history, scores)
+    counts = torch.tensor(output).bincount(minlength=VOCABULARY)
+    scores = scores - counts * frequency_penalty - (counts > 0) * presence_penalty  # OpenAI's formula
+    warpers = [
+        generation.TemperatureLogitsWarper(temperature),
+        generation.TopKLogitsWarper(top_k),
+        generation.TopPLogitsWarper(top_p),
+        generation.MinPLogitsWarper(min_p),
+    ]
+    return generation.LogitsProcessorList(warpers)(history, scores).softmax(-1)[0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.7, "top_p": 0.9},
+        {"temperature": 1.5, "top_k": 12, "min_p": 0.2},
+        {"repetition_penalty": 1.8},
+        {"presence_penalty": 0.6, "frequency_penalty": -0.5},
+        {"logit_bias": {3: 2.5, 5: -1.0, 9: 2.0}, "repetition_penalty": 1.3, "top_k": 20, "top_p": 0.95},
+    ],
+)
+def test_the_distribution_passes_a_chi_squared_test(settings):
+    count, probabilities = 6000, exact_probabilities(**settings)
+    samples = sample([draw(seed=seed, logprobs=None, **settings) for seed in range(count)])
+    observed = torch.tensor([each.token for each in samples]).bincount(minlength=VOCABULARY).double()
+    possible = probabilities > 0
+    assert not observed[~possible].any()
+    assert chisquare(observed[possible], count * probabilities[possible]).pvalue > 1e-3
+    if settings:  # the test has the power to notice that a setting was ignored
+        assert chisquare(observed, count * exact_probabilities()).pvalue < 1e-9
+
+
+def test_logprobs_are_the_models_own_and_as_many_as_each_request_asks():
+    forced, plain, silent = sample(
+        [draw(logit_bias={5: 100.0}, logprobs=4), draw(temperature=0, logprobs=0), draw(logprobs=None)]
+    )
+    expected = LOGITS.log_softmax(-1)
+    assert forced.token == 5
+    assert forced.logprobs.chosen == pytest.approx(expected[5].item(), abs=1e-6)
+    assert forced.logprobs.top_ids == expected.topk(4).indices.tolist()
+    assert forced.logprobs.top_values == pytest.approx(expected.topk(4).values.tolist(), abs=1e-6)
+    assert (plain.token, plain.logprobs.top_ids) == (LOGITS.argmax(), [])
+    assert silent.logprobs is None
+
+
+def test_extreme_settings_take_the_best_token():
+    draws = [draw(temperature=1e-40), draw(top_p=1e-30), draw(min_p=1.0, top_k=2**40, seed=2**64 - 1)]
+    assert {each.token for each in sample(draws)} == {LOGITS.argmax().item()}
+
+
+def test_choices_of_one_seed_differ():
+    assert len({each.token for each in sample([draw(choice=choice) for choice in range(20)])}) > 3

@@ -1,0 +1,188 @@
+"""A worker with the real services, schedulers and allocators, around an engine that only checks memory.
+
+A row holds a hash of the salt and the tokens that it depends on, and so does a slot. Freed memory is wiped.
+"""
+
+import dataclasses
+import functools
+from types import SimpleNamespace
+
+import torch
+
+from pdserve_api import wire
+from pdserve_api.layout import Component, StateLayout
+from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.cache.pool import Pool
+from pdserve_worker.cache.prefixes import Caching
+from pdserve_worker.engine.batch_limits import BatchLimits
+from pdserve_worker.engine.load import RankState, Worker
+from pdserve_worker.sequence import Decoded, Limits, StepResult
+from pdserve_worker.serving.decode import DecodeService
+from pdserve_worker.serving.fillers import LocalFiller
+from pdserve_worker.serving.metrics import Metrics
+from pdserve_worker.serving.prefill import PrefillService
+from pdserve_worker.serving.remote_filler import RemoteFiller
+from tests.worker.simulation.clock import Pipe
+
+MOST_TOKENS = 24
+VOCABULARY = 8
+_METRICS = Metrics(3)
+_NO_FIELDS = dict.fromkeys(field.name for field in dataclasses.fields(Worker))
+_LOGPROBS = wire.Logprobs(0.0, [], [])
+
+
+@functools.cache
+def pool_for(page_tokens, has_slots):
+    parts = [Component(name="keys", layer=0, width=4, row_format="float32")]
+    parts += [Component(name="ring", layer=0, width=4, row_format="float32", kind="ring")] * has_slots
+    return Pool(StateLayout(page_size=page_tokens, components=tuple(parts)), 1, torch.device("cpu"))
+
+
+class Memory:
+    """One DP group's. A unit's `life` counts how often it has been freed."""
+
+    def __init__(self, allocator, slots):
+        self.allocator, self.size = allocator, allocator.page_tokens
+        self.rows, self.slots = [None] * (allocator.total * self.size), [None] * slots
+        self.page_lives, self.slot_lives = [0] * allocator.total, [0] * slots
+        allocator.on_free = self._wipe
+
+    def page(self, page):
+        return slice(page * self.size, (page + 1) * self.size)
+
+    def lives(self, pages, slot):
+        return [self.page_lives[page] for page in pages], self.slot_lives[slot]
+
+    def check_writable(self, request_id, pages, slot):
+        for sequence in self.allocator.leases:
+            if sequence.slot == slot or not set(pages).isdisjoint(sequence.pages):
+                assert sequence.request.id == request_id, "a shared page or slot is written"
+        assert self.allocator._pages._keys.keys().isdisjoint(pages), "a cached page is written"
+        assert slot not in self.allocator.slots._keys, "a snapshot is written"
+
+    def check_empty(self):
+        for units, total in (
+            (self.allocator._pages, self.allocator.total),
+            (self.allocator.slots, len(self.slots)),
+        ):
+            assert sorted([*units._free, *units._idle]) == list(range(total)), "leaked"
+            assert len(units._idle) == units.cached <= units._most_idle
+
+    def _wipe(self, pages, slots):
+        for page in pages:
+            self.rows[self.page(page)] = [None] * self.size
+            self.page_lives[page] += 1
+        for slot in slots:
+            self.slots[slot] = None
+            self.slot_lives[slot] += 1
+
+
+class Node:
+    def __init__(self, world, role):
+        rng = world.clock.rng
+        self.world, self.role, self.alive = world, role, True
+        self.pool = pool_for(world.page_tokens, world.has_slots)
+        pages, slots = (
+            self.pool.layout.pages_for(MOST_TOKENS + rng.choice([0, 0, 8, 40])),
+            rng.choice([1, 2, 3, 6]),
+        )
+        snapshots = rng.choice([1, slots]) if world.has_slots and role != "decode" else 0
+        caching = Caching(rng.choice([2, pages, pages, pages]), snapshots, world.looks_ahead)
+        caching = caching if rng.random() < 0.9 else Caching()
+        allocators = [
+            PageAllocator(pages, world.page_tokens, slots, caching) for _ in range(rng.choice([1, 1, 2]))
+        ]
+        self.memories = [Memory(allocator, slots) for allocator in allocators]
+        self.limits = Limits(MOST_TOKENS, rng.choice([3, 5, 8, 32]), slots, rng.choice([0, 3]))
+        info = SimpleNamespace(
+            role=role, vocab_size=VOCABULARY, compatibility=SimpleNamespace(model=world.model)
+        )
+        ranks = [RankState(group, self.pool.layout) for group in range(len(allocators))]
+        parts = {"info": info, "pool": self.pool, "allocators": allocators, "ranks": ranks}
+        parts["limits"] = BatchLimits(self.limits.chunk_tokens, self.limits.chunk_tokens // 2, slots)
+        self.service = self._service(Worker(**_NO_FIELDS | parts | {"engine": self}))
+        self._asleep = rng.choice([1, 1, 3]) if role == "prefill" else 1  # a loop for each pipeline stage
+        self._steps = Pipe(world.clock, self._end_step)
+
+    def wake(self):
+        """As in `Stepper`, a loop that found no work sleeps until this is called."""
+        for _ in range(self._asleep):
+            self.world.clock.later(self._begin_step)
+        self._asleep, self._woken = 0, True
+
+    def check_idle(self):
+        assert (self.service.scheduler.running, self.service.scheduler.waiting) == (0, 0), "stuck"
+        for memory in self.memories:
+            memory.check_empty()
+
+    def _service(self, worker):
+        if self.role == "prefill":
+            return PrefillService(worker, _METRICS, self.wake)
+        if self.role == "colocated":
+            return DecodeService(worker, _METRICS, self.wake, lambda own: LocalFiller(own, worker, _METRICS))
+        dial = functools.partial(self.world.dial, self)
+        return DecodeService(
+            worker, _METRICS, self.wake, lambda own: RemoteFiller(own, worker, _METRICS, dial)
+        )
+
+    def _begin_step(self):
+        if not self.alive:
+            return
+        self._woken = False
+        step = self.service.begin_step()
+        if not step.decoding and not step.chunks:
+            self._asleep += 1
+            if self._woken:
+                self.wake()
+        else:
+            sequences = step.decoding + [chunk.sequence for chunk in step.chunks]
+            self._steps.send((step, [(each, self._lives(each)) for each in sequences]))
+
+    def _end_step(self, work):
+        if not self.alive:
+            return
+        step, lives = work
+        assert all(each.pages and self._lives(each) == was for each, was in lives), "released during a step"
+        self._copy(step.restores)
+        result = StepResult(list(map(self._decode, step.decoding)), list(map(self._prefill, step.chunks)))
+        self._copy(step.saves)
+        self.world.counts["restores"] += len(step.restores)
+        self.service.commit(step, result)
+        self._begin_step()
+
+    def _lives(self, sequence):
+        return self.memories[sequence.group].lives(sequence.pages, sequence.slot)
+
+    def _copy(self, copies):
+        for group, source, target in copies:
+            self.memories[group].slots[target] = self.memories[group].slots[source]
+
+    def _prefill(self, chunk):
+        sequence, start, stop = chunk
+        client = self._compute(sequence, start, stop, stop)
+        if sequence.scores_prompt:
+            assert start <= len(sequence.prompt_logprobs), "rows were skipped"
+            sequence.prompt_logprobs[start:] = [_LOGPROBS] * len(sequence.tokens[start + 1 : stop + 1])
+        return client.sample(stop) if chunk.is_last and not sequence.emitted else None
+
+    def _decode(self, sequence):
+        start, has_room = sequence.context_length, len(sequence.tokens) + self.limits.lookahead <= MOST_TOKENS
+        proposed = min(self.limits.lookahead, sequence.remaining - 1) if has_room else 0
+        kept = start + 1 + self.world.clock.rng.randint(0, proposed)
+        client = self._compute(sequence, start, kept, start + 1 + self.limits.lookahead * has_room)
+        return Decoded([client.sample(position + 1) for position in range(start, kept)], proposed)
+
+    def _compute(self, sequence, start, kept, stop):
+        """Reads all before `start`, and writes up to `stop`. What lies past `kept` is junk."""
+        client, memory = self.world.clients[sequence.request.id], self.memories[sequence.group]
+        size, pages, rows = memory.size, sequence.pages, memory.rows
+        assert sequence.tokens == client.tokens[: len(sequence.tokens)]
+        found = [rows[pages[at // size] * size + at % size] for at in range(start)]
+        assert found == client.states[:start], "a wrong row is read"
+        if self.world.has_slots and start:
+            assert memory.slots[sequence.slot] == client.states[start - 1], "a wrong slot is read"
+        memory.check_writable(client.request.id, pages[start // size : (stop - 1) // size + 1], sequence.slot)
+        for at in range(start, stop):
+            rows[pages[at // size] * size + at % size] = client.states[at] if at < kept else "junk"
+        memory.slots[sequence.slot] = client.states[kept - 1]
+        return client

@@ -1,0 +1,114 @@
+"""The real services, schedulers and allocators, under schedules of delay, loss, cancellation and death."""
+
+from collections import Counter
+
+import pytest
+
+from pdserve_worker.cache import allocator, prefixes
+from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.scheduling.prefill import PrefillScheduler
+from pdserve_worker.scheduling.snapshots import Snapshots
+from pdserve_worker.sequence import Step
+from pdserve_worker.serving.decode import DecodeService
+from pdserve_worker.serving.remote_filler import PrefillPeer
+from tests.worker.simulation.peers import PeerLink
+from tests.worker.simulation.world import World
+
+SCHEDULES = 10_000
+EVENTS = [
+    *("cancels", "retractions", "hits", "restores", "pages not sent", "draining"),
+    *("prefill deaths", "decode deaths", "colocated deaths", "prefill_lost", "prefill_unavailable"),
+    *("failed writes", "short writes", "writes fenced off", "writes after the link's end"),
+]
+
+
+def run(seeds):
+    counts = Counter()
+    for seed in seeds:
+        try:
+            counts.update(World(seed).run())
+        except Exception as error:
+            error.add_note(f"World({seed}).run() repeats this")
+            raise
+    return counts
+
+
+def test_no_page_is_leaked_shared_or_written_late_and_every_request_ends_once():
+    counts = run(range(SCHEDULES))
+    assert {event: counts[event] for event in EVENTS if counts[event] < 50} == {}
+
+
+def test_a_seed_decides_its_schedule():
+    assert [World(seed).run() for seed in range(100)] == [World(seed).run() for seed in range(100)]
+
+
+def free_without_waiting_for_prefill(patch):
+    def cancel(peer, sequence):
+        peer._listener.fill_failed(sequence, "prefill_unavailable", "cancelled")
+
+    patch(PrefillPeer, "cancel", cancel)
+
+
+def forget_the_fence(patch):
+    patch(PeerLink, "fence", lambda link: None)
+
+
+def wipe_the_source_of_a_write(patch):
+    commit = PrefillScheduler.commit
+
+    def hasty(scheduler, chunk, first_token):
+        write = commit(scheduler, chunk, first_token)
+        if write and write.last:
+            scheduler.allocator.on_free(chunk.sequence.pages[-1:], [])
+        return write
+
+    patch(PrefillScheduler, "commit", hasty)
+
+
+def keep_a_snapshot_held(patch):
+    patch(PageAllocator, "return_snapshot", lambda allocator, lease: None)
+
+
+def skip_a_restore(patch):
+    plan = Snapshots.plan
+    patch(Snapshots, "plan", lambda snapshots, chunk, step: plan(snapshots, chunk, Step(saves=step.saves)))
+
+
+def ignore_the_token_after_a_page(patch):
+    patch(allocator, "page_keys", lambda *given, looks_ahead: prefixes.page_keys(*given, looks_ahead=False))
+
+
+def cache_the_boundary_token(patch):
+    offer = PageAllocator.offer
+    patch(PageAllocator, "offer", lambda allocator, sequence, tokens: offer(allocator, sequence, tokens + 1))
+
+
+def trust_any_byte_count(patch):
+    patch(PrefillPeer, "_check", lambda peer, filled, sequence: None)
+
+
+def drop_a_failed_fill(patch):
+    def silent(service, sequence, cause, detail):
+        service.scheduler[sequence].fill_failed(sequence)
+
+    patch(DecodeService, "fill_failed", silent)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (free_without_waiting_for_prefill, "written after release"),
+        (forget_the_fence, "written after release"),
+        (wipe_the_source_of_a_write, "a wrong row is read"),
+        (keep_a_snapshot_held, "leaked|ended 0 times"),
+        (skip_a_restore, "a wrong slot is read"),
+        (ignore_the_token_after_a_page, "a wrong row is read"),
+        (cache_the_boundary_token, "a cached page is written|a wrong row is read"),
+        (trust_any_byte_count, "a wrong row is read"),
+        (drop_a_failed_fill, "ended 0 times"),
+    ],
+)
+def test_a_planted_fault_is_found(monkeypatch, plant, symptom):
+    plant(monkeypatch.setattr)
+    with pytest.raises(AssertionError, match=symptom):
+        run(range(1000))

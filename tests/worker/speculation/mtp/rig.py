@@ -1,0 +1,51 @@
+"""Settings, and a record of what the draft computed."""
+
+import json
+
+import torch
+
+from pdserve_api.launch import Speculation
+from tests.support.workers import random_prompt
+
+# A random draft agrees with its model only where their shared noise decides, so most temperatures are high.
+REQUESTS = [
+    {"prompt": random_prompt(length, length), "max_tokens": 14, "seed": length, "temperature": temperature}
+    for length, temperature in ((16, 4.0), (27, 0.0), (1, 4.0), (13, 8.0))
+]
+
+
+def mtp(steps=3, **settings):
+    return Speculation(method="mtp", block_size=steps, **settings)
+
+
+def exact(folder, **settings):
+    architecture = json.loads((folder / "config.json").read_text())["model_type"]
+    common = {"architecture": architecture, "dtype": "float32", "cache_rounding": False, "page_size": 4}
+    return common | {"kv_cache_tokens": 512} | settings
+
+
+def record_drafts(worker):
+    """Fills a dict with each block's tokens, confidences and logits, by the request's seed and length."""
+    proposer, recorded = worker.engine.proposer, {}
+    real = proposer.block
+
+    def block(sequences):
+        result = real(sequences)
+        if sequences:
+            values = torch.cat([result.tokens, result.confidence, *result.logits], dim=1)
+            for sequence, row in zip(sequences, values, strict=True):
+                recorded[sequence.request.sampling.seed, len(sequence.tokens)] = row
+        return result
+
+    proposer.block = block
+    return recorded
+
+
+def assert_same_drafts(found, expected, tolerance=0.0):
+    assert expected
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+
+
+async def speculation_counts(pair):
+    """Verify steps, and accepted tokens."""
+    return [await pair.decode.metric(f"spec_{name}_total") for name in ("steps", "accepted_tokens")]

@@ -1,0 +1,1 @@
+"""Tools that use the worker but do not serve: training, tiny checkpoints, planning and the self-test."""

@@ -1,0 +1,1 @@
+"""Estimates the memory that a model needs, for `pdserve plan`."""

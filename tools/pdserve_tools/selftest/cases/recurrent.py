@@ -1,0 +1,72 @@
+"""Cases for the delta rule, and for mixing a residual's saved sums."""
+
+import torch
+from torch import Tensor
+
+from pdserve_kernels.interface.ops import Ops
+from pdserve_kernels.interface.recurrent import DeltaRule, DeltaState, record_width
+from pdserve_kernels.select_sparse import load_sparse_ops
+from pdserve_tools.selftest.cases.case import Call, Case, Draw
+from pdserve_tools.selftest.cases.dense import random_norm, strided
+from pdserve_tools.selftest.cases.inputs import Layout, State
+
+_LAG = 17
+
+
+def delta_attention(layout: Layout, heads: int, width: int, *, taps: int = 4, replayed: int = 2) -> Case:
+    """Each sequence first replays up to `replayed` positions."""
+
+    def prepare(ops: Ops, draw: Draw) -> Call:
+        sparse, state = load_sparse_ops(ops), State(draw, layout)
+        qkv, decays, strengths = (strided(draw, state.rows, heads * each) for each in (3 * width, width, 1))
+        filters, bias = draw.normal(3, taps, heads, width, scale=0.5), draw.normal(heads, width) - 3
+        rule = DeltaRule(filters, draw.normal(heads, scale=0.3).exp(), bias, -5.0)
+        before = _state(draw, layout, state.batch.request_slots, rule, replayed)
+        after = _state(draw, layout, state.batch.request_slots, rule, replayed)
+
+        def run() -> tuple[Tensor, ...]:
+            if state.batch.most_rows > _LAG:  # a long chunk overwrites what it started from
+                for name in ("matrices", "ends", "ring"):
+                    getattr(after, name).copy_(getattr(before, name))
+            result = sparse.delta_attention(qkv, decays, strengths, rule, after, state.batch)
+            return result, after.matrices, after.ends, after.ring
+
+        return Call(run, 2 * before.matrices[1:].nbytes + qkv.nbytes + 2 * decays.nbytes)
+
+    return Case("delta_attention", f"{layout}, {heads} heads of {width}", prepare)
+
+
+def _state(draw: Draw, layout: Layout, slots: Tensor, rule: DeltaRule, replayed: int) -> DeltaState:
+    """Whatever the step may not read is poisoned, and there are gaps between slots as in a pool."""
+    _, taps, heads, width = rule.filters.shape
+    count, size, columns = len(layout.spans) + 1, _LAG + taps - 1, record_width(width)
+    state = DeltaState(
+        torch.full((count, heads + 1, width, width), torch.nan, device=draw.device)[:, 1:],
+        draw.ints([[-1] * 4] * count)[:, 0],
+        torch.full((count, heads, size + 1, columns), torch.nan, dtype=draw.dtype, device=draw.device)[
+            :, :, 1:
+        ],
+    )
+    for index, (rows, length) in enumerate(layout.spans):
+        if first := length - rows:
+            slot, end = slots[index : index + 1], max(0, first - replayed)
+            positions = draw.ints(range(max(0, end - taps + 1), first))
+            state.matrices[slot] = draw.normal(1, heads, width, width, scale=0.2)
+            state.ends[slot] = draw.ints([end])
+            state.ring[slot, :, positions % size] = draw.normal(
+                len(positions), heads, columns, dtype=draw.dtype
+            )
+    return state
+
+
+def mix_depths(rows: int, count: int, width: int) -> Case:
+    def prepare(ops: Ops, draw: Draw) -> Call:
+        sparse, saved, current = (
+            load_sparse_ops(ops),
+            strided(draw, rows, count * width),
+            strided(draw, rows, width),
+        )
+        query, norm = draw.normal(width, scale=2 * width**-0.5), random_norm(draw, width)
+        return Call(lambda: sparse.mix_depths(saved, current, query, norm), saved.nbytes + 2 * current.nbytes)
+
+    return Case("mix_depths", f"{rows} x {count} x {width}", prepare)

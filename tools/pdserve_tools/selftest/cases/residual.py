@@ -1,0 +1,99 @@
+"""Cases for hyper-connections and Engram."""
+
+import mmap
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pdserve_kernels.interface.ops import Ops
+from pdserve_kernels.interface.sparse_ops import Mix, Mixer, NgramHash
+from pdserve_kernels.select_sparse import load_sparse_ops
+from pdserve_tools.selftest.cases.case import Call, Case, Draw
+from pdserve_tools.selftest.cases.dense import random_norm, strided
+from pdserve_tools.selftest.cases.inputs import Layout, Packing, State, packed
+
+_VOCABULARY, _TABLE_ROWS_PER_COLUMN = 300, 100
+
+
+def mix(rows: int, count: int, hidden: int, *, head: bool = False, iterations: int = 20) -> Case:
+    def prepare(ops: Ops, draw: Draw) -> Call:
+        sparse, streams = load_sparse_ops(ops), strided(draw, rows, count * hidden) * 4
+        outputs = count if head else count * (2 + count)
+        weight = draw.normal(outputs, count * hidden, scale=(count * hidden) ** -0.5)
+        scale = draw.normal(1 if head else 3, scale=0.3) + 1
+        mixer = Mixer(weight, draw.normal(outputs), scale, count, 1e-2, 1e-3, iterations)
+
+        def run() -> tuple[Tensor, ...]:
+            result = sparse.mix(streams, mixer)
+            return result.pre, result.post, result.carry
+
+        return Call(run, streams.nbytes + weight.nbytes)
+
+    return Case("mix", f"{rows} x {count} x {hidden}{', head' if head else ''}", prepare)
+
+
+def collapse(rows: int, count: int, hidden: int, *, norm: bool = True) -> Case:
+    """Without a norm it is a draft's tap, whose rows share one `pre`."""
+
+    def prepare(ops: Ops, draw: Draw) -> Call:
+        sparse, streams = load_sparse_ops(ops), strided(draw, rows, count * hidden)
+        pre = draw.normal(rows, count + 1)[:, 1:] if norm else draw.normal(count).expand(rows, -1)
+        scales = random_norm(draw, hidden) if norm else None
+        return Call(lambda: sparse.collapse(streams, pre, scales), streams.nbytes // count * (count + 1))
+
+    return Case("collapse", f"{rows} x {count} x {hidden}{', norm' if norm else ''}", prepare)
+
+
+def expand(rows: int, count: int, hidden: int) -> Case:
+    def prepare(ops: Ops, draw: Draw) -> Call:
+        sparse, y, streams = (
+            load_sparse_ops(ops),
+            strided(draw, rows, hidden),
+            strided(draw, rows, count * hidden),
+        )
+        shares = Mix(*draw.normal(rows, count * (2 + count)).tensor_split([count, 2 * count], dim=1))
+        return Call(lambda: sparse.expand(y, streams, shares), y.nbytes + 2 * streams.nbytes)
+
+    return Case("expand", f"{rows} x {count} x {hidden}", prepare)
+
+
+def ngram_embed(layout: Layout, longest: int, heads: int, width: int, packing: Packing) -> Case:
+    def prepare(ops: Ops, draw: Draw) -> Call:
+        sparse, state, columns = load_sparse_ops(ops), State(draw, layout), (longest - 1) * heads
+        ids = draw.below(_VOCABULARY, state.rows)
+        ring = state.ring(lambda count: draw.below(3 * _VOCABULARY, count, 1) - _VOCABULARY, longest)
+        numbers = torch.arange(columns, device=draw.device)
+        hashing = NgramHash(
+            token_map=draw.below(_VOCABULARY, _VOCABULARY),
+            padding=7,
+            multipliers=(draw.below(2**30, longest).long() << 24) + draw.below(2**24, longest),
+            moduli=_TABLE_ROWS_PER_COLUMN - numbers,
+            offsets=_TABLE_ROWS_PER_COLUMN * numbers,
+        )
+        on_host = Draw(torch.device("cpu"), draw.dtype, draw.activation_dtype)
+        table = packed(on_host, packing, _TABLE_ROWS_PER_COLUMN * columns, width)
+        scales = None if table.scales is None else _in_shared_memory(table.scales)
+        table = replace(table, values=_in_shared_memory(table.values), scales=scales)
+        sparse.map_table(table)
+        read_bytes = state.rows * columns * table.nbytes // table.outputs
+        return Call(lambda: sparse.ngram_embed(ids, ring, state.batch, hashing, table), read_bytes)
+
+    return Case("ngram_embed", f"{layout}, {packing}", prepare)
+
+
+def ngram_update(rows: int, count: int, hidden: int) -> Case:
+    def prepare(ops: Ops, draw: Draw) -> Call:
+        sparse, streams = load_sparse_ops(ops), strided(draw, rows, count * hidden)
+        found, weight = strided(draw, rows, (count + 1) * hidden) * 2, draw.normal(count, hidden)
+        moved_bytes = 2 * streams.nbytes + found.nbytes
+        return Call(lambda: sparse.ngram_update(streams, found, weight, eps=1e-2), moved_bytes)
+
+    return Case("ngram_update", f"{rows} x {count} x {hidden}", prepare)
+
+
+def _in_shared_memory(tensor: Tensor) -> Tensor:
+    """On pages of its own, like a checkpoint's table."""
+    pages = mmap.mmap(-1, tensor.nbytes)
+    pages.write(tensor.view(torch.uint8).numpy().tobytes())
+    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape)

@@ -1,0 +1,32 @@
+"""Builds a model and its draft outside a worker, for the sake of what they ask of their checkpoints."""
+
+import torch
+
+from pdserve_api.launch import Speculation
+from pdserve_kernels.reference import ReferenceOps
+from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
+from pdserve_worker.models import load_model
+from pdserve_worker.speculation import load_draft
+from pdserve_worker.speculation.dspark.draft import DSparkDraft
+from pdserve_worker.speculation.interface import Draft, Target
+
+
+def assemble_target(
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: str,
+    max_context: int | None = None,
+    cache_rounding: bool = True,
+    mesh: Mesh = ONE_RANK,
+) -> Target:
+    ops = ReferenceOps(device, getattr(torch, dtype))
+    model = load_model(checkpoint, ops, dtype, max_context, cache_rounding=cache_rounding, mesh=mesh)
+    return Target(model, checkpoint, ops, dtype, "reference", mesh)
+
+
+def assemble_draft(target: Target, speculation: Speculation, checkpoint: Checkpoint | None) -> Draft:
+    """`checkpoint` is that of a standalone draft."""
+    if checkpoint is None:
+        return load_draft(speculation, target)
+    return DSparkDraft(checkpoint, target, speculation.block_size)

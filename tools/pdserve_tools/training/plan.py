@@ -1,0 +1,94 @@
+"""Checks a run's options against its target and prompts, before any work is done."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from pdserve_api.errors import UserError
+from pdserve_api.hub import fetch_checkpoint, read_json
+from pdserve_tools.training import prompts
+from pdserve_tools.training.answers import StoredAnswer, stored_answers
+from pdserve_tools.training.model import Shape
+from pdserve_tools.training.options import Options
+from pdserve_tools.training.target import Target
+from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
+
+_DEFAULT_VOCABULARY = 10_240
+_DEFAULT_MARKOV_RANK = 112
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: Options
+    target: Target
+    shape: Shape
+    stop_ids: list[int]
+    positions: int  # in the longest sequence
+    training: list[prompts.Job]
+    validation: list[prompts.Job]
+    answer_settings: dict[str, object]  # all that the answers depend on
+
+    def answers(self, jobs: Sequence[prompts.Job]) -> list[StoredAnswer]:
+        return [answer for job in jobs for answer in stored_answers(self.options.work / "answers", job)]
+
+
+def make_plan(options: Options) -> Plan:
+    _check_output(options.output)
+    folder = fetch_checkpoint(options.model, options.revision)
+    target = Target.read(options.model, Checkpoint(folder))
+    files = read_tokenizer_files(folder)
+    room = target.config.context_limit - options.answer_tokens
+    if room < 1:
+        raise UserError(f"--answer-tokens must be below the model's context, {target.config.context_limit}")
+    sources = prompts.read_prompts(options.prompts, files, min(room, prompts.MAX_PROMPT_TOKENS))
+    if unknown := sorted(options.weights.keys() - sources.keys()):
+        raise UserError(
+            f"--weight names {unknown}, but the sources in {options.prompts} are {sorted(sources)}"
+        )
+    training, validation = prompts.split(sources, options.held_out)
+    return Plan(
+        options,
+        target,
+        _shape(options, target),
+        stop_ids=files.eos_token_ids,
+        positions=max(len(prompt) for source in sources.values() for prompt in source)
+        + options.answer_tokens,
+        training=list(islice(prompts.training_jobs(training, options.weights), -(-options.answers // 2))),
+        validation=prompts.validation_jobs(validation),
+        answer_settings={
+            "model": target.checkpoint.fingerprint(),
+            "set of prompts": xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(sources)),
+            "--weight": dict(options.weights),
+            "--answer-tokens": options.answer_tokens,
+            "--held-out": options.held_out,
+        },
+    )
+
+
+def _check_output(output: Path) -> None:
+    """Only a draft from this command may be overwritten, and never a model."""
+    if output.exists() and not output.is_dir():
+        raise UserError(f"{output} is not a folder")
+    if (config := output / "config.json").exists() and "target_fingerprint" not in read_json(config):
+        raise UserError(
+            f"{output} holds a checkpoint that train-draft did not write; choose another --output"
+        )
+
+
+def _shape(options: Options, target: Target) -> Shape:
+    tokens, hidden = target.embedding.shape
+    vocabulary = options.vocabulary or min(_DEFAULT_VOCABULARY, tokens - 1)
+    rank = options.markov_rank or min(_DEFAULT_MARKOV_RANK, hidden)
+    # With a whole vocabulary, the format would have no place for the draft's own head.
+    if vocabulary >= tokens:
+        raise UserError(f"--vocabulary must be below the model's, {tokens}")
+    if rank > hidden:
+        raise UserError(f"--markov-rank must be at most the model's hidden size, {hidden}")
+    return Shape(
+        block_size=options.block_size, layers=options.layers, vocabulary=vocabulary, markov_rank=rank
+    )

@@ -1,0 +1,104 @@
+"""Reads the prompts, holds some out, and decides which answers the target is to write."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from tokenizers import Tokenizer
+
+from pdserve_api.chat_template import ChatTemplate
+from pdserve_api.errors import UserError
+from pdserve_api.records import read_records
+from pdserve_api.wire import Sampling, TokenizerFiles
+
+MAX_PROMPT_TOKENS = 1024
+_HELD_OUT_SHARE = 8  # at most one prompt in so many
+
+Sources = dict[str, list[list[int]]]  # each source's prompts, as token ids
+
+
+class _Line(msgspec.Struct):
+    prompt: str
+    source: str = "prompts"
+
+
+class Job(NamedTuple):
+    """One prompt, and how to sample each answer to it. The answers share one prefill."""
+
+    name: str
+    source: str
+    prompt: list[int]
+    samplings: tuple[Sampling, ...]
+
+
+def read_prompts(path: Path, files: TokenizerFiles, most_tokens: int) -> Sources:
+    """Each prompt becomes a user's turn. Repeated prompts and those that are too long are left out."""
+    tokenizer = Tokenizer.from_str(files.tokenizer_json)
+    sources: Sources = {}
+    lines = {line.prompt: line.source for _, line in read_records(path, _Line, '{"prompt": "..."}')}
+    for text, source in zip(_as_chats(list(lines), files), lines.values(), strict=True):
+        tokens = tokenizer.encode(text, add_special_tokens=files.chat_template is None).ids
+        if 0 < len(tokens) <= most_tokens:
+            sources.setdefault(source, []).append(tokens)
+    if max(map(len, sources.values()), default=0) < _HELD_OUT_SHARE:
+        raise UserError(
+            f"{path} needs at least {_HELD_OUT_SHARE} different prompts from one source, "
+            f"each of at most {most_tokens} tokens"
+        )
+    return sources
+
+
+def split(sources: Sources, held_out: int) -> tuple[Sources, Sources]:
+    """Shuffles each source. Returns the training prompts, and up to `held_out` others of each."""
+    training, validation = {}, {}
+    for source, prompts in sorted(sources.items()):
+        shuffled = random.Random(source).sample(prompts, len(prompts))
+        cut = min(held_out, len(prompts) // _HELD_OUT_SHARE)
+        validation[source], training[source] = shuffled[:cut], shuffled[cut:]
+    return training, validation
+
+
+def training_jobs(sources: Sources, weights: Mapping[str, float]) -> Iterator[Job]:
+    """Endless. Sources take turns by weight, so that any prefix of the jobs is balanced.
+
+    A prompt's first answer is greedy. The others are sampled, so a small source can be visited again.
+    """
+    turns = dict.fromkeys(sources, 0)
+    for index in count():
+        source = min(turns, key=lambda name: (turns[name] + 0.5) / weights.get(name, 1))
+        visit, place = divmod(turns[source], len(sources[source]))
+        turns[source] += 1
+        samplings = (
+            Sampling(seed=2 * index, temperature=0.8 if visit else 0, top_p=0.95),
+            Sampling(seed=2 * index + 1, temperature=0.8, top_p=0.95),
+        )
+        yield Job(f"train-{index:06}", source, sources[source][place], samplings)
+
+
+def validation_jobs(sources: Sources) -> list[Job]:
+    prompts = [(source, prompt) for source, prompts in sources.items() for prompt in prompts]
+    return [
+        Job(
+            f"held-out-{index:06}",
+            source,
+            prompt,
+            (Sampling(seed=index, temperature=0), Sampling(seed=index, temperature=0.7, top_p=0.9)),
+        )
+        for index, (source, prompt) in enumerate(prompts)
+    ]
+
+
+def shared_opening(jobs: Sequence[Job]) -> list[int]:
+    """The tokens that all prompts start with, thanks to the chat template. Never a whole prompt."""
+    columns = zip(*(job.prompt[:-1] for job in jobs), strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+
+
+def _as_chats(prompts: list[str], files: TokenizerFiles) -> list[str]:
+    if files.chat_template is None:
+        return prompts
+    template = ChatTemplate(files.chat_template, files.special_tokens)
+    return [template.render([{"role": "user", "content": prompt}]) for prompt in prompts]

@@ -1,0 +1,1 @@
+"""How a model is split over ranks, and the collectives between them."""

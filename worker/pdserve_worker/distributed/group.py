@@ -1,0 +1,78 @@
+"""Collectives among some of a worker's ranks."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+from torch import Tensor
+
+from pdserve_api.errors import UserError
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Group:
+    """All members must make the same calls in the same order, with tensors of one shape."""
+
+    rank: int = 0
+    size: int = 1
+    backend: Any = None  # gloo's or NCCL's process group; a group of one needs none
+
+    def part(self, count: int, what: str) -> range:
+        """This rank's even share of `count` things."""
+        share, left_over = divmod(count, self.size)
+        if left_over:
+            raise UserError(
+                f"the model has {count} {what}, which {self.size} ranks cannot share evenly; "
+                "change the role's parallelism"
+            )
+        return range(self.rank * share, (self.rank + 1) * share)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """`[size, *x.shape]`, by rank."""
+        if self.size == 1:
+            return x[None]
+        gathered = x.new_empty(self.size * x.numel())
+        self.backend._allgather_base(gathered, x.contiguous().view(-1)).wait()
+        return gathered.view(self.size, *x.shape)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """May overwrite `x`. On a CPU it adds in rank order, so no value depends on the tensor's size."""
+        if self.size == 1:
+            return x
+        if x.device.type != "cpu":
+            self.backend.allreduce([x := x.contiguous()]).wait()
+            return x
+        total, *others = self.gather(x).unbind()
+        for other in others:
+            total += other
+        return total
+
+    def send(self, x: Tensor, rank: int) -> None:
+        self.backend.send([x.contiguous()], rank, 0).wait()
+
+    def receive(self, into: Tensor, rank: int) -> Tensor:
+        self.backend.recv([into], rank, 0).wait()
+        return into
+
+    def exchange(self, value: Value, kind: type[Value]) -> list[Value]:
+        """Every rank's value, by rank. For groups on the host only."""
+        if self.size == 1:
+            return [value]
+        encoded = msgspec.msgpack.encode(value)
+        lengths = self.gather(torch.tensor(len(encoded))).tolist()
+        padded = torch.frombuffer(bytearray(encoded.ljust(max(lengths))), dtype=torch.uint8)
+        return [
+            msgspec.msgpack.decode(row[:length].numpy().tobytes(), type=kind)
+            for row, length in zip(self.gather(padded), lengths, strict=True)
+        ]
+
+
+ALONE = Group()
+
+
+def widen(heads: range, width: int) -> range:
+    """The rows or columns that belong to these heads."""
+    return range(heads.start * width, heads.stop * width)

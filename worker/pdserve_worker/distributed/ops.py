@@ -1,0 +1,63 @@
+"""Ops for matrices that are split over a tensor-parallel group, so that models need not tell them apart."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from pdserve_kernels.interface.ops import Matrix, Ops, Result
+from pdserve_worker.distributed.mesh import Mesh
+
+
+@dataclass(frozen=True, slots=True)
+class InputShare(Matrix):
+    """Some columns of a matrix. The ranks' products add up to the whole one's."""
+
+
+@dataclass(frozen=True, slots=True)
+class VocabularyShare(Matrix):
+    """Has the whole matrix's sizes. Every rank holds equally many rows; past the end they are zero."""
+
+    own: Matrix
+
+
+def sharded(ops: Ops, mesh: Mesh) -> Ops:
+    return ops if mesh.world.size == 1 else cast(Ops, _ShardedOps(ops, mesh))
+
+
+class _ShardedOps:
+    def __init__(self, ops: Ops, mesh: Mesh) -> None:
+        self._ops = ops
+        self._group = mesh.tensor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
+        """A CUDA graph records NCCL's kernels too, but nothing records gloo."""
+        return function if self._ops.device.type == "cpu" else self._ops.capture(function)
+
+    def linear(
+        self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        if not isinstance(weight, InputShare):
+            return self._ops.linear(x, weight, bias=bias, residual=residual)
+        if self._group.rank > 0:
+            bias = residual = None
+        return self._group.sum(self._ops.linear(x, weight, bias=bias, residual=residual))
+
+    def embed(self, ids: Tensor, table: Matrix) -> Tensor:
+        if not isinstance(table, VocabularyShare):
+            return self._ops.embed(ids, table)
+        rows = table.own.outputs
+        found = self._ops.embed(ids % rows, table.own)
+        return self._group.sum(torch.where((ids // rows == self._group.rank)[:, None], found, 0))
+
+    def logits(self, x: Tensor, weight: Matrix, *, residual: Tensor | None = None) -> Tensor:
+        if not isinstance(weight, VocabularyShare):
+            return self._ops.logits(x, weight, residual=residual)
+        assert residual is None
+        by_rank = self._group.gather(self._ops.logits(x, weight.own))
+        return by_rank.transpose(0, 1).flatten(1)[:, : weight.outputs]

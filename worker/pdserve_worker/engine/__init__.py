@@ -1,0 +1,1 @@
+"""Loads a worker, and computes its steps."""

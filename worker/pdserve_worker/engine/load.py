@@ -1,0 +1,241 @@
+"""Loads everything that a worker needs before it can serve."""
+
+import logging
+import os
+import secrets
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from pdserve_api.attention_backends import BACKENDS, device_capability, select_backend
+from pdserve_api.errors import UserError
+from pdserve_api.hub import fetch_checkpoint
+from pdserve_api.identity import Compatibility, ModelIdentity
+from pdserve_api.launch import WorkerLaunch
+from pdserve_api.layout import Component, StateLayout, whole_layout
+from pdserve_api.wire import MAX_PROMPT_LOGPROBS, Request, TokenizerFiles, WorkerInfo
+from pdserve_kernels.select import KernelError, load_ops
+from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.cache.pool import Pool
+from pdserve_worker.cache.prefixes import plan_caching
+from pdserve_worker.cache.sizing import PoolSize, fit_streams, measure_memory, size_pool, stream_workspace
+from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
+from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
+from pdserve_worker.distributed.ops import sharded
+from pdserve_worker.engine.batch_limits import BatchLimits, batch_limits
+from pdserve_worker.engine.calibration import measure_step_costs, warm_up
+from pdserve_worker.engine.engine import Engine, verify_width
+from pdserve_worker.models import family_of, load_model
+from pdserve_worker.runner.grammar import Grammars
+from pdserve_worker.runner.graphs import Replay
+from pdserve_worker.speculation import load_draft
+from pdserve_worker.speculation.interface import Draft, Target
+from pdserve_worker.speculation.policy import StepCosts
+from pdserve_worker.system.cores import Cores, usable_cores
+from pdserve_worker.system.device import select_device, sharers, wait_for
+
+POISON_VARIABLE = "PDSERVE_POISON_PAGES"
+
+_log = logging.getLogger(__name__)
+
+
+class RankState(NamedTuple):
+    group: int  # of DP attention
+    layout: StateLayout
+
+
+class _Share(NamedTuple):
+    """What each rank tells the others once it has loaded its part."""
+
+    group: int
+    components: tuple[Component, ...]
+    weights: str | None  # one rank on each machine takes the fingerprint
+
+
+@dataclass(frozen=True)
+class Worker:
+    """One rank's view. All ranks have the same `info` and limits, and use the same page numbers."""
+
+    info: WorkerInfo
+    tokenizer: TokenizerFiles
+    limits: BatchLimits
+    engine: Engine
+    pool: Pool
+    allocators: list[PageAllocator]  # one for each DP group
+    cores: Cores
+    mesh: Mesh
+    ranks: list[RankState]
+
+    @property
+    def kv_usage(self) -> float:
+        return sum(allocator.usage for allocator in self.allocators) / len(self.allocators)
+
+    def layouts_of(self, group: int) -> list[StateLayout]:
+        return [rank.layout for rank in self.ranks if rank.group == group]
+
+    def objection(self, request: Request) -> str | None:
+        """Why this worker cannot run the request. Routers check first; this guards the kernels."""
+        limit, vocab_size = self.engine.limits.tokens, self.info.vocab_size
+        ids = [*request.prompt, *request.emitted, *request.sampling.logit_bias]
+        if request.model != self.info.compatibility.model:
+            return "the request was made for other weights or another tokenizer"
+        if not request.prompt or len(request.emitted) >= request.max_tokens:
+            return "the request has no prompt, or nothing left to generate"
+        output = len(request.emitted) if self.info.role == "prefill" else request.max_tokens
+        if (tokens := len(request.prompt) + output) > limit:
+            return (
+                f"prompt and output take {tokens} tokens, but the {self.info.role} worker's limit is {limit}"
+            )
+        if (
+            request.prompt_logprobs
+            and len(request.prompt) * (1 + (request.logprobs or 0)) > MAX_PROMPT_LOGPROBS
+        ):
+            return f"the prompt's logprobs and their alternatives would number over {MAX_PROMPT_LOGPROBS:,}"
+        if min(ids) < 0 or max(ids) >= vocab_size:
+            return f"a token id is outside the vocabulary of {vocab_size}"
+        return None
+
+
+def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
+    """Every rank of `mesh` must call it."""
+    started = time.monotonic()
+    torch.set_num_threads(1)  # the ops have their own threads
+    cores = Cores(
+        max(1, min(mesh.world.exchange(usable_cores(), int)) // launch.ranks.per_node), launch.cores
+    )
+    _log.info("loading %s", launch.model)
+    target = _load_target(launch, mesh)
+    tokenizer = read_tokenizer_files(target.checkpoint.folder)
+    draft = load_draft(launch.speculation, target) if launch.speculation else None
+    shares = _exchange_shares(launch, target, draft)
+    compatibility = _compatibility(launch, shares, tokenizer, draft)
+    page_size = compatibility.layout.page_tokens  # even on a stage that lacks the largest ratio
+    ranks = [RankState(group, StateLayout(page_size=page_size, components=own)) for group, own, _ in shares]
+    limits = batch_limits(launch, verify_width(draft), on_gpu=target.ops.device.type != "cpu")
+    pool = _pool(launch, target, ranks[mesh.world.rank].layout, draft, cores, limits.streams)
+    grammars = Grammars(tokenizer, target.model.vocab_size)
+    engine = _engine(launch, target, draft, pool, cores, grammars, limits.chunk_tokens)
+    if os.environ.get(POISON_VARIABLE) == "1":
+        pool.poison_all()
+        wait_for(target.ops.device)
+    caching = plan_caching(launch, compatibility.layout, pool, target.model.max_context)
+    info = WorkerInfo(
+        role=launch.role,
+        pid=os.getpid(),
+        incarnation=secrets.token_hex(8),
+        compatibility=compatibility,
+        vocab_size=target.model.vocab_size,
+        max_context=target.model.max_context,
+        pool_tokens=pool.tokens,
+        prefix_tokens=caching.pages * page_size * mesh.data.size,
+    )
+    _log.info(
+        "loaded in %.1f s: %s kernels on %s, %d graphs, a cache of %d tokens for %d streams",
+        *(time.monotonic() - started, target.ops.name, target.ops.device, engine.runner.graph_count),
+        *(pool.tokens, engine.limits.running),
+    )
+    allocators = [
+        PageAllocator(pool.pages, page_size, pool.requests.units, caching) for _ in range(mesh.data.size)
+    ]
+    return Worker(info, tokenizer, limits, engine, pool, allocators, cores, mesh, ranks)
+
+
+def _load_target(launch: WorkerLaunch, mesh: Mesh) -> Target:
+    device = select_device(launch.device, mesh.world.rank % launch.ranks.per_node, launch.ranks_before)
+    checkpoint = Checkpoint(fetch_checkpoint(launch.model, launch.revision))
+    if (found := checkpoint.config.get("model_type")) != launch.architecture:
+        raise UserError(
+            f"model.architecture is {launch.architecture!r}, but the checkpoint's model_type is {found!r}"
+        )
+    needs = family_of(checkpoint).attention_needs | {device_capability(device.type)}
+    kernels = os.environ.get("PDSERVE_KERNELS") or BACKENDS[select_backend(needs)].kernels
+    try:
+        ops = sharded(load_ops(kernels, device, getattr(torch, launch.quantization or launch.dtype)), mesh)
+        model = load_model(
+            checkpoint, ops, launch.dtype, launch.max_context, cache_rounding=launch.cache_rounding, mesh=mesh
+        )
+    except KernelError as error:
+        raise UserError(str(error)) from None
+    loaded = {name: each for name, each in BACKENDS.items() if each.kernels == ops.name}
+    backend = select_backend(model.attention_needs | needs, backends=loaded)
+    return Target(model, checkpoint, ops, launch.dtype, backend, mesh)
+
+
+def _exchange_shares(launch: WorkerLaunch, target: Target, draft: Draft | None) -> list[_Share]:
+    mesh, components = target.mesh, target.model.components + (draft.components if draft else ())
+    weights = None if mesh.world.rank % launch.ranks.per_node else target.checkpoint.fingerprint()
+    shares = mesh.world.exchange(_Share(mesh.data.rank, components, weights), _Share)
+    if len({share.weights for share in shares if share.weights}) > 1:
+        raise UserError(f"this worker's nodes have different files for {launch.model}")
+    return shares
+
+
+def _pool(
+    launch: WorkerLaunch,
+    target: Target,
+    layout: StateLayout,
+    draft: Draft | None,
+    cores: Cores,
+    requests: int,
+) -> Pool:
+    device, context = target.ops.device, target.model.max_context
+    on_gpu, hosted = device.type == "cuda", cores.workers * launch.ranks.per_node
+    workers = sharers(device, launch.machine_ranks) if on_gpu else hosted
+    memory = measure_memory(device, workers=workers, requests=requests)
+    if on_gpu and launch.role != "prefill":
+        sizes = target.model.hidden_size, target.model.vocab_size, context
+        workspace = stream_workspace(layout, verify_width(draft), *sizes)
+        requests, memory = fit_streams(layout, memory, workspace, requests)
+    own = size_pool(layout, memory, tokens=launch.kv_cache_tokens, max_context=context, requests=requests)
+    pages, slots = map(min, zip(*target.mesh.world.exchange(own, PoolSize), strict=True))
+    return Pool(layout, pages, device, slots)
+
+
+def _engine(
+    launch: WorkerLaunch,
+    target: Target,
+    draft: Draft | None,
+    pool: Pool,
+    cores: Cores,
+    grammars: Grammars,
+    chunk_tokens: int,
+) -> Engine:
+    replay, mesh = _replay(launch, target), target.mesh
+    engine = Engine(target.model, draft, target.ops, pool, chunk_tokens, replay, mesh, grammars)
+    if target.ops.device.type == "cuda":
+        warm_up(engine, pool, launch.role)
+    if launch.speculation and launch.speculation.verify == "adaptive" and launch.role != "prefill":
+        costs = {threads: measure_step_costs(engine, pool, threads) for threads in sorted(cores.extremes)}
+        engine.adapt(mesh.world.exchange(costs, dict[int, StepCosts])[0])  # ranks must decide alike
+    return engine
+
+
+def _replay(launch: WorkerLaunch, target: Target) -> Replay:
+    if not launch.replay:
+        return "off"
+    if launch.pad_batches or target.ops.name == "triton":
+        return "padded"
+    return "exact" if launch.ranks.count == 1 else "off"
+
+
+def _compatibility(
+    launch: WorkerLaunch, shares: list[_Share], tokenizer: TokenizerFiles, draft: Draft | None
+) -> Compatibility:
+    method = launch.speculation.method if launch.speculation else None
+    return Compatibility(
+        model=ModelIdentity(
+            weights=shares[0].weights or "",
+            tokenizer=tokenizer.fingerprint,
+            dtype=launch.dtype,
+            quantization=launch.quantization,
+        ),
+        layout=whole_layout(launch.page_size, (part for share in shares for part in share.components)),
+        transfer_backend=launch.transfer_backend,
+        transfer_protocol=launch.transfer_protocol,
+        speculative_method=method,
+        draft_weights=draft.fingerprint if draft else None,
+        dspark_block_size=draft.block_size if draft and method == "dspark" else None,
+    )

@@ -1,0 +1,89 @@
+"""The caches that layers declare, and what one forward pass hands from layer to layer."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pdserve_api.layout import Component
+from pdserve_kernels.formats import RowFormat, row_format, rows
+from pdserve_kernels.interface.ops import Batch
+from pdserve_kernels.interface.sparse_ops import Candidates, RowCache, Selection, SparseOps
+from pdserve_worker.cache.pool import Pool
+from pdserve_worker.distributed.group import ALONE, Group
+from pdserve_worker.distributed.rows import OwnRows
+from pdserve_worker.models.deepseek.config import DeepSeekConfig
+from pdserve_worker.models.layers.weights import Weights
+
+
+class Formats(NamedTuple):
+    window: RowFormat
+    entries: RowFormat
+    index_keys: RowFormat
+
+
+def cache_formats(config: DeepSeekConfig, weights: Weights) -> Formats:
+    if not weights.cache_rounding:
+        return Formats(*[row_format(weights.dtype)] * 3)
+    if config.is_v41:
+        return Formats(rows.MXFP8, rows.NVFP4, rows.MXFP4)
+    with_tail = rows.fp8_with_tail(config.qk_rope_head_dim)
+    return Formats(with_tail, with_tail, rows.FP8)
+
+
+def formatted(
+    name: str, layer: int, width: int, stored: RowFormat, *, ratio: int = 1, window: int = 0
+) -> Component:
+    """A cache of encoded rows: a ring if it has a `window`, and paged if not."""
+    return Component(
+        name=name,
+        layer=layer,
+        width=width,
+        row_format=stored.name,
+        packed_bytes=stored.row_bytes(width),
+        kind="ring" if window else "paged",
+        ratio=ratio,
+        window=window,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shared:
+    """What all layers of a model and of its draft are built from."""
+
+    config: DeepSeekConfig
+    sparse: SparseOps
+    attention: SparseOps  # a draft may have a backend of its own
+    formats: Formats
+    window_rotary: Tensor
+    compressed_rotary: Tensor
+
+
+@dataclass
+class RatioState:
+    """What the latest sources of one ratio have left for the layers after them."""
+
+    entries: RowCache | None = None
+    index_keys: RowCache | None = None
+    raw_indices: Tensor | None = None  # [rows, topk], counted within each request
+    candidates: Candidates | None = None
+    selection: Selection | None = None  # addresses and lengths, kept until `raw_indices` change
+
+
+class Pass:
+    """One forward pass. It has state only for the ratios that are present, and 0 for the window alone."""
+
+    def __init__(
+        self, batch: Batch, pool: Pool, present_ratios: tuple[int, ...] = (), context: Group = ALONE
+    ) -> None:
+        self.batch = batch
+        self.own = OwnRows(batch, context)  # the rows that the streams hold, and so the queries
+        self.ratios = {ratio: RatioState() for ratio in (0, *present_ratios)}
+        self._pool = pool
+
+    def view(self, component: Component) -> Tensor:
+        """`[pages or slots, rows, columns]`: every head reads the same rows."""
+        return self._pool[component][:, 0]
+
+    def cache(self, component: Component) -> RowCache:
+        return RowCache(self.view(component), row_format(component.row_format), component.width)

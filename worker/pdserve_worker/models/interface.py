@@ -1,0 +1,37 @@
+"""What the rest of the worker knows of a model."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from pdserve_api.attention_backends import Capability
+from pdserve_api.errors import UserError
+from pdserve_api.layout import Component
+from pdserve_kernels.interface.ops import Batch, Matrix
+from pdserve_worker.cache.pool import Pool
+
+
+class Model(Protocol):
+    vocab_size: int
+    hidden_size: int
+    layer_count: int
+    max_context: int
+    components: tuple[Component, ...]
+    attention_needs: frozenset[Capability]
+    embedding: Matrix
+    head: Matrix
+
+    def forward(
+        self, token_ids: Tensor, batch: Batch, pool: Pool, taps: Sequence[int] = ()
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Writes the rows' state to `pool`. Returns the head's input, and the tapped residual streams.
+
+        Tap `i` is the unnormalised stream after `i` layers, so 0 is the embedding.
+        """
+
+
+def context_within(limit: int, max_context: int | None) -> int:
+    if max_context is not None and max_context > limit:
+        raise UserError(f"model.maxContext is {max_context}, but this model's limit is {limit}")
+    return max_context or limit

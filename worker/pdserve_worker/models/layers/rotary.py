@@ -1,0 +1,81 @@
+"""Rotary position tables, with the scaling schemes that Llama and Qwen checkpoints use."""
+
+import math
+from typing import Literal
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from pdserve_api.errors import UserError
+
+_Scheme = Literal["default", "linear", "llama3", "yarn"]
+
+
+class RotaryConfig(Struct, frozen=True, kw_only=True):
+    """A config's `rope_parameters`, or the older `rope_scaling`."""
+
+    rope_type: _Scheme | None = None
+    type: _Scheme | None = None  # the older spelling
+    rope_theta: float | None = None
+    factor: float = 1.0
+    original_max_position_embeddings: int | None = None
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+    partial_rotary_factor: float = 1.0
+
+    @property
+    def scheme(self) -> _Scheme:
+        return self.rope_type or self.type or "default"
+
+
+def rotary_table(config: RotaryConfig, *, theta: float, width: int, trained: int, positions: int) -> Tensor:
+    """`[positions, width]`: cosines, then sines. `trained` is the context before any scaling."""
+    if config.partial_rotary_factor != 1:
+        raise UserError("a partial_rotary_factor other than 1 is not supported")
+    frequencies = theta ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
+    stretched = _stretched_share(config, frequencies, theta, trained)
+    frequencies = frequencies * (1 - stretched + stretched / config.factor)
+    # Checkpoints were trained on angles rounded to float32.
+    angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies.float()).double()
+    return (torch.cat([angles.cos(), angles.sin()], dim=1) * _magnitude(config)).float()
+
+
+def _stretched_share(config: RotaryConfig, frequencies: Tensor, theta: float, trained: int) -> Tensor:
+    """For each frequency: 0 leaves it alone, and 1 slows it by the whole factor."""
+    match config.scheme:
+        case "default":
+            return torch.zeros_like(frequencies)
+        case "linear":
+            return torch.ones_like(frequencies)
+        case "llama3":
+            turns = frequencies * trained / math.tau
+            band = config.high_freq_factor - config.low_freq_factor
+            return ((config.high_freq_factor - turns) / band).clamp(0, 1)
+        case "yarn":
+            pairs = len(frequencies)
+            low, high = (
+                pairs * math.log(trained / (turns * math.tau), theta)
+                for turns in (config.beta_fast, config.beta_slow)
+            )
+            if config.truncate:
+                low, high = math.floor(low), math.ceil(high)
+            low, high = max(low, 0), min(high, 2 * pairs - 1)
+            return ((torch.arange(pairs, dtype=torch.float64) - low) / max(high - low, 1e-3)).clamp(0, 1)
+
+
+def _magnitude(config: RotaryConfig) -> float:
+    if config.scheme != "yarn":
+        return 1.0
+    if config.attention_factor is not None:
+        return config.attention_factor
+    growth = 0.1 * math.log(max(config.factor, 1))
+    if config.mscale and config.mscale_all_dim:
+        return (1 + growth * config.mscale) / (1 + growth * config.mscale_all_dim)
+    return 1 + growth

@@ -1,0 +1,147 @@
+"""Turns a checkpoint's tensors into what the ops take."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from pdserve_api.errors import UserError
+from pdserve_api.layout import RowFormat
+from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.interface.ops import Matrix, Norm, Ops
+from pdserve_worker.checkpoint.quantisation import Use
+from pdserve_worker.checkpoint.reader import Checkpoint, Part, Typical
+from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
+from pdserve_worker.distributed.ops import InputShare, VocabularyShare
+
+_WHOLE: Mapping[str, range] = {}
+
+
+@dataclass(frozen=True)
+class HostTable:
+    """A table too large for a device. It stays in host memory, in one copy that the ranks share."""
+
+    matrix: PackedMatrix
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The modules under one prefix. Names leave out the final `.weight` or `.bias`.
+
+    Sizes are always the whole model's. `rows` and `columns` choose the part that this rank reads.
+    """
+
+    checkpoint: Checkpoint
+    ops: Ops
+    dtype: str
+    prefix: str = ""
+    cache_rounding: bool = True  # off, a model that quantises its cache keeps it in `dtype`
+    mesh: Mesh = ONE_RANK
+
+    @property
+    def row_format(self) -> RowFormat:
+        return self.dtype
+
+    def under(self, name: str) -> Self:
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def has(self, name: str) -> bool:
+        return any(f"{self.prefix}{name}.{end}" in self.checkpoint for end in ("weight", "weight_packed"))
+
+    def matrix(self, name: str, outputs: int, inputs: int, *, rows: range | None = None) -> Matrix:
+        return self.ops.pack(self._weight(name, outputs, inputs, part=(rows,)))
+
+    def summed(self, name: str, outputs: int, inputs: int, *, columns: range) -> Matrix:
+        """`Ops.linear` adds up its products over the tensor-parallel ranks."""
+        own = self.ops.pack(self._weight(name, outputs, inputs, part=(None, columns)))
+        return InputShare(own.data, own.outputs, own.inputs) if self.mesh.tensor.size > 1 else own
+
+    def vocabulary(self, name: str, tokens: int, width: int, *, needed: bool = True) -> Matrix:
+        """An embedding or a head, shared by the tensor-parallel ranks. A stage may need only its sizes."""
+        group = self.mesh.tensor
+        if not needed:
+            return Matrix(torch.empty(0), tokens, width)
+        if group.size == 1:
+            return self.matrix(name, tokens, width)
+        share = -(-tokens // group.size)
+        rows = range(tokens)[group.rank * share :][:share]
+        weight = self._weight(name, tokens, width, part=(rows,))
+        own = self.ops.pack(torch.nn.functional.pad(weight, (0, 0, 0, share - len(rows))))
+        return VocabularyShare(own.data, tokens, width, own)
+
+    def stacked(self, outputs: dict[str, int], inputs: int, rows: Mapping[str, range] = _WHOLE) -> Matrix:
+        """Several projections of one input, as one matrix."""
+        parts = [self._weight(name, size, inputs, part=(rows.get(name),)) for name, size in outputs.items()]
+        return self.ops.pack(torch.cat(parts))
+
+    def gated(self, gate: str, up: str, outputs: int, inputs: int, *, rows: range | None = None) -> Matrix:
+        return self.ops.pack_gated(
+            *(self._weight(name, outputs, inputs, part=(rows,)) for name in (gate, up))
+        )
+
+    def packed(
+        self, name: str, outputs: int, inputs: int, *, rows: range | None = None, columns: range | None = None
+    ) -> PackedMatrix:
+        """A matrix that publishers quantise. It stays as it is stored, or takes `dtype` if it is not."""
+        return self._packed(name, outputs, inputs, "linear", (rows, columns)).to(self.ops.device)
+
+    def experts(
+        self,
+        pattern: str,
+        experts: int | range,
+        outputs: int,
+        inputs: int,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> PackedMatrix:
+        """One projection of these experts, or of so many, as a stack. `pattern` has `{}` for the number."""
+        names = [pattern.format(each) for each in (range(experts) if isinstance(experts, int) else experts)]
+        first = self._packed(names[0], outputs, inputs, "expert", (rows, columns))
+        stack = first.empty_stack(len(names), self.ops.device)
+        if first.values.is_meta:
+            return stack
+        stack[0] = first
+        for index, name in enumerate(names[1:], start=1):
+            matrix = self._packed(name, outputs, inputs, "expert", (rows, columns))
+            if matrix.format != first.format:
+                raise UserError(
+                    f"tensor {self.prefix}{name}.weight in {self.checkpoint.folder} is "
+                    f"{matrix.format}, but the first expert's is {first.format}"
+                )
+            stack[index] = matrix
+        return stack
+
+    def host_table(self, name: str, rows: int, width: int) -> HostTable:
+        return HostTable(self.checkpoint.packed(self.prefix + name, rows, width, "table"))
+
+    def tensor(self, name: str, *shape: int, mean: float = 0.0, spread: float | None = None) -> Tensor:
+        """A float32 tensor by its whole name. `mean` and `spread` matter only where it is invented."""
+        typical = Typical(mean, spread, is_float32=True)
+        tensor = self.checkpoint.weight(self.prefix + name, *shape, typical=typical)
+        return tensor.to(self.ops.device, torch.float32)
+
+    def integers(self, name: str, *shape: int, below: int) -> Tensor:
+        """An int32 table by its whole name, with every value in `range(below)`."""
+        table = self.checkpoint.integers(self.prefix + name, *shape, below=below)
+        return table.to(self.ops.device, torch.int32)
+
+    def bias(self, outputs: dict[str, int], rows: Mapping[str, range] = _WHOLE) -> Tensor:
+        parts = [
+            self.checkpoint.weight(f"{self.prefix}{name}.bias", size, part=(rows.get(name),))
+            for name, size in outputs.items()
+        ]
+        return torch.cat(parts).to(self.ops.device, torch.float32)
+
+    def norm(self, name: str, width: int, eps: float) -> Norm:
+        weight = self.checkpoint.weight(f"{self.prefix}{name}.weight", width, typical=Typical(mean=1.0))
+        return Norm(weight.to(self.ops.device, torch.float32), eps)
+
+    def _packed(self, name: str, outputs: int, inputs: int, use: Use, part: Part) -> PackedMatrix:
+        matrix = self.checkpoint.packed(self.prefix + name, outputs, inputs, use, part)
+        return matrix if matrix.element else PackedMatrix(matrix.values.to(getattr(torch, self.dtype)))
+
+    def _weight(self, name: str, *shape: int, part: Part) -> Tensor:
+        return self.checkpoint.weight(f"{self.prefix}{name}.weight", *shape, part=part)

@@ -1,0 +1,104 @@
+"""A rank that follows: it joins the leader, loads its part, and obeys until their link ends."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import multiprocessing
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import aiohttp
+import msgspec
+
+from pdserve_api.errors import UserError
+from pdserve_api.keys import Keys
+from pdserve_api.launch import WorkerLaunch, http_url
+from pdserve_api.link import Link, LinkError, connect
+from pdserve_worker.engine.load import Worker
+from pdserve_worker.ranks import messages
+from pdserve_worker.ranks.follower_links import shared_settings
+from pdserve_worker.ranks.messages import Call, Compute, Poison, Reply
+from pdserve_worker.ranks.mirror import StepReader
+from pdserve_worker.ranks.rank import Rank, load_rank
+from pdserve_worker.system.tasks import Spawn, background, in_daemon_thread
+from pdserve_worker.transfer.interface import Transport
+
+_RETRY_SECONDS = 0.5
+_log = logging.getLogger(__name__)
+
+LeaderLink = Link[messages.ToFollower]
+
+
+async def follow(launch: WorkerLaunch, secret: Keys, rank: int, leader: tuple[str, int]) -> None:
+    """Returns when the leader has gone."""
+    with contextlib.suppress(LinkError):
+        async with _link_to(leader, secret) as link, background() as spawn:
+            link.send(messages.Join(rank, shared_settings(launch)))
+            link.start_heartbeats()
+            orders = _Orders(link, spawn)
+            while True:
+                match await link.receive():
+                    case messages.Welcome(store_port):
+                        spawn(
+                            orders.load(functools.partial(load_rank, launch, rank, (leader[0], store_port)))
+                        )
+                    case messages.Failed(message):
+                        raise UserError(message)
+                    case Call() as call:
+                        orders.obey(call)
+
+
+@contextlib.asynccontextmanager
+async def _link_to(leader: tuple[str, int], secret: Keys) -> AsyncIterator[LeaderLink]:
+    """On a cluster the leader's pod may start long after this one."""
+    url, told = http_url(*leader) + messages.RANK_LINK_PATH, None
+    async with aiohttp.ClientSession() as session, contextlib.AsyncExitStack() as stack:
+        while True:
+            try:
+                link = await stack.enter_async_context(connect(session, url, secret, messages.ToFollower))
+                break
+            except LinkError as error:
+                if (parent := multiprocessing.parent_process()) and not parent.is_alive():
+                    raise  # an orphan would hold its GPU for ever
+                if told != (told := str(error)):
+                    _log.info("waiting for the leader: %s", error)
+                await asyncio.sleep(_RETRY_SECONDS)
+        yield link
+
+
+class _Orders:
+    def __init__(self, link: LeaderLink, spawn: Spawn) -> None:
+        self._link = link
+        self._spawn = spawn
+        self._steps = StepReader()
+        self._rank: Rank | None = None
+
+    async def load(self, load: Callable[[], tuple[Worker, Transport | None]]) -> None:
+        """After an error it stays, so that the leader hears the cause before any collective breaks."""
+        try:
+            self._rank = Rank(*await in_daemon_thread(load))
+        except UserError as error:
+            self._link.send(messages.Failed(str(error)))
+        except Exception:
+            _log.exception("loading failed")  # the leader may end this process as soon as the link closes
+            raise
+        else:
+            self._link.send(messages.Loaded())
+
+    def obey(self, call: Call) -> None:
+        assert self._rank is not None, "the leader waits for `Loaded`"
+        match command := call.command:
+            case Compute():
+                self._spawn(self._reply(call, self._rank.compute(self._steps.read(command), command.threads)))
+            case Poison():
+                self._rank.poison(command)
+                self._link.send(Reply(call.number))
+            case _:
+                self._spawn(self._reply(call, self._rank.obey(command)))
+
+    async def _reply(self, call: Call, reply: Awaitable[Reply]) -> None:
+        try:
+            self._link.send(msgspec.structs.replace(await reply, number=call.number))
+        except Exception:
+            _log.exception("an order failed")
+            raise

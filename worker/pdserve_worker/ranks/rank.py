@@ -1,0 +1,110 @@
+"""What every rank does when the leader asks: compute a step, and move its own part of the state."""
+
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+from pdserve_api.launch import WorkerLaunch
+from pdserve_api.wire import Inbox, Region
+from pdserve_worker.distributed.backends import connect_mesh
+from pdserve_worker.distributed.mesh import ONE_RANK
+from pdserve_worker.engine.load import Worker, load_worker
+from pdserve_worker.ranks.messages import Close, Open, Poison, Reply, Write
+from pdserve_worker.sequence import Step
+from pdserve_worker.system.device import select_device, use_device, use_own_stream, wait_for
+from pdserve_worker.system.heap import Trimmer
+from pdserve_worker.transfer import load_transport, try_transport
+from pdserve_worker.transfer.interface import Channel, TransferError, Transport
+from pdserve_worker.transfer.plan import Route, plan_pieces, plan_routes
+
+
+def load_rank(
+    launch: WorkerLaunch, rank: int = 0, store: tuple[str, int] | None = None
+) -> tuple[Worker, Transport | None]:
+    """`store` is where the ranks meet, if there are several."""
+    host, mesh, transport = launch.listener.host, ONE_RANK, None
+    use_device(device := select_device(launch.device, rank % launch.ranks.per_node, launch.ranks_before))
+    if launch.role != "colocated":
+        transport = load_transport(
+            launch.transfer_backend, launch.transfer_protocol, host, launch.transfer_devices
+        )
+    if store is not None:
+        mesh = connect_mesh(launch.ranks, rank, store=store, host=host, device=device)
+    worker = load_worker(launch, mesh)
+    if transport is not None:
+        try_transport(transport, worker.pool.memory)
+    return worker, transport
+
+
+class Rank:
+    def __init__(self, worker: Worker, transport: Transport | None) -> None:
+        self._worker = worker
+        self._transport = transport
+        self._device = worker.pool.memory.device
+        self._channels: dict[int, asyncio.Future[Channel]] = {}
+        self._routes: dict[int, list[Route]] = {}
+        # Steps have their own thread, so that cancels and heartbeats never wait for one.
+        self._engine_thread = ThreadPoolExecutor(1, "engine", use_own_stream, (self._device,))
+        self._trimmer = Trimmer()
+        use_device(self._device)
+
+    def compute(self, step: Step, threads: int) -> asyncio.Future[Reply]:
+        """Steps run in the order of these calls. A DP group with no share in one still joins the others."""
+        mesh = self._worker.mesh
+
+        def run() -> Reply:
+            result = self._worker.engine.step(step.of_group(mesh.data.rank), threads)
+            self._trimmer.trim_if_due()
+            return Reply(result=result if mesh.reports_results else None)
+
+        return asyncio.get_running_loop().run_in_executor(self._engine_thread, run)
+
+    async def obey(self, command: Open | Write | Close) -> Reply:
+        try:
+            match command:
+                case Open():
+                    return Reply(inbox=await self._open(command))
+                case Write():
+                    return Reply(bytes_written=await self._write(command))
+                case Close(channel):
+                    self._routes.pop(channel, None)
+                    if channel in self._channels:
+                        with contextlib.suppress(TransferError):  # it never opened
+                            (await self._channels.pop(channel)).close()
+                    return Reply()
+        except TransferError as error:
+            return Reply(transfer_error=str(error))
+
+    def poison(self, command: Poison) -> None:
+        self._worker.pool.poison(command.pages, command.slots)
+        wait_for(self._device)  # a peer may write there next
+
+    async def _open(self, command: Open) -> Inbox:
+        assert self._transport is not None, "a colocated worker has no peers"
+        pool, mesh = self._worker.pool, self._worker.mesh
+        group = mesh.data.rank
+        sender = sum(rank.group == group for rank in self._worker.ranks[: mesh.world.rank])
+        # RDMA pins the whole cache, which may outlast a link's silence. A cancel leaves the rest to `Close`.
+        opening = asyncio.ensure_future(asyncio.to_thread(self._transport.open, pool.memory))
+        self._channels[command.channel] = opening
+        channel = await asyncio.shield(opening)
+        self._routes[command.channel] = plan_routes(self._worker.layouts_of(group), sender, command.receivers)
+        pages, slots = (Region(state.memory.data_ptr(), state.units) for state in pool.states)
+        return Inbox(endpoint=channel.endpoint, group=group, layout=pool.layout, pages=pages, slots=slots)
+
+    async def _write(self, command: Write) -> int:
+        """Returns or raises only when every write has ended."""
+        channel, states = self._channels[command.channel].result(), self._worker.pool.states
+        origins = [(state.memory.data_ptr(), state.unit_bytes) for state in states]
+
+        def write(route: Route) -> int:
+            use_device(self._device)
+            pieces = plan_pieces(route, origins, command.sources, command.destinations)
+            if pieces:
+                channel.write(route.inbox.endpoint, pieces)
+            return sum(piece.length for piece in pieces)
+
+        routes = [route for route in self._routes[command.channel] if route.inbox.group == command.group]
+        writes = [asyncio.ensure_future(asyncio.to_thread(write, route)) for route in routes]
+        await asyncio.gather(*writes, return_exceptions=True)
+        return sum(each.result() for each in writes)

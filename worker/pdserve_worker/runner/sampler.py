@@ -1,0 +1,158 @@
+"""From hidden states to tokens. Penalties and grammar state follow from a sequence's tokens alone."""
+
+import math
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pdserve_api.wire import Logprobs, Request
+from pdserve_kernels.interface.ops import Matrix, Ops
+from pdserve_worker.runner.buffers import SamplingBuffers
+from pdserve_worker.runner.grammar import GrammarError, Grammars, Mask, Matcher
+from pdserve_worker.sequence import Sample, Sequence
+
+# Rows at once, which bounds the memory of logits whatever the batch.
+_CPU_GROUP_ROWS = 48
+_GPU_GROUP_ROWS = 512
+
+
+class Draw(NamedTuple):
+    """Asks for the token that follows a sequence's tokens and then `drafted`."""
+
+    sequence: Sequence
+    drafted: tuple[int, ...] = ()
+
+
+class Drawn(NamedTuple):
+    """Still on the device."""
+
+    tokens: Tensor
+    logprobs: tuple[Tensor, ...]  # as `Ops.logprobs` gives them; empty if no request wants any
+    faults: dict[int, str]  # by row
+
+    def samples(self, draws: list[Draw], tokens: list[int]) -> list[Sample]:
+        """`tokens` is the host's copy."""
+        if not self.logprobs:
+            return [Sample(token, None, self.faults.get(row)) for row, token in enumerate(tokens)]
+        wanted = [draw.sequence.request.logprobs for draw in draws]
+        reported = zip(wanted, tokens, *(part.cpu().tolist() for part in self.logprobs), strict=True)
+        return [
+            Sample(token, None if top is None else Logprobs(own, ids[:top], best[:top]), self.faults.get(row))
+            for row, (top, token, own, ids, best) in enumerate(reported)
+        ]
+
+
+class Sampler:
+    def __init__(self, ops: Ops, head: Matrix, max_rows: int, grammars: Grammars | None = None) -> None:
+        self._ops = ops
+        self._head = head
+        self._group_rows = _CPU_GROUP_ROWS if ops.device.type == "cpu" else _GPU_GROUP_ROWS
+        self._buffers = SamplingBuffers(ops.device, max_rows)
+        self._grammars = grammars
+        self._matchers: weakref.WeakKeyDictionary[Sequence, Matcher] = weakref.WeakKeyDictionary()
+
+    def sample(self, hidden: Tensor, draws: list[Draw]) -> list[Sample]:
+        if not draws:
+            return []
+        drawn = self.draw(hidden, draws)
+        return drawn.samples(draws, drawn.tokens.cpu().tolist())
+
+    def draw(self, hidden: Tensor, draws: list[Draw]) -> Drawn:
+        """`hidden` has one row for each draw."""
+        requests = [draw.sequence.request for draw in draws]
+        self._buffers.load(
+            [request.sampling for request in requests],
+            [len(sequence.tokens) + len(drafted) for sequence, drafted in draws],
+        )
+        top = max((request.logprobs for request in requests if request.logprobs is not None), default=None)
+        groups = []
+        faults: dict[int, str] = {}
+        for start in range(0, len(draws), self._group_rows):
+            stop = min(start + self._group_rows, len(draws))
+            logits = self._ops.logits(hidden[start:stop], self._head)
+            rows = [row for row in range(start, stop) if _adjusts(draws[row])]
+            adjusted = logits.clone() if rows else logits  # logprobs report the model's own distribution
+            for row in rows:
+                try:
+                    _adjust(adjusted[row - start], draws[row], self._allowed(draws[row]))
+                except GrammarError as error:
+                    faults[row] = str(error)
+            tokens = self._ops.sample(adjusted, self._buffers.rows(start, stop))
+            reported = () if top is None else self._ops.logprobs(logits, tokens, min(top, logits.shape[1]))
+            groups.append((tokens, *reported))
+        tokens, *logprobs = groups[0] if len(groups) == 1 else map(torch.cat, zip(*groups, strict=True))
+        return Drawn(tokens, tuple(logprobs), faults)
+
+    def score(self, hidden: Tensor, following: list[int], top: int) -> list[Logprobs]:
+        """The logprob of the given token after each row of `hidden`."""
+        scores = []
+        for start in range(0, len(following), self._group_rows):
+            group = following[start : start + self._group_rows]
+            logits = self._ops.logits(hidden[start : start + len(group)], self._head)
+            tokens = torch.tensor(group, dtype=torch.int32, device=logits.device)
+            parts = self._ops.logprobs(logits, tokens, min(max(top, 1), logits.shape[1]))
+            reported = zip(*(part.cpu().tolist() for part in parts), strict=True)
+            scores += [Logprobs(own, ids[:top], best[:top]) for own, ids, best in reported]
+        return scores
+
+    def _allowed(self, draw: Draw) -> Mask | None:
+        sequence, request = draw.sequence, draw.sequence.request
+        if request.grammar is None:
+            return None
+        assert self._grammars is not None, "a worker gives its sampler the tokenizer"
+        if sequence not in self._matchers:
+            self._matchers[sequence] = self._grammars.matcher(request.grammar)
+        return self._matchers[sequence].allowed(sequence.tokens[len(request.prompt) :], draw.drafted)
+
+
+def reads_draft(request: Request) -> bool:
+    """Then a row's logits depend on the tokens drafted before it, which the host must know."""
+    sampling = request.sampling
+    penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+    return bool(penalised) or request.grammar is not None
+
+
+def _adjusts(draw: Draw) -> bool:
+    request = draw.sequence.request
+    return reads_draft(request) or bool(request.sampling.logit_bias) or _is_too_early_to_stop(draw)
+
+
+def _is_too_early_to_stop(draw: Draw) -> bool:
+    return draw.sequence.emitted + len(draw.drafted) < draw.sequence.request.min_tokens
+
+
+def _adjust(logits: Tensor, draw: Draw, allowed: Mask | None) -> None:
+    """Single additions and multiplications round the same way in any batch, so torch will do here."""
+    sequence, sampling = draw.sequence, draw.sequence.request.sampling
+    _add(logits, sampling.logit_bias)
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = torch.from_numpy(_tokens_from(0, draw)).to(logits.device)  # a repeated id gets one value twice
+        values = logits[seen]
+        logits[seen] = torch.where(values > 0, values * (1 / penalty), values * penalty)
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        ids, counts = np.unique(_tokens_from(len(sequence.request.prompt), draw), return_counts=True)
+        amounts = -sampling.presence_penalty - sampling.frequency_penalty * counts
+        logits[torch.from_numpy(ids).to(logits.device)] += torch.from_numpy(amounts).to(logits)
+    stops = sequence.request.stop_token_ids if _is_too_early_to_stop(draw) else []
+    early = [token for token in stops if 0 <= token < len(logits)]
+    if allowed is None:
+        _add(logits, dict.fromkeys(early, -math.inf))
+    else:
+        going_on = allowed.copy()
+        going_on[early] = False
+        forbidden = ~(going_on if going_on.any() else allowed)  # a finished grammar outranks `min_tokens`
+        logits.masked_fill_(torch.from_numpy(forbidden).to(logits.device), -math.inf)
+
+
+def _tokens_from(start: int, draw: Draw) -> NDArray[np.int64]:
+    known = np.frombuffer(draw.sequence.packed_tokens(), np.int32)[start:]
+    return np.concatenate([known, np.array(draw.drafted, np.int64)])
+
+
+def _add(logits: Tensor, amounts: dict[int, float]) -> None:
+    if amounts:
+        logits[torch.tensor(list(amounts), device=logits.device)] += logits.new_tensor(list(amounts.values()))

@@ -1,0 +1,68 @@
+"""Cuts contexts into chunks, from where the prefix cache leaves off."""
+
+from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.scheduling.snapshots import Snapshots
+from pdserve_worker.sequence import MAX_PROMPTS, Chunk, Sequence, Step
+
+
+class ChunkQueue:
+    """Sequences that have their pages, and whose context is still to be computed. Oldest first."""
+
+    def __init__(self, allocator: PageAllocator, chunk_tokens: int) -> None:
+        self._allocator = allocator
+        self._chunk_tokens = chunk_tokens
+        self._snapshots = Snapshots(allocator, chunk_tokens)
+        self._next: dict[Sequence, int] = {}  # where each one's next chunk starts
+        self._started: set[Sequence] = set()  # until the last chunk is committed
+
+    @property
+    def has_room(self) -> bool:
+        return sum(each.context_length - start for each, start in self._next.items()) < self._chunk_tokens
+
+    def add(self, sequence: Sequence) -> None:
+        self._next[sequence] = self._allocator.leases[sequence].shared * self._allocator.page_tokens
+
+    def discard(self, sequence: Sequence) -> None:
+        self._next.pop(sequence, None)
+        self._started.discard(sequence)
+
+    def take(self, most_tokens: int | None = None) -> Step:
+        """Each chunk must be committed, before its sequence is released."""
+        step, budget = Step(), most_tokens or self._chunk_tokens
+        for sequence in sorted(self._next, key=Sequence.priority)[:MAX_PROMPTS]:
+            if budget == 0:
+                break
+            if sequence not in self._started and not self._start(sequence):
+                continue
+            start = self._next[sequence]
+            whole = Chunk(sequence, start, min(start + budget, sequence.context_length))
+            step.chunks.append(chunk := self._snapshots.plan(whole, step))
+            budget -= chunk.stop - start
+            self._next[sequence] = chunk.stop
+            if chunk.is_last:
+                del self._next[sequence]
+        return step
+
+    def commit(self, chunk: Chunk) -> None:
+        self._allocator.offer(chunk.sequence, chunk.stop)
+        self._snapshots.commit(chunk)
+        if chunk.is_last:
+            self._started.discard(chunk.sequence)
+
+    def _start(self, sequence: Sequence) -> bool:
+        """It waits while another computes the page that it needs next, so a burst computes a prefix once."""
+        allocator, match = self._allocator, self._allocator.match(sequence)
+        allocator.adopt(sequence, match)
+        self.add(sequence)
+        wanted = None if sequence.scores_prompt else self._key(sequence, match.known)
+        if wanted and any(
+            wanted == self._key(other, allocator.leases[other].offered) for other in self._started
+        ):
+            return False
+        self._started.add(sequence)
+        return True
+
+    def _key(self, sequence: Sequence, page: int) -> bytes | None:
+        if page >= self._allocator.reusable(sequence):
+            return None
+        return self._allocator.keys(sequence, page + 1)[page]

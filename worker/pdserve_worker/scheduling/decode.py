@@ -1,0 +1,151 @@
+"""A request's life on the decode side: wait, reserve pages, have them filled, run, perhaps retract."""
+
+import bisect
+from typing import Literal, NamedTuple
+
+from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.sequence import Limits, Sample, Sequence
+
+MAX_PENDING_FILLS = 32
+_HEADROOM = 0.01  # of the pool, left for active requests to grow into when another is admitted
+
+
+class Emission(NamedTuple):
+    samples: list[Sample]
+    finish: Literal["stop", "length"] | None
+    fault: str | None = None  # ends the request after `samples`
+
+
+class Plan(NamedTuple):
+    decoding: list[Sequence]  # each must be committed
+    retracted: list[Sequence]  # they wait again
+    recalled: list[Sequence]  # the caller should ask their fills to stop; then they wait again too
+
+
+class DecodeScheduler:
+    """A fill or a step may still write a cancelled request's pages, so they are freed when that ends."""
+
+    def __init__(self, allocator: PageAllocator, limits: Limits) -> None:
+        self.allocator = allocator
+        self._limits = limits
+        self._waiting: list[Sequence] = []  # by priority; they own no pages
+        self._filling: set[Sequence] = set()
+        self._running: list[Sequence] = []  # oldest first
+        self._stepping: set[Sequence] = set()  # those of `_running` that the engine has now
+        self._cancelled: set[Sequence] = set()  # those of `_filling` and `_stepping` that nobody wants
+        self._recalled: set[Sequence] = set()  # those of `_filling` whose pages an older request needs
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting) + len(self._filling)
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    def add(self, sequence: Sequence) -> None:
+        bisect.insort(self._waiting, sequence, key=Sequence.priority)
+
+    def cancel(self, sequence: Sequence) -> bool:
+        """Returns whether a fill is under way, which the caller should ask to stop."""
+        if sequence in self._filling or sequence in self._stepping:
+            self._cancelled.add(sequence)
+        elif sequence.pages:
+            self._retire(sequence)
+        else:
+            self._waiting.remove(sequence)
+        return sequence in self._filling
+
+    def admit(self) -> list[Sequence]:
+        """Reserves pages. Each sequence returned must get exactly one `filled` or `fill_failed`."""
+        admitted = []
+        while self._waiting and self._reserve(sequence := self._waiting[0]):
+            del self._waiting[0]
+            self._filling.add(sequence)
+            admitted.append(sequence)
+        return admitted
+
+    def filled(self, sequence: Sequence, first_token: Sample | None) -> Emission | None:
+        self._filling.remove(sequence)
+        self._recalled.discard(sequence)
+        self.allocator.offer(sequence, sequence.context_length)
+        bisect.insort(self._running, sequence, key=Sequence.age)
+        return self._advance(sequence, [first_token] if first_token else [])
+
+    def fill_failed(self, sequence: Sequence) -> bool:
+        """Call it once no write to the pages can land any more. Returns whether the sequence waits again."""
+        waits_again = sequence in self._recalled and sequence not in self._cancelled
+        self._filling.remove(sequence)
+        self._recalled.discard(sequence)
+        self._release(sequence)
+        if waits_again:
+            self.add(sequence)
+        return waits_again
+
+    def begin_step(self) -> Plan:
+        """Takes pages from the youngest requests where older ones need them."""
+        plan = Plan([], [], [])
+        for sequence in list(self._running):
+            while sequence.pages and self._missing(sequence) > self.allocator.available:
+                if self._recalled or self._cancelled:
+                    break  # it sits this step out, since a fill is about to give pages back
+                self._evict_youngest(plan)
+            if sequence.pages and (missing := self._missing(sequence)) <= self.allocator.available:
+                sequence.pages += self.allocator.allocate(missing)
+                plan.decoding.append(sequence)
+        self._stepping = set(plan.decoding)
+        return plan
+
+    def commit(self, sequence: Sequence, samples: list[Sample]) -> Emission | None:
+        """Rolling back is free: rows past the sequence's new length are simply never read."""
+        self._stepping.remove(sequence)
+        return self._advance(sequence, samples)
+
+    def _advance(self, sequence: Sequence, samples: list[Sample]) -> Emission | None:
+        if sequence in self._cancelled:
+            self._retire(sequence)
+            return None
+        for count, sample in enumerate(samples, start=1):
+            if sample.fault:
+                self._retire(sequence)
+                return Emission(samples[: count - 1], None, sample.fault)
+            sequence.tokens.append(sample.token)
+            stopped = sample.token in sequence.request.stop_token_ids
+            if stopped or not sequence.remaining:
+                self._retire(sequence)
+                return Emission(samples[:count], "stop" if stopped else "length")
+        return Emission(samples, None) if samples else None
+
+    def _evict_youngest(self, plan: Plan) -> None:
+        youngest = max([self._running[-1], *self._filling], key=Sequence.age)
+        if youngest in self._filling:
+            self._recalled.add(youngest)
+            plan.recalled.append(youngest)
+        else:
+            self._retire(youngest)
+            self.add(youngest)
+            plan.retracted.append(youngest)
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        active = len(self._filling) + len(self._running)
+        if len(self._filling) >= MAX_PENDING_FILLS or active >= self._limits.running:
+            return False
+        headroom = int(self.allocator.total * _HEADROOM) if active else 0
+        promised = sum(map(self._missing, self._running))
+        return self.allocator.reserve(sequence, self._pages_to_step(sequence), spare=headroom + promised)
+
+    def _missing(self, sequence: Sequence) -> int:
+        return self._pages_to_step(sequence) - len(sequence.pages)
+
+    def _pages_to_step(self, sequence: Sequence) -> int:
+        tokens = sequence.context_length + 1 + self._limits.lookahead
+        return self.allocator.pages_for(min(tokens, self._limits.tokens))
+
+    def _retire(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        self.allocator.offer(sequence, sequence.context_length)  # for the next turn of a chat, or a resume
+        self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        self._cancelled.discard(sequence)
+        self.allocator.release(sequence)

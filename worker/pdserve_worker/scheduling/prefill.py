@@ -1,0 +1,103 @@
+"""A request's life on a prefill worker: wait, get pages, compute chunks, send whole pages."""
+
+import bisect
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.scheduling.chunks import ChunkQueue
+from pdserve_worker.sequence import Chunk, Sample, Sequence, Step
+
+
+@dataclass
+class _Progress:
+    sent_pages: int  # with those that decode had before
+    users: int = 0  # the step and the writes that are using its pages
+    complete: bool = False
+    cancelled: bool = False
+    first_token: Sample | None = None
+
+
+class Write(NamedTuple):
+    sequence: Sequence
+    pages: slice  # of the sequence's pages, on both workers
+    last: bool
+
+
+class Outcome(NamedTuple):
+    """All of the sequence's writes have ended, and its pages are free again."""
+
+    sequence: Sequence
+    cancelled: bool
+    first_token: Sample | None
+
+
+class PrefillScheduler:
+    """Gives out pages for whole contexts, oldest first, so that two half-done ones cannot deadlock."""
+
+    def __init__(self, allocator: PageAllocator, chunk_tokens: int) -> None:
+        self.allocator = allocator
+        self._waiting: list[Sequence] = []  # by priority; they own no pages
+        self._chunks = ChunkQueue(allocator, chunk_tokens)
+        self._progress: dict[Sequence, _Progress] = {}
+        self._outcomes: list[Outcome] = []
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def running(self) -> int:
+        return len(self._progress) - len(self._waiting)
+
+    def add(self, sequence: Sequence, held: int = 0) -> None:
+        """The sequence will have exactly one outcome. Its first `held` pages, never all, are not sent."""
+        self._progress[sequence] = _Progress(held)
+        bisect.insort(self._waiting, sequence, key=Sequence.priority)
+
+    def cancel(self, sequence: Sequence) -> None:
+        self._progress[sequence].cancelled = True
+        self._chunks.discard(sequence)
+        if sequence in self._waiting:
+            self._waiting.remove(sequence)
+        self._settle(sequence)
+
+    def begin_step(self) -> Step:
+        """Each chunk returned must be committed."""
+        while self._waiting and self._chunks.has_room:
+            sequence = self._waiting[0]
+            if not self.allocator.reserve(sequence, self.allocator.pages_for(sequence.context_length)):
+                break
+            self._chunks.add(self._waiting.pop(0))
+        step = self._chunks.take()
+        for chunk in step.chunks:
+            self._progress[chunk.sequence].users += 1
+        return step
+
+    def commit(self, chunk: Chunk, first_token: Sample | None) -> Write | None:
+        """A page that is not full waits for the next chunk. A write must get one `write_ended`."""
+        sequence, progress = chunk.sequence, self._progress[chunk.sequence]
+        self._chunks.commit(chunk)
+        progress.complete, progress.first_token = chunk.is_last, first_token
+        finished_pages = len(sequence.pages) if chunk.is_last else chunk.stop // self.allocator.page_tokens
+        if progress.cancelled or finished_pages <= progress.sent_pages:
+            progress.users -= 1
+            self._settle(sequence)
+            return None
+        pages, progress.sent_pages = slice(progress.sent_pages, finished_pages), finished_pages
+        return Write(sequence, pages, chunk.is_last)  # it takes over from the step as a user
+
+    def write_ended(self, sequence: Sequence) -> None:
+        self._progress[sequence].users -= 1
+        self._settle(sequence)
+
+    def take_outcomes(self) -> list[Outcome]:
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def _settle(self, sequence: Sequence) -> None:
+        progress = self._progress[sequence]
+        if progress.users == 0 and (progress.complete or progress.cancelled):
+            del self._progress[sequence]
+            self.allocator.release(sequence)
+            self._outcomes.append(Outcome(sequence, progress.cancelled, progress.first_token))

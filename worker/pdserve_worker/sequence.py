@@ -1,0 +1,158 @@
+"""A request inside a worker, and the records that schedulers and the engine exchange."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from pdserve_api.wire import Logprobs, Request
+
+MAX_PROMPTS = 256  # that have a chunk in one step
+TOKEN_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Limits:
+    tokens: int  # a request's prompt plus output
+    chunk_tokens: int  # prompt rows in a step
+    running: int  # sequences that decode together
+    lookahead: int  # positions past the newest token that a step may write
+
+
+class Sequence:
+    """Only a scheduler changes it, and never while the engine is reading it."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = request.prompt + request.emitted  # it only ever grows
+        self.pages: list[int] = []
+        self.page_keys: list[bytes] = []  # in the prefix cache, as far as they have been needed
+        self.group = 0  # of DP attention; its pages and slot are that group's
+        self.slot = 0  # of its request-scoped state; its own only while it has pages
+        self.prompt_logprobs: list[Logprobs] = []  # so far, if `scores_prompt`; none for the first token
+        self._packed = bytearray()
+
+    def packed_tokens(self) -> bytearray:
+        """As int32, for the engine's searches. Only the new ones are converted."""
+        self._packed += array("i", self.tokens[len(self._packed) // TOKEN_BYTES :])
+        return self._packed
+
+    @property
+    def emitted(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def remaining(self) -> int:
+        return self.request.max_tokens - self.emitted
+
+    @property
+    def context_length(self) -> int:
+        """The tokens that prefill computes: all but the boundary token, if there is one yet."""
+        return len(self.tokens) - 1 if self.emitted else len(self.tokens)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.request.prompt_logprobs and not self.emitted
+
+    def age(self) -> tuple[float, str]:
+        return self.request.arrived, self.request.id
+
+    def priority(self) -> tuple[bool, float, str]:
+        """Orders a queue: resumes before new requests, and then the oldest first."""
+        return not self.emitted, *self.age()
+
+    def decoding_span(self, following: list[int]) -> "Span":
+        """The boundary token, which has no state yet, and guesses at what follows it."""
+        tokens = [self.tokens[-1], *following]
+        return Span(self.pages, len(self.tokens) - 1, tokens, len(tokens), self.slot)
+
+    def resumable_request(self) -> Request:
+        return msgspec.structs.replace(self.request, emitted=self.tokens[len(self.request.prompt) :])
+
+
+class Sample(NamedTuple):
+    token: int
+    logprobs: Logprobs | None = None
+    fault: str | None = None  # the token is void, and the request cannot go on
+
+
+class Chunk(NamedTuple):
+    """Positions `start` to `stop` of a sequence's context."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop == self.sequence.context_length
+
+
+class SlotCopy(NamedTuple):
+    group: int
+    source: int
+    target: int
+
+
+class Span(NamedTuple):
+    """One sequence's rows in a forward pass. Its last `sampled` rows need logits."""
+
+    pages: list[int]
+    start: int
+    tokens: list[int]
+    sampled: int
+    slot: int = 0
+
+
+class Decoded(NamedTuple):
+    samples: list[Sample]  # the accepted proposals, then the target's own token
+    proposed: int
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    decoded: list[Decoded]  # one for each decoding sequence
+    first_tokens: list[Sample | None]  # one for each chunk; only a new request's last chunk samples
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by chunk, where asked for
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    decoding: list[Sequence] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    restores: list[SlotCopy] = field(default_factory=list)  # from snapshots, before the step
+    saves: list[SlotCopy] = field(default_factory=list)  # to snapshots, after it
+
+    @staticmethod
+    def joined(steps: list["Step"]) -> "Step":
+        whole = Step()
+        for step in steps:
+            whole.decoding.extend(step.decoding)
+            whole.chunks.extend(step.chunks)
+            whole.restores.extend(step.restores)
+            whole.saves.extend(step.saves)
+        return whole
+
+    def of_group(self, group: int) -> "Step":
+        return Step(
+            [sequence for sequence in self.decoding if sequence.group == group],
+            [chunk for chunk in self.chunks if chunk.sequence.group == group],
+            [copy for copy in self.restores if copy.group == group],
+            [copy for copy in self.saves if copy.group == group],
+        )
+
+    def merge(self, results: list[StepResult]) -> StepResult:
+        """`results` has that of each DP group's share."""
+        decoded = [iter(result.decoded) for result in results]
+        first_tokens = [iter(result.first_tokens) for result in results]
+        scores = [
+            iter([result.prompt_logprobs.get(index) for index in range(len(result.first_tokens))])
+            for result in results
+        ]
+        by_chunk = [next(scores[chunk.sequence.group]) for chunk in self.chunks]
+        return StepResult(
+            [next(decoded[sequence.group]) for sequence in self.decoding],
+            [next(first_tokens[chunk.sequence.group]) for chunk in self.chunks],
+            {index: each for index, each in enumerate(by_chunk) if each},
+        )

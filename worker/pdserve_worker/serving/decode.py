@@ -1,0 +1,182 @@
+"""Serves routers' requests, on a decode or a colocated worker."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec import Struct, structs
+
+from pdserve_api import wire
+from pdserve_worker.engine.load import Worker
+from pdserve_worker.scheduling.decode import DecodeScheduler, Emission
+from pdserve_worker.scheduling.groups import Groups
+from pdserve_worker.sequence import Sample, Sequence, Step, StepResult
+from pdserve_worker.serving.fillers import Filler, FillListener
+from pdserve_worker.serving.metrics import Metrics
+
+
+class RouterLink(Protocol):
+    def send(self, message: Struct) -> None: ...
+
+
+@dataclass(slots=True)
+class _Attempt:
+    router: RouterLink
+    number: int
+    prefill_url: str
+    arrived_at: float
+    queued_at: float
+    emitted_at: float | None = None
+    decoding_since: float = 0.0  # its latest fill or emission
+    queue_seconds: float = 0.0  # these three are what the router has not been told yet
+    retractions: int = 0
+    report: wire.FillReport | None = None
+
+
+class DecodeService:
+    def __init__(
+        self,
+        worker: Worker,
+        metrics: Metrics,
+        wake: Callable[[], None],
+        filler: Callable[[FillListener], Filler],
+    ) -> None:
+        self.scheduler = Groups(DecodeScheduler(each, worker.engine.limits) for each in worker.allocators)
+        self._worker = worker
+        self._metrics = metrics
+        self._wake = wake
+        self._filler = filler(self)
+        self._attempts: dict[Sequence, _Attempt] = {}  # those that a router still waits for
+        self._sequences: dict[tuple[RouterLink, int], Sequence] = {}
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._attempts)
+
+    def generate(self, router: RouterLink, message: wire.Generate) -> None:
+        if objection := self._worker.objection(message.request):
+            router.send(wire.Returned(message.attempt, "invalid", objection))
+            return
+        sequence = self._sequences[router, message.attempt] = Sequence(message.request)
+        now = time.monotonic()
+        self._attempts[sequence] = _Attempt(router, message.attempt, message.prefill_url or "", now, now)
+        self.scheduler.place(sequence).add(sequence)
+        self._wake()
+        self._admit()
+
+    def cancel(self, router: RouterLink, attempt: int) -> None:
+        if sequence := self._sequences.get((router, attempt)):
+            self._cancel([sequence])
+
+    def router_left(self, router: RouterLink) -> None:
+        self._cancel([sequence for sequence, attempt in self._attempts.items() if attempt.router is router])
+
+    def hand_over(self) -> None:
+        for attempt in self._attempts.values():
+            attempt.router.send(wire.Returned(attempt.number, "draining", "the worker is shutting down"))
+        self._cancel(list(self._attempts))
+
+    def begin_step(self) -> Step:
+        decoding: list[Sequence] = []
+        for scheduler in self.scheduler:
+            plan = scheduler.begin_step()
+            decoding += plan.decoding
+            for sequence in plan.retracted:
+                self._count_retraction(sequence)
+            for sequence in plan.recalled:
+                self._filler.cancel(sequence, self._attempts[sequence].prefill_url)
+        self._admit()
+        return Step.joined([Step(decoding), *self._filler.begin_step(beside_streams=bool(decoding))])
+
+    def commit(self, step: Step, result: StepResult) -> None:
+        emissions = {}
+        for sequence, (samples, proposed) in zip(step.decoding, result.decoded, strict=True):
+            if emission := self.scheduler[sequence].commit(sequence, samples):
+                emissions[sequence] = emission, proposed
+                if proposed and emission.samples:
+                    self._metrics.count_verification(proposed, accepted=len(emission.samples) - 1)
+        self._emit(emissions)
+        self._filler.commit(step.chunks, result.first_tokens)
+
+    def filled(self, sequence: Sequence, first_token: Sample | None, report: wire.FillReport) -> None:
+        if attempt := self._attempts.get(sequence):
+            attempt.report, attempt.decoding_since = _combined(attempt, report), time.monotonic()
+            attempt.queue_seconds, attempt.retractions = 0.0, 0
+        if emission := self.scheduler[sequence].filled(sequence, first_token):
+            self._emit({sequence: (emission, 0)})
+        self._wake()
+
+    def fill_failed(self, sequence: Sequence, cause: wire.ReturnCause, detail: str) -> None:
+        if self.scheduler[sequence].fill_failed(sequence):
+            self._count_retraction(sequence)  # only now, since a fill may finish before its recall arrives
+        elif sequence in self._attempts:
+            attempt = self._forget(sequence)
+            attempt.router.send(wire.Returned(attempt.number, cause, detail))
+        self._wake()
+
+    def requests_naming(self, prefill_url: str) -> int:
+        return sum(attempt.prefill_url == prefill_url for attempt in self._attempts.values())
+
+    def _count_retraction(self, sequence: Sequence) -> None:
+        self._metrics.retractions.inc()
+        self._attempts[sequence].retractions += 1
+        self._attempts[sequence].queued_at = time.monotonic()
+
+    def _admit(self) -> None:
+        for sequence in [each for scheduler in self.scheduler for each in scheduler.admit()]:
+            attempt = self._attempts[sequence]
+            self._metrics.queue_time.observe(waited := time.monotonic() - attempt.queued_at)
+            attempt.queue_seconds += waited
+            self._filler.start(sequence, attempt.prefill_url)
+
+    def _cancel(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            attempt = self._forget(sequence)
+            if self.scheduler[sequence].cancel(sequence):
+                self._filler.cancel(sequence, attempt.prefill_url)
+        self._wake()
+
+    def _emit(self, emissions: dict[Sequence, tuple[Emission, int]]) -> None:
+        """Each emission comes with the number of tokens that were proposed for it."""
+        now = time.monotonic()
+        outputs: dict[RouterLink, list[wire.Output]] = defaultdict(list)
+        for sequence, ((samples, finish, _), proposed) in emissions.items():
+            if not samples:
+                continue
+            attempt = self._forget(sequence) if finish else self._attempts[sequence]
+            logprobs = [sample.logprobs for sample in samples if sample.logprobs is not None] or None
+            tokens = [sample.token for sample in samples]
+            seconds = now - attempt.decoding_since
+            output = wire.Output(attempt.number, tokens, logprobs, finish, proposed, seconds, attempt.report)
+            outputs[attempt.router].append(output)
+            if attempt.emitted_at is not None:
+                self._metrics.inter_token_latency.observe(now - attempt.emitted_at)
+            elif not sequence.request.emitted:
+                self._metrics.time_to_first_token.observe(now - attempt.arrived_at)
+            attempt.emitted_at, attempt.decoding_since, attempt.report = now, now, None
+        self._metrics.generated_tokens.inc(sum(len(each.samples) for each, _ in emissions.values()))
+        for router, items in outputs.items():
+            router.send(wire.Outputs(items))
+        for sequence, (emission, _) in emissions.items():
+            if emission.fault:
+                attempt = self._forget(sequence)
+                attempt.router.send(wire.Returned(attempt.number, "invalid", emission.fault))
+
+    def _forget(self, sequence: Sequence) -> _Attempt:
+        attempt = self._attempts.pop(sequence)
+        del self._sequences[attempt.router, attempt.number]
+        return attempt
+
+
+def _combined(attempt: _Attempt, report: wire.FillReport) -> wire.FillReport:
+    """A resume may be retracted again before it emits, so that an earlier report is still unsent."""
+    unsent = attempt.report or wire.FillReport()
+    return structs.replace(
+        report,
+        queue_seconds=report.queue_seconds + unsent.queue_seconds + attempt.queue_seconds,
+        prefill_seconds=report.prefill_seconds + unsent.prefill_seconds,
+        transfer_seconds=report.transfer_seconds + unsent.transfer_seconds,
+        retractions=unsent.retractions + attempt.retractions,
+    )

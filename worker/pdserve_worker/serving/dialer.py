@@ -1,0 +1,72 @@
+"""A decode worker's links to prefill workers."""
+
+import logging
+from dataclasses import dataclass
+
+import aiohttp
+
+from pdserve_api import wire
+from pdserve_api.identity import differences
+from pdserve_api.keys import Keys
+from pdserve_api.link import Link, LinkError, connect
+from pdserve_worker.ranks.rank_group import Crew
+from pdserve_worker.serving.metrics import Metrics
+from pdserve_worker.serving.remote_filler import PrefillPeer
+from pdserve_worker.system.tasks import Spawn
+from pdserve_worker.transfer.interface import TransferError
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Dialer:
+    info: wire.WorkerInfo
+    metrics: Metrics
+    session: aiohttp.ClientSession
+    secret: Keys
+    crew: Crew
+    spawn: Spawn  # if the task fails, the worker exits
+
+    def dial(self, peer: PrefillPeer) -> None:
+        self.spawn(self._run(peer))
+
+    async def _run(self, peer: PrefillPeer) -> None:
+        try:
+            async with connect(
+                self.session, peer.url + wire.PEER_LINK_PATH, self.secret, wire.ToDecode
+            ) as link:
+                try:
+                    await self._shake_hands(link)
+                    await self._receive_fills(link, peer)
+                except (LinkError, TransferError) as error:
+                    _end(peer, error)  # at once: closing a link to a frozen peer takes a while
+        except LinkError as error:
+            _end(peer, error)
+
+    async def _shake_hands(self, link: Link[wire.ToDecode]) -> None:
+        link.send(wire.PeerHello(self.info))
+        match await link.receive():
+            case wire.PeerHello(info):
+                found = differences(info.compatibility, self.info.compatibility)
+            case wire.Refused(named):
+                found = named or ["it gave no reason"]
+            case _:
+                raise LinkError("it skipped the handshake")
+        self.metrics.handshakes.labels("refused" if found else "accepted").inc()
+        if found:
+            raise LinkError(f"it is not compatible: {'; '.join(found)}")
+
+    async def _receive_fills(self, link: Link[wire.ToDecode], peer: PrefillPeer) -> None:
+        # Its end is the fence that makes it safe to free the pages of unfinished fills.
+        async with self.crew.channel() as (_, inboxes):
+            link.send(wire.OpenInbox(inboxes))
+            link.start_heartbeats(peer.heartbeat)
+            peer.opened(lambda message: self.crew.once_poisoned(lambda: link.send(message)))
+            while True:
+                peer.handle(await link.receive())
+
+
+def _end(peer: PrefillPeer, error: Exception) -> None:
+    detail = f"prefill worker {peer.url}: {error}"
+    _log.log(logging.WARNING if peer.is_busy else logging.INFO, "%s", detail)
+    peer.end(detail)

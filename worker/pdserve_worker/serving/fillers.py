@@ -1,0 +1,78 @@
+"""How reserved pages get their context: from a prefill worker, or from this worker's own engine."""
+
+from typing import Protocol
+
+from pdserve_api.wire import FillReport, ReturnCause
+from pdserve_worker.engine.load import Worker
+from pdserve_worker.scheduling.chunks import ChunkQueue
+from pdserve_worker.sequence import Chunk, Sample, Sequence, Step
+from pdserve_worker.serving.fill_meter import FillMeter
+from pdserve_worker.serving.metrics import Metrics
+
+
+class FillListener(Protocol):
+    """Each fill ends with exactly one of these calls, once nothing can write its pages any more."""
+
+    def filled(self, sequence: Sequence, first_token: Sample | None, report: FillReport) -> None: ...
+
+    def fill_failed(self, sequence: Sequence, cause: ReturnCause, detail: str) -> None: ...
+
+    def requests_naming(self, prefill_url: str) -> int: ...
+
+
+class Filler(Protocol):
+    def start(self, sequence: Sequence, prefill_url: str) -> None: ...
+
+    def cancel(self, sequence: Sequence, prefill_url: str) -> None: ...
+
+    def begin_step(self, *, beside_streams: bool) -> list[Step]:
+        """What this worker's engine has to compute."""
+
+    def commit(self, chunks: list[Chunk], first_tokens: list[Sample | None]) -> None: ...
+
+
+class LocalFiller:
+    """Colocated mode: chunks share each step with the decoding sequences, and no byte is copied."""
+
+    def __init__(self, listener: FillListener, worker: Worker, metrics: Metrics) -> None:
+        self._listener = listener
+        self._metrics = metrics
+        self._queues = [ChunkQueue(each, worker.engine.limits.chunk_tokens) for each in worker.allocators]
+        self._mixed_chunk_tokens = worker.limits.mixed_chunk_tokens
+        self._meters: dict[Sequence, FillMeter] = {}
+        self._stepping: set[Sequence] = set()  # the engine has a chunk of theirs now
+        self._cancelled: set[Sequence] = set()  # those of `_stepping` that nobody wants
+
+    def start(self, sequence: Sequence, prefill_url: str) -> None:
+        self._meters[sequence] = FillMeter(self._metrics)
+        self._queues[sequence.group].add(sequence)
+
+    def cancel(self, sequence: Sequence, prefill_url: str) -> None:
+        self._queues[sequence.group].discard(sequence)
+        if sequence in self._stepping:
+            self._cancelled.add(sequence)
+        else:
+            self._give_up(sequence)
+
+    def begin_step(self, *, beside_streams: bool) -> list[Step]:
+        steps = [queue.take(self._mixed_chunk_tokens if beside_streams else None) for queue in self._queues]
+        for chunk in (chunk for step in steps for chunk in step.chunks):
+            self._stepping.add(chunk.sequence)
+            self._meters[chunk.sequence].begin(chunk)
+        return steps
+
+    def commit(self, chunks: list[Chunk], first_tokens: list[Sample | None]) -> None:
+        for chunk, first_token in zip(chunks, first_tokens, strict=True):
+            sequence = chunk.sequence
+            self._meters[sequence].commit(chunk)
+            self._queues[sequence.group].commit(chunk)
+            self._stepping.remove(sequence)
+            if sequence in self._cancelled:
+                self._cancelled.remove(sequence)
+                self._give_up(sequence)
+            elif chunk.is_last:
+                self._listener.filled(sequence, first_token, self._meters.pop(sequence).report(sequence))
+
+    def _give_up(self, sequence: Sequence) -> None:
+        del self._meters[sequence]
+        self._listener.fill_failed(sequence, "prefill_unavailable", "cancelled")

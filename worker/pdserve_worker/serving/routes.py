@@ -1,0 +1,99 @@
+"""A worker's HTTP routes."""
+
+import asyncio
+import logging
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from pdserve_api import wire
+from pdserve_api.keys import Keys, has_secret
+from pdserve_api.link import Link, LinkError, accept, server_socket
+from pdserve_worker.engine.load import Worker
+from pdserve_worker.serving.decode import DecodeService
+from pdserve_worker.serving.metrics import Metrics
+from pdserve_worker.serving.sender import Sender
+from pdserve_worker.transfer.interface import TransferError
+
+_OPEN_PATHS = ("/health", "/metrics")
+_log = logging.getLogger(__name__)
+
+
+class Routes:
+    def __init__(
+        self, worker: Worker, service: DecodeService | Sender, metrics: Metrics, secret: Keys
+    ) -> None:
+        self._worker = worker
+        self._service = service
+        self._secret = secret
+        self._state: wire.WorkerState = "ready"
+        self._routers: set[Link[wire.ToWorker]] = set()
+        self.app = web.Application(middlewares=[self._authenticate])
+        self.app.router.add_get("/health", self._health)
+        self.app.router.add_get("/metrics", make_aiohttp_handler(metrics.registry))
+        self.app.router.add_get(wire.TOKENIZER_PATH, self._tokenizer)
+        self.app.router.add_get(wire.ROUTER_LINK_PATH, self._router_link)
+        self.app.router.add_get(wire.PEER_LINK_PATH, self._peer_link)
+
+    def start_draining(self) -> None:
+        self._state = "draining"
+        for router in self._routers:
+            router.send(self._heartbeat())
+
+    async def flush(self) -> None:
+        await asyncio.gather(*(router.flush() for router in self._routers))
+
+    def _heartbeat(self) -> wire.Heartbeat:
+        return wire.Heartbeat(self._state, kv_usage=self._worker.kv_usage)
+
+    @web.middleware
+    async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path not in _OPEN_PATHS and not has_secret(request.headers, self._secret):
+            raise web.HTTPUnauthorized(text="this route needs the deployment's internal secret")
+        return await handler(request)
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return web.json_response({"state": self._state}, status=200 if self._state == "ready" else 503)
+
+    async def _tokenizer(self, request: web.Request) -> web.Response:
+        body = msgspec.msgpack.encode(self._worker.tokenizer)
+        return web.Response(body=body, content_type="application/msgpack")
+
+    async def _router_link(self, request: web.Request) -> web.StreamResponse:
+        async with accept(request, socket := server_socket(), wire.ToWorker) as router:
+            self._routers.add(router)
+            router.send(wire.Hello(self._worker.info, self._state))
+            router.start_heartbeats(self._heartbeat)
+            try:
+                while True:
+                    self._handle(router, await router.receive())
+            except LinkError as error:
+                _log.debug("a router left: %s", error)
+            finally:
+                self._routers.remove(router)
+                if isinstance(self._service, DecodeService):
+                    self._service.router_left(router)
+        return socket
+
+    def _handle(self, router: Link[wire.ToWorker], message: wire.ToWorker) -> None:
+        match message, self._service:
+            case wire.Generate(attempt=attempt), Sender():
+                router.send(wire.Returned(attempt, "invalid", "a prefill worker does not generate"))
+            case wire.Generate(attempt=attempt), _ if self._state == "draining":
+                router.send(wire.Returned(attempt, "draining", "the worker is shutting down"))
+            case wire.Generate() as generate, DecodeService() as service:
+                service.generate(router, generate)
+            case wire.Cancel(attempt), DecodeService() as service:
+                service.cancel(router, attempt)
+
+    async def _peer_link(self, request: web.Request) -> web.StreamResponse:
+        if not isinstance(self._service, Sender):
+            raise web.HTTPNotFound(text="this is not a prefill worker")
+        async with accept(request, socket := server_socket(), wire.ToPrefill) as link:
+            try:
+                await self._service.serve_peer(link)
+            except (LinkError, TransferError) as error:
+                _log.info("decode worker at %s: %s", request.remote, error)
+        return socket

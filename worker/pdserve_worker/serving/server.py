@@ -1,0 +1,96 @@
+"""Wires a loaded worker to its role, serves, and drains."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import socket
+from collections.abc import Callable, Sequence
+
+import aiohttp
+from aiohttp import web
+
+from pdserve_api.keys import Keys
+from pdserve_api.launch import WorkerLaunch
+from pdserve_worker.engine.load import Worker
+from pdserve_worker.ranks.follower_links import Follower
+from pdserve_worker.ranks.rank_group import Crew
+from pdserve_worker.serving.decode import DecodeService
+from pdserve_worker.serving.dialer import Dialer
+from pdserve_worker.serving.fillers import LocalFiller
+from pdserve_worker.serving.metrics import Metrics
+from pdserve_worker.serving.prefill import PrefillService
+from pdserve_worker.serving.remote_filler import RemoteFiller
+from pdserve_worker.serving.routes import Routes
+from pdserve_worker.serving.sender import Sender
+from pdserve_worker.serving.step_loop import Stepper
+from pdserve_worker.system.tasks import background
+from pdserve_worker.transfer.interface import Transport
+
+_DRAIN_POLL_SECONDS = 0.1
+_log = logging.getLogger(__name__)
+
+
+async def serve_worker(
+    worker: Worker,
+    transport: Transport | None,
+    *,
+    launch: WorkerLaunch,
+    listener: socket.socket,
+    secret: Keys,
+    stop: asyncio.Event,
+    followers: Sequence[Follower] = (),
+) -> None:
+    """Returns after `stop` is set and the worker has drained. A colocated worker has no transport."""
+    crew = Crew(worker, transport, followers)
+    metrics, stepper = Metrics(worker.engine.verify_width - 1), Stepper(worker, crew)
+    for group, allocator in enumerate(worker.allocators):
+        allocator.on_free = functools.partial(crew.poison, group) if worker.pool.is_poisoned else None
+    async with (
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
+        background() as spawn,
+    ):
+        dialer = Dialer(worker.info, metrics, session, secret, crew, spawn)
+        service = _service(worker, metrics, stepper.wake, dialer)
+        front = (
+            Sender(worker.info, metrics, service, crew) if isinstance(service, PrefillService) else service
+        )
+        routes = Routes(worker, front, metrics, secret)
+        runner = web.AppRunner(routes.app, access_log=None, shutdown_timeout=_DRAIN_POLL_SECONDS)
+        await runner.setup()
+        await web.SockSite(runner, listener).start()
+        for _ in range(worker.mesh.pipeline.size):
+            spawn(stepper.run(service))
+        await stop.wait()
+        await _drain(service, routes, launch.drain_seconds)
+        await runner.cleanup()
+
+
+def _service(
+    worker: Worker, metrics: Metrics, wake: Callable[[], None], dialer: Dialer
+) -> DecodeService | PrefillService:
+    service: DecodeService | PrefillService
+    if worker.info.role == "colocated":
+        service = DecodeService(worker, metrics, wake, lambda owner: LocalFiller(owner, worker, metrics))
+    elif worker.info.role == "decode":
+        remote = functools.partial(RemoteFiller, worker=worker, metrics=metrics, dial=dialer.dial)
+        service = DecodeService(worker, metrics, wake, remote)
+    else:
+        service = PrefillService(worker, metrics, wake)
+    metrics.running.set_function(lambda: service.scheduler.running)
+    metrics.waiting.set_function(lambda: service.scheduler.waiting)
+    metrics.kv_usage.set_function(lambda: worker.kv_usage)
+    metrics.prefix_tokens.set_function(lambda: sum(each.cached_tokens for each in worker.allocators))
+    return service
+
+
+async def _drain(service: DecodeService | PrefillService, routes: Routes, seconds: float) -> None:
+    _log.info("draining")
+    routes.start_draining()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while service.is_needed:  # noqa: ASYNC110
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+    if isinstance(service, DecodeService):
+        service.hand_over()
+    await routes.flush()

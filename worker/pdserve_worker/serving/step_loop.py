@@ -1,0 +1,58 @@
+"""The loop that feeds the engine."""
+
+import asyncio
+from typing import Protocol
+
+from pdserve_worker.engine.batch_limits import CPU_DEFAULTS, GPU_DEFAULTS
+from pdserve_worker.engine.load import Worker
+from pdserve_worker.ranks.rank_group import Crew
+from pdserve_worker.sequence import Step, StepResult
+
+STALL_SECONDS = 120.0  # a chunk above the device's default size gets time in proportion
+
+
+class StepSource(Protocol):
+    def begin_step(self) -> Step: ...
+
+    def commit(self, step: Step, result: StepResult) -> None: ...
+
+
+class StallError(Exception):
+    """The worker must exit, which ends its heartbeats and hands its requests to others."""
+
+
+def stall_seconds(worker: Worker) -> float:
+    defaults = CPU_DEFAULTS if worker.engine.ops.device.type == "cpu" else GPU_DEFAULTS
+    return STALL_SECONDS * max(1, worker.limits.chunk_tokens / defaults.chunk_tokens)
+
+
+class Stepper:
+    def __init__(self, worker: Worker, crew: Crew) -> None:
+        self._worker = worker
+        self._crew = crew
+        self._work = asyncio.Event()
+        self._in_flight = 0
+
+    def wake(self) -> None:
+        self._work.set()
+
+    async def run(self, source: StepSource) -> None:
+        """Keeps one step in flight. A pipeline runs it once for each stage."""
+        cores, stages = self._worker.cores, self._worker.mesh.pipeline.size
+        patience = stall_seconds(self._worker) * stages
+        while True:
+            self._work.clear()
+            step = source.begin_step()
+            if not step.decoding and not step.chunks:
+                if not self._in_flight:
+                    cores.release()
+                await self._work.wait()
+                continue
+            self._in_flight += 1
+            try:
+                async with asyncio.timeout(patience):
+                    result = await self._crew.step(step, cores.claim())
+            except TimeoutError:
+                raise StallError(f"a step has not ended in {patience:g} s") from None
+            self._in_flight -= 1
+            source.commit(step, result)

@@ -1,0 +1,29 @@
+"""Speculative decoding: drafts that propose tokens, and policies that choose how many to verify."""
+
+import logging
+
+from pdserve_api.hub import fetch_checkpoint
+from pdserve_api.launch import Speculation
+from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.models.deepseek.model import DeepSeek
+from pdserve_worker.speculation.dspark.deepseek import DeepSeekDraft
+from pdserve_worker.speculation.dspark.draft import DSparkDraft
+from pdserve_worker.speculation.interface import Draft, Target
+from pdserve_worker.speculation.mtp.draft import load_mtp
+from pdserve_worker.speculation.ngram import NgramDraft
+
+_log = logging.getLogger(__name__)
+
+
+def load_draft(speculation: Speculation, target: Target) -> Draft:
+    if speculation.method == "ngram":
+        return NgramDraft(speculation.block_size)
+    if speculation.method == "mtp":
+        return load_mtp(target, speculation.block_size)
+    if isinstance(target.model, DeepSeek) and not speculation.draft:
+        return DeepSeekDraft(target.model, target, speculation.block_size, speculation.attention_backend)
+    checkpoint = Checkpoint(fetch_checkpoint(speculation.draft)) if speculation.draft else target.checkpoint
+    draft = DSparkDraft(checkpoint, target, speculation.block_size, speculation.attention_backend)
+    backends = target.attention_backend, draft.attention_backend
+    _log.info("attention backends: %s for the model, %s for the draft", *backends)
+    return draft

@@ -1,0 +1,119 @@
+"""The DSpark draft inside a DeepSeek checkpoint: window-only layers of the target's own kind."""
+
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from pdserve_api.attention_backends import device_capability, select_draft_backend
+from pdserve_api.errors import UserError
+from pdserve_kernels.interface.ops import Batch, Matrix
+from pdserve_kernels.select_sparse import load_sparse_ops
+from pdserve_worker.cache.pool import Pool
+from pdserve_worker.models.deepseek.config import DeepSeekConfig
+from pdserve_worker.models.deepseek.layer import Ends, Layer
+from pdserve_worker.models.deepseek.model import DeepSeek
+from pdserve_worker.models.deepseek.state import Pass
+from pdserve_worker.models.layers.weights import Weights
+from pdserve_worker.runner.graphs import Replay
+from pdserve_worker.speculation.dspark.draft import ops_of_backend
+from pdserve_worker.speculation.dspark.proposer import BlockModel, DSparkProposer
+from pdserve_worker.speculation.interface import Target
+
+
+class DeepSeekDraft:
+    def __init__(
+        self, model: DeepSeek, target: Target, block_size: int, attention_backend: str = "auto"
+    ) -> None:
+        config, hidden = model.shared.config, model.hidden_size
+        _check_fit(target, config, block_size)
+        self.block_size = block_size
+        self.lookahead = max(block_size, config.dspark_block_size - 1)
+        # V4 names the layers whose output it taps, and V4.1 those whose input it taps.
+        self.taps = tuple(layer + (not config.is_v41) for layer in config.dspark_target_layer_ids)
+        self.fingerprint: str | None = target.checkpoint.fingerprint()
+        self.attention_backend = select_draft_backend(
+            model.attention_needs | {"non-causal block", device_capability(target.ops.device.type)},
+            family=config.model_type,
+            explicit=attention_backend,
+            target_backend=target.attention_backend,
+        )
+        attention_ops = ops_of_backend(self.attention_backend, target)
+        self._can_replay = attention_ops is target.ops  # a recording holds the calls of one set of ops only
+        self._ops = target.ops
+        self._model = model
+        self._shared = shared = replace(model.shared, attention=load_sparse_ops(attention_ops))
+
+        weights = Weights(target.checkpoint, target.ops, target.dtype, mesh=target.mesh)
+        plans = config.draft_plans()
+        stages = [weights.under(f"mtp.{plan.index}") for plan in plans]
+        self._fuse = stages[0].packed("main_proj", hidden, len(self.taps) * hidden)
+        self._context_norm = stages[0].norm("main_norm", hidden, config.rms_norm_eps)
+        self._layers = [Layer(stages[plan.index], shared, plan) for plan in plans]
+        self._ends = Ends(stages[-1], shared)
+        self._heads = _Heads(stages[-1], config, model.head)
+        self.components = tuple(each for layer in self._layers for each in layer.attention.components)
+
+    def absorb(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
+        fused = self._shared.sparse.project(self._ops.concat(taps), self._fuse)
+        context, step = self._ops.rms_norm(fused, self._context_norm), Pass(batch, pool)
+        for layer in self._layers:
+            layer.attention.remember(context, step)
+
+    def proposer(self, pool: Pool, max_sequences: int, replay: Replay) -> DSparkProposer:
+        model = BlockModel(
+            ops=self._ops,
+            backbone=self._backbone,
+            heads=self._heads,
+            rows=self._shared.config.dspark_block_size,
+            mask_token_id=self._shared.config.dspark_noise_token_id,
+            proposals=self.block_size,
+            max_context=self._model.max_context,
+        )
+        return DSparkProposer(model, pool, max_sequences, replay if self._can_replay else "off")
+
+    def _backbone(self, token_ids: Tensor, batch: Batch, pool: Pool) -> Tensor:
+        step = Pass(batch, pool)
+        residual = self._ends.open(self._ops.embed(token_ids, self._model.embedding))
+        for layer in self._layers:
+            residual = layer(residual, token_ids, step)
+        return self._ends.close(residual)
+
+
+class _Heads(nn.Module):
+    """The final norm is here, because the confidence head reads the hidden state before it."""
+
+    token_ids: Tensor | None = None
+
+    def __init__(self, weights: Weights, config: DeepSeekConfig, head: Matrix) -> None:
+        super().__init__()
+        rank, markov = config.dspark_markov_rank, weights.under("markov_head")
+        # Each family has its own spelling, but conversions mix them up.
+        is_short = markov.has("embed") or (config.is_v41 and not markov.has("markov_w1"))
+        names = ("embed", "head") if is_short else ("markov_w1", "markov_w2")
+        self._ops = weights.ops
+        self._head = head
+        self._norm = weights.norm("norm", config.hidden_size, config.rms_norm_eps)
+        self._markov_in, self._markov_out = (markov.matrix(name, config.vocab_size, rank) for name in names)
+        self._confidence = weights.matrix("confidence_head.proj", 1, config.hidden_size + rank)
+
+    def base_logits(self, hidden: Tensor) -> Tensor:
+        return self._ops.logits(self._ops.rms_norm(hidden, self._norm), self._head)
+
+    def forward(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+        ops, embedded = self._ops, self._ops.embed(previous, self._markov_in)
+        logits = ops.logits(embedded, self._markov_out, residual=base_logits)
+        return logits, ops.logits(ops.concat([hidden, embedded]), self._confidence)
+
+
+def _check_fit(target: Target, config: DeepSeekConfig, block_size: int) -> None:
+    folder = target.checkpoint.folder
+    if not config.draft_plans():
+        raise UserError(
+            f"{folder} holds no DSpark draft: its config.json lacks dspark_block_size, "
+            "dspark_target_layer_ids or draft layers. Use a checkpoint that has one, or method: ngram"
+        )
+    if block_size > config.dspark_block_size:
+        raise UserError(
+            f"speculative.blockSize is {block_size}, but the draft in {folder} "
+            f"proposes at most {config.dspark_block_size} tokens"
+        )

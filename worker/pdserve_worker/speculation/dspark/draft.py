@@ -1,0 +1,84 @@
+"""A standalone DSpark draft: checked against its target, and loaded."""
+
+import torch
+from torch import Tensor
+
+from pdserve_api.attention_backends import BACKENDS, select_draft_backend
+from pdserve_api.errors import UserError
+from pdserve_kernels.interface.ops import Batch, Ops
+from pdserve_kernels.select import load_ops
+from pdserve_worker.cache.pool import Pool
+from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.models.layers.weights import Weights
+from pdserve_worker.runner.graphs import Replay
+from pdserve_worker.speculation.dspark.backbone import Backbone, attention_needs
+from pdserve_worker.speculation.dspark.config import DSparkConfig, read_dspark_config, target_mismatches
+from pdserve_worker.speculation.dspark.heads import Heads
+from pdserve_worker.speculation.dspark.proposer import BlockModel, DSparkProposer
+from pdserve_worker.speculation.interface import Target
+
+
+class DSparkDraft:
+    def __init__(
+        self, checkpoint: Checkpoint, target: Target, block_size: int, attention_backend: str = "auto"
+    ) -> None:
+        self.config = config = read_dspark_config(checkpoint)
+        _check_fit(checkpoint, config, target, block_size)
+        self.block_size = block_size
+        # A shorter proposal still runs the whole block, because that is what the draft was trained on.
+        self.lookahead = max(block_size, config.settings.block_size - 1)
+        self.taps = config.taps
+        self.fingerprint: str | None = checkpoint.fingerprint()
+        self.ops = target.ops
+        self.max_context = target.model.max_context
+        self.attention_backend = select_draft_backend(
+            attention_needs(config, target.ops.device),
+            family=config.layers.model_type,
+            explicit=attention_backend,
+            target_backend=target.attention_backend,
+        )
+        self.attention_ops = ops_of_backend(self.attention_backend, target)
+
+        weights = Weights(checkpoint, target.ops, target.dtype, mesh=target.mesh)
+        embedding = target.model.embedding
+        if weights.has("embed_tokens"):
+            embedding = weights.vocabulary("embed_tokens", embedding.outputs, embedding.inputs)
+        self.backbone = Backbone(weights, config, embedding, self.max_context, self.attention_ops)
+        self.heads = Heads(weights, config, target.model.head)
+        self.components = self.backbone.components
+
+    def absorb(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
+        self.backbone.inject(taps, batch, pool)
+
+    def proposer(self, pool: Pool, max_sequences: int, replay: Replay) -> DSparkProposer:
+        model = BlockModel(
+            ops=self.ops,
+            backbone=self.backbone,
+            heads=self.heads,
+            rows=self.config.settings.block_size,
+            mask_token_id=self.config.settings.mask_token_id,
+            first_predicting_row=self.config.first_predicting_row,
+            proposals=self.block_size,
+            max_context=self.max_context,
+        )
+        # A recording holds the calls of one set of ops only.
+        return DSparkProposer(model, pool, max_sequences, replay if self.attention_ops is self.ops else "off")
+
+
+def _check_fit(checkpoint: Checkpoint, config: DSparkConfig, target: Target, block_size: int) -> None:
+    if mismatches := target_mismatches(config, target):
+        named = f" ({config.target_name})" if config.target_name else ""
+        raise UserError(
+            f"the draft in {checkpoint.folder} was made for another model{named}: {'; '.join(mismatches)}"
+        )
+    if block_size > (trained := config.settings.block_size - config.first_predicting_row):
+        raise UserError(
+            f"speculative.blockSize is {block_size}, but the draft in {checkpoint.folder} "
+            f"proposes at most {trained} tokens"
+        )
+
+
+def ops_of_backend(backend: str, target: Target) -> Ops:
+    if (kernels := BACKENDS[backend].kernels) == target.ops.name:
+        return target.ops
+    return load_ops(kernels, target.ops.device, getattr(torch, target.dtype))

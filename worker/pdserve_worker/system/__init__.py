@@ -1,0 +1,1 @@
+"""The process's device, cores, heap and background tasks."""

@@ -1,0 +1,43 @@
+"""Moves pages from a prefill worker's pool straight into a decode worker's."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from pdserve_api.errors import UserError
+from pdserve_worker.transfer.interface import TransferError, Transport
+from pdserve_worker.transfer.mooncake import MooncakeTransport
+from pdserve_worker.transfer.nixl import NixlTransport
+
+BACKENDS: dict[str, Callable[[str, str, Sequence[str]], Transport]] = {
+    "mooncake": MooncakeTransport,
+    "nixl": NixlTransport,
+}
+_RDMA_DEVICES = Path("/sys/class/infiniband")
+
+
+def load_transport(backend: str, protocol: str, host: str, devices: Sequence[str] = ()) -> Transport:
+    if protocol == "rdma":
+        _check_rdma_devices(devices)
+    return BACKENDS[backend](host, protocol, devices)
+
+
+def _check_rdma_devices(wanted: Sequence[str]) -> None:
+    """An engine would pass over a name that it does not know."""
+    present = sorted(path.name for path in _RDMA_DEVICES.glob("*"))
+    if not present:
+        raise UserError(
+            "transfer.protocol is rdma, but there is no RDMA device here. "
+            "On a cluster, ask for one in the role's resources.limits; or set protocol: tcp"
+        )
+    if missing := [name for name in wanted if name not in present]:
+        raise UserError(f"transfer.devices names {missing}, but the RDMA devices here are {present}")
+
+
+def try_transport(transport: Transport, memory: Tensor) -> None:
+    """Makes a host on which no channel can open fail at start-up, and not at the first request."""
+    try:
+        transport.open(memory).close()
+    except (TransferError, OSError) as error:
+        raise UserError(f"the transfer engine cannot start: {error}") from None

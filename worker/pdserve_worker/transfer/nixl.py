@@ -1,0 +1,161 @@
+"""NIXL, with UCX over TCP or RDMA.
+
+It uses NIXL's bindings directly. The wrapper above them makes the progress thread spin when idle.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+import socket
+import threading
+import uuid
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import msgspec
+from torch import Tensor
+
+from pdserve_api.errors import UserError
+from pdserve_worker.transfer import sockets
+from pdserve_worker.transfer.interface import Piece, TransferError
+from pdserve_worker.transfer.native import PINNING_NEEDS, starting_engine
+from pdserve_worker.transfer.ucx import ucx_environment
+from pdserve_worker.transfer.waiting import Deadline
+
+_IDLE_POLL_MICROSECONDS = 100_000  # traffic wakes the progress thread at once
+_RETIRED_PORTS = 64
+
+
+class _Exposed(msgspec.Struct, frozen=True):
+    """An endpoint, as JSON. A write must name the memory's kind and device as its owner registered them."""
+
+    host: str
+    kind: Literal["DRAM_SEG", "VRAM_SEG"]
+    device: int
+    metadata: bytes  # NIXL's own tagged fields: the agent's name, its UCX address and the memory's key
+
+
+class NixlTransport:
+    def __init__(self, host: str, protocol: str, devices: Sequence[str]) -> None:
+        self._bindings = _import_bindings()
+        self._host = host
+        self._protocol = protocol
+        self._environment = functools.partial(ucx_environment, host, protocol, devices)
+        # A frozen peer may thaw and dial an old port, and over TCP whoever answers stores what it sends.
+        self._retired: deque[socket.socket] = deque(maxlen=_RETIRED_PORTS)
+
+    def open(self, memory: Tensor) -> "NixlChannel":
+        with (
+            starting_engine(memory, self._environment(gpu=memory.is_cuda)),
+            _failing_as(f"NIXL cannot start on {self._host} over {self._protocol}"),
+        ):
+            return NixlChannel(self._bindings, self._host, memory, self._retired)
+
+
+class NixlChannel:
+    """A whole agent, because a receiver checks nothing: writes land even in deregistered memory."""
+
+    def __init__(self, bindings: Any, host: str, memory: Tensor, retired: deque[socket.socket]) -> None:
+        self._nixl = bindings
+        self._retired = retired
+        self._lock = threading.Lock()  # for every use of the agent; no call under it waits for a peer
+        self._peers: dict[str, bytes] = {}  # agents' names, by endpoint
+        self._requests: set[int] = set()
+
+        config = bindings.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = True, _IDLE_POLL_MICROSECONDS
+        before = sockets.listening_ports()
+        # A name is never used twice, so a restarted peer cannot be taken for the one before.
+        agent = bindings.nixlAgent(uuid.uuid4().hex, config)
+        agent.createBackend("UCX", {})
+        self.ports = sockets.listening_ports() - before
+
+        kind: Literal["DRAM_SEG", "VRAM_SEG"] = "VRAM_SEG" if memory.is_cuda else "DRAM_SEG"
+        device = memory.device.index or 0
+        region = (memory.data_ptr(), memory.nbytes, device, "")
+        with _failing_as(f"NIXL cannot register the cache. {PINNING_NEEDS}, and a GPU needs CUDA's driver"):
+            agent.registerMem(bindings.nixlRegDList(getattr(bindings, kind), [region]))
+        self._ours = _Exposed(host, kind, device, agent.getLocalMD())
+        self.endpoint = msgspec.json.encode(self._ours).decode()
+        self._agent = agent  # the only reference
+
+    def write(self, endpoint: str, pieces: list[Piece]) -> None:
+        if not pieces:
+            return
+        with _failing_as("the peer's endpoint is not NIXL's"):
+            theirs = msgspec.json.decode(endpoint, type=_Exposed)
+        deadline = Deadline(theirs.host, pieces)
+        with _failing_as(f"a write to {theirs.host} failed"):
+            sources = self._spans(self._ours, [(piece.source, piece.length) for piece in pieces])
+            destinations = self._spans(theirs, [(piece.destination, piece.length) for piece in pieces])
+            with self._while_open():
+                if endpoint not in self._peers:
+                    self._peers[endpoint] = self._agent.loadRemoteMD(theirs.metadata)
+                # This refuses a span outside either side's registered memory.
+                request = self._agent.createXferReq(
+                    self._nixl.NIXL_WRITE, sources, destinations, self._peers[endpoint]
+                )
+                self._requests.add(request)
+            try:
+                with self._while_open():
+                    self._agent.postXferReq(request)
+                deadline.wait_for(lambda: self._has_ended(request))
+            finally:
+                with self._lock:
+                    self._release({request})
+
+    def close(self) -> None:
+        with self._lock:
+            if self._agent is None:
+                return
+            self._release(self._requests)
+            # The destructor joins the progress thread, which does not look up while bytes keep coming.
+            sockets.cut_connections(self.ports)
+            with sockets.retire(self.ports, self._retired):
+                self._agent = None
+
+    def _spans(self, memory: _Exposed, spans: list[tuple[int, int]]) -> Any:
+        described = [(address, length, memory.device) for address, length in spans]
+        return self._nixl.nixlXferDList(getattr(self._nixl, memory.kind), described)
+
+    def _has_ended(self, request: int) -> bool:
+        """A request ends with a flush, which the peer answers once it has stored the bytes."""
+        with self._while_open():
+            return bool(self._agent.getXferStatus(request) == self._nixl.NIXL_SUCCESS)
+
+    def _release(self, requests: set[int]) -> None:
+        for request in requests & self._requests:
+            self._requests.remove(request)
+            self._agent.releaseXferReq(request)
+
+    @contextlib.contextmanager
+    def _while_open(self) -> Iterator[None]:
+        with self._lock:
+            if self._agent is None:
+                raise TransferError("the channel is closed")
+            yield
+
+
+@contextlib.contextmanager
+def _failing_as(message: str) -> Iterator[None]:
+    try:
+        yield
+    except TransferError:
+        raise
+    except Exception as error:  # NIXL's errors share no narrower base
+        raise TransferError(f"{message}: {error}") from None
+
+
+def _import_bindings() -> Any:
+    os.environ.setdefault("UCX_DEBUG_SIGNO", "0")  # or loading UCX takes over SIGHUP
+    # The EFA module would load the system's libibverbs and libnl beside NIXL's own, which crashes at exit.
+    os.environ.setdefault("UCX_MODULES", "^efa")
+    try:
+        return importlib.import_module("nixl")._bindings
+    except ImportError as error:
+        raise UserError(
+            f"NIXL cannot be loaded: {error}. In a checkout, run `make setup-nixl`. "
+            "Elsewhere, install pdserve's `nixl` extra: pip install 'pdserve[nixl]'"
+        ) from None

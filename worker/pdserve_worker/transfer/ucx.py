@@ -1,0 +1,35 @@
+"""The settings of UCX, on which NIXL runs. They replace the same variables in the environment."""
+
+import ipaddress
+from collections.abc import Sequence
+
+import psutil
+
+from pdserve_api.errors import UserError
+
+
+def ucx_environment(host: str, protocol: str, devices: Sequence[str], *, gpu: bool) -> dict[str, str]:
+    # Never shared memory or CUDA IPC: a peer that has mapped the cache cannot be fenced.
+    staging = ",cuda_copy" if gpu else ""
+    if protocol == "rdma":
+        return {
+            "UCX_TLS": f"ib{staging}",
+            "UCX_NET_DEVICES": ",".join(f"{name}:1" for name in devices) or "all",
+        }
+    address = ipaddress.ip_address(host)
+    return {
+        "UCX_TLS": f"tcp{staging}",
+        # UCX takes an interface, and listens on the first address of the family that it has.
+        "UCX_NET_DEVICES": "lo" if address.is_loopback else _interface_of(address),
+        "UCX_TCP_AF_PRIO": "inet6" if address.version == 6 else "inet",
+        "UCX_TCP_BRIDGE_ENABLE": "y",
+        "UCX_TCP_PORT_RANGE": "20000-29999",  # `sockets.retire` cannot hold a port that the kernel chose
+        "UCX_TCP_CONN_NB": "y",  # or dialling a host that is gone blocks the agent for minutes
+    }
+
+
+def _interface_of(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> str:
+    for label, entries in psutil.net_if_addrs().items():
+        if any(entry.address == str(address) for entry in entries):
+            return label.partition(":")[0]
+    raise UserError(f"NIXL listens on the worker's address, but no interface has {address}")
