@@ -60,7 +60,7 @@ class CoreShare(Record, frozen=True, kw_only=True):
     """Workers on one machine share its cores through a file with one byte, "busy", for each."""
 
     board: str
-    slot: int
+    index: int
 
 
 class Speculation(Record, frozen=True, kw_only=True):

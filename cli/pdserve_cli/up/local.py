@@ -82,7 +82,7 @@ def _workers(
     board = MemoryFile("cores", size=len(roles))
     return [
         Child(
-            f"{role}-{roles[:slot].count(role)}",
+            f"{role}-{roles[:index].count(role)}",
             "pdserve_worker",
             listen(0),
             partial(
@@ -91,13 +91,13 @@ def _workers(
                 role,
                 model_folder=checkpoints.model,
                 draft_folder=checkpoints.draft,
-                cores=CoreShare(board=board.path, slot=slot),
-                neighbours=(roles[:slot], roles[slot + 1 :]),
+                cores=CoreShare(board=board.path, index=index),
+                neighbours=(roles[:index], roles[index + 1 :]),
             ),
             environment,
-            on_exit=partial(board.zero_byte, slot),  # or its cores would count as busy for ever
+            on_exit=partial(board.zero_byte, index),  # or its cores would count as busy for ever
         )
-        for slot, role in enumerate(roles)
+        for index, role in enumerate(roles)
     ]
 
 

@@ -4,7 +4,7 @@ from pdserve_worker.system.cores import Cores
 
 def test_a_busy_worker_borrows_the_cores_of_idle_ones(tmp_path):
     (board := tmp_path / "board").write_bytes(bytes(3))
-    first, second, third = (Cores(4, CoreShare(board=str(board), slot=slot)) for slot in range(3))
+    first, second, third = (Cores(4, CoreShare(board=str(board), index=index)) for index in range(3))
     assert first.claim() == 4
     assert (second.claim(), first.claim()) == (2, 2)
     assert third.claim() == 1

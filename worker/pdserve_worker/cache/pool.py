@@ -50,7 +50,6 @@ class Pool:
         self.layout = layout
         self.pages = pages
         self.page_tokens = layout.page_tokens
-        self.present_ratios = layout.present_ratios
         sizes = [(pages + 1) * layout.page_bytes, (slots + 1) * layout.slot_bytes]
         # One block, for a transfer engine to register. On a CPU a page costs nothing until it is used.
         self.memory = _allocate(sum(sizes), device)

@@ -76,8 +76,8 @@ class Worker:
     def layouts_of(self, group: int) -> list[StateLayout]:
         return [rank.layout for rank in self.ranks if rank.group == group]
 
-    def objection(self, request: Request) -> str | None:
-        """Why this worker cannot run the request. Routers check first; this guards the kernels."""
+    def validate(self, request: Request) -> str | None:
+        """Returns why this worker cannot run the request, if so. Routers check first; this guards the kernels."""
         limit, vocab_size = self.engine.limits.tokens, self.info.vocab_size
         ids = [*request.prompt, *request.emitted, *request.sampling.logit_bias]
         if request.model != self.info.compatibility.model:

@@ -56,8 +56,8 @@ class DecodeService:
         return bool(self._attempts)
 
     def generate(self, router: RouterLink, message: wire.Generate) -> None:
-        if objection := self._worker.objection(message.request):
-            router.send(wire.Returned(message.attempt, "invalid", objection))
+        if error := self._worker.validate(message.request):
+            router.send(wire.Returned(message.attempt, "invalid", error))
             return
         sequence = self._sequences[router, message.attempt] = Sequence(message.request)
         now = time.monotonic()

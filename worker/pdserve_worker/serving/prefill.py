@@ -101,8 +101,8 @@ class PrefillService:
         self._report_outcomes()
 
     def _add(self, peer: DecodePeer, fill: wire.Fill) -> None:
-        if objection := self._worker.objection(fill.request):
-            peer.send(wire.Dropped(fill.attempt, objection))
+        if error := self._worker.validate(fill.request):
+            peer.send(wire.Dropped(fill.attempt, error))
             return
         sequence = Sequence(fill.request)
         pages = self._worker.pool.layout.pages_for(sequence.context_length)

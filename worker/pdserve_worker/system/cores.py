@@ -22,7 +22,7 @@ def usable_cores() -> int:
 class Cores:
     def __init__(self, total: int, share: CoreShare | None) -> None:
         self._total = total
-        self._slot = share.slot if share else 0
+        self._index = share.index if share else 0
         self._busy: mmap.mmap | bytearray = bytearray(1)  # one flag for each worker on this machine
         if share is not None:
             with Path(share.board).open("r+b") as board:
@@ -38,8 +38,8 @@ class Cores:
         return {self._total, max(1, self._total // self.workers)}
 
     def claim(self) -> int:
-        self._busy[self._slot] = 1
+        self._busy[self._index] = 1
         return max(1, self._total // max(1, sum(self._busy[:])))
 
     def release(self) -> None:
-        self._busy[self._slot] = 0
+        self._busy[self._index] = 0

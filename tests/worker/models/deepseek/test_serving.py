@@ -137,7 +137,7 @@ async def test_any_set_of_ratios_is_served(tmp_path, ratios):
     settings = settings_for(folder, speculation=DSPARK, prefill={"max_batch_tokens": 49})
     async with disaggregated(folder, **settings) as pair:
         assert await pair.generate_all(requests) == expected
-        assert pair.decode.worker.pool.present_ratios == tuple(sorted(set(ratios) - {0}))
+        assert pair.decode.worker.pool.layout.present_ratios == tuple(sorted(set(ratios) - {0}))
 
 
 async def test_other_drafts_and_policies_change_no_token(folder, tmp_path):
