@@ -10,7 +10,7 @@ from pdserve_router.errors import ApiError
 from pdserve_router.fleet.fleet import Fleet, Pair
 from pdserve_router.generation.job import Job
 from pdserve_router.protocols.openai.parse import Call, TextPrompt
-from pdserve_router.protocols.openai.record import Target, build_records
+from pdserve_router.generation.requests import Target, build_records
 from pdserve_router.text.chat import Chat
 from pdserve_router.timeouts import Patience
 

@@ -15,7 +15,7 @@ from pdserve_router.http.middleware import json_response
 from pdserve_router.protocols.openai.chat import read_chat
 from pdserve_router.protocols.openai.echo import spell
 from pdserve_router.protocols.openai.fields import decode_body, unsupported
-from pdserve_router.protocols.openai.record import Target, check_token_ids
+from pdserve_router.generation.requests import Target, check_token_ids
 from pdserve_router.protocols.openai.schema import DetokenizeBody, TokenizeBody
 
 _CHARACTERS_PER_TOKEN = 4  # only to choose a lane
