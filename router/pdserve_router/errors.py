@@ -1,20 +1,17 @@
-"""Errors that a client reads, in OpenAI's shape."""
+"""Defines the error that a client is shown. Each protocol renders it in its own shape."""
 
 from pdserve_api.errors import UserError
 
-_MOST_MESSAGE_CHARACTERS = 500  # a message may quote the request
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_MAX_MESSAGE_CHARACTERS = 500  # a message may quote the request
 
 
 class ApiError(UserError):
+    """Refuses a request, with an HTTP status and, in `param`, the client's field that is at fault."""
+
     def __init__(
         self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None
     ) -> None:
-        super().__init__(message[:_MOST_MESSAGE_CHARACTERS])
+        super().__init__(message[:_MAX_MESSAGE_CHARACTERS])
         self.status = status
-        self.param = param and param[:_MOST_MESSAGE_CHARACTERS]
+        self.param = param and param[:_MAX_MESSAGE_CHARACTERS]
         self.code = code
-
-    def body(self) -> dict[str, object]:
-        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

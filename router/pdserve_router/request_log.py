@@ -1,4 +1,4 @@
-"""One line of JSON for each request. Of what a client sent, it holds only the request id."""
+"""Logs one line of JSON for each request. Of what a client sent, it holds only the request id."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ from collections import Counter
 from datetime import UTC, datetime
 
 from pdserve_router.fleet.statistics import Statistics
-from pdserve_router.text.detokenizer import Piece
+from pdserve_router.text.detokenizer import Delta
 
 ID_HEADER = "X-Request-Id"
 
@@ -20,13 +20,15 @@ _COUNTS = ("cached_tokens", "spec_steps", "spec_accepted", "retractions", "failo
 logger = logging.getLogger("pdserve.requests")
 
 
-def print_records_bare() -> None:
-    """Without the time and level that start other lines, so that a collector can parse them."""
+def log_without_prefix() -> None:
+    """Drops the time and level that start other lines, so that a collector can parse these."""
     logger.addHandler(logging.StreamHandler())
     logger.propagate = False
 
 
 class RequestLog:
+    """Collects one request's counts and times, and writes its log line."""
+
     def __init__(self, route: str, given_id: str) -> None:
         self.arrived, self.started = time.time(), time.perf_counter()
         self.unique = uuid.uuid4().hex  # a client may use one id twice
@@ -43,13 +45,13 @@ class RequestLog:
         self.statistics, self._finishes = statistics, Counter()
         self._prompt_tokens = self._completion_tokens = 0
 
-    def count(self, piece: Piece, prompt_tokens: int) -> None:
+    def count(self, delta: Delta, prompt_tokens: int) -> None:
         if self._first_token is None:
             self._first_token = self._elapsed()
         self._prompt_tokens += prompt_tokens
-        self._completion_tokens += len(piece.tokens)
-        if piece.finish:
-            self._finishes[piece.finish] += 1
+        self._completion_tokens += len(delta.tokens)
+        if delta.finish:
+            self._finishes[delta.finish] += 1
 
     def write(self, status: int, error_code: str | None) -> None:
         record = {

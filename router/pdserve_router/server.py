@@ -23,17 +23,17 @@ from pdserve_router.fleet.links import Links
 from pdserve_router.generation.admission import Admission
 from pdserve_router.generation.choices import Services
 from pdserve_router.generation.queue import Queue
-from pdserve_router.http.body import Bodies
+from pdserve_router.http.body import BodyReader
 from pdserve_router.http.completions import CompletionRoutes
 from pdserve_router.http.control import control_app
 from pdserve_router.http.gate import Gate
-from pdserve_router.http.middleware import add_request_id, front_door
-from pdserve_router.http.shutdown import Farewell
+from pdserve_router.http.middleware import add_request_id, request_middleware
+from pdserve_router.http.shutdown import Shutdown
 from pdserve_router.http.status import StatusRoutes
 from pdserve_router.http.tokens import TokenRoutes
 from pdserve_router.metrics import Metrics
-from pdserve_router.request_log import print_records_bare
-from pdserve_router.timeouts import Patience
+from pdserve_router.request_log import log_without_prefix
+from pdserve_router.timeouts import Timeouts
 
 _LAST_WRITES_SECONDS = 1.0  # after the drain, for replies that are still on their way out
 _COLLECT_AFTER_OBJECTS = 50_000  # by default, each step of many streams would set off collections
@@ -43,37 +43,39 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Router:
+    """The parts of a listening router that its owner drives."""
+
     links: Links
     gate: Gate
-    farewell: Farewell
+    shutdown: Shutdown
     app: web.Application
 
 
 async def serve(launch: RouterLaunch, secret: Keys) -> None:
-    print_records_bare()
+    log_without_prefix()
     gc.freeze()
     gc.set_threshold(_COLLECT_AFTER_OBJECTS)
-    terminated, patience = termination_event(), Patience()
-    async with open_router(launch, secret, api_keys(), patience) as router:
+    terminated, timeouts = termination_event(), Timeouts()
+    async with open_router(launch, secret, api_keys(), timeouts) as router:
         router.links.update(launch.workers)
         await terminated.wait()
         logger.info("draining %d requests", router.gate.open_requests)
         seconds = launch.drain_seconds
         if launch.cluster:
-            seconds = await router.farewell.serve_stragglers(seconds)
+            seconds = await router.shutdown.serve_late_requests(seconds)
         await router.gate.drain(seconds)
 
 
 @contextlib.asynccontextmanager
 async def open_router(
-    launch: RouterLaunch, secret: Keys, api_key: Keys | None, patience: Patience
+    launch: RouterLaunch, secret: Keys, api_key: Keys | None, timeouts: Timeouts
 ) -> AsyncIterator[Router]:
     """A router that listens. Off a cluster, it knows no worker until its links are given addresses."""
     fleet, gate, metrics = Fleet(), Gate(), Metrics()
-    farewell, queue, bodies = (
-        Farewell(gate, patience),
+    shutdown, queue, bodies = (
+        Shutdown(gate, timeouts),
         Queue(fleet, launch.max_queue),
-        Bodies(fleet, patience),
+        BodyReader(fleet, timeouts),
     )
     metrics.open_requests.set_function(lambda: gate.open_requests)
     metrics.waiting.set_function(lambda: max(queue.length, fleet.load().waiting))
@@ -84,29 +86,29 @@ async def open_router(
 
     async with contextlib.AsyncExitStack() as stack:
         listeners = [stack.enter_context(listening_socket(launch.listener))]
-        links = await stack.enter_async_context(contextlib.aclosing(Links(fleet, secret, patience)))
-        admission = stack.enter_context(contextlib.closing(Admission(fleet, launch.served_name, patience)))
+        links = await stack.enter_async_context(contextlib.aclosing(Links(fleet, secret, timeouts)))
+        admission = stack.enter_context(contextlib.closing(Admission(fleet, launch.served_name, timeouts)))
 
         if cluster := launch.cluster:
-            stack.callback(asyncio.create_task(follow_dns(cluster, links, patience.discovery)).cancel)
+            stack.callback(asyncio.create_task(follow_dns(cluster, links, timeouts.discovery)).cancel)
             control = listening_socket(Listener(host=launch.listener.host, port=cluster.control_port))
-            await _listen(stack, control_app(fleet, links, patience, secret), [stack.enter_context(control)])
+            await _listen(stack, control_app(fleet, links, timeouts, secret), [stack.enter_context(control)])
             with contextlib.suppress(UserError):  # `kubectl port-forward` dials the pod's loopback
                 loopback = Listener(host="127.0.0.1", port=launch.listener.port)
                 listeners.append(stack.enter_context(listening_socket(loopback)))
 
-        app = web.Application(middlewares=[front_door(api_key, metrics)])
-        services = Services(fleet, metrics, patience)
+        app = web.Application(middlewares=[request_middleware(api_key, metrics)])
+        services = Services(fleet, metrics, timeouts)
         app.add_routes(
             CompletionRoutes(launch.served_name, gate, queue, bodies, admission, services).routes()
         )
         app.add_routes(TokenRoutes(gate, queue, bodies, admission).routes())
         app.add_routes(StatusRoutes(launch, fleet, links, gate, metrics).routes())
-        app.on_response_prepare.extend([farewell.on_response, add_request_id])
+        app.on_response_prepare.extend([shutdown.on_response, add_request_id])
         for listener in listeners:
-            _drop_stalled_readers(listener, patience.reader)
+            _drop_stalled_readers(listener, timeouts.reader)
         await _listen(stack, app, listeners)
-        yield Router(links, gate, farewell, app)
+        yield Router(links, gate, shutdown, app)
 
 
 def _drop_stalled_readers(listener: socket.socket, seconds: float) -> None:

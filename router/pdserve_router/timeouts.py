@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Patience:
+class Timeouts:
+    """The router's timeouts and retry intervals, in seconds."""
+
     body: float = 60  # for a client to send its request
     reader: float = 300  # for a client that takes none of its reply
     keep_alive: float = 15  # on a quiet stream, before a comment is sent
@@ -16,4 +18,4 @@ class Patience:
     first_retry: float = 0.1  # between dispatches that bring no token; doubles each time
     longest_retry: float = 2
     discovery: float = 1  # between two DNS look-ups
-    stragglers: float = 5  # after SIGTERM on a cluster, for proxies to stop sending requests
+    late_requests: float = 5  # after SIGTERM on a cluster, for proxies to stop sending requests

@@ -138,7 +138,7 @@ def tiny(family, flags="published"):
 
 
 def chat_of(messages, **fields):
-    return parse_chat(json.dumps({"messages": messages} | fields).encode()).prompt
+    return parse_chat(json.dumps({"messages": messages} | fields).encode()).call.prompt
 
 
 def push_in_groups(detokenizer, tokens, group):

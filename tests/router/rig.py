@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from pdserve_api.launch import Listener, RouterLaunch
 from pdserve_router.server import open_router
-from pdserve_router.timeouts import Patience
+from pdserve_router.timeouts import Timeouts
 from tests.router import models
 from tests.router.stand_in import SECRET, StandIn
 
@@ -41,7 +41,7 @@ class Rig(contextlib.AsyncExitStack):
         super().__init__()
         self.workers = []
 
-    async def start(self, *, api_key=None, local=True, max_queue=256, **patience):
+    async def start(self, *, api_key=None, local=True, max_queue=256, **timeouts):
         descriptor = self.bind().detach()
         launch = RouterLaunch(
             listener=Listener(host="127.0.0.1", port=self.port, descriptor=descriptor),
@@ -50,8 +50,8 @@ class Rig(contextlib.AsyncExitStack):
             local=local,
             max_queue=max_queue,
         )
-        patience = Patience(**{"reconnect": 0.02, "unusable_worker": 0.02, "first_retry": 0.01} | patience)
-        self.router = await self.enter_async_context(open_router(launch, SECRET, api_key, patience))
+        timeouts = Timeouts(**{"reconnect": 0.02, "unusable_worker": 0.02, "first_retry": 0.01} | timeouts)
+        self.router = await self.enter_async_context(open_router(launch, SECRET, api_key, timeouts))
         await self.open_clients(api_key)
 
     def bind(self):

@@ -8,12 +8,12 @@ import socket
 import msgspec
 from aiohttp import web
 
-from pdserve_api import link as _link
 from pdserve_api import wire
 from pdserve_api.identity import Compatibility, ModelIdentity
 from pdserve_api.keys import has_secret
 from pdserve_api.launch import WorkerAddress
 from pdserve_api.layout import StateLayout
+from pdserve_api.link import LinkError, accept, server_socket
 
 SECRET = "internal-secret"
 
@@ -134,12 +134,12 @@ class StandIn:
     async def _serve_link(self, request):
         if not has_secret(request.headers, SECRET):
             raise web.HTTPUnauthorized
-        websocket = _link.server_socket()
-        async with _link.accept(request, websocket, wire.ToWorker) as link:
+        websocket = server_socket()
+        async with accept(request, websocket, wire.ToWorker) as link:
             self._links[link] = request.transport
             link.send(wire.Hello(self._info(), self.state))
             link.start_heartbeats(lambda: wire.Heartbeat(self.state, kv_usage=self.kv_usage))
-            with contextlib.suppress(_link.LinkError):
+            with contextlib.suppress(LinkError):
                 await self._listen(link)
             del self._links[link]
         return websocket

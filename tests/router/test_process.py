@@ -9,23 +9,30 @@ import msgspec
 import openai
 import pytest
 
-from pdserve_api import launch as _launch
+from pdserve_api.launch import (
+    API_KEY_VARIABLE,
+    LAUNCH_VARIABLE,
+    SECRET_VARIABLE,
+    USER_ERROR_EXIT_CODE,
+    Listener,
+    RouterLaunch,
+)
 from tests.router.rig import NAME, TEXT, eventually, soon, text_of
 from tests.router.stand_in import SECRET
 
 
 def environment(listener, workers=(), **options):
-    launch = _launch.RouterLaunch(listener=listener, served_name=NAME, workers=list(workers), **options)
+    launch = RouterLaunch(listener=listener, served_name=NAME, workers=list(workers), **options)
     return os.environ | {
-        _launch.LAUNCH_VARIABLE: msgspec.json.encode(launch).decode(),
-        _launch.SECRET_VARIABLE: SECRET,
-        _launch.API_KEY_VARIABLE: "sesame",
+        LAUNCH_VARIABLE: msgspec.json.encode(launch).decode(),
+        SECRET_VARIABLE: SECRET,
+        API_KEY_VARIABLE: "sesame",
     }
 
 
 async def spawn(rig, worker, drain_seconds):
     with rig.bind() as bound:
-        listener = _launch.Listener(host="127.0.0.1", port=rig.port, descriptor=bound.fileno())
+        listener = Listener(host="127.0.0.1", port=rig.port, descriptor=bound.fileno())
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "pdserve_router"),
             env=environment(listener, [worker.address], drain_seconds=drain_seconds),
@@ -86,11 +93,11 @@ async def test_a_drain_ends_at_its_deadline_even_if_a_client_does_not_read(unsta
 
 def test_a_busy_port_is_one_clear_message(unstarted):
     with unstarted.bind():
-        variables = environment(_launch.Listener(host="127.0.0.1", port=unstarted.port))
+        variables = environment(Listener(host="127.0.0.1", port=unstarted.port))
         command = [sys.executable, "-X", "importtime", "-m", "pdserve_router"]
         result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     *imports, message = result.stderr.splitlines()
-    assert result.returncode == _launch.USER_ERROR_EXIT_CODE
+    assert result.returncode == USER_ERROR_EXIT_CODE
     assert message == f"error: cannot listen on 127.0.0.1:{unstarted.port}: Address already in use"
     modules = {line.rpartition("|")[2].strip() for line in imports}
     assert "tokenizers" in modules

@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from pdserve_api.wire import Output
 from pdserve_router.text.codec import Codec
-from pdserve_router.text.detokenizer import Detokenizer, Piece
+from pdserve_router.text.detokenizer import Delta, Detokenizer
 from tests.router import models
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -92,7 +92,7 @@ class Family(NamedTuple):
         """`reply` is text or tokens."""
         tokens = self.model.encode(reply) if isinstance(reply, str) else reply
         detokenizer = Detokenizer(self.codec.vocabulary, stops, [], opens_text=True, layout=prompt.layout)
-        return Piece.join([detokenizer.push(Output(0, tokens, None, finish))])
+        return Delta.join([detokenizer.push(Output(0, tokens, None, finish))])
 
     def reply_in_history(self, message, **fields):
         """What the model would have written: a turn as the next prompt shows it, after its opening."""

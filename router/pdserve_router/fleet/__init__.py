@@ -1,1 +1,1 @@
-"""The workers as the router sees them: links, pairing and failover. Token ids only."""
+"""Tracks the workers, pairs them, and moves a request to another pair when one fails."""

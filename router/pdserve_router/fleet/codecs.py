@@ -1,4 +1,4 @@
-"""Tokenizers come from the workers, so the router needs no access to the model."""
+"""Fetches tokenizers from the workers, so that the router needs no access to the model."""
 
 import asyncio
 import weakref
@@ -18,7 +18,7 @@ class UnusableWorkerError(Exception):
 
 
 class Codecs:
-    """One for each fingerprint, kept while a worker or a request uses it."""
+    """Caches one codec for each tokenizer fingerprint, while a worker or a request uses it."""
 
     def __init__(self, session: aiohttp.ClientSession, secret: Keys) -> None:
         self._session = session

@@ -1,4 +1,4 @@
-"""One request's outputs, from as many attempts as it takes."""
+"""Runs one request on a pair of workers, and resumes it on another after a failure."""
 
 import asyncio
 import logging
@@ -14,10 +14,10 @@ from pdserve_router.fleet.prefixes import block_keys
 from pdserve_router.fleet.statistics import Statistics
 from pdserve_router.fleet.worker import Failure, Receiver, Worker
 from pdserve_router.metrics import DECODE_LOST, Metrics
-from pdserve_router.timeouts import Patience
+from pdserve_router.timeouts import Timeouts
 
-MOST_CRASHES = 3
-MOST_LOSSES = 10  # also of workers that came back, in case the request is what stalls them
+MAX_CRASHES = 3
+MAX_LOSSES = 10  # also of workers that came back, in case the request is what stalls them
 
 logger = logging.getLogger(__name__)
 
@@ -27,22 +27,24 @@ class ModelGoneError(Exception):
 
 
 @dataclass
-class _Setback:
-    """What has gone wrong since the request's last token."""
+class _Retries:
+    """Records the failures since the request's last token, and the back-off that they cause."""
 
     deadline: float
     delay: float = 0  # before the next dispatch
     lost: set[Worker] = field(default_factory=set)  # a frozen worker may fail several attempts
-    blame: Counter[Worker | Pair] = field(default_factory=Counter)
+    failures: Counter[Worker | Pair] = field(default_factory=Counter)
 
 
 class Generation:
+    """Dispatches one choice, in as many attempts as it takes to finish it."""
+
     def __init__(
         self,
         request: Request,
         fleet: Fleet,
         metrics: Metrics,
-        patience: Patience,
+        timeouts: Timeouts,
         *,
         open_ended: bool,
         movable: bool,
@@ -56,26 +58,26 @@ class Generation:
         self._request = request
         self._fleet = fleet
         self._metrics = metrics
-        self._patience = patience
+        self._timeouts = timeouts
         self._open_ended = open_ended
         self._movable = movable
         self._emitted: list[int] = []
-        self._setback: _Setback | None = None
+        self._retries: _Retries | None = None
 
     async def run(self, receive: Receiver) -> None:
         """Needs a ready pair to start with. It ends with the last output that `receive` wants."""
         pairs = self._fleet.ready_pairs(self._request.model)
         while True:
-            blame = self._setback.blame if self._setback else Counter()
+            failures = self._retries.failures if self._retries else Counter()
             keys = block_keys(self._request.prompt + self._emitted, self._request.cache_salt)
             usable = [] if self._request.prompt_logprobs and not self._emitted else keys
-            pair = self._fleet.take_turn(
-                pairs, len(self._request.prompt) + self._request.max_tokens, usable, blame
+            pair = self._fleet.choose_pair(
+                pairs, len(self._request.prompt) + self._request.max_tokens, usable, failures
             )
             if self._open_ended and len(self._emitted) >= max(1, self._room_on(pair)):
                 receive(Output(attempt=0, tokens=[], logprobs=None, finish="length"))
                 return
-            cached = pair.filler.prefixes.tokens_of(usable)
+            cached = pair.prefiller.prefixes.tokens_of(usable)
             for worker in pair.workers:
                 worker.prefixes.remember(keys)
             self.statistics.note_workers([worker.url for worker in reversed(pair.workers)])
@@ -88,7 +90,7 @@ class Generation:
         uncached, is_filling = len(self._request.prompt) + len(self._emitted) - cached, True
 
         def count_as_filling(sign: int) -> None:
-            pair.filler.filling_tokens += sign * uncached
+            pair.prefiller.prefill_tokens += sign * uncached
             pair.decode.waiting += sign
 
         def note_and_receive(output: Output) -> bool:
@@ -100,7 +102,7 @@ class Generation:
             return receive(output)
 
         prefill_url = pair.prefill.url if pair.prefill else None
-        with pair.decode.attempt(self._record_for(pair), prefill_url, note_and_receive) as ending:
+        with pair.decode.attempt(self._request_for(pair), prefill_url, note_and_receive) as ending:
             count_as_filling(1)
             try:
                 return await ending
@@ -115,45 +117,45 @@ class Generation:
             self.prompt_logprobs = output.fill.prompt_logprobs
         if output.tokens:
             self._emitted += output.tokens
-            self._setback = None
+            self._retries = None
 
     def _room_on(self, pair: Pair) -> int:
-        return pair.most_tokens - len(self._request.prompt)
+        return pair.max_length - len(self._request.prompt)
 
-    def _record_for(self, pair: Pair) -> Request:
+    def _request_for(self, pair: Pair) -> Request:
         max_tokens, room = self._request.max_tokens, self._room_on(pair)
         if self._open_ended and len(self._emitted) < room < max_tokens:
             max_tokens = room
         return structs.replace(self._request, emitted=self._emitted, max_tokens=max_tokens)
 
-    def _note_failure(self, pair: Pair, failure: Failure) -> _Setback:
+    def _note_failure(self, pair: Pair, failure: Failure) -> _Retries:
         if failure.cause == "invalid":
             raise ApiError(f"the worker refused the request: {failure.detail}")
         self._metrics.failovers.labels(failure.cause).inc()
         self.statistics.failovers += 1
-        deadline = asyncio.get_running_loop().time() + self._patience.resume
-        if (setback := self._setback) is None:
-            setback = self._setback = _Setback(deadline)
+        deadline = asyncio.get_running_loop().time() + self._timeouts.resume
+        if (retries := self._retries) is None:
+            retries = self._retries = _Retries(deadline)
             logger.info("resuming %s after %s: %s", self._request.id, failure.cause, failure.detail)
         else:
-            setback.delay = min(2 * setback.delay or self._patience.first_retry, self._patience.longest_retry)
-        culprit = pair.prefill if pair.prefill and failure.cause.startswith("prefill") else pair.decode
-        setback.blame.update([culprit, pair])
-        if failure.cause in (DECODE_LOST, "prefill_lost") and culprit not in setback.lost:
-            setback.lost.add(culprit)
-            setback.deadline = deadline  # the replacement has its own model to load
-        crashed = {worker.info.incarnation for worker in setback.lost if not self._fleet.has_returned(worker)}
-        if len(crashed) >= MOST_CRASHES or len(setback.lost) >= MOST_LOSSES:
+            retries.delay = min(2 * retries.delay or self._timeouts.first_retry, self._timeouts.longest_retry)
+        failed_worker = pair.prefill if pair.prefill and failure.cause.startswith("prefill") else pair.decode
+        retries.failures.update([failed_worker, pair])
+        if failure.cause in (DECODE_LOST, "prefill_lost") and failed_worker not in retries.lost:
+            retries.lost.add(failed_worker)
+            retries.deadline = deadline  # the replacement has its own model to load
+        crashed = {worker.info.incarnation for worker in retries.lost if not self._fleet.has_returned(worker)}
+        if len(crashed) >= MAX_CRASHES or len(retries.lost) >= MAX_LOSSES:
             raise ApiError(
-                f"{len(setback.lost)} workers failed this request without a new token: {failure.detail}",
+                f"{len(retries.lost)} workers failed this request without a new token: {failure.detail}",
                 status=500,
                 code="worker_crashes",
             )
-        return setback
+        return retries
 
-    async def _wait_to_resume(self, setback: _Setback, failure: Failure) -> list[Pair]:
-        await asyncio.sleep(setback.delay)
-        fleet, model, deadline = self._fleet, self._request.model, setback.deadline
+    async def _wait_to_resume(self, retries: _Retries, failure: Failure) -> list[Pair]:
+        await asyncio.sleep(retries.delay)
+        fleet, model, deadline = self._fleet, self._request.model, retries.deadline
 
         def candidates() -> list[Pair]:
             return fleet.resuming_pairs(model) or (fleet.ready_pairs() if self._movable else [])
@@ -165,7 +167,7 @@ class Generation:
                 raise ModelGoneError
             return pairs
         raise ApiError(
-            f"no worker could resume this request within {self._patience.resume:g} s: {failure.detail}",
+            f"no worker could resume this request within {self._timeouts.resume:g} s: {failure.detail}",
             status=503,
             code="resume_timeout",
         )

@@ -1,4 +1,4 @@
-"""Which workers are linked, which of them can work together, and which pair is next."""
+"""Pairs the linked workers that are compatible, and chooses a pair for each request."""
 
 import asyncio
 import itertools
@@ -19,12 +19,16 @@ logger = logging.getLogger(__name__)
 
 
 class Load(NamedTuple):
+    """The deployment's load, as this router's gauges report it."""
+
     waiting: int  # this router's requests that a worker has, but without a token yet
     running: int
     kv_usage: float  # the mean over decode workers
 
 
 class Pair(NamedTuple):
+    """A decode worker and a prefill worker that can serve a request together."""
+
     decode: Worker
     prefill: Worker | None  # None when `decode` is colocated
 
@@ -37,30 +41,37 @@ class Pair(NamedTuple):
         return self.decode.info.compatibility.model
 
     @property
-    def most_tokens(self) -> int:
-        return min(worker.most_tokens for worker in self.workers)
+    def max_length(self) -> int:
+        return min(worker.max_length for worker in self.workers)
 
     @property
     def is_ready(self) -> bool:
         return all(worker.state == "ready" for worker in self.workers)
 
     @property
-    def filler(self) -> Worker:
+    def prefiller(self) -> Worker:
         return self.prefill or self.decode
 
     def cost(self, cached: dict[Worker, int]) -> int:
         """The pair's load, less the work that its caches save. `cached` has each worker's tokens."""
         unsent = cached[self.decode] // _TOKENS_SENT_PER_COMPUTED if self.prefill else 0
-        return _REQUEST_COST * self.decode.running + self.filler.filling_tokens - cached[self.filler] - unsent
+        return (
+            _REQUEST_COST * self.decode.running
+            + self.prefiller.prefill_tokens
+            - cached[self.prefiller]
+            - unsent
+        )
 
 
 class _Served(NamedTuple):
     ready: list[Pair]
     resuming: list[Pair]
-    most_tokens: int
+    max_length: int
 
 
 class Fleet:
+    """Holds the linked workers and their pairs, and balances requests over them."""
+
     def __init__(self) -> None:
         self.workers: dict[str, Worker] = {}  # by URL
         self.longest_request = 0  # in tokens, on any worker so far
@@ -68,7 +79,7 @@ class Fleet:
         self._by_model: dict[ModelIdentity, _Served] = {}  # as of the last change, since pairs are many
         self._ready: list[Pair] = []
         self._changed = asyncio.Event()
-        self._turns = itertools.count(1)
+        self._choices_made = itertools.count(1)
         self._served_until = -math.inf  # infinite while a pair is ready
 
     @property
@@ -84,7 +95,7 @@ class Fleet:
             if by_role.keys() == {"prefill", "decode"}:
                 self._pair_if_compatible(by_role["prefill"], by_role["decode"])
         self.workers[worker.url] = worker
-        self.longest_request = max(self.longest_request, worker.most_tokens)
+        self.longest_request = max(self.longest_request, worker.max_length)
         self.announce_change()
 
     def remove(self, worker: Worker) -> None:
@@ -99,7 +110,7 @@ class Fleet:
         for model in {pair.model for pair in resuming}:
             own = [pair for pair in resuming if pair.model == model]
             ready = [pair for pair in own if pair.is_ready]
-            self._by_model[model] = _Served(ready, own, min(pair.most_tokens for pair in own))
+            self._by_model[model] = _Served(ready, own, min(pair.max_length for pair in own))
         self._served_until = math.inf if self.ready_pairs() else self.last_served
         self._changed.set()
         self._changed = asyncio.Event()
@@ -112,9 +123,9 @@ class Fleet:
         """A draining prefill worker still serves resumes."""
         return self._served(model).resuming
 
-    def most_tokens(self, model: ModelIdentity) -> int:
+    def max_length(self, model: ModelIdentity) -> int:
         """The longest request that can resume wherever it may be sent."""
-        return self._served(model).most_tokens
+        return self._served(model).max_length
 
     def has_returned(self, worker: Worker) -> bool:
         """Whether the same process has linked again, so that it was only frozen or cut off."""
@@ -130,23 +141,23 @@ class Fleet:
         usage = sum(worker.kv_usage for worker in workers) / max(1, len(workers))
         return Load(waiting, sum(worker.running for worker in workers) - waiting, usage)
 
-    def take_turn(
-        self, pairs: list[Pair], tokens: int, keys: list[int], blame: Counter[Worker | Pair]
+    def choose_pair(
+        self, pairs: list[Pair], tokens: int, keys: list[int], failures: Counter[Worker | Pair]
     ) -> Pair:
         """The cheapest pair among those that suit a request of `tokens` best. `keys` are its context's."""
         workers = {worker for worker in itertools.chain(*pairs) if worker is not None}
         cached = {worker: worker.prefixes.tokens_of(keys) for worker in workers}
-        small = {worker for worker in workers if worker.most_tokens < tokens}
+        small = {worker for worker in workers if worker.max_length < tokens}
         draining = {worker for worker in workers if worker.state != "ready"}
 
-        def rank(pair: Pair) -> tuple[int, ...]:
-            blamed = (sum(blame[worker] for worker in pair.workers), blame[pair]) if blame else ()
-            fitness = not small.isdisjoint(pair), *blamed, not draining.isdisjoint(pair)
-            return *fitness, pair.cost(cached), pair.decode.last_turn, pair.filler.last_turn
+        def preference(pair: Pair) -> tuple[int, ...]:
+            failed = (sum(failures[worker] for worker in pair.workers), failures[pair]) if failures else ()
+            fitness = not small.isdisjoint(pair), *failed, not draining.isdisjoint(pair)
+            return *fitness, pair.cost(cached), pair.decode.last_chosen, pair.prefiller.last_chosen
 
-        chosen, turn = min(pairs, key=rank), next(self._turns)
+        chosen, turn = min(pairs, key=preference), next(self._choices_made)
         for worker in chosen.workers:
-            worker.last_turn = turn
+            worker.last_chosen = turn
         return chosen
 
     async def wait_for(self, find: Callable[[], list[Pair]], deadline: float) -> list[Pair]:

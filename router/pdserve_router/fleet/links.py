@@ -13,18 +13,18 @@ from pdserve_api.wire import ROUTER_LINK_PATH, Hello, ToRouter
 from pdserve_router.fleet.codecs import Codecs, UnusableWorkerError
 from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.fleet.worker import Worker
-from pdserve_router.timeouts import Patience
+from pdserve_router.timeouts import Timeouts
 
 logger = logging.getLogger(__name__)
 
 
 class Links:
-    """Whatever discovers workers calls `update`; nothing else knows where the addresses come from."""
+    """Connects to each address that discovery passes to `update`, and reconnects when a link ends."""
 
-    def __init__(self, fleet: Fleet, secret: Keys, patience: Patience) -> None:
+    def __init__(self, fleet: Fleet, secret: Keys, timeouts: Timeouts) -> None:
         self._fleet = fleet
         self._secret = secret
-        self._patience = patience
+        self._timeouts = timeouts
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self._codecs = Codecs(self._session, secret)
         self._tasks: dict[WorkerAddress, asyncio.Task[None]] = {}
@@ -58,12 +58,12 @@ class Links:
 
     async def _keep_linked(self, address: WorkerAddress) -> None:
         while True:
-            delay = self._patience.unusable_worker
+            delay = self._timeouts.unusable_worker
             try:
                 await self._serve_link(address)
             except LinkError as error:
                 self._note_problem(address, str(error), logging.INFO)  # usual while a worker loads
-                delay = self._patience.reconnect
+                delay = self._timeouts.reconnect
             except UnusableWorkerError as error:
                 self._note_problem(address, str(error), logging.WARNING)
             except Exception:  # a fault of ours must not cost the deployment a worker for good

@@ -1,9 +1,9 @@
-"""A router's guess at what each worker's prefix cache holds. A wrong guess costs only time."""
+"""Estimates what each worker's prefix cache holds. A wrong estimate costs only time."""
 
 from collections import OrderedDict
 
 BLOCK_TOKENS = 64
-_MOST_BLOCKS = 2**16  # for each worker
+_MAX_BLOCKS = 2**16  # for each worker
 
 
 def block_keys(tokens: list[int], salt: str) -> list[int]:
@@ -14,11 +14,14 @@ def block_keys(tokens: list[int], salt: str) -> list[int]:
     return keys
 
 
-class SeenPrefixes:
-    """Forgets as the worker does: the least recently used first, and a prompt's end before its start."""
+class PrefixIndex:
+    """Remembers the prompt blocks that were sent to one worker.
+
+    Forgets as the worker does: the least recently used first, and a prompt's end before its start.
+    """
 
     def __init__(self, tokens: int) -> None:
-        self._capacity = min(tokens // BLOCK_TOKENS, _MOST_BLOCKS)
+        self._capacity = min(tokens // BLOCK_TOKENS, _MAX_BLOCKS)
         self._keys: OrderedDict[int, None] = OrderedDict()
 
     def remember(self, keys: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""What one request cost, summed over all of its attempts."""
+"""Sums what one request cost over all of its attempts."""
 
 from dataclasses import dataclass, field
 
@@ -7,6 +7,8 @@ from pdserve_api.wire import Output
 
 @dataclass(slots=True)
 class Statistics:
+    """One choice's times and counts, for its usage and its log line."""
+
     cached_tokens: int = 0  # of the prompt, when the request started
     queue_seconds: float = 0.0
     prefill_seconds: float = 0.0

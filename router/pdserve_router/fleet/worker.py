@@ -1,4 +1,4 @@
-"""One incarnation of a worker, for as long as its link lasts."""
+"""Sends requests over the link to one worker, and hands their outputs back."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from pdserve_api.wire import (
     Returned,
     ToRouter,
 )
-from pdserve_router.fleet.prefixes import SeenPrefixes
+from pdserve_router.fleet.prefixes import PrefixIndex
 from pdserve_router.metrics import DECODE_LOST
 from pdserve_router.text.codec import Codec
 
@@ -33,22 +33,24 @@ class Failure:
 
 # Returns whether it wants more. It runs in the link's task, which spares each token a change of task.
 Receiver = Callable[[Output], bool]
-Ending = asyncio.Future[Failure | None]
+AttemptResult = asyncio.Future[Failure | None]
 
 
 class Worker:
+    """One worker process as the router sees it, for as long as its link lasts."""
+
     def __init__(self, url: str, link: Link[ToRouter], hello: Hello, codec: Codec) -> None:
         self.url = url
         self.info = hello.info
         self.state = hello.state
         self.codec = codec
-        self.filling_tokens = 0  # as a prefill worker: uncached tokens that this router is waiting for
+        self.prefill_tokens = 0  # as a prefill worker: uncached tokens that this router is waiting for
         self.waiting = 0  # as a decode worker: attempts that have no output yet
         self.kv_usage = 0.0  # as of its latest heartbeat
-        self.prefixes = SeenPrefixes(hello.info.prefix_tokens)
-        self.last_turn = 0  # breaks ties between equally loaded workers
+        self.prefixes = PrefixIndex(hello.info.prefix_tokens)
+        self.last_chosen = 0  # breaks ties between equally loaded workers
         self._link = link
-        self._attempts: dict[int, tuple[Receiver, Ending]] = {}
+        self._attempts: dict[int, tuple[Receiver, AttemptResult]] = {}
         self._attempt_numbers = itertools.count()
 
     @property
@@ -56,13 +58,15 @@ class Worker:
         return len(self._attempts)
 
     @property
-    def most_tokens(self) -> int:
+    def max_length(self) -> int:
         return min(self.info.max_context, self.info.pool_tokens)
 
     @contextlib.contextmanager
-    def attempt(self, request: Request, prefill_url: str | None, receive: Receiver) -> Iterator[Ending]:
+    def attempt(
+        self, request: Request, prefill_url: str | None, receive: Receiver
+    ) -> Iterator[AttemptResult]:
         """Leaving the block cancels the attempt, unless the worker has already ended it."""
-        number, ending = next(self._attempt_numbers), Ending()
+        number, ending = next(self._attempt_numbers), AttemptResult()
         self._link.send(Generate(attempt=number, request=request, prefill_url=prefill_url))
         self._attempts[number] = receive, ending
         try:

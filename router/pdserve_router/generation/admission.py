@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from pdserve_router.errors import ApiError
 from pdserve_router.fleet.fleet import Fleet, Pair
+from pdserve_router.generation.call import Call, TextPrompt
 from pdserve_router.generation.job import Job
-from pdserve_router.protocols.openai.parse import Call, TextPrompt
-from pdserve_router.generation.requests import Target, build_records
+from pdserve_router.generation.requests import BoundModel, build_requests
 from pdserve_router.text.chat import Chat
-from pdserve_router.timeouts import Patience
+from pdserve_router.timeouts import Timeouts
 
 Result = TypeVar("Result")
 
@@ -33,62 +33,65 @@ def no_workers_error() -> ApiError:
     return ApiError("no compatible workers are ready; see /workers", status=503, code="no_workers")
 
 
-async def wait_for_pairs(fleet: Fleet, patience: Patience) -> list[Pair]:
+async def wait_for_pairs(fleet: Fleet, timeouts: Timeouts) -> list[Pair]:
     now = asyncio.get_running_loop().time()
-    deadline = max(now + patience.new_request, fleet.last_served + patience.replacement)
+    deadline = max(now + timeouts.new_request, fleet.last_served + timeouts.replacement)
     if not (pairs := await fleet.wait_for(fleet.ready_pairs, deadline)):
         raise no_workers_error()
     return pairs
 
 
 class Admission:
-    def __init__(self, fleet: Fleet, served_name: str, patience: Patience) -> None:
+    """Turns a `Call` into a `Job`: it chooses the model, tokenises, and compiles the grammar."""
+
+    def __init__(self, fleet: Fleet, served_name: str, timeouts: Timeouts) -> None:
         self._fleet = fleet
         self._served_name = served_name
-        self._patience = patience
+        self._timeouts = timeouts
         # Tokenising stays off the loop, which streams need, and quick work does not queue behind slow work.
-        self._lanes = {name: ThreadPoolExecutor(1, name) for name in ("short", "long", "schemas")}
+        self._executors = {name: ThreadPoolExecutor(1, name) for name in ("short", "long", "schemas")}
 
-    async def bind(self, model_name: str | None) -> Target:
+    async def bind(self, model_name: str | None) -> BoundModel:
         check_model_name(model_name, self._served_name)
-        pairs = await wait_for_pairs(self._fleet, self._patience)
+        pairs = await wait_for_pairs(self._fleet, self._timeouts)
         # During a rollout, the least busy decode worker decides the model. The pair is chosen later.
-        pair = min(pairs, key=lambda pair: (pair.decode.running, pair.decode.last_turn))
-        return Target(pair.decode.info, pair.decode.codec, self._fleet.most_tokens(pair.model))
+        pair = min(pairs, key=lambda pair: (pair.decode.running, pair.decode.last_chosen))
+        return BoundModel(pair.decode.info, pair.decode.codec, self._fleet.max_length(pair.model))
 
     async def admit(self, call: Call, reply_id: str, arrived: float) -> Job:
-        target = await self.bind(call.body.model)
-        codec, layout, grammar = target.codec, None, None
+        model = await self.bind(call.model)
+        codec, layout, grammar = model.codec, None, None
         if isinstance(chat := call.prompt, Chat):
-            prepare = partial(codec.prepare_chat, chat, target.most_tokens)
-            prompt = await self.in_lane(prepare, chat.characters, has_schemas=chat.has_schemas)
+            prepare = partial(codec.prepare_chat, chat, model.max_length)
+            prompt = await self.offload(prepare, chat.characters, has_schemas=chat.has_schemas)
             prompts, grammar, layout = [prompt.tokens], prompt.grammar, prompt.layout
         else:
-            prompts = await self._tokenise(chat, call.add_special_tokens, target)
+            prompts = await self._tokenise(chat, call.add_special_tokens, model)
             if call.json_format is not None:
-                grammar = await self.in_lane(partial(codec.json_grammar, call.json_format), has_schemas=True)
-        records = build_records(call, prompts, grammar, target, reply_id=reply_id, arrived=arrived)
-        return Job(reply_id, call, codec, records, layout)
+                grammar = await self.offload(partial(codec.json_grammar, call.json_format), has_schemas=True)
+        requests = build_requests(call, prompts, grammar, model, reply_id=reply_id, arrived=arrived)
+        return Job(reply_id, call, codec, requests, layout)
 
-    async def in_lane(
+    async def offload(
         self, work: Callable[[], Result], characters: int = 0, *, has_schemas: bool = False
     ) -> Result:
-        lane = "long" if characters > _LONG_PROMPT_CHARACTERS else "schemas" if has_schemas else "short"
-        return await asyncio.get_running_loop().run_in_executor(self._lanes[lane], work)
+        """Runs `work` in a thread, apart from work of another size."""
+        kind = "long" if characters > _LONG_PROMPT_CHARACTERS else "schemas" if has_schemas else "short"
+        return await asyncio.get_running_loop().run_in_executor(self._executors[kind], work)
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.shutdown(wait=False, cancel_futures=True)
+        for executor in self._executors.values():
+            executor.shutdown(wait=False, cancel_futures=True)
 
     async def _tokenise(
-        self, prompts: list[TextPrompt], add_special: bool, target: Target
+        self, prompts: list[TextPrompt], add_special: bool, model: BoundModel
     ) -> list[list[int]]:
         """The longest goes first, so that a list with one that is too long is soon refused."""
         texts = sorted({each for each in prompts if isinstance(each, str)}, key=len, reverse=True)
         characters, tokens = sum(map(len, texts)), dict[str, list[int]]()
         for text in texts:
-            encode = partial(target.codec.encode_text, text, target.most_tokens, add_special)
-            tokens[text] = await self.in_lane(encode, characters)
-            if len(tokens[text]) >= target.most_tokens:
-                return [tokens[text]]  # `build_records` words the refusal
+            encode = partial(model.codec.encode_text, text, model.max_length, add_special)
+            tokens[text] = await self.offload(encode, characters)
+            if len(tokens[text]) >= model.max_length:
+                return [tokens[text]]  # `build_requests` words the refusal
         return [tokens[each] if isinstance(each, str) else each for each in prompts]

@@ -10,28 +10,33 @@ from pdserve_api.wire import Output
 from pdserve_router.fleet.failover import Generation, ModelGoneError
 from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.generation.admission import wait_for_pairs
-from pdserve_router.generation.job import Job, Opening, Update
-from pdserve_router.generation.queue import Places
+from pdserve_router.generation.job import Job, PromptInfo, Update
+from pdserve_router.generation.queue import QueuePlaces
 from pdserve_router.metrics import Metrics, RequestMeter
 from pdserve_router.request_log import RequestLog
-from pdserve_router.text.detokenizer import Detokenizer, Piece
-from pdserve_router.timeouts import Patience
+from pdserve_router.text.detokenizer import Delta, Detokenizer
+from pdserve_router.timeouts import Timeouts
 
-_MOST_UPDATES_AT_ONCE = 64  # so that a backlog takes turns with the other streams
+_MAX_UPDATES_AT_ONCE = 64  # so that a backlog takes turns with the other streams
 
 
 @dataclass(frozen=True)
 class Services:
+    """What every request's choices share."""
+
     fleet: Fleet
     metrics: Metrics
-    patience: Patience
+    timeouts: Timeouts
 
 
 class Choices:
-    """`movable`: a choice without a token raises `ModelGoneError` rather than wait for its own model."""
+    """Runs every choice of a job, detokenises their outputs, and yields them as updates.
+
+    `movable`: a choice without a token raises `ModelGoneError` rather than wait for its own model.
+    """
 
     def __init__(
-        self, job: Job, places: Places, log: RequestLog, services: Services, *, movable: bool
+        self, job: Job, places: QueuePlaces, log: RequestLog, services: Services, *, movable: bool
     ) -> None:
         self._job = job
         self._places = places
@@ -40,9 +45,9 @@ class Choices:
         self._movable = movable
         # Unbounded, so that a slow client holds up neither a link nor a stop string. `max_tokens` limits it.
         self._updates = deque[Update | Exception]()
-        self._news: asyncio.Future[None] | None = None  # an `asyncio.Queue` costs each token more
-        self._opened = [asyncio.Event() for _ in job.records]
-        self._generations = [self._generation(index) for index in range(len(job.records))]
+        self._wakeup: asyncio.Future[None] | None = None  # an `asyncio.Queue` costs each token more
+        self._opened = [asyncio.Event() for _ in job.requests]
+        self._generations = [self._generation(index) for index in range(len(job.requests))]
         log.begin([generation.statistics for generation in self._generations])
 
     async def updates(self) -> AsyncGenerator[list[Update]]:
@@ -52,13 +57,13 @@ class Choices:
         try:
             while unfinished:
                 if not queue:
-                    self._news = asyncio.Future()
-                    await self._news
+                    self._wakeup = asyncio.Future()
+                    await self._wakeup
                 batch, item = [], queue.popleft()
                 while isinstance(item, Update):
                     batch.append(item)
-                    unfinished -= item.piece.finish is not None
-                    if not queue or len(batch) == _MOST_UPDATES_AT_ONCE:
+                    unfinished -= item.delta.finish is not None
+                    if not queue or len(batch) == _MAX_UPDATES_AT_ONCE:
                         break
                     item = queue.popleft()
                 if batch:
@@ -73,16 +78,16 @@ class Choices:
 
     def _put(self, item: Update | Exception) -> None:
         self._updates.append(item)
-        if self._news is not None and not self._news.done():
-            self._news.set_result(None)
+        if self._wakeup is not None and not self._wakeup.done():
+            self._wakeup.set_result(None)
 
     def _generation(self, index: int) -> Generation:
         services = self._services
         return Generation(
-            self._job.records[index],
+            self._job.requests[index],
             services.fleet,
             services.metrics,
-            services.patience,
+            services.timeouts,
             open_ended=self._job.call.max_tokens is None,
             movable=self._movable,
         )
@@ -96,40 +101,40 @@ class Choices:
 
     async def _wait_to_start(self, index: int) -> None:
         """On return, and until the caller next waits, the job's model has a ready pair."""
-        record, fleet = self._job.records[index], self._services.fleet
-        choice = record.sampling.choice
-        if choice and self._job.call.scores_prompt:  # the prompt's first choice brings its logprobs
+        request, fleet = self._job.requests[index], self._services.fleet
+        choice = request.sampling.choice
+        if choice and self._job.call.prompt_logprobs:  # the prompt's first choice brings its logprobs
             await self._opened[index - choice].wait()
-        if not fleet.ready_pairs(record.model):
-            await wait_for_pairs(fleet, self._services.patience)
-            if not fleet.ready_pairs(record.model):
+        if not fleet.ready_pairs(request.model):
+            await wait_for_pairs(fleet, self._services.timeouts)
+            if not fleet.ready_pairs(request.model):
                 raise ModelGoneError
 
     async def _generate(self, index: int) -> None:
-        job, call, record = self._job, self._job.call, self._job.records[index]
+        job, call, request = self._job, self._job.call, self._job.requests[index]
         text = Detokenizer(
             job.codec.vocabulary,
             call.stops,
-            record.stop_token_ids,
+            request.stop_token_ids,
             opens_text=call.is_chat,
             layout=job.layout,
-            min_tokens=record.min_tokens,
+            min_tokens=request.min_tokens,
         )
-        prompt_tokens = 0 if record.sampling.choice else len(record.prompt)  # a prompt counts once
+        prompt_tokens = 0 if request.sampling.choice else len(request.prompt)  # a prompt counts once
         meter = RequestMeter(self._services.metrics, self._log.started, prompt_tokens)
 
         def receive(output: Output) -> bool:
-            piece = Piece(finish="length") if call.max_tokens == 0 else text.push(output)
-            meter.record(time.perf_counter(), len(piece.tokens), piece.finish is not None)
-            opening = None if self._opened[index].is_set() else self._open(index)
-            self._log.count(piece, prompt_tokens if opening else 0)
-            self._put(Update(index, piece, opening))
-            return piece.finish is None
+            delta = Delta(finish="length") if call.max_tokens == 0 else text.push(output)
+            meter.record(time.perf_counter(), len(delta.tokens), delta.finish is not None)
+            prompt_info = None if self._opened[index].is_set() else self._open(index)
+            self._log.count(delta, prompt_tokens if prompt_info else 0)
+            self._put(Update(index, delta, prompt_info))
+            return delta.finish is None
 
         await self._generations[index].run(receive)
 
-    def _open(self, index: int) -> Opening:
+    def _open(self, index: int) -> PromptInfo:
         self._opened[index].set()
         self._places.leave(index)
-        first = self._generations[index - self._job.records[index].sampling.choice]
-        return Opening(self._generations[index].statistics.cached_tokens, first.prompt_logprobs or [])
+        first = self._generations[index - self._job.requests[index].sampling.choice]
+        return PromptInfo(self._generations[index].statistics.cached_tokens, first.prompt_logprobs or [])

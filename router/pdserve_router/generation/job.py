@@ -1,25 +1,27 @@
-"""A call that is bound to a model, and the progress of its choices."""
+"""Defines a call that is bound to a model, and the updates that its choices produce."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pdserve_api.wire import Logprobs, Request
-from pdserve_router.protocols.openai.parse import Call
+from pdserve_router.generation.call import Call
 from pdserve_router.text.codec import Codec
-from pdserve_router.text.detokenizer import Piece
+from pdserve_router.text.detokenizer import Delta
 from pdserve_router.text.layout import Layout
 
 
 @dataclass(frozen=True)
 class Job:
+    """A `Call` that is tokenised for one model, and ready to be sent to its workers."""
+
     id: str
     call: Call
     codec: Codec
-    records: list[Request]  # one for each choice
+    requests: list[Request]  # one for each choice
     layout: Layout | None  # of a chat's reply
 
 
-class Opening(NamedTuple):
+class PromptInfo(NamedTuple):
     """What became known about a choice's prompt with its first token."""
 
     cached_tokens: int
@@ -27,6 +29,8 @@ class Opening(NamedTuple):
 
 
 class Update(NamedTuple):
+    """The next part of one choice's reply."""
+
     choice: int
-    piece: Piece
-    opening: Opening | None  # in the choice's first update only
+    delta: Delta
+    prompt_info: PromptInfo | None  # in the choice's first update only

@@ -11,6 +11,8 @@ from pdserve_router.fleet.fleet import Fleet
 
 
 class Queue:
+    """Counts the choices that wait for their first token, and refuses requests when there are too many."""
+
     def __init__(self, fleet: Fleet, places_per_worker: int) -> None:
         self._fleet = fleet
         self._places_per_worker = places_per_worker
@@ -28,10 +30,10 @@ class Queue:
             )
 
     @contextlib.contextmanager
-    def enter(self, choices: int) -> Iterator["Places"]:
+    def enter(self, choices: int) -> Iterator["QueuePlaces"]:
         self.refuse_if_full()
         self.length += choices
-        places = Places(self, choices)
+        places = QueuePlaces(self, choices)
         try:
             yield places
         finally:
@@ -39,7 +41,9 @@ class Queue:
                 places.leave(choice)
 
 
-class Places:
+class QueuePlaces:
+    """One request's places in the queue. Each choice leaves its own with its first token."""
+
     def __init__(self, queue: Queue, choices: int) -> None:
         self._queue = queue
         self._held = set(range(choices))

@@ -7,48 +7,50 @@ from aiohttp import web
 
 from pdserve_router.errors import ApiError
 from pdserve_router.fleet.fleet import Fleet
-from pdserve_router.timeouts import Patience
+from pdserve_router.timeouts import Timeouts
 
 # Decoding holds up the streams, so a body may be only as large as the model's context can justify.
 BYTES_PER_TOKEN = 32
-LEAST_BYTE_LIMIT = 4 * 2**20
-MOST_DEPTH = 128
-MOST_NODES = 2**17  # objects, arrays and fields
-MOST_VALUES = 2**20  # and one for each token of the context
-MOST_ARRIVING_BYTES = 256 * 2**20  # of all bodies together
+MIN_BYTE_LIMIT = 4 * 2**20
+MAX_DEPTH = 128
+MAX_NODES = 2**17  # objects, arrays and fields
+MAX_VALUES = 2**20  # and one for each token of the context
+MAX_ARRIVING_BYTES = 256 * 2**20  # of all bodies together
 
 _CHUNK_BYTES = 2**16
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
-class Bodies:
-    def __init__(self, fleet: Fleet, patience: Patience) -> None:
+class BodyReader:
+    """Reads bodies within limits on their size, their shape and the time that they take."""
+
+    def __init__(self, fleet: Fleet, timeouts: Timeouts) -> None:
         self._fleet = fleet
-        self._patience = patience
+        self._timeouts = timeouts
         self._arriving_bytes = 0
 
     async def read(self, request: web.Request) -> bytes:
         try:
-            async with asyncio.timeout(self._patience.body):
+            async with asyncio.timeout(self._timeouts.body):
                 return await self._read(request)
         except web.RequestPayloadError:
             raise ApiError("the body does not match its Content-Encoding or Transfer-Encoding") from None
         except TimeoutError:
-            raise ApiError(f"the body did not arrive within {self._patience.body:g} s", status=408) from None
+            raise ApiError(f"the body did not arrive within {self._timeouts.body:g} s", status=408) from None
 
     async def _read(self, request: web.Request) -> bytes:
         tokens = self._fleet.longest_request
-        limit = max(LEAST_BYTE_LIMIT, BYTES_PER_TOKEN * tokens)
+        limit = max(MIN_BYTE_LIMIT, BYTES_PER_TOKEN * tokens)
         _check_size(request.content_length or 0, limit)
-        shape, chunks, size = Shape(MOST_VALUES + tokens), list[bytes](), 0
+        shape, chunks, size = JsonMeter(MAX_VALUES + tokens), list[bytes](), 0
         try:
             async for chunk in request.content.iter_chunked(_CHUNK_BYTES):
                 size += len(chunk)
                 self._arriving_bytes += len(chunk)
                 _check_size(size, limit)  # a chunked or compressed body shows its size only now
                 # A small body always passes, so that stalled uploads cannot lock everyone out.
-                if size > _CHUNK_BYTES and self._arriving_bytes > max(MOST_ARRIVING_BYTES, limit):
+                if size > _CHUNK_BYTES and self._arriving_bytes > max(MAX_ARRIVING_BYTES, limit):
                     raise ApiError("too many large bodies are arriving", status=429, code="too_many_requests")
                 shape.feed(chunk)
                 chunks.append(chunk)
@@ -59,11 +61,11 @@ class Bodies:
             self._arriving_bytes -= size
 
 
-class Shape:
+class JsonMeter:
     """Measures JSON, in chunks that may be cut anywhere. Whether it is valid is the decoder's to say."""
 
-    def __init__(self, most_values: int) -> None:
-        self._most_values = most_values
+    def __init__(self, max_values: int) -> None:
+        self._max_values = max_values
         self._open_escape = b""
         self._in_string = 0
         self._depth = 0
@@ -80,12 +82,12 @@ class Shape:
         self._depth, self.deepest = depths[-1], max(self.deepest, max(depths))
         self.nodes += sum(map(structure.count, b"[{:"))
         self.commas += structure.count(b",")
-        if self.deepest > MOST_DEPTH:
-            raise ApiError(f"the body is nested more than {MOST_DEPTH} levels deep")
-        if self.nodes > MOST_NODES:
-            raise ApiError(f"the body has more than {MOST_NODES} objects, arrays and fields", status=413)
-        if self.commas >= self._most_values:
-            raise ApiError(f"the body has more than {self._most_values} values", status=413)
+        if self.deepest > MAX_DEPTH:
+            raise ApiError(f"the body is nested more than {MAX_DEPTH} levels deep")
+        if self.nodes > MAX_NODES:
+            raise ApiError(f"the body has more than {MAX_NODES} objects, arrays and fields", status=413)
+        if self.commas >= self._max_values:
+            raise ApiError(f"the body has more than {self._max_values} values", status=413)
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -1,4 +1,4 @@
-"""The two routes that generate."""
+"""Serves the routes that generate, each through its protocol's parser and renderer."""
 
 import asyncio
 import contextlib
@@ -12,27 +12,32 @@ from pdserve_router.fleet.failover import ModelGoneError
 from pdserve_router.generation.admission import Admission
 from pdserve_router.generation.choices import Choices, Services
 from pdserve_router.generation.job import Update
-from pdserve_router.generation.queue import Places, Queue
-from pdserve_router.http.body import Bodies
+from pdserve_router.generation.queue import Queue, QueuePlaces
+from pdserve_router.http.body import BodyReader
 from pdserve_router.http.events import EventStream
 from pdserve_router.http.gate import Gate
 from pdserve_router.http.middleware import LOG
-from pdserve_router.protocols.openai.parse import Call, parse_chat, parse_text
-from pdserve_router.protocols.openai.reply import Reply
+from pdserve_router.protocols.interface import Parsed, Parser, Renderer
+from pdserve_router.protocols.openai.parse import parse_chat, parse_text
 from pdserve_router.request_log import RequestLog
 
-_MOST_ENTRIES_ON_THE_LOOP = 4096  # a few milliseconds; more are spelled in a thread
+PARSERS: dict[str, Parser] = {"/v1/chat/completions": parse_chat, "/v1/completions": parse_text}
+
+_MAX_ENTRIES_ON_THE_LOOP = 4096  # a few milliseconds; more are rendered in a thread
 
 
 class CompletionRoutes:
-    """A disconnect cancels the handler, which cancels the choices and so the workers' attempts."""
+    """Takes a request from its body to its reply.
+
+    A disconnect cancels the handler, which cancels the choices and so the workers' attempts.
+    """
 
     def __init__(
         self,
         served_name: str,
         gate: Gate,
         queue: Queue,
-        bodies: Bodies,
+        bodies: BodyReader,
         admission: Admission,
         services: Services,
     ) -> None:
@@ -44,54 +49,55 @@ class CompletionRoutes:
         self._services = services
 
     def routes(self) -> list[web.RouteDef]:
-        return [
-            web.post("/v1/chat/completions", partial(self._complete, parse_chat)),
-            web.post("/v1/completions", partial(self._complete, parse_text)),
-        ]
+        return [web.post(path, partial(self._complete, parse)) for path, parse in PARSERS.items()]
 
-    async def _complete(self, parse: Callable[[bytes], Call], request: web.Request) -> web.StreamResponse:
+    async def _complete(self, parse: Parser, request: web.Request) -> web.StreamResponse:
         async with self._gate.admit():
             self._queue.refuse_if_full()  # before the body, so that a refusal costs next to nothing
-            call, log = parse(await self._bodies.read(request)), request[LOG]
-            with self._queue.enter(call.choices) as places:
-                if not call.body.stream:
-                    return await self._answer(call, places, log, None)
+            parsed, log = parse(await self._bodies.read(request)), request[LOG]
+            with self._queue.enter(parsed.call.choices) as places:
+                if not parsed.call.stream:
+                    return await self._answer(parsed, places, log, None)
                 stream = EventStream(request)
-                async with stream.kept_alive(self._services.patience.keep_alive):
-                    return await self._answer(call, places, log, stream)
+                async with stream.kept_alive(self._services.timeouts.keep_alive):
+                    return await self._answer(parsed, places, log, stream)
 
     async def _answer(
-        self, call: Call, places: Places, log: RequestLog, stream: EventStream | None
+        self, parsed: Parsed, places: QueuePlaces, log: RequestLog, stream: EventStream | None
     ) -> web.StreamResponse:
-        """It moves to another model only once, so that a request that crashes workers meets its limit."""
-        log.reply_id = reply_id = f"{'chatcmpl' if call.is_chat else 'cmpl'}-{log.unique}"
+        """Generates the reply. It changes model only once, so a request that crashes workers still ends."""
+        log.reply_id = reply_id = f"{parsed.id_prefix}-{log.unique}"
         for movable in (True, False):
-            job = await self._admission.admit(call, reply_id, log.arrived)
+            job = await self._admission.admit(parsed.call, reply_id, log.arrived)
             choices = Choices(job, places, log, self._services, movable=movable)
-            reply = Reply(job, self._served_name, log.statistics)
+            renderer = parsed.renderer(job, self._served_name, log.statistics)
             try:
-                return await (_stream(reply, choices, stream) if stream else _document(reply, choices))
+                return await (_stream(renderer, choices, stream) if stream else _document(renderer, choices))
             except ModelGoneError:
                 if stream and stream.has_events:
                     break
         raise ApiError("the workers of this request's model have left", status=503, code="no_workers")
 
 
-async def _document(reply: Reply, choices: Choices) -> web.Response:
+async def _document(renderer: Renderer, choices: Choices) -> web.Response:
     async with contextlib.aclosing(choices.updates()) as batches:
         updates = [update async for batch in batches for update in batch]
-    return web.Response(body=await _spell(reply.document, reply, updates), content_type="application/json")
+    return web.Response(
+        body=await _render(renderer.document, renderer, updates), content_type="application/json"
+    )
 
 
-async def _stream(reply: Reply, choices: Choices, stream: EventStream) -> web.StreamResponse:
+async def _stream(renderer: Renderer, choices: Choices, stream: EventStream) -> web.StreamResponse:
     async with contextlib.aclosing(choices.updates()) as batches:
         async for batch in batches:
-            await stream.send(await _spell(reply.events, reply, batch))
-    await stream.end(reply.closing_events())
+            await stream.send(await _render(renderer.events, renderer, batch))
+    await stream.end(renderer.closing_events())
     return stream.response
 
 
-async def _spell(render: Callable[[list[Update]], bytes], reply: Reply, updates: list[Update]) -> bytes:
-    if reply.entries(updates) > _MOST_ENTRIES_ON_THE_LOOP:
+async def _render(
+    render: Callable[[list[Update]], bytes], renderer: Renderer, updates: list[Update]
+) -> bytes:
+    if renderer.cost(updates) > _MAX_ENTRIES_ON_THE_LOOP:
         return await asyncio.to_thread(render, updates)
     return render(updates)

@@ -10,16 +10,16 @@ from pdserve_api.keys import Keys, has_secret
 from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.fleet.links import Links
 from pdserve_router.http.middleware import json_response
-from pdserve_router.timeouts import Patience
+from pdserve_router.timeouts import Timeouts
 
 
-def control_app(fleet: Fleet, links: Links, patience: Patience, secret: Keys) -> web.Application:
+def control_app(fleet: Fleet, links: Links, timeouts: Timeouts, secret: Keys) -> web.Application:
     async def live(request: web.Request) -> web.Response:
         return web.Response()
 
     async def ready(request: web.Request) -> web.Response:
         """Unlike `/health`, it stays up while requests wait for a replacement worker."""
-        is_ready = asyncio.get_running_loop().time() < fleet.last_served + patience.replacement
+        is_ready = asyncio.get_running_loop().time() < fleet.last_served + timeouts.replacement
         return web.Response(status=200 if is_ready else 503)
 
     async def report(request: web.Request) -> web.Response:

@@ -1,4 +1,4 @@
-"""A stream of server-sent events that is never quiet for long, since proxies drop idle connections."""
+"""Writes server-sent events, with keep-alive comments, since proxies drop idle connections."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,10 @@ _HEADERS = {
 
 
 class EventStream:
-    """Its headers go out with its first bytes. Until then, an error still gets its own HTTP status."""
+    """Writes one streamed reply.
+
+    Its headers go out with its first bytes. Until then, an error still gets its own HTTP status.
+    """
 
     def __init__(self, request: web.Request) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)

@@ -1,4 +1,4 @@
-"""Counts the requests in progress, limits them, and sees them out when the router drains."""
+"""Counts and limits the requests in progress, and waits for them when the router drains."""
 
 import asyncio
 import contextlib
@@ -6,12 +6,14 @@ from collections.abc import AsyncIterator
 
 from pdserve_router.errors import ApiError
 
-MOST_OPEN_REQUESTS = 4096
+MAX_OPEN_REQUESTS = 4096
 
 
 class Gate:
-    def __init__(self, most_requests: int = MOST_OPEN_REQUESTS) -> None:
-        self._most_requests = most_requests
+    """Admits requests up to a limit, and none once the router drains."""
+
+    def __init__(self, max_requests: int = MAX_OPEN_REQUESTS) -> None:
+        self._max_requests = max_requests
         self._deadlines: set[asyncio.Timeout] = set()  # one for each request, unset until a drain
         self._empty = asyncio.Event()
         self._empty.set()
@@ -28,9 +30,9 @@ class Gate:
     @contextlib.asynccontextmanager
     async def admit(self) -> AsyncIterator[None]:
         self.refuse_if_draining()
-        if self.open_requests >= self._most_requests:
+        if self.open_requests >= self._max_requests:
             raise ApiError(
-                f"the router is at its limit of {self._most_requests} open requests",
+                f"the router is at its limit of {self._max_requests} open requests",
                 status=429,
                 code="too_many_requests",
             )

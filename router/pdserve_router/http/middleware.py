@@ -1,4 +1,4 @@
-"""Around every route: the API key, errors in OpenAI's shape, the request id, counter and log."""
+"""Wraps every route: checks the API key, renders errors, and counts and logs the request."""
 
 import asyncio
 import logging
@@ -10,8 +10,8 @@ from aiohttp.typedefs import Handler, Middleware
 from pdserve_api.keys import Keys, has_api_key
 from pdserve_router.errors import ApiError
 from pdserve_router.metrics import Metrics
+from pdserve_router.protocols.openai.errors import error_body, error_events
 from pdserve_router.protocols.openai.openapi import OPEN_ROUTES
-from pdserve_router.protocols.openai.reply import error_events
 from pdserve_router.request_log import ID_HEADER, RequestLog
 
 # The response whose headers have gone out. From then on, an error can only be an event in the stream.
@@ -29,7 +29,7 @@ def json_response(value: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
 
 
-def front_door(api_key: Keys | None, metrics: Metrics) -> Middleware:
+def request_middleware(api_key: Keys | None, metrics: Metrics) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         resource = request.match_info.route.resource
@@ -78,7 +78,7 @@ async def _report(request: web.Request, error: ApiError) -> web.StreamResponse:
         except ConnectionError:
             raise asyncio.CancelledError from None
         return stream
-    response = json_response(error.body(), error.status)
+    response = json_response(error_body(error), error.status)
     response.headers.update(_ERROR_HEADERS.get(error.status, {}))
     if isinstance(refusal := request.match_info.http_exception, web.HTTPMethodNotAllowed):
         response.headers["Allow"] = refusal.headers["Allow"]

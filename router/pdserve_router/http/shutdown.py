@@ -1,20 +1,25 @@
-"""On a cluster, requests still come after SIGTERM: from proxies that lag, and on kept-alive connections."""
+"""Keeps serving for a short while after SIGTERM.
+
+On a cluster, requests still come after SIGTERM: from proxies that lag, and on kept-alive connections.
+"""
 
 import asyncio
 
 from aiohttp import hdrs, web
 
 from pdserve_router.http.gate import Gate
-from pdserve_router.timeouts import Patience
+from pdserve_router.timeouts import Timeouts
 
 _POLL_SECONDS = 0.1
 _QUIET_POLLS = 5  # a client whose stream has just ended may send its next request on that connection
 
 
-class Farewell:
-    def __init__(self, gate: Gate, patience: Patience) -> None:
+class Shutdown:
+    """Answers late requests and closes their connections, before the router drains."""
+
+    def __init__(self, gate: Gate, timeouts: Timeouts) -> None:
         self._gate = gate
-        self._patience = patience
+        self._timeouts = timeouts
         self._leaving = False
 
     async def on_response(self, request: web.Request, response: web.StreamResponse) -> None:
@@ -22,10 +27,10 @@ class Farewell:
             response.force_close()
             response.headers[hdrs.CONNECTION] = "close"
 
-    async def serve_stragglers(self, seconds: float) -> float:
+    async def serve_late_requests(self, seconds: float) -> float:
         """Answers them, and closes their connections. Returns what is left of `seconds` once all is quiet."""
         self._leaving = True
-        await asyncio.sleep(self._patience.stragglers)
+        await asyncio.sleep(self._timeouts.late_requests)
         now, quiet = asyncio.get_running_loop().time, 0
         deadline = now() + seconds
         while quiet < _QUIET_POLLS and now() < deadline:

@@ -16,6 +16,8 @@ from pdserve_router.protocols.openai.openapi import openapi_document
 
 
 class StatusRoutes:
+    """Serves health, metrics, the lists of models and workers, and the OpenAPI document."""
+
     def __init__(
         self, launch: RouterLaunch, fleet: Fleet, links: Links, gate: Gate, metrics: Metrics
     ) -> None:
@@ -65,7 +67,7 @@ class StatusRoutes:
             "object": "model",
             "created": self._created,
             "owned_by": "pdserve",
-            "max_model_len": min((pair.most_tokens for pair in self._fleet.ready_pairs()), default=None),
+            "max_model_len": min((pair.max_length for pair in self._fleet.ready_pairs()), default=None),
         }
 
     def _describe(self, address: WorkerAddress) -> dict[str, object]:

@@ -1,1 +1,1 @@
-"""Text in and out: chat templates, tokenising, detokenising and stop strings."""
+"""Converts between text and tokens: chat templates, grammars, detokenising and parsing replies."""

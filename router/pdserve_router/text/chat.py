@@ -23,7 +23,7 @@ EFFORT_LEVELS = {
     "max": "max",
 }
 
-_MOST_ARGUMENT_DEPTH = 128
+_MAX_ARGUMENT_DEPTH = 128
 
 
 def to_json(value: object) -> str:
@@ -38,7 +38,7 @@ def json_object(text: str) -> Json | None:
     except (msgspec.DecodeError, RecursionError):
         return None
     level: list[Any] = [value]
-    for _ in range(_MOST_ARGUMENT_DEPTH):
+    for _ in range(_MAX_ARGUMENT_DEPTH):
         children = (each.values() if isinstance(each, dict) else each for each in level)
         if not (level := [child for some in children for child in some if isinstance(child, dict | list)]):
             return value
@@ -92,6 +92,8 @@ class JsonFormat(NamedTuple):
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation in the form that every protocol and chat format shares."""
+
     turns: list[Turn]
     thinking: bool | None = None  # None leaves it to the model's format
     effort: str | int | None = None

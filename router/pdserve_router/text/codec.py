@@ -1,4 +1,4 @@
-"""One model's tokenizer and chat format."""
+"""Tokenises prompts and chats for one model."""
 
 import re
 from collections.abc import Collection
@@ -29,13 +29,18 @@ _BUILT_IN_FORMATS: dict[str, ChatFormat] = {
 
 
 class Prompt(NamedTuple):
+    """A tokenised chat, with what constrains and parses its reply."""
+
     tokens: list[int]
     grammar: str | None  # for `Request.grammar`
     layout: Layout  # for the `Detokenizer`
 
 
 class Codec:
-    """Its methods may run in any thread, and release the interpreter while they tokenise or compile."""
+    """Holds one model's tokenizer and chat format.
+
+    Its methods may run in any thread, and release the interpreter while they tokenise or compile.
+    """
 
     def __init__(self, files: TokenizerFiles) -> None:
         tokenizer = Tokenizer.from_str(files.tokenizer_json)
@@ -51,43 +56,43 @@ class Codec:
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         self.files = files
 
-    def encode_text(self, text: str, most_tokens: int, add_special_tokens: bool = True) -> list[int]:
-        self._refuse_hopeless(len(text), most_tokens)
+    def encode_text(self, text: str, max_length: int, add_special_tokens: bool = True) -> list[int]:
+        self._refuse_if_too_long(len(text), max_length)
         return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def encode_chat(self, chat: Chat, most_tokens: int) -> list[int]:
-        return self._encoded(chat, most_tokens)[0]
+    def encode_chat(self, chat: Chat, max_length: int) -> list[int]:
+        return self._encoded(chat, max_length)[0]
 
-    def prepare_chat(self, chat: Chat, most_tokens: int) -> Prompt:
-        tokens, layout = self._encoded(chat, most_tokens)
+    def prepare_chat(self, chat: Chat, max_length: int) -> Prompt:
+        tokens, layout = self._encoded(chat, max_length)
         return Prompt(tokens, reply_grammar(chat, layout, self.vocabulary.controls), layout)
 
     def json_grammar(self, json_format: JsonFormat) -> str:
         return json_grammar(json_format, self.vocabulary.controls)
 
-    def _encoded(self, chat: Chat, most_tokens: int) -> tuple[list[int], Layout]:
+    def _encoded(self, chat: Chat, max_length: int) -> tuple[list[int], Layout]:
         """Only the format writes markers, so a message cannot end its turn or forge another."""
-        self._refuse_hopeless(chat.characters, most_tokens)
+        self._refuse_if_too_long(chat.characters, max_length)
         segments, layout = self._format.render(checked(chat), self._as_plain_text)
         characters = sum(len(segment) - len(_MARK) * segment.count(_MARK) for segment in segments)
-        self._refuse_hopeless(characters, most_tokens)
+        self._refuse_if_too_long(characters, max_length)
         encodings = self._tokenizer.encode_batch_fast(segments, add_special_tokens=False)
         return [token for encoding in encodings for token in encoding.ids], layout
 
     def _as_plain_text(self, text: str) -> str:
         return self._marker.sub(lambda match: match[0] + _MARK, text)
 
-    def _refuse_hopeless(self, characters: int, most_tokens: int) -> None:
+    def _refuse_if_too_long(self, characters: int, max_length: int) -> None:
         """Spares the seconds that it takes to tokenise megabytes."""
-        if characters > most_tokens * self._longest_token:
+        if characters > max_length * self._longest_token:
             raise ApiError(
-                f"the prompt has {characters} characters, which cannot fit the limit of {most_tokens} tokens",
+                f"the prompt has {characters} characters, which cannot fit the limit of {max_length} tokens",
                 code="context_length_exceeded",
             )
 
 
 def _marker_openings(tokenizer: Tokenizer, only: Collection[str] | None) -> re.Pattern[str]:
-    """Finds where a client's text would spell an added token: any one, or `only` one of these."""
+    """Finds where a client's text would match an added token: any one, or `only` one of these."""
     added = tokenizer.get_added_tokens_decoder().values()
     markers = [each for each in added if only is None or each.content in only]
     # Many turn markers are not special tokens, and are matched after normalising unless changed.

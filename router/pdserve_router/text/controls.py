@@ -1,4 +1,4 @@
-"""Control tokens: the added tokens that give a chat its structure, and that no text can spell."""
+"""Finds the control tokens: added tokens that give a chat its structure, and that no text produces."""
 
 import re
 
@@ -13,7 +13,7 @@ def unsigned(text: str) -> str:
 
 
 class Controls:
-    """They are the tokens that llguidance keeps out of text, so a grammar and a parser agree on them.
+    """Holds the tokens that llguidance keeps out of text, so that a grammar and a parser agree on them.
 
     A *marker* is a fixed string of a chat format, such as `<|close|>think<|sep|>`. Whether its parts are
     control tokens or plain text depends on the tokenizer.
@@ -37,4 +37,4 @@ class Controls:
 
     def signed(self, marker: str) -> str:
         """As it stands in a reply's text."""
-        return "".join(SIGN * (place % 2) + piece for place, piece in enumerate(self.pieces(marker)))
+        return "".join(SIGN * (index % 2) + piece for index, piece in enumerate(self.pieces(marker)))

@@ -9,7 +9,7 @@ from typing import Literal
 from pdserve_api.wire import Logprobs, Output
 from pdserve_router.text.controls import SIGN
 from pdserve_router.text.layout import Layout
-from pdserve_router.text.parser import CallDelta, Reasoning, ReplyParser
+from pdserve_router.text.parser import Reasoning, ReplyParser, ToolCallDelta
 from pdserve_router.text.stops import StopStrings
 from pdserve_router.text.vocabulary import Vocabulary
 
@@ -17,8 +17,8 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 @dataclass(slots=True)
-class Piece:
-    """A stretch of a reply. Its text can lag behind its tokens, by what is being held back."""
+class Delta:
+    """The next part of a reply. Its text can lag behind its tokens, by what is being held back."""
 
     text: str = ""
     tokens: list[int] = field(default_factory=list)
@@ -27,24 +27,24 @@ class Piece:
     finish: Literal["stop", "length", "tool_calls"] | None = None
     reasoning: str = ""  # comes before the text
     reasoning_tokens: int = 0  # how many of the tokens are reasoning, or its markers
-    tool_calls: list[CallDelta] = field(default_factory=list)  # at most one for each call
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)  # at most one for each call
 
     @staticmethod
-    def join(pieces: Sequence["Piece"]) -> "Piece":
-        return Piece(
-            "".join(piece.text for piece in pieces),
-            [token for piece in pieces for token in piece.tokens],
-            [offset for piece in pieces for offset in piece.offsets],
-            [entry for piece in pieces for entry in piece.logprobs],
-            pieces[-1].finish,
-            "".join(piece.reasoning for piece in pieces),
-            sum(piece.reasoning_tokens for piece in pieces),
-            _merged(delta for piece in pieces for delta in piece.tool_calls),
+    def join(deltas: Sequence["Delta"]) -> "Delta":
+        return Delta(
+            "".join(delta.text for delta in deltas),
+            [token for delta in deltas for token in delta.tokens],
+            [offset for delta in deltas for offset in delta.offsets],
+            [entry for delta in deltas for entry in delta.logprobs],
+            deltas[-1].finish,
+            "".join(delta.reasoning for delta in deltas),
+            sum(delta.reasoning_tokens for delta in deltas),
+            _merged(call for delta in deltas for call in delta.tool_calls),
         )
 
 
 class Detokenizer:
-    """Goes token by token, so the result does not depend on how a worker grouped them."""
+    """Turns one choice's outputs into deltas, token by token, however a worker grouped them."""
 
     def __init__(
         self,
@@ -74,40 +74,40 @@ class Detokenizer:
         self._length = 0
         self._tokens_before_stops = min_tokens
 
-    def push(self, output: Output) -> Piece:
+    def push(self, output: Output) -> Delta:
         """Tokens after the one that completes a stop string are dropped."""
-        piece, parser = Piece("", output.tokens, [], output.logprobs or []), self._parser
+        delta, parser = Delta("", output.tokens, [], output.logprobs or []), self._parser
         for token in output.tokens:
-            piece.offsets.append(self._length)
+            delta.offsets.append(self._length)
             self._tokens_before_stops -= 1
             was_reasoning = parser is not None and parser.is_reasoning
-            self._add(piece, self._characters(token))
-            piece.reasoning_tokens += was_reasoning or (parser is not None and parser.is_reasoning)
+            self._add(delta, self._characters(token))
+            delta.reasoning_tokens += was_reasoning or (parser is not None and parser.is_reasoning)
             if self._stops.found:
                 break
         if output.finish and not self._stops.found:
-            self._add(piece, self._utf8.decode(b"", final=True), final=True)
-            piece.text += self._stops.release()
-        if (count := len(piece.offsets)) < len(piece.tokens):
-            piece.tokens, piece.logprobs = piece.tokens[:count], piece.logprobs[:count]
-        piece.finish = "stop" if self._stops.found else output.finish
-        if piece.tool_calls:
-            piece.tool_calls = _merged(piece.tool_calls)
+            self._add(delta, self._utf8.decode(b"", final=True), final=True)
+            delta.text += self._stops.release()
+        if (count := len(delta.offsets)) < len(delta.tokens):
+            delta.tokens, delta.logprobs = delta.tokens[:count], delta.logprobs[:count]
+        delta.finish = "stop" if self._stops.found else output.finish
+        if delta.tool_calls:
+            delta.tool_calls = _merged(delta.tool_calls)
         if output.finish == "stop" and parser and parser.calls and not self._stops.found:
-            piece.finish = "tool_calls"
-        return piece
+            delta.finish = "tool_calls"
+        return delta
 
-    def _add(self, piece: Piece, characters: str, *, final: bool = False) -> None:
+    def _add(self, delta: Delta, characters: str, *, final: bool = False) -> None:
         for part in self._parser.push(characters, final=final) if self._parser else (characters,):
             if isinstance(part, str):
-                piece.text += self._stops.push(part, counts=self._tokens_before_stops < 0)
+                delta.text += self._stops.push(part, counts=self._tokens_before_stops < 0)
                 if self._stops.found:
                     return
             elif isinstance(part, Reasoning):
-                piece.reasoning += part.text
+                delta.reasoning += part.text
             else:
-                piece.text += self._stops.release()
-                piece.tool_calls.append(part)
+                delta.text += self._stops.release()
+                delta.tool_calls.append(part)
 
     def _characters(self, token: int) -> str:
         if token in self._labels and token not in self._stop_tokens:
@@ -128,6 +128,6 @@ class Detokenizer:
         return data
 
 
-def _merged(deltas: Iterable[CallDelta]) -> list[CallDelta]:
+def _merged(deltas: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
     calls = [list(same) for _, same in groupby(deltas, key=lambda delta: delta.index)]
     return [same[0]._replace(arguments="".join(delta.arguments for delta in same)) for same in calls]

@@ -1,4 +1,4 @@
-"""The grammar that holds a reply to its `response_format` and `tool_choice`."""
+"""Builds the grammar that holds a reply to its `response_format` and `tool_choice`."""
 
 from pdserve_router.errors import ApiError
 from pdserve_router.text.calls.syntax import CallSyntax
@@ -27,7 +27,7 @@ def reply_grammar(chat: Chat, layout: Layout, controls: Controls) -> str | None:
     text_end = lark.marker(envelope.text_end)
     answers = [f"{_json(lark, chat.json_format)} {text_end}"] if chat.json_format and not must_call else []
     if calls:
-        rest = calls.grammar(lark, layout.tools, many=layout.most_calls != 1)
+        rest = calls.grammar(lark, layout.tools, many=layout.max_calls != 1)
         if not (must_call or chat.json_format):
             answers += _text_and_calls(lark, calls, rest, envelope.text_end)
         elif answers and calls.is_bare:
@@ -44,7 +44,7 @@ def reply_grammar(chat: Chat, layout: Layout, controls: Controls) -> str | None:
 
 def _json(lark: Lark, json_format: JsonFormat) -> str:
     schema = {"type": "object"} if json_format.schema is None else json_format.schema
-    with lark.blaming("the schema of `response_format`", "response_format"):
+    with lark.attributed_to("the schema of `response_format`", "response_format"):
         check_limits(schema)
         return lark.json(schema, strict=True)
 

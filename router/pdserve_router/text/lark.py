@@ -12,7 +12,7 @@ from pdserve_router.text.chat import Json
 from pdserve_router.text.controls import Controls
 from pdserve_router.text.schemas import SchemaError
 
-MOST_GRAMMAR_CHARACTERS = 524_288
+MAX_GRAMMAR_CHARACTERS = 524_288
 ANY_TEXT = "/(?s:.*)/"
 
 # Enough for indented JSON, but bounded, or a model could write whitespace until `max_tokens`.
@@ -32,7 +32,10 @@ def one_of(expressions: Iterable[str]) -> str:
 
 
 class Lark:
-    """Methods return expressions. A client's text enters only as a literal, a regex or a schema."""
+    """Builds one grammar, rule by rule.
+
+    Methods return expressions. A client's text enters only as a literal, a regex or a schema.
+    """
 
     def __init__(self, controls: Controls, param: str) -> None:
         self._controls = controls
@@ -43,7 +46,7 @@ class Lark:
         self._characters = 0
 
     @contextlib.contextmanager
-    def blaming(self, subject: str, param: str) -> Iterator[None]:
+    def attributed_to(self, subject: str, param: str) -> Iterator[None]:
         outer, self._source = self._source, (subject, param)
         try:
             yield
@@ -98,9 +101,9 @@ class Lark:
 
     def _add(self, line: str) -> None:
         self._characters += len(line)
-        if self._characters > MOST_GRAMMAR_CHARACTERS:
+        if self._characters > MAX_GRAMMAR_CHARACTERS:
             raise ApiError(
-                f"the schemas make a grammar of more than {MOST_GRAMMAR_CHARACTERS} characters",
+                f"the schemas make a grammar of more than {MAX_GRAMMAR_CHARACTERS} characters",
                 param=self._source[1],
             )
         self._lines.append(line)

@@ -1,4 +1,4 @@
-"""How one reply is laid out: what its parser looks for, and what its grammar demands."""
+"""Describes how one reply is laid out: what its parser looks for, and what its grammar demands."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,11 +26,13 @@ class Envelope(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """Says whether a reply may hold reasoning and tool calls, and with which markers."""
+
     thinking: Thinking = "off"
     envelope: Envelope = Envelope()  # noqa: RUF009 - it is immutable
     calls: CallSyntax | None = None  # None: whatever looks like a call is text
     tools: Sequence[Tool] = ()
-    most_calls: int | None = None  # further ones are dropped
+    max_calls: int | None = None  # further ones are dropped
     is_json: bool = False  # then a call's marker inside the text is part of a JSON string
 
     @staticmethod
@@ -38,10 +40,8 @@ class Layout:
         if calls is None or not chat.tools:
             return Layout(thinking, envelope)
         is_single = calls.is_single or not chat.parallel_calls or chat.named_tool is not None
-        most_calls = 0 if chat.tool_choice == "none" else 1 if is_single else None
-        return Layout(
-            thinking, envelope, calls, chat.callable_tools, most_calls, chat.json_format is not None
-        )
+        max_calls = 0 if chat.tool_choice == "none" else 1 if is_single else None
+        return Layout(thinking, envelope, calls, chat.callable_tools, max_calls, chat.json_format is not None)
 
     @property
     def may_reason(self) -> bool:
@@ -54,5 +54,7 @@ class Layout:
 
 
 class ChatFormat(Protocol):
+    """Renders a chat as one model's prompt."""
+
     def render(self, chat: Chat, plain: Plain) -> tuple[list[str], Layout]:
         """The prompt, in segments that are tokenised apart. A client's text must go through `plain`."""

@@ -1,4 +1,4 @@
-"""Parts a reply into reasoning, text and tool calls, as it arrives."""
+"""Splits a reply into reasoning, text and tool calls, as it arrives."""
 
 import secrets
 from typing import NamedTuple
@@ -12,8 +12,8 @@ class Reasoning(NamedTuple):
     text: str
 
 
-class CallDelta(NamedTuple):
-    """Only a call's first delta has its id and name."""
+class ToolCallDelta(NamedTuple):
+    """The next part of a tool call. Only a call's first delta has its id and name."""
 
     index: int  # type: ignore[assignment]  # OpenAI's word, which hides the method of tuples
     id: str
@@ -21,11 +21,14 @@ class CallDelta(NamedTuple):
     arguments: str
 
 
-Part = Reasoning | CallDelta | str
+Part = Reasoning | ToolCallDelta | str
 
 
 class ReplyParser:
-    """Markup that does not lead to a call's name is given back as text, so nothing is lost."""
+    """Parses reasoning and tool calls out of a reply's text.
+
+    Markup that does not lead to a call's name is given back as text, so nothing is lost.
+    """
 
     def __init__(self, layout: Layout, controls: Controls) -> None:
         self.is_reasoning = layout.thinking == "begun"
@@ -46,14 +49,14 @@ class ReplyParser:
 
     def begin_call(self, name: str) -> None:
         self._scanner.tape = None
-        self._drops_call = self.calls == self._layout.most_calls
+        self._drops_call = self.calls == self._layout.max_calls
         if not self._drops_call:
-            self._parts.append(CallDelta(self.calls, f"call_{secrets.token_hex(12)}", name, ""))
+            self._parts.append(ToolCallDelta(self.calls, f"call_{secrets.token_hex(12)}", name, ""))
             self.calls += 1
 
     def add_arguments(self, text: str) -> None:
         if text and not self._drops_call:
-            self._parts.append(CallDelta(self.calls - 1, "", "", text))
+            self._parts.append(ToolCallDelta(self.calls - 1, "", "", text))
 
     def _add_text(self, text: str) -> None:
         self._parts.append(text)

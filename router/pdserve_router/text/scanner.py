@@ -16,7 +16,7 @@ Steps = Generator[None, None, Result]
 Emit = Callable[[str], object]
 
 _WHITESPACE = " \t\r\n"
-_LONGEST_LOOK = 512
+_MAX_LOOK = 512
 _JSON_STRUCTURE = re.compile(f'["{{}}<`{SIGN}]')
 _JSON_STRING_BODY = re.compile(r'(?:[^"\\]+|\\.)*+', re.DOTALL)
 
@@ -26,6 +26,8 @@ def discard(text: str) -> None:
 
 
 class Scanner:
+    """Consumes a reply's text up to given markers, as the text arrives."""
+
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
         self._text = ""
@@ -78,9 +80,9 @@ class Scanner:
 
     def match(self, pattern: re.Pattern[str], decider: re.Pattern[str]) -> Steps[re.Match[str] | None]:
         """Consumes a match at the start, if there is one by the time that `decider` is found."""
-        while not (self._is_complete or len(self._text) >= _LONGEST_LOOK or decider.search(self._text)):
+        while not (self._is_complete or len(self._text) >= _MAX_LOOK or decider.search(self._text)):
             yield
-        if match := pattern.match(self._text, endpos=_LONGEST_LOOK):
+        if match := pattern.match(self._text, endpos=_MAX_LOOK):
             self._take(match.end())
         return match
 

@@ -1,4 +1,4 @@
-"""A client's JSON schemas: their limits, and the little that must be understood of them here."""
+"""Checks the limits of a client's JSON schemas, and splits them into alternatives of one type each."""
 
 import json
 from collections.abc import Iterator
@@ -7,43 +7,43 @@ from urllib.parse import unquote
 
 from pdserve_router.text.chat import Json
 
-MOST_SCHEMA_CHARACTERS = 65_536
-MOST_SCHEMA_DEPTH = 64
-MOST_PROPERTIES = 512
+MAX_SCHEMA_CHARACTERS = 65_536
+MAX_SCHEMA_DEPTH = 64
+MAX_PROPERTIES = 512
 # The grammar compiler follows references by recursion, and a long chain would overflow its stack.
-MOST_DEPTH_THROUGH_REFERENCES = 1024
+MAX_DEPTH_THROUGH_REFERENCES = 1024
 
 TYPES = ("string", "number", "boolean", "null", "object", "array")
-_MOST_STEPS = 256
+_MAX_STEPS = 256
 
 
 class SchemaError(ValueError):
-    """Its message completes "the schema …"."""
+    """Refuses a schema. Its message completes "the schema …"."""
 
 
 def check_limits(schema: Json) -> None:
     reference_depths, targets, has_scopes = [], set(), False
     for node, depth in _objects(schema):
-        if isinstance(properties := node.get("properties"), dict) and len(properties) > MOST_PROPERTIES:
-            raise SchemaError(f"has an object with more than {MOST_PROPERTIES} properties")
+        if isinstance(properties := node.get("properties"), dict) and len(properties) > MAX_PROPERTIES:
+            raise SchemaError(f"has an object with more than {MAX_PROPERTIES} properties")
         if isinstance(target := node.get("$ref"), str):
             reference_depths.append(depth)
             targets.add(target)
         has_scopes |= depth > 1 and any(isinstance(node.get(key), str) for key in ("$id", "id"))
-    if len(json.dumps(schema, ensure_ascii=False, separators=(",", ":"))) > MOST_SCHEMA_CHARACTERS:
-        raise SchemaError(f"is longer than {MOST_SCHEMA_CHARACTERS} characters")
+    if len(json.dumps(schema, ensure_ascii=False, separators=(",", ":"))) > MAX_SCHEMA_CHARACTERS:
+        raise SchemaError(f"is longer than {MAX_SCHEMA_CHARACTERS} characters")
     # A chain enters each target once. Under several ids, equal references may have different targets.
     longest_chain = sorted(reference_depths, reverse=True)[: None if has_scopes else len(targets)]
-    if sum(longest_chain) > MOST_DEPTH_THROUGH_REFERENCES:
-        raise SchemaError(f"has references that could nest more than {MOST_DEPTH_THROUGH_REFERENCES} levels")
+    if sum(longest_chain) > MAX_DEPTH_THROUGH_REFERENCES:
+        raise SchemaError(f"has references that could nest more than {MAX_DEPTH_THROUGH_REFERENCES} levels")
 
 
 def _objects(value: object) -> Iterator[tuple[Json, int]]:
     pending: list[tuple[object, int]] = [(value, 1)]
     while pending:
         node, depth = pending.pop()
-        if depth > MOST_SCHEMA_DEPTH:
-            raise SchemaError(f"is nested more than {MOST_SCHEMA_DEPTH} levels deep")
+        if depth > MAX_SCHEMA_DEPTH:
+            raise SchemaError(f"is nested more than {MAX_SCHEMA_DEPTH} levels deep")
         if isinstance(node, dict):
             yield node, depth
         children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
@@ -76,7 +76,7 @@ def alternatives(schema: object, root: Json) -> list[tuple[str, Json]]:
     """The schema as a union of plain ones, each of one type. Raises if that is not possible."""
     found: list[tuple[str, Json]] = []
     pending = [_as_object(schema)] if schema is not False else []
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_STEPS):
         if not pending:
             return found
         each = dict(pending.pop(0))
@@ -91,7 +91,7 @@ def alternatives(schema: object, root: Json) -> list[tuple[str, Json]]:
             pending += [each | _as_object(member) for member in members if member is not False]
         else:
             found += [(kind, each) for kind in _plain_types(each)]
-    raise SchemaError(f"has a parameter with more than {_MOST_STEPS} alternatives and references")
+    raise SchemaError(f"has a parameter with more than {_MAX_STEPS} alternatives and references")
 
 
 def listed_values(schema: Json) -> list[Any] | None:

@@ -1,4 +1,4 @@
-"""Chats through the checkpoint's own template."""
+"""Renders chats through the checkpoint's own Jinja template."""
 
 import json
 
@@ -18,7 +18,7 @@ _ENVELOPE = Envelope()
 
 
 class TemplateFormat:
-    """An option is refused unless the template reads it."""
+    """The chat format of a checkpoint with a template. It refuses options that the template ignores."""
 
     def __init__(self, files: TokenizerFiles) -> None:
         self._source = files.chat_template or ""

@@ -1,4 +1,4 @@
-"""How a checkpoint's template deals with tools, found by giving it a call to write."""
+"""Finds out how a checkpoint's template deals with tools, by giving it a call to write."""
 
 import contextlib
 import itertools
@@ -27,6 +27,8 @@ _EXAMPLE = ToolCall("", "tool_name", '{"parameter_name": "value"}')
 
 @dataclass(frozen=True)
 class TemplateTools:
+    """Converts a chat's tools, calls and results into the messages that one template expects."""
+
     syntax: CallSyntax | None  # None: it has a syntax, but an unknown one
     declares: bool = True  # it shows the model its tools; or else they go into the system message
     writes: bool = True  # it writes calls and results; or else they go into plain messages

@@ -8,13 +8,13 @@ from pdserve_router.errors import ApiError
 from pdserve_router.text.calls.syntax import is_name
 from pdserve_router.text.chat import Chat, Turn
 
-MOST_TOOLS = 512
+MAX_TOOLS = 512
 
 
 def checked(chat: Chat) -> Chat:
     """In the result, tool results are in the order of their calls, and have those calls' ids and names."""
-    if len(chat.tools) > MOST_TOOLS:
-        raise ApiError(f"there are more than {MOST_TOOLS} tools", param="tools")
+    if len(chat.tools) > MAX_TOOLS:
+        raise ApiError(f"there are more than {MAX_TOOLS} tools", param="tools")
     names = Counter(tool.name for tool in chat.tools)
     for name, count in names.items():
         if not is_name(name):

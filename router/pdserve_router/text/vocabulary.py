@@ -1,4 +1,4 @@
-"""The bytes that each token stands for. With them, detokenising needs no look at earlier tokens."""
+"""Maps each token to its bytes, so that detokenising needs no look at earlier tokens."""
 
 import re
 from typing import NamedTuple
@@ -11,30 +11,30 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ANCHOR = "a"  # stands before a token, so that the decoder treats it as part of a running text
 
 
-class Spelling(NamedTuple):
+class TokenText(NamedTuple):
     data: bytes
     label: str  # for logprobs: the text, or `bytes:\xe2\x80` for a part of a character
     special: bool
 
 
 class Vocabulary:
-    """Spellings are worked out on first use, so a large vocabulary costs nothing at start-up."""
+    """Looks up a token's text. Entries are made on first use, so start-up costs nothing."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.controls = Controls(tokenizer)
-        self._spellings = {
-            token: _spelling(added.content.encode(), special=True)
+        self._entries = {
+            token: _token_text(added.content.encode(), special=True)
             for token, added in tokenizer.get_added_tokens_decoder().items()
             if added.special
         }
         self._has_fallback_bytes = self._decode(["<0x41>"]) == "A"
         self._byte_alphabet = _byte_alphabet() if self._decode(["Ã", "©"]) == "é" else {}
 
-    def __getitem__(self, token: int) -> Spelling:
-        if (spelling := self._spellings.get(token)) is None:
-            spelling = self._spellings[token] = _spelling(self._bytes(token), special=False)
-        return spelling
+    def __getitem__(self, token: int) -> TokenText:
+        if (entry := self._entries.get(token)) is None:
+            entry = self._entries[token] = _token_text(self._bytes(token), special=False)
+        return entry
 
     def opening_bytes(self, token: int) -> bytes:
         """As the first token of a text, where SentencePiece drops the space that starts a word."""
@@ -56,12 +56,12 @@ class Vocabulary:
         return " ".join(pieces) if decoder is None else str(decoder.decode(pieces))
 
 
-def _spelling(data: bytes, *, special: bool) -> Spelling:
+def _token_text(data: bytes, *, special: bool) -> TokenText:
     try:
         label = data.decode()
     except UnicodeDecodeError:
         label = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-    return Spelling(data, label, special)
+    return TokenText(data, label, special)
 
 
 def _byte_alphabet() -> dict[str, int]:

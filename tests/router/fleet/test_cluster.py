@@ -11,7 +11,7 @@ from pdserve_api.fleet_report import FleetReport
 from pdserve_api.keys import authorization
 from pdserve_api.launch import ClusterRouting, Listener, RouterLaunch
 from pdserve_router.server import open_router
-from pdserve_router.timeouts import Patience
+from pdserve_router.timeouts import Timeouts
 from tests.router import models
 from tests.router.rig import HELLO, NAME, TEXT, eventually, text_of
 from tests.router.stand_in import SECRET
@@ -42,8 +42,8 @@ async def pod(unstarted, monkeypatch):
         workers=[],
         cluster=ClusterRouting(services=services, worker_port=rig.worker.port, control_port=control_port),
     )
-    patience = Patience(reconnect=0.02, discovery=0.01, new_request=0, stragglers=0)
-    rig.router = await rig.enter_async_context(open_router(launch, SECRET, None, patience))
+    timeouts = Timeouts(reconnect=0.02, discovery=0.01, new_request=0, late_requests=0)
+    rig.router = await rig.enter_async_context(open_router(launch, SECRET, None, timeouts))
     await rig.open_clients(None)
     return rig
 
@@ -111,10 +111,10 @@ async def test_it_stays_ready_and_holds_requests_while_a_worker_is_replaced(pod)
     assert (await call).choices[0].message.content == TEXT
 
 
-async def test_a_leaving_router_answers_stragglers_and_closes_their_connections(pod):
+async def test_a_leaving_router_answers_late_requests_and_closes_their_connections(pod):
     await link(pod)
     stream, attempt = await pod.open_stream(pod.worker)
-    leaving = asyncio.create_task(pod.router.farewell.serve_stragglers(600))
+    leaving = asyncio.create_task(pod.router.shutdown.serve_late_requests(600))
 
     call = asyncio.create_task(
         pod.client.chat.completions.with_raw_response.create(model=NAME, messages=HELLO)

@@ -117,7 +117,7 @@ async def test_three_crashes_without_a_token_end_the_request(rig):
 
 
 @pytest.mark.parametrize("losses", [9, 10])
-async def test_a_worker_that_comes_back_did_not_crash_but_patience_with_it_ends(unstarted, losses):
+async def test_a_worker_that_comes_back_did_not_crash_but_its_losses_are_limited(unstarted, losses):
     await unstarted.start(longest_retry=0.01)
     _, decode = await unstarted.add_pair(manual=True)
     stream, attempt = await unstarted.open_stream(decode)

@@ -112,7 +112,7 @@ def measured(value):
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @given(JSON, st.integers(1, 9))
 def test_a_body_is_measured_alike_wherever_it_is_cut(value, size):
-    data, shape = json.dumps(value, ensure_ascii=False).encode(), body.Shape(10**6)
+    data, shape = json.dumps(value, ensure_ascii=False).encode(), body.JsonMeter(10**6)
     for start in range(0, len(data), size):
         shape.feed(data[start : start + size])
     assert (shape.deepest, shape.nodes) == measured(value)
@@ -138,10 +138,10 @@ async def test_limits_on_a_body_s_shape(rig, metadata, status, message):
 
 
 async def test_bodies_that_are_arriving_share_a_budget(rig, monkeypatch):
-    monkeypatch.setattr(body, "MOST_ARRIVING_BYTES", 0)  # which leaves room for one body of the largest size
+    monkeypatch.setattr(body, "MAX_ARRIVING_BYTES", 0)  # which leaves room for one body of the largest size
     await rig.add("colocated")
-    _, stalled = await rig.post_by_hand(None, length=body.LEAST_BYTE_LIMIT)
-    stalled.write(b" " * (body.LEAST_BYTE_LIMIT - 1))
+    _, stalled = await rig.post_by_hand(None, length=body.MIN_BYTE_LIMIT)
+    stalled.write(b" " * (body.MIN_BYTE_LIMIT - 1))
     large = json.dumps({"messages": HELLO}).ljust(200_000)
 
     def has_status(status):

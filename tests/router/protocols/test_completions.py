@@ -112,7 +112,7 @@ async def test_content_parts_and_echoed_replies(rig):
     assert worker.attempts[1].request.prompt == worker.model.chat_prompt(plain)
 
 
-async def test_chat_logprobs_are_exact_and_their_bytes_spell_the_text(rig):
+async def test_chat_logprobs_are_exact_and_their_bytes_make_up_the_text(rig):
     worker = await rig.add("colocated", model=models.smollm2())
 
     entries = (await rig.chat(logprobs=True, top_logprobs=3)).choices[0].logprobs.content

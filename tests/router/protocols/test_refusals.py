@@ -168,7 +168,7 @@ async def test_a_body_that_never_arrives(unstarted):
     writer.close()
 
 
-async def test_a_hopeless_prompt_is_refused_untokenised(rig):
+async def test_a_prompt_that_cannot_fit_is_refused_untokenised(rig):
     await rig.add("colocated")
     status, error = await refusal(rig, COMPLETIONS, json={"prompt": "the " * 100_000})
     assert (status, error["code"]) == (400, "context_length_exceeded")
@@ -221,7 +221,7 @@ async def test_unknown_routes_methods_and_models(rig):
 
 
 async def test_open_requests_are_limited():
-    gate = Gate(most_requests=2)
+    gate = Gate(max_requests=2)
     async with contextlib.AsyncExitStack() as requests:
         await requests.enter_async_context(gate.admit())
         await requests.enter_async_context(gate.admit())

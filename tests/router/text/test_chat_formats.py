@@ -15,7 +15,7 @@ from msgspec import structs
 
 from pdserve_router.errors import ApiError
 from pdserve_router.text.codec import Codec
-from pdserve_router.text.detokenizer import Detokenizer, Piece
+from pdserve_router.text.detokenizer import Delta, Detokenizer
 from pdserve_router.text.layout import Layout
 from tests.router import models
 from tests.router.models import chat_of
@@ -157,7 +157,7 @@ def test_a_message_cannot_write_markers(architecture):
 
 def detokenized(vocabulary, tokens, group, stops=()):
     detokenizer = Detokenizer(vocabulary, stops, [], opens_text=True, layout=Layout("begun"))
-    return Piece.join(models.push_in_groups(detokenizer, tokens, group))
+    return Delta.join(models.push_in_groups(detokenizer, tokens, group))
 
 
 fragments = st.lists(st.sampled_from(["a", " ", "\n", "é", "<", "</thin", "STOP", "ST"]), max_size=6).map(
@@ -189,7 +189,7 @@ def test_reasoning_that_is_cut_short_loses_nothing():
     assert (whole.reasoning, whole.text, whole.reasoning_tokens) == ("so\n</thi", "", len(tokens))
 
 
-def test_a_marker_that_is_spelled_out_is_text():
+def test_a_marker_that_is_written_out_is_text():
     encode = models.deepseek("deepseek_v4").encode
     whole = detokenized(codec_of("deepseek_v4").vocabulary, encode("a</th") + encode("ink>b</think>c"), 1)
     assert (whole.reasoning, whole.text) == ("a</think>b", "c")
@@ -218,11 +218,11 @@ async def test_a_reply_has_its_reasoning_apart(rig, stream):
     assert model.oracle.decode(decode.attempts[0].request.prompt).endswith("<｜Assistant｜><think>")
     assert "".join(part.get("reasoning_content", "") for part in parts) == "stop? no, 世界"
     assert "".join(part["content"] for part in parts) == "yes, "
-    spelled = b"".join(bytes(entry.bytes) for choice in choices for entry in choice.logprobs.content)
-    assert spelled.decode() == text.removesuffix(" here")
+    written = b"".join(bytes(entry.bytes) for choice in choices for entry in choice.logprobs.content)
+    assert written.decode() == text.removesuffix(" here")
     usage = documents[-1].usage
     assert usage.completion_tokens_details.reasoning_tokens == len(model.encode("stop? no, 世界\n</think>"))
-    assert usage.completion_tokens == len(model.encode(spelled.decode()))
+    assert usage.completion_tokens == len(model.encode(written.decode()))
 
 
 async def test_without_thinking_a_reply_is_all_answer(rig):

@@ -49,7 +49,7 @@ def thinking_choices(name):
 
 
 def wander(model, prompt, seed):
-    """A random reply. It often tries a whole marker, as a token or spelled out, or it would never end."""
+    """A random reply. It often tries a whole marker, as a token or written out, or it would never end."""
     matcher, chance, tokens, encode = model.matcher(prompt), random.Random(seed), [], model.model.encode
     jumps = [encode(each) for each in (*prompt.layout.markers, '"', "}")]
     jumps += [encode(each[:2]) + encode(each[2:]) for each in prompt.layout.markers]

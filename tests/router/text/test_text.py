@@ -12,7 +12,7 @@ from msgspec import structs
 
 from pdserve_router.errors import ApiError
 from pdserve_router.text.codec import Codec
-from pdserve_router.text.detokenizer import Detokenizer, Piece
+from pdserve_router.text.detokenizer import Delta, Detokenizer
 from pdserve_router.text.stops import StopStrings
 from tests.router import models
 from tests.router.models import chat_of
@@ -107,7 +107,7 @@ def test_no_piece_holds_half_a_character(load, text):
 def test_a_continuation_keeps_its_leading_space(load):
     model = load()
     prompt, tokens = model.encode("the lazy"), model.encode(" dog jumps")
-    text = Piece.join(detokenize(model, tokens, opens_text=False)).text
+    text = Delta.join(detokenize(model, tokens, opens_text=False)).text
     assert model.decode(prompt) + text == model.decode(prompt + tokens) == "the lazy dog jumps"
 
 
@@ -118,21 +118,21 @@ def test_the_whole_vocabulary_in_any_order_and_grouping(load):
     tokens = list(range(len(model.oracle) + 5))
     shuffle.shuffle(tokens)
     tokens += shuffle.choices(range(260), k=3000)
-    whole = Piece.join(detokenize(model, tokens, group=7))
+    whole = Delta.join(detokenize(model, tokens, group=7))
     assert whole.text == model.decode(tokens)
-    assert whole == Piece.join(detokenize(model, tokens))
+    assert whole == Delta.join(detokenize(model, tokens))
 
 
 def test_a_reply_that_is_cut_inside_a_character_ends_as_in_transformers():
     model = models.smollm2()
     tokens = model.encode("a 안")[:-1]
-    assert Piece.join(detokenize(model, tokens)).text == model.decode(tokens) == "a \ufffd"
+    assert Delta.join(detokenize(model, tokens)).text == model.decode(tokens) == "a \ufffd"
 
 
 def test_a_stop_token_is_counted_but_not_shown():
     model = models.smollm2()
     tokens = model.encode("one two")
-    whole = Piece.join(detokenize(model, tokens, stop_tokens=tokens[-1:]))
+    whole = Delta.join(detokenize(model, tokens, stop_tokens=tokens[-1:]))
     assert (whole.text, whole.tokens) == ("one", tokens)
 
 
@@ -151,7 +151,7 @@ def test_stop_strings_match_a_search_of_the_decoded_text(text, stops, group):
         if starts := [so_far.find(stop) for stop in stops if stop in so_far]:
             expected = (so_far[: min(starts)], tokens[:count], "stop")
             break
-    whole = Piece.join(detokenize(model, tokens, group=group, stops=stops))
+    whole = Delta.join(detokenize(model, tokens, group=group, stops=stops))
     assert (whole.text, whole.tokens, whole.finish) == expected
 
 

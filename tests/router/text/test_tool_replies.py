@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from pdserve_api.wire import Output
 from pdserve_router.text.chat import ToolCall
-from pdserve_router.text.detokenizer import Detokenizer, Piece
-from pdserve_router.text.parser import CallDelta, ReplyParser
+from pdserve_router.text.detokenizer import Delta, Detokenizer
+from pdserve_router.text.parser import ReplyParser, ToolCallDelta
 from tests.router.tool_rig import (
     FAMILIES,
     HELLO,
@@ -97,11 +97,11 @@ def test_calls_are_read_as_by_deepseek(name, published, some, reasoning, text):
 def parsed(layout, controls, chunks):
     parser, merged = ReplyParser(layout, controls), []
     for part in [*(part for chunk in chunks for part in parser.push(chunk)), *parser.push("", final=True)]:
-        kind = (part.index, part.name) if isinstance(part, CallDelta) else type(part)
+        kind = (part.index, part.name) if isinstance(part, ToolCallDelta) else type(part)
         text = part if isinstance(part, str) else part[-1]
         if merged and merged[-1][0] == kind:
             merged[-1][1] += text
-        elif text or isinstance(part, CallDelta):
+        elif text or isinstance(part, ToolCallDelta):
             merged.append([kind, text])
     return merged
 
@@ -150,7 +150,7 @@ def test_a_long_argument_streams_as_it_is_written(name):
     assert first.name == "get"
     assert {delta[:3] for delta in rest} == {(0, "", "")}
     assert len(rest) > 100
-    assert called(Piece.join(pieces)) == [("get", values)]
+    assert called(Delta.join(pieces)) == [("get", values)]
 
 
 @every_family

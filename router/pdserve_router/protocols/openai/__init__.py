@@ -1,1 +1,1 @@
-"""The OpenAI API as data: what a request may hold, and the shapes of the replies."""
+"""Parses and renders OpenAI's chat completions and text completions."""

@@ -1,4 +1,4 @@
-"""From a chat request's fields to a conversation."""
+"""Reads a chat request's messages, tools and options into a `Chat`."""
 
 import json
 from typing import Annotated, TypeVar, get_args

@@ -1,11 +1,11 @@
-"""A prompt's tokens as text, for `echo` and `/detokenize`."""
+"""Turns a prompt's tokens back into text, for `echo` and `/detokenize`."""
 
 import codecs
 
 from pdserve_router.text.vocabulary import Vocabulary
 
 
-def spell(tokens: list[int], vocabulary: Vocabulary) -> tuple[str, list[int]]:
+def detokenize(tokens: list[int], vocabulary: Vocabulary) -> tuple[str, list[int]]:
     """The text, special tokens included, and where in it each token starts."""
     utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
     parts: list[str] = []
@@ -21,8 +21,8 @@ def spell(tokens: list[int], vocabulary: Vocabulary) -> tuple[str, list[int]]:
 def echo(prompt: str | list[int], tokens: list[int], vocabulary: Vocabulary) -> tuple[str, list[int]]:
     """A string comes back as it was sent, so a start token that the tokenizer added takes no room in it."""
     if not isinstance(prompt, str):
-        return spell(tokens, vocabulary)
+        return detokenize(tokens, vocabulary)
     first = vocabulary[tokens[0]]
     added = int(first.special and not prompt.startswith(first.label))
-    _, offsets = spell(tokens[added:], vocabulary)
+    _, offsets = detokenize(tokens[added:], vocabulary)
     return prompt, [0] * added + [min(offset, len(prompt)) for offset in offsets]

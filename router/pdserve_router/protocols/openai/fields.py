@@ -1,4 +1,4 @@
-"""From a request's bytes to a typed body. No field that would change the reply is ever ignored.
+"""Decodes a request's bytes into a typed body. No field that would change the reply is ever ignored.
 
 Values stay raw until their type is known, and decoding stops at the first fault. So a large body of
 the wrong shape costs one scan. The decoder itself refuses NaN, infinities and lone surrogates.
@@ -14,8 +14,8 @@ from pdserve_router.errors import ApiError
 
 AnyBody = TypeVar("AnyBody", bound=Struct)
 
-_MOST_FIELDS = 128
-_LONGEST_NEUTRAL_VALUE = 128
+_MAX_FIELDS = 128
+_MAX_NEUTRAL_VALUE = 128
 _FIELD_OF_ERROR = re.compile(r"`\$\.(\w+)|required field `(\w+)`$")
 
 # Where a route does not implement these, they do not bear on its reply, whatever they hold.
@@ -60,8 +60,8 @@ NEUTRAL_VALUES: dict[str, list[object]] = {
 def decode_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
     try:
         fields = msgspec.json.decode(data, type=dict[str, Raw])
-        if len(fields) > _MOST_FIELDS:
-            raise ApiError(f"the body has more than {_MOST_FIELDS} fields")
+        if len(fields) > _MAX_FIELDS:
+            raise ApiError(f"the body has more than {_MAX_FIELDS} fields")
         wanted = {name: value for name, value in fields.items() if _is_wanted(name, value, kind)}
         return msgspec.json.decode(msgspec.json.encode(wanted), type=kind)
     except msgspec.ValidationError as error:
@@ -95,6 +95,6 @@ def _is_wanted(name: str, value: Raw, kind: type[Struct]) -> bool:
 
 def _is_one_of(value: Raw, choices: list[object]) -> bool:
     try:
-        return len(value) <= _LONGEST_NEUTRAL_VALUE and msgspec.json.decode(value) in choices
+        return len(value) <= _MAX_NEUTRAL_VALUE and msgspec.json.decode(value) in choices
     except (msgspec.DecodeError, UnicodeError):
         return False

@@ -1,4 +1,4 @@
-"""The OpenAPI document. Its request schemas come from the types that decode requests."""
+"""Builds the OpenAPI document. Its request schemas come from the types that decode requests."""
 
 from typing import Any, NamedTuple
 

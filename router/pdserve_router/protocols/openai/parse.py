@@ -1,16 +1,20 @@
-"""From a request's bytes to a `Call`: every check that needs no model."""
+"""Parses a request's bytes into a `Call`, with every check that needs no model."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import msgspec
 from msgspec import Raw
 
 from pdserve_router.errors import ApiError
+from pdserve_router.generation.call import Call, SamplingParams, TextPrompt
+from pdserve_router.protocols.interface import Parsed
 from pdserve_router.protocols.openai.chat import read_chat
 from pdserve_router.protocols.openai.fields import decode_body
+from pdserve_router.protocols.openai.reply import Reply
 from pdserve_router.protocols.openai.schema import (
-    MOST_CHOICES,
+    MAX_CHOICES,
     Body,
     ChatBody,
     PromptForms,
@@ -19,45 +23,11 @@ from pdserve_router.protocols.openai.schema import (
 )
 from pdserve_router.text.chat import Chat, JsonFormat
 
-TextPrompt = str | list[int]
-
 _PROMPT_DECODERS = [msgspec.json.Decoder(form) for form in PromptForms]
+_DEFAULT_TEXT_TOKENS = 16
 
 
-@dataclass(frozen=True, kw_only=True)
-class Call:
-    body: Body
-    prompt: Chat | list[TextPrompt]
-    logprobs: int | None  # how many alternatives to report; None reports nothing
-    json_format: JsonFormat | None
-    echo: bool = False
-    add_special_tokens: bool = False
-
-    @property
-    def is_chat(self) -> bool:
-        return isinstance(self.prompt, Chat)
-
-    @property
-    def choices(self) -> int:
-        """A reply has `n` for the first prompt, then `n` for the next."""
-        return self.body.n * (1 if isinstance(self.prompt, Chat) else len(self.prompt))
-
-    @property
-    def max_tokens(self) -> int | None:
-        body = self.body
-        return body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-
-    @property
-    def scores_prompt(self) -> bool:
-        return self.echo and self.logprobs is not None
-
-    @property
-    def stops(self) -> list[str]:
-        stop = self.body.stop
-        return [each for each in ([stop] if isinstance(stop, str) else stop) if each]
-
-
-def parse_chat(data: bytes) -> Call:
+def parse_chat(data: bytes) -> Parsed:
     body = decode_body(data, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs: true`", param="top_logprobs")
@@ -65,35 +35,64 @@ def parse_chat(data: bytes) -> Call:
     chat = replace(
         read_chat(body.messages, body), parallel_calls=body.parallel_tool_calls, json_format=json_format
     )
-    logprobs = body.top_logprobs if body.logprobs else None
-    return _checked(Call(body=body, prompt=chat, logprobs=logprobs, json_format=json_format))
+    call = replace(_call(body, chat, "messages"), logprobs=body.top_logprobs if body.logprobs else None)
+    _check(call, body, echo=False)
+    return Parsed(call, "chatcmpl", partial(Reply, body))
 
 
-def parse_text(data: bytes) -> Call:
+def parse_text(data: bytes) -> Parsed:
     body = decode_body(data, TextBody)
-    call = Call(
-        body=body,
-        prompt=_prompts(body.prompt),
+    call = replace(
+        _call(body, _prompts(body.prompt), "prompt"),
+        default_max_tokens=_DEFAULT_TEXT_TOKENS,
         logprobs=None if body.logprobs is False else body.logprobs,
+        prompt_logprobs=body.echo and body.logprobs is not False,
         json_format=_json_format(body.response_format),
-        echo=body.echo,
         add_special_tokens=body.add_special_tokens,
     )
-    return _checked(call)
+    _check(call, body, echo=body.echo)
+    return Parsed(call, "cmpl", partial(Reply, body))
 
 
-def _checked(call: Call) -> Call:
-    body = call.body
-    if call.choices > MOST_CHOICES:
-        raise ApiError(f"`n` times the number of prompts is {call.choices}, above {MOST_CHOICES}", param="n")
-    if call.max_tokens == 0 and not call.echo:
+def _call(body: Body, prompt: Chat | list[TextPrompt], prompt_field: str) -> Call:
+    """Reads the fields that both routes share."""
+    return Call(
+        model=body.model,
+        prompt=prompt,
+        stream=body.stream,
+        n=body.n,
+        sampling=SamplingParams(
+            seed=body.seed,
+            temperature=body.temperature,
+            top_p=body.top_p,
+            top_k=body.top_k,
+            min_p=body.min_p,
+            repetition_penalty=body.repetition_penalty,
+            presence_penalty=body.presence_penalty,
+            frequency_penalty=body.frequency_penalty,
+            logit_bias=body.logit_bias,
+        ),
+        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+        min_tokens=body.min_tokens,
+        stops=[each for each in ([body.stop] if isinstance(body.stop, str) else body.stop) if each],
+        stop_token_ids=body.stop_token_ids,
+        ignore_eos=body.ignore_eos,
+        cache_salt=body.cache_salt,
+        prompt_field=prompt_field,
+        max_tokens_field="max_tokens",
+    )
+
+
+def _check(call: Call, body: Body, *, echo: bool) -> None:
+    if call.choices > MAX_CHOICES:
+        raise ApiError(f"`n` times the number of prompts is {call.choices}, above {MAX_CHOICES}", param="n")
+    if call.max_tokens == 0 and not echo:
         name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
         raise ApiError(f"`{name}` must be 1 or more, unless `echo` is on", param=name)
     if call.max_tokens is not None and body.min_tokens > call.max_tokens:
         raise ApiError("`min_tokens` is above `max_tokens`", param="min_tokens")
     if body.seed is not None and not -(2**63) <= body.seed < 2**64:
         raise ApiError("`seed` must fit in 64 bits", param="seed")
-    return call
 
 
 def _json_format(wanted: ResponseFormat | None) -> JsonFormat | None:
@@ -117,6 +116,6 @@ def _prompts(value: Raw) -> list[TextPrompt]:
                 raise ApiError("a prompt is empty", param="prompt")
             return prompts
     raise ApiError(
-        f"`prompt` must be a Unicode string, a list of token ids, or up to {MOST_CHOICES} of either",
+        f"`prompt` must be a Unicode string, a list of token ids, or up to {MAX_CHOICES} of either",
         param="prompt",
     )

@@ -1,4 +1,4 @@
-"""The fields that are implemented, with their types and ranges."""
+"""Declares the request fields that are implemented, with their types and ranges."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,14 +6,14 @@ from msgspec import Meta, Raw, Struct
 
 from pdserve_api.wire import MAX_TOP_LOGPROBS
 
-MOST_MESSAGES = 4096
-MOST_CHOICES_FOR_A_PROMPT = 128
-MOST_CHOICES = 256
-MOST_STOP_STRINGS = 16
-MOST_STOP_CHARACTERS = 256
-MOST_LISTED_TOKENS = 1024
-MOST_CHAT_OPTIONS = 16
-MOST_OPTION_CHARACTERS = 1024
+MAX_MESSAGES = 4096
+MAX_CHOICES_FOR_A_PROMPT = 128
+MAX_CHOICES = 256
+MAX_STOP_STRINGS = 16
+MAX_STOP_CHARACTERS = 256
+MAX_LISTED_TOKENS = 1024
+MAX_CHAT_OPTIONS = 16
+MAX_OPTION_CHARACTERS = 1024
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Length = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -22,14 +22,12 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Biases = Annotated[
     dict[TokenId, Bias],
-    Meta(
-        max_length=MOST_LISTED_TOKENS, extra_json_schema={"propertyNames": {"pattern": "^(0|[1-9][0-9]*)$"}}
-    ),
+    Meta(max_length=MAX_LISTED_TOKENS, extra_json_schema={"propertyNames": {"pattern": "^(0|[1-9][0-9]*)$"}}),
 ]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
-Stop = Annotated[str, Meta(max_length=MOST_STOP_CHARACTERS)]
+Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-OptionText = Annotated[str, Meta(max_length=MOST_OPTION_CHARACTERS)]
+OptionText = Annotated[str, Meta(max_length=MAX_OPTION_CHARACTERS)]
 # Decoded more loosely than the OpenAPI document says, so that a later check can word the refusal.
 Empty = Annotated[Any, Meta(extra_json_schema={"enum": [None, [], ""]})]
 TextType = Annotated[str, Meta(extra_json_schema={"const": "text"})]
@@ -60,7 +58,7 @@ class Body(Struct, kw_only=True):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    n: Annotated[int, Meta(ge=1, le=MOST_CHOICES_FOR_A_PROMPT)] = 1
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES_FOR_A_PROMPT)] = 1
     max_tokens: Length | None = None
     max_completion_tokens: Length | None = None
     min_tokens: Length = 0
@@ -74,8 +72,8 @@ class Body(Struct, kw_only=True):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     logit_bias: Biases = {}
-    stop: Stop | Annotated[list[Stop], Meta(max_length=MOST_STOP_STRINGS)] = []
-    stop_token_ids: Annotated[list[TokenId], Meta(max_length=MOST_LISTED_TOKENS)] = []
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOP_STRINGS)] = []
+    stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_LISTED_TOKENS)] = []
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
     cache_salt: OptionText = ""
@@ -146,15 +144,15 @@ class Thinking(Struct, forbid_unknown_fields=True):
 
 Messages = Annotated[
     list[Message],
-    Meta(min_length=1, max_length=MOST_MESSAGES, examples=[[{"role": "user", "content": "Hi"}]]),
+    Meta(min_length=1, max_length=MAX_MESSAGES, examples=[[{"role": "user", "content": "Hi"}]]),
 ]
 ToolChoice = Literal["none", "auto", "required"] | NamedTool
-ChatOptions = Annotated[dict[str, ChatOption], Meta(max_length=MOST_CHAT_OPTIONS)]
+ChatOptions = Annotated[dict[str, ChatOption], Meta(max_length=MAX_CHAT_OPTIONS)]
 PromptForms = (
     str,
     list[TokenId],
-    Annotated[list[str], Meta(max_length=MOST_CHOICES)],
-    Annotated[list[list[TokenId]], Meta(max_length=MOST_CHOICES)],
+    Annotated[list[str], Meta(max_length=MAX_CHOICES)],
+    Annotated[list[list[TokenId]], Meta(max_length=MAX_CHOICES)],
 )
 
 

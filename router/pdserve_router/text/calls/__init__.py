@@ -1,1 +1,1 @@
-"""The ways in which models write tool calls."""
+"""Writes, parses and constrains tool calls, in each model's syntax."""

@@ -22,7 +22,7 @@ def _arguments_grammar(lark: Lark, tool: Tool) -> str:
 class _InJson(CallSyntax):
     _before_name = _after_name = _after_arguments = ""
 
-    def _write_body(self, call: ToolCall, place: int, plain: Plain) -> str:
+    def _write_body(self, call: ToolCall, index: int, plain: Plain) -> str:
         arguments = plain(to_json(call.values))
         return self._before_name + plain(call.name) + self._after_name + arguments + self._after_arguments
 
@@ -32,7 +32,7 @@ class _InJson(CallSyntax):
 
 
 class Hermes(_InJson):
-    """Also Qwen's: an object with the name and the arguments, in tags."""
+    """The syntax of Hermes and Qwen: an object with the name and the arguments, in tags."""
 
     call_start, call_end = "<tool_call>", "</tool_call>"
     gap = "\n"
@@ -65,7 +65,7 @@ class Hermes(_InJson):
 
 
 class Llama(Hermes):
-    """The same object with no tags, so only a known name tells it from an answer in JSON."""
+    """Llama's syntax: an object with no tags, so only a known name tells it from an answer in JSON."""
 
     call_start, call_end = "{", ""
     is_single = is_bare = True
@@ -79,7 +79,7 @@ class Llama(Hermes):
 
 
 class _Headed(_InJson):
-    """A head that holds the name, and then the arguments."""
+    """A syntax with a head that holds the name, and then the arguments."""
 
     _head: re.Pattern[str]
 
@@ -95,6 +95,8 @@ class _Headed(_InJson):
 
 
 class DeepseekV31(_Headed):
+    """DeepSeek V3.1's syntax: the name, a separator and the arguments."""
+
     section_start, section_end = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
     call_start, call_end = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
     inner_markers = ("<｜tool▁sep｜>",)
@@ -103,7 +105,7 @@ class DeepseekV31(_Headed):
 
 
 class DeepseekV3(DeepseekV31):
-    """Also R1's."""
+    """The syntax of DeepSeek V3 and R1, with the arguments in a Markdown code block."""
 
     _before_name, _after_name, _after_arguments = "function<｜tool▁sep｜>", "\n```json\n", "\n```"
     _head = re.compile(rf"function<｜tool▁sep｜>\s*({NAME})\s*(?:```(?:json)?\s*){{0,2}}")
@@ -116,7 +118,7 @@ class DeepseekV3(DeepseekV31):
 
 
 class KimiK2(_Headed):
-    """The head is the call's id, `functions.NAME:NUMBER`, which counts through the conversation."""
+    """Kimi K2's syntax. The head is the call's id, `functions.NAME:NUMBER`, counted over the chat."""
 
     section_start, section_end = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
     call_start, call_end = "<|tool_call_begin|>", "<|tool_call_end|>"
@@ -127,8 +129,8 @@ class KimiK2(_Headed):
     def call_id(self, call: ToolCall, number: int) -> str:
         return f"functions.{call.name}:{number}"
 
-    def _write_body(self, call: ToolCall, place: int, plain: Plain) -> str:
-        return plain(self.call_id(call, place)) + self.inner_markers[0] + plain(to_json(call.values))
+    def _write_body(self, call: ToolCall, index: int, plain: Plain) -> str:
+        return plain(self.call_id(call, index)) + self.inner_markers[0] + plain(to_json(call.values))
 
     def _body_grammar(self, lark: Lark, tool: Tool) -> str:
         head = f"{around(lark, 'functions.', f'{tool.name}:', '')} /[0-9]{{1,5}}/"

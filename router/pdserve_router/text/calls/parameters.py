@@ -1,4 +1,4 @@
-"""A tool's schema, taken apart for syntaxes that write each argument by itself."""
+"""Splits a tool's schema into parameters, for syntaxes that write each argument by itself."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

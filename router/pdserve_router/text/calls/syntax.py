@@ -1,4 +1,4 @@
-"""What all syntaxes of tool calls share: a run of calls, perhaps inside a section."""
+"""Defines what all syntaxes of tool calls share: a run of calls, perhaps inside a section."""
 
 import re
 from abc import ABC, abstractmethod
@@ -14,6 +14,8 @@ NAME = r"[A-Za-z0-9_.:/-]{1,128}"
 
 
 class CallSink(Protocol):
+    """Receives tool calls as they are parsed."""
+
     def begin_call(self, name: str) -> None: ...
 
     def add_arguments(self, text: str) -> None:
@@ -21,7 +23,7 @@ class CallSink(Protocol):
 
 
 class CallSyntax(ABC):
-    """One syntax, three ways: to write a call into a prompt, read it from a reply, and demand it."""
+    """Writes a model's tool calls into a prompt, parses them from a reply, and builds their grammar."""
 
     section_start = ""
     call_start = ""
@@ -48,11 +50,11 @@ class CallSyntax(ABC):
         return call.id
 
     def write(self, calls: Sequence[ToolCall], plain: Plain) -> str:
-        written = [self.write_call(call, place, plain) for place, call in enumerate(calls)]
+        written = [self.write_call(call, index, plain) for index, call in enumerate(calls)]
         return self.gap.join(filter(None, [self.section_start, *written, self.section_end]))
 
-    def write_call(self, call: ToolCall, place: int, plain: Plain) -> str:
-        return self.call_start + self._write_body(call, place, plain) + self.call_end
+    def write_call(self, call: ToolCall, index: int, plain: Plain) -> str:
+        return self.call_start + self._write_body(call, index, plain) + self.call_end
 
     def read(self, scanner: Scanner, sink: CallSink, tools: Sequence[Tool]) -> Steps[None]:
         """From after the opener."""
@@ -73,13 +75,13 @@ class CallSyntax(ABC):
     def _any_body(self, lark: Lark, tools: Sequence[Tool]) -> str:
         bodies = []
         for tool in tools:
-            with lark.blaming(f"the schema of tool {tool.name!r}", "tools"):
+            with lark.attributed_to(f"the schema of tool {tool.name!r}", "tools"):
                 check_limits(tool.parameters)
                 bodies.append(lark.rule(self._body_grammar(lark, tool)))
         return lark.rule(one_of(bodies))
 
     @abstractmethod
-    def _write_body(self, call: ToolCall, place: int, plain: Plain) -> str:
+    def _write_body(self, call: ToolCall, index: int, plain: Plain) -> str:
         """What stands between `call_start` and `call_end`."""
 
     @abstractmethod

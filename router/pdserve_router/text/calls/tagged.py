@@ -44,15 +44,15 @@ class _Tagged(CallSyntax):
     def _key(self, key: str) -> str:
         return key
 
-    def _write_body(self, call: ToolCall, place: int, plain: Plain) -> str:
+    def _write_body(self, call: ToolCall, index: int, plain: Plain) -> str:
         arguments = [
             f"{self._argument_start}{plain(self._key(key))}{self._after_key(type_of(value))}"
             f"{plain(value if isinstance(value, str) else to_json(value))}{self._argument_end}{self.gap}"
             for key, value in call.values.items()
         ]
-        return self._write_head(plain(call.name), place) + self.gap + "".join(arguments)
+        return self._write_head(plain(call.name), index) + self.gap + "".join(arguments)
 
-    def _write_head(self, name: str, place: int) -> str:
+    def _write_head(self, name: str, index: int) -> str:
         return self._before_name + name + self._after_name
 
     def _read_body(self, scanner: Scanner, sink: CallSink, tools: Sequence[Tool]) -> Steps[None]:
@@ -119,7 +119,7 @@ def _stands_as_json(text: str, types: frozenset[str]) -> bool:
 
 
 class Dsml(_Tagged):
-    """DeepSeek V4's and V4.1's, which differ in the names of their tags."""
+    """The syntax of DeepSeek V4 and V4.1, which differ in the names of their tags."""
 
     gap, lead = "\n", "\n\n"
     _before_name, _after_name = ' name="', '">'
@@ -150,12 +150,12 @@ class Dsml(_Tagged):
 
 
 class DsmlV41(Dsml):
-    def _write_body(self, call: ToolCall, place: int, plain: Plain) -> str:
-        return super()._write_body(call, place, plain) + ("" if call.values else self.gap)
+    def _write_body(self, call: ToolCall, index: int, plain: Plain) -> str:
+        return super()._write_body(call, index, plain) + ("" if call.values else self.gap)
 
 
 class Glm(_Tagged):
-    """It does not say whether a value is a string, so the tool's schema decides."""
+    """GLM's syntax. It does not say whether a value is a string, so the tool's schema decides."""
 
     call_start, call_end = "<tool_call>", "</tool_call>"
     _argument_start, _argument_end = "<arg_key>", "</arg_value>"
@@ -176,6 +176,8 @@ class Glm(_Tagged):
 
 
 class KimiK3(_Tagged):
+    """Kimi K3's syntax, whose tags state each value's type."""
+
     section_start, section_end = "<|open|>tools<|sep|>", "<|close|>tools<|sep|>"
     call_start, call_end = "<|open|>call", "<|close|>call<|sep|>"
     _argument_start, _argument_end = '<|open|>argument key="', "<|close|>argument<|sep|>"
@@ -190,8 +192,8 @@ class KimiK3(_Tagged):
     def _after_key(self, kind: str) -> str:
         return f'" type="{kind}"<|sep|>'
 
-    def _write_head(self, name: str, place: int) -> str:
-        return f' tool="{name}" index="{place + 1}"<|sep|>'
+    def _write_head(self, name: str, index: int) -> str:
+        return f' tool="{name}" index="{index + 1}"<|sep|>'
 
     def _head_grammar(self, lark: Lark, name: str) -> str:
         head = around(lark, ' tool="', name, '" index="')

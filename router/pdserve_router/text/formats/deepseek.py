@@ -67,6 +67,8 @@ _SCHEMA = "## Response Format:\n\nYou MUST strictly adhere to the following sche
 
 
 class DeepseekV4:
+    """Renders a chat as DeepSeek V4's prompt."""
+
     _calls = Dsml("tool_calls", "invoke", "parameter")
     _any_object = (
         "You are a helpful assistant designed to output JSON.\n"

@@ -43,6 +43,8 @@ _SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
 
 
 class KimiK3:
+    """Renders a chat as Kimi K3's prompt."""
+
     def render(self, chat: Chat, plain: Plain) -> tuple[list[str], Layout]:
         prompt, effort, thinks = _Prompt(plain), _effort(chat), chat.thinking is not False
         if chat.tools:
@@ -67,7 +69,10 @@ class KimiK3:
 
 
 class _Prompt:
-    """The publisher tokenises each name, attribute and text by itself, so each is a segment."""
+    """Builds a prompt as a list of segments.
+
+    The publisher tokenises each name, attribute and text by itself, so each is a segment.
+    """
 
     def __init__(self, plain: Plain) -> None:
         self.segments: list[str] = []
