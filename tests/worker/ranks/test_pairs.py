@@ -9,7 +9,7 @@ import pytest
 from pdserve_api.launch import Listener
 from pdserve_api.spec_to_launch import worker_launch
 from pdserve_tools.tiny import write_tiny
-from scripts.support_table import (
+from scripts.reference.parallelism import (
     FACTORS,
     FAMILY,
     MANUAL,

@@ -8,7 +8,7 @@ from pathlib import Path
 from pdserve_api import ManifestError, PDDeployment, admit
 from pdserve_api.families import FAMILIES, traits_of
 
-MANUAL = Path(__file__).parents[1] / "docs" / "parallelism.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "parallelism.md"
 
 Choice = tuple[str, object]  # a field, and its value
 
