@@ -15,7 +15,7 @@ EXTRA = $$(cat $(DONE)/extra)
 # Two processes, each with whole files, so that a file's fixtures are built once.
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: help run test test-gpu test-cluster test-images test-clients lint format bench bench-gpu chaos
+.PHONY: help run test test-gpu test-cluster test-images test-clients lint format docs bench bench-gpu chaos
 .PHONY: setup setup-dev setup-test setup-nixl always
 
 help:
@@ -27,6 +27,7 @@ help:
 	@echo 'make test-clients  run lm-eval, guidellm and schemathesis against a local deployment'
 	@echo 'make lint          run ruff, mypy and import-linter'
 	@echo 'make format        apply what ruff can fix'
+	@echo 'make docs          generate the reference pages and the CRDs from the code'
 	@echo 'make bench         run the benchmark; see `make bench ARGS=--help`'
 	@echo 'make bench-gpu     run the benchmark on a GPU; see `make bench-gpu ARGS=--help`'
 	@echo 'make chaos         kill and freeze workers under load for 15 minutes; see `make chaos ARGS=--help`'
@@ -60,6 +61,10 @@ lint: $(DONE)/dev
 format: $(DONE)/dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+docs: $(DONE)/dev
+	$(BIN)/python -m scripts.reference
+	$(BIN)/python -m pdserve_operator._crds crds charts/pdserve/files/crds
 
 bench: setup-dev $(DONE)/nixl
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -54,38 +54,59 @@ class PullSecret(Section):
 
 
 class Model(Section):
-    uri: Location = Field(description="A Hugging Face hub id, or a checkpoint's folder.")
+    uri: Location = Field(
+        description="A Hugging Face hub id, or a checkpoint's folder. A relative folder is relative to the "
+        "manifest, or on a cluster to model.volume, and wins over a hub id of the same name."
+    )
     architecture: Name = Field(description="The model_type in the checkpoint's config.json.")
     revision: Name | None = Field(None, description="The hub branch, tag or commit; by default, main.")
     served_name: Name | None = Field(None, description="The name that clients use; by default, uri.")
-    dtype: Literal["bfloat16", "float32"] = Field("bfloat16", description="Of the weights and the cache.")
+    dtype: Literal["bfloat16", "float32"] = Field(
+        "bfloat16", description="The data type of the weights and the cache."
+    )
     quantization: Literal["int8"] | None = Field(
-        None, description="Rounds the weights as they load, on a CPU. The cache stays in dtype."
+        None,
+        description="Rounds the weights of the model and its draft as they load. It runs only on a CPU, so "
+        "device auto then means the CPU. The cache stays in dtype.",
     )
     max_context: Annotated[int, Field(ge=2, le=2**24)] | None = Field(
         None, description="Most tokens in a prompt plus its output; by default, the model's own limit."
     )
-    secret_ref: SecretRef | None = Field(None, description="Cluster only: holds the hub token.")
+    secret_ref: SecretRef | None = Field(
+        None,
+        description="Cluster only: the Secret with the hub token, and its key if it has several. Locally, "
+        "set HF_TOKEN.",
+    )
     volume: KubernetesObject | None = Field(
-        None, description="Cluster only: a volume source with the checkpoint, mounted read-only at /models."
+        None,
+        description="Cluster only: a volume source with the checkpoint, and perhaps the draft. It is "
+        "mounted read-only at /models, or at uri if that is an absolute path elsewhere. User "
+        "65532 must be able to read its files.",
     )
 
 
 class Speculative(Section):
     """Shared by both roles. A role's own section overrides it field by field."""
 
-    method: Method | None = Field(None, description="How tokens are proposed. Equal on both roles.")
+    method: Method | None = Field(
+        None, description="How tokens are proposed. Without a method, speculation is off."
+    )
     draft: Location | None = Field(
-        None, description="The draft's hub id or folder, unless it is in the checkpoint. Equal on both roles."
+        None,
+        description="The DSpark draft's hub id or folder, unless the model's checkpoint holds the draft.",
     )
     block_size: BlockSize | None = Field(
-        None, description="Tokens proposed per step, 5 by default. One more is verified."
+        None,
+        description="Tokens proposed per step, 5 by default. One more is verified. With mtp, the roles may "
+        "differ.",
     )
     verify: Verify | None = Field(
-        None, description="static, the default, verifies whole blocks; adaptive, only as much as pays."
+        None,
+        description="With static, the default, whole blocks are verified. With adaptive, only as many "
+        "tokens are verified as are likely to save time.",
     )
     attention_backend: Name | None = Field(
-        None, description="The draft's attention backend; by default, auto."
+        None, description="The draft's attention backend: auto (the default), native, triton or reference."
     )
 
 
@@ -100,7 +121,9 @@ class RoleSpeculation(BaseModel, frozen=True):
 
 
 class Transfer(Section):
-    backend: Literal["mooncake", "nixl"] = Field("mooncake", description="Moves state to decode workers.")
+    backend: Literal["mooncake", "nixl"] = Field(
+        "mooncake", description="The library that sends the KV cache to decode workers."
+    )
     protocol: Literal["tcp", "rdma"] = Field("tcp", description="What the backend runs over.")
     devices: list[Name] = Field([], max_length=64, description="The RDMA devices to use; by default, all.")
 
@@ -108,7 +131,9 @@ class Transfer(Section):
 class KVCache(Section):
     page_size: int = Field(16, ge=1, le=1024, description="Tokens per page.")
     rounding: bool = Field(
-        True, description="Keeps rows in the model's own FP8 and FP4 formats, if it has any; else in dtype."
+        True,
+        description="Keeps the cache in the model's own FP8 and FP4 formats, if it has any. If false, the "
+        "cache is in dtype.",
     )
     prefix_cache: bool = Field(
         True, description="Keeps the pages of earlier prompts, for later ones to reuse."
@@ -116,7 +141,7 @@ class KVCache(Section):
 
 
 class Parallelism(Section):
-    tp: Count = Field(1, description="Tensor-parallel size.")
+    tp: Count = Field(1, description="Tensor-parallel size. A worker has tp * pp * dp * cp ranks.")
     ep: Count = Field(1, description="Expert-parallel size, over the ranks of one pipeline stage.")
     pp: Count = Field(1, description="Pipeline stages.")
     dp: Count = Field(1, description="Data-parallel attention groups.")
@@ -132,32 +157,55 @@ class Parallelism(Section):
 
 
 class Resources(Section):
-    requests: dict[str, int | float | str] = Field({}, description="As in a container's resources.")
-    limits: dict[str, int | float | str] = Field({}, description="As in a container's resources.")
+    requests: dict[str, int | float | str] = Field(
+        {}, description="Each pod's requests, as in a container's resources."
+    )
+    limits: dict[str, int | float | str] = Field(
+        {},
+        description="Each pod's limits, as in a container's resources. A pod with nvidia.com/gpu tolerates "
+        "that taint, and fails rather than use the CPU.",
+    )
 
 
 class Workers(Section):
     replicas: Count | None = Field(
-        None, description="How many workers. Left out, it is 1 locally and an autoscaler's on a cluster."
+        None,
+        description="How many workers; by default, 1. On a cluster, leave it out to scale the role's PDPool "
+        "instead. Locally, at most 64 workers run in all.",
     )
     parallelism: Parallelism = Field(Parallelism(), description="How one worker is split into ranks.")
     nodes: Count = Field(
-        1, description="Cluster only: machines that one worker spans. Above 1 it needs LeaderWorkerSet."
+        1,
+        description="Cluster only: how many machines one worker spans. Above 1 it needs LeaderWorkerSet. "
+        "Locally, all ranks run on one machine.",
     )
     kv_cache_tokens: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = Field(
-        None, description="Tokens in each worker's cache; by default, from the memory available."
+        None,
+        description="Tokens in each worker's cache; by default, from the memory available. A prompt plus "
+        "its output must fit in both roles' caches.",
     )
     max_batch_tokens: Annotated[int, Field(ge=1, le=2**17)] | None = Field(
-        None, description="Most tokens computed in one step; by default, what suits the device."
+        None,
+        description="Most tokens computed in one step. On prefill it is the chunk size, by default 512 on a "
+        "CPU and 8,192 on a GPU (2,048 with transfers over TCP). A colocated step holds one "
+        "chunk beside its decoding requests; while requests decode, the default chunk is 128 on "
+        "a CPU and 1,024 on a GPU. On decode it limits how many requests run at once. By "
+        "default, up to 256 run on a CPU, within 512 tokens, and up to 4,096 on a GPU.",
     )
-    speculative: Speculative | None = Field(None, description="Overrides the shared section for this role.")
+    speculative: Speculative | None = Field(
+        None,
+        description="Overrides the shared section for this role. The method and the draft must be equal on "
+        "both roles.",
+    )
     resources: Resources = Field(Resources(), description="Cluster only: what each pod needs.")
-    pod_template: KubernetesObject | None = Field(None, description="Cluster only: merged into each pod.")
+    pod_template: KubernetesObject | None = Field(
+        None, description="Cluster only: part of a pod template, which is merged into each pod."
+    )
 
 
 class Service(Section):
     type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = Field(
-        "ClusterIP", description="The Service's type."
+        "ClusterIP", description="The type of the routers' Service."
     )
     port: int = Field(8000, ge=1, le=65535, description="The Service's port.")
     annotations: dict[str, str] = Field({}, description="The Service's annotations.")
@@ -166,13 +214,20 @@ class Service(Section):
 class Router(Section):
     replicas: Count = Field(1, description="Cluster only: how many routers. Locally there is one.")
     max_queue: int = Field(
-        256, ge=1, le=4096, description="Requests that may wait for a first token, per decode worker."
+        256,
+        ge=1,
+        le=4096,
+        description="How many requests may wait for a first token, per router and decode worker.",
     )
     api_key_secret_ref: SecretRef | None = Field(
-        None, description="Cluster only: holds the API key. Locally it comes from PDSERVE_API_KEY."
+        None,
+        description="Cluster only: the Secret with the API key, and its key if it has several. By default, "
+        "the operator generates one. Locally, set PDSERVE_API_KEY.",
     )
     service: Service = Field(Service(), description="Cluster only: how clients reach the routers.")
-    pod_template: KubernetesObject | None = Field(None, description="Cluster only: merged into each pod.")
+    pod_template: KubernetesObject | None = Field(
+        None, description="Cluster only: part of a pod template, which is merged into each pod."
+    )
 
 
 class Rollout(Section):
@@ -186,11 +241,17 @@ class Rollout(Section):
 
 
 class NetworkPolicy(Section):
-    enabled: bool = Field(True, description="Closes the workers' ports to all but this deployment's pods.")
+    enabled: bool = Field(
+        True,
+        description="Creates NetworkPolicies that close the workers' ports to all but this deployment's "
+        "pods and Prometheus.",
+    )
 
 
 class Monitoring(Section):
-    enabled: bool = Field(True, description="Lets Prometheus find and scrape this deployment's pods.")
+    enabled: bool = Field(
+        True, description="Labels this deployment's pods so that Prometheus finds and scrapes them."
+    )
 
 
 class Spec(Section):
@@ -202,10 +263,18 @@ class Spec(Section):
     decode: Workers = Field(Workers(), description="The workers that generate tokens.")
     router: Router = Field(Router(), description="The OpenAI-compatible front end.")
     rollout: Rollout = Field(Rollout(), description="How processes are replaced and stopped.")
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="What workers compute on.")
-    image: Location | None = Field(None, description="Cluster only: the workers' image.")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto",
+        description="What workers compute on. With auto, it is a GPU if torch finds one. On a cluster, cuda "
+        "requests one GPU for each rank.",
+    )
+    image: Location | None = Field(
+        None, description="Cluster only: the workers' image; by default, the chart's workerImage."
+    )
     image_pull_secrets: list[PullSecret] = Field(
-        [], max_length=16, description="Cluster only: registry credentials for all of the pods."
+        [],
+        max_length=16,
+        description="Cluster only: Secrets with registry credentials, for workers and routers.",
     )
     network_policy: NetworkPolicy = Field(NetworkPolicy(), description="Cluster only: network isolation.")
     monitoring: Monitoring = Field(Monitoring(), description="Cluster only: metrics collection.")

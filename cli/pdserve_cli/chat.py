@@ -24,7 +24,10 @@ def chat(
         str | None, typer.Option(metavar="LEVEL", help="Have the model think first: low, high or max.")
     ] = None,
 ) -> None:
-    """Chat in the terminal, a line a message. The API key comes from PDSERVE_API_KEY."""
+    """Chat in the terminal, or answer each line of standard input.
+
+    The model's reasoning goes to standard error. The API key comes from PDSERVE_API_KEY.
+    """
     from pdserve_api.keys import client_api_key
 
     endpoint = Endpoint(url, client_api_key())

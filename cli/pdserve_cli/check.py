@@ -14,7 +14,10 @@ def check(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Manifests, as YAML or JSON.")],
     overrides: Overrides = None,
 ) -> None:
-    """Check manifests against every rule, offline. Exits with 1 if any is refused."""
+    """Check manifests against every rule, offline. Exits with 1 if any is refused.
+
+    It lists every broken rule, and needs neither torch nor a network.
+    """
     all_passed = True
     for file in files:
         for passed, report in _verdicts(file, overrides or []):

@@ -37,12 +37,19 @@ def init(
         str | None,
         typer.Option(
             metavar="dspark|mtp",
-            help="With --tiny, the kind of draft.",
+            help="With --tiny, the kind of draft. The usual one is mtp for deepseek_v3 and "
+            "glm_moe_dsa, and dspark for the others. deepseek_v4 also takes mtp.",
             show_default="the family's usual one",
         ),
     ] = None,
 ) -> None:
-    """Print a manifest for a model. Fetches only its config.json."""
+    """Print a manifest for a model. Fetches only its config.json.
+
+    If the checkpoint holds a DSpark draft or an MTP layer, the manifest turns it on. With --tiny, it writes
+    a checkpoint with the publisher's tensor names and formats, a tokenizer of single bytes and a context of
+    2,048 tokens. That model's replies are noise. --tiny needs the worker extra, and writes nothing if one
+    of its files exists.
+    """
     if not model:
         raise UserError("the model or folder is an empty string")
     if tiny is None and method is not None:

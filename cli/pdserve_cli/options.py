@@ -9,6 +9,7 @@ Overrides = Annotated[
     typer.Option(
         "--set",
         metavar="PATH=VALUE",
-        help="Change a field of the spec, as in decode.replicas=2; null removes it. May be repeated.",
+        help="Change a field of the spec, as in decode.replicas=2. The value is YAML, and null removes "
+        "the field. May be repeated; the changes apply in order, before the rules.",
     ),
 ]

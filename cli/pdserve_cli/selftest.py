@@ -12,7 +12,7 @@ def selftest(
     device: Annotated[
         Literal["auto", "cpu", "cuda"], Option(help="As in a manifest: auto takes a GPU if there is one.")
     ] = "auto",
-    protocol: Annotated[Literal["tcp", "rdma"], Option(help="For the loopback transfer.")] = "tcp",
+    protocol: Annotated[Literal["tcp", "rdma"], Option(help="The loopback transfer's protocol.")] = "tcp",
 ) -> None:
     """Check kernels, graph replay and a loopback transfer."""
     require_worker_extra("selftest needs")

@@ -13,6 +13,13 @@ from pdserve_operator.render.context import Context, Credentials
 from pdserve_operator.render.surroundings import router_service
 from pdserve_operator.settings import Settings
 
+# The rules that only the webhook checks, and when each refuses a manifest.
+CLUSTER_RULES = {
+    "local-folder": "The model or draft starts with `.` or `~`, and the pods get no volume.",
+    "pod-rights": "The user who applies the manifest may not create pods in its namespace.",
+    "kubernetes": "The API server refuses the pods or the Service in a dry run.",
+}
+
 # The Secrets need not exist yet, and the shape of a pod does not depend on them.
 _ANY_SECRET = {"name": "any", "key": "any"}
 _ANY_CREDENTIALS = Credentials(_ANY_SECRET, _ANY_SECRET, None)

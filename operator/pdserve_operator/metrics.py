@@ -16,10 +16,21 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(_Conditions(resources))
-        self.reconciles = self._results("reconciles_total", "Finished reconciles.", "ok", "error")
-        self.admissions = self._results("admissions_total", "Reviewed specs.", "allowed", "refused")
-        self.reconcile_seconds = Histogram(f"{_PREFIX}reconcile_seconds", "One reconcile.", registry=registry)
-        self.leader = Gauge(f"{_PREFIX}leader", "1 on the replica that reconciles.", registry=registry)
+        self.reconciles = self._results(
+            "reconciles_total", "Finished reconciles. The result is ok or error.", "ok", "error"
+        )
+        self.admissions = self._results(
+            "admissions_total",
+            "Specs that the webhook checked. The result is allowed or refused.",
+            "allowed",
+            "refused",
+        )
+        self.reconcile_seconds = Histogram(
+            f"{_PREFIX}reconcile_seconds", "Time for one reconcile of one deployment.", registry=registry
+        )
+        self.leader = Gauge(
+            f"{_PREFIX}leader", "1 on the replica that reconciles, else 0.", registry=registry
+        )
 
     def _results(self, name: str, description: str, *results: str) -> Counter:
         counter = Counter(_PREFIX + name, description, ["result"], registry=self.registry)
@@ -35,7 +46,7 @@ class _Conditions(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         labels = ["deployment_namespace", "deployment", "condition", "reason"]
         family = GaugeMetricFamily(
-            f"{_PREFIX}condition", "1 if a deployment's condition holds.", labels=labels
+            f"{_PREFIX}condition", "1 if a PDDeployment's condition is true, else 0.", labels=labels
         )
         for resource in self._resources():
             metadata = resource["metadata"]

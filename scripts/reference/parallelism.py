@@ -1,14 +1,19 @@
-"""Asks the rules which settings go together. Run as a module, it rewrites the table in the manual."""
+"""Tabulates the kinds of parallelism that the rules admit, for each family and method."""
 
 import functools
 import itertools
-import re
-from pathlib import Path
 
 from pdserve_api import ManifestError, PDDeployment, admit
 from pdserve_api.families import FAMILIES, traits_of
+from scripts.reference.markdown import document, table
 
-MANUAL = Path(__file__).parents[2] / "docs" / "parallelism.md"
+_INTRODUCTION = """
+# Parallelism by family
+
+Each cell lists the speculative methods with which the [rules](rules.md) admit that setting, and `plain` means
+without speculation. TP, EP and DP are shown for decode. The last two columns are `transfer.backend: nixl` and
+`speculative.verify: adaptive`.
+"""
 
 Choice = tuple[str, object]  # a field, and its value
 
@@ -53,7 +58,7 @@ def completed(*choices: Choice) -> dict[str, object] | None:
     return None
 
 
-def table() -> str:
+def page() -> str:
     columns: dict[str, Choice] = {
         "TP": ("decode.parallelism.tp", 2),
         "EP": ("decode.parallelism.ep", 2),
@@ -63,7 +68,7 @@ def table() -> str:
         "NIXL": ("transfer.backend", "nixl"),
         "adaptive": (VERIFY, "adaptive"),
     }
-    lines = [f"| family | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|"]
+    rows = []
     for family in FAMILIES:
         cells = [
             ", ".join(
@@ -73,13 +78,5 @@ def table() -> str:
             )
             for column in columns.values()
         ]
-        lines.append(f"| `{family}` | {' | '.join(cell or 'no' for cell in cells)} |")
-    return "\n".join(lines) + "\n"
-
-
-def manual_with_table() -> str:
-    return re.sub(r"^\| family \|.*\n(\|.*\n)*", lambda _: table(), MANUAL.read_text(), flags=re.MULTILINE)
-
-
-if __name__ == "__main__":
-    MANUAL.write_text(manual_with_table())
+        rows.append([f"`{family}`", *(cell or "no" for cell in cells)])
+    return document(_INTRODUCTION, table(("family", *columns), rows))

@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import pytest
@@ -153,11 +152,8 @@ def test_a_rule_fires_only_when_broken(rule, breaking, keeping):
     assert {violation.rule for violation in violations(*keeping)} <= {other.id for other in RULES} - {rule}
 
 
-def test_every_rule_has_a_case_and_a_row_in_the_manual():
-    ids = sorted(rule.id for rule in RULES)
-    assert ids == sorted({rule for rule, _, _ in CASES})
-    section = (ROOT / "docs" / "manifest.md").read_text().partition("\n## Rules")[2]
-    assert ids == sorted(re.findall(r"^\| `([a-z0-9-]+)` \|", section, re.MULTILINE))
+def test_every_rule_has_a_case():
+    assert sorted(rule.id for rule in RULES) == sorted({rule for rule, _, _ in CASES})
 
 
 def test_all_broken_rules_are_listed_with_their_roles():

@@ -31,6 +31,7 @@ RULES.append(
     Rule(
         "name",
         "metadata.name",
+        when="`metadata.name` is not a DNS label of at most 40 characters that starts with a letter.",
         reason="the name must be usable in a Service's name",
         fix=f"use up to {MAX_NAME_LENGTH} lower-case letters, digits and inner hyphens, a letter first",
         breaches=_name,
@@ -40,6 +41,7 @@ RULES.append(
     Rule(
         "nodes-name",
         "metadata.name",
+        when="`nodes` is above 1, and the name has more than 30 characters.",
         reason="the pods of workers that span nodes need room for longer names",
         fix=f"use up to {_MAX_SPANNING_NAME_LENGTH} characters",
         breaches=_spanning_name,
@@ -50,6 +52,7 @@ RULES.append(
 @RULES.spec_rule(
     "folder-revision",
     "spec.model.revision",
+    when="A folder has a `revision`.",
     reason="only a hub id has revisions",
     fix="remove revision",
 )
@@ -60,6 +63,7 @@ def _folder_revision(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "int8-family",
     "spec.model.quantization",
+    when="`model.quantization` is set for a family that does not support it.",
     reason=f"int8 weights exist only for {families_with('int8')}",
     fix="remove quantization",
 )
@@ -71,6 +75,7 @@ def _int8_family(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "int8-device",
     "spec.model.quantization",
+    when="`model.quantization` is set, with `device: cuda` or a request for GPUs.",
     reason="int8 weights run only on a CPU",
     fix="remove quantization, or ask for no GPU",
 )
@@ -82,6 +87,7 @@ def _int8_device(spec: Spec) -> str | None:
 @RULES.role_rule(
     "cache-size",
     "spec.<role>.kvCacheTokens",
+    when="`kvCacheTokens` is less than one page.",
     reason="a cache must hold at least one page",
     fix="raise kvCacheTokens, or lower kvCache.pageSize",
 )
@@ -95,6 +101,7 @@ def _cache_size(spec: Spec, role: RoleName) -> str | None:
 @RULES.spec_rule(
     "transfer-devices",
     "spec.transfer.devices",
+    when="`transfer.devices` is set for TCP.",
     reason="devices are chosen only for RDMA",
     fix="remove devices, or set protocol: rdma",
 )
@@ -105,6 +112,7 @@ def _transfer_devices(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "rollout-progress",
     "spec.rollout",
+    when="`maxSurge` and `maxUnavailable` are both 0.",
     reason="a rollout must be able to add a worker or take one away",
     fix="set maxSurge or maxUnavailable to 1 or more",
 )

@@ -15,6 +15,7 @@ def gpu_requests(workers: Workers) -> set[str]:
 @RULES.spec_rule(
     "decode-pp",
     "spec.decode.parallelism.pp",
+    when="Decode `pp` is above 1.",
     reason="decode cannot be pipelined",
     fix="set pp: 1, and split decode with tp",
 )
@@ -25,6 +26,7 @@ def _decode_pp(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "tp-divides",
     "spec.decode.parallelism.tp",
+    when="Neither role's `tp` divides the other's.",
     reason="one role's TP must divide the other's, so that KV heads map between them",
     fix="make one tp a multiple of the other",
 )
@@ -36,6 +38,7 @@ def _tp_divides(spec: Spec) -> str | None:
 @RULES.role_rule(
     "gpu-count",
     "spec.<role>.resources",
+    when="`nvidia.com/gpu` is requested, and that count times `nodes` is not the role's number of ranks.",
     reason="each rank needs one GPU of its own",
     fix=f"make {GPU_RESOURCE} times nodes equal tp * pp * dp * cp",
 )
@@ -50,6 +53,7 @@ def _gpu_count(spec: Spec, role: RoleName) -> str | None:
 @RULES.role_rule(
     "gpu-device",
     "spec.<role>.resources",
+    when="GPUs are requested with `device: cpu`.",
     reason="the GPUs that are requested would stay unused",
     fix=f"remove {GPU_RESOURCE}, or change spec.device",
 )

@@ -83,6 +83,8 @@ RULES.append(
     Rule(
         "pod-template",
         "spec.<role>.podTemplate",
+        when="A `podTemplate` is over 64 KiB or not shaped like one, adds a container without an image, or "
+        "sets a `pdserve.dev/` key or one of the operator's variables.",
         reason="it cannot be merged into the pod",
         fix=f"give metadata and spec, call the container worker or router, and leave {GROUP}/ keys "
         "and pdserve's own variables alone",
@@ -93,6 +95,7 @@ RULES.append(
     Rule(
         "grace-period",
         "spec.<role>.podTemplate.spec.terminationGracePeriodSeconds",
+        when="A `podTemplate` sets `terminationGracePeriodSeconds` below `rollout.drainSeconds` + 15.",
         reason="the pod would be killed while it still has requests",
         fix="leave it out, and set rollout.drainSeconds",
         breaches=_short_grace_periods,
@@ -102,6 +105,7 @@ RULES.append(
     Rule(
         "host-network",
         "spec.<role>.podTemplate.spec.hostNetwork",
+        when="A `podTemplate` sets `hostNetwork`, and `networkPolicy.enabled` is true.",
         reason="NetworkPolicies can neither protect nor let in a pod on its node's network",
         fix="leave it out, or set networkPolicy.enabled to false and close the nodes' ports by other means",
         breaches=_host_networks_behind_policies,

@@ -13,6 +13,7 @@ def _add_family_rule(axis: str, trait: str, reason: str, fix: str) -> None:
     @RULES.role_rule(
         f"{axis}-family",
         f"spec.<role>.parallelism.{axis}",
+        when=f"`{axis}` is above 1 for a family that does not support it.",
         reason=f"{reason}: {families_with(trait)}",
         fix=f"set {axis}: 1, and {fix}",
     )
@@ -30,6 +31,7 @@ _add_family_rule("cp", "context_parallel", "CP is for the families with compress
 @RULES.spec_rule(
     "decode-cp",
     "spec.decode.parallelism.cp",
+    when="Decode `cp` is above 1.",
     reason="CP shares out the rows of a prompt, which decode does not compute",
     fix="set cp: 1, and split decode with tp or dp",
 )
@@ -40,6 +42,7 @@ def _decode_cp(spec: Spec) -> str | None:
 @RULES.role_rule(
     "ep-divides",
     "spec.<role>.parallelism.ep",
+    when="`ep` does not divide `tp * dp * cp`.",
     reason="EP adds no ranks: it shares the experts among those of a pipeline stage",
     fix="make ep divide tp * dp * cp",
 )
@@ -51,6 +54,7 @@ def _ep_divides(spec: Spec, role: RoleName) -> str | None:
 @RULES.role_rule(
     "nodes-divide",
     "spec.<role>.nodes",
+    when="`nodes` does not divide the number of ranks.",
     reason="each node runs equally many ranks",
     fix="make nodes divide tp * pp * dp * cp",
 )
@@ -62,6 +66,7 @@ def _nodes_divide(spec: Spec, role: RoleName) -> str | None:
 @RULES.role_rule(
     "rank-count",
     "spec.<role>.parallelism",
+    when="`tp * pp * dp * cp` is above the limit.",
     reason=f"a worker has at most {_MOST_RANKS} ranks",
     fix="lower tp * pp * dp * cp, and scale with replicas",
 )

@@ -25,6 +25,7 @@ class Rule:
     fix: str
     # Yields, for each breach, the role (if it is one role's) and what the manifest says.
     breaches: Callable[[PDDeployment], Iterator[tuple[str | None, str]]]
+    when: str  # what the rule refuses, as a sentence for the reference page
 
     def violations(self, deployment: PDDeployment) -> Iterator[Violation]:
         for role, found in self.breaches(deployment):
@@ -38,22 +39,26 @@ RoleCheck = Callable[[Spec, RoleName], str | None]
 
 
 class RuleTable(list[Rule]):
-    def spec_rule(self, id: str, field: str, *, reason: str, fix: str) -> Callable[[SpecCheck], None]:
+    def spec_rule(
+        self, id: str, field: str, *, when: str, reason: str, fix: str
+    ) -> Callable[[SpecCheck], None]:
         def add(check: SpecCheck) -> None:
             def breaches(deployment: PDDeployment) -> Iterator[tuple[None, str]]:
                 if found := check(deployment.spec):
                     yield None, found
 
-            self.append(Rule(id, field, reason, fix, breaches))
+            self.append(Rule(id, field, reason, fix, breaches, when))
 
         return add
 
-    def role_rule(self, id: str, field: str, *, reason: str, fix: str) -> Callable[[RoleCheck], None]:
+    def role_rule(
+        self, id: str, field: str, *, when: str, reason: str, fix: str
+    ) -> Callable[[RoleCheck], None]:
         def add(check: RoleCheck) -> None:
             def breaches(deployment: PDDeployment) -> Iterator[tuple[RoleName, str]]:
                 return ((role, found) for role in ROLES if (found := check(deployment.spec, role)))
 
-            self.append(Rule(id, field, reason, fix, breaches))
+            self.append(Rule(id, field, reason, fix, breaches, when))
 
         return add
 

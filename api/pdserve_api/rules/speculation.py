@@ -15,6 +15,7 @@ def _uses(spec: Spec, method: Method) -> bool:
 @RULES.spec_rule(
     "speculative-method",
     "spec.speculative.method",
+    when="A `speculative` section has settings but no method, or the roles' methods differ.",
     reason="both roles need one and the same method",
     fix="set it once, in the shared section, or remove every speculative section",
 )
@@ -29,6 +30,7 @@ def _method(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "speculative-draft",
     "spec.speculative.draft",
+    when="The roles' drafts differ.",
     reason="prefill computes the draft's state for decode, so both need the same draft",
     fix="set it once, in the shared section",
 )
@@ -39,6 +41,7 @@ def _same_draft(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "dspark-draft",
     "spec.speculative.draft",
+    when="DSpark has no `draft`, and the family's checkpoints hold none.",
     reason="DSpark needs a draft, and this family's checkpoints hold none",
     fix="give a draft's folder or hub id, make one with `pdserve train-draft`, or use method: ngram",
 )
@@ -53,6 +56,7 @@ def _add_no_draft_rule(method: Method, why: str) -> None:
     @RULES.spec_rule(
         f"{method}-draft",
         "spec.speculative",
+        when=f"`{method}` comes with a `draft` or an `attentionBackend`.",
         reason=f"{why}, so a draft's settings would do nothing",
         fix="remove them, or set them to null",
     )
@@ -72,6 +76,7 @@ _add_no_draft_rule("mtp", "MTP runs one more layer of the model itself")
 @RULES.spec_rule(
     "mtp-family",
     "spec.speculative.method",
+    when="The method is `mtp`, and the family's checkpoints hold no MTP layer.",
     reason=f"MTP is for the families whose checkpoints hold an MTP layer: {families_with('mtp')}",
     fix="use dspark or ngram",
 )
@@ -85,6 +90,7 @@ def _mtp_family(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "mtp-verify",
     "spec.speculative.verify",
+    when="MTP has adaptive verification, and decode's `dp` is above 1.",
     reason="DP groups share the MTP layer's experts, so none of them can choose to skip drafting",
     fix="set verify: static, or decode's dp to 1",
 )
@@ -97,6 +103,7 @@ def _mtp_verify(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "attention-backend",
     "spec.speculative.attentionBackend",
+    when="`attentionBackend` is neither `auto` nor a backend's name.",
     reason="there is no such attention backend",
     fix=f"use one of auto, {', '.join(BACKENDS)}",
 )
@@ -109,6 +116,7 @@ def _known_backend(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "dspark-backend",
     "spec.speculative.attentionBackend",
+    when="DSpark's `attentionBackend` is an MLA backend.",
     reason="a DSpark draft needs a sliding window or a non-causal block, and an MLA backend has neither",
     fix="use attentionBackend: auto",
 )
@@ -121,6 +129,7 @@ def _backend_has_masks(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "verify-batch",
     "spec.decode.maxBatchTokens",
+    when="`decode.maxBatchTokens` is below `blockSize` + 1.",
     reason="one step must hold the blockSize + 1 tokens that are verified together",
     fix="raise maxBatchTokens, or lower blockSize",
 )
@@ -138,6 +147,7 @@ def _block_fits_batch(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "dspark-tp",
     "spec.decode.parallelism.tp",
+    when="The method is `dspark`, and the roles' `tp` differ.",
     reason="DSpark needs equal TP on prefill and decode",
     fix="give both roles the same tp",
 )
@@ -150,6 +160,7 @@ def _dspark_tp(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "dspark-block-size",
     "spec.decode.speculative.blockSize",
+    when="The method is `dspark`, and the roles' block sizes differ.",
     reason="DSpark needs equal block sizes on prefill and decode",
     fix="set blockSize once, in the shared speculative section",
 )
@@ -162,6 +173,7 @@ def _add_dspark_size_rule(axis: str) -> None:
     @RULES.role_rule(
         f"dspark-{axis}",
         f"spec.<role>.parallelism.{axis}",
+        when=f"The method is `dspark`, and `{axis}` is above 1 on either role.",
         reason=f"DSpark needs a {axis.upper()} size of 1",
         fix=f"set {axis}: 1, or use another method",
     )
@@ -177,6 +189,7 @@ for _axis in ("pp", "dp", "cp"):
 @RULES.spec_rule(
     "v41-transfer",
     "spec.transfer.backend",
+    when="DSpark runs on `deepseek_v41` without Mooncake.",
     reason="DSpark on deepseek_v41 needs Mooncake",
     fix="set backend: mooncake",
 )
@@ -188,6 +201,7 @@ def _v41_transfer(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "v41-verify",
     "spec.speculative.verify",
+    when="DSpark runs on `deepseek_v41` with adaptive verification.",
     reason="DSpark on deepseek_v41 needs static verification",
     fix="set verify: static",
 )
@@ -200,6 +214,7 @@ def _v41_verify(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "speculative-pp",
     "spec.prefill.parallelism.pp",
+    when="Prefill `pp` is above 1 with speculation, other than single-layer MTP on a DeepSeek or GLM model.",
     reason="a pipelined prefill speculates only with single-layer MTP on a DeepSeek or GLM model",
     fix="set pp: 1, or turn speculation off",
 )

@@ -12,6 +12,7 @@ ARCHITECTURES = tuple(FAMILIES)
 @RULES.spec_rule(
     "unsupported-architecture",
     "spec.model.architecture",
+    when="`model.architecture` names no supported family.",
     reason="this model family is not implemented",
     fix=f"serve a model whose model_type is one of {', '.join(ARCHITECTURES)}",
 )

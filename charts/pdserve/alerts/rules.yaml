@@ -1,4 +1,4 @@
-# Prometheus rules, usable as they are in `rule_files`. docs/monitoring.md says what to do about each.
+# Prometheus rules, usable as they are in `rule_files`. docs/guides/monitoring.md explains each.
 # The operator's own `namespace` is not the deployment's, hence the label_replace on its conditions.
 groups:
   - name: pdserve

@@ -20,25 +20,33 @@ def bench(
     url: Annotated[str, typer.Argument(help="The server, with or without /v1.")] = "http://127.0.0.1:8000",
     prompts: Annotated[Path | None, typer.Option(help='JSON lines, each with a "prompt".')] = None,
     gsm8k: Annotated[
-        Path | None, typer.Option(help='Score these instead: JSON lines with "question" and "answer".')
+        Path | None, typer.Option(help='Score GSM8K from this file: JSON lines with "question" and "answer".')
     ] = None,
     concurrency: Annotated[
-        str | None, typer.Option(metavar="N,N...", help="Streams at once: 1,2,4,8, or 8 for GSM8K.")
+        str | None,
+        typer.Option(metavar="N,N...", help="Streams at once; by default 1,2,4,8, or 8 for GSM8K."),
     ] = None,
     requests: Annotated[
         int | None,
         typer.Option(
-            min=1, max=MAX_REQUESTS, help="At each concurrency: 4 a stream, or all of GSM8K's questions."
+            min=1,
+            max=MAX_REQUESTS,
+            help="Requests at each concurrency; by default 4 for each stream and at least 8, or "
+            "all of GSM8K's questions.",
         ),
     ] = None,
     long_prompts: Annotated[
         bool, typer.Option("--long-prompts", help="Also time long prompts: beside streams, and repeated.")
     ] = False,
-    model: Annotated[str | None, typer.Option(help="By default, the server's first.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="In a reply: 128, or 1024 for GSM8K.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The model to ask; by default, the server's first.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Most tokens in a reply; by default 128, or 1024 for GSM8K.")
+    ] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
-    top_p: Annotated[float, typer.Option(min=0, max=1)] = 1,
-    seed: Annotated[int, typer.Option(help="The first request's; each later one gets the next.")] = 0,
+    top_p: Annotated[float, typer.Option(min=0, max=1, help="The top_p of each request.")] = 1,
+    seed: Annotated[int, typer.Option(help="The first request's seed. Each later one adds 1.")] = 0,
     extra_body: Annotated[str, typer.Option(metavar="JSON", help="More fields for each request.")] = "{}",
     output: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("bench-results"),
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the GSM8K run in --output.")] = False,
@@ -82,7 +90,7 @@ def bench(
 
 def compare(
     first: Annotated[Path, typer.Argument(help="The --output of one `bench --gsm8k`.")],
-    second: Annotated[Path, typer.Argument(help="That of another.")],
+    second: Annotated[Path, typer.Argument(help="The --output of another.")],
 ) -> None:
     """Compare the answers of two GSM8K runs. Exits with 1 unless all are identical."""
     from pdserve_cli.bench.comparison import compare_runs

@@ -17,10 +17,18 @@ def plan(
     overrides: Overrides = None,
     gpu_memory: Annotated[
         float | None,
-        typer.Option(metavar="GIB", help="Each GPU's memory.", show_default="from the node selector"),
+        typer.Option(
+            metavar="GIB",
+            help="Each GPU's memory. A tenth is left for activations.",
+            show_default="from the node selector",
+        ),
     ] = None,
 ) -> None:
-    """Size a manifest's weights and caches. Fetches only config.json."""
+    """Size a manifest's weights and caches. Fetches only config.json.
+
+    It warns if a rank cannot hold its weights and its cache. A warning does not change the exit code. It
+    needs the worker extra.
+    """
     if gpu_memory is not None and not 0 < gpu_memory <= _MOST_GPU_GIB:
         raise UserError(f"--gpu-memory is in GiB, above 0 and at most {_MOST_GPU_GIB}; it is {gpu_memory:g}")
     require_worker_extra("plan needs")

@@ -9,16 +9,7 @@ import pytest
 from pdserve_api.launch import Listener
 from pdserve_api.spec_to_launch import worker_launch
 from pdserve_tools.tiny import write_tiny
-from scripts.reference.parallelism import (
-    FACTORS,
-    FAMILY,
-    MANUAL,
-    METHOD,
-    SIZES,
-    admitted,
-    completed,
-    manual_with_table,
-)
+from scripts.reference.parallelism import FACTORS, FAMILY, METHOD, SIZES, admitted, completed
 from tests.support.ranks import assert_alike
 from tests.support.workers import colocated, disaggregated, random_prompt
 
@@ -94,7 +85,3 @@ async def test_admitted_settings_answer_as_one_plain_rank_does(tmp_path, made, s
         assert await pair.decode.metric("kv_transfer_bytes_total") > 0
         if method and spec.speculation("decode").verify == "static":  # adaptive may find that nothing pays
             assert await pair.decode.metric("spec_steps_total") > 0
-
-
-def test_the_manuals_table_is_what_the_rules_say():
-    assert MANUAL.read_text() == manual_with_table(), "run `python -m scripts.support_table`"

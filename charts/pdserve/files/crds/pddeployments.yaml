@@ -74,7 +74,8 @@ spec:
                 properties:
                   uri:
                     type: string
-                    description: A Hugging Face hub id, or a checkpoint's folder.
+                    description: A Hugging Face hub id, or a checkpoint's folder. A relative folder is relative
+                      to the manifest, or on a cluster to model.volume, and wins over a hub id of the same name.
                     maxLength: 4096
                     pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   architecture:
@@ -94,13 +95,14 @@ spec:
                     pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   dtype:
                     type: string
-                    description: 'Of the weights and the cache. Default: bfloat16.'
+                    description: 'The data type of the weights and the cache. Default: bfloat16.'
                     enum:
                     - bfloat16
                     - float32
                   quantization:
                     type: string
-                    description: Rounds the weights as they load, on a CPU. The cache stays in dtype.
+                    description: Rounds the weights of the model and its draft as they load. It runs only on a CPU,
+                      so device auto then means the CPU. The cache stays in dtype.
                   maxContext:
                     type: integer
                     description: Most tokens in a prompt plus its output; by default, the model's own limit.
@@ -108,7 +110,8 @@ spec:
                     maximum: 16777216
                   secretRef:
                     type: object
-                    description: 'Cluster only: holds the hub token.'
+                    description: 'Cluster only: the Secret with the hub token, and its key if it has several. Locally,
+                      set HF_TOKEN.'
                     required:
                     - name
                     properties:
@@ -124,7 +127,9 @@ spec:
                         pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   volume:
                     type: object
-                    description: 'Cluster only: a volume source with the checkpoint, mounted read-only at /models.'
+                    description: 'Cluster only: a volume source with the checkpoint, and perhaps the draft. It is
+                      mounted read-only at /models, or at uri if that is an absolute path elsewhere. User 65532
+                      must be able to read its files.'
                     x-kubernetes-preserve-unknown-fields: true
               speculative:
                 type: object
@@ -132,30 +137,32 @@ spec:
                 properties:
                   method:
                     type: string
-                    description: How tokens are proposed. Equal on both roles.
+                    description: How tokens are proposed. Without a method, speculation is off.
                     enum:
                     - dspark
                     - mtp
                     - ngram
                   draft:
                     type: string
-                    description: The draft's hub id or folder, unless it is in the checkpoint. Equal on both roles.
+                    description: The DSpark draft's hub id or folder, unless the model's checkpoint holds the draft.
                     maxLength: 4096
                     pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   blockSize:
                     type: integer
-                    description: Tokens proposed per step, 5 by default. One more is verified.
+                    description: Tokens proposed per step, 5 by default. One more is verified. With mtp, the roles
+                      may differ.
                     minimum: 1
                     maximum: 16
                   verify:
                     type: string
-                    description: static, the default, verifies whole blocks; adaptive, only as much as pays.
+                    description: With static, the default, whole blocks are verified. With adaptive, only as many
+                      tokens are verified as are likely to save time.
                     enum:
                     - static
                     - adaptive
                   attentionBackend:
                     type: string
-                    description: The draft's attention backend; by default, auto.
+                    description: 'The draft''s attention backend: auto (the default), native, triton or reference.'
                     maxLength: 253
                     pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
               transfer:
@@ -164,7 +171,7 @@ spec:
                 properties:
                   backend:
                     type: string
-                    description: 'Moves state to decode workers. Default: mooncake.'
+                    description: 'The library that sends the KV cache to decode workers. Default: mooncake.'
                     enum:
                     - mooncake
                     - nixl
@@ -193,8 +200,8 @@ spec:
                     maximum: 1024
                   rounding:
                     type: boolean
-                    description: 'Keeps rows in the model''s own FP8 and FP4 formats, if it has any; else in dtype.
-                      Default: true.'
+                    description: 'Keeps the cache in the model''s own FP8 and FP4 formats, if it has any. If false,
+                      the cache is in dtype. Default: true.'
                   prefixCache:
                     type: boolean
                     description: 'Keeps the pages of earlier prompts, for later ones to reuse. Default: true.'
@@ -204,7 +211,8 @@ spec:
                 properties:
                   replicas:
                     type: integer
-                    description: How many workers. Left out, it is 1 locally and an autoscaler's on a cluster.
+                    description: How many workers; by default, 1. On a cluster, leave it out to scale the role's
+                      PDPool instead. Locally, at most 64 workers run in all.
                     minimum: 1
                     maximum: 1024
                   parallelism:
@@ -213,7 +221,7 @@ spec:
                     properties:
                       tp:
                         type: integer
-                        description: 'Tensor-parallel size. Default: 1.'
+                        description: 'Tensor-parallel size. A worker has tp * pp * dp * cp ranks. Default: 1.'
                         minimum: 1
                         maximum: 1024
                       ep:
@@ -238,51 +246,59 @@ spec:
                         maximum: 1024
                   nodes:
                     type: integer
-                    description: 'Cluster only: machines that one worker spans. Above 1 it needs LeaderWorkerSet.
-                      Default: 1.'
+                    description: 'Cluster only: how many machines one worker spans. Above 1 it needs LeaderWorkerSet.
+                      Locally, all ranks run on one machine. Default: 1.'
                     minimum: 1
                     maximum: 1024
                   kvCacheTokens:
                     type: integer
-                    description: Tokens in each worker's cache; by default, from the memory available.
+                    description: Tokens in each worker's cache; by default, from the memory available. A prompt
+                      plus its output must fit in both roles' caches.
                     minimum: 1
                     maximum: 2147483647
                   maxBatchTokens:
                     type: integer
-                    description: Most tokens computed in one step; by default, what suits the device.
+                    description: Most tokens computed in one step. On prefill it is the chunk size, by default 512
+                      on a CPU and 8,192 on a GPU (2,048 with transfers over TCP). A colocated step holds one chunk
+                      beside its decoding requests; while requests decode, the default chunk is 128 on a CPU and
+                      1,024 on a GPU. On decode it limits how many requests run at once. By default, up to 256 run
+                      on a CPU, within 512 tokens, and up to 4,096 on a GPU.
                     minimum: 1
                     maximum: 131072
                   speculative:
                     type: object
-                    description: Overrides the shared section for this role.
+                    description: Overrides the shared section for this role. The method and the draft must be equal
+                      on both roles.
                     properties:
                       method:
                         type: string
-                        description: How tokens are proposed. Equal on both roles.
+                        description: How tokens are proposed. Without a method, speculation is off.
                         enum:
                         - dspark
                         - mtp
                         - ngram
                       draft:
                         type: string
-                        description: The draft's hub id or folder, unless it is in the checkpoint. Equal on both
-                          roles.
+                        description: The DSpark draft's hub id or folder, unless the model's checkpoint holds the
+                          draft.
                         maxLength: 4096
                         pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                       blockSize:
                         type: integer
-                        description: Tokens proposed per step, 5 by default. One more is verified.
+                        description: Tokens proposed per step, 5 by default. One more is verified. With mtp, the
+                          roles may differ.
                         minimum: 1
                         maximum: 16
                       verify:
                         type: string
-                        description: static, the default, verifies whole blocks; adaptive, only as much as pays.
+                        description: With static, the default, whole blocks are verified. With adaptive, only as
+                          many tokens are verified as are likely to save time.
                         enum:
                         - static
                         - adaptive
                       attentionBackend:
                         type: string
-                        description: The draft's attention backend; by default, auto.
+                        description: 'The draft''s attention backend: auto (the default), native, triton or reference.'
                         maxLength: 253
                         pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   resources:
@@ -291,17 +307,18 @@ spec:
                     properties:
                       requests:
                         type: object
-                        description: As in a container's resources.
+                        description: Each pod's requests, as in a container's resources.
                         additionalProperties:
                           x-kubernetes-preserve-unknown-fields: true
                       limits:
                         type: object
-                        description: As in a container's resources.
+                        description: Each pod's limits, as in a container's resources. A pod with nvidia.com/gpu
+                          tolerates that taint, and fails rather than use the CPU.
                         additionalProperties:
                           x-kubernetes-preserve-unknown-fields: true
                   podTemplate:
                     type: object
-                    description: 'Cluster only: merged into each pod.'
+                    description: 'Cluster only: part of a pod template, which is merged into each pod.'
                     x-kubernetes-preserve-unknown-fields: true
               decode:
                 type: object
@@ -309,7 +326,8 @@ spec:
                 properties:
                   replicas:
                     type: integer
-                    description: How many workers. Left out, it is 1 locally and an autoscaler's on a cluster.
+                    description: How many workers; by default, 1. On a cluster, leave it out to scale the role's
+                      PDPool instead. Locally, at most 64 workers run in all.
                     minimum: 1
                     maximum: 1024
                   parallelism:
@@ -318,7 +336,7 @@ spec:
                     properties:
                       tp:
                         type: integer
-                        description: 'Tensor-parallel size. Default: 1.'
+                        description: 'Tensor-parallel size. A worker has tp * pp * dp * cp ranks. Default: 1.'
                         minimum: 1
                         maximum: 1024
                       ep:
@@ -343,51 +361,59 @@ spec:
                         maximum: 1024
                   nodes:
                     type: integer
-                    description: 'Cluster only: machines that one worker spans. Above 1 it needs LeaderWorkerSet.
-                      Default: 1.'
+                    description: 'Cluster only: how many machines one worker spans. Above 1 it needs LeaderWorkerSet.
+                      Locally, all ranks run on one machine. Default: 1.'
                     minimum: 1
                     maximum: 1024
                   kvCacheTokens:
                     type: integer
-                    description: Tokens in each worker's cache; by default, from the memory available.
+                    description: Tokens in each worker's cache; by default, from the memory available. A prompt
+                      plus its output must fit in both roles' caches.
                     minimum: 1
                     maximum: 2147483647
                   maxBatchTokens:
                     type: integer
-                    description: Most tokens computed in one step; by default, what suits the device.
+                    description: Most tokens computed in one step. On prefill it is the chunk size, by default 512
+                      on a CPU and 8,192 on a GPU (2,048 with transfers over TCP). A colocated step holds one chunk
+                      beside its decoding requests; while requests decode, the default chunk is 128 on a CPU and
+                      1,024 on a GPU. On decode it limits how many requests run at once. By default, up to 256 run
+                      on a CPU, within 512 tokens, and up to 4,096 on a GPU.
                     minimum: 1
                     maximum: 131072
                   speculative:
                     type: object
-                    description: Overrides the shared section for this role.
+                    description: Overrides the shared section for this role. The method and the draft must be equal
+                      on both roles.
                     properties:
                       method:
                         type: string
-                        description: How tokens are proposed. Equal on both roles.
+                        description: How tokens are proposed. Without a method, speculation is off.
                         enum:
                         - dspark
                         - mtp
                         - ngram
                       draft:
                         type: string
-                        description: The draft's hub id or folder, unless it is in the checkpoint. Equal on both
-                          roles.
+                        description: The DSpark draft's hub id or folder, unless the model's checkpoint holds the
+                          draft.
                         maxLength: 4096
                         pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                       blockSize:
                         type: integer
-                        description: Tokens proposed per step, 5 by default. One more is verified.
+                        description: Tokens proposed per step, 5 by default. One more is verified. With mtp, the
+                          roles may differ.
                         minimum: 1
                         maximum: 16
                       verify:
                         type: string
-                        description: static, the default, verifies whole blocks; adaptive, only as much as pays.
+                        description: With static, the default, whole blocks are verified. With adaptive, only as
+                          many tokens are verified as are likely to save time.
                         enum:
                         - static
                         - adaptive
                       attentionBackend:
                         type: string
-                        description: The draft's attention backend; by default, auto.
+                        description: 'The draft''s attention backend: auto (the default), native, triton or reference.'
                         maxLength: 253
                         pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   resources:
@@ -396,17 +422,18 @@ spec:
                     properties:
                       requests:
                         type: object
-                        description: As in a container's resources.
+                        description: Each pod's requests, as in a container's resources.
                         additionalProperties:
                           x-kubernetes-preserve-unknown-fields: true
                       limits:
                         type: object
-                        description: As in a container's resources.
+                        description: Each pod's limits, as in a container's resources. A pod with nvidia.com/gpu
+                          tolerates that taint, and fails rather than use the CPU.
                         additionalProperties:
                           x-kubernetes-preserve-unknown-fields: true
                   podTemplate:
                     type: object
-                    description: 'Cluster only: merged into each pod.'
+                    description: 'Cluster only: part of a pod template, which is merged into each pod.'
                     x-kubernetes-preserve-unknown-fields: true
               router:
                 type: object
@@ -419,12 +446,14 @@ spec:
                     maximum: 1024
                   maxQueue:
                     type: integer
-                    description: 'Requests that may wait for a first token, per decode worker. Default: 256.'
+                    description: 'How many requests may wait for a first token, per router and decode worker. Default:
+                      256.'
                     minimum: 1
                     maximum: 4096
                   apiKeySecretRef:
                     type: object
-                    description: 'Cluster only: holds the API key. Locally it comes from PDSERVE_API_KEY.'
+                    description: 'Cluster only: the Secret with the API key, and its key if it has several. By default,
+                      the operator generates one. Locally, set PDSERVE_API_KEY.'
                     required:
                     - name
                     properties:
@@ -444,7 +473,7 @@ spec:
                     properties:
                       type:
                         type: string
-                        description: 'The Service''s type. Default: ClusterIP.'
+                        description: 'The type of the routers'' Service. Default: ClusterIP.'
                         enum:
                         - ClusterIP
                         - NodePort
@@ -461,7 +490,7 @@ spec:
                           type: string
                   podTemplate:
                     type: object
-                    description: 'Cluster only: merged into each pod.'
+                    description: 'Cluster only: part of a pod template, which is merged into each pod.'
                     x-kubernetes-preserve-unknown-fields: true
               rollout:
                 type: object
@@ -484,19 +513,20 @@ spec:
                     maximum: 86400
               device:
                 type: string
-                description: 'What workers compute on. Default: auto.'
+                description: 'What workers compute on. With auto, it is a GPU if torch finds one. On a cluster,
+                  cuda requests one GPU for each rank. Default: auto.'
                 enum:
                 - auto
                 - cpu
                 - cuda
               image:
                 type: string
-                description: 'Cluster only: the workers'' image.'
+                description: 'Cluster only: the workers'' image; by default, the chart''s workerImage.'
                 maxLength: 4096
                 pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
               imagePullSecrets:
                 type: array
-                description: 'Cluster only: registry credentials for all of the pods.'
+                description: 'Cluster only: Secrets with registry credentials, for workers and routers.'
                 maxItems: 16
                 items:
                   type: object
@@ -514,14 +544,16 @@ spec:
                 properties:
                   enabled:
                     type: boolean
-                    description: 'Closes the workers'' ports to all but this deployment''s pods. Default: true.'
+                    description: 'Creates NetworkPolicies that close the workers'' ports to all but this deployment''s
+                      pods and Prometheus. Default: true.'
               monitoring:
                 type: object
                 description: 'Cluster only: metrics collection.'
                 properties:
                   enabled:
                     type: boolean
-                    description: 'Lets Prometheus find and scrape this deployment''s pods. Default: true.'
+                    description: 'Labels this deployment''s pods so that Prometheus finds and scrapes them. Default:
+                      true.'
           status:
             type: object
             description: What the operator last saw.
