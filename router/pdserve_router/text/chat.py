@@ -11,7 +11,7 @@ from pdserve_router.errors import ApiError
 
 Option = bool | int | float | str
 Json = dict[str, Any]
-Plain = Callable[[str], str]  # makes a client's text safe to put into a prompt
+Escape = Callable[[str], str]  # makes a client's text safe to put into a prompt
 
 # OpenAI's names, for models that were trained on three levels.
 EFFORT_LEVELS = {

@@ -73,13 +73,13 @@ class Codec:
     def _encoded(self, chat: Chat, max_length: int) -> tuple[list[int], Layout]:
         """Only the format writes markers, so a message cannot end its turn or forge another."""
         self._refuse_if_too_long(chat.characters, max_length)
-        segments, layout = self._format.render(checked(chat), self._as_plain_text)
+        segments, layout = self._format.render(checked(chat), self._escape)
         characters = sum(len(segment) - len(_MARK) * segment.count(_MARK) for segment in segments)
         self._refuse_if_too_long(characters, max_length)
         encodings = self._tokenizer.encode_batch_fast(segments, add_special_tokens=False)
         return [token for encoding in encodings for token in encoding.ids], layout
 
-    def _as_plain_text(self, text: str) -> str:
+    def _escape(self, text: str) -> str:
         return self._marker.sub(lambda match: match[0] + _MARK, text)
 
     def _refuse_if_too_long(self, characters: int, max_length: int) -> None:

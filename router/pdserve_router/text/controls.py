@@ -5,11 +5,11 @@ import re
 from tokenizers import Tokenizer
 
 # Stands before a control token in a reply's text. It is a lone surrogate, which no bytes decode to.
-SIGN = "\ud800"
+CONTROL_PREFIX = "\ud800"
 
 
-def unsigned(text: str) -> str:
-    return text.replace(SIGN, "")
+def without_prefixes(text: str) -> str:
+    return text.replace(CONTROL_PREFIX, "")
 
 
 class Controls:
@@ -35,6 +35,8 @@ class Controls:
             pieces = self._pieces[marker] = re.split(f"({pattern})", marker)
         return pieces
 
-    def signed(self, marker: str) -> str:
+    def with_prefixes(self, marker: str) -> str:
         """As it stands in a reply's text."""
-        return "".join(SIGN * (index % 2) + piece for index, piece in enumerate(self.pieces(marker)))
+        return "".join(
+            CONTROL_PREFIX * (index % 2) + piece for index, piece in enumerate(self.pieces(marker))
+        )

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Literal
 
 from pdserve_api.wire import Logprobs, Output
-from pdserve_router.text.controls import SIGN
+from pdserve_router.text.controls import CONTROL_PREFIX
 from pdserve_router.text.layout import Layout
 from pdserve_router.text.parser import Reasoning, ReplyParser, ToolCallDelta
 from pdserve_router.text.stops import StopStrings
@@ -113,7 +113,7 @@ class Detokenizer:
         if token in self._labels and token not in self._stop_tokens:
             cut_short, label = self._utf8.decode(b"", final=True), self._labels[token]
             self._length += len(cut_short) + len(label)
-            return cut_short + SIGN + label
+            return cut_short + CONTROL_PREFIX + label
         characters = self._utf8.decode(self._bytes(token))
         self._length += len(characters)
         return characters

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from pdserve_router.text.calls.syntax import CallSyntax
-from pdserve_router.text.chat import Chat, Plain, Tool
+from pdserve_router.text.chat import Chat, Escape, Tool
 
 Thinking = Literal["begun", "optional", "off"]  # "begun": the prompt has opened the section
 
@@ -56,5 +56,5 @@ class Layout:
 class ChatFormat(Protocol):
     """Renders a chat as one model's prompt."""
 
-    def render(self, chat: Chat, plain: Plain) -> tuple[list[str], Layout]:
-        """The prompt, in segments that are tokenised apart. A client's text must go through `plain`."""
+    def render(self, chat: Chat, escape: Escape) -> tuple[list[str], Layout]:
+        """The prompt, in segments that are tokenised apart. A client's text must go through `escape`."""

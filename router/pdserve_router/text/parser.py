@@ -41,14 +41,14 @@ class ReplyParser:
         self._steps = self._reply()
 
     def push(self, text: str, *, final: bool = False) -> list[Part]:
-        """`text` has `SIGN` before each control token. Returns what has become certain."""
+        """`text` has `CONTROL_PREFIX` before each control token. Returns what has become certain."""
         self._scanner.add(text, final=final)
         next(self._steps, None)
         parts, self._parts = self._parts, []
         return parts
 
     def begin_call(self, name: str) -> None:
-        self._scanner.tape = None
+        self._scanner.consumed = None
         self._drops_call = self.calls == self._layout.max_calls
         if not self._drops_call:
             self._parts.append(ToolCallDelta(self.calls, f"call_{secrets.token_hex(12)}", name, ""))
@@ -94,10 +94,10 @@ class ReplyParser:
     def _calls(self) -> Steps[None]:
         scanner, syntax = self._scanner, self._layout.calls
         assert syntax is not None
-        scanner.tape = [scanner.last_marker]
+        scanner.consumed = [scanner.last_marker]
         yield from syntax.read(scanner, self, self._layout.tools)
-        tape, scanner.tape = scanner.tape, None
-        if tape is None:
+        consumed, scanner.consumed = scanner.consumed, None
+        if consumed is None:
             yield from scanner.skip("\n ;" if syntax.is_bare else "\n ")
         else:
-            self._add_text("".join(tape))
+            self._add_text("".join(consumed))

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from pdserve_router.text.controls import SIGN, Controls, unsigned
+from pdserve_router.text.controls import CONTROL_PREFIX, Controls, without_prefixes
 from pdserve_router.text.stops import unfinished_match
 
 Result = TypeVar("Result")
@@ -17,7 +17,7 @@ Emit = Callable[[str], object]
 
 _WHITESPACE = " \t\r\n"
 _MAX_LOOK = 512
-_JSON_STRUCTURE = re.compile(f'["{{}}<`{SIGN}]')
+_JSON_STRUCTURE = re.compile(f'["{{}}<`{CONTROL_PREFIX}]')
 _JSON_STRING_BODY = re.compile(r'(?:[^"\\]+|\\.)*+', re.DOTALL)
 
 
@@ -33,7 +33,7 @@ class Scanner:
         self._text = ""
         self._is_complete = False
         self.last_marker = ""  # as it was found, with the gap before it
-        self.tape: list[str] | None = None  # if set, it gets all that is consumed
+        self.consumed: list[str] | None = None  # if set, it gets all that is consumed
 
     def add(self, text: str, *, final: bool) -> None:
         self._text += text
@@ -41,13 +41,13 @@ class Scanner:
 
     def until(self, markers: Sequence[str], emit: Emit, gap: str = "") -> Steps[str | None]:
         """Consumes through the first marker, or else to the end. `gap` characters before it are dropped."""
-        signed = {self._controls.signed(marker): marker for marker in markers}
+        prefixed = {self._controls.with_prefixes(marker): marker for marker in markers}
         while True:
             text = self._text
-            found = [(start, each) for each in signed if (start := text.find(each)) >= 0]
+            found = [(start, each) for each in prefixed if (start := text.find(each)) >= 0]
             start, marker = min(found, default=(len(text), ""))
             if not self._is_complete:
-                possible = min((unfinished_match(text, each) for each in signed), default=len(text))
+                possible = min((unfinished_match(text, each) for each in prefixed), default=len(text))
                 if possible < start:
                     start, marker = possible, ""
             certain = len(text[:start].rstrip(gap)) if marker or not self._is_complete else start
@@ -55,7 +55,7 @@ class Scanner:
                 emit(self._take(certain))
             if marker:
                 self.last_marker = self._take(start - certain + len(marker))
-                return signed[marker]
+                return prefixed[marker]
             if self._is_complete:
                 return None
             yield
@@ -67,14 +67,14 @@ class Scanner:
 
     def opens_with(self, markers: Sequence[str]) -> Steps[str | None]:
         """Consumes a marker that only whitespace precedes, or else nothing."""
-        signed = {self._controls.signed(marker): marker for marker in markers}
+        prefixed = {self._controls.with_prefixes(marker): marker for marker in markers}
         while True:
             rest = self._text.lstrip(_WHITESPACE)
-            for each, marker in signed.items():
+            for each, marker in prefixed.items():
                 if rest.startswith(each):
                     self.last_marker = self._take(len(self._text) - len(rest) + len(each))
                     return marker
-            if self._is_complete or not any(each.startswith(rest) for each in signed):
+            if self._is_complete or not any(each.startswith(rest) for each in prefixed):
                 return None
             yield
 
@@ -120,7 +120,7 @@ class Scanner:
             yield
 
     def _take(self, count: int) -> str:
-        taken, self._text = unsigned(self._text[:count]), self._text[count:]
-        if self.tape is not None:
-            self.tape.append(taken)
+        taken, self._text = without_prefixes(self._text[:count]), self._text[count:]
+        if self.consumed is not None:
+            self.consumed.append(taken)
         return taken

@@ -6,10 +6,10 @@ from pdserve_api.chat_template import ChatTemplate
 from pdserve_api.errors import UserError
 from pdserve_api.wire import TokenizerFiles
 from pdserve_router.errors import ApiError
-from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Option, Plain, unsupported_option
+from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Escape, Option, unsupported_option
 from pdserve_router.text.formats.typescript import typescript
 from pdserve_router.text.layout import Envelope, Layout, Thinking
-from pdserve_router.text.template_tools import TemplateTools, all_plain
+from pdserve_router.text.template_tools import TemplateTools, escape_all
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 
@@ -27,7 +27,7 @@ class TemplateFormat:
         self._may_think = _ENVELOPE.think_start in self._source or _ENVELOPE.think_end in self._source
         self._is_glm = files.architecture == "glm_moe_dsa"
 
-    def render(self, chat: Chat, plain: Plain) -> tuple[list[str], Layout]:
+    def render(self, chat: Chat, escape: Escape) -> tuple[list[str], Layout]:
         if not self._source:
             raise ApiError("this model has no chat template; use /v1/completions", param="messages")
         tools, syntax = chat.callable_tools, self._tools.syntax
@@ -44,9 +44,9 @@ class TemplateFormat:
             declarations = json.loads(json.dumps(declarations, sort_keys=True))
         try:
             prompt = self._template.render(
-                self._tools.messages(chat, plain),
-                all_plain(variables, plain),
-                all_plain(declarations, plain) or None,
+                self._tools.messages(chat, escape),
+                escape_all(variables, escape),
+                escape_all(declarations, escape) or None,
             )
         except UserError as error:
             raise ApiError(str(error), param="messages") from None

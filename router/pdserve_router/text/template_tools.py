@@ -10,7 +10,7 @@ from pdserve_api.chat_template import ChatTemplate
 from pdserve_api.errors import UserError
 from pdserve_router.text.calls import in_json, tagged
 from pdserve_router.text.calls.syntax import CallSyntax
-from pdserve_router.text.chat import Chat, Json, Plain, Tool, ToolCall, Turn, to_json
+from pdserve_router.text.chat import Chat, Escape, Json, Tool, ToolCall, Turn, to_json
 
 _HERMES = in_json.Hermes()
 _SYNTAXES = (
@@ -43,27 +43,27 @@ class TemplateTools:
             turns = [Turn("user", ["?"]), Turn("assistant", [], tool_calls=[_PROBE])]
             with contextlib.suppress(UserError):
                 prompt = template.render(guess.messages(Chat(turns), str))
-                if _squeezed(syntax.write_call(_PROBE, 0, str)) in _squeezed(prompt):
+                if _without_whitespace(syntax.write_call(_PROBE, 0, str)) in _without_whitespace(prompt):
                     return guess
         return TemplateTools(None) if declares else TemplateTools(_HERMES, declares=False, writes=False)
 
-    def messages(self, chat: Chat, plain: Plain) -> list[Json]:
-        messages = self._own(chat.turns, plain) if self.writes else _as_text(chat.turns, plain)
+    def messages(self, chat: Chat, escape: Escape) -> list[Json]:
+        messages = self._own(chat.turns, escape) if self.writes else _as_text(chat.turns, escape)
         if chat.callable_tools and self.syntax and not self.declares:
-            declaration = _declaration(chat.callable_tools, self.syntax, plain)
+            declaration = _declaration(chat.callable_tools, self.syntax, escape)
             if messages[0]["role"] == "system":
                 messages[0]["content"] += f"\n\n{declaration}"
             else:
                 messages.insert(0, {"role": "system", "content": declaration})
         return messages
 
-    def _own(self, turns: Sequence[Turn], plain: Plain) -> list[Json]:
+    def _own(self, turns: Sequence[Turn], escape: Escape) -> list[Json]:
         messages, numbers = [], itertools.count()
         ids: dict[str | None, str] = {}
         for turn in turns:
-            messages.append(message := _message(turn, plain))
+            messages.append(message := _message(turn, escape))
             if turn.role == "tool":
-                message["tool_call_id"] = plain(ids[turn.tool_call_id])
+                message["tool_call_id"] = escape(ids[turn.tool_call_id])
                 if isinstance(self.syntax, in_json.KimiK2):  # its template would take the name for the role
                     del message["name"]
             for call in turn.tool_calls:
@@ -73,52 +73,52 @@ class TemplateTools:
                     "arguments": call.arguments if self.takes_text else call.values,
                 }
                 written = {"id": ids[call.id], "type": "function", "function": function}
-                message.setdefault("tool_calls", []).append(all_plain(written, plain))
+                message.setdefault("tool_calls", []).append(escape_all(written, escape))
                 if self.needs_null:
                     message["content"] = None
         return messages
 
 
-def all_plain(value: Any, plain: Plain) -> Any:
+def escape_all(value: Any, escape: Escape) -> Any:
     if isinstance(value, dict):
-        return {plain(key): all_plain(each, plain) for key, each in value.items()}
+        return {escape(key): escape_all(each, escape) for key, each in value.items()}
     if isinstance(value, list):
-        return [all_plain(each, plain) for each in value]
-    return plain(value) if isinstance(value, str) else value
+        return [escape_all(each, escape) for each in value]
+    return escape(value) if isinstance(value, str) else value
 
 
-def _message(turn: Turn, plain: Plain) -> Json:
+def _message(turn: Turn, escape: Escape) -> Json:
     text = "\n".join(turn.parts)
     if turn.role == "assistant":  # templates look there for earlier reasoning, to drop it
-        closed = ("<think>".join(map(plain, part.split("<think>"))) for part in text.split("</think>"))
+        closed = ("<think>".join(map(escape, part.split("<think>"))) for part in text.split("</think>"))
         content = "</think>".join(closed)
     else:
-        content = plain(text)
+        content = escape(text)
     optional = {"name": turn.name, "reasoning_content": turn.reasoning}
     return {"role": turn.role, "content": content} | {
-        key: plain(each) for key, each in optional.items() if each
+        key: escape(each) for key, each in optional.items() if each
     }
 
 
-def _as_text(turns: Sequence[Turn], plain: Plain) -> list[Json]:
+def _as_text(turns: Sequence[Turn], escape: Escape) -> list[Json]:
     messages: list[Json] = []
     for are_results, run in itertools.groupby(turns, key=lambda turn: turn.role == "tool"):
         if are_results:
             results = (
-                "\n".join(["<tool_response>", *map(plain, turn.parts), "</tool_response>"]) for turn in run
+                "\n".join(["<tool_response>", *map(escape, turn.parts), "</tool_response>"]) for turn in run
             )
             messages.append({"role": "user", "content": "\n".join(results)})
             continue
         for turn in run:
-            messages.append(message := _message(turn, plain))
+            messages.append(message := _message(turn, escape))
             if turn.tool_calls:
-                parts = (message["content"], _HERMES.write(turn.tool_calls, plain))
+                parts = (message["content"], _HERMES.write(turn.tool_calls, escape))
                 message["content"] = "\n".join(filter(None, parts))
     return messages
 
 
-def _declaration(tools: Sequence[Tool], syntax: CallSyntax, plain: Plain) -> str:
-    listed = "\n".join(plain(to_json(tool.declaration)) for tool in tools)
+def _declaration(tools: Sequence[Tool], syntax: CallSyntax, escape: Escape) -> str:
+    listed = "\n".join(escape(to_json(tool.declaration)) for tool in tools)
     return (
         f"## Tools\nYou have access to the following tools:\n{listed}\n\n"
         "To call one, write its name and its arguments, which must follow its schema, in exactly this form:\n"
@@ -126,5 +126,5 @@ def _declaration(tools: Sequence[Tool], syntax: CallSyntax, plain: Plain) -> str
     )
 
 
-def _squeezed(text: str) -> str:
+def _without_whitespace(text: str) -> str:
     return "".join(text.split())

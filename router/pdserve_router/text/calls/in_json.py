@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from pdserve_router.text.calls.syntax import NAME, CallSink, CallSyntax, around, is_name
-from pdserve_router.text.chat import Plain, Tool, ToolCall, json_object, to_json
+from pdserve_router.text.chat import Escape, Tool, ToolCall, json_object, to_json
 from pdserve_router.text.lark import Lark
 from pdserve_router.text.scanner import Scanner, Steps, discard
 
@@ -22,9 +22,9 @@ def _arguments_grammar(lark: Lark, tool: Tool) -> str:
 class _InJson(CallSyntax):
     _before_name = _after_name = _after_arguments = ""
 
-    def _write_body(self, call: ToolCall, index: int, plain: Plain) -> str:
-        arguments = plain(to_json(call.values))
-        return self._before_name + plain(call.name) + self._after_name + arguments + self._after_arguments
+    def _write_body(self, call: ToolCall, index: int, escape: Escape) -> str:
+        arguments = escape(to_json(call.values))
+        return self._before_name + escape(call.name) + self._after_name + arguments + self._after_arguments
 
     def _body_grammar(self, lark: Lark, tool: Tool) -> str:
         head = around(lark, self._before_name, tool.name, self._after_name)
@@ -129,8 +129,8 @@ class KimiK2(_Headed):
     def call_id(self, call: ToolCall, number: int) -> str:
         return f"functions.{call.name}:{number}"
 
-    def _write_body(self, call: ToolCall, index: int, plain: Plain) -> str:
-        return plain(self.call_id(call, index)) + self.inner_markers[0] + plain(to_json(call.values))
+    def _write_body(self, call: ToolCall, index: int, escape: Escape) -> str:
+        return escape(self.call_id(call, index)) + self.inner_markers[0] + escape(to_json(call.values))
 
     def _body_grammar(self, lark: Lark, tool: Tool) -> str:
         head = f"{around(lark, 'functions.', f'{tool.name}:', '')} /[0-9]{{1,5}}/"

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol
 
-from pdserve_router.text.chat import Plain, Tool, ToolCall
+from pdserve_router.text.chat import Escape, Tool, ToolCall
 from pdserve_router.text.lark import Lark, literal, one_of
 from pdserve_router.text.scanner import Scanner, Steps, discard
 from pdserve_router.text.schemas import check_limits
@@ -49,12 +49,12 @@ class CallSyntax(ABC):
         """As a prompt must show it. `number` counts the conversation's calls."""
         return call.id
 
-    def write(self, calls: Sequence[ToolCall], plain: Plain) -> str:
-        written = [self.write_call(call, index, plain) for index, call in enumerate(calls)]
+    def write(self, calls: Sequence[ToolCall], escape: Escape) -> str:
+        written = [self.write_call(call, index, escape) for index, call in enumerate(calls)]
         return self.gap.join(filter(None, [self.section_start, *written, self.section_end]))
 
-    def write_call(self, call: ToolCall, index: int, plain: Plain) -> str:
-        return self.call_start + self._write_body(call, index, plain) + self.call_end
+    def write_call(self, call: ToolCall, index: int, escape: Escape) -> str:
+        return self.call_start + self._write_body(call, index, escape) + self.call_end
 
     def read(self, scanner: Scanner, sink: CallSink, tools: Sequence[Tool]) -> Steps[None]:
         """From after the opener."""
@@ -81,7 +81,7 @@ class CallSyntax(ABC):
         return lark.rule(one_of(bodies))
 
     @abstractmethod
-    def _write_body(self, call: ToolCall, index: int, plain: Plain) -> str:
+    def _write_body(self, call: ToolCall, index: int, escape: Escape) -> str:
         """What stands between `call_start` and `call_end`."""
 
     @abstractmethod

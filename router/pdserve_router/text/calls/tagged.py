@@ -11,7 +11,7 @@ import msgspec
 
 from pdserve_router.text.calls.parameters import Parameter, declared_parameters, parameter_types
 from pdserve_router.text.calls.syntax import NAME, CallSink, CallSyntax, around, is_name
-from pdserve_router.text.chat import Plain, Tool, ToolCall, to_json
+from pdserve_router.text.chat import Escape, Tool, ToolCall, to_json
 from pdserve_router.text.lark import Lark, literal, one_of
 from pdserve_router.text.scanner import Scanner, Steps
 from pdserve_router.text.schemas import TYPES, type_of
@@ -44,13 +44,13 @@ class _Tagged(CallSyntax):
     def _key(self, key: str) -> str:
         return key
 
-    def _write_body(self, call: ToolCall, index: int, plain: Plain) -> str:
+    def _write_body(self, call: ToolCall, index: int, escape: Escape) -> str:
         arguments = [
-            f"{self._argument_start}{plain(self._key(key))}{self._after_key(type_of(value))}"
-            f"{plain(value if isinstance(value, str) else to_json(value))}{self._argument_end}{self.gap}"
+            f"{self._argument_start}{escape(self._key(key))}{self._after_key(type_of(value))}"
+            f"{escape(value if isinstance(value, str) else to_json(value))}{self._argument_end}{self.gap}"
             for key, value in call.values.items()
         ]
-        return self._write_head(plain(call.name), index) + self.gap + "".join(arguments)
+        return self._write_head(escape(call.name), index) + self.gap + "".join(arguments)
 
     def _write_head(self, name: str, index: int) -> str:
         return self._before_name + name + self._after_name
@@ -150,8 +150,8 @@ class Dsml(_Tagged):
 
 
 class DsmlV41(Dsml):
-    def _write_body(self, call: ToolCall, index: int, plain: Plain) -> str:
-        return super()._write_body(call, index, plain) + ("" if call.values else self.gap)
+    def _write_body(self, call: ToolCall, index: int, escape: Escape) -> str:
+        return super()._write_body(call, index, escape) + ("" if call.values else self.gap)
 
 
 class Glm(_Tagged):

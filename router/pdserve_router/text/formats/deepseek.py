@@ -4,7 +4,7 @@
 
 from pdserve_router.errors import ApiError
 from pdserve_router.text.calls.tagged import Dsml, DsmlV41
-from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Plain, Turn, to_json, unsupported_option
+from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Escape, Turn, to_json, unsupported_option
 from pdserve_router.text.layout import Envelope, Layout
 
 _BEGIN, _END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -75,11 +75,11 @@ class DeepseekV4:
         "## Response Format:\n\nReply with JSON object ONLY."
     )
 
-    def render(self, chat: Chat, plain: Plain) -> tuple[list[str], Layout]:
+    def render(self, chat: Chat, escape: Escape) -> tuple[list[str], Layout]:
         keeps_reasoning = _keeps_reasoning(chat)
-        turns = [_in_one_part(turn, plain) for turn in chat.turns if turn.role != "system" or _text(turn)]
+        turns = [_in_one_part(turn, escape) for turn in chat.turns if turn.role != "system" or _text(turn)]
         turns = self._arranged(turns)
-        if instructions := "".join(_PARAGRAPH + each for each in self._instructions(chat, plain)):
+        if instructions := "".join(_PARAGRAPH + each for each in self._instructions(chat, escape)):
             turns = self._instructed(turns, instructions)
         preamble = self._preamble(chat.effort) if chat.thinking else ""
         prompt, previous = [_BEGIN, preamble], "preamble" if preamble else "start"
@@ -90,15 +90,15 @@ class DeepseekV4:
                 case "user":
                     prompt += [_PARAGRAPH if previous == "user" else _USER, _text(turn)]
                 case _:
-                    reasoning = _THINK + plain(turn.reasoning) if keeps_reasoning else ""
-                    calls = _PARAGRAPH + self._calls.write(turn.tool_calls, plain) if turn.tool_calls else ""
+                    reasoning = _THINK + escape(turn.reasoning) if keeps_reasoning else ""
+                    calls = _PARAGRAPH + self._calls.write(turn.tool_calls, escape) if turn.tool_calls else ""
                     prompt += [_ASSISTANT, reasoning, _END_THINK, _text(turn), calls, _END]
             previous = turn.role
         prompt += [_ASSISTANT, _THINK if chat.thinking else _END_THINK]
         syntax = self._calls if chat.callable_tools else None
         return ["".join(prompt)], Layout.of(chat, "begun" if chat.thinking else "off", syntax, Envelope())
 
-    def _instructions(self, chat: Chat, plain: Plain) -> list[str]:
+    def _instructions(self, chat: Chat, escape: Escape) -> list[str]:
         instructions = []
         if tools := chat.callable_tools:
             shown = [
@@ -109,10 +109,10 @@ class DeepseekV4:
                 }
                 for tool in tools
             ]
-            instructions.append(_TOOLS.format(*self._calls.tags, plain("\n".join(map(to_json, shown)))))
+            instructions.append(_TOOLS.format(*self._calls.tags, escape("\n".join(map(to_json, shown)))))
         if chat.json_format:
             schema = chat.json_format.schema
-            instructions.append(self._any_object if schema is None else _SCHEMA + plain(to_json(schema)))
+            instructions.append(self._any_object if schema is None else _SCHEMA + escape(to_json(schema)))
         return instructions
 
     def _instructed(self, turns: list[Turn], instructions: str) -> list[Turn]:
@@ -168,9 +168,9 @@ def _text(turn: Turn) -> str:
     return _PARAGRAPH.join(turn.parts)
 
 
-def _in_one_part(turn: Turn, plain: Plain) -> Turn:
-    """Its text is now plain, and a tool's result is a user's turn."""
-    text = plain(_text(turn))
+def _in_one_part(turn: Turn, escape: Escape) -> Turn:
+    """Joins and escapes the turn's text. A tool's result becomes a user's turn."""
+    text = escape(_text(turn))
     if turn.role == "tool":
         return Turn("user", [f"<tool_result>{text}</tool_result>"])
     return turn._replace(parts=[text])

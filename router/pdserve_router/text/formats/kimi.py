@@ -7,7 +7,7 @@ from pdserve_router.text.calls import tagged
 from pdserve_router.text.chat import (
     EFFORT_LEVELS,
     Chat,
-    Plain,
+    Escape,
     ToolCall,
     Turn,
     json_object,
@@ -45,8 +45,8 @@ _SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
 class KimiK3:
     """Renders a chat as Kimi K3's prompt."""
 
-    def render(self, chat: Chat, plain: Plain) -> tuple[list[str], Layout]:
-        prompt, effort, thinks = _Prompt(plain), _effort(chat), chat.thinking is not False
+    def render(self, chat: Chat, escape: Escape) -> tuple[list[str], Layout]:
+        prompt, effort, thinks = _Prompt(escape), _effort(chat), chat.thinking is not False
         if chat.tools:
             prompt.notice("tool-declare", _TOOLS.format(_sorted([tool.declaration for tool in chat.tools])))
         if thinks:
@@ -74,9 +74,9 @@ class _Prompt:
     The publisher tokenises each name, attribute and text by itself, so each is a segment.
     """
 
-    def __init__(self, plain: Plain) -> None:
+    def __init__(self, escape: Escape) -> None:
         self.segments: list[str] = []
-        self._plain = plain
+        self._escape = escape
 
     def notice(self, kind: str, text: str) -> None:
         self._element("message", [text], role="system", type=kind)
@@ -104,7 +104,7 @@ class _Prompt:
     def open(self, tag: str, **attributes: str) -> None:
         self.segments.append(f"<|open|>{tag}")
         for key, value in attributes.items():
-            self.segments += [f" {key}", '="', self._plain(tagged.attribute(value)), '"']
+            self.segments += [f" {key}", '="', self._escape(tagged.attribute(value)), '"']
         self.segments.append("<|sep|>")
 
     def _close(self, tag: str) -> None:
@@ -112,7 +112,7 @@ class _Prompt:
 
     def _element(self, tag: str, texts: list[str], **attributes: str) -> None:
         self.open(tag, **attributes)
-        self.segments += map(self._plain, texts)
+        self.segments += map(self._escape, texts)
         self._close(tag)
 
     def _call(self, call: ToolCall, index: int) -> None:
