@@ -26,12 +26,12 @@ from pdserve_cli.up.checkpoints import fetch_checkpoints
 from pdserve_kernels.cpu import Library
 from pdserve_kernels.cpu.memory import WeightMemory
 from pdserve_worker.engine.load import Worker, load_worker
-from pdserve_worker.ranks.rank_group import Crew
+from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.sequence import Sample, Sequence, Step
 from pdserve_worker.serving.decode import DecodeService
 from pdserve_worker.serving.fillers import FillListener
 from pdserve_worker.serving.metrics import Metrics
-from pdserve_worker.serving.step_loop import Stepper
+from pdserve_worker.serving.step_loop import StepLoop
 
 _SHAPES = [(1, 64), (1, 800), (1, 8000), (8, 200), (64, 200), (80, 200), (8, 800), (8, 8000)]
 _POOL_TOKENS = 66_000
@@ -94,9 +94,11 @@ class Router:
             self.done.set()
 
 
-async def _steps(worker: Worker, crew: Crew, kernels: KernelClock, streams: int, context: int) -> Cost:
-    stepper, router = Stepper(worker, crew), Router(kernels)
-    service = DecodeService(worker, Metrics(worker.engine.verify_width - 1), stepper.wake, InstantFiller)
+async def _steps(
+    worker: Worker, rank_group: RankGroup, kernels: KernelClock, streams: int, context: int
+) -> Cost:
+    step_loop, router = StepLoop(worker, rank_group), Router(kernels)
+    service = DecodeService(worker, Metrics(worker.engine.verify_width - 1), step_loop.wake, InstantFiller)
     for number in range(streams):
         request = wire.Request(
             id=str(number),
@@ -109,7 +111,7 @@ async def _steps(worker: Worker, crew: Crew, kernels: KernelClock, streams: int,
         service.generate(router, wire.Generate(attempt=number, request=request, prefill_url=None))
     if service.scheduler.running != streams:
         raise RuntimeError(f"only {service.scheduler.running} of {streams} streams fit")
-    task = asyncio.create_task(stepper.run(service))
+    task = asyncio.create_task(step_loop.run(service))
     await asyncio.wait([task, asyncio.create_task(router.done.wait())], return_when=asyncio.FIRST_COMPLETED)
     service.router_left(router)
     while service.scheduler.running and not task.done():  # noqa: ASYNC110
@@ -142,7 +144,7 @@ def _streaming(size: int, threads: int) -> Callable[[], float]:
 
 
 async def _measure(worker: Worker, weight_bytes: int) -> None:
-    kernels, crew = KernelClock(), Crew(worker, None, ())
+    kernels, rank_group = KernelClock(), RankGroup(worker, None, ())
     stream = _streaming(weight_bytes, worker.cores.claim())
     costs: dict[tuple[int, int], list[Cost]] = {shape: [] for shape in _SHAPES}
     streamed = []
@@ -150,7 +152,7 @@ async def _measure(worker: Worker, weight_bytes: int) -> None:
         streamed.append(stream())
         await asyncio.sleep(0.1)  # until torch's threads stop spinning
         for shape, rounds in costs.items():
-            rounds.append(await _steps(worker, crew, kernels, *shape))
+            rounds.append(await _steps(worker, rank_group, kernels, *shape))
     print(f"reading {weight_bytes / 1e6:.0f} MB once: {1e3 * statistics.median(streamed):.2f} ms")
     print("streams  context  step, ms  to that read  outside the kernels, ms  share  tokens")
     for (streams, context), rounds in costs.items():

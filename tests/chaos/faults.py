@@ -22,7 +22,10 @@ _RECOVERY_SECONDS = 300
 
 
 class Faults:
-    """Each role has one fault at a time. Its first worker is never killed, so that a leak can add up."""
+    """Injects faults into a deployment's workers.
+
+    Each role has one fault at a time. Its first worker is never killed, so that a leak can add up.
+    """
 
     def __init__(self, deployment, log):
         self.counts = Counter()

@@ -52,6 +52,8 @@ def make_requests(count, seed):
 
 @dataclass
 class Choice:
+    """Collects one choice of a streamed reply."""
+
     text: str = ""
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
@@ -70,6 +72,8 @@ class Choice:
 
 @dataclass
 class Stream:
+    """Holds what one client received."""
+
     choices: dict = field(default_factory=dict)
     cancelled: bool = False
     error: str | None = None
@@ -126,6 +130,8 @@ async def ask(session, body, *, leave_after_seconds=None, leave_after_chunks=Non
 
 
 class Load:
+    """Sends the run's requests, and keeps their streams."""
+
     def __init__(self, session, requests, streams, log):
         self.counts = Counter()
         self.wrong = []

@@ -1,4 +1,4 @@
-"""Whether the processes that live through a whole run stay the same size."""
+"""Checks that the processes that live through a whole run stay the same size."""
 
 import asyncio
 from statistics import median

@@ -37,6 +37,8 @@ async def text_of(stream):
 
 
 class Rig(contextlib.AsyncExitStack):
+    """Starts a router and its stand-in workers for one test, and sends requests to it."""
+
     def __init__(self):
         super().__init__()
         self.workers = []

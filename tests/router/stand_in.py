@@ -27,6 +27,8 @@ def logprobs_at(position, token, alternatives):
 
 
 class Attempt:
+    """One request on a stand-in worker, which a test can answer step by step."""
+
     def __init__(self, worker, link, generate):
         self.request, self.prefill_url = generate.request, generate.prefill_url
         self.cancelled = asyncio.Event()
@@ -72,7 +74,10 @@ class Attempt:
 
 
 class StandIn:
-    """By default it answers at once. With `on_attempt = None`, the test drives each attempt."""
+    """Plays a worker.
+
+    By default it answers at once. With `on_attempt = None`, the test drives each attempt.
+    """
 
     def __init__(self, role, model, script, *, weights="a", page_size=16, max_context=512, pool_tokens=4096):
         self.role, self.model, self.script = role, model, script

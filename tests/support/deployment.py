@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 PDSERVE = (sys.executable, "-m", "pdserve_cli")
 IDLE_GAUGES = ("pdserve_requests_running", "pdserve_requests_waiting", "pdserve_kv_usage_ratio")
 
-_PATIENCE_SECONDS = 180  # generous, since a busy machine must not fail a test
+_TIMEOUT_SECONDS = 180  # generous, since a busy machine must not fail a test
 _MARK_VARIABLE = "PDSERVE_TEST_DEPLOYMENT"  # inherited, so it finds even orphaned processes
 _KEY_VARIABLES = ("PDSERVE_API_KEY", "PDSERVE_API_KEY_FILE", "PDSERVE_INTERNAL_SECRET_FILE")
 _READY = re.compile(r"^Ready at (http://\S+)/v1", re.MULTILINE)
@@ -33,7 +33,7 @@ def write_manifest(path, model, architecture="llama", **spec):
     return path
 
 
-def wait_for(condition, what, timeout=_PATIENCE_SECONDS):
+def wait_for(condition, what, timeout=_TIMEOUT_SECONDS):
     """Returns the first true value of `condition()`."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
@@ -60,7 +60,7 @@ class Deployment:
         wait=True,
         command=PDSERVE,
         cwd=None,
-        patience=_PATIENCE_SECONDS,
+        patience=_TIMEOUT_SECONDS,
         quiet=False,
     ):
         self._arguments = [*command, "up", str(manifest), "--port", str(port)]
@@ -125,8 +125,8 @@ class Deployment:
         return self.wait_exit()
 
     def wait_exit(self):
-        code = self.process.wait(_PATIENCE_SECONDS)
-        self._reader.join(_PATIENCE_SECONDS)
+        code = self.process.wait(_TIMEOUT_SECONDS)
+        self._reader.join(_TIMEOUT_SECONDS)
         return code
 
     def processes(self):

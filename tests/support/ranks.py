@@ -1,4 +1,4 @@
-"""Holds workers of many ranks to the answers of one."""
+"""Checks that workers of many ranks answer as one rank does."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""`python -m pdserve_worker`, started with a `WorkerLaunch`."""
+"""Runs a worker: `python -m pdserve_worker`, started with a `WorkerLaunch`."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ async def _serve(launch: WorkerLaunch, secret: Keys) -> None:
         return
     listener = listening_socket(launch.listener)
     async with leading(launch, secret) as (worker, transport, followers):
-        heap.settle()
+        heap.freeze_and_trim()
         stop = termination_event()
         await serve_worker(
             worker, transport, launch=launch, listener=listener, secret=secret, stop=stop, followers=followers

@@ -1,4 +1,4 @@
-"""A request inside a worker, and the records that schedulers and the engine exchange."""
+"""Defines a request inside a worker, and the records that schedulers and the engine exchange."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -14,6 +14,8 @@ TOKEN_BYTES = 4
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes that a scheduler must keep to."""
+
     tokens: int  # a request's prompt plus output
     chunk_tokens: int  # prompt rows in a step
     running: int  # sequences that decode together
@@ -21,7 +23,10 @@ class Limits:
 
 
 class Sequence:
-    """Only a scheduler changes it, and never while the engine is reading it."""
+    """Holds one request's tokens, pages and state slot.
+
+    Only a scheduler changes it, and never while the engine is reading it.
+    """
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -72,6 +77,8 @@ class Sequence:
 
 
 class Sample(NamedTuple):
+    """One sampled token."""
+
     token: int
     logprobs: Logprobs | None = None
     fault: str | None = None  # the token is void, and the request cannot go on
@@ -90,6 +97,8 @@ class Chunk(NamedTuple):
 
 
 class SlotCopy(NamedTuple):
+    """A copy of one state slot to another, which saves or restores a snapshot."""
+
     group: int
     source: int
     target: int
@@ -106,12 +115,16 @@ class Span(NamedTuple):
 
 
 class Decoded(NamedTuple):
+    """What one step generated for one sequence."""
+
     samples: list[Sample]  # the accepted proposals, then the target's own token
     proposed: int
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
+    """What the engine returns for a `Step`."""
+
     decoded: list[Decoded]  # one for each decoding sequence
     first_tokens: list[Sample | None]  # one for each chunk; only a new request's last chunk samples
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by chunk, where asked for
@@ -119,6 +132,8 @@ class StepResult:
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """The batch that a scheduler gives the engine: sequences to decode, and chunks to prefill."""
+
     decoding: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     restores: list[SlotCopy] = field(default_factory=list)  # from snapshots, before the step

@@ -126,7 +126,7 @@ def test_any_text_parses_the_same_however_it_is_cut(name, flags):
         for _ in range(chance.randrange(4)):
             at = chance.randrange(len(text) + 1)
             text = text[:at] + chance.choice(noise) + text[at + chance.choice([0, 1, 5, 40]) :]
-        text = controls.signed(text)
+        text = controls.with_prefixes(text)
         cuts = sorted(chance.randrange(len(text) + 1) for _ in range(8))
         expected = parsed(layout, controls, [text])
         assert parsed(layout, controls, text) == expected, text

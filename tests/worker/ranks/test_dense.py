@@ -2,7 +2,7 @@ import pytest
 
 from pdserve_api.errors import UserError
 from pdserve_api.launch import Ranks, Speculation
-from pdserve_worker.ranks.rank_group import Crew
+from pdserve_worker.ranks.rank_group import RankGroup
 from tests.support.checkpoints import write_tiny_draft, write_tiny_model
 from tests.support.ranks import REQUESTS, assert_alike
 from tests.support.workers import colocated, disaggregated, random_prompt, served, until
@@ -38,9 +38,11 @@ async def test_a_pipeline_has_a_chunk_in_each_stage_and_survives_a_cancel(model,
     request = {"prompt": random_prompt(200), "max_tokens": 4}
     async with colocated(model) as pair:
         expected = await pair.generate(**request)
-    begun, step = [], Crew.step
+    begun, step = [], RankGroup.step
     monkeypatch.setattr(
-        Crew, "step", lambda crew, work, threads: begun.append(work) or step(crew, work, threads)
+        RankGroup,
+        "step",
+        lambda rank_group, work, threads: begun.append(work) or step(rank_group, work, threads),
     )
     async with disaggregated(model, prefill={"ranks": Ranks(pp=3), "max_batch_tokens": 16}) as pair:
         pair.prefill.may_step.clear()

@@ -8,6 +8,8 @@ _MOST_EVENTS = 50_000
 
 
 class Clock:
+    """Runs callbacks in the order of their virtual times."""
+
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.now = 0.0
@@ -35,7 +37,7 @@ class Clock:
 
 
 class Pipe:
-    """Delivers in order. Once it is cut, what was on its way is lost."""
+    """Delivers messages in order. Once it is cut, what was on its way is lost."""
 
     def __init__(self, clock, receive):
         self.is_cut = False

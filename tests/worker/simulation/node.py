@@ -39,7 +39,7 @@ def pool_for(page_tokens, has_slots):
 
 
 class Memory:
-    """One DP group's. A unit's `life` counts how often it has been freed."""
+    """Simulates one DP group's cache. A page's or slot's `life` counts how often it has been freed."""
 
     def __init__(self, allocator, slots):
         self.allocator, self.size = allocator, allocator.page_tokens
@@ -61,12 +61,12 @@ class Memory:
         assert slot not in self.allocator.slots._keys, "a snapshot is written"
 
     def check_empty(self):
-        for units, total in (
+        for blocks, total in (
             (self.allocator._pages, self.allocator.total),
             (self.allocator.slots, len(self.slots)),
         ):
-            assert sorted([*units._free, *units._idle]) == list(range(total)), "leaked"
-            assert len(units._idle) == units.cached <= units._most_idle
+            assert sorted([*blocks._free, *blocks._idle]) == list(range(total)), "leaked"
+            assert len(blocks._idle) == blocks.cached <= blocks._max_idle
 
     def _wipe(self, pages, slots):
         for page in pages:
@@ -78,6 +78,8 @@ class Memory:
 
 
 class Node:
+    """Simulates one worker process."""
+
     def __init__(self, world, role):
         rng = world.clock.rng
         self.world, self.role, self.alive = world, role, True
@@ -105,7 +107,7 @@ class Node:
         self._steps = Pipe(world.clock, self._end_step)
 
     def wake(self):
-        """As in `Stepper`, a loop that found no work sleeps until this is called."""
+        """As in `StepLoop`, a loop that found no work sleeps until this is called."""
         for _ in range(self._asleep):
             self.world.clock.later(self._begin_step)
         self._asleep, self._woken = 0, True

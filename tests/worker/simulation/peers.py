@@ -11,6 +11,8 @@ from tests.worker.simulation.clock import Pipe
 
 
 class PeerLink:
+    """Simulates the link and the writes between one decode and one prefill worker."""
+
     def __init__(self, world, decode, decodes_end):
         self.world, self.decode, self.prefill = world, decode, world.prefills[decodes_end.url]
         self.fenced = False

@@ -10,6 +10,8 @@ from tests.worker.simulation.peers import PeerLink
 
 
 class World:
+    """Runs one seeded schedule to its end."""
+
     model = ModelIdentity(weights="", tokenizer="", dtype="")
 
     def __init__(self, seed):

@@ -13,7 +13,7 @@ from pdserve_worker.transfer.interface import Piece, TransferError
 from tests.support.deployment import wait_for
 
 SIZE = 16 << 20  # more than the sockets between two peers hold
-PATIENCE_SECONDS = 25  # less than any timeout that the engines have of their own
+TIMEOUT_SECONDS = 25  # less than any timeout that the engines have of their own
 
 _PROCESSES = multiprocessing.get_context("forkserver")  # which imports torch only once
 _PROCESSES.set_forkserver_preload([__name__])
@@ -69,7 +69,7 @@ class Peer:
     def start(self, *call):
         self._pipe.send(call)
 
-    def result(self, timeout=PATIENCE_SECONDS):
+    def result(self, timeout=TIMEOUT_SECONDS):
         assert self._pipe.poll(timeout), "the peer is stuck"
         return self._pipe.recv()
 

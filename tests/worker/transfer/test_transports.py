@@ -21,7 +21,7 @@ from pdserve_worker.transfer.interface import Piece, TransferError
 from pdserve_worker.transfer.nixl import NixlChannel
 from pdserve_worker.transfer.ucx import ucx_environment
 from tests.support.deployment import wait_for
-from tests.worker.transfer.peer import PATIENCE_SECONDS, SIZE, Peer
+from tests.worker.transfer.peer import SIZE, TIMEOUT_SECONDS, Peer
 
 
 @pytest.fixture(params=BACKENDS)
@@ -159,7 +159,7 @@ def test_a_write_to_a_frozen_peer_sleeps_until_its_deadline(
         sender.write(endpoint, pieces)
     waited, cpu = time.monotonic() - started, time.process_time() - cpu_started
     sender.close()
-    assert 1 < waited < time.monotonic() - started < PATIENCE_SECONDS
+    assert 1 < waited < time.monotonic() - started < TIMEOUT_SECONDS
     if (backend, contact) != ("nixl", "first"):  # UCX spins until a new connection is acknowledged
         assert cpu < waited / 5
 

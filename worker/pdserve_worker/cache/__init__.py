@@ -1,1 +1,1 @@
-"""The paged pool, and who owns its pages."""
+"""Holds the KV cache: its memory, who owns its pages, and the prefix cache."""

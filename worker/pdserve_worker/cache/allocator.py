@@ -1,10 +1,10 @@
-"""Which pages and request slots each request holds, and which of them it found in the prefix cache."""
+"""Allocates pages and state slots to requests, and finds their prefixes in the cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pdserve_worker.cache.block_pool import Units
+from pdserve_worker.cache.block_pool import BlockPool
 from pdserve_worker.cache.prefixes import Caching, page_keys
 from pdserve_worker.sequence import MAX_PROMPTS, Sequence
 
@@ -12,6 +12,8 @@ _NO_CACHING = Caching()
 
 
 class Match(NamedTuple):
+    """The longest cached prefix of a sequence."""
+
     pages: list[int]  # that a sequence can start from
     snapshot: int | None  # the slot that has the request-scoped state at their end
     known: int  # leading pages that are cached, with a snapshot or without
@@ -19,7 +21,7 @@ class Match(NamedTuple):
 
 @dataclass(slots=True)
 class Lease:
-    """What a sequence with pages has of the cache."""
+    """Records how a sequence's pages relate to the prefix cache."""
 
     shared: int = 0  # leading pages that it was given full, and must not write
     offered: int = 0  # leading pages that the cache has seen
@@ -28,7 +30,10 @@ class Lease:
 
 
 class PageAllocator:
-    """A sequence owns a slot exactly while it has pages. Snapshots lie in slots that no sequence needs."""
+    """Reserves, shares and frees one data-parallel group's pages and slots.
+
+    A sequence owns a slot exactly while it has pages. Snapshots lie in slots that no sequence needs.
+    """
 
     def __init__(
         self, pages: int, page_tokens: int, slots: int = MAX_PROMPTS, caching: Caching = _NO_CACHING
@@ -36,10 +41,10 @@ class PageAllocator:
         self.total = pages
         self.page_tokens = page_tokens
         self.caching = caching
-        self.slots = Units(slots, caching.snapshots, self._slots_freed)
+        self.slots = BlockPool(slots, caching.snapshots, self._slots_freed)
         self.leases: dict[Sequence, Lease] = {}
         self.on_free: Callable[[list[int], list[int]], None] | None = None  # gets pages and slots
-        self._pages = Units(pages, caching.pages, self._pages_freed)
+        self._pages = BlockPool(pages, caching.pages, self._pages_freed)
 
     @property
     def available(self) -> int:
@@ -58,10 +63,10 @@ class PageAllocator:
         return -(-tokens // self.page_tokens)
 
     def allocate(self, count: int) -> list[int]:
-        return self._pages.take(count)
+        return self._pages.allocate(count)
 
     def free(self, pages: list[int]) -> None:
-        self._pages.give_back(pages)
+        self._pages.release(pages)
 
     def reusable(self, sequence: Sequence) -> int:
         """The pages that could come from a cache. The last token is always computed, for its logits."""
@@ -93,7 +98,7 @@ class PageAllocator:
         self.leases[sequence], sequence.pages = Lease(), []
         self.adopt(sequence, match)
         sequence.pages += self.allocate(fresh)
-        (sequence.slot,) = self.slots.take(1)
+        (sequence.slot,) = self.slots.allocate(1)
         return True
 
     def adopt(self, sequence: Sequence, match: Match) -> None:
@@ -110,7 +115,7 @@ class PageAllocator:
 
     def return_snapshot(self, lease: Lease) -> None:
         if lease.snapshot is not None:
-            self.slots.give_back([lease.snapshot])
+            self.slots.release([lease.snapshot])
             lease.snapshot = None
 
     def offer(self, sequence: Sequence, tokens: int) -> None:
@@ -127,7 +132,7 @@ class PageAllocator:
         if sequence.pages:
             self.return_snapshot(self.leases.pop(sequence))
             self.free(sequence.pages)
-            self.slots.give_back([sequence.slot])
+            self.slots.release([sequence.slot])
             sequence.pages = []
 
     def _pages_freed(self, pages: list[int], keys: list[bytes]) -> None:

@@ -1,4 +1,4 @@
-"""The memory of all pages and request slots, and typed views of it."""
+"""Allocates the memory of all pages and state slots, and gives typed views of it."""
 
 from typing import Protocol
 
@@ -12,8 +12,8 @@ from pdserve_worker.sequence import SlotCopy
 _NOT_A_NUMBER = 0xFF  # in every float format, and in the scales of every packed one
 
 
-class Place(Protocol):
-    """Where one request's state lies, on this worker or on its peer."""
+class StateLocation(Protocol):
+    """Says where one request's state lies, on this worker or on its peer."""
 
     @property
     def pages(self) -> list[int]: ...
@@ -23,7 +23,7 @@ class Place(Protocol):
 
 
 class StatePool:
-    """Units of one size: pages, or request slots. One more, the scratch unit, takes padding's writes."""
+    """The memory of all pages, or of all slots. One extra unit, the scratch, takes padding's writes."""
 
     def __init__(self, memory: Tensor, *, request_scoped: bool) -> None:
         self.memory = memory  # [units + 1, bytes]
@@ -31,11 +31,11 @@ class StatePool:
         self.units = self.scratch = len(memory) - 1
         self.unit_bytes = memory.shape[1]
 
-    def transfer_indices(self, place: Place, pages: slice, *, last: bool) -> list[int]:
+    def transfer_indices(self, location: StateLocation, pages: slice, *, last: bool) -> list[int]:
         """The units that travel once `pages` are finished. A slot changes until the last chunk."""
         if self.request_scoped:
-            return [place.slot] if last else []  # even if it is empty here: another stage's may not be
-        return place.pages[pages]
+            return [location.slot] if last else []  # even if it is empty here: another stage's may not be
+        return location.pages[pages]
 
     def view(self, component: Component, offset: int, page_tokens: int) -> Tensor:
         size, rows = component.head_bytes(page_tokens), component.rows_for(page_tokens)
@@ -46,6 +46,8 @@ class StatePool:
 
 
 class Pool:
+    """One rank's KV cache: its pages and its state slots, in one allocation."""
+
     def __init__(self, layout: StateLayout, pages: int, device: torch.device, slots: int = 1) -> None:
         self.layout = layout
         self.pages = pages

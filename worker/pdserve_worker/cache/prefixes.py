@@ -1,4 +1,4 @@
-"""What a prefix cache keeps, and the names that it keeps pages under."""
+"""Sets the prefix cache's limits, and hashes the keys of its pages."""
 
 import hashlib
 from array import array
@@ -15,6 +15,8 @@ _HOST_SNAPSHOTS = 32
 
 
 class Caching(NamedTuple):
+    """How much the prefix cache may keep."""
+
     pages: int = 0  # the most that are kept while no request holds them; 0 turns the cache off
     snapshots: int = 0  # the same for copies of slots; 0 if a prefix can be used without one
     looks_ahead: bool = False  # a position's state also depends on the token after it

@@ -1,4 +1,4 @@
-"""How many pages and request slots a pool gets."""
+"""Chooses how many pages and state slots a pool gets."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from pdserve_api.layout import StateLayout
 from pdserve_worker.system.host_memory import available_host_memory
 
 _HOST_SHARE = 0.5  # of the memory available, for all of this machine's workers together
-_HOST_MOST_CONTEXTS = 16
+_HOST_MAX_CONTEXTS = 16
 GPU_RESERVE = 0.1  # of a GPU's memory, left to activations, graphs and the transfer engine
 _SLOTS_SHARE = 0.5  # of the default size, at most
 _WORKSPACE_SHARE = 1 / 8  # of a GPU's free memory, at most, for the activations and logits of streams
@@ -17,6 +17,8 @@ _SHORT_CONTEXT = 512  # tokens; no more streams run than could each have so many
 
 
 class Memory(NamedTuple):
+    """The bytes that a pool may take."""
+
     available: int  # a larger pool is refused
     default: int  # what a pool takes unless the manifest sizes it
     most_contexts: int  # and of that, no more than so many full contexts
@@ -37,7 +39,7 @@ def measure_memory(device: torch.device, *, workers: int, requests: int) -> Memo
         own = min(free, total // workers - torch.cuda.memory_reserved(device))
         return gpu_memory(own, total // workers, requests=requests)._replace(available=free)
     available = available_host_memory()
-    return Memory(available, int(available * _HOST_SHARE / workers), _HOST_MOST_CONTEXTS)
+    return Memory(available, int(available * _HOST_SHARE / workers), _HOST_MAX_CONTEXTS)
 
 
 def gpu_memory(free: int, total: int, *, requests: int) -> Memory:

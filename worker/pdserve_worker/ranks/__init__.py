@@ -1,1 +1,1 @@
-"""Workers of many ranks: how a model is split, and how one rank leads the others."""
+"""Runs a worker as several processes, its ranks. Rank 0 leads, and the others follow its commands."""

@@ -1,4 +1,4 @@
-"""A rank that follows: it joins the leader, loads its part, and obeys until their link ends."""
+"""Runs a follower rank: it joins the leader, loads its shard, and executes commands."""
 
 import asyncio
 import contextlib
@@ -35,23 +35,23 @@ async def follow(launch: WorkerLaunch, secret: Keys, rank: int, leader: tuple[st
         async with _link_to(leader, secret) as link, background() as spawn:
             link.send(messages.Join(rank, shared_settings(launch)))
             link.start_heartbeats()
-            orders = _Orders(link, spawn)
+            handler = _CommandHandler(link, spawn)
             while True:
                 match await link.receive():
                     case messages.Welcome(store_port):
                         spawn(
-                            orders.load(functools.partial(load_rank, launch, rank, (leader[0], store_port)))
+                            handler.load(functools.partial(load_rank, launch, rank, (leader[0], store_port)))
                         )
                     case messages.Failed(message):
                         raise UserError(message)
                     case Call() as call:
-                        orders.obey(call)
+                        handler.execute(call)
 
 
 @contextlib.asynccontextmanager
 async def _link_to(leader: tuple[str, int], secret: Keys) -> AsyncIterator[LeaderLink]:
     """On a cluster the leader's pod may start long after this one."""
-    url, told = http_url(*leader) + messages.RANK_LINK_PATH, None
+    url, last_error = http_url(*leader) + messages.RANK_LINK_PATH, None
     async with aiohttp.ClientSession() as session, contextlib.AsyncExitStack() as stack:
         while True:
             try:
@@ -60,13 +60,15 @@ async def _link_to(leader: tuple[str, int], secret: Keys) -> AsyncIterator[Leade
             except LinkError as error:
                 if (parent := multiprocessing.parent_process()) and not parent.is_alive():
                     raise  # an orphan would hold its GPU for ever
-                if told != (told := str(error)):
+                if last_error != (last_error := str(error)):
                     _log.info("waiting for the leader: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
         yield link
 
 
-class _Orders:
+class _CommandHandler:
+    """Loads this rank, executes the leader's commands on it, and sends the replies."""
+
     def __init__(self, link: LeaderLink, spawn: Spawn) -> None:
         self._link = link
         self._spawn = spawn
@@ -85,7 +87,7 @@ class _Orders:
         else:
             self._link.send(messages.Loaded())
 
-    def obey(self, call: Call) -> None:
+    def execute(self, call: Call) -> None:
         assert self._rank is not None, "the leader waits for `Loaded`"
         match command := call.command:
             case Compute():
@@ -94,7 +96,7 @@ class _Orders:
                 self._rank.poison(command)
                 self._link.send(Reply(call.number))
             case _:
-                self._spawn(self._reply(call, self._rank.obey(command)))
+                self._spawn(self._reply(call, self._rank.execute(command)))
 
     async def _reply(self, call: Call, reply: Awaitable[Reply]) -> None:
         try:

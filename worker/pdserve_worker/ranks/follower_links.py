@@ -1,4 +1,4 @@
-"""The leading rank's links to all other ranks. If one of them ends, so does the worker."""
+"""Keeps the leader's links to all other ranks. If one of them ends, so does the worker."""
 
 import asyncio
 import contextlib
@@ -29,6 +29,8 @@ def shared_settings(launch: WorkerLaunch) -> WorkerLaunch:
 
 
 class Follower:
+    """The leader's handle on one other rank, which sends it commands and awaits the replies."""
+
     def __init__(self, rank: int, link: Link[messages.ToLeader]) -> None:
         self.loaded = asyncio.Event()
         self._rank = rank
@@ -64,6 +66,8 @@ class Follower:
 
 
 class Followers:
+    """Accepts the other ranks as they join, and reports the first that fails."""
+
     def __init__(self, launch: WorkerLaunch, secret: Keys, store_port: int) -> None:
         self._launch = launch
         self._secret = secret

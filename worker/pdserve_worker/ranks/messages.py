@@ -1,4 +1,4 @@
-"""What the leading rank and a follower say on their link."""
+"""Defines the messages between the leader and a follower."""
 
 from msgspec import Struct
 
@@ -64,6 +64,8 @@ class Close(Struct, tag=True, frozen=True):
 
 
 class Poison(Struct, tag=True, frozen=True):
+    """Overwrites freed pages and slots with NaN. It is sent only under `PDSERVE_POISON_PAGES=1`."""
+
     pages: list[int]
     slots: list[int]
 

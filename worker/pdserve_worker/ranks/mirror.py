@@ -1,4 +1,4 @@
-"""Followers keep copies of the sequences in the latest step, so that only their changes travel."""
+"""Sends steps to followers as changes. Each follower keeps copies of the latest step's sequences."""
 
 import itertools
 from typing import NamedTuple
@@ -15,6 +15,8 @@ class _Sent(NamedTuple):
 
 
 class StepWriter:
+    """Encodes a step on the leader, as its changes since the step before."""
+
     def __init__(self) -> None:
         self._keys = itertools.count()
         self._sent: dict[Sequence, _Sent] = {}
@@ -36,7 +38,10 @@ class StepWriter:
 
 
 class StepReader:
-    """A chunk's sequence never changes, so it is safe to read a step while earlier chunks still run."""
+    """Rebuilds a step on a follower.
+
+    A chunk's sequence never changes, so it is safe to read a step while earlier chunks still run.
+    """
 
     def __init__(self) -> None:
         self._copies: dict[int, Sequence] = {}

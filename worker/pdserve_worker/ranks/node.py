@@ -29,6 +29,8 @@ from pdserve_worker.transfer.interface import Transport
 
 
 class Leader(NamedTuple):
+    """What rank 0 serves with, once every rank has loaded."""
+
     worker: Worker
     transport: Transport | None
     followers: list[Follower]

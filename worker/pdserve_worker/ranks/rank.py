@@ -1,4 +1,4 @@
-"""What every rank does when the leader asks: compute a step, and move its own part of the state."""
+"""Loads one rank, and does its part of each step and each transfer."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from pdserve_worker.engine.load import Worker, load_worker
 from pdserve_worker.ranks.messages import Close, Open, Poison, Reply, Write
 from pdserve_worker.sequence import Step
 from pdserve_worker.system.device import select_device, use_device, use_own_stream, wait_for
-from pdserve_worker.system.heap import Trimmer
+from pdserve_worker.system.heap import HeapTrimmer
 from pdserve_worker.transfer import load_transport, try_transport
 from pdserve_worker.transfer.interface import Channel, TransferError, Transport
 from pdserve_worker.transfer.plan import Route, plan_pieces, plan_routes
@@ -37,6 +37,8 @@ def load_rank(
 
 
 class Rank:
+    """Runs this process's engine on a thread of its own, and its transfer channels."""
+
     def __init__(self, worker: Worker, transport: Transport | None) -> None:
         self._worker = worker
         self._transport = transport
@@ -45,7 +47,7 @@ class Rank:
         self._routes: dict[int, list[Route]] = {}
         # Steps have their own thread, so that cancels and heartbeats never wait for one.
         self._engine_thread = ThreadPoolExecutor(1, "engine", use_own_stream, (self._device,))
-        self._trimmer = Trimmer()
+        self._trimmer = HeapTrimmer()
         use_device(self._device)
 
     def compute(self, step: Step, threads: int) -> asyncio.Future[Reply]:
@@ -59,7 +61,7 @@ class Rank:
 
         return asyncio.get_running_loop().run_in_executor(self._engine_thread, run)
 
-    async def obey(self, command: Open | Write | Close) -> Reply:
+    async def execute(self, command: Open | Write | Close) -> Reply:
         try:
             match command:
                 case Open():

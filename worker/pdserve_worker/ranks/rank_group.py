@@ -1,10 +1,9 @@
-"""All ranks of a worker, as its schedulers and handoffs see them: as one."""
+"""Drives all ranks of a worker together, so that schedulers and handoffs see one engine."""
 
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Callable, Iterable
-from collections.abc import Sequence as Several
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
 from pdserve_api.wire import Inbox
 from pdserve_worker.engine.load import Worker
@@ -16,8 +15,10 @@ from pdserve_worker.sequence import Step, StepResult
 from pdserve_worker.transfer.interface import TransferError, Transport
 
 
-class Crew:
-    def __init__(self, worker: Worker, transport: Transport | None, followers: Several[Follower]) -> None:
+class RankGroup:
+    """Sends each step and transfer command to the ranks, and merges their replies."""
+
+    def __init__(self, worker: Worker, transport: Transport | None, followers: Sequence[Follower]) -> None:
         self._leader = Rank(worker, transport)
         self._followers = followers  # by rank, from 1
         self._groups = [rank.group for rank in worker.ranks]
@@ -44,16 +45,17 @@ class Crew:
         """One transfer engine on each rank. Leaving the block is a fence on all of them."""
         number = next(self._channels)
         try:
-            replies = await self._ask(Open(number, list(receivers)))
+            replies = await self._broadcast(Open(number, list(receivers)))
             yield number, [reply.inbox for reply in replies if reply.inbox is not None]
         finally:
-            await self._ask(Close(number))
+            await self._broadcast(Close(number))
 
     async def write(self, command: Write, group: int) -> int:
         """Returns the bytes that the ranks of one DP group wrote."""
-        return sum(reply.bytes_written for reply in await self._ask(command, group))
+        return sum(reply.bytes_written for reply in await self._broadcast(command, group))
 
     def poison(self, group: int, pages: list[int], slots: list[int]) -> None:
+        """Poisons freed state on its ranks at once, since a peer may write there before the next step."""
         command = Poison(pages, slots)
         if group == 0:
             self._leader.poison(command)
@@ -62,16 +64,16 @@ class Crew:
             self._poisoning += [follower.call(command) for follower in self._members(group)]
             self._poisoned = asyncio.gather(*self._poisoning, return_exceptions=True)
 
-    def once_poisoned(self, action: Callable[[], None]) -> None:
+    def after_poisoning(self, action: Callable[[], None]) -> None:
         """Keeps a peer's write from reaching a follower before the poison does. Actions keep their order."""
         if self._poisoned is None:
             action()
         else:
             self._poisoned.add_done_callback(lambda _: action())
 
-    async def _ask(self, command: Open | Write | Close, group: int | None = None) -> list[Reply]:
+    async def _broadcast(self, command: Open | Write | Close, group: int | None = None) -> list[Reply]:
         calls = [follower.call(command) for follower in self._members(group)]
-        replies = [await self._leader.obey(command)] if not group else []
+        replies = [await self._leader.execute(command)] if not group else []
         replies += await asyncio.gather(*calls)
         if errors := [reply.transfer_error for reply in replies if reply.transfer_error]:
             raise TransferError(errors[0])

@@ -1,1 +1,1 @@
-"""Who gets pages and rows, and when. Nothing here does I/O or reads a clock."""
+"""Decides which requests get pages, and what each step computes. It does no I/O and reads no clock."""

@@ -6,7 +6,7 @@ from pdserve_worker.sequence import MAX_PROMPTS, Chunk, Sequence, Step
 
 
 class ChunkQueue:
-    """Sequences that have their pages, and whose context is still to be computed. Oldest first."""
+    """Hands out prefill chunks within a step's token budget, for the oldest sequences first."""
 
     def __init__(self, allocator: PageAllocator, chunk_tokens: int) -> None:
         self._allocator = allocator
@@ -26,9 +26,9 @@ class ChunkQueue:
         self._next.pop(sequence, None)
         self._started.discard(sequence)
 
-    def take(self, most_tokens: int | None = None) -> Step:
+    def take(self, max_tokens: int | None = None) -> Step:
         """Each chunk must be committed, before its sequence is released."""
-        step, budget = Step(), most_tokens or self._chunk_tokens
+        step, budget = Step(), max_tokens or self._chunk_tokens
         for sequence in sorted(self._next, key=Sequence.priority)[:MAX_PROMPTS]:
             if budget == 0:
                 break

@@ -1,4 +1,4 @@
-"""A request's life on the decode side: wait, reserve pages, have them filled, run, perhaps retract."""
+"""Schedules decoding: a request waits, reserves pages, has them filled, runs, and may be retracted."""
 
 import bisect
 from typing import Literal, NamedTuple
@@ -11,19 +11,26 @@ _HEADROOM = 0.01  # of the pool, left for active requests to grow into when anot
 
 
 class Emission(NamedTuple):
+    """The tokens that a sequence has gained, and whether they finish it."""
+
     samples: list[Sample]
     finish: Literal["stop", "length"] | None
     fault: str | None = None  # ends the request after `samples`
 
 
 class Plan(NamedTuple):
+    """The sequences that decode in the next step, and those that give up their pages for it."""
+
     decoding: list[Sequence]  # each must be committed
     retracted: list[Sequence]  # they wait again
     recalled: list[Sequence]  # the caller should ask their fills to stop; then they wait again too
 
 
 class DecodeScheduler:
-    """A fill or a step may still write a cancelled request's pages, so they are freed when that ends."""
+    """Admits requests, chooses each step's batch, and retracts the youngest when pages run out.
+
+    A fill or a step may still write a cancelled request's pages, so they are freed when that ends.
+    """
 
     def __init__(self, allocator: PageAllocator, limits: Limits) -> None:
         self.allocator = allocator
@@ -51,7 +58,7 @@ class DecodeScheduler:
         if sequence in self._filling or sequence in self._stepping:
             self._cancelled.add(sequence)
         elif sequence.pages:
-            self._retire(sequence)
+            self._stop_running(sequence)
         else:
             self._waiting.remove(sequence)
         return sequence in self._filling
@@ -103,16 +110,16 @@ class DecodeScheduler:
 
     def _advance(self, sequence: Sequence, samples: list[Sample]) -> Emission | None:
         if sequence in self._cancelled:
-            self._retire(sequence)
+            self._stop_running(sequence)
             return None
         for count, sample in enumerate(samples, start=1):
             if sample.fault:
-                self._retire(sequence)
+                self._stop_running(sequence)
                 return Emission(samples[: count - 1], None, sample.fault)
             sequence.tokens.append(sample.token)
             stopped = sample.token in sequence.request.stop_token_ids
             if stopped or not sequence.remaining:
-                self._retire(sequence)
+                self._stop_running(sequence)
                 return Emission(samples[:count], "stop" if stopped else "length")
         return Emission(samples, None) if samples else None
 
@@ -122,7 +129,7 @@ class DecodeScheduler:
             self._recalled.add(youngest)
             plan.recalled.append(youngest)
         else:
-            self._retire(youngest)
+            self._stop_running(youngest)
             self.add(youngest)
             plan.retracted.append(youngest)
 
@@ -141,7 +148,7 @@ class DecodeScheduler:
         tokens = sequence.context_length + 1 + self._limits.lookahead
         return self.allocator.pages_for(min(tokens, self._limits.tokens))
 
-    def _retire(self, sequence: Sequence) -> None:
+    def _stop_running(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
         self.allocator.offer(sequence, sequence.context_length)  # for the next turn of a chat, or a resume
         self._release(sequence)

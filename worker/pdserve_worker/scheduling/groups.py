@@ -1,4 +1,4 @@
-"""Data-parallel groups: each has its own requests and cache, and so its own scheduler."""
+"""Spreads requests over data-parallel groups, each of which has its own cache and scheduler."""
 
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
@@ -13,6 +13,8 @@ _AFFINITY_SLACK = 2  # requests that a group may have above the least loaded, an
 
 
 class Groups(Generic[Scheduler]):
+    """Holds one scheduler for each data-parallel group, and assigns requests to them."""
+
     def __init__(self, schedulers: Iterable[Scheduler]) -> None:
         self._schedulers: list[Scheduler] = list(schedulers)
 

@@ -1,4 +1,4 @@
-"""A request's life on a prefill worker: wait, get pages, compute chunks, send whole pages."""
+"""Schedules prefill: a request waits, gets pages, is computed in chunks, and has whole pages sent."""
 
 import bisect
 from dataclasses import dataclass
@@ -19,13 +19,18 @@ class _Progress:
 
 
 class Write(NamedTuple):
+    """Finished pages that are to be sent to the decode worker."""
+
     sequence: Sequence
     pages: slice  # of the sequence's pages, on both workers
     last: bool
 
 
 class Outcome(NamedTuple):
-    """All of the sequence's writes have ended, and its pages are free again."""
+    """Reports that a sequence is done or cancelled.
+
+    All of the sequence's writes have ended, and its pages are free again.
+    """
 
     sequence: Sequence
     cancelled: bool
@@ -60,7 +65,7 @@ class PrefillScheduler:
         self._chunks.discard(sequence)
         if sequence in self._waiting:
             self._waiting.remove(sequence)
-        self._settle(sequence)
+        self._finish_if_done(sequence)
 
     def begin_step(self) -> Step:
         """Each chunk returned must be committed."""
@@ -82,20 +87,20 @@ class PrefillScheduler:
         finished_pages = len(sequence.pages) if chunk.is_last else chunk.stop // self.allocator.page_tokens
         if progress.cancelled or finished_pages <= progress.sent_pages:
             progress.users -= 1
-            self._settle(sequence)
+            self._finish_if_done(sequence)
             return None
         pages, progress.sent_pages = slice(progress.sent_pages, finished_pages), finished_pages
         return Write(sequence, pages, chunk.is_last)  # it takes over from the step as a user
 
     def write_ended(self, sequence: Sequence) -> None:
         self._progress[sequence].users -= 1
-        self._settle(sequence)
+        self._finish_if_done(sequence)
 
     def take_outcomes(self) -> list[Outcome]:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
-    def _settle(self, sequence: Sequence) -> None:
+    def _finish_if_done(self, sequence: Sequence) -> None:
         progress = self._progress[sequence]
         if progress.users == 0 and (progress.complete or progress.cancelled):
             del self._progress[sequence]

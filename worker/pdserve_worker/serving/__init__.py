@@ -1,1 +1,1 @@
-"""The I/O around the schedulers. All of it runs on one event loop; only steps and writes leave it."""
+"""Connects the schedulers to routers and peers, on one event loop. Only steps and writes leave it."""

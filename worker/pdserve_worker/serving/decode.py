@@ -18,6 +18,8 @@ from pdserve_worker.serving.metrics import Metrics
 
 
 class RouterLink(Protocol):
+    """Sends messages to one router."""
+
     def send(self, message: Struct) -> None: ...
 
 
@@ -36,6 +38,8 @@ class _Attempt:
 
 
 class DecodeService:
+    """Takes routers' requests, has their contexts filled, decodes them, and sends their outputs."""
+
     def __init__(
         self,
         worker: Worker,
@@ -88,7 +92,7 @@ class DecodeService:
             for sequence in plan.recalled:
                 self._filler.cancel(sequence, self._attempts[sequence].prefill_url)
         self._admit()
-        return Step.joined([Step(decoding), *self._filler.begin_step(beside_streams=bool(decoding))])
+        return Step.joined([Step(decoding), *self._filler.begin_step(with_decodes=bool(decoding))])
 
     def commit(self, step: Step, result: StepResult) -> None:
         emissions = {}
@@ -116,7 +120,7 @@ class DecodeService:
             attempt.router.send(wire.Returned(attempt.number, cause, detail))
         self._wake()
 
-    def requests_naming(self, prefill_url: str) -> int:
+    def requests_assigned_to(self, prefill_url: str) -> int:
         return sum(attempt.prefill_url == prefill_url for attempt in self._attempts.values())
 
     def _count_retraction(self, sequence: Sequence) -> None:

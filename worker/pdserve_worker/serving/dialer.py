@@ -1,4 +1,4 @@
-"""A decode worker's links to prefill workers."""
+"""Connects a decode worker to prefill workers."""
 
 import logging
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from pdserve_api import wire
 from pdserve_api.identity import differences
 from pdserve_api.keys import Keys
 from pdserve_api.link import Link, LinkError, connect
-from pdserve_worker.ranks.rank_group import Crew
+from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.remote_filler import PrefillPeer
 from pdserve_worker.system.tasks import Spawn
@@ -20,11 +20,13 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Dialer:
+    """Opens and runs the link of each `PrefillPeer`."""
+
     info: wire.WorkerInfo
     metrics: Metrics
     session: aiohttp.ClientSession
     secret: Keys
-    crew: Crew
+    rank_group: RankGroup
     spawn: Spawn  # if the task fails, the worker exits
 
     def dial(self, peer: PrefillPeer) -> None:
@@ -36,14 +38,14 @@ class Dialer:
                 self.session, peer.url + wire.PEER_LINK_PATH, self.secret, wire.ToDecode
             ) as link:
                 try:
-                    await self._shake_hands(link)
+                    await self._handshake(link)
                     await self._receive_fills(link, peer)
                 except (LinkError, TransferError) as error:
                     _end(peer, error)  # at once: closing a link to a frozen peer takes a while
         except LinkError as error:
             _end(peer, error)
 
-    async def _shake_hands(self, link: Link[wire.ToDecode]) -> None:
+    async def _handshake(self, link: Link[wire.ToDecode]) -> None:
         link.send(wire.PeerHello(self.info))
         match await link.receive():
             case wire.PeerHello(info):
@@ -58,10 +60,10 @@ class Dialer:
 
     async def _receive_fills(self, link: Link[wire.ToDecode], peer: PrefillPeer) -> None:
         # Its end is the fence that makes it safe to free the pages of unfinished fills.
-        async with self.crew.channel() as (_, inboxes):
+        async with self.rank_group.channel() as (_, inboxes):
             link.send(wire.OpenInbox(inboxes))
             link.start_heartbeats(peer.heartbeat)
-            peer.opened(lambda message: self.crew.once_poisoned(lambda: link.send(message)))
+            peer.opened(lambda message: self.rank_group.after_poisoning(lambda: link.send(message)))
             while True:
                 peer.handle(await link.receive())
 

@@ -1,4 +1,4 @@
-"""What computing one context took, for the metrics and for the router."""
+"""Measures what computing one context took, for the metrics and for the router."""
 
 import time
 
@@ -8,6 +8,8 @@ from pdserve_worker.serving.metrics import Metrics
 
 
 class FillMeter:
+    """Times one fill, and counts its cached and computed tokens."""
+
     def __init__(self, metrics: Metrics) -> None:
         self.transfer_seconds = 0.0
         self._metrics = metrics

@@ -1,4 +1,4 @@
-"""How reserved pages get their context: from a prefill worker, or from this worker's own engine."""
+"""Fills reserved pages with a context's KV, from a prefill worker or from this worker's own engine."""
 
 from typing import Protocol
 
@@ -11,28 +11,33 @@ from pdserve_worker.serving.metrics import Metrics
 
 
 class FillListener(Protocol):
-    """Each fill ends with exactly one of these calls, once nothing can write its pages any more."""
+    """Hears how fills end.
+
+    Each fill ends with exactly one of these calls, once nothing can write its pages any more.
+    """
 
     def filled(self, sequence: Sequence, first_token: Sample | None, report: FillReport) -> None: ...
 
     def fill_failed(self, sequence: Sequence, cause: ReturnCause, detail: str) -> None: ...
 
-    def requests_naming(self, prefill_url: str) -> int: ...
+    def requests_assigned_to(self, prefill_url: str) -> int: ...
 
 
 class Filler(Protocol):
+    """Gets a sequence's context computed into its pages."""
+
     def start(self, sequence: Sequence, prefill_url: str) -> None: ...
 
     def cancel(self, sequence: Sequence, prefill_url: str) -> None: ...
 
-    def begin_step(self, *, beside_streams: bool) -> list[Step]:
+    def begin_step(self, *, with_decodes: bool) -> list[Step]:
         """What this worker's engine has to compute."""
 
     def commit(self, chunks: list[Chunk], first_tokens: list[Sample | None]) -> None: ...
 
 
 class LocalFiller:
-    """Colocated mode: chunks share each step with the decoding sequences, and no byte is copied."""
+    """Prefills on a colocated worker: chunks share each step with the decodes, and nothing is copied."""
 
     def __init__(self, listener: FillListener, worker: Worker, metrics: Metrics) -> None:
         self._listener = listener
@@ -54,8 +59,8 @@ class LocalFiller:
         else:
             self._give_up(sequence)
 
-    def begin_step(self, *, beside_streams: bool) -> list[Step]:
-        steps = [queue.take(self._mixed_chunk_tokens if beside_streams else None) for queue in self._queues]
+    def begin_step(self, *, with_decodes: bool) -> list[Step]:
+        steps = [queue.take(self._mixed_chunk_tokens if with_decodes else None) for queue in self._queues]
         for chunk in (chunk for step in steps for chunk in step.chunks):
             self._stepping.add(chunk.sequence)
             self._meters[chunk.sequence].begin(chunk)

@@ -6,6 +6,8 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 
 
 class Metrics:
+    """Holds a worker's counters, gauges and histograms."""
+
     def __init__(self, block_size: int) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)

@@ -1,4 +1,4 @@
-"""Prefill's end of the handoff. It does no I/O: `sender.py` runs the links and the writes."""
+"""Serves decode workers' fills on a prefill worker. `sender.py` does the I/O."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +16,8 @@ from pdserve_worker.serving.metrics import Metrics
 
 @dataclass(eq=False)
 class DecodePeer:
+    """A linked decode worker, and the fills that it has asked for."""
+
     inboxes: list[wire.Inbox]
     send: Callable[[wire.Filled | wire.Dropped], None]
     write: Callable[[Write], None]  # each must get one `write_ended`, even once the peer is lost
@@ -33,6 +35,8 @@ class _Job:
 
 
 class PrefillService:
+    """Schedules fills, hands their finished pages over for sending, and reports each outcome."""
+
     def __init__(self, worker: Worker, metrics: Metrics, wake: Callable[[], None]) -> None:
         chunk_tokens = worker.engine.limits.chunk_tokens
         self.scheduler = Groups(PrefillScheduler(each, chunk_tokens) for each in worker.allocators)

@@ -1,4 +1,4 @@
-"""Decode's end of the handoff. It does no I/O: `dialer.py` runs the links."""
+"""Asks prefill workers to fill a decode worker's pages. `dialer.py` does the I/O."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from pdserve_worker.transfer.plan import planned_bytes
 
 
 class PrefillPeer:
-    """The fills on one link, to one incarnation of a prefill worker."""
+    """Tracks the fills on one link to one prefill worker's process."""
 
     def __init__(self, listener: FillListener, worker: Worker, metrics: Metrics, url: str) -> None:
         self.url = url
@@ -31,7 +31,7 @@ class PrefillPeer:
         return bool(self._fills)
 
     def heartbeat(self) -> wire.Heartbeat:
-        return wire.Heartbeat(requests=self._listener.requests_naming(self.url))
+        return wire.Heartbeat(requests=self._listener.requests_assigned_to(self.url))
 
     def fill(self, sequence: Sequence) -> None:
         self._fills[attempt := next(self._attempts)] = sequence
@@ -105,7 +105,7 @@ class PrefillPeer:
 
 
 class RemoteFiller:
-    """Has a link to a prefill worker dialled when a request first names it, and keeps it while it lives."""
+    """Sends each fill to the prefill worker that its request names, and dials that worker on first use."""
 
     def __init__(
         self, listener: FillListener, worker: Worker, metrics: Metrics, dial: Callable[[PrefillPeer], None]
@@ -124,7 +124,7 @@ class RemoteFiller:
     def cancel(self, sequence: Sequence, prefill_url: str) -> None:
         self._peers[prefill_url].cancel(sequence)
 
-    def begin_step(self, *, beside_streams: bool) -> list[Step]:
+    def begin_step(self, *, with_decodes: bool) -> list[Step]:
         return []
 
     def commit(self, chunks: list[Chunk], first_tokens: list[Sample | None]) -> None:

@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 
 class Routes:
+    """Serves health, metrics, the tokenizer, and the links from routers and decode workers."""
+
     def __init__(
         self, worker: Worker, service: DecodeService | Sender, metrics: Metrics, secret: Keys
     ) -> None:

@@ -1,4 +1,4 @@
-"""A prefill worker's links from decode workers, and its writes into their memory."""
+"""Sends KV: it serves a prefill worker's links from decode workers, and writes into their memory."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pdserve_api import wire
 from pdserve_api.identity import differences
 from pdserve_api.link import Link, LinkError
-from pdserve_worker.ranks.rank_group import Crew
+from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.scheduling.prefill import Write
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.prefill import DecodePeer, PrefillService
@@ -21,16 +21,18 @@ _Writes = asyncio.Queue[Write | None]  # None follows the last
 
 @dataclass(frozen=True)
 class Sender:
+    """Runs one link for each decode worker, and that link's writes in order."""
+
     info: wire.WorkerInfo
     metrics: Metrics
     service: PrefillService
-    crew: Crew
+    rank_group: RankGroup
 
     async def serve_peer(self, link: Link[wire.ToPrefill]) -> None:
         """Returns or raises when the link should close."""
         writes = _Writes()
-        peer = DecodePeer(await self._shake_hands(link), link.send, writes.put_nowait)
-        async with self.crew.channel(peer.inboxes) as (channel, _):
+        peer = DecodePeer(await self._handshake(link), link.send, writes.put_nowait)
+        async with self.rank_group.channel(peer.inboxes) as (channel, _):
             self.service.join(peer)
             writer = asyncio.create_task(self._write_pages(peer, writes, channel))
             try:
@@ -42,7 +44,7 @@ class Sender:
                 writes.put_nowait(None)
                 await writer
 
-    async def _shake_hands(self, link: Link[wire.ToPrefill]) -> list[wire.Inbox]:
+    async def _handshake(self, link: Link[wire.ToPrefill]) -> list[wire.Inbox]:
         if not isinstance(hello := await link.receive(), wire.PeerHello):
             raise LinkError("it skipped the handshake")
         found = differences(self.info.compatibility, hello.info.compatibility)
@@ -61,7 +63,7 @@ class Sender:
             written, started = 0, time.monotonic()
             try:
                 if not peer.lost:
-                    written = await self.crew.write(
+                    written = await self.rank_group.write(
                         self.service.command(write, channel), write.sequence.group
                     )
             except Exception as error:  # whatever it is, decode must not be left waiting

@@ -14,7 +14,7 @@ from pdserve_api.keys import Keys
 from pdserve_api.launch import WorkerLaunch
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks.follower_links import Follower
-from pdserve_worker.ranks.rank_group import Crew
+from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.serving.decode import DecodeService
 from pdserve_worker.serving.dialer import Dialer
 from pdserve_worker.serving.fillers import LocalFiller
@@ -23,7 +23,7 @@ from pdserve_worker.serving.prefill import PrefillService
 from pdserve_worker.serving.remote_filler import RemoteFiller
 from pdserve_worker.serving.routes import Routes
 from pdserve_worker.serving.sender import Sender
-from pdserve_worker.serving.step_loop import Stepper
+from pdserve_worker.serving.step_loop import StepLoop
 from pdserve_worker.system.tasks import background
 from pdserve_worker.transfer.interface import Transport
 
@@ -42,25 +42,27 @@ async def serve_worker(
     followers: Sequence[Follower] = (),
 ) -> None:
     """Returns after `stop` is set and the worker has drained. A colocated worker has no transport."""
-    crew = Crew(worker, transport, followers)
-    metrics, stepper = Metrics(worker.engine.verify_width - 1), Stepper(worker, crew)
+    rank_group = RankGroup(worker, transport, followers)
+    metrics, step_loop = Metrics(worker.engine.verify_width - 1), StepLoop(worker, rank_group)
     for group, allocator in enumerate(worker.allocators):
-        allocator.on_free = functools.partial(crew.poison, group) if worker.pool.is_poisoned else None
+        allocator.on_free = functools.partial(rank_group.poison, group) if worker.pool.is_poisoned else None
     async with (
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
         background() as spawn,
     ):
-        dialer = Dialer(worker.info, metrics, session, secret, crew, spawn)
-        service = _service(worker, metrics, stepper.wake, dialer)
-        front = (
-            Sender(worker.info, metrics, service, crew) if isinstance(service, PrefillService) else service
+        dialer = Dialer(worker.info, metrics, session, secret, rank_group, spawn)
+        service = _service(worker, metrics, step_loop.wake, dialer)
+        handler = (
+            Sender(worker.info, metrics, service, rank_group)
+            if isinstance(service, PrefillService)
+            else service
         )
-        routes = Routes(worker, front, metrics, secret)
+        routes = Routes(worker, handler, metrics, secret)
         runner = web.AppRunner(routes.app, access_log=None, shutdown_timeout=_DRAIN_POLL_SECONDS)
         await runner.setup()
         await web.SockSite(runner, listener).start()
         for _ in range(worker.mesh.pipeline.size):
-            spawn(stepper.run(service))
+            spawn(step_loop.run(service))
         await stop.wait()
         await _drain(service, routes, launch.drain_seconds)
         await runner.cleanup()

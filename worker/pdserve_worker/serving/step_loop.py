@@ -1,24 +1,26 @@
-"""The loop that feeds the engine."""
+"""Runs the loop that takes a step from a scheduler, computes it, and commits its result."""
 
 import asyncio
 from typing import Protocol
 
 from pdserve_worker.engine.batch_limits import CPU_DEFAULTS, GPU_DEFAULTS
 from pdserve_worker.engine.load import Worker
-from pdserve_worker.ranks.rank_group import Crew
+from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.sequence import Step, StepResult
 
 STALL_SECONDS = 120.0  # a chunk above the device's default size gets time in proportion
 
 
 class StepSource(Protocol):
+    """Schedules steps, and takes their results."""
+
     def begin_step(self) -> Step: ...
 
     def commit(self, step: Step, result: StepResult) -> None: ...
 
 
 class StallError(Exception):
-    """The worker must exit, which ends its heartbeats and hands its requests to others."""
+    """A step has timed out. The worker must exit, so that its requests resume on others."""
 
 
 def stall_seconds(worker: Worker) -> float:
@@ -26,10 +28,12 @@ def stall_seconds(worker: Worker) -> float:
     return STALL_SECONDS * max(1, worker.limits.chunk_tokens / defaults.chunk_tokens)
 
 
-class Stepper:
-    def __init__(self, worker: Worker, crew: Crew) -> None:
+class StepLoop:
+    """Runs steps while there is work, and sleeps until it is woken when there is none."""
+
+    def __init__(self, worker: Worker, rank_group: RankGroup) -> None:
         self._worker = worker
-        self._crew = crew
+        self._rank_group = rank_group
         self._work = asyncio.Event()
         self._in_flight = 0
 
@@ -39,7 +43,7 @@ class Stepper:
     async def run(self, source: StepSource) -> None:
         """Keeps one step in flight. A pipeline runs it once for each stage."""
         cores, stages = self._worker.cores, self._worker.mesh.pipeline.size
-        patience = stall_seconds(self._worker) * stages
+        timeout = stall_seconds(self._worker) * stages
         while True:
             self._work.clear()
             step = source.begin_step()
@@ -50,9 +54,9 @@ class Stepper:
                 continue
             self._in_flight += 1
             try:
-                async with asyncio.timeout(patience):
-                    result = await self._crew.step(step, cores.claim())
+                async with asyncio.timeout(timeout):
+                    result = await self._rank_group.step(step, cores.claim())
             except TimeoutError:
-                raise StallError(f"a step has not ended in {patience:g} s") from None
+                raise StallError(f"a step has not ended in {timeout:g} s") from None
             self._in_flight -= 1
             source.commit(step, result)

@@ -1,1 +1,1 @@
-"""The process's device, cores, heap and background tasks."""
+"""Manages the process's device, cores, heap and background tasks."""

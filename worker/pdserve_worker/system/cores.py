@@ -20,6 +20,8 @@ def usable_cores() -> int:
 
 
 class Cores:
+    """Shares a machine's cores among its workers that are computing a step."""
+
     def __init__(self, total: int, share: CoreShare | None) -> None:
         self._total = total
         self._index = share.index if share else 0

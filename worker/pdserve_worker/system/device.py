@@ -1,4 +1,4 @@
-"""Which device a worker computes on, and how the host waits for it."""
+"""Selects a worker's device, and synchronises the host and the streams with it."""
 
 import torch
 

@@ -8,15 +8,17 @@ _TRIM_SECONDS = 5.0
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)  # only glibc has it
 
 
-def settle() -> None:
+def freeze_and_trim() -> None:
     """Gives back what loading used, and keeps the collector from walking torch's modules mid-stream."""
     gc.collect()
     gc.freeze()
     _malloc_trim(0)
 
 
-class Trimmer:
-    """glibc often fails to reuse the hole that an aligned tensor leaves, so steps grow the heap.
+class HeapTrimmer:
+    """Returns the heap's free memory to the system every few seconds.
+
+    glibc often fails to reuse the hole that an aligned tensor leaves, so steps grow the heap.
 
     A low mmap threshold would stop that too, but then every step would fault its tensors in afresh.
     """

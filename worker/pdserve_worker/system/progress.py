@@ -1,4 +1,4 @@
-"""Progress as log lines, which read well in a terminal and in a pod's log."""
+"""Reports progress as log lines, which read well in a terminal and in a pod's log."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""Work that runs beside a block of code."""
+"""Runs background tasks and threads beside a block of code."""
 
 import asyncio
 import concurrent.futures

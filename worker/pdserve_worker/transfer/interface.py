@@ -1,4 +1,4 @@
-"""What the handoff needs from a transfer engine."""
+"""Defines what the handoff needs from a transfer engine."""
 
 from typing import NamedTuple, Protocol
 
@@ -6,10 +6,15 @@ from torch import Tensor
 
 
 class TransferError(Exception):
-    """After a failed write, any part of it may have landed, or may land later."""
+    """A channel could not open, or a write failed.
+
+    After a failed write, any part of it may have landed, or may land later.
+    """
 
 
 class Piece(NamedTuple):
+    """One contiguous copy, from an address here to an address at the peer."""
+
     source: int
     destination: int
     length: int
@@ -31,5 +36,7 @@ class Channel(Protocol):
 
 
 class Transport(Protocol):
+    """Opens channels of one transfer engine."""
+
     def open(self, memory: Tensor) -> Channel:
         """On any thread. The caller keeps `memory` alive until the channel is closed."""

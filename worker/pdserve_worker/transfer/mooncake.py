@@ -1,4 +1,4 @@
-"""The Mooncake transfer engine, over TCP or RDMA."""
+"""Transfers KV with Mooncake, over TCP or RDMA."""
 
 import contextlib
 import ctypes
@@ -32,7 +32,7 @@ _FORCE = {"tcp": "MC_FORCE_TCP", "rdma": "MC_FORCE_HCA"}
 _OTHER_TRANSPORTS = ("MC_FORCE_MNNVL", "MC_INTRANODE_NVLINK", "MC_USE_TENT", "MC_USE_TEV1")
 _PEER_MEMORY_MODULES = (Path("/sys/module/nvidia_peermem"), Path("/sys/module/nv_peer_mem"))
 _PIECES_PER_BATCH = 512
-_LONGEST_PIECE = 1 << 20
+_MAX_PIECE_BYTES = 1 << 20
 _CUT_AGAIN_SECONDS = 0.1
 _COMPLETED = 1
 _RETIRED_PORTS = 256
@@ -43,6 +43,8 @@ _GLOG_LOCK = threading.Lock()
 
 
 class MooncakeTransport:
+    """Configures Mooncake, and opens each channel on ports that were not used lately."""
+
     def __init__(self, host: str, protocol: str, devices: Sequence[str]) -> None:
         for name, value in _SETTINGS.items():
             os.environ.setdefault(name, value)
@@ -76,7 +78,7 @@ class MooncakeTransport:
 
 
 class MooncakeChannel:
-    """A whole engine, because destroying it is the only sure way to stop writes that are on their way."""
+    """Runs one Mooncake engine for one link, since only destroying it stops writes on their way."""
 
     def __init__(self, engine: Any, host: IPv4Address | IPv6Address, protocol: str, devices: str) -> None:
         before = sockets.listening_ports()
@@ -164,8 +166,8 @@ def _address(endpoint: str) -> tuple[str, int]:
 def _shortened(pieces: list[Piece]) -> Iterator[Piece]:
     """Pieces share several connections, so a batch's last one would overtake a long one."""
     for source, destination, length in pieces:
-        for offset in range(0, length, _LONGEST_PIECE):
-            yield Piece(source + offset, destination + offset, min(_LONGEST_PIECE, length - offset))
+        for offset in range(0, length, _MAX_PIECE_BYTES):
+            yield Piece(source + offset, destination + offset, min(_MAX_PIECE_BYTES, length - offset))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""What it takes to start a native engine, whose settings and sockets belong to the whole process."""
+"""Starts native transfer engines one at a time, since their settings belong to the whole process."""
 
 import contextlib
 import os

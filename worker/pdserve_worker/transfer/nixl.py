@@ -1,4 +1,4 @@
-"""NIXL, with UCX over TCP or RDMA.
+"""Transfers KV with NIXL, which runs on UCX over TCP or RDMA.
 
 It uses NIXL's bindings directly. The wrapper above them makes the progress thread spin when idle.
 """
@@ -28,7 +28,7 @@ _IDLE_POLL_MICROSECONDS = 100_000  # traffic wakes the progress thread at once
 _RETIRED_PORTS = 64
 
 
-class _Exposed(msgspec.Struct, frozen=True):
+class _Endpoint(msgspec.Struct, frozen=True):
     """An endpoint, as JSON. A write must name the memory's kind and device as its owner registered them."""
 
     host: str
@@ -38,6 +38,8 @@ class _Exposed(msgspec.Struct, frozen=True):
 
 
 class NixlTransport:
+    """Configures UCX, and opens NIXL channels."""
+
     def __init__(self, host: str, protocol: str, devices: Sequence[str]) -> None:
         self._bindings = _import_bindings()
         self._host = host
@@ -55,7 +57,7 @@ class NixlTransport:
 
 
 class NixlChannel:
-    """A whole agent, because a receiver checks nothing: writes land even in deregistered memory."""
+    """Runs one NIXL agent for one link, since a live agent takes writes even to deregistered memory."""
 
     def __init__(self, bindings: Any, host: str, memory: Tensor, retired: deque[socket.socket]) -> None:
         self._nixl = bindings
@@ -77,7 +79,7 @@ class NixlChannel:
         region = (memory.data_ptr(), memory.nbytes, device, "")
         with _failing_as(f"NIXL cannot register the cache. {PINNING_NEEDS}, and a GPU needs CUDA's driver"):
             agent.registerMem(bindings.nixlRegDList(getattr(bindings, kind), [region]))
-        self._ours = _Exposed(host, kind, device, agent.getLocalMD())
+        self._ours = _Endpoint(host, kind, device, agent.getLocalMD())
         self.endpoint = msgspec.json.encode(self._ours).decode()
         self._agent = agent  # the only reference
 
@@ -85,7 +87,7 @@ class NixlChannel:
         if not pieces:
             return
         with _failing_as("the peer's endpoint is not NIXL's"):
-            theirs = msgspec.json.decode(endpoint, type=_Exposed)
+            theirs = msgspec.json.decode(endpoint, type=_Endpoint)
         deadline = Deadline(theirs.host, pieces)
         with _failing_as(f"a write to {theirs.host} failed"):
             sources = self._spans(self._ours, [(piece.source, piece.length) for piece in pieces])
@@ -116,7 +118,7 @@ class NixlChannel:
             with sockets.retire(self.ports, self._retired):
                 self._agent = None
 
-    def _spans(self, memory: _Exposed, spans: list[tuple[int, int]]) -> Any:
+    def _spans(self, memory: _Endpoint, spans: list[tuple[int, int]]) -> Any:
         described = [(address, length, memory.device) for address, length in spans]
         return self._nixl.nixlXferDList(getattr(self._nixl, memory.kind), described)
 

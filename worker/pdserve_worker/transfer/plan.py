@@ -1,4 +1,4 @@
-"""Which bytes go where, as a pure function of the two workers' layouts."""
+"""Plans which bytes go where, as a pure function of the two workers' layouts."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The settings of UCX, on which NIXL runs. They replace the same variables in the environment."""
+"""Chooses the settings of UCX, on which NIXL runs. They replace the same variables in the environment."""
 
 import ipaddress
 from collections.abc import Sequence
