@@ -10,7 +10,7 @@ from pdserve_operator.kube.client import RESOURCES, ApiError, Client
 from pdserve_operator.names import Object, Owner
 from pdserve_operator.render import workloads
 from pdserve_operator.render.context import Context, Credentials
-from pdserve_operator.render.surroundings import router_service
+from pdserve_operator.render.supporting import router_service
 from pdserve_operator.settings import Settings
 
 # The rules that only the webhook checks, and when each refuses a manifest.

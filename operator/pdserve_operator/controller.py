@@ -15,9 +15,9 @@ from pdserve_operator.kube.cache import Cache, Key
 from pdserve_operator.kube.client import ApiError, Client
 from pdserve_operator.metrics import Metrics
 from pdserve_operator.names import CONTROL_PORT, MANAGER, MANAGER_LABEL, Object, Owner, is_terminating
+from pdserve_operator.observed_state import pod_ip, routers_to_ask
 from pdserve_operator.reconcile import Reconciler
 from pdserve_operator.settings import Settings
-from pdserve_operator.survey import pod_ip, routers_to_ask
 
 _CHILD_KINDS = ("PDPool", "Deployment", "Pod", "Service", "PodDisruptionBudget", "NetworkPolicy")
 WATCHED = {KIND: ""} | dict.fromkeys(_CHILD_KINDS, f"{MANAGER_LABEL}={MANAGER}")  # with their label selectors

@@ -9,12 +9,12 @@ from typing import Any
 from pdserve_api.errors import UserError
 from pdserve_api.keys import MAX_API_KEYS, MAX_FILE_BYTES, MAX_SECRETS, parse_keys
 from pdserve_api.spec import SecretRef, Spec
-from pdserve_operator.fault import Fault
 from pdserve_operator.kube.children import Children
 from pdserve_operator.kube.client import Client
 from pdserve_operator.names import Object, Owner
+from pdserve_operator.observed_state import is_ready
+from pdserve_operator.problem import Fault
 from pdserve_operator.render.context import Credentials
-from pdserve_operator.survey import is_ready
 
 _Entry = tuple[Object, tuple[str, ...]]  # a `secretKeyRef`, and the keys that it holds
 

@@ -11,8 +11,6 @@ from pdserve_api.manifest import ManifestError
 from pdserve_api.spec import API_VERSION, KIND, ROLES, RoleName
 from pdserve_operator.admission import admit_resource
 from pdserve_operator.credentials import internal_secrets, read_credentials, without_secrets
-from pdserve_operator.diagnosis import diagnose, lost_with_their_group
-from pdserve_operator.fault import Fault
 from pdserve_operator.kube.cache import Cache
 from pdserve_operator.kube.children import Children
 from pdserve_operator.kube.client import ApiError, Client
@@ -22,12 +20,14 @@ from pdserve_operator.names import (
     Owner,
     condition,
 )
+from pdserve_operator.observed_state import Survey, take_survey
+from pdserve_operator.pod_problems import diagnose, lost_with_their_group
+from pdserve_operator.problem import Fault
 from pdserve_operator.render import workloads
 from pdserve_operator.render.context import Context
-from pdserve_operator.render.surroundings import surroundings
+from pdserve_operator.render.supporting import surroundings
 from pdserve_operator.settings import Settings
 from pdserve_operator.status import Progress, next_status, timestamp
-from pdserve_operator.survey import Survey, take_survey
 from pdserve_operator.workers import Workers
 
 # Until the next look, if no event comes first. Secrets and routers' links are not watched.

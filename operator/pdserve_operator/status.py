@@ -6,11 +6,11 @@ from datetime import datetime
 from typing import NamedTuple
 
 from pdserve_api.spec import ROLES
-from pdserve_operator.fault import Fault
 from pdserve_operator.names import PARTS, TEMPLATE_LABEL, Object, condition, label
+from pdserve_operator.observed_state import Survey
+from pdserve_operator.problem import Fault
 from pdserve_operator.render.context import Context
 from pdserve_operator.rollout import Counts, Plan
-from pdserve_operator.survey import Survey
 
 _MOST_FAULTS_SHOWN = 3
 _MOST_MESSAGE_CHARACTERS = 4096

@@ -3,8 +3,6 @@
 from typing import cast
 
 from pdserve_api.spec import ROLES, RoleName
-from pdserve_operator.diagnosis import IMAGE_PULL_FAILED, pod_fault
-from pdserve_operator.fault import Fault
 from pdserve_operator.kube.children import Children
 from pdserve_operator.names import (
     GROUP_INDEX_LABEL,
@@ -15,11 +13,13 @@ from pdserve_operator.names import (
     Object,
     label,
 )
+from pdserve_operator.observed_state import Survey, is_ready
+from pdserve_operator.pod_problems import IMAGE_PULL_FAILED, pod_fault
+from pdserve_operator.problem import Fault
 from pdserve_operator.render.context import Context
 from pdserve_operator.render.merge import merge
 from pdserve_operator.render.workloads import current_workload, kept_workload
 from pdserve_operator.rollout import Counts, Group, Plan, plan_rollout
-from pdserve_operator.survey import Survey, is_ready
 
 
 class Workers:

@@ -11,7 +11,7 @@ from pdserve_api.process import _read_launch
 from pdserve_api.spec import Spec
 from pdserve_operator._crds import crd_files
 from pdserve_operator.render.pods import router_pod, worker_pod
-from pdserve_operator.render.surroundings import surroundings
+from pdserve_operator.render.supporting import surroundings
 from pdserve_operator.render.workloads import current_workload, kept_workload, router_deployment
 from pdserve_operator.settings import read_settings
 from tests.api.test_rules import DSPARK, NGRAM, gpus

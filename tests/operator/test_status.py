@@ -2,11 +2,11 @@ from datetime import timedelta
 
 import pytest
 
-from pdserve_operator.diagnosis import diagnose, lost_with_their_group, pod_fault
-from pdserve_operator.fault import Fault
+from pdserve_operator.observed_state import routers_to_ask, take_survey
+from pdserve_operator.pod_problems import diagnose, lost_with_their_group, pod_fault
+from pdserve_operator.problem import Fault
 from pdserve_operator.rollout import Group, Plan
 from pdserve_operator.status import Progress, next_status
-from pdserve_operator.survey import routers_to_ask, take_survey
 from tests.operator.examples import NOW, context, pod, report
 
 PAIR = [pod("p", "prefill"), pod("d", "decode")]

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from http import HTTPStatus
 
-from pdserve_operator.fault import Fault
 from pdserve_operator.kube.cache import Cache
 from pdserve_operator.kube.client import ApiError, Client
 from pdserve_operator.names import DEPLOYMENT_LABEL, Object, Owner
+from pdserve_operator.problem import Fault
 from pdserve_operator.revisions import digest
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from pdserve_api.launch import USER_ERROR_EXIT_CODE
-from pdserve_operator.fault import Fault
 from pdserve_operator.names import TEMPLATE_LABEL, Object, condition, label
-from pdserve_operator.survey import Survey, is_ready
+from pdserve_operator.observed_state import Survey, is_ready
+from pdserve_operator.problem import Fault
 
 IMAGE_PULL_FAILED = "ImagePullFailed"
 

@@ -7,7 +7,6 @@ from datetime import datetime
 from pdserve_api.fleet_report import FleetReport
 from pdserve_api.identity import differences
 from pdserve_api.spec import ROLES
-from pdserve_operator.fault import Fault
 from pdserve_operator.names import (
     REVISION_LABEL,
     ROLE_LABEL,
@@ -17,6 +16,7 @@ from pdserve_operator.names import (
     is_terminating,
     label,
 )
+from pdserve_operator.problem import Fault
 
 # By then DNS has caught up. A router that the operator cannot ask is taken to know the worker, and a
 # router that says otherwise has a problem.
