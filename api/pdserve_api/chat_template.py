@@ -1,4 +1,4 @@
-"""A checkpoint's chat template, in the environment that such templates are written for."""
+"""Renders a checkpoint's chat template, in the Jinja environment that such templates are written for."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,10 @@ _CONVERSATION = {"tools": None, "documents": None, "add_generation_prompt": True
 
 
 class ChatTemplate:
-    """A broken template fails when it is rendered, since text completions do not need one."""
+    """Renders messages into a prompt.
+
+    A broken template fails when it is rendered, since text completions do not need one.
+    """
 
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         self._fixed = special_tokens | _CONVERSATION

@@ -2,4 +2,4 @@
 
 
 class UserError(Exception):
-    """Something the user can fix. It is shown as one message, without a traceback."""
+    """An error that the user can fix. It is shown as one message, without a traceback."""

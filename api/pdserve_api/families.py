@@ -1,4 +1,4 @@
-"""What admission knows of each model family, by the `model_type` of its config."""
+"""Lists the model families by `model_type`, with the features that the rules ask about."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -6,6 +6,8 @@ _USUAL_MTP_STEPS = 3
 
 
 class Traits(NamedTuple):
+    """The features that a model family supports."""
+
     experts: bool = False  # so EP and DP attention apply
     context_parallel: bool = False
     dspark: bool = False  # its checkpoints may hold a DSpark draft
@@ -27,7 +29,7 @@ FAMILIES: dict[str, Traits] = {
 
 
 def traits_of(architecture: str) -> Traits:
-    """An unknown family has its own rule, and breaks no other for being unknown."""
+    """Returns a family's features. An unknown family gets them all, so that only one rule refuses it."""
     return FAMILIES.get(architecture, Traits(*[True] * len(Traits._fields)))
 
 

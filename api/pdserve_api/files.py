@@ -12,19 +12,19 @@ _MARKED_ENCODINGS = (
 )
 
 
-def read_bytes(path: Path, at_most: int = -1) -> bytes:
+def read_bytes(path: Path, max_bytes: int = -1) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(at_most)
+            return file.read(max_bytes)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_text(path: Path, most_bytes: int) -> str:
-    """Without byte-order marks, and with every line ended by a bare line feed."""
-    content = read_bytes(path, most_bytes + 1)
-    if len(content) > most_bytes:
-        limit = f"{most_bytes // 2**20} MiB" if most_bytes >= 2**20 else f"{most_bytes // 2**10} KiB"
+def read_text(path: Path, max_bytes: int) -> str:
+    """Returns a file's text without byte-order marks, and with every line ended by a line feed."""
+    content = read_bytes(path, max_bytes + 1)
+    if len(content) > max_bytes:
+        limit = f"{max_bytes // 2**20} MiB" if max_bytes >= 2**20 else f"{max_bytes // 2**10} KiB"
         raise UserError(f"{path} is larger than {limit}, the limit for such a file")
     encoding = next((name for marks, name in _MARKED_ENCODINGS if content.startswith(marks)), "utf-8")
     try:

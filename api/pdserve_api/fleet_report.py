@@ -1,4 +1,4 @@
-"""What a router tells the operator, on a port of its own that clients do not see."""
+"""Defines the report that a router gives the operator, on a port that clients do not see."""
 
 from msgspec import Struct
 
@@ -10,6 +10,8 @@ LIVE_PATH = "/live"
 
 
 class FleetReport(Struct, frozen=True, kw_only=True):
+    """Says which workers a router is linked to, and why it cannot reach the others."""
+
     can_serve: bool
     compatibilities: list[Compatibility]  # each only once: they are large, and most workers share one
     ready: dict[str, int]  # from a linked worker's IP address to its place in `compatibilities`

@@ -65,7 +65,7 @@ def _download(uri: str, revision: str) -> Path:
     try:
         info = model_info(uri, revision=revision)
     except Exception as error:  # the network's failures come as several libraries' exceptions
-        folder = _whole_cached_folder(uri, revision)
+        folder = _complete_cached_folder(uri, revision)
         if folder is None or (isinstance(error, errors.RevisionNotFoundError) and folder.name != revision):
             raise
         return folder
@@ -86,7 +86,7 @@ def _is_wanted(name: str) -> bool:
     return matches(_WANTED_FILES) and not matches(_UNWANTED_FILES)
 
 
-def _whole_cached_folder(uri: str, revision: str) -> Path | None:
+def _complete_cached_folder(uri: str, revision: str) -> Path | None:
     from huggingface_hub import snapshot_download
 
     try:
@@ -106,7 +106,7 @@ def _whole_cached_folder(uri: str, revision: str) -> Path | None:
 
 
 def _remove_abandoned_downloads(uri: str) -> None:
-    """A process that is killed leaves partial files, which the client never resumes."""
+    """Removes the partial files of killed processes, which the client never resumes."""
     from huggingface_hub import constants
 
     blobs = Path(constants.HF_HUB_CACHE, f"models--{uri.replace('/', '--')}", "blobs")
@@ -117,11 +117,11 @@ def _remove_abandoned_downloads(uri: str) -> None:
 
 
 def _from_hub(call: Callable[[], Path], uri: str, revision: str | None) -> Path:
-    """The client bounds and retries a file's download, but not the look-ups before it."""
+    """Calls the hub with a timeout and retries, which its client has for downloads but not for look-ups."""
     from huggingface_hub import get_session
 
-    if _bound_silence not in (hooks := get_session().event_hooks["request"]):
-        hooks.append(_bound_silence)
+    if _set_default_timeout not in (hooks := get_session().event_hooks["request"]):
+        hooks.append(_set_default_timeout)
     with _hub_errors(uri, revision):
         for seconds in _RETRY_SECONDS:
             try:
@@ -133,13 +133,13 @@ def _from_hub(call: Callable[[], Path], uri: str, revision: str | None) -> Path:
         return call()
 
 
-def _bound_silence(request: Any) -> None:
+def _set_default_timeout(request: Any) -> None:
     limits = request.extensions.get("timeout", {})
     request.extensions["timeout"] = {phase: limit or _SILENCE_SECONDS for phase, limit in limits.items()}
 
 
 def _status(error: BaseException | None) -> int | None:
-    """Of the hub's answer that led to the error, if there was one."""
+    """Returns the HTTP status of the hub's answer that led to the error, if there was one."""
     while error is not None and getattr(error, "response", None) is None:
         error = error.__cause__
     return getattr(getattr(error, "response", None), "status_code", None)

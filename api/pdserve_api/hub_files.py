@@ -1,4 +1,4 @@
-"""Downloads a commit's files by name into the hub client's cache, and shows how far that has come."""
+"""Downloads a commit's files by name into the hub client's cache, and shows the progress."""
 
 import contextlib
 import os
@@ -51,7 +51,7 @@ def record_revision(folder: Path, revision: str) -> None:
 
 
 class _Progress:
-    """One bar for all files, on stderr. A terminal has it redrawn, and a log gets a line now and then."""
+    """Shows one bar for all files on stderr: redrawn on a terminal, and as occasional lines in a log."""
 
     def __init__(self, uri: str, sizes: dict[str, int]) -> None:
         self.sizes = sizes

@@ -1,4 +1,4 @@
-"""What two workers must agree on before one may fill the other's cache."""
+"""Compares what a prefill and a decode worker must agree on before they exchange KV."""
 
 from collections.abc import Iterator
 
@@ -7,11 +7,11 @@ from msgspec import Struct, structs
 from pdserve_api.layout import StateLayout
 
 WIRE_VERSION = 2
-_MOST_COMPONENT_DIFFERENCES = 4
+_MAX_COMPONENT_DIFFERENCES = 4
 
 
 class ModelIdentity(Struct, frozen=True, kw_only=True):
-    """What decides a request's tokens. A request resumes only where this is equal."""
+    """Identifies the weights, tokenizer and precision. A request resumes only where this is equal."""
 
     weights: str  # fingerprint of the tensors and config
     tokenizer: str  # fingerprint of the tokenizer and chat template
@@ -20,6 +20,8 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
 
 
 class Compatibility(Struct, frozen=True, kw_only=True):
+    """Holds all that must be equal on a prefill and a decode worker for them to pair."""
+
     model: ModelIdentity
     layout: StateLayout  # of all ranks together, the draft's components included
     transfer_backend: str
@@ -45,9 +47,9 @@ def _field_differences(prefix: str, prefill: Struct, decode: Struct) -> Iterator
         elif isinstance(prefill, StateLayout) and isinstance(decode, StateLayout) and isinstance(ours, tuple):
             # A deep model repeats one difference in every layer.
             lines = list(_component_differences(prefix, prefill, decode))
-            yield from lines[:_MOST_COMPONENT_DIFFERENCES]
-            if len(lines) > _MOST_COMPONENT_DIFFERENCES:
-                yield f"{prefix}components: {len(lines) - _MOST_COMPONENT_DIFFERENCES} more differences"
+            yield from lines[:_MAX_COMPONENT_DIFFERENCES]
+            if len(lines) > _MAX_COMPONENT_DIFFERENCES:
+                yield f"{prefix}components: {len(lines) - _MAX_COMPONENT_DIFFERENCES} more differences"
         else:
             yield f"{prefix}{field.name}: prefill has {ours}, decode has {theirs}"
 

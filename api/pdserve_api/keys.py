@@ -1,4 +1,4 @@
-"""API keys and the internal secret: where they come from, and how they are shown and checked.
+"""Reads, sends and checks API keys and the internal secret.
 
 No message of this module holds any part of a key.
 """
@@ -25,17 +25,17 @@ _log = logging.getLogger(__name__)
 
 
 class KeyFile:
-    """Read again at each use, which costs microseconds and makes a change count at once."""
+    """Reads keys from a file. It does so at each use, in microseconds, so a change counts at once."""
 
-    def __init__(self, path: Path, most_keys: int) -> None:
+    def __init__(self, path: Path, max_keys: int) -> None:
         self._path = path.absolute()
-        self._most_keys = most_keys
+        self._most_keys = max_keys
         self._text = self._read()
-        self._keys = parse_keys(self._text, str(self._path), most_keys)
+        self._keys = parse_keys(self._text, str(self._path), max_keys)
         self._problem = ""
 
     def keys(self) -> Sequence[str]:
-        """A file that is missing, empty or broken changes nothing: it may be half way through a save."""
+        """Returns the keys. A missing, empty or broken file changes nothing: it may be half saved."""
         try:
             if (text := self._read()) != self._text:
                 self._keys = parse_keys(text, str(self._path), self._most_keys)
@@ -54,27 +54,27 @@ class KeyFile:
         return read_text(self._path, MAX_FILE_BYTES)
 
 
-Keys = str | KeyFile  # one key for good, or a file of them that may change
+Keys = str | KeyFile  # one fixed key, or a file of them that may change
 
 
-def parse_keys(text: str, source: str, most_keys: int) -> tuple[str, ...]:
-    """One key a line. Blank lines, and comments that start with `#`, are passed over."""
+def parse_keys(text: str, source: str, max_keys: int) -> tuple[str, ...]:
+    """One key a line. Blank lines, and comments that start with `#`, are ignored."""
     lines = enumerate((_COMMENT.sub("", line).strip() for line in text.splitlines()), start=1)
     keys = tuple(dict.fromkeys(_checked(key, f"{source}, line {number}") for number, key in lines if key))
     if not keys:
         raise UserError(f"{source} holds no key")
-    if len(keys) > most_keys:
-        raise UserError(f"{source} holds {len(keys)} keys, and the limit is {most_keys}")
+    if len(keys) > max_keys:
+        raise UserError(f"{source} holds {len(keys)} keys, and the limit is {max_keys}")
     return keys
 
 
 def api_keys() -> Keys | None:
-    """What the router accepts. With None, it is open to all."""
+    """Returns the keys that the router accepts. With None, it is open to all."""
     return _from_environment(API_KEY_FILE_VARIABLE, API_KEY_VARIABLE, MAX_API_KEYS)
 
 
 def client_api_key() -> str | None:
-    """What a command sends. Unlike the router, it prefers the variable to the file."""
+    """Returns the key that a command sends. Unlike the router, it prefers the variable to the file."""
     keys = _variable(API_KEY_VARIABLE) or api_keys()
     return first_key(keys) if keys else None
 
@@ -93,16 +93,16 @@ def authorization(secret: Keys) -> dict[str, str]:
 
 
 def has_api_key(headers: Mapping[str, str], keys: Keys) -> bool:
-    return _offers_one_of(headers, keys, most_offered=1)
+    return _offers_one_of(headers, keys, max_offered=1)
 
 
 def has_secret(headers: Mapping[str, str], secret: Keys) -> bool:
-    return _offers_one_of(headers, secret, most_offered=MAX_SECRETS)
+    return _offers_one_of(headers, secret, max_offered=MAX_SECRETS)
 
 
-def _offers_one_of(headers: Mapping[str, str], keys: Keys, *, most_offered: int) -> bool:
+def _offers_one_of(headers: Mapping[str, str], keys: Keys, *, max_offered: int) -> bool:
     scheme, *offered = headers.get("Authorization", "").split() or [""]
-    if scheme.lower() != "bearer" or len(offered) > most_offered or not all(map(str.isascii, offered)):
+    if scheme.lower() != "bearer" or len(offered) > max_offered or not all(map(str.isascii, offered)):
         return False
     return any(hmac.compare_digest(token, key) for key in _each(keys) for token in offered)
 
@@ -111,12 +111,12 @@ def _each(keys: Keys) -> Sequence[str]:
     return [keys] if isinstance(keys, str) else keys.keys()
 
 
-def _from_environment(file_variable: str, variable: str, most_keys: int) -> Keys | None:
+def _from_environment(file_variable: str, variable: str, max_keys: int) -> Keys | None:
     if not (path := os.environ.get(file_variable)):
         return _variable(variable)
     if not os.path.lexists(path):  # the value is not shown, since it may be a key in the wrong variable
         raise UserError(f"{file_variable} names no file that exists; a key itself belongs in {variable}")
-    return KeyFile(Path(path), most_keys)
+    return KeyFile(Path(path), max_keys)
 
 
 def _variable(name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""How a worker or router process is started, by `pdserve up` and on a cluster alike.
+"""Defines the launch records that start a worker or a router, locally and on a cluster alike.
 
 `python -m pdserve_worker` and `python -m pdserve_router` read their launch record, as JSON, from
 `LAUNCH_VARIABLE`. Secrets come in variables of their own, so that a record is safe to show.
@@ -40,8 +40,13 @@ def http_url(host: str, port: int) -> str:
 
 
 class Record(Struct, frozen=True, forbid_unknown_fields=True):
+    """Base of the launch records, which refuse unknown fields."""
+
     def without_defaults(self) -> dict[str, object]:
-        """msgspec's own `omit_defaults` compares by identity, and so keeps most of them."""
+        """Returns the fields that differ from their defaults.
+
+        msgspec's `omit_defaults` compares by identity, and so keeps most of them.
+        """
         given = {}
         for field in structs.fields(self):
             default = field.default_factory() if callable(field.default_factory) else field.default
@@ -51,19 +56,23 @@ class Record(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Listener(Record, frozen=True, kw_only=True):
+    """The address on which a process serves HTTP."""
+
     host: str = ""  # empty in a pod's record: the process fills it in from `POD_IP_VARIABLE`
     port: int
     descriptor: int | None = None  # an inherited socket that is already bound to host and port
 
 
 class CoreShare(Record, frozen=True, kw_only=True):
-    """Workers on one machine share its cores through a file with one byte, "busy", for each."""
+    """Names the file through which a machine's workers share its cores. Each has one byte in it: "busy"."""
 
     board: str
     index: int
 
 
 class Speculation(Record, frozen=True, kw_only=True):
+    """A worker's settings for speculative decoding."""
+
     method: Literal["dspark", "mtp", "ngram"]
     draft: str | None = None  # a hub id or an absolute folder
     block_size: int = 5
@@ -72,6 +81,8 @@ class Speculation(Record, frozen=True, kw_only=True):
 
 
 class Ranks(Record, frozen=True, kw_only=True):
+    """How a worker is split into ranks, and over how many nodes."""
+
     tp: int = 1
     ep: int = 1
     pp: int = 1
@@ -90,12 +101,16 @@ class Ranks(Record, frozen=True, kw_only=True):
 
 
 class ProcessLaunch(Record, frozen=True, kw_only=True):
+    """The settings that workers and routers have in common."""
+
     listener: Listener
     drain_seconds: float = 120
     error_file: str | None = None  # takes the message of a start-up error
 
 
 class WorkerLaunch(ProcessLaunch, frozen=True, kw_only=True):
+    """All the settings of one worker."""
+
     role: Role
     model: str  # a hub id or an absolute folder
     revision: str | None = None
@@ -123,17 +138,23 @@ class WorkerLaunch(ProcessLaunch, frozen=True, kw_only=True):
 
 
 class WorkerAddress(Record, frozen=True, kw_only=True):
+    """Where a router finds one worker of a local deployment."""
+
     role: Role
     url: str
 
 
 class ClusterRouting(Record, frozen=True, kw_only=True):
+    """Tells a router how to discover workers through DNS on a cluster."""
+
     services: dict[Role, str]  # DNS names that resolve to every pod of a role, ready or not
     worker_port: int
     control_port: int  # the router's own, for probes and the operator
 
 
 class RouterLaunch(ProcessLaunch, frozen=True, kw_only=True):
+    """All the settings of one router."""
+
     served_name: str
     workers: list[WorkerAddress]  # a restarted worker comes back at the same URL
     max_queue: int = 256  # for each ready decode worker

@@ -1,4 +1,4 @@
-"""A model's caches as data. Allocation, the handshake and the transfer plan all derive from it."""
+"""Describes a model's caches as data. Allocation, the handshake and the transfer plan derive from it."""
 
 import itertools
 import math
@@ -65,7 +65,7 @@ class Component(Struct, frozen=True, kw_only=True):
 
 
 class StateLayout(Struct, frozen=True, kw_only=True):
-    """A page or a slot holds its components back to back, because transfers of small pieces are slow."""
+    """Places components within a page or a slot: back to back, as transfers of small pieces are slow."""
 
     page_size: int
     components: tuple[Component, ...]

@@ -1,4 +1,4 @@
-"""One end of a link: an ordered WebSocket of typed messages, with heartbeats."""
+"""Sends and receives typed messages over a link: an ordered WebSocket with heartbeats."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,10 @@ class LinkError(Exception):
 
 
 class Link(Generic[Incoming]):
-    """`send` never blocks, so a slow or frozen peer delays nobody else. One too far behind loses its link."""
+    """One end of a link.
+
+    `send` never blocks, so a slow or frozen peer delays nobody else. One too far behind loses its link.
+    """
 
     def __init__(
         self, socket: aiohttp.ClientWebSocketResponse | web.WebSocketResponse, incoming: Any

@@ -1,4 +1,4 @@
-"""What the worker and the router share as processes: start-up errors, signals and listening."""
+"""Runs a worker or router process: its launch record, start-up errors, signals and listening socket."""
 
 import asyncio
 import logging
@@ -68,7 +68,7 @@ def listening_socket(listener: Listener) -> socket.socket:
 
 
 def _without_request_bytes(record: logging.LogRecord) -> bool:
-    """aiohttp quotes the line that it could not parse, which may be a key with a stray carriage return."""
+    """Removes the line that aiohttp could not parse from its log, since it may hold a key."""
     if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
         record.msg = f"{record.getMessage()}: it is not valid HTTP ({type(error).__name__})"
         record.args = record.exc_info = None

@@ -20,7 +20,7 @@ _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
 
 def read_records(path: Path, kind: type[Record], example: str) -> Iterator[tuple[int, Record]]:
-    """Each record, after the number of the line that it starts on. Unknown fields are passed over."""
+    """Each record, after the number of the line that it starts on. Unknown fields are ignored."""
     text = read_text(path, MAX_BYTES)
     decoder = json.JSONDecoder(object_pairs_hook=_fields)
     at, end, line, counted = 0, len(text), 1, 0

@@ -1,4 +1,4 @@
-"""The typed manifest. What one field may hold is stated here; how fields combine, in the rules."""
+"""Defines the manifest's fields, with their limits and descriptions. `rules` checks how they combine."""
 
 from typing import Annotated, Any, Literal
 
@@ -30,6 +30,8 @@ KubernetesObject = Annotated[
 
 
 class Section(BaseModel):
+    """Base of the manifest's sections: strictly typed, in camel case, and without unknown fields."""
+
     model_config = ConfigDict(
         alias_generator=to_camel, serialize_by_alias=True, extra="forbid", frozen=True, strict=True
     )
@@ -86,7 +88,7 @@ class Model(Section):
 
 
 class Speculative(Section):
-    """Shared by both roles. A role's own section overrides it field by field."""
+    """Configures speculative decoding for both roles. A role's own section overrides it by field."""
 
     method: Method | None = Field(
         None, description="How tokens are proposed. Without a method, speculation is off."
@@ -111,7 +113,7 @@ class Speculative(Section):
 
 
 class RoleSpeculation(BaseModel, frozen=True):
-    """What one role does, once overrides and defaults are applied."""
+    """One role's speculative settings, once overrides and defaults are applied."""
 
     method: Method | None = None
     draft: str | None = None
@@ -168,6 +170,8 @@ class Resources(Section):
 
 
 class Workers(Section):
+    """Configures the workers of one role."""
+
     replicas: Count | None = Field(
         None,
         description="How many workers; by default, 1. On a cluster, leave it out to scale the role's PDPool "

@@ -1,4 +1,4 @@
-"""From an admitted spec to the records that start its processes. Nothing here does I/O."""
+"""Turns an admitted spec into the records that launch its processes. Nothing here does I/O."""
 
 from collections.abc import Sequence
 

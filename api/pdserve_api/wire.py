@@ -28,6 +28,8 @@ WorkerState = Literal["ready", "draining"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
+    """A request's sampling parameters."""
+
     seed: int  # 0 <= seed < 2**64
     choice: int = 0
     temperature: float = 1.0  # 0 is greedy
@@ -59,7 +61,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
-    """Of the model's own distribution, before penalties, bias and temperature."""
+    """One token's logprobs, from the model's distribution before penalties, bias and temperature."""
 
     chosen: float
     top_ids: list[int]
@@ -67,7 +69,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
 
 class GenerationDefaults(Struct, frozen=True, kw_only=True):
-    """From a checkpoint's `generation_config.json`, for what a request leaves out."""
+    """The sampling defaults of a checkpoint's `generation_config.json`."""
 
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
@@ -90,6 +92,8 @@ class TokenizerFiles(Struct, frozen=True, kw_only=True):
 
 
 class WorkerInfo(Struct, frozen=True, kw_only=True):
+    """Describes a worker to a router or a peer."""
+
     role: Role
     pid: int
     incarnation: str  # names this run of the process; a restarted container has the same pid
@@ -104,6 +108,8 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
 
 
 class Generate(Struct, tag=True, frozen=True, kw_only=True):
+    """Asks a decode or colocated worker to start or resume a request."""
+
     attempt: int  # names this dispatch; never reused on a link
     request: Request
     prefill_url: str | None  # None for a colocated worker
@@ -119,12 +125,14 @@ class Cancel(Struct, tag=True, frozen=True):
 
 
 class Hello(Struct, tag=True, frozen=True):
+    """Introduces a worker to a router."""
+
     info: WorkerInfo
     state: WorkerState
 
 
 class Heartbeat(Struct, tag=True, frozen=True):
-    """Sent in both directions on every link. A worker sends one at once when its state changes."""
+    """Keeps a link alive, in both directions. A worker also sends one as soon as its state changes."""
 
     state: WorkerState = "ready"
     requests: int = 0  # decode to prefill: requests that may still need that prefill worker
@@ -132,7 +140,7 @@ class Heartbeat(Struct, tag=True, frozen=True):
 
 
 class FillReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a request's context got into its pages, at its start or on a resume."""
+    """Reports how a request's KV was computed and transferred, at its start or on a resume."""
 
     cached_tokens: int = 0  # that the prefix cache spared from being computed
     queue_seconds: float = 0.0  # waiting for pages, on either worker
@@ -143,7 +151,10 @@ class FillReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Output(Struct, frozen=True, array_like=True):
-    """Statistics come with each, since a stop string or a lost worker can make any of them the last."""
+    """The tokens that one step emitted for one request.
+
+    Each carries statistics, since a stop string or a lost worker can make any of them the last.
+    """
 
     attempt: int
     tokens: list[int]
@@ -180,12 +191,14 @@ class Returned(Struct, tag=True, frozen=True):
 
 
 class Region(Struct, frozen=True):
+    """A range of a rank's memory: its address, and how many pages or slots it holds."""
+
     address: int
     units: int
 
 
 class Inbox(Struct, frozen=True, kw_only=True):
-    """Where a link's writes to one rank go. Decode closes it with the link, to fence off late writes."""
+    """Says where prefill writes one decode rank's KV. It closes with the link, to fence off late writes."""
 
     endpoint: str
     group: int  # of DP attention
@@ -195,6 +208,8 @@ class Inbox(Struct, frozen=True, kw_only=True):
 
 
 class PeerHello(Struct, tag=True, frozen=True):
+    """Introduces a worker to a worker of the other role."""
+
     info: WorkerInfo
 
 
@@ -205,12 +220,17 @@ class Refused(Struct, tag=True, frozen=True):
 
 
 class OpenInbox(Struct, tag=True, frozen=True):
-    """Follows the handshake, so that only a compatible peer ever learns an address."""
+    """Gives prefill the addresses to write to.
+
+    It follows the handshake, so only a compatible peer learns them.
+    """
 
     inboxes: list[Inbox]
 
 
 class Fill(Struct, tag=True, frozen=True, kw_only=True):
+    """Asks prefill to compute a request's KV, and to write it into decode's pages."""
+
     attempt: int
     request: Request
     held: int = 0  # leading pages that decode has cached; they are neither named nor sent
@@ -220,6 +240,8 @@ class Fill(Struct, tag=True, frozen=True, kw_only=True):
 
 
 class Filled(Struct, tag=True, frozen=True, kw_only=True):
+    """Tells decode that a request's KV has arrived, with its first token."""
+
     attempt: int
     bytes_written: int
     token: int | None  # None on a resume: the boundary token is never sampled again
@@ -229,7 +251,7 @@ class Filled(Struct, tag=True, frozen=True, kw_only=True):
 
 
 class Dropped(Struct, tag=True, frozen=True):
-    """Prefill gave up or was cancelled. Each write that it started has landed, and none will follow."""
+    """Tells decode that prefill gave up or was cancelled. Every write has landed, and none will follow."""
 
     attempt: int
     detail: str

@@ -1,1 +1,1 @@
-"""The `pdserve` command. Every module here is private."""
+"""The `pdserve` command. Its modules are not a public API."""

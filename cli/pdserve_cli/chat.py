@@ -1,4 +1,4 @@
-"""`pdserve chat`."""
+"""`pdserve chat` talks to a served model in the terminal."""
 
 import contextlib
 import re
@@ -67,7 +67,7 @@ def _reply(endpoint: Endpoint, body: dict[str, Any]) -> str:
 
 
 class _ReplyPrinter:
-    """Reasoning goes to standard error, dimmed in a terminal, so that a pipe gets only answers."""
+    """Prints a reply. Reasoning goes to standard error, so that a pipe gets only answers."""
 
     def __init__(self) -> None:
         self._is_reasoning = False

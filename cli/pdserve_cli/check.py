@@ -1,4 +1,4 @@
-"""`pdserve check`."""
+"""`pdserve check` validates manifests offline."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,13 +20,13 @@ def check(
     """
     all_passed = True
     for file in files:
-        for passed, report in _verdicts(file, overrides or []):
+        for passed, report in _results(file, overrides or []):
             print(report)
             all_passed &= passed
     raise typer.Exit(0 if all_passed else 1)
 
 
-def _verdicts(file: Path, overrides: list[str]) -> Iterator[tuple[bool, str]]:
+def _results(file: Path, overrides: list[str]) -> Iterator[tuple[bool, str]]:
     from pdserve_api.manifest import admit, deployment_documents
 
     try:

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server, as `chat` and `bench` reach it.
+"""Sends the HTTP requests of `chat` and `bench` to an OpenAI-compatible server.
 
 It follows no redirect and uses no proxy, so the key goes only where the user sent it.
 """
@@ -15,9 +15,9 @@ from pdserve_api.errors import UserError
 from pdserve_api.launch import API_KEY_VARIABLE
 
 SILENCE_SECONDS = 600
-_MOST_LINE_BYTES = 16 * 2**20
-_MOST_PAGE_BYTES = 64 * 2**20
-_MOST_ERROR_CHARACTERS = 300
+_MAX_LINE_BYTES = 16 * 2**20
+_MAX_PAGE_BYTES = 64 * 2**20
+_MAX_ERROR_CHARACTERS = 300
 
 
 class RequestError(UserError):
@@ -29,6 +29,8 @@ class RequestError(UserError):
 
 
 class Endpoint:
+    """An HTTP client for one server."""
+
     def __init__(self, url: str, api_key: str | None = None) -> None:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -46,11 +48,11 @@ class Endpoint:
 
     def get(self, path: str) -> str:
         with self.request(path) as response:
-            return response.read(_MOST_PAGE_BYTES).decode(errors="replace")
+            return response.read(_MAX_PAGE_BYTES).decode(errors="replace")
 
     def first_model(self) -> str:
         with self.request("/v1/models") as response:
-            return str(json.loads(response.read(_MOST_PAGE_BYTES))["data"][0]["id"])
+            return str(json.loads(response.read(_MAX_PAGE_BYTES))["data"][0]["id"])
 
     @contextlib.contextmanager
     def request(self, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
@@ -65,8 +67,8 @@ class Endpoint:
                     if response.status == 401:
                         raise RequestError(f"{self.url} needs its API key; set {API_KEY_VARIABLE} to it")
                     if response.status != 200:
-                        words = self._quote(response.read(2**16))
-                        raise RequestError(f"{path} answered {response.status}: {words}", response.status)
+                        message = self._quote(response.read(2**16))
+                        raise RequestError(f"{path} answered {response.status}: {message}", response.status)
                     yield response
         except ConnectionRefusedError:
             raise RequestError(f"cannot connect to {self.url}; is a server running there?") from None
@@ -84,7 +86,7 @@ class Endpoint:
 
     def _events(self, response: http.client.HTTPResponse) -> Iterator[Any]:
         is_finished = False
-        while line := response.readline(_MOST_LINE_BYTES):
+        while line := response.readline(_MAX_LINE_BYTES):
             if not line.startswith(b"data:"):  # such as a keep-alive
                 continue
             if (data := line.removeprefix(b"data:").strip()) == b"[DONE]":
@@ -97,13 +99,13 @@ class Endpoint:
             raise RequestError("a stream ended before its reply was complete")
 
     def _quote(self, body: bytes) -> str:
-        """A server's words may repeat the key, or drive the terminal."""
+        """Returns a server's error message without the key, and without control characters."""
         try:
             message = str(json.loads(body)["error"]["message"])
         except (ValueError, LookupError, TypeError):
             message = body.decode(errors="replace")
         message = message.replace(self._api_key, "(the key)") if self._api_key else message
-        return "".join(each if each.isprintable() else " " for each in message[:_MOST_ERROR_CHARACTERS])
+        return "".join(each if each.isprintable() else " " for each in message[:_MAX_ERROR_CHARACTERS])
 
     def _connection(self) -> http.client.HTTPConnection:
         if self._tls:

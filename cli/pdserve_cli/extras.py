@@ -1,4 +1,4 @@
-"""The base install has no torch, so commands that need it say how to get it."""
+"""Checks that the worker extra is installed, and says how to get it. The base install has no torch."""
 
 import importlib.util
 

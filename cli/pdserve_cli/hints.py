@@ -1,4 +1,4 @@
-"""Commands that are printed for the user to paste."""
+"""Formats commands for the user to paste."""
 
 import shlex
 import sys

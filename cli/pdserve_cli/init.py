@@ -1,4 +1,4 @@
-"""`pdserve init`."""
+"""`pdserve init` prints a model's manifest, or writes a tiny random model."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`pdserve selftest`."""
+"""`pdserve selftest` checks this machine's kernels and KV transfer."""
 
 from typing import Annotated, Literal
 

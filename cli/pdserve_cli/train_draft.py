@@ -1,4 +1,4 @@
-"""`pdserve train-draft`."""
+"""`pdserve train-draft` trains a DSpark draft for a model."""
 
 import logging
 import math

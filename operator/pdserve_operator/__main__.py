@@ -1,4 +1,4 @@
-"""`python -m pdserve_operator`."""
+"""Starts the operator: `python -m pdserve_operator`."""
 
 import gc
 import logging

@@ -1,4 +1,4 @@
-"""Judges a PDDeployment as it is created or changed."""
+"""Validates a PDDeployment as it is created or changed."""
 
 import asyncio
 from http import HTTPStatus
@@ -36,14 +36,14 @@ async def review(resource: Object, user: Object, settings: Settings, client: Cli
     """Raises `ManifestError`, or returns warnings."""
     spec, owner = admit_resource(resource).spec, Owner.of(resource)
     context = Context(owner, spec, settings, _ANY_CREDENTIALS)
-    violations = _local_folders(spec) + await _rights(owner, user, client)
-    if violations := violations or await _try_children(context, client):
+    violations = _local_folders(spec) + await _missing_pod_rights(owner, user, client)
+    if violations := violations or await _dry_run_children(context, client):
         raise ManifestError(f"{KIND} {owner.name}", violations)
     return _warnings(spec)
 
 
 def _folders_without_volume(spec: Spec) -> dict[str, str]:
-    """By field. A podTemplate with containers may bring the folder in ways of its own."""
+    """Returns the folders that no volume holds, by field. A podTemplate's containers may supply them."""
     found = {}
     for role in ROLES:
         pod = (spec.workers(role).pod_template or {}).get("spec", {})
@@ -65,7 +65,7 @@ def _local_folders(spec: Spec) -> list[Violation]:
     ]
 
 
-async def _rights(owner: Owner, user: Object, client: Client) -> list[Violation]:
+async def _missing_pod_rights(owner: Owner, user: Object, client: Client) -> list[Violation]:
     subject = {"user": user.get("username"), **{key: user.get(key) for key in ("uid", "groups", "extra")}}
     action = {"namespace": owner.namespace, "verb": "create", "resource": "pods"}
     answer = await client.create(
@@ -86,25 +86,25 @@ async def _rights(owner: Owner, user: Object, client: Client) -> list[Violation]
     ]
 
 
-async def _try_children(context: Context, client: Client) -> list[Violation]:
-    """The API server judges, in a dry run, whatever the manifest passes on to it unread."""
-    spec, trials = context.spec, {}
+async def _dry_run_children(context: Context, client: Client) -> list[Violation]:
+    """Has the API server validate, in a dry run, whatever the manifest passes on to it unread."""
+    spec, children = context.spec, {}
     for role in ROLES:
         workers = spec.workers(role)
         if workers.pod_template or workers.resources.model_fields_set or spec.model.volume is not None:
-            trials[f"spec.{role}"] = workloads.trial_deployment(context, role)
+            children[f"spec.{role}"] = workloads.dry_run_deployment(context, role)
     if spec.router.pod_template:
-        trials["spec.router.podTemplate"] = workloads.router_deployment(context)
+        children["spec.router.podTemplate"] = workloads.router_deployment(context)
     if spec.router.service.annotations:
-        trials["spec.router.service"] = router_service(context)
-    found = await asyncio.gather(*(_try(field, child, client) for field, child in trials.items()))
+        children["spec.router.service"] = router_service(context)
+    found = await asyncio.gather(*(_dry_run(field, child, client) for field, child in children.items()))
     return [violation for violation in found if violation]
 
 
-async def _try(field: str, child: Object, client: Client) -> Violation | None:
+async def _dry_run(field: str, child: Object, client: Client) -> Violation | None:
     try:
         await client.create(child, dryRun="All", fieldValidation="Strict")
-    except ApiError as error:  # a name in use or a quota is no fault of the manifest
+    except ApiError as error:  # a name in use or a quota is not the manifest's doing
         if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
             reason = f"Kubernetes refuses the {child['kind']} that this makes ({error})"
             return Violation(

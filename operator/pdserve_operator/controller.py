@@ -15,7 +15,7 @@ from pdserve_operator.kube.cache import Cache, Key
 from pdserve_operator.kube.client import ApiError, Client
 from pdserve_operator.metrics import Metrics
 from pdserve_operator.names import CONTROL_PORT, MANAGER, MANAGER_LABEL, Object, Owner, is_terminating
-from pdserve_operator.observed_state import pod_ip, routers_to_ask
+from pdserve_operator.observed_state import pod_ip, routers_to_poll
 from pdserve_operator.reconcile import Reconciler
 from pdserve_operator.settings import Settings
 
@@ -26,15 +26,17 @@ _CONCURRENT_RECONCILES = 8  # more would only keep admission reviews waiting
 _CONCURRENT_REFRESHES = 4  # only so many queue for a turn, so that new specs overtake the others
 _BATCH_SECONDS = 0.1  # one change comes as several events
 _FIRST_RETRY_SECONDS = 0.25
-_LONGEST_RETRY_SECONDS = 30
+_MAX_RETRY_SECONDS = 30
 _RELIST_SECONDS = 300
-_ASK_TIMEOUT = aiohttp.ClientTimeout(total=3)
-_MOST_REPORT_BYTES = 4 * 2**20
+_POLL_TIMEOUT = aiohttp.ClientTimeout(total=3)
+_MAX_REPORT_BYTES = 4 * 2**20
 
 logger = logging.getLogger(__name__)
 
 
 class Controller:
+    """Runs a reconcile loop for each deployment, while this replica is the leader."""
+
     def __init__(self, settings: Settings, client: Client, session: aiohttp.ClientSession) -> None:
         self.cache = Cache(self._wake)
         self.metrics = Metrics(lambda: self.cache.resources() if self._is_leading else [])
@@ -43,11 +45,11 @@ class Controller:
         self._session = session
         self._is_leading = False
         self._loops: dict[Key, tuple[asyncio.Task[None], asyncio.Event]] = {}
-        self._turns = asyncio.Semaphore(_CONCURRENT_RECONCILES)
-        self._refreshes = asyncio.Semaphore(_CONCURRENT_REFRESHES)
+        self._reconcile_limit = asyncio.Semaphore(_CONCURRENT_RECONCILES)
+        self._refresh_limit = asyncio.Semaphore(_CONCURRENT_REFRESHES)
 
     async def list_all(self) -> None:
-        """No reconcile may start before this: it would take a child that is not listed yet for gone."""
+        """Fills the cache. No reconcile may start earlier, as it would take an unlisted child for deleted."""
         while True:
             try:
                 for kind, selector in WATCHED.items():
@@ -80,9 +82,9 @@ class Controller:
             self._loops[key][1].set()
         elif self._is_leading and self.cache.resource(key):
             changed = asyncio.Event()
-            self._loops[key] = asyncio.create_task(self._follow(key, changed)), changed
+            self._loops[key] = asyncio.create_task(self._reconcile_loop(key, changed)), changed
 
-    async def _follow(self, key: Key, changed: asyncio.Event) -> None:
+    async def _reconcile_loop(self, key: Key, changed: asyncio.Event) -> None:
         reconciler, retry = None, _FIRST_RETRY_SECONDS
         while (resource := self.cache.resource(key)) and not is_terminating(resource):
             if reconciler is None or reconciler.owner != Owner.of(resource):
@@ -91,8 +93,8 @@ class Controller:
                 wait, retry = await self._reconcile(key, reconciler, changed), _FIRST_RETRY_SECONDS
                 self.metrics.reconciles.labels("ok").inc()
             except Exception as error:  # one deployment's trouble must not stop the others
-                wait, retry = retry, min(2 * retry, _LONGEST_RETRY_SECONDS)
-                self._note_failure(key, error)
+                wait, retry = retry, min(2 * retry, _MAX_RETRY_SECONDS)
+                self._log_failure(key, error)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), wait)
             await asyncio.sleep(_BATCH_SECONDS)
@@ -100,31 +102,31 @@ class Controller:
 
     async def _reconcile(self, key: Key, reconciler: Reconciler, changed: asyncio.Event) -> float:
         changed.clear()
-        addresses = [pod_ip(pod) for pod in routers_to_ask(self.cache.family(key, "Pod"))]
+        addresses = [pod_ip(pod) for pod in routers_to_poll(self.cache.children(key, "Pod"))]
         headers = await reconciler.router_headers() if addresses else {}
-        answers = await asyncio.gather(*(self._ask_router(address, headers) for address in addresses))
+        answers = await asyncio.gather(*(self._fetch_report(address, headers) for address in addresses))
         reports = dict(zip(addresses, answers, strict=True))
         is_refresh = _is_observed(self.cache.resource(key) or {})
-        async with self._refreshes if is_refresh else contextlib.nullcontext(), self._turns:
-            resource, pods = self.cache.resource(key), self.cache.family(key, "Pod")
+        async with self._refresh_limit if is_refresh else contextlib.nullcontext(), self._reconcile_limit:
+            resource, pods = self.cache.resource(key), self.cache.children(key, "Pod")
             if resource is None or is_terminating(resource) or Owner.of(resource) != reconciler.owner:
                 return 0
-            if addresses != [pod_ip(pod) for pod in routers_to_ask(pods)]:
+            if addresses != [pod_ip(pod) for pod in routers_to_poll(pods)]:
                 return 0
             with self.metrics.reconcile_seconds.time():
                 return await reconciler.reconcile(resource, pods, reports)
 
-    async def _ask_router(self, address: str, headers: dict[str, str]) -> FleetReport | None:
+    async def _fetch_report(self, address: str, headers: dict[str, str]) -> FleetReport | None:
         url = http_url(address, CONTROL_PORT) + FLEET_PATH
         with contextlib.suppress(aiohttp.ClientError, OSError, msgspec.DecodeError):
             async with self._session.get(
-                url, headers=headers, timeout=_ASK_TIMEOUT, allow_redirects=False, auto_decompress=False
+                url, headers=headers, timeout=_POLL_TIMEOUT, allow_redirects=False, auto_decompress=False
             ) as response:
-                if 0 < (response.content_length or 0) <= _MOST_REPORT_BYTES:
+                if 0 < (response.content_length or 0) <= _MAX_REPORT_BYTES:
                     return msgspec.json.decode(await response.read(), type=FleetReport)
         return None
 
-    def _note_failure(self, key: Key, error: Exception) -> None:
+    def _log_failure(self, key: Key, error: Exception) -> None:
         is_expected = isinstance(error, ApiError)
         if isinstance(error, ApiError) and error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
             logger.info("%s/%s changed meanwhile: %s", *key, error)

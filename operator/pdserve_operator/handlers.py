@@ -1,4 +1,4 @@
-"""All that kopf is told. It watches and serves the webhook, and keeps no state and no finalizer."""
+"""Registers the watches and the webhook with kopf, which keeps no state and no finalizer."""
 
 import logging
 from collections.abc import Callable, Coroutine
@@ -45,7 +45,7 @@ def kopf_registry(settings: Settings, client: Client, controller: Controller) ->
 
 
 class _NoDiffs(kopf.DiffBaseStorage):
-    """No handler asks what changed, and kopf's copies for that took a sixth of the operator's time."""
+    """Turns off kopf's stored diffs. No handler reads them, and they cost a sixth of the CPU time."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}

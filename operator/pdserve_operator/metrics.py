@@ -12,6 +12,8 @@ _PREFIX = "pdserve_operator_"
 
 
 class Metrics:
+    """Holds the operator's metrics and their registry."""
+
     def __init__(self, resources: Callable[[], list[Object]]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -40,6 +42,8 @@ class Metrics:
 
 
 class _Conditions(Collector):
+    """Reports each deployment's conditions at every scrape."""
+
     def __init__(self, resources: Callable[[], list[Object]]) -> None:
         self._resources = resources
 

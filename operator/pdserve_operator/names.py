@@ -21,8 +21,8 @@ TEMPLATE_LABEL = f"{GROUP}/template"
 MONITORED_LABEL = f"{GROUP}/monitored"
 
 # For workers that span nodes.
-SET_API_VERSION = "leaderworkerset.x-k8s.io/v1"
-SET_KIND = "LeaderWorkerSet"
+LWS_API_VERSION = "leaderworkerset.x-k8s.io/v1"
+LWS_KIND = "LeaderWorkerSet"
 GROUP_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
 FOLLOWER = "follower"  # the role label of all of such a worker's pods but the first
 
@@ -33,7 +33,7 @@ RANKS_PORT = 8002
 
 @dataclass(frozen=True)
 class Owner:
-    """A PDDeployment, as its children refer to it."""
+    """Identifies a PDDeployment, and makes the names, labels and owner references of its children."""
 
     namespace: str
     name: str

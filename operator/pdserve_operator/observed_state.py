@@ -1,4 +1,4 @@
-"""What the pods and the routers' reports say about a deployment. Nothing here does I/O."""
+"""Derives a deployment's observed state from its pods and its routers' reports. Nothing here does I/O."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from pdserve_operator.names import (
     is_terminating,
     label,
 )
-from pdserve_operator.problem import Fault
+from pdserve_operator.problem import Problem
 
 # By then DNS has caught up. A router that the operator cannot ask is taken to know the worker, and a
 # router that says otherwise has a problem.
@@ -24,11 +24,13 @@ _LINK_SECONDS = 60
 
 
 @dataclass
-class Survey:
+class ObservedState:
+    """Sorts a deployment's pods by state, and says whether they can serve."""
+
     pods: list[Object]  # neither terminating nor ended
     draining: list[Object]  # workers' pods
-    loaded: list[Object] = field(default_factory=list)  # ready workers that routers can use
-    faults: list[Fault] = field(default_factory=list)
+    available: list[Object] = field(default_factory=list)  # ready workers that routers can use
+    problems: list[Problem] = field(default_factory=list)
     awaits_links: bool = False  # no event will announce them, so look again soon
     can_serve: bool = False
 
@@ -47,35 +49,43 @@ def pod_ip(pod: Object) -> str:
     return str(pod.get("status", {}).get("podIP", ""))
 
 
-def routers_to_ask(pods: Sequence[Object]) -> list[Object]:
+def routers_to_poll(pods: Sequence[Object]) -> list[Object]:
     """Those that get traffic. If none does, the others can tell why."""
     routers = [pod for pod in pods if label(pod, ROLE_LABEL) == "router" and _is_active(pod) and pod_ip(pod)]
     return [pod for pod in routers if is_ready(pod)] or routers
 
 
-def take_survey(pods: Sequence[Object], reports: Mapping[str, FleetReport | None], now: datetime) -> Survey:
-    """`reports` has an entry for each of `routers_to_ask`, by IP address: None if it gave no answer."""
-    survey = Survey(
+def observe(
+    pods: Sequence[Object], reports: Mapping[str, FleetReport | None], now: datetime
+) -> ObservedState:
+    """`reports` has an entry for each of `routers_to_poll`, by IP address: None if it gave no answer."""
+    observed = ObservedState(
         pods=[pod for pod in pods if _is_active(pod)],
         draining=[pod for pod in pods if is_terminating(pod) and label(pod, ROLE_LABEL) != "router"],
     )
-    workers = [pod for role in ROLES for pod in survey.ready(role)]
+    workers = [pod for role in ROLES for pod in observed.ready(role)]
     answers = [report for report in reports.values() if report]
     refusals = dict(refusal for report in answers for refusal in _refusals(workers, report))
-    survey.faults += [Fault("HandshakeRefused", message) for message in dict.fromkeys(refusals.values())]
+    observed.problems += [
+        Problem("HandshakeRefused", message) for message in dict.fromkeys(refusals.values())
+    ]
     for pod in workers:
         is_overdue = _ready_seconds(pod, now) >= _LINK_SECONDS
-        strangers = [report for report in answers if pod_ip(pod) not in report.ready]
-        if not strangers and (is_overdue or len(answers) == len(reports)):
+        unlinked = [report for report in answers if pod_ip(pod) not in report.ready]
+        if not unlinked and (is_overdue or len(answers) == len(reports)):
             if pod_ip(pod) not in refusals:
-                survey.loaded.append(pod)
+                observed.available.append(pod)
         elif is_overdue:
-            cause = strangers[0].problems.get(pod_ip(pod), "DNS does not list it")
-            survey.faults.append(Fault("WorkerUnreachable", f"a router cannot use {_name(pod)}: {cause}"))
+            cause = unlinked[0].problems.get(pod_ip(pod), "DNS does not list it")
+            observed.problems.append(
+                Problem("WorkerUnreachable", f"a router cannot use {_name(pod)}: {cause}")
+            )
         else:
-            survey.awaits_links = True
-    survey.can_serve = any(_can_serve(reports.get(pod_ip(pod)), workers) for pod in survey.ready("router"))
-    return survey
+            observed.awaits_links = True
+    observed.can_serve = any(
+        _can_serve(reports.get(pod_ip(pod)), workers) for pod in observed.ready("router")
+    )
+    return observed
 
 
 def _can_serve(report: FleetReport | None, workers: list[Object]) -> bool:

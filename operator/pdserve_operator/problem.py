@@ -1,8 +1,8 @@
-"""Why a deployment is degraded."""
+"""Defines the problems that make a deployment degraded."""
 
 
-class Fault(Exception):  # noqa: N818 - most are collected, not raised
-    """The `Degraded` condition's reason and message. Raised, it also stops the reconcile."""
+class Problem(Exception):  # noqa: N818 - most are collected, not raised
+    """A reason and a message for the `Degraded` condition. Raised, it also stops the reconcile."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)

@@ -20,22 +20,22 @@ from pdserve_operator.names import (
     Owner,
     condition,
 )
-from pdserve_operator.observed_state import Survey, take_survey
-from pdserve_operator.pod_problems import diagnose, lost_with_their_group
-from pdserve_operator.problem import Fault
+from pdserve_operator.observed_state import ObservedState, observe
+from pdserve_operator.pod_problems import find_problems, problems_of_deleted_pods
+from pdserve_operator.problem import Problem
 from pdserve_operator.render import workloads
 from pdserve_operator.render.context import Context
-from pdserve_operator.render.supporting import surroundings
+from pdserve_operator.render.supporting import supporting_objects
 from pdserve_operator.settings import Settings
 from pdserve_operator.status import Progress, next_status, timestamp
-from pdserve_operator.workers import Workers
+from pdserve_operator.workers import WorkerRollout
 
 # Until the next look, if no event comes first. Secrets and routers' links are not watched.
 _LINK_WAIT_SECONDS = 0.5
-_FAULT_WAIT_SECONDS = 5
+_PROBLEM_WAIT_SECONDS = 5
 _STEADY_WAIT_SECONDS = 30
 
-_MOST_SECRETS = 1024
+_MAX_SECRETS = 1024
 
 _BLOCKED = (
     "no old worker can go within the limits, as each revision needs a worker of each role; "
@@ -46,17 +46,19 @@ logger = logging.getLogger(__name__)
 
 
 class Reconciler:
+    """Reconciles one deployment."""
+
     def __init__(self, owner: Owner, settings: Settings, client: Client, cache: Cache) -> None:
         self.owner = owner
         self._settings = settings
         self._client = client
         self._children = Children(owner, client, cache)
-        self._workers = Workers(self._children)
+        self._rollout = WorkerRollout(self._children)
         self._secret_values: tuple[str, ...] = ()
         self._offered: tuple[str, ...] = ()
 
     async def router_headers(self) -> dict[str, str]:
-        """Earlier secrets are offered too, since a router's file may lag behind the Secret."""
+        """Returns the headers for polling a router. They offer earlier secrets too, as its file may lag."""
         current = await internal_secrets(self.owner, self._children)
         self._offered = tuple(dict.fromkeys(current + self._offered))[:MAX_SECRETS]
         return authorization(" ".join(self._offered))
@@ -66,46 +68,48 @@ class Reconciler:
     ) -> float:
         """Returns how many seconds may pass until the next one."""
         now = datetime.now(UTC)
-        survey = take_survey(pods, reports, now)
+        observed = observe(pods, reports, now)
         try:
-            progress = await self._converge(resource, survey)
-            faults = [Fault("RolloutBlocked", _BLOCKED)] if progress.plan.blocked else []
-        except Fault as fault:
-            progress, faults = None, [fault]
-        survey.pods, survey.draining = (
+            progress = await self._converge(resource, observed)
+            problems = [Problem("RolloutBlocked", _BLOCKED)] if progress.plan.blocked else []
+        except Problem as problem:
+            progress, problems = None, [problem]
+        observed.pods, observed.draining = (
             [without_secrets(pod, self._secret_values) for pod in each]
-            for each in (survey.pods, survey.draining)
+            for each in (observed.pods, observed.draining)
         )
-        faults += diagnose(self._children.owned("Deployment"), survey)
-        if progress and not faults:
-            sets = [each for each in progress.plan.groups if each.current and each.ordinals is not None]
-            unfinished = {each.template for each in sets if each.loaded < each.replicas}
-            faults = lost_with_their_group(resource, unfinished, survey)
-        await self._report(resource, next_status(resource, survey, progress, faults, now))
-        if survey.awaits_links:
+        problems += find_problems(self._children.owned("Deployment"), observed)
+        if progress and not problems:
+            sets = [each for each in progress.plan.workloads if each.current and each.ordinals is not None]
+            unfinished = {each.template for each in sets if each.available < each.replicas}
+            problems = problems_of_deleted_pods(resource, unfinished, observed)
+        await self._report(resource, next_status(resource, observed, progress, problems, now))
+        if observed.awaits_links:
             return _LINK_WAIT_SECONDS
-        return _FAULT_WAIT_SECONDS if progress is None or survey.faults else _STEADY_WAIT_SECONDS
+        return _PROBLEM_WAIT_SECONDS if progress is None or observed.problems else _STEADY_WAIT_SECONDS
 
-    async def _converge(self, resource: Object, survey: Survey) -> Progress:
+    async def _converge(self, resource: Object, observed: ObservedState) -> Progress:
         try:
             spec = admit_resource(resource).spec
         except ManifestError as error:  # it was stored before the webhook was there, or under older rules
-            raise Fault("InvalidSpec", str(error)) from None
+            raise Problem("InvalidSpec", str(error)) from None
         credentials = await read_credentials(self.owner, spec, self._children, self._client)
-        # A pod's last words may hold a value that has been rotated since.
-        self._secret_values = tuple(dict.fromkeys(credentials.values + self._secret_values))[:_MOST_SECRETS]
+        # A pod's last output may hold a value that has been rotated since.
+        self._secret_values = tuple(dict.fromkeys(credentials.values + self._secret_values))[:_MAX_SECRETS]
         context = Context(self.owner, spec, self._settings, credentials)
-        for desired in surroundings(context):
+        for desired in supporting_objects(context):
             await self._children.apply(desired)
         if not spec.network_policy.enabled:
             for policy in self._children.owned("NetworkPolicy"):
                 await self._children.delete(policy)
-        wanted = {role: await self._sync_pool(context, role, resource, survey) for role in ROLES}
+        wanted = {role: await self._sync_pool(context, role, resource, observed) for role in ROLES}
         router = await self._children.apply(workloads.router_deployment(context))
-        plan = await self._workers.roll(context, wanted, survey)
-        return Progress(context, wanted, plan, router, survey.of("prefill") + survey.of("decode"))
+        plan = await self._rollout.roll(context, wanted, observed)
+        return Progress(context, wanted, plan, router, observed.of("prefill") + observed.of("decode"))
 
-    async def _sync_pool(self, context: Context, role: RoleName, resource: Object, survey: Survey) -> int:
+    async def _sync_pool(
+        self, context: Context, role: RoleName, resource: Object, observed: ObservedState
+    ) -> int:
         live = await self._children.find("PDPool", self.owner.child(role))
         last: int = resource.get("status", {}).get(role, {}).get("replicas", 1)
         count: int = live["spec"]["replicas"] if live else last
@@ -117,8 +121,8 @@ class Reconciler:
             )
             await self._post_event("Warning", "ScaleReverted", message)
         status = {
-            "replicas": len(survey.of(role)),
-            "readyReplicas": len(survey.ready(role)),
+            "replicas": len(observed.of(role)),
+            "readyReplicas": len(observed.ready(role)),
             "selector": ",".join(f"{key}={value}" for key, value in self.owner.selector(role).items()),
         }
         if pool.get("status") != status:

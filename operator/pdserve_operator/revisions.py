@@ -1,4 +1,4 @@
-"""Which changes start a revision, and which replace only one role's workers.
+"""Hashes a spec, to tell the changes that start a revision from those that replace one role's workers.
 
 Both hashes cover what the user wrote, without defaults, and never what the operator renders. So neither a
 new operator nor a new field changes them. Tests pin their values.
@@ -18,7 +18,7 @@ def digest(value: object) -> str:
 
 
 def revision_hash(spec: Spec) -> str:
-    """Workers of one revision can work together."""
+    """Hashes the fields that workers must share to work together."""
     speculation = spec.speculation("decode")
     shared = spec.model_dump(
         exclude_defaults=True,
@@ -35,7 +35,7 @@ def revision_hash(spec: Spec) -> str:
 
 
 def template_hash(spec: Spec, role: RoleName, revision: str) -> str:
-    """Workers with one template are interchangeable."""
+    """Hashes the fields that make one role's workers interchangeable."""
     own = spec.workers(role).model_dump(exclude_defaults=True, exclude={"replicas", "speculative"})
     shared = spec.model_dump(
         exclude_defaults=True,

@@ -1,4 +1,4 @@
-"""How many workers each group should have next.
+"""Plans how many workers each workload should have next.
 
 The plan depends only on what exists now, so a revert, a further edit or a restart of the operator needs
 no special case.
@@ -13,115 +13,125 @@ Counts = Mapping[RoleName, int]
 
 
 @dataclass(frozen=True)
-class Group:
-    """The workers of one template: one Deployment or LeaderWorkerSet."""
+class Workload:
+    """Counts the workers of one template: one Deployment or LeaderWorkerSet."""
 
     template: str
     role: RoleName
     revision: str
-    current: bool  # the spec asks for this template; each role has one such group
+    current: bool  # the spec asks for this template; each role has one such workload
     replicas: int
-    loaded: int  # ready, linked to the routers and not refused by a partner; at most `replicas`
-    # Of the loaded ones, in a LeaderWorkerSet. It drops its last worker, and a Deployment an unready one.
+    available: int  # ready, linked to the routers and not refused by a partner; at most `replicas`
+    # Of the available ones, in a LeaderWorkerSet. It drops its last worker, and a Deployment an unready one.
     ordinals: tuple[int, ...] | None = None
 
-    def scaled(self, replicas: int) -> "Group":
+    def scaled(self, replicas: int) -> "Workload":
         left = replicas if self.ordinals is None else sum(each < replicas for each in self.ordinals)
-        return replace(self, replicas=replicas, loaded=min(self.loaded, left))
+        return replace(self, replicas=replicas, available=min(self.available, left))
 
 
 @dataclass(frozen=True)
 class Plan:
-    groups: list[Group]
+    """The replica counts to apply next."""
+
+    workloads: list[Workload]
     blocked: bool  # old workers remain, and no wait will let them go within the limits
 
 
-def plan_rollout(groups: Sequence[Group], wanted: Counts, limits: Rollout) -> Plan:
-    """`groups` are newest first. Those that are not current are retired in that order."""
+def plan_rollout(workloads: Sequence[Workload], wanted: Counts, limits: Rollout) -> Plan:
+    """`workloads` are newest first. Those that are not current are retired in that order."""
     planner = _Planner(wanted, limits)
-    start = [each.scaled(min(each.replicas, wanted[each.role])) if each.current else each for each in groups]
+    start = [
+        each.scaled(min(each.replicas, wanted[each.role])) if each.current else each for each in workloads
+    ]
     # Each further way gives something up, and is tried only if the one before leaves nothing to wait for.
     for retire in (planner.retire_in_ratio, planner.retire, planner.retire_with_outage):
         planned = planner.grow(retire(start))
-        is_loading = any(each.current and each.loaded < each.replicas for each in planned)
+        is_loading = any(each.current and each.available < each.replicas for each in planned)
         if is_loading or not any(_old(planned, role) for role in ROLES):
             return Plan(planned, blocked=False)
     return Plan(planner.grow(planner.retire(start)), blocked=True)
 
 
-def serving(groups: Sequence[Group], count: Callable[[Group], int] = lambda each: each.loaded) -> Counts:
-    """A worker counts only if its revision has a worker of the other role."""
-    present = {(each.revision, each.role) for each in groups if count(each)}
-    paired = [each for each in groups if (each.revision, _other(each.role)) in present]
+def serving(
+    workloads: Sequence[Workload], count: Callable[[Workload], int] = lambda each: each.available
+) -> Counts:
+    """Counts each role's workers, but only in revisions that have a worker of the other role too."""
+    present = {(each.revision, each.role) for each in workloads if count(each)}
+    paired = [each for each in workloads if (each.revision, _other(each.role)) in present]
     return {role: sum(count(each) for each in paired if each.role == role) for role in ROLES}
 
 
 class _Planner:
+    """Scales new workloads up and old ones down, within `maxSurge` and `maxUnavailable`."""
+
     def __init__(self, wanted: Counts, limits: Rollout) -> None:
         self._wanted = wanted
         self._surge = limits.max_surge
         self._floor = {role: max(0, wanted[role] - limits.max_unavailable) for role in ROLES}
 
-    def grow(self, groups: list[Group]) -> list[Group]:
-        def size(group: Group) -> int:
-            wanted = self._wanted[group.role]
+    def grow(self, workloads: list[Workload]) -> list[Workload]:
+        def size(workload: Workload) -> int:
+            wanted = self._wanted[workload.role]
             # After several edits, older revisions may hold the whole surge, and each needs its last worker.
-            room = max(wanted + self._surge - _old(groups, group.role), min(1, self._surge))
-            return max(group.replicas, min(wanted, room))
+            room = max(wanted + self._surge - _old(workloads, workload.role), min(1, self._surge))
+            return max(workload.replicas, min(wanted, room))
 
-        return [each.scaled(size(each)) if each.current else each for each in groups]
+        return [each.scaled(size(each)) if each.current else each for each in workloads]
 
-    def retire_in_ratio(self, groups: list[Group]) -> list[Group]:
-        return self.retire(groups, self._keeps_ratio)
+    def retire_in_ratio(self, workloads: list[Workload]) -> list[Workload]:
+        return self.retire(workloads, self._keeps_ratio)
 
     def retire(
-        self, groups: list[Group], may_go: Callable[[list[Group], Group], bool] = lambda *_: True
-    ) -> list[Group]:
+        self, workloads: list[Workload], may_go: Callable[[list[Workload], Workload], bool] = lambda *_: True
+    ) -> list[Workload]:
         while True:
-            old = [each for each in groups if not each.current and each.replicas]
-            for group in sorted(old, key=lambda each: each.loaded == each.replicas):  # idle ones first
-                after = _without_one(groups, group)
-                if may_go(groups, group) and self._is_safe(groups, after):
-                    groups = after
+            old = [each for each in workloads if not each.current and each.replicas]
+            for workload in sorted(old, key=lambda each: each.available == each.replicas):  # idle ones first
+                after = _without_one(workloads, workload)
+                if may_go(workloads, workload) and self._is_safe(workloads, after):
+                    workloads = after
                     break
             else:
-                return groups
+                return workloads
 
-    def retire_with_outage(self, groups: list[Group]) -> list[Group]:
+    def retire_with_outage(self, workloads: list[Workload]) -> list[Workload]:
         """The limits let a role lose all of its workers, though the other role then waits idle."""
-        groups = self.retire(groups)
-        for group in groups:
-            if not group.current and group.replicas and not self._floor[group.role]:
-                return self.retire(_without_one(groups, group))
-        return groups
+        workloads = self.retire(workloads)
+        for workload in workloads:
+            if not workload.current and workload.replicas and not self._floor[workload.role]:
+                return self.retire(_without_one(workloads, workload))
+        return workloads
 
-    def _is_safe(self, before: list[Group], after: list[Group]) -> bool:
-        def expected(group: Group) -> int:
+    def _is_safe(self, before: list[Workload], after: list[Workload]) -> bool:
+        def expected(workload: Workload) -> int:
             """An old worker that is restarting will be back. A new one has to prove itself."""
-            return group.loaded if group.current and _old(before, group.role) else group.replicas
+            return (
+                workload.available if workload.current and _old(before, workload.role) else workload.replicas
+            )
 
         changes = [(serving(before), serving(after)), (serving(before, expected), serving(after, expected))]
         return all(new[role] >= min(self._floor[role], old[role]) for old, new in changes for role in ROLES)
 
-    def _keeps_ratio(self, groups: list[Group], group: Group) -> bool:
+    def _keeps_ratio(self, workloads: list[Workload], workload: Workload) -> bool:
         """The role that is ahead waits, or the old revision would be left with too few of it."""
-        role, other = group.role, _other(group.role)
-        if group.loaded < group.replicas or _old(groups, other) <= 1:
+        role, other = workload.role, _other(workload.role)
+        if workload.available < workload.replicas or _old(workloads, other) <= 1:
             return True
-        return _old(groups, role) * self._wanted[other] >= _old(groups, other) * self._wanted[role]
+        return _old(workloads, role) * self._wanted[other] >= _old(workloads, other) * self._wanted[role]
 
 
-def _without_one(groups: list[Group], group: Group) -> list[Group]:
+def _without_one(workloads: list[Workload], workload: Workload) -> list[Workload]:
     """An old revision that loses its last worker of one role is of no more use, and goes as a whole."""
-    groups = [each.scaled(each.replicas - 1) if each is group else each for each in groups]
-    kin = [each for each in groups if each.revision == group.revision]
-    if any(each.current or (each.role == group.role and each.replicas) for each in kin):
-        return groups
-    return [each.scaled(0) if each in kin else each for each in groups]
+    workloads = [each.scaled(each.replicas - 1) if each is workload else each for each in workloads]
+    siblings = [each for each in workloads if each.revision == workload.revision]
+    if any(each.current or (each.role == workload.role and each.replicas) for each in siblings):
+        return workloads
+    return [each.scaled(0) if each in siblings else each for each in workloads]
 
 
-def _old(groups: Sequence[Group], role: RoleName) -> int:
-    return sum(each.replicas for each in groups if each.role == role and not each.current)
+def _old(workloads: Sequence[Workload], role: RoleName) -> int:
+    return sum(each.replicas for each in workloads if each.role == role and not each.current)
 
 
 def _other(role: RoleName) -> RoleName:

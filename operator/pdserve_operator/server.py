@@ -20,7 +20,7 @@ from pdserve_operator.kube.lease import Lease
 from pdserve_operator.metrics import Metrics
 from pdserve_operator.settings import Settings
 
-_STRAGGLER_SECONDS = 3  # after SIGTERM, until the API server has stopped calling this replica's webhook
+_SHUTDOWN_DELAY_SECONDS = 3  # after SIGTERM, until the API server has stopped calling this replica's webhook
 
 
 async def serve(settings: Settings) -> None:
@@ -62,7 +62,7 @@ async def _operate(settings: Settings, client: Client, controller: Controller) -
         await terminated.wait()
         listing.cancel()
         leading.cancel()
-        await asyncio.sleep(_STRAGGLER_SECONDS)
+        await asyncio.sleep(_SHUTDOWN_DELAY_SECONDS)
         stop.set()
 
 

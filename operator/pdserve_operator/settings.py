@@ -1,4 +1,4 @@
-"""The operator's configuration, which the chart passes in environment variables."""
+"""Reads the operator's configuration, which the chart passes in environment variables."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +12,8 @@ _PREFIX = "PDSERVE_"
 
 
 class Settings(BaseModel, frozen=True):
+    """The operator's settings, each from the variable `PDSERVE_` plus its name in capitals."""
+
     pod_ip: str
     pod_name: str
     pod_namespace: str
@@ -31,5 +33,5 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
     try:
         return Settings.model_validate({name: value for name, value in given.items() if value})
     except ValidationError as error:
-        faults = (f"{_PREFIX}{str(each['loc'][0]).upper()}: {each['msg']}" for each in error.errors())
-        raise UserError("; ".join(faults)) from None
+        problems = (f"{_PREFIX}{str(each['loc'][0]).upper()}: {each['msg']}" for each in error.errors())
+        raise UserError("; ".join(problems)) from None

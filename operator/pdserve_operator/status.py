@@ -1,4 +1,4 @@
-"""A deployment's status. Equal circumstances give an equal status, so a steady state writes nothing."""
+"""Computes a deployment's status. Equal inputs give an equal status, so a steady state writes nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 from pdserve_api.spec import ROLES
 from pdserve_operator.names import PARTS, TEMPLATE_LABEL, Object, condition, label
-from pdserve_operator.observed_state import Survey
-from pdserve_operator.problem import Fault
+from pdserve_operator.observed_state import ObservedState
+from pdserve_operator.problem import Problem
 from pdserve_operator.render.context import Context
 from pdserve_operator.rollout import Counts, Plan
 
-_MOST_FAULTS_SHOWN = 3
-_MOST_MESSAGE_CHARACTERS = 4096
+_MAX_PROBLEMS_SHOWN = 3
+_MAX_MESSAGE_CHARACTERS = 4096
 
 
 @dataclass(frozen=True)
 class Progress:
-    """What a reconcile that got through has set in motion."""
+    """Describes how far a rollout is, after a reconcile that met no error."""
 
     context: Context
     wanted: Counts
@@ -27,12 +27,12 @@ class Progress:
     workers: list[Object]  # pods that have not been told to stop; these lag behind the plan
 
     def updated(self, role: str) -> int:
-        return sum(each.loaded for each in self.plan.groups if each.current and each.role == role)
+        return sum(each.available for each in self.plan.workloads if each.current and each.role == role)
 
     @property
     def has_old_workers(self) -> bool:
-        current = [each.template for each in self.plan.groups if each.current]
-        return any(each.replicas for each in self.plan.groups if not each.current) or any(
+        current = [each.template for each in self.plan.workloads if each.current]
+        return any(each.replicas for each in self.plan.workloads if not each.current) or any(
             label(pod, TEMPLATE_LABEL) not in current for pod in self.workers
         )
 
@@ -60,35 +60,37 @@ class Progress:
         )
 
 
-class _Verdict(NamedTuple):
+class _ConditionState(NamedTuple):
     holds: bool
     reason: str
     message: str
 
 
 def next_status(
-    resource: Object, survey: Survey, progress: Progress | None, faults: Sequence[Fault], now: datetime
+    resource: Object,
+    observed: ObservedState,
+    progress: Progress | None,
+    problems: Sequence[Problem],
+    now: datetime,
 ) -> Object:
-    """`progress` is None if the first of `faults` stopped the reconcile."""
+    """`progress` is None if the first of `problems` stopped the reconcile."""
     generation, status = resource["metadata"]["generation"], dict(resource.get("status", {}))
     # `kubectl wait` passes over a condition of an older generation, and so waits for the whole rollout.
     rolled_out = condition(resource, "Ready").get("observedGeneration", 0)
     if progress and progress.is_complete:
         rolled_out = generation
-    verdicts = {
-        "Ready": _ready(survey, progress, is_rolled_out=rolled_out == generation),
-        "Progressing": _progressing(survey, progress, faults, has_rolled_out=rolled_out > 0),
-        "Degraded": _degraded(faults),
+    states = {
+        "Ready": _ready(observed, progress, is_rolled_out=rolled_out == generation),
+        "Progressing": _progressing(observed, progress, problems, has_rolled_out=rolled_out > 0),
+        "Degraded": _degraded(problems),
     }
     status["observedGeneration"] = generation
     status["conditions"] = [
-        _condition(
-            condition(resource, kind), kind, verdict, rolled_out if kind == "Ready" else generation, now
-        )
-        for kind, verdict in verdicts.items()
+        _condition(condition(resource, kind), kind, state, rolled_out if kind == "Ready" else generation, now)
+        for kind, state in states.items()
     ]
     for part in PARTS:
-        status[part] = status.get(part, {}) | {"readyReplicas": len(survey.ready(part))}
+        status[part] = status.get(part, {}) | {"readyReplicas": len(observed.ready(part))}
     if progress:
         context = progress.context
         status["endpoint"] = f"http://{context.owner.host('router')}:{context.spec.router.service.port}/v1"
@@ -103,59 +105,61 @@ def next_status(
     return status
 
 
-def _ready(survey: Survey, progress: Progress | None, *, is_rolled_out: bool) -> _Verdict:
-    if survey.can_serve and is_rolled_out:
-        return _Verdict(True, "Serving", "a compatible pair of workers can answer")
-    if survey.can_serve:
-        return _Verdict(
+def _ready(observed: ObservedState, progress: Progress | None, *, is_rolled_out: bool) -> _ConditionState:
+    if observed.can_serve and is_rolled_out:
+        return _ConditionState(True, "Serving", "a compatible pair of workers can answer")
+    if observed.can_serve:
+        return _ConditionState(
             True, "ServingDuringRollout", "a pair can answer, but this generation has not rolled out"
         )
     for role in ROLES:
         if progress and not progress.wanted[role]:
-            return _Verdict(False, "ScaledToZero", f"the {role} pool has no replicas")
-    if missing := [role for role in ROLES if not survey.ready(role)]:
-        return _Verdict(False, "NoWorkers", f"no {' and no '.join(missing)} worker is ready")
-    if any(fault.reason == "HandshakeRefused" for fault in survey.faults):
-        return _Verdict(False, "NoCompatiblePair", "the ready workers cannot work together")
-    return _Verdict(False, "NoRouter", "no ready router is linked to a pair of workers")
+            return _ConditionState(False, "ScaledToZero", f"the {role} pool has no replicas")
+    if missing := [role for role in ROLES if not observed.ready(role)]:
+        return _ConditionState(False, "NoWorkers", f"no {' and no '.join(missing)} worker is ready")
+    if any(problem.reason == "HandshakeRefused" for problem in observed.problems):
+        return _ConditionState(False, "NoCompatiblePair", "the ready workers cannot work together")
+    return _ConditionState(False, "NoRouter", "no ready router is linked to a pair of workers")
 
 
 def _progressing(
-    survey: Survey, progress: Progress | None, faults: Sequence[Fault], *, has_rolled_out: bool
-) -> _Verdict:
+    observed: ObservedState, progress: Progress | None, problems: Sequence[Problem], *, has_rolled_out: bool
+) -> _ConditionState:
     if progress is None or progress.plan.blocked:
-        return _Verdict(False, faults[0].reason, "nothing changes until the cause in Degraded is mended")
+        return _ConditionState(
+            False, problems[0].reason, "nothing changes until the cause in Degraded is mended"
+        )
     if progress.is_complete:
-        if survey.draining:
-            return _Verdict(
-                True, "Draining", f"worker pods that are finishing their requests: {len(survey.draining)}"
+        if observed.draining:
+            return _ConditionState(
+                True, "Draining", f"worker pods that are finishing their requests: {len(observed.draining)}"
             )
-        return _Verdict(False, "Complete", "every pod is up to date and ready")
+        return _ConditionState(False, "Complete", "every pod is up to date and ready")
     counts = [f"{role} {progress.updated(role)}/{progress.wanted[role]}" for role in ROLES]
     counts.append(f"router {progress.updated_routers}/{progress.context.spec.router.replicas}")
     message = f"up to date and ready: {', '.join(counts)}"
-    if progress.has_old_workers or progress.has_old_routers or (survey.draining and not survey.can_serve):
-        return _Verdict(True, "RollingOut", message)
-    return _Verdict(True, "WaitingForPods" if has_rolled_out else "Starting", message)
+    if progress.has_old_workers or progress.has_old_routers or (observed.draining and not observed.can_serve):
+        return _ConditionState(True, "RollingOut", message)
+    return _ConditionState(True, "WaitingForPods" if has_rolled_out else "Starting", message)
 
 
-def _degraded(faults: Sequence[Fault]) -> _Verdict:
-    if not faults:
-        return _Verdict(False, "AsExpected", "nothing is wrong")
-    lines = [fault.message for fault in faults[:_MOST_FAULTS_SHOWN]]
-    if hidden := len(faults) - len(lines):
+def _degraded(problems: Sequence[Problem]) -> _ConditionState:
+    if not problems:
+        return _ConditionState(False, "AsExpected", "nothing is wrong")
+    lines = [problem.message for problem in problems[:_MAX_PROBLEMS_SHOWN]]
+    if hidden := len(problems) - len(lines):
         lines.append(f"and {hidden} more")
-    return _Verdict(True, faults[0].reason, "\n".join(lines)[:_MOST_MESSAGE_CHARACTERS])
+    return _ConditionState(True, problems[0].reason, "\n".join(lines)[:_MAX_MESSAGE_CHARACTERS])
 
 
-def _condition(previous: Object, kind: str, verdict: _Verdict, generation: int, now: datetime) -> Object:
-    status = str(verdict.holds)
+def _condition(previous: Object, kind: str, state: _ConditionState, generation: int, now: datetime) -> Object:
+    status = str(state.holds)
     since = previous["lastTransitionTime"] if previous.get("status") == status else timestamp(now)
     return {
         "type": kind,
         "status": status,
-        "reason": verdict.reason,
-        "message": verdict.message,
+        "reason": state.reason,
+        "message": state.message,
         "observedGeneration": generation,
         "lastTransitionTime": since,
     }

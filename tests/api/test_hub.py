@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
 
 from pdserve_api import UserError, hub_files
-from pdserve_api import hub as _hub
+from pdserve_api.hub import fetch_checkpoint, read_config
 from tests.support.hub import serve_hub
 
 URI = "owner/model"
@@ -24,7 +24,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(hf_api.api, "endpoint", url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(_hub, "_RETRY_SECONDS", (0, 0, 0))
+        monkeypatch.setattr("pdserve_api.hub._RETRY_SECONDS", (0, 0, 0))
         yield server
 
 
@@ -38,7 +38,7 @@ def sharded(hub):
 def test_the_wanted_files_of_one_commit_are_fetched_by_name(sharded):
     wanted = dict(sharded.files)
     sharded.files |= dict.fromkeys(["onnx/config.json", "consolidated.safetensors", "model.bin"], b"other")
-    folder = _hub.fetch_checkpoint(URI)
+    folder = fetch_checkpoint(URI)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == wanted
     info, *files = (path for _, path in sharded.requests if "/models/" in path or "/resolve/" in path)
     assert info == f"/api/models/{URI}/revision/main"
@@ -52,17 +52,17 @@ def test_a_hub_that_answers_with_another_commits_file_is_refused(hub, monkeypatc
 
     monkeypatch.setattr(hub_files, "hf_hub_download", moved)
     with pytest.raises(UserError, match=r"of commit d+, not of c+"):
-        _hub.fetch_checkpoint(URI)
+        fetch_checkpoint(URI)
 
 
 def test_a_log_gets_whole_lines_of_progress_and_none_for_a_cached_checkpoint(sharded, capfd):
-    _hub.fetch_checkpoint(URI)
+    fetch_checkpoint(URI)
     first, last = (log := capfd.readouterr().err).splitlines()
     total = f"{sum(map(len, sharded.files.values())) / 1000:.2f}k"
     assert first.startswith(f"{URI}: ") and f"/{total} " in first
     assert last.startswith(f"{URI}: 100%|##########| {total}/{total} ")
     assert log.endswith("\n") and "\r" not in log
-    _hub.fetch_checkpoint(URI)
+    fetch_checkpoint(URI)
     assert not capfd.readouterr().err
 
 
@@ -72,62 +72,62 @@ def test_a_log_gets_whole_lines_of_progress_and_none_for_a_cached_checkpoint(sha
 def test_half_a_download_is_not_served_and_is_completed_later(sharded, missing):
     sharded.withheld = {missing}
     with pytest.raises(UserError, match="403"):
-        _hub.fetch_checkpoint(URI)
-    _hub.read_config(URI)
+        fetch_checkpoint(URI)
+    read_config(URI)
     sharded.faults = [503] * 4
     with pytest.raises(UserError, match="503"):
-        _hub.fetch_checkpoint(URI)
+        fetch_checkpoint(URI)
     sharded.withheld = set()
-    assert {path.name for path in _hub.fetch_checkpoint(URI).iterdir()} == set(sharded.files)
+    assert {path.name for path in fetch_checkpoint(URI).iterdir()} == set(sharded.files)
 
 
 @pytest.mark.parametrize("revision", [None, "v1", "c" * 40])
 def test_a_cached_checkpoint_serves_offline(sharded, monkeypatch, revision):
-    folder = _hub.fetch_checkpoint(URI, revision)
+    folder = fetch_checkpoint(URI, revision)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     sharded.requests.clear()
-    assert _hub.fetch_checkpoint(URI, revision) == folder
+    assert fetch_checkpoint(URI, revision) == folder
     with pytest.raises(UserError, match=r"cannot be fetched from the hub: .*offline"):
-        _hub.fetch_checkpoint("owner/other", revision)
+        fetch_checkpoint("owner/other", revision)
     assert not sharded.requests
 
 
 def test_a_failed_update_leaves_the_last_whole_commit_for_when_the_hub_is_down(hub):
-    old = _hub.fetch_checkpoint(URI)
+    old = fetch_checkpoint(URI)
     hub.commit, hub.files["model.safetensors"], hub.withheld = "d" * 40, b"new", {"model.safetensors"}
     with pytest.raises(UserError, match="403"):
-        _hub.fetch_checkpoint(URI)
+        fetch_checkpoint(URI)
     hub.faults, hub.withheld = [503], set()
-    assert _hub.fetch_checkpoint(URI) == old
-    assert (_hub.fetch_checkpoint(URI) / "model.safetensors").read_bytes() == b"new"
+    assert fetch_checkpoint(URI) == old
+    assert (fetch_checkpoint(URI) / "model.safetensors").read_bytes() == b"new"
 
 
 @pytest.mark.parametrize("has_config", [False, True])
 def test_a_busy_hub_is_asked_again(hub, has_config):
     if has_config:
-        assert _hub.read_config(URI) == {"a": 1}
+        assert read_config(URI) == {"a": 1}
     hub.faults = [429, 503, 502]
-    assert (_hub.fetch_checkpoint(URI) / "model.safetensors").read_bytes() == b"weights"
+    assert (fetch_checkpoint(URI) / "model.safetensors").read_bytes() == b"weights"
     assert not hub.faults
 
 
 @pytest.mark.parametrize(("status", "cause"), [(429, "429"), (401, "refused the token")])
 def test_a_cached_config_does_not_hide_why_the_weights_are_missing(hub, status, cause):
-    _hub.read_config(URI)
+    read_config(URI)
     hub.faults = [status] * 20
     with pytest.raises(UserError, match=cause):
-        _hub.fetch_checkpoint(URI)
+        fetch_checkpoint(URI)
 
 
 def test_a_cached_checkpoint_serves_while_the_hub_is_silent(hub, monkeypatch):
-    folder = _hub.fetch_checkpoint(URI)
-    monkeypatch.setattr(_hub, "_SILENCE_SECONDS", 0.5)
+    folder = fetch_checkpoint(URI)
+    monkeypatch.setattr("pdserve_api.hub._SILENCE_SECONDS", 0.5)
     hub.faults = ["silence"]
-    assert _hub.fetch_checkpoint(URI) == folder
+    assert fetch_checkpoint(URI) == folder
     assert not hub.faults
 
 
-@pytest.mark.parametrize("fetch", [_hub.read_config, _hub.fetch_checkpoint])
+@pytest.mark.parametrize("fetch", [read_config, fetch_checkpoint])
 def test_a_repository_without_a_config_is_explained(hub, fetch):
     del hub.files["config.json"]
     with pytest.raises(UserError, match=r"needs config\.json"):
@@ -135,9 +135,9 @@ def test_a_repository_without_a_config_is_explained(hub, fetch):
 
 
 def test_only_abandoned_downloads_are_removed(hub):
-    blobs = _hub.fetch_checkpoint(URI).parents[1] / "blobs"
+    blobs = fetch_checkpoint(URI).parents[1] / "blobs"
     for name in ("old", "running"):
         (blobs / f"{name}.incomplete").touch()
     os.utime(blobs / "old.incomplete", (0, 0))
-    _hub.fetch_checkpoint(URI)
+    fetch_checkpoint(URI)
     assert [path.stem for path in blobs.glob("*.incomplete")] == ["running"]

@@ -9,7 +9,6 @@ from pdserve_api.errors import UserError
 from pdserve_cli.selftest import selftest
 from pdserve_kernels.cpu import NativeOps
 from pdserve_kernels.interface.ops import Ops
-from pdserve_tools import selftest as _selftest
 from pdserve_tools.selftest.cases import dense
 from pdserve_tools.selftest.cases.case import Case
 from pdserve_worker.transfer.mooncake import MooncakeChannel
@@ -42,7 +41,7 @@ def test_faults_are_found_and_named(monkeypatch, capsys):
 
     cases = [Case("crash", "", crash), dense.take_rows(9, 48), dense.rms_norm(3, 64)]
     rms_norm, write = NativeOps.rms_norm, MooncakeChannel.write
-    monkeypatch.setattr(_selftest, "cases_for", lambda ops: cases)
+    monkeypatch.setattr("pdserve_tools.selftest.cases_for", lambda ops: cases)
     monkeypatch.setattr(NativeOps, "rms_norm", lambda *arguments: rms_norm(*arguments) * 1.1)
     monkeypatch.setattr(NativeOps, "capture", stale)
     monkeypatch.setattr(MooncakeChannel, "write", lambda self, to, pieces: write(self, to, pieces[:-1]))

@@ -31,18 +31,18 @@ def test_the_order_of_news_does_not_matter(count, expected):
         cache = Cache(lambda key: None)
         for tell in order:
             tell(cache)
-        assert cache.family(KEY, "Service") == expected
+        assert cache.children(KEY, "Service") == expected
 
 
 def test_a_listing_finds_a_missed_deletion():
     cache = Cache((woken := []).append)
     cache.put(service(1), announce=False)
     cache.replace("Service", listing(2))
-    assert (cache.family(KEY, "Service"), woken) == ([], [KEY])
+    assert (cache.children(KEY, "Service"), woken) == ([], [KEY])
 
 
 def test_a_relabelled_child_wakes_its_former_owner():
     cache = Cache((woken := []).append)
     cache.put(service(1), announce=False)
     cache.put(service(2, owner="other"))
-    assert (cache.family(KEY, "Service"), woken) == ([], [KEY, ("team", "other")])
+    assert (cache.children(KEY, "Service"), woken) == ([], [KEY, ("team", "other")])

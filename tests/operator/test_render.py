@@ -11,8 +11,8 @@ from pdserve_api.process import _read_launch
 from pdserve_api.spec import Spec
 from pdserve_operator._crds import crd_files
 from pdserve_operator.render.pods import router_pod, worker_pod
-from pdserve_operator.render.supporting import surroundings
-from pdserve_operator.render.workloads import current_workload, kept_workload, router_deployment
+from pdserve_operator.render.supporting import supporting_objects
+from pdserve_operator.render.workloads import current_workload, recorded_workload, router_deployment
 from pdserve_operator.settings import read_settings
 from tests.api.test_rules import DSPARK, NGRAM, gpus
 from tests.operator.examples import ENVIRONMENT, context
@@ -133,7 +133,7 @@ def test_a_newer_operator_keeps_what_an_older_one_rendered(monkeypatch):
 def test_a_damaged_record_is_rendered_afresh(record):
     sound, damaged = (current_workload(context(), "decode", []) for _ in range(2))
     damaged["metadata"]["annotations"]["pdserve.dev/pod-template"] = record
-    assert kept_workload(context(), damaged) is None
+    assert recorded_workload(context(), damaged) is None
     assert current_workload(context(), "decode", [damaged]) == sound
 
 
@@ -181,7 +181,7 @@ def test_a_worker_that_spans_nodes():
     def selecting(pod):
         selectors = {
             each["kind"]: spec.get("podSelector") or spec["selector"]
-            for each in surroundings(context(*spanning))
+            for each in supporting_objects(context(*spanning))
             if (spec := each["spec"]) and each["metadata"]["name"] in ("demo-decode", "demo-workers")
         }
         selectors["Service"] = {"matchLabels": selectors["Service"]}
@@ -318,7 +318,7 @@ def test_network_policies(source, target, port, allowed):
     given = context(
         PDSERVE_SCRAPER_PEERS='[{"namespaceSelector": {}, "podSelector": {"matchLabels": {"a": "b"}}}]'
     )
-    policies = [each for each in surroundings(given) if each["kind"] == "NetworkPolicy"]
+    policies = [each for each in supporting_objects(given) if each["kind"] == "NetworkPolicy"]
     own = {role: ("team", worker_pod(given, role, "image")["metadata"]["labels"]) for role in ROLES}
     own["router"] = ("team", router_pod(given)["metadata"]["labels"])
     pods = own | {

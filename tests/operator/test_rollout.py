@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 from pdserve_api.spec import Rollout
-from pdserve_operator.rollout import Group, plan_rollout
+from pdserve_operator.rollout import Workload, plan_rollout
 
 ROLES = ("prefill", "decode")
 
@@ -16,7 +16,7 @@ ROLES = ("prefill", "decode")
 class Worker:
     role: str
     template: str  # its first letter is the revision
-    loaded: bool = False
+    available: bool = False
 
 
 class Simulation:
@@ -41,34 +41,36 @@ class Simulation:
         return [each for each in self.workers if each.role == role and template in (None, each.template)]
 
     def serving(self, role):
-        partners = {each.template[0] for each in self.workers if each.loaded and each.role != role}
-        return sum(each.loaded and each.template[0] in partners for each in self.of(role))
+        partners = {each.template[0] for each in self.workers if each.available and each.role != role}
+        return sum(each.available and each.template[0] in partners for each in self.of(role))
 
     def reconcile(self):
-        groups = []
+        workloads = []
         for role, template in self.templates:
             members = self.of(role, template)
-            loaded = sum(each.loaded for each in members)
-            groups.append(
-                Group(template, role, template[0], self.current[role] == template, len(members), loaded)
+            available = sum(each.available for each in members)
+            workloads.append(
+                Workload(template, role, template[0], self.current[role] == template, len(members), available)
             )
-        plan = plan_rollout(groups, self.wanted, self.limits)
-        for group in plan.groups:
-            members = sorted(self.of(group.role, group.template), key=lambda each: not each.loaded)
-            surplus = {id(each) for each in members[group.replicas :]}  # as a ReplicaSet picks them
+        plan = plan_rollout(workloads, self.wanted, self.limits)
+        for workload in plan.workloads:
+            members = sorted(self.of(workload.role, workload.template), key=lambda each: not each.available)
+            surplus = {id(each) for each in members[workload.replicas :]}  # as a ReplicaSet picks them
             self.workers = [each for each in self.workers if id(each) not in surplus]
-            self.workers += [Worker(group.role, group.template) for _ in range(group.replicas - len(members))]
+            self.workers += [
+                Worker(workload.role, workload.template) for _ in range(workload.replicas - len(members))
+            ]
         self.blocked = plan.blocked
         self.history.append({role: (self.serving(role), len(self.of(role))) for role in ROLES})
-        return plan.groups != groups
+        return plan.workloads != workloads
 
     def run(self, loads=10_000):
         for _ in range(loads):
             while self.reconcile():
                 pass
-            if not (loading := [w for w in self.workers if not w.loaded and not w.template.endswith("!")]):
+            if not (loading := [w for w in self.workers if not w.available and not w.template.endswith("!")]):
                 return
-            self.random.choice(loading).loaded = True
+            self.random.choice(loading).available = True
 
     def is_done(self):
         return all(len(self.of(r)) == len(self.of(r, self.current[r])) == self.wanted[r] for r in ROLES)
@@ -115,7 +117,7 @@ def test_old_workers_that_restart_meanwhile_are_kept(edit, restarting):
     cluster.run()
     for role in restarting:
         for worker in cluster.of(role, "a"):
-            worker.loaded = False
+            worker.available = False
     cluster.run()
     assert [cluster.serving(role) for role in ROLES] == [1, 2]
 
@@ -148,19 +150,19 @@ def test_a_role_that_loads_faster_does_not_run_ahead():
     cluster.edit("b")
     cluster.run(loads=1)
     for worker in cluster.of("decode", "b"):
-        worker.loaded = True
+        worker.available = True
     for _ in range(6):
         for worker in cluster.of("prefill", "b"):
-            worker.loaded = True
+            worker.available = True
         cluster.reconcile()
     assert (len(cluster.of("prefill", "a")), len(cluster.of("decode", "a"))) == (4, 5)
 
 
 def test_two_old_revisions_without_surge_block_and_change_nothing():
-    groups = [
-        Group(role, role, "c", True, int(role == "decode"), int(role == "decode")) for role in ROLES
+    workloads = [
+        Workload(role, role, "c", True, int(role == "decode"), int(role == "decode")) for role in ROLES
     ] + [
-        Group(name, role, name, False, count, count)
+        Workload(name, role, name, False, count, count)
         for name, role, count in [
             ("b", "prefill", 1),
             ("b", "decode", 3),
@@ -168,19 +170,19 @@ def test_two_old_revisions_without_surge_block_and_change_nothing():
             ("a", "decode", 2),
         ]
     ]
-    plan = plan_rollout(groups, {"prefill": 2, "decode": 6}, Rollout(maxSurge=0, maxUnavailable=1))
-    assert (plan.blocked, plan.groups) == (True, groups)
+    plan = plan_rollout(workloads, {"prefill": 2, "decode": 6}, Rollout(maxSurge=0, maxUnavailable=1))
+    assert (plan.blocked, plan.workloads) == (True, workloads)
 
 
 @pytest.mark.parametrize(("ordinals", "left"), [(None, 2), ((0, 1), 2), ((0, 2), 3)])
 def test_a_leader_worker_set_would_drop_its_last_worker_and_not_its_unready_one(ordinals, left):
-    groups = [
-        Group("p", "prefill", "a", True, 1, 1),
-        Group("new", "decode", "a", True, 1, 1),
-        Group("old", "decode", "a", False, 3, 2, ordinals),
+    workloads = [
+        Workload("p", "prefill", "a", True, 1, 1),
+        Workload("new", "decode", "a", True, 1, 1),
+        Workload("old", "decode", "a", False, 3, 2, ordinals),
     ]
-    plan = plan_rollout(groups, {"prefill": 1, "decode": 3}, Rollout())
-    assert plan.groups[2].replicas == left
+    plan = plan_rollout(workloads, {"prefill": 1, "decode": 3}, Rollout())
+    assert plan.workloads[2].replicas == left
 
 
 @pytest.mark.parametrize("wanted", [(0, 0), (0, 3), (1, 1), (5, 2)])

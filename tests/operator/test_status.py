@@ -2,10 +2,10 @@ from datetime import timedelta
 
 import pytest
 
-from pdserve_operator.observed_state import routers_to_ask, take_survey
-from pdserve_operator.pod_problems import diagnose, lost_with_their_group, pod_fault
-from pdserve_operator.problem import Fault
-from pdserve_operator.rollout import Group, Plan
+from pdserve_operator.observed_state import observe, routers_to_poll
+from pdserve_operator.pod_problems import find_problems, pod_problem, problems_of_deleted_pods
+from pdserve_operator.problem import Problem
+from pdserve_operator.rollout import Plan, Workload
 from pdserve_operator.status import Progress, next_status
 from tests.operator.examples import NOW, context, pod, report
 
@@ -15,36 +15,36 @@ LINKED = report(p=16, d=16)
 UNSCHEDULED = {"conditions": [{"type": "PodScheduled", "reason": "Unschedulable", "message": "no GPU"}]}
 
 
-def loaded(survey):
-    return {each["metadata"]["name"] for each in survey.loaded}
+def available(observed):
+    return {each["metadata"]["name"] for each in observed.available}
 
 
 def test_a_worker_counts_once_every_router_has_linked_to_it():
     pods = [*PAIR, ROUTER, pod("r2", "router")]
-    lagging = take_survey(pods, {"r": LINKED, "r2": report(p=16)}, NOW)
-    assert (loaded(lagging), lagging.awaits_links, lagging.faults) == ({"p"}, True, [])
-    assert loaded(take_survey(pods, {"r": LINKED, "r2": LINKED}, NOW)) == {"p", "d"}
+    lagging = observe(pods, {"r": LINKED, "r2": report(p=16)}, NOW)
+    assert (available(lagging), lagging.awaits_links, lagging.problems) == ({"p"}, True, [])
+    assert available(observe(pods, {"r": LINKED, "r2": LINKED}, NOW)) == {"p", "d"}
 
 
 def test_a_router_that_cannot_be_asked_is_given_time_instead():
-    early, late = (take_survey([*PAIR, ROUTER], {"r": None}, NOW + timedelta(seconds=s)) for s in (0, 60))
-    assert (loaded(early), loaded(late)) == (set(), {"p", "d"})
-    assert early.can_serve and not late.faults
+    early, late = (observe([*PAIR, ROUTER], {"r": None}, NOW + timedelta(seconds=s)) for s in (0, 60))
+    assert (available(early), available(late)) == (set(), {"p", "d"})
+    assert early.can_serve and not late.problems
 
 
-def test_a_worker_that_a_router_never_links_to_is_a_fault():
+def test_a_worker_that_a_router_never_links_to_is_a_problem():
     reports = {"r": report(False, {"d": "401"}, p=16)}
-    survey = take_survey([*PAIR, ROUTER], reports, NOW + timedelta(seconds=60))
-    assert [(each.reason, each.message) for each in survey.faults] == [
+    observed = observe([*PAIR, ROUTER], reports, NOW + timedelta(seconds=60))
+    assert [(each.reason, each.message) for each in observed.problems] == [
         ("WorkerUnreachable", "a router cannot use d: 401")
     ]
 
 
 def test_only_partners_of_one_revision_can_refuse_each_other():
     pods = [*PAIR, ROUTER, pod("odd", "decode"), pod("next", "decode", revision="b")]
-    survey = take_survey(pods, {"r": report(p=16, d=16, odd=32, next=64)}, NOW)
-    assert loaded(survey) == {"p", "d", "next"}
-    assert [each.message for each in survey.faults] == [
+    observed = observe(pods, {"r": report(p=16, d=16, odd=32, next=64)}, NOW)
+    assert available(observed) == {"p", "d", "next"}
+    assert [each.message for each in observed.problems] == [
         "p and odd differ: layout.page_size: prefill has 16, decode has 32"
     ]
 
@@ -60,13 +60,13 @@ def test_only_partners_of_one_revision_can_refuse_each_other():
     ],
 )
 def test_when_nothing_can_answer(pods, answer):
-    assert not take_survey(pods, {"r": answer}, NOW).can_serve
+    assert not observe(pods, {"r": answer}, NOW).can_serve
 
 
 def test_routers_that_get_no_traffic_are_asked_only_if_none_does():
     starting, leaving = pod("r2", "router", ready_for=None), pod("r3", "router", terminating=True)
-    assert routers_to_ask([*PAIR, ROUTER, starting, leaving]) == [ROUTER]
-    assert routers_to_ask([*PAIR, starting, leaving]) == [starting]
+    assert routers_to_poll([*PAIR, ROUTER, starting, leaving]) == [ROUTER]
+    assert routers_to_poll([*PAIR, starting, leaving]) == [starting]
 
 
 def waiting(reason, **last):
@@ -92,17 +92,17 @@ def waiting(reason, **last):
     ],
 )
 @pytest.mark.parametrize("field", ["containerStatuses", "initContainerStatuses"])
-def test_a_containers_fault(container, expected, field):
+def test_a_containers_problem(container, expected, field):
     statuses = {field: [container | {"name": "c"}]}
-    fault = pod_fault(pod("d", "decode", ready_for=None, **statuses))
-    assert (fault and (fault.reason, fault.message)) == expected
-    assert pod_fault(pod("d", "decode", **statuses)) is None
+    problem = pod_problem(pod("d", "decode", ready_for=None, **statuses))
+    assert (problem and (problem.reason, problem.message)) == expected
+    assert pod_problem(pod("d", "decode", **statuses)) is None
 
 
-def test_a_pod_that_waits_for_a_draining_workers_gpu_is_no_fault():
+def test_a_pod_that_waits_for_a_draining_workers_gpu_is_no_problem():
     pending, draining = pod("new", "decode", **UNSCHEDULED), pod("old", "decode", terminating=True)
-    assert not diagnose([], take_survey([pending, draining], {}, NOW))
-    assert [each.message for each in diagnose([], take_survey([pending], {}, NOW))] == ["new: no GPU"]
+    assert not find_problems([], observe([pending, draining], {}, NOW))
+    assert [each.message for each in find_problems([], observe([pending], {}, NOW))] == ["new: no GPU"]
 
 
 def test_a_start_up_error_outlives_the_pods_of_its_group():
@@ -113,7 +113,7 @@ def test_a_start_up_error_outlives_the_pods_of_its_group():
     def messages(pods, generation, unfinished):
         resource = {"metadata": {"generation": generation}, "status": {"conditions": [last]}}
         return [
-            each.message for each in lost_with_their_group(resource, unfinished, take_survey(pods, {}, NOW))
+            each.message for each in problems_of_deleted_pods(resource, unfinished, observe(pods, {}, NOW))
         ]
 
     assert messages([dying], 2, {"follower-a"}) == ["d: no such folder"]
@@ -122,10 +122,10 @@ def test_a_start_up_error_outlives_the_pods_of_its_group():
 
 
 def progress(*, old=0, old_routers=0, old_pods=0):
-    groups = [Group(f"{role}-a", role, "a", True, 1, 1) for role in ("prefill", "decode")]
+    workloads = [Workload(f"{role}-a", role, "a", True, 1, 1) for role in ("prefill", "decode")]
     counts = {"observedGeneration": 1, "replicas": 1 + old_routers, "updatedReplicas": 1, "readyReplicas": 1}
     router = {"metadata": {"generation": 1}, "status": counts}
-    plan = Plan([*groups, Group("old", "decode", "z", False, old, old)], blocked=False)
+    plan = Plan([*workloads, Workload("old", "decode", "z", False, old, old)], blocked=False)
     return Progress(
         context(),
         {"prefill": 1, "decode": 1},
@@ -135,10 +135,10 @@ def progress(*, old=0, old_routers=0, old_pods=0):
     )
 
 
-def advance(status, generation, made, *faults, seconds=0):
+def advance(status, generation, made, *problems, seconds=0):
     resource = {"metadata": {"generation": generation}, "status": status}
-    survey = take_survey([*PAIR, ROUTER], {"r": LINKED}, NOW)
-    return next_status(resource, survey, made, faults, NOW + timedelta(seconds=seconds))
+    observed = observe([*PAIR, ROUTER], {"r": LINKED}, NOW)
+    return next_status(resource, observed, made, problems, NOW + timedelta(seconds=seconds))
 
 
 def summary(status):
@@ -161,7 +161,7 @@ def test_ready_speaks_of_the_last_generation_that_rolled_out(leftover):
 
 def test_a_stopped_reconcile_keeps_what_it_knew_and_bounds_its_message():
     first = advance({}, 1, progress())
-    stopped = advance(first, 2, None, *[Fault("InvalidSpec", "x" * 2000)] * 9)
+    stopped = advance(first, 2, None, *[Problem("InvalidSpec", "x" * 2000)] * 9)
     assert summary(stopped)[1:] == [("False", "InvalidSpec", 2), ("True", "InvalidSpec", 2)]
     assert len(stopped["conditions"][2]["message"]) == 4096
     assert all(stopped[field] == first[field] for field in ("endpoint", "revision", "decode"))

@@ -1,4 +1,4 @@
-"""From a file, as people and tools save it, to a `PDDeployment` that passes every rule."""
+"""Loads a manifest file into a `PDDeployment` that passes every rule."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from pdserve_api.manifest.overrides import apply_overrides
 from pdserve_api.rules import Violation, broken_rules
 from pdserve_api.spec import API_VERSION, KIND, PDDeployment
 
-_MOST_VIOLATIONS_SHOWN = 50
+_MAX_VIOLATIONS_SHOWN = 50
 # What a cluster adds to an object's metadata.
 _SERVER_METADATA = frozenset(
     {
@@ -34,10 +34,10 @@ _SERVER_METADATA = frozenset(
 
 
 class ManifestError(UserError):
-    """A manifest was read, and breaks these rules."""
+    """Reports the rules that a manifest breaks."""
 
     def __init__(self, source: str, violations: Sequence[Violation]) -> None:
-        lines = [str(violation) for violation in violations[:_MOST_VIOLATIONS_SHOWN]]
+        lines = [str(violation) for violation in violations[:_MAX_VIOLATIONS_SHOWN]]
         if hidden := len(violations) - len(lines):
             lines.append(f"and {hidden} more")
         super().__init__("\n  ".join([f"{source} is refused:", *lines]))
@@ -64,7 +64,7 @@ def admit(document: dict[str, Any], overrides: Sequence[str] = (), *, source: st
 
 
 def deployment_documents(path: Path) -> list[dict[str, Any]]:
-    """At least one. Other Kubernetes objects in the file, such as a Secret, are passed over."""
+    """Returns the file's deployments, at least one. Other Kubernetes objects are ignored."""
     documents = [document for document in _objects(path, read_documents(path)) if _is_meant_for_us(document)]
     if not documents:
         raise UserError(f"{path} holds no {KIND}; `pdserve init MODEL` prints one")
@@ -84,7 +84,7 @@ def _objects(path: Path, documents: list[Any]) -> Iterator[dict[str, Any]]:
 
 
 def _is_meant_for_us(document: dict[str, Any]) -> bool:
-    """A slip in `kind` or in `apiVersion` must be reported, not taken for someone else's object."""
+    """A typo in `kind` or in `apiVersion` must be reported, not taken for someone else's object."""
     kind, version = document.get("kind"), document.get("apiVersion")
     if not (isinstance(kind, str) and isinstance(version, str)):
         return True

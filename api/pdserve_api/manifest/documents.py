@@ -31,9 +31,9 @@ def parse_documents(text: str, source: str) -> list[Any]:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         if "'\\t'" in problem:
             problem = "YAML allows no tab here; use spaces"
-        elif slip := _FOREIGN_LINE.search(text):
-            line = text.count("\n", 0, slip.start()) + 1
-            what = "a Markdown fence" if slip[1] == "```" else "a comment, which must start with #"
+        elif foreign := _FOREIGN_LINE.search(text):
+            line = text.count("\n", 0, foreign.start()) + 1
+            what = "a Markdown fence" if foreign[1] == "```" else "a comment, which must start with #"
             problem += f"; line {line} is {what}"
         elif (offset := text.find("\N{NO-BREAK SPACE}")) >= 0:  # invisible, and common in pasted text
             line = text.count("\n", 0, offset) + 1
@@ -44,12 +44,12 @@ def parse_documents(text: str, source: str) -> list[Any]:
         raise UserError(f"{source}, line {line}: a control character; save the file as UTF-8 text") from None
 
 
-def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+def _yaml_error(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 class _Loader(yaml.SafeLoader):
-    """Checks the limits while it reads, so that nothing is ever expanded beyond them."""
+    """Parses YAML and checks the limits as it reads, so that nothing is ever expanded beyond them."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -60,7 +60,7 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         if self._depth >= MAX_DEPTH:
-            raise _refusal(f"nested more than {MAX_DEPTH} levels deep", event.start_mark)
+            raise _yaml_error(f"nested more than {MAX_DEPTH} levels deep", event.start_mark)
         values_before = self._values
         self._depth += 1
         node = super().compose_node(parent, index)
@@ -73,9 +73,9 @@ class _Loader(yaml.SafeLoader):
         elif node in self._sizes:
             self._values += self._sizes[node]
         else:
-            raise _refusal("an alias refers to the value that holds it", event.start_mark)
+            raise _yaml_error("an alias refers to the value that holds it", event.start_mark)
         if self._values > MAX_VALUES:
-            raise _refusal(f"more than {MAX_VALUES:,} values, counting those of aliases", event.start_mark)
+            raise _yaml_error(f"more than {MAX_VALUES:,} values, counting those of aliases", event.start_mark)
         return node
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
@@ -86,7 +86,7 @@ class _Loader(yaml.SafeLoader):
             if isinstance(value, str):  # JSON escapes some characters as surrogate pairs
                 return value.encode("utf-16", "surrogatepass").decode("utf-16")
         except (ValueError, LookupError):
-            raise _refusal(f"not a valid {node.tag.rpartition(':')[2]}", node.start_mark) from None
+            raise _yaml_error(f"not a valid {node.tag.rpartition(':')[2]}", node.start_mark) from None
         return value
 
 
@@ -94,7 +94,11 @@ def _refuse_duplicate_keys(mapping: yaml.MappingNode) -> None:
     first_lines: dict[str, int] = {}
     for key, _ in mapping.value:
         if not isinstance(key, yaml.ScalarNode):
-            raise _refusal("a key must be plain text; is this a template not yet filled in?", key.start_mark)
+            raise _yaml_error(
+                "a key must be plain text; is this a template not yet filled in?", key.start_mark
+            )
         if key.value in first_lines:
-            raise _refusal(f"{key.value!r} is already set on line {first_lines[key.value]}", key.start_mark)
+            raise _yaml_error(
+                f"{key.value!r} is already set on line {first_lines[key.value]}", key.start_mark
+            )
         first_lines[key.value] = key.start_mark.line + 1

@@ -1,4 +1,4 @@
-"""`--set PATH=VALUE`."""
+"""Applies `--set PATH=VALUE` to a manifest."""
 
 import re
 from collections.abc import Sequence

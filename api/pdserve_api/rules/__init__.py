@@ -1,4 +1,4 @@
-"""The one table of rules that a manifest must pass, wherever it is to run."""
+"""Collects the rules that a manifest must pass, wherever it is to run."""
 
 from pdserve_api.rules import general, parallelism, pods, ranks, speculation, unsupported
 from pdserve_api.rules.rule import Rule, Violation

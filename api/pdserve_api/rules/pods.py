@@ -8,15 +8,15 @@ from pdserve_api.launch import RESERVED_VARIABLES
 from pdserve_api.rules.rule import Rule, RuleTable
 from pdserve_api.spec import GROUP, ROLES, PDDeployment
 
-EXIT_SECONDS = 15  # a pod's grace beyond the drain: a router's stragglers, a worker's hand-over
+EXIT_SECONDS = 15  # grace period after the drain, for a router's last requests or a worker's handoffs
 
-_MOST_TEMPLATE_BYTES = 64 * 1024
+_MAX_TEMPLATE_BYTES = 64 * 1024
 _KUBERNETES_GRACE_SECONDS = 30
 
 
-def _faults(template: dict[str, Any], container_name: str) -> Iterator[str]:
-    if len(json.dumps(template, default=str, skipkeys=True)) > _MOST_TEMPLATE_BYTES:
-        yield f"it is larger than {_MOST_TEMPLATE_BYTES} bytes"
+def _problems(template: dict[str, Any], container_name: str) -> Iterator[str]:
+    if len(json.dumps(template, default=str, skipkeys=True)) > _MAX_TEMPLATE_BYTES:
+        yield f"it is larger than {_MAX_TEMPLATE_BYTES} bytes"
     yield from (f"it has the field {key!r}" for key in template if key not in ("metadata", "spec"))
     metadata, spec = template.get("metadata", {}), template.get("spec", {})
     if not (isinstance(metadata, dict) and isinstance(spec, dict)):
@@ -53,8 +53,8 @@ def _are_named(items: object) -> bool:
 def _pod_templates(deployment: PDDeployment) -> Iterator[tuple[str, str]]:
     for part in (*ROLES, "router"):
         template = getattr(deployment.spec, part).pod_template or {}
-        if fault := next(_faults(template, "router" if part == "router" else "worker"), None):
-            yield part, fault
+        if problem := next(_problems(template, "router" if part == "router" else "worker"), None):
+            yield part, problem
 
 
 def _pod_specs(deployment: PDDeployment) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -6,7 +6,7 @@ from pdserve_api.spec import RoleName, Spec
 
 RULES = RuleTable()
 
-_MOST_RANKS = 256
+_MAX_RANKS = 256
 
 
 def _add_family_rule(axis: str, trait: str, reason: str, fix: str) -> None:
@@ -67,8 +67,8 @@ def _nodes_divide(spec: Spec, role: RoleName) -> str | None:
     "rank-count",
     "spec.<role>.parallelism",
     when="`tp * pp * dp * cp` is above the limit.",
-    reason=f"a worker has at most {_MOST_RANKS} ranks",
+    reason=f"a worker has at most {_MAX_RANKS} ranks",
     fix="lower tp * pp * dp * cp, and scale with replicas",
 )
 def _rank_count(spec: Spec, role: RoleName) -> str | None:
-    return f"it has {ranks}" if (ranks := spec.workers(role).parallelism.ranks) > _MOST_RANKS else None
+    return f"it has {ranks}" if (ranks := spec.workers(role).parallelism.ranks) > _MAX_RANKS else None

@@ -1,4 +1,4 @@
-"""What a rule is, and the decorators that make one from a check."""
+"""Defines a rule, and the decorators that make one from a check."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from pdserve_api.spec import ROLES, PDDeployment, RoleName, Spec
 
 @dataclass(frozen=True)
 class Violation:
+    """One way in which a manifest breaks a rule, and how to fix it."""
+
     rule: str
     field: str
     reason: str
@@ -19,6 +21,8 @@ class Violation:
 
 @dataclass(frozen=True)
 class Rule:
+    """A condition that a manifest must meet, with the words that explain a refusal."""
+
     id: str
     field: str  # `<role>` stands for each role that breaks the rule
     reason: str
@@ -39,6 +43,8 @@ RoleCheck = Callable[[Spec, RoleName], str | None]
 
 
 class RuleTable(list[Rule]):
+    """A list of rules, with decorators that add a check of the whole spec or of each role."""
+
     def spec_rule(
         self, id: str, field: str, *, when: str, reason: str, fix: str
     ) -> Callable[[SpecCheck], None]:

@@ -1,4 +1,4 @@
-"""What a manifest can say but this version cannot run. Building a feature deletes its rule."""
+"""Rules that refuse what this version cannot run. Building a feature deletes its rule."""
 
 from pdserve_api.families import FAMILIES
 from pdserve_api.rules.rule import RuleTable

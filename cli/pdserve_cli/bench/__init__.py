@@ -1,4 +1,4 @@
-"""`pdserve bench` and `pdserve compare`."""
+"""`pdserve bench` loads or scores a server, and `pdserve compare` compares two GSM8K runs."""
 
 import json
 import math
@@ -123,7 +123,7 @@ def _extra_fields(text: str) -> dict[str, Any]:
 
 
 def _allow_open_files(streams: int) -> None:
-    """The usual soft limit is 1,024, or 256 on macOS, and its failures would be blamed on the server."""
+    """Raises the limit of open files, whose failures would otherwise be blamed on the server."""
     import resource
 
     wanted, (soft, hard) = streams + 64, resource.getrlimit(resource.RLIMIT_NOFILE)

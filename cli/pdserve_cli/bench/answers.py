@@ -1,4 +1,4 @@
-"""The saved answers of a GSM8K run: a line of settings, then a line for each attempt as it ends."""
+"""Saves and reads a GSM8K run: a line of settings, then a line for each attempt as it ends."""
 
 import contextlib
 import fcntl
@@ -15,7 +15,7 @@ FILE_NAME = "answers.jsonl"
 
 
 class Settings(msgspec.Struct, frozen=True):
-    """All that decides the answers. The server's address does not."""
+    """The settings that decide a run's answers. The server's address is not one of them."""
 
     questions: str  # a digest of the prompts and their answers
     seed: int
@@ -30,6 +30,8 @@ class Settings(msgspec.Struct, frozen=True):
 
 
 class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One attempt at one question."""
+
     index: int  # the question's place in its file, from 0
     error: str | None = None
     text: str = ""
@@ -44,6 +46,8 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Saved(NamedTuple):
+    """The content of an answers file."""
+
     settings: Settings
     attempts: list[Answer]
     size: int  # in bytes, without a last line that a crash has cut short

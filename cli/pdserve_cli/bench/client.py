@@ -1,4 +1,4 @@
-"""A light streaming client that times replies. It may share its cores with the server."""
+"""Streams and times chat replies. It is light, because it may share its cores with the server."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +11,8 @@ from pdserve_cli.endpoint import Endpoint, RequestError
 
 @dataclass
 class Reply:
+    """One streamed reply, with its timings and usage."""
+
     text: str = ""
     reasoning: str = ""
     finish: str | None = None
@@ -36,7 +38,10 @@ Outcome = Reply | RequestError
 
 
 class Client:
-    """Many threads may use one. `on_outcome` is called on the thread that made the request."""
+    """Sends chats from any number of threads.
+
+    `on_outcome` is called on the thread that made the request.
+    """
 
     def __init__(
         self,

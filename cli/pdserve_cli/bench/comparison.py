@@ -1,11 +1,11 @@
-"""Whether two GSM8K runs gave the very same answers."""
+"""Checks whether two GSM8K runs gave identical answers."""
 
 import os
 from pathlib import Path
 
 from pdserve_cli.bench.answers import FILE_NAME, Answer, read_answers
 
-_MOST_SHOWN = 10
+_MAX_SHOWN = 10
 _EXCERPT_CHARACTERS = 40
 
 
@@ -19,7 +19,7 @@ def compare_runs(first: Path, second: Path) -> bool:
     differences = [
         (index, how) for index in indexes if (how := _difference(ours.get(index), theirs.get(index)))
     ]
-    for index, how in differences[:_MOST_SHOWN]:
+    for index, how in differences[:_MAX_SHOWN]:
         print(f"question {index + 1}: {how}")
     for path, answers in ((first, ours), (second, theirs)):
         print(f"{path}: {sum(answer.correct for answer in answers.values()):,} correct of {len(answers):,}")

@@ -1,4 +1,4 @@
-"""Counters from a Prometheus page."""
+"""Reads counters from a server's Prometheus page."""
 
 from collections import Counter
 
@@ -18,7 +18,10 @@ def read_counters(endpoint: Endpoint) -> Counter[str]:
 
 
 class VllmAcceptance:
-    """pdserve reports acceptance in each reply's usage. vLLM counts it for all of its clients together."""
+    """Measures acceptance from vLLM's counters, which cover all its clients.
+
+    pdserve reports it in `usage`.
+    """
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint

@@ -1,4 +1,4 @@
-"""GSM8K's questions, and how a reply is scored."""
+"""Reads GSM8K's questions, and finds the final number in a reply."""
 
 import re
 from decimal import Decimal

@@ -114,7 +114,7 @@ def _describe(report: Report, saved: Saved, total: int, counted: Figures, speed:
         report.rows += [[title, number(speed[key])]] if speed["tokens"] else []
     right = enumerate(accumulate(int(answer.correct) for answer in answers), start=1)
     lengths = sorted(answer.tokens for answer in answers if answer.error is None)
-    shares = {length: 100 * rank / len(lengths) for rank, length in enumerate(lengths, start=1)}
+    shares = {length: 100 * count / len(lengths) for count, length in enumerate(lengths, start=1)}
     report.panels = [
         Panel(
             "Accuracy so far, %", "questions", {"all": [(seen, 100 * hits / seen) for seen, hits in right]}

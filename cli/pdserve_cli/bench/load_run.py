@@ -1,4 +1,4 @@
-"""A load test: throughput and latency at each concurrency."""
+"""Measures throughput and latency at each concurrency."""
 
 from collections.abc import Sequence
 
@@ -72,5 +72,5 @@ def _describe(report: Report, rows: dict[str, Figures]) -> None:
 
     report.panels = [Panel("Output tokens per second", "concurrency", {"all": line("tokens_per_s")})]
     for title, name in (("Time to the first token, ms", "ttft"), ("Time per later token, ms", "per_token")):
-        lines = {rank: line(f"{name}_{rank}_ms") for rank in ("p50", "p99")}
+        lines = {percentile: line(f"{name}_{percentile}_ms") for percentile in ("p50", "p99")}
         report.panels.append(Panel(title, "concurrency", lines))

@@ -1,4 +1,4 @@
-"""Line charts side by side, as SVG. A plotting library would bring numpy into the base install."""
+"""Draws line charts side by side, as SVG. A plotting library would bring numpy into the base install."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 _WIDTH, _HEIGHT = 380, 320  # of a panel
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 360, 84, 270  # of the area within its axes
 _COLOURS = ("#0072b2", "#d55e00")  # told apart with any colour vision
-_MOST_MARKED_POINTS = 32
+_MAX_MARKED_POINTS = 32
 
 
 class Panel(NamedTuple):
@@ -51,7 +51,7 @@ def _panel(panel: Panel) -> Iterator[str]:
         colour, points = _COLOURS[index], [place(x, y) for x, y in line]
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
         yield f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>'
-        if len(points) <= _MOST_MARKED_POINTS:
+        if len(points) <= _MAX_MARKED_POINTS:
             yield from (f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"/>' for x, y in points)
         if len(panel.lines) > 1:
             yield _text(middle - 35 + 70 * index, _TOP - 12, name, style=f'fill="{colour}"')

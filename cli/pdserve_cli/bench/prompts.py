@@ -1,4 +1,4 @@
-"""The prompts of a load test: the user's, or a few built-in ones."""
+"""Provides the prompts of a load test: the user's, or a few built-in ones."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A run's results: tables on standard output, and JSON and a plot in a folder."""
+"""Prints a run's results as a table, and saves them as JSON and a plot."""
 
 import json
 from dataclasses import dataclass, field
@@ -13,12 +13,14 @@ from rich.text import Text
 from pdserve_cli.bench.plot import Panel, draw
 from pdserve_cli.bench.session import Session
 
-_MOST_ERRORS_SHOWN = 5
-_WIDEST_TABLE = 500  # a figure is never cut short to fit a terminal
+_MAX_ERRORS_SHOWN = 5
+_MAX_TABLE_WIDTH = 500  # a figure is never cut short to fit a terminal
 
 
 @dataclass
 class Report:
+    """A run's results, as figures, table rows and charts."""
+
     figures: dict[str, Any] = field(default_factory=dict)
     rows: list[list[str]] = field(default_factory=list)  # the first holds the headings
     panels: list[Panel] = field(default_factory=list)
@@ -31,7 +33,7 @@ def number(value: float, digits: int = 2) -> str:
 
 
 def publish(report: Report, session: Session, folder: Path) -> None:
-    notes = [f"{count} failed: {error}" for error, count in session.errors.most_common(_MOST_ERRORS_SHOWN)]
+    notes = [f"{count} failed: {error}" for error, count in session.errors.most_common(_MAX_ERRORS_SHOWN)]
     notes += report.notes
     if session.tokens_are_chunks:
         notes.append("The server sent no usage, so each chunk was counted as one token.")
@@ -49,5 +51,5 @@ def publish(report: Report, session: Session, folder: Path) -> None:
     for row in rows:
         table.add_row(*map(Text, row))
     print(title)
-    Console(width=_WIDEST_TABLE).print(table)
+    Console(width=_MAX_TABLE_WIDTH).print(table)
     print(*notes, f"Saved results.json and plot.svg in {folder}", sep="\n")

@@ -1,4 +1,4 @@
-"""What both kinds of run share: the server, the progress bar and the count of errors."""
+"""Keeps what load tests and GSM8K runs share: the server, the progress bar and the count of errors."""
 
 import contextlib
 import threading
@@ -15,10 +15,12 @@ from pdserve_cli.bench.client import Client, Outcome, Reply
 from pdserve_cli.endpoint import Endpoint, RequestError
 
 _LOG_SECONDS = 10  # between two lines of progress, where there is no terminal
-_MOST_FAILURES_IN_A_ROW = 32
+_MAX_FAILURES_IN_A_ROW = 32
 
 
 class Session:
+    """Makes a client for each stage of a run, and counts the errors of all."""
+
     def __init__(self, endpoint: Endpoint, body: Mapping[str, Any], seed: int) -> None:
         self.endpoint = endpoint
         self.body = dict(body)
@@ -70,7 +72,7 @@ class Session:
                     self._console.out(f"{name}: {counts['done']}/{total or '?'}, {rate}", highlight=False)
                 # An overloaded server refuses quickly, so its refusals also come in long rows.
                 is_busy = isinstance(outcome, RequestError) and outcome.status == 429
-                if counts["in a row"] >= _MOST_FAILURES_IN_A_ROW + streams and not is_busy:
+                if counts["in a row"] >= _MAX_FAILURES_IN_A_ROW + streams and not is_busy:
                     raise ServerLostError(f"stopped after {counts['in a row']} failures in a row: {outcome}")
 
         with bar:
@@ -78,4 +80,4 @@ class Session:
 
 
 class ServerLostError(UserError):
-    """What was measured until then is still reported."""
+    """Stops a run whose requests keep failing. What was measured until then is still reported."""

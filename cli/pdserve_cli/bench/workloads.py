@@ -1,4 +1,4 @@
-"""Ways to load a server, and their figures. Replies end naturally or at the limit."""
+"""Sends patterns of requests to a server, and sums up their timings."""
 
 import queue
 import secrets

@@ -1,4 +1,4 @@
-"""`pdserve plan`."""
+"""`pdserve plan` estimates the memory that a manifest needs."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +9,7 @@ from pdserve_api.errors import UserError
 from pdserve_cli.extras import require_worker_extra
 from pdserve_cli.options import Overrides
 
-_MOST_GPU_GIB = 4096
+_MAX_GPU_GIB = 4096
 
 
 def plan(
@@ -29,8 +29,8 @@ def plan(
     It warns if a rank cannot hold its weights and its cache. A warning does not change the exit code. It
     needs the worker extra.
     """
-    if gpu_memory is not None and not 0 < gpu_memory <= _MOST_GPU_GIB:
-        raise UserError(f"--gpu-memory is in GiB, above 0 and at most {_MOST_GPU_GIB}; it is {gpu_memory:g}")
+    if gpu_memory is not None and not 0 < gpu_memory <= _MAX_GPU_GIB:
+        raise UserError(f"--gpu-memory is in GiB, above 0 and at most {_MAX_GPU_GIB}; it is {gpu_memory:g}")
     require_worker_extra("plan needs")
     from pdserve_cli.plan.report import report
     from pdserve_cli.plan.sizes import plan_deployment

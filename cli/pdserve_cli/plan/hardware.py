@@ -1,4 +1,4 @@
-"""What a manifest says of the memory that a role's workers get."""
+"""Reads a role's GPU model and memory limit from its manifest."""
 
 import re
 from typing import NamedTuple

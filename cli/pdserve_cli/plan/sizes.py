@@ -1,4 +1,4 @@
-"""From a manifest and a model's config to each role's needs. The pool is sized as a worker would size it."""
+"""Computes each role's memory from a manifest and a config, and sizes the cache as a worker would."""
 
 import contextlib
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ from pdserve_worker.engine.batch_limits import batch_limits
 
 @dataclass(frozen=True, kw_only=True)
 class RolePlan:
+    """The memory that one role's ranks need, and the cache that fits."""
+
     workers: Workers
     rank: Footprint  # the one that leaves room for the smallest cache
     table_bytes: int  # of all ranks together
@@ -44,6 +46,8 @@ class RolePlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """The memory plan of a whole deployment."""
+
     spec: Spec
     whole: Footprint  # as one rank would hold it
     roles: dict[RoleName, RolePlan]

@@ -1,4 +1,4 @@
-"""`pdserve up`."""
+"""`pdserve up` serves a manifest with local processes."""
 
 from pathlib import Path
 from typing import Annotated

@@ -11,7 +11,7 @@ from pdserve_cli.up.log import log
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """Absolute folders."""
+    """The absolute folders of the model and its draft."""
 
     model: str
     draft: str | None

@@ -1,4 +1,4 @@
-"""A router or worker process that can be started again at the same address."""
+"""Runs a router or worker process, which can be started again at the same address."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from pdserve_cli.up.memory_file import MemoryFile
 
 _HOST = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
-_LONGEST_LINE_BYTES = 2**16
+_MAX_LINE_BYTES = 2**16
 _LAST_OUTPUT_SECONDS = 1.0
 
 
@@ -33,6 +33,8 @@ class MakeLaunch(Protocol):
 
 @dataclass(frozen=True)
 class Exit:
+    """How a child process ended."""
+
     code: int  # negative for a signal
     error: str  # the process's own explanation, if it gave one
 
@@ -46,6 +48,8 @@ class Exit:
 
 
 class Child:
+    """Starts one process, forwards its output, and asks it to drain."""
+
     def __init__(
         self,
         name: str,
@@ -113,11 +117,11 @@ class Child:
                 stderr=output,
                 pass_fds=[bound.fileno()],
                 process_group=0,  # Ctrl-C reaches `up` alone, which drains in order
-                preexec_fn=_dying_with_this_process(),
+                preexec_fn=_kill_on_parent_exit(),
             )
 
 
-def _dying_with_this_process() -> Callable[[], None]:
+def _kill_on_parent_exit() -> Callable[[], None]:
     """What a child runs after the fork, so that the kernel kills it when `up` ends in any way."""
     prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
 
@@ -139,7 +143,7 @@ class _Output(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         *lines, self._unfinished = (self._unfinished + data).replace(b"\r", b"\n").split(b"\n")
-        if len(self._unfinished) > _LONGEST_LINE_BYTES:
+        if len(self._unfinished) > _MAX_LINE_BYTES:
             lines, self._unfinished = [*lines, self._unfinished], b""
         for line in filter(None, lines):
             log(self._name, line.decode(errors="replace"))

@@ -43,7 +43,7 @@ def serve_locally(manifest: Path, overrides: Sequence[str], *, port: int, coloca
         raise UserError(f"`up` runs at most {MAX_LOCAL_WORKERS} workers, not {len(roles)}; lower replicas")
     _require_worker_support()
     keys = api_keys()
-    internal_secret()  # if the user gives a file, a fault in it shows before the downloads
+    internal_secret()  # if the user gives a file, an error in it shows before the downloads
     with _router_socket(port) as router_socket:
         checkpoints = fetch_checkpoints(spec, manifest.absolute().parent)
         environment = os.environ | {SECRET_VARIABLE: secrets.token_urlsafe(32)}

@@ -1,4 +1,4 @@
-"""One log, on stderr, for `up` and its children."""
+"""Writes one log, on stderr, for `up` and its children."""
 
 import contextlib
 import os

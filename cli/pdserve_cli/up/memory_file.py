@@ -4,7 +4,7 @@ import os
 
 
 class MemoryFile:
-    """Lives as long as this process, so that nothing is left on disk even after SIGKILL."""
+    """A file in memory that lives as long as this process, so even SIGKILL leaves nothing on disk."""
 
     def __init__(self, name: str, size: int = 0) -> None:
         self._descriptor = os.memfd_create(f"pdserve-{name}")

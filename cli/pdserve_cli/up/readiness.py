@@ -18,14 +18,14 @@ async def wait_until_serving(router_url: str, keys: Keys | None) -> None:
     timeout = aiohttp.ClientTimeout(total=_REPORT_SECONDS)
     started = reported = time.monotonic()
     async with aiohttp.ClientSession(router_url, timeout=timeout) as session:
-        while awaited := await _awaited(session, keys):
+        while missing := await _waiting_for(session, keys):
             if time.monotonic() - reported >= _REPORT_SECONDS:
                 reported = time.monotonic()
-                log("up", f"after {reported - started:.0f} s, still waiting for {awaited}")
+                log("up", f"after {reported - started:.0f} s, still waiting for {missing}")
             await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _awaited(session: aiohttp.ClientSession, keys: Keys | None) -> str | None:
+async def _waiting_for(session: aiohttp.ClientSession, keys: Keys | None) -> str | None:
     headers = authorization(first_key(keys)) if keys else {}  # anew each time: the key may rotate
     with contextlib.suppress(aiohttp.ClientError, TimeoutError):
         async with session.get("/workers", headers=headers, raise_for_status=True) as response:

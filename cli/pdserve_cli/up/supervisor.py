@@ -13,17 +13,19 @@ from pdserve_cli.up.log import log
 _INTERRUPTED_EXIT_CODE = 128 + signal.SIGINT
 _EXIT_GRACE_SECONDS = 5  # on top of drainSeconds, which the processes keep to themselves
 _STABLE_SECONDS = 30  # a process that lived this long is restarted at once
-_FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.5, 30
+_FIRST_DELAY_SECONDS, _MAX_DELAY_SECONDS = 0.5, 30
 
 
 class Supervisor:
+    """Restarts processes that die. On a signal, it drains the router and then the workers."""
+
     def __init__(self, router: Child, workers: Sequence[Child], *, drain_seconds: float) -> None:
         self._router = router
         self._workers = workers
         self._drain_seconds = drain_seconds
         self._serving = False
-        self._leaving: set[Child] = set()
-        self._keepers: dict[Child, asyncio.Task[None]] = {}
+        self._draining: set[Child] = set()
+        self._tasks: dict[Child, asyncio.Task[None]] = {}
         self._stop = asyncio.Event()
         self._kill = asyncio.Event()
 
@@ -32,7 +34,7 @@ class Supervisor:
         self._handle_signals()
         children = (*self._workers, self._router)
         log("up", f"starting {', '.join(child.name for child in children)}")
-        self._keepers = {child: asyncio.create_task(self._keep_running(child)) for child in children}
+        self._tasks = {child: asyncio.create_task(self._keep_running(child)) for child in children}
         try:
             await self._first_of(until_serving(), self._stop.wait(), *map(self._ended, children))
             if not self._stop.is_set():
@@ -40,9 +42,9 @@ class Supervisor:
                 await self._first_of(self._stop.wait(), *map(self._ended, children))
                 await self._first_of(self._drain(), self._kill.wait())
         finally:
-            for keeper in self._keepers.values():
-                keeper.cancel()
-            await asyncio.gather(*self._keepers.values(), return_exceptions=True)
+            for task in self._tasks.values():
+                task.cancel()
+            await asyncio.gather(*self._tasks.values(), return_exceptions=True)
         log("up", "stopped")
         return _INTERRUPTED_EXIT_CODE if self._kill.is_set() else 0
 
@@ -62,7 +64,7 @@ class Supervisor:
         while True:
             started = time.monotonic()
             outcome = await child.run()
-            if child in self._leaving:
+            if child in self._draining:
                 return
             if not self._serving:
                 raise UserError(f"{child.name} {outcome}")
@@ -70,26 +72,26 @@ class Supervisor:
                 delay = 0.0
             log("up", f"{child.name} {outcome}; restarting it{f' in {delay:g} s' if delay else ''}")
             await asyncio.sleep(delay)
-            delay = min(max(2 * delay, _FIRST_DELAY_SECONDS), _LONGEST_DELAY_SECONDS)
+            delay = min(max(2 * delay, _FIRST_DELAY_SECONDS), _MAX_DELAY_SECONDS)
 
     async def _drain(self) -> None:
         # Workers go last, and are still restarted meanwhile, since the router's streams need them.
         log("up", f"finishing open requests, for up to {self._drain_seconds:g} s; Ctrl-C again kills")
-        await self._retire(self._router)
-        await asyncio.gather(*map(self._retire, self._workers))
+        await self._drain_child(self._router)
+        await asyncio.gather(*map(self._drain_child, self._workers))
 
-    async def _retire(self, child: Child) -> None:
-        self._leaving.add(child)
-        keeper = self._keepers[child]
+    async def _drain_child(self, child: Child) -> None:
+        self._draining.add(child)
+        task = self._tasks[child]
         if child.ask_to_drain():
-            _, late = await asyncio.wait([keeper], timeout=self._drain_seconds + _EXIT_GRACE_SECONDS)
+            _, late = await asyncio.wait([task], timeout=self._drain_seconds + _EXIT_GRACE_SECONDS)
             if late:
                 log("up", f"{child.name} did not stop in time; killing it")
-        keeper.cancel()
-        await asyncio.wait([keeper])
+        task.cancel()
+        await asyncio.wait([task])
 
     async def _ended(self, child: Child) -> None:
-        await asyncio.shield(self._keepers[child])
+        await asyncio.shield(self._tasks[child])
 
     @staticmethod
     async def _first_of(*coroutines: Coroutine[Any, Any, object]) -> None:

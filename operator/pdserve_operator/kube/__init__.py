@@ -1,1 +1,1 @@
-"""Talks to the API server, and remembers what it said."""
+"""Calls the API server, and caches its objects."""

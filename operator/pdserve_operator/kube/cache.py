@@ -1,4 +1,4 @@
-"""The latest known state of every PDDeployment and child, from watches, listings and our own writes."""
+"""Caches every PDDeployment and child, from watches, listings and the operator's own writes."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,16 +9,16 @@ from pdserve_operator.names import DEPLOYMENT_LABEL, Object, label
 Key = tuple[str, str]  # a PDDeployment's namespace and name
 _Address = tuple[str, str, str]  # any object's kind, namespace and name
 
-_MOST_TOMBSTONES = 10_000
+_MAX_TOMBSTONES = 10_000
 
 
 class Cache:
-    """Its sources race, so each keeps only what is newer than what is here."""
+    """Keeps the newest version of each object. Its sources race, so older versions are ignored."""
 
     def __init__(self, on_change: Callable[[Key], None]) -> None:
         self._on_change = on_change
         self._objects: dict[_Address, Object] = {}
-        self._families: dict[Key, set[_Address]] = defaultdict(set)
+        self._by_deployment: dict[Key, set[_Address]] = defaultdict(set)
         self._tombstones: dict[_Address, int] = {}  # the version at which each was deleted
 
     def resources(self) -> list[Object]:
@@ -27,9 +27,9 @@ class Cache:
     def resource(self, key: Key) -> Object | None:
         return self._objects.get((KIND, *key))
 
-    def family(self, key: Key, kind: str) -> list[Object]:
-        """Those with the deployment's label, by name."""
-        return [self._objects[each] for each in sorted(self._families.get(key, ())) if each[0] == kind]
+    def children(self, key: Key, kind: str) -> list[Object]:
+        """Returns the objects of a kind that have the deployment's label, sorted by name."""
+        return [self._objects[each] for each in sorted(self._by_deployment.get(key, ())) if each[0] == kind]
 
     def put(self, item: Object, *, announce: bool = True) -> None:
         known = self._objects.get(address := _address(item))
@@ -41,7 +41,7 @@ class Cache:
         self._objects[address] = (
             item | {"metadata": metadata} | ({"spec": {}} if item["kind"] == "Pod" else {})
         )
-        self._families[_key(item)].add(address)
+        self._by_deployment[_key(item)].add(address)
         if announce:
             self._on_change(_key(item))
 
@@ -50,16 +50,16 @@ class Cache:
         if (known := self._objects.get(address)) and _version(known) > version:
             return
         self._tombstones[address] = max(version, self._tombstones.pop(address, 0))
-        if len(self._tombstones) > _MOST_TOMBSTONES:
+        if len(self._tombstones) > _MAX_TOMBSTONES:
             del self._tombstones[next(iter(self._tombstones))]
         if known:
             self._remove(address)
 
-    def replace(self, kind: str, listing: Object, family: Key | None = None) -> None:
-        """Takes a listing of all, or of one family. kopf misses deletions while its watch is broken."""
+    def replace(self, kind: str, listing: Object, deployment: Key | None = None) -> None:
+        """Applies a listing of all objects or one deployment's, as a broken watch misses deletions."""
         items = [item | {"kind": kind} for item in listing["items"]]
         listed = set(map(_address, items))
-        known = self._families.get(family, ()) if family else self._objects
+        known = self._by_deployment.get(deployment, ()) if deployment else self._objects
         for address in [each for each in known if each[0] == kind and each not in listed]:
             self.drop(self._objects[address], _version(listing))
         for item in items:
@@ -67,9 +67,9 @@ class Cache:
 
     def _remove(self, address: _Address) -> None:
         key = _key(self._objects.pop(address))
-        self._families[key].remove(address)
-        if not self._families[key]:
-            del self._families[key]
+        self._by_deployment[key].remove(address)
+        if not self._by_deployment[key]:
+            del self._by_deployment[key]
         self._on_change(key)
 
 

@@ -7,11 +7,13 @@ from http import HTTPStatus
 from pdserve_operator.kube.cache import Cache
 from pdserve_operator.kube.client import ApiError, Client
 from pdserve_operator.names import DEPLOYMENT_LABEL, Object, Owner
-from pdserve_operator.problem import Fault
+from pdserve_operator.problem import Problem
 from pdserve_operator.revisions import digest
 
 
 class Children:
+    """Reads and writes the objects that one deployment owns."""
+
     def __init__(self, owner: Owner, client: Client, cache: Cache) -> None:
         self._owner = owner
         self._client = client
@@ -20,14 +22,14 @@ class Children:
         self._applied: dict[tuple[str, str], str] = {}
 
     def owned(self, kind: str) -> list[Object]:
-        family = self._cache.family((self._owner.namespace, self._owner.name), kind)
-        return [each for each in family if self._owner.owns(each)]
+        labelled = self._cache.children((self._owner.namespace, self._owner.name), kind)
+        return [each for each in labelled if self._owner.owns(each)]
 
     async def relist(self, kind: str) -> bool:
         """For a kind that is not watched. False if the cluster does not have it."""
         owner = self._owner
         try:
-            with _refusal_as_fault():
+            with _refusal_as_problem():
                 listing = await self._client.list(kind, owner.namespace, f"{DEPLOYMENT_LABEL}={owner.name}")
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
@@ -39,12 +41,12 @@ class Children:
         return True
 
     async def find(self, kind: str, name: str) -> Object | None:
-        """Raises a `Fault` if the name is taken by an object that is not ours."""
+        """Raises a `Problem` if the name is taken by an object that is not ours."""
         live = next((each for each in self.owned(kind) if each["metadata"]["name"] == name), None)
-        with _refusal_as_fault():
+        with _refusal_as_problem():
             live = live or await self._client.get(kind, self._owner.namespace, name)  # it may lack our labels
         if live and not self._owner.owns(live):
-            raise Fault("NameConflict", f"{kind} {name} exists, and does not belong to this deployment")
+            raise Problem("NameConflict", f"{kind} {name} exists, and does not belong to this deployment")
         return live
 
     async def apply(self, desired: Object, *, based_on: Object | None = None) -> Object:
@@ -56,14 +58,14 @@ class Children:
         guard = {"uid": live["metadata"]["uid"]} if live else {}
         if based_on:
             guard["resourceVersion"] = based_on["metadata"]["resourceVersion"]
-        with _refusal_as_fault():
+        with _refusal_as_problem():
             written = await self._client.apply(desired | {"metadata": desired["metadata"] | guard})
         self._applied[key] = _fingerprint(desired, written)
         self._cache.put(written, announce=False)
         return written
 
     async def create(self, desired: Object) -> Object:
-        with _refusal_as_fault():
+        with _refusal_as_problem():
             return await self._client.create(desired)
 
     async def patch(self, live: Object, changes: Object, subresource: str = "") -> None:
@@ -89,11 +91,11 @@ def _fingerprint(desired: Object, live: Object) -> str:
 
 
 @contextlib.contextmanager
-def _refusal_as_fault() -> Iterator[None]:
+def _refusal_as_problem() -> Iterator[None]:
     try:
         yield
     except ApiError as error:
         # A field of the wrong type, from a podTemplate, is answered as an internal error.
         if error.is_refusal or "failed to create typed patch object" in str(error):
-            raise Fault("ApplyFailed", str(error)) from None
+            raise Problem("ApplyFailed", str(error)) from None
         raise

@@ -1,4 +1,4 @@
-"""The few calls that the operator makes, on plain JSON: the client's typed models cost too much CPU."""
+"""Calls the API server with plain JSON, since the client library's typed models cost too much CPU."""
 
 import json
 import os
@@ -14,14 +14,14 @@ from kubernetes.aio.client import ApiClient, Configuration
 
 from pdserve_api.errors import UserError
 from pdserve_api.spec import API_VERSION, KIND
-from pdserve_operator.names import MANAGER, SET_API_VERSION, SET_KIND, Object
+from pdserve_operator.names import LWS_API_VERSION, LWS_KIND, MANAGER, Object
 
 RESOURCES = {  # a kind's API version and plural
     KIND: (API_VERSION, "pddeployments"),
     "PDPool": (API_VERSION, "pdpools"),
     "Deployment": ("apps/v1", "deployments"),
     "Event": ("v1", "events"),
-    SET_KIND: (SET_API_VERSION, "leaderworkersets"),
+    LWS_KIND: (LWS_API_VERSION, "leaderworkersets"),
     "Lease": ("coordination.k8s.io/v1", "leases"),
     "LocalSubjectAccessReview": ("authorization.k8s.io/v1", "localsubjectaccessreviews"),
     "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
@@ -36,6 +36,8 @@ _LOGIN_LIFETIME = timedelta(minutes=30)
 
 
 class ApiError(Exception):
+    """A call to the API server failed."""
+
     def __init__(self, status: int | None, message: str) -> None:
         """`status` is None if no answer came."""
         super().__init__(message)
@@ -48,6 +50,8 @@ class ApiError(Exception):
 
 
 class Client:
+    """Gets, lists, writes and deletes objects of the kinds in `RESOURCES`."""
+
     def __init__(self, api: ApiClient) -> None:
         self._api = api
 

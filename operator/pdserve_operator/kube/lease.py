@@ -1,4 +1,4 @@
-"""Every replica answers the webhook, but only the holder of a Lease reconciles."""
+"""Elects the leader. Every replica answers the webhook, but only the holder of a Lease reconciles."""
 
 import asyncio
 import contextlib
@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 class Lease:
+    """Acquires and renews the operator's Lease."""
+
     def __init__(self, client: Client, settings: Settings) -> None:
         self._client = client
         self._metadata = {"namespace": settings.pod_namespace, "name": settings.lease_name}

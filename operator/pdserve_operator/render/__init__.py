@@ -1,1 +1,1 @@
-"""From a spec to Kubernetes objects. Nothing here does I/O."""
+"""Renders a spec as Kubernetes objects. Nothing here does I/O."""

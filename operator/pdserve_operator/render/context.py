@@ -1,4 +1,4 @@
-"""All that rendering depends on."""
+"""Holds the inputs of rendering."""
 
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ from pdserve_operator.settings import Settings
 
 @dataclass(frozen=True)
 class Credentials:
-    """The references are `secretKeyRef`s: a name and a key."""
+    """Refers to a deployment's Secrets, each by a `secretKeyRef`: a name and a key."""
 
     internal: Object
     api_key: Object
@@ -20,6 +20,8 @@ class Credentials:
 
 @dataclass(frozen=True)
 class Context:
+    """All that a deployment's objects are rendered from."""
+
     owner: Owner
     spec: Spec
     settings: Settings

@@ -1,11 +1,19 @@
-"""The pod templates of workers and routers."""
+"""Renders the pod templates of workers and routers."""
 
 from pathlib import PurePosixPath
 
 import msgspec
 
-from pdserve_api import launch as _launch
 from pdserve_api.fleet_report import LIVE_PATH, READY_PATH
+from pdserve_api.launch import (
+    API_KEY_FILE_VARIABLE,
+    LAUNCH_VARIABLE,
+    POD_IP_VARIABLE,
+    SECRET_FILE_VARIABLE,
+    ClusterRouting,
+    Listener,
+    ProcessLaunch,
+)
 from pdserve_api.rules.pods import EXIT_SECONDS
 from pdserve_api.spec import GPU_RESOURCE, ROLES, RoleName, Spec
 from pdserve_api.spec_to_launch import router_launch, worker_launch
@@ -16,9 +24,9 @@ from pdserve_operator.render.merge import merge
 _MODELS = "/models"
 _SECRETS = "/etc/pdserve"
 _TERMINATION_LOG = "/dev/termination-log"
-_LISTENER = _launch.Listener(port=HTTP_PORT)
-_MOST_LOAD_SECONDS = 4 * 3600
-_MOST_ROUTER_START_SECONDS = 300
+_LISTENER = Listener(port=HTTP_PORT)
+_MAX_LOAD_SECONDS = 4 * 3600
+_MAX_ROUTER_START_SECONDS = 300
 
 
 def worker_pod(context: Context, role: RoleName, image: str) -> Object:
@@ -32,7 +40,7 @@ def worker_pod(context: Context, role: RoleName, image: str) -> Object:
         "image": image,
         "env": variables,
         "resources": resources,
-        "startupProbe": _probe("/health", "http", period=1, seconds=_MOST_LOAD_SECONDS),
+        "startupProbe": _probe("/health", "http", period=1, seconds=_MAX_LOAD_SECONDS),
         "readinessProbe": _probe("/health", "http", period=2, seconds=10),
         "livenessProbe": _probe("/metrics", "http", period=10, seconds=120),  # `/health` fails in a drain
         "volumeMounts": [
@@ -69,7 +77,7 @@ def worker_pod(context: Context, role: RoleName, image: str) -> Object:
 
 
 def router_pod(context: Context) -> Object:
-    cluster = _launch.ClusterRouting(
+    cluster = ClusterRouting(
         services={role: context.owner.host(role) for role in ROLES},
         worker_port=HTTP_PORT,
         control_port=CONTROL_PORT,
@@ -80,11 +88,11 @@ def router_pod(context: Context) -> Object:
         "image": context.settings.router_image,
         "ports": [{"name": "control", "containerPort": CONTROL_PORT, "protocol": "TCP"}],
         "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
-        "startupProbe": _probe(LIVE_PATH, "control", period=1, seconds=_MOST_ROUTER_START_SECONDS),
+        "startupProbe": _probe(LIVE_PATH, "control", period=1, seconds=_MAX_ROUTER_START_SECONDS),
         "readinessProbe": _probe(READY_PATH, "control", period=1, seconds=5),
         "livenessProbe": _probe(LIVE_PATH, "control", period=10, seconds=60),
     }
-    key = _secret_file("router", _launch.API_KEY_FILE_VARIABLE, "api-key", context.credentials.api_key)
+    key = _secret_file("router", API_KEY_FILE_VARIABLE, "api-key", context.credentials.api_key)
     own = merge(key, {"spec": {"containers": [container]}})
     return _with_template(merge(_base(context, "router", launch), own), context.spec.router.pod_template)
 
@@ -96,7 +104,7 @@ def _with_template(pod: Object, template: Object | None) -> Object:
     return merged
 
 
-def _base(context: Context, part: Part, launch: _launch.ProcessLaunch) -> Object:
+def _base(context: Context, part: Part, launch: ProcessLaunch) -> Object:
     spec, program = context.spec, "router" if part == "router" else "worker"
     # The kubelet would expand `$(NAME)` in a user's text, even to a secret.
     record = msgspec.json.encode(launch.without_defaults()).decode().replace("$", r"\u0024")
@@ -104,8 +112,8 @@ def _base(context: Context, part: Part, launch: _launch.ProcessLaunch) -> Object
         "name": program,
         "args": ["python", "-m", f"pdserve_{program}"],
         "env": [
-            {"name": _launch.LAUNCH_VARIABLE, "value": record},
-            {"name": _launch.POD_IP_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            {"name": LAUNCH_VARIABLE, "value": record},
+            {"name": POD_IP_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         ],
         "ports": [{"name": "http", "containerPort": HTTP_PORT, "protocol": "TCP"}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -126,7 +134,7 @@ def _base(context: Context, part: Part, launch: _launch.ProcessLaunch) -> Object
     if pull_secrets := [{"name": name} for name in dict.fromkeys(map(str.strip, names)) if name]:
         pod["imagePullSecrets"] = pull_secrets
     monitored = {MONITORED_LABEL: "true"} if spec.monitoring.enabled else {}
-    secret = _secret_file(program, _launch.SECRET_FILE_VARIABLE, "internal", context.credentials.internal)
+    secret = _secret_file(program, SECRET_FILE_VARIABLE, "internal", context.credentials.internal)
     return merge({"metadata": {"labels": context.owner.labels(part) | monitored}, "spec": pod}, secret)
 
 

@@ -1,4 +1,4 @@
-"""The objects around the pods: Services, disruption budgets and NetworkPolicies."""
+"""Renders the objects that support the pods: Services, disruption budgets and NetworkPolicies."""
 
 from pdserve_api.spec import ROLES, RoleName
 from pdserve_operator.names import (
@@ -18,7 +18,7 @@ _HUB_PORT = 443
 _DNS_PORTS = (53, 5353)  # a policy sees the port behind the Service, which on OpenShift is 5353
 
 
-def surroundings(context: Context) -> list[Object]:
+def supporting_objects(context: Context) -> list[Object]:
     """Policies come first, so that no worker is ever open."""
     policies = _policies(context) if context.spec.network_policy.enabled else []
     services = [*(_worker_service(context, role) for role in ROLES), router_service(context)]

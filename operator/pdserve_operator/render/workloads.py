@@ -1,4 +1,7 @@
-"""What runs and counts the pods. Each worker template has its own workload, whose count alone varies."""
+"""Renders Deployments, LeaderWorkerSets and PDPools.
+
+Each worker template has a workload of its own, in which only the replica count changes.
+"""
 
 import json
 from collections.abc import Sequence
@@ -6,11 +9,11 @@ from collections.abc import Sequence
 from pdserve_api.spec import API_VERSION, GROUP, RoleName
 from pdserve_operator.names import (
     FOLLOWER,
+    LWS_API_VERSION,
+    LWS_KIND,
     MONITORED_LABEL,
     REVISION_LABEL,
     ROLE_LABEL,
-    SET_API_VERSION,
-    SET_KIND,
     TEMPLATE_LABEL,
     Object,
     label,
@@ -49,8 +52,8 @@ def current_workload(context: Context, role: RoleName, running: Sequence[Object]
     template = template_hash(context.spec, role, revision)
     siblings = [each for each in running if label(each, REVISION_LABEL) == revision]
     for sibling in siblings:
-        if label(sibling, TEMPLATE_LABEL) == template and (kept := kept_workload(context, sibling)):
-            return kept
+        if label(sibling, TEMPLATE_LABEL) == template and (recorded := recorded_workload(context, sibling)):
+            return recorded
     # A revision keeps the default image that it began with, so that both roles run the same code.
     inherited = next(filter(None, (_annotation(each, _IMAGE_ANNOTATION) for each in siblings)), None)
     image = context.spec.image or inherited or context.settings.worker_image
@@ -60,19 +63,19 @@ def current_workload(context: Context, role: RoleName, running: Sequence[Object]
     return _leader_worker_set(context, _node_group(pod, nodes), image)
 
 
-def kept_workload(context: Context, live: Object) -> Object | None:
+def recorded_workload(context: Context, live: Object) -> Object | None:
     """What a running workload should be. None if its record was removed or damaged."""
-    render = _leader_worker_set if live["kind"] == SET_KIND else _deployment
+    render = _leader_worker_set if live["kind"] == LWS_KIND else _deployment
     try:
-        kept = render(
+        recorded = render(
             context, json.loads(_annotation(live, _TEMPLATE_ANNOTATION)), _annotation(live, _IMAGE_ANNOTATION)
         )
     except (ValueError, LookupError, TypeError):
         return None
-    return kept if kept["metadata"]["name"] == live["metadata"]["name"] else None
+    return recorded if recorded["metadata"]["name"] == live["metadata"]["name"] else None
 
 
-def trial_deployment(context: Context, role: RoleName) -> Object:
+def dry_run_deployment(context: Context, role: RoleName) -> Object:
     """For a dry run. It is a Deployment even if the workers span nodes: a custom resource checks less."""
     image = context.spec.image or context.settings.worker_image
     return _deployment(context, _labelled_pod(context, role, image), image)
@@ -126,8 +129,8 @@ def _deployment(context: Context, pod: Object, image: str) -> Object:
 
 def _leader_worker_set(context: Context, group: Object, image: str) -> Object:
     return {
-        "apiVersion": SET_API_VERSION,
-        "kind": SET_KIND,
+        "apiVersion": LWS_API_VERSION,
+        "kind": LWS_KIND,
         "metadata": _metadata(context, group["leaderTemplate"]["metadata"]["labels"], group, image),
         # The leader gets ready only once the others have loaded, so they must not wait for that.
         "spec": {"replicas": 0, "startupPolicy": "LeaderCreated", "leaderWorkerTemplate": group},
