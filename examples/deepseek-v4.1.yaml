@@ -1,5 +1,5 @@
 # DeepSeek V4.1-Flash on two workers of four H200s, with the DSpark draft inside its checkpoint.
-# It has never run on GPUs or with the real weights. `pdserve plan examples/deepseek-v4.1.yaml` sizes it.
+# `pdserve plan examples/deepseek-v4.1.yaml` sizes it.
 apiVersion: pdserve.dev/v1alpha1
 kind: PDDeployment
 metadata:

@@ -1,5 +1,5 @@
 # GLM-5.2 with NVFP4 experts on two workers of four B200s: a pipelined prefill, and the checkpoint's MTP layer.
-# It has never run on GPUs or with the real weights. `pdserve plan examples/glm-5.2.yaml` sizes it.
+# `pdserve plan examples/glm-5.2.yaml` sizes it.
 apiVersion: pdserve.dev/v1alpha1
 kind: PDDeployment
 metadata:

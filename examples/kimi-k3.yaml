@@ -1,5 +1,5 @@
 # Kimi K3's text model on two workers of eight B300s, with a Qwen3 sliding-window DSpark draft.
-# It has never run on GPUs or with the real weights. `pdserve plan examples/kimi-k3.yaml` sizes it.
+# `pdserve plan examples/kimi-k3.yaml` sizes it.
 apiVersion: pdserve.dev/v1alpha1
 kind: PDDeployment
 metadata:

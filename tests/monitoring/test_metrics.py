@@ -19,5 +19,7 @@ def test_no_query_adds_up_what_prefill_and_decode_both_count():
 
 
 def test_the_docs_explain_every_alert():
-    explained = re.findall(r"^\| `(PDServe\w+)` \| (\w+) \|", (ROOT / "docs/guides/monitoring.md").read_text(), re.M)
+    explained = re.findall(
+        r"^\| `(PDServe\w+)` \| (\w+) \|", (ROOT / "docs/guides/monitoring.md").read_text(), re.M
+    )
     assert dict(explained) == {name: rule["labels"]["severity"] for name, rule in ALERTS.items()}

@@ -1,4 +1,4 @@
-"""The sampler by its definition, with a full sort. docs/kernels.md specifies the noise."""
+"""The sampler by its definition, with a full sort. docs/design/kernels.md specifies the noise."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The seeded sampler, logprobs, and the acceptance of drafted tokens. docs/kernels.md has the noise."""
+"""The seeded sampler, logprobs, and the acceptance of drafts. docs/design/kernels.md has the noise."""
 
 import torch
 import triton
