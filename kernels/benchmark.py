@@ -48,7 +48,7 @@ def capture_step(model: Model, sequences: int, rows: int, context: int) -> Calla
     positions = torch.arange(context - rows, context, dtype=torch.int32)
     batch = Batch(
         positions=positions.repeat(sequences),
-        slots=(pages[:, :1] * PAGE + positions).flatten(),
+        cache_locations=(pages[:, :1] * PAGE + positions).flatten(),
         row_sequences=torch.arange(sequences, dtype=torch.int32).repeat_interleave(rows),
         row_starts=torch.arange(sequences + 1, dtype=torch.int32) * rows,
         lengths=torch.full((sequences,), context, dtype=torch.int32),

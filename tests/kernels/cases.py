@@ -60,7 +60,9 @@ class PagedPool:
         tables = [self.pages[sequence][: -(-span.stop // size)] for sequence, span in spans.items()]
         return Batch(
             positions=ints([position for _, position in places]),
-            slots=ints([self.pages[s][position // size] * size + position % size for s, position in places]),
+            cache_locations=ints(
+                [self.pages[s][position // size] * size + position % size for s, position in places]
+            ),
             row_sequences=ints([index for index, span in enumerate(spans.values()) for _ in span]),
             row_starts=ints([0, *itertools.accumulate(map(len, spans.values()))]),
             lengths=ints([span.stop for span in spans.values()]),
@@ -71,9 +73,13 @@ class PagedPool:
 
     def fill(self, keys, values):
         """Writes each sequence's `[length, kv_heads, head_dim]` without the ops under test."""
-        slots = self.batch({sequence: range(len(rows)) for sequence, rows in enumerate(keys)}).slots
+        cache_locations = self.batch(
+            {sequence: range(len(rows)) for sequence, rows in enumerate(keys)}
+        ).cache_locations
         for pool, rows in ((self.cache.keys, keys), (self.cache.values, values)):
-            pool[slots // self.page_tokens, :, slots % self.page_tokens] = torch.cat(rows).to(pool.dtype)
+            pool[cache_locations // self.page_tokens, :, cache_locations % self.page_tokens] = torch.cat(
+                rows
+            ).to(pool.dtype)
 
 
 class Decoder:

@@ -23,7 +23,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
 
 # By `Status` in csrc/commands.h.
 _FAILURES = {
-    1: "an id, position, slot or page is out of range",
+    1: "an id, position, cache location or page is out of range",
     2: "row_starts, lengths and the page table disagree",
     3: "out of memory",
 }

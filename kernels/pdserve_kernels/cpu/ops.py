@@ -109,7 +109,7 @@ class NativeOps:
             *commands.rows(qkv, count, (heads + 2 * kv_heads) * head_dim),
             *commands.rows(rotary, rotary.shape[0], head_dim),
             commands.vector(batch.positions, count, torch.int32),
-            commands.vector(batch.slots, count, torch.int32),
+            commands.vector(batch.cache_locations, count, torch.int32),
             *(count, heads, rotary.shape[0]),
             *cache_fields,
             *commands.norm(query_norm, head_dim),

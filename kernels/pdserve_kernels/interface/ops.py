@@ -44,7 +44,7 @@ class Batch:
     """Where each row sits. A sequence's rows are its last, consecutive positions."""
 
     positions: Tensor  # [rows]
-    slots: Tensor  # [rows]: page * page_tokens + position % page_tokens
+    cache_locations: Tensor  # [rows]: page * page_tokens + position % page_tokens
     row_sequences: Tensor  # [rows]: the index of each row's sequence
     row_starts: Tensor  # [sequences + 1]
     lengths: Tensor  # [sequences]: cached tokens, these rows included

@@ -76,7 +76,7 @@ class ReferenceOps:
         heads = torch.unflatten(qkv.double(), 1, (-1, head_dim))
         queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
         angles = rotary.index_select(0, batch.positions).double()[:, None]
-        pages, offsets = batch.slots // page_tokens, batch.slots % page_tokens
+        pages, offsets = batch.cache_locations // page_tokens, batch.cache_locations % page_tokens
         cache.keys[pages, :, offsets] = _rotate(_normalise(keys, key_norm), angles).to(cache.keys.dtype)
         cache.values[pages, :, offsets] = values.to(cache.values.dtype)
         return _rotate(_normalise(queries, query_norm), angles).flatten(1).to(self.activation_dtype)

@@ -57,10 +57,10 @@ def accept(proposed: Tensor, sampled: Tensor) -> Tensor:
 def _sample_block(logits: Tensor, rows: SamplingRows, token_ids: Tensor) -> Tensor:
     ordered, columns = _without_nan(logits).sort(dim=1, descending=True, stable=True)
     temperature, top_k, top_p = rows.temperature[:, None], rows.top_k[:, None], rows.top_p[:, None]
-    rank = torch.arange(logits.shape[1], device=logits.device)
+    place = torch.arange(logits.shape[1], device=logits.device)
     scaled = (ordered - ordered[:, :1]) / temperature
 
-    keep = (top_k <= 0) | (rank < top_k)
+    keep = (top_k <= 0) | (place < top_k)
     weights = scaled.exp() * keep
     better_mass = weights.cumsum(1) - weights
     keep &= (top_p >= 1) | (better_mass < top_p * weights.sum(1, keepdim=True))
@@ -69,7 +69,7 @@ def _sample_block(logits: Tensor, rows: SamplingRows, token_ids: Tensor) -> Tens
 
     ids = token_ids[columns]
     scores = scaled + gumbel_noise(rows.seed[:, None], rows.position[:, None], ids)
-    # Where nothing is kept, argmax gives rank 0: the greedy choice.
+    # Where nothing is kept, argmax gives place 0: the greedy choice.
     return ids.gather(1, scores.masked_fill(~keep, -torch.inf).argmax(1, keepdim=True))[:, 0]
 
 

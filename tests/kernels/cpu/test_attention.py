@@ -67,7 +67,7 @@ def test_attention_with_scores_far_apart(ops, dtype):
 def test_rope_and_cache(ops, dtype, heads, has_norms):
     pool = PagedPool([131, 5, 3, 67, 75], page_tokens=7, kv_heads=2, head_dim=48, dtype=dtype)
     batch, rotary = pool.batch(SPANS), rotary_table(131, 48)
-    qkv = strided(len(batch.slots), (heads + 4) * 48)
+    qkv = strided(len(batch.cache_locations), (heads + 4) * 48)
     norms = {"query_norm": random_norm(48), "key_norm": random_norm(48)} if has_norms else {}
 
     result = ops.rope_and_cache(qkv, rotary, pool.cache, batch, **norms)
@@ -80,5 +80,5 @@ def test_rope_and_cache(ops, dtype, heads, has_norms):
     assert_close(result, queries.flatten(1))
     for written, rows in ((pool.cache.keys, keys), (pool.cache.values, values)):
         expected = torch.full_like(written, torch.nan)
-        expected[batch.slots // 7, :, batch.slots % 7] = rows.to(dtype)
+        expected[batch.cache_locations // 7, :, batch.cache_locations % 7] = rows.to(dtype)
         assert_close(written, expected, equal_nan=True)

@@ -30,7 +30,7 @@ def test_replay_equals_eager_as_the_indices_change(native, dtype):
     captured = native.capture(step)
     for start in range(0, 12, 2):
         moved = pool.batch(dict.fromkeys([0, 1], range(start, start + 2)))
-        for name in ("positions", "slots", "lengths", "page_table"):
+        for name in ("positions", "cache_locations", "lengths", "page_table"):
             getattr(batch, name).copy_(getattr(moved, name))
         ids.random_(Decoder.VOCABULARY)
         rows.position.fill_(start)

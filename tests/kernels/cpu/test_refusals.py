@@ -70,7 +70,7 @@ def test_a_token_outside_the_vocabulary(fastest, token):
     ("field", "value", "message"),
     [
         ("positions", [4, 6], "rope_and_cache: .* out of range"),
-        ("slots", [0, 8], "rope_and_cache: .* out of range"),
+        ("cache_locations", [0, 8], "rope_and_cache: .* out of range"),
         ("page_table", [[0, 2]], "attention: .* out of range"),
         ("page_table", [[0]], "disagree"),
         ("lengths", [1], "disagree"),

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve_kernels import cuda as sparse
+from pdserve_kernels.cuda.triton.attention import indexer
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats.rows import BFLOAT16, FLOAT32, FP8, MXFP4, MXFP8, NVFP4, fp8_with_tail
 from pdserve_kernels.interface.sparse_ops import (
@@ -203,7 +203,7 @@ def test_more_lines_than_are_grouped_at_once():
 
 @pytest.mark.parametrize("most_splits", [1, 64], ids=["one list", "joined lists"])
 def test_lists_that_are_thinned_many_times(monkeypatch, most_splits):
-    monkeypatch.setattr(sparse.indexer, "_MOST_SPLITS", most_splits)
+    monkeypatch.setattr(indexer, "_MOST_SPLITS", most_splits)
     case = cases.index(Layout([(1, 1300)]), 4, 32, MXFP4, ratio=1, topk=64, blocks=Blocks(2, 60))
     assert_matches_reference(case, torch.float32)
 

@@ -128,7 +128,7 @@ def check_training_backbone(oracle, draft, tokens, anchors):
     )
     backbone.load_state_dict({name: tensors[name] for name in backbone.state_dict()})
     taps, rows = oracle.taps(tokens), Rows.of_blocks(anchors, torch.ones(len(anchors), 5, dtype=torch.bool))
-    inputs = tokens[rows.positions].where(rows.slots == 0, config.settings.mask_token_id)
+    inputs = tokens[rows.positions].where(rows.offsets == 0, config.settings.mask_token_id)
     hidden = backbone(oracle.draft.embed_tokens(inputs), taps @ tensors["fc.weight"].T, rows)
     assert_close(hidden, oracle(tokens, taps, anchors).hidden.flatten(0, 1))
 

@@ -18,20 +18,20 @@ _BLOCKS_PER_TILE = 32
 
 @dataclass(frozen=True)
 class Rows:
-    """Blocks, back to back and by ascending anchor. A causal block may stop short of its last slots."""
+    """Blocks, back to back and by ascending anchor. A causal block may stop short of its last rows."""
 
     anchors: Tensor  # [rows]: the position of the anchor of each row's block
-    slots: Tensor  # [rows]: 0 for the anchor's own row
+    offsets: Tensor  # [rows]: 0 for the anchor's own row
 
     @classmethod
     def of_blocks(cls, anchors: Tensor, kept: Tensor) -> "Rows":
         """`kept` is a boolean `[anchors, block size]`."""
-        blocks, slots = kept.nonzero(as_tuple=True)
-        return cls(anchors[blocks], slots)
+        blocks, offsets = kept.nonzero(as_tuple=True)
+        return cls(anchors[blocks], offsets)
 
     @property
     def positions(self) -> Tensor:
-        return self.anchors + self.slots
+        return self.anchors + self.offsets
 
 
 class _Tile(NamedTuple):
@@ -43,15 +43,15 @@ class _Tile(NamedTuple):
 
 
 def _tiles(rows: Rows, window: int | None, causal: bool) -> list[_Tile]:
-    starts = (rows.slots == 0).nonzero().flatten()[::_BLOCKS_PER_TILE].tolist()
+    starts = (rows.offsets == 0).nonzero().flatten()[::_BLOCKS_PER_TILE].tolist()
     tiles = []
-    for start, stop in pairwise([*starts, len(rows.slots)]):
-        anchors, slots = rows.anchors[start:stop, None], rows.slots[start:stop, None]
+    for start, stop in pairwise([*starts, len(rows.offsets)]):
+        anchors, offsets = rows.anchors[start:stop, None], rows.offsets[start:stop, None]
         oldest = (anchors - window).clamp(min=0) if window else torch.zeros_like(anchors)
         context = slice(int(oldest[0]), int(anchors[-1]))
         positions = torch.arange(context.start, context.stop)
         sees_context = (oldest <= positions) & (positions < anchors)
-        sees_row = (anchors == anchors.T) & ((slots >= slots.T) | (not causal))
+        sees_row = (anchors == anchors.T) & ((offsets >= offsets.T) | (not causal))
         tiles.append(_Tile(slice(start, stop), context, torch.cat([sees_context, sees_row], dim=1)))
     return tiles
 

@@ -44,7 +44,7 @@ def replay(model: DraftModel, ops: Ops, stored: StoredAnswer) -> Replay:
         return Replay(stored, 0, torch.zeros(0, dtype=torch.bool), torch.zeros(0))
     rows = Rows.of_blocks(anchors, anchors[:, None] + torch.arange(block_size) <= anchors[-1])
     output = model(answer.tokens, answer.taps, rows)
-    count, token_ids = len(rows.slots), model.spaces.token_ids.int()
+    count, token_ids = len(rows.offsets), model.spaces.token_ids.int()
     sampling = SamplingBuffers(ops.device, count)
     sampling.load([stored.sampling] * count, (rows.positions + 1).tolist())
     proposals = ops.sample(model.logits(output), sampling.rows(0, count), token_ids=token_ids)

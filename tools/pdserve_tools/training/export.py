@@ -9,12 +9,12 @@ import msgspec
 from pdserve_tools.training.evaluation import Calibration
 from pdserve_tools.training.files import write_bytes, write_tensors
 from pdserve_tools.training.model import DraftModel
-from pdserve_tools.training.target import Target
+from pdserve_tools.training.target import TargetWeights
 
 _FORMAT_VERSION = "0.9.0"
 
 
-def export_draft(folder: Path, model: DraftModel, target: Target, calibration: Calibration) -> None:
+def export_draft(folder: Path, model: DraftModel, target: TargetWeights, calibration: Calibration) -> None:
     tensors = model.tensors(calibration.slope, calibration.offset)
     write_tensors(
         folder / "model.safetensors",
@@ -23,7 +23,7 @@ def export_draft(folder: Path, model: DraftModel, target: Target, calibration: C
     write_bytes(folder / "config.json", f"{json.dumps(_config(model, target), indent=2)}\n".encode())
 
 
-def _config(model: DraftModel, target: Target) -> dict[str, Any]:
+def _config(model: DraftModel, target: TargetWeights) -> dict[str, Any]:
     layers = {name: value for name, value in msgspec.to_builtins(model.config).items() if value is not None}
     del layers["mlp_bias"]  # Qwen3 has no such key
     layers["rope_parameters"] = {"rope_type": "default", "rope_theta": layers.pop("rope_theta")}

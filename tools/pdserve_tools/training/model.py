@@ -101,7 +101,7 @@ class DraftModel(nn.Module):
         taps = taps[: int(rows.anchors[-1])].float().view(-1, *self.fuse.shape[:2])
         whitened = (taps.transpose(0, 1) @ spaces.tap_whitening).transpose(0, 1).flatten(1)
         previous = tokens[rows.positions]
-        inputs = spaces.embedding[previous.where(rows.slots == 0, spaces.mask_token_id)]
+        inputs = spaces.embedding[previous.where(rows.offsets == 0, spaces.mask_token_id)]
         hidden = self.backbone(inputs, whitened @ self.fuse.flatten(0, 1), rows)
 
         distinct, places = torch.unique(previous, return_inverse=True)

@@ -20,7 +20,7 @@ _ROWS_PER_UNIT_LOSS = 500
 
 class Loss(NamedTuple):
     value: Tensor
-    first_overlap: float  # mean over the blocks' first slots: about their chance of acceptance
+    first_overlap: float  # mean over the blocks' first rows: about their chance of acceptance
 
 
 def answer_loss(model: DraftModel, answer: Answer, generator: torch.Generator) -> Loss:
@@ -48,11 +48,11 @@ def answer_loss(model: DraftModel, answer: Answer, generator: torch.Generator) -
         (draft.detach() / target.clamp(min=1e-6)).clamp(max=1) * is_chosen[predicted] * (target > 0)
     ).sum(1)
     value = (losses * _reach(agreement, kept)).sum() / _ROWS_PER_UNIT_LOSS
-    return Loss(value, float(overlap.detach()[rows.slots == 0].mean()))
+    return Loss(value, float(overlap.detach()[rows.offsets == 0].mean()))
 
 
 def _sample_depths(chosen: Tensor, block_size: int, generator: torch.Generator) -> Tensor:
-    """Which slots of each block to compute, given the target's probability of each answer token.
+    """Which rows of each block to compute, given the target's probability of each answer token.
 
     Verification seldom gets past a token that the target itself found unlikely, so blocks mostly stop there.
     """
@@ -84,7 +84,7 @@ def _log_probabilities(
 
 
 def _reach(agreement: Tensor, kept: Tensor) -> Tensor:
-    """Each row's weight, halved for every earlier slot that the draft itself would have missed."""
+    """Each row's weight, halved for every earlier row that the draft itself would have missed."""
     factors = torch.ones(len(kept), kept.shape[1] + 1)
     factors[:, 1:][kept] = (1 + agreement) / 2
     return factors.cumprod(1)[:, :-1][kept]

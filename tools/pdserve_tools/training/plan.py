@@ -14,7 +14,7 @@ from pdserve_tools.training import prompts
 from pdserve_tools.training.answers import StoredAnswer, stored_answers
 from pdserve_tools.training.model import Shape
 from pdserve_tools.training.options import Options
-from pdserve_tools.training.target import Target
+from pdserve_tools.training.target import TargetWeights
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
 
@@ -25,7 +25,7 @@ _DEFAULT_MARKOV_RANK = 112
 @dataclass(frozen=True)
 class Plan:
     options: Options
-    target: Target
+    target: TargetWeights
     shape: Shape
     stop_ids: list[int]
     positions: int  # in the longest sequence
@@ -40,7 +40,7 @@ class Plan:
 def make_plan(options: Options) -> Plan:
     _check_output(options.output)
     folder = fetch_checkpoint(options.model, options.revision)
-    target = Target.read(options.model, Checkpoint(folder))
+    target = TargetWeights.read(options.model, Checkpoint(folder))
     files = read_tokenizer_files(folder)
     room = target.config.context_limit - options.answer_tokens
     if room < 1:
@@ -80,7 +80,7 @@ def _check_output(output: Path) -> None:
         )
 
 
-def _shape(options: Options, target: Target) -> Shape:
+def _shape(options: Options, target: TargetWeights) -> Shape:
     tokens, hidden = target.embedding.shape
     vocabulary = options.vocabulary or min(_DEFAULT_VOCABULARY, tokens - 1)
     rank = options.markov_rank or min(_DEFAULT_MARKOV_RANK, hidden)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pdserve_tools.training.statistics import Statistics, principal_axes
-from pdserve_tools.training.target import Target
+from pdserve_tools.training.target import TargetWeights
 
 _PRIOR_OCCURRENCES = 3
 
@@ -35,7 +35,9 @@ class Whitening(NamedTuple):
 
 
 class Spaces:
-    def __init__(self, target: Target, statistics: Statistics, vocabulary_size: int, rank: int) -> None:
+    def __init__(
+        self, target: TargetWeights, statistics: Statistics, vocabulary_size: int, rank: int
+    ) -> None:
         size = target.config.vocab_size
         # Tokenizers number common tokens first, which speaks for words that the answers happen to lack.
         frequency = statistics.usage / statistics.usage.sum() + 0.02 / (torch.arange(size) + 1000)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pdserve_tools.training.answers import Answer
-from pdserve_tools.training.target import Target
+from pdserve_tools.training.target import TargetWeights
 
 OFFSETS = (-2, -1, 1, 2, 3)  # of the tokens that are fitted to a position's taps
 
@@ -36,7 +36,7 @@ def principal_axes(second_moment: Tensor) -> tuple[Tensor, Tensor]:
     return axes.flip(1), (variances.flip(0) + floor).sqrt()
 
 
-def gather_statistics(answers: Iterable[Answer], target: Target, opening: int) -> Statistics:
+def gather_statistics(answers: Iterable[Answer], target: TargetWeights, opening: int) -> Statistics:
     """Leaves out the first `opening` positions, which all prompts share and which hold huge outliers."""
     vocabulary, hidden = target.embedding.shape
     usage, occurrences = torch.zeros(2, vocabulary)
@@ -57,7 +57,7 @@ def gather_statistics(answers: Iterable[Answer], target: Target, opening: int) -
 
 
 class _Fit:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: TargetWeights) -> None:
         self.count = 0
         self._hidden = target.config.hidden_size
         tables = (target.embedding if offset < 0 else target.head for offset in OFFSETS)

@@ -14,7 +14,7 @@ _TAP_COUNT = 6
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetWeights:
     name: str
     checkpoint: Checkpoint
     config: DecoderConfig

@@ -19,7 +19,10 @@ class OwnRows:
         if group.size > 1:
             turns = torch.arange(-(-rows // group.size), device=batch.positions.device)
             self._index = (turns * group.size + group.rank).clamp(max=rows - 1)
-            own = {name: self.take(getattr(batch, name)) for name in ("positions", "slots", "row_sequences")}
+            own = {
+                name: self.take(getattr(batch, name))
+                for name in ("positions", "cache_locations", "row_sequences")
+            }
             self.batch = replace(batch, **own)  # type: ignore[arg-type]
 
     def take(self, whole: Tensor) -> Tensor:

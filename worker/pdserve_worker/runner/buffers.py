@@ -29,7 +29,7 @@ class BatchBuffers:
     def __init__(self, pool: Pool, *, rows: int, sequences: int, context: int) -> None:
         device = pool.memory.device
         self._page_tokens = pool.page_tokens
-        self._token_ids, self._positions, self._slots, self._row_sequences, self._sampled = (
+        self._token_ids, self._positions, self._cache_locations, self._row_sequences, self._sampled = (
             Staged(device, rows) for _ in range(5)
         )
         self._row_starts = Staged(device, sequences + 1)
@@ -42,7 +42,7 @@ class BatchBuffers:
         size = self._page_tokens
         token_ids: list[int] = []
         positions: list[int] = []
-        slots: list[int] = []
+        cache_locations: list[int] = []
         row_sequences: list[int] = []
         sampled: list[int] = []
         row_starts, lengths, table = [0], [], []
@@ -50,7 +50,9 @@ class BatchBuffers:
             stop = start + len(tokens)
             token_ids += tokens
             positions += range(start, stop)
-            slots += [pages[position // size] * size + position % size for position in range(start, stop)]
+            cache_locations += [
+                pages[position // size] * size + position % size for position in range(start, stop)
+            ]
             row_sequences += [index] * len(tokens)
             sampled += range(len(token_ids) - sampled_rows, len(token_ids))
             row_starts.append(len(token_ids))
@@ -58,7 +60,7 @@ class BatchBuffers:
             table.append(pages[: -(-stop // size)])
         self._token_ids.write(token_ids)
         self._positions.write(positions)
-        self._slots.write(slots)
+        self._cache_locations.write(cache_locations)
         self._row_sequences.write(row_sequences)
         self._sampled.write(sampled)
         self._row_starts.write(row_starts)
@@ -81,7 +83,7 @@ class BatchBuffers:
     def batch(self, shape: BatchShape) -> Batch:
         return Batch(
             positions=self._positions.tensor[: shape.rows],
-            slots=self._slots.tensor[: shape.rows],
+            cache_locations=self._cache_locations.tensor[: shape.rows],
             row_sequences=self._row_sequences.tensor[: shape.rows],
             row_starts=self._row_starts.tensor[: shape.sequences + 1],
             lengths=self._lengths.tensor[: shape.sequences],

@@ -88,7 +88,7 @@ typedef struct {
 
 typedef struct {
   Rows out, qkv, rotary;
-  const int32_t *positions, *slots;
+  const int32_t *positions, *cache_locations;
   int64_t rows, heads, max_positions;
   Cache cache;
   Norm query_norm, key_norm;

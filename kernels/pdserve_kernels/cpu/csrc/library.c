@@ -10,7 +10,7 @@ typedef struct {
   Pool *pool;
 } Context;
 
-static const Kernels *supported_kernels(int rank) {
+static const Kernels *supported_kernels(int index) {
 #if defined(__x86_64__)
   // On Intel, a dot product of bfloat16 pairs takes twice as long as the two FMAs that it replaces.
   const bool is_intel = __builtin_cpu_is("intel");
@@ -21,20 +21,20 @@ static const Kernels *supported_kernels(int rank) {
   const Kernels *const fastest_first[] = {&portable_kernels};
 #endif
   for (size_t i = 0; i < sizeof fastest_first / sizeof *fastest_first; i++)
-    if (fastest_first[i]->is_supported() && rank-- == 0) return fastest_first[i];
+    if (fastest_first[i]->is_supported() && index-- == 0) return fastest_first[i];
   return NULL;
 }
 
-// Names the instruction sets that this CPU runs, from rank 0, the fastest. Null follows the last.
-EXPORT const char *pdserve_isa(int rank) {
-  const Kernels *kernels = supported_kernels(rank);
+// Names the instruction sets that this CPU runs, from index 0, the fastest. Null follows the last.
+EXPORT const char *pdserve_isa(int index) {
+  const Kernels *kernels = supported_kernels(index);
   return kernels ? kernels->name : NULL;
 }
 
-EXPORT Context *pdserve_open(int rank) {
+EXPORT Context *pdserve_open(int index) {
   Context *context = malloc(sizeof *context);
   if (!context) return NULL;
-  *context = (Context){supported_kernels(rank), pool_create()};
+  *context = (Context){supported_kernels(index), pool_create()};
   if (context->pool) return context;
   free(context);
   return NULL;

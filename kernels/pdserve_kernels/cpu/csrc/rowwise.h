@@ -53,7 +53,8 @@ static void rope_and_cache_task(const void *job, int64_t row, int thread) {
   for (int64_t i = 0; i < op->heads * head_dim; i += head_dim)
     rotate_head(op->out.data + row * op->out.stride + i, queries + i, angles, head_dim, op->query_norm);
 
-  int64_t page = op->slots[row] / cache->page_tokens, offset = op->slots[row] % cache->page_tokens;
+  int64_t location = op->cache_locations[row];
+  int64_t page = location / cache->page_tokens, offset = location % cache->page_tokens;
   for (int64_t head = 0; head < cache->kv_heads; head++) {
     int64_t at = page * cache->page_stride + (head * cache->page_tokens + offset) * head_dim;
     float key[MAX_HEAD_DIM];
@@ -65,7 +66,7 @@ static void rope_and_cache_task(const void *job, int64_t row, int thread) {
 
 static Status rope_and_cache(Pool *pool, const RopeAndCache *op) {
   if (!all_below(op->positions, op->rows, op->max_positions)) return BAD_INDEX;
-  if (!all_below(op->slots, op->rows, op->cache.pages * op->cache.page_tokens)) return BAD_INDEX;
+  if (!all_below(op->cache_locations, op->rows, op->cache.pages * op->cache.page_tokens)) return BAD_INDEX;
   int64_t width = (op->heads + 2 * op->cache.kv_heads) * op->cache.head_dim;
   pool_run(pool, rope_and_cache_task, op, op->rows, op->rows * width * ROWWISE_COST);
   return OK;

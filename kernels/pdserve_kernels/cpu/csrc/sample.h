@@ -1,6 +1,6 @@
 // Gumbel-max as a race: a token arrives at time exponential / weight, and the first one wins.
 //
-// Top-p needs no sort. The winner is in the nucleus if the tokens that rank above it weigh less than
+// Top-p needs no sort. The winner is in the nucleus if the tokens that sort above it weigh less than
 // top_p. If they weigh more, the nucleus lies among them, and they race again with the same noise.
 #pragma once
 #include "logits.h"
@@ -16,11 +16,11 @@ typedef struct {
   int64_t columns;
 } Field;
 
-// The tokens above a rank have a higher logit, or the same logit and a lower column.
+// The tokens above a sort key have a higher logit, or the same logit and a lower column.
 typedef struct {
   float logit;
   int32_t column;
-} Rank;
+} SortKey;
 
 static inline uint64_t splitmix64(uint64_t state, uint64_t index) {
   uint64_t bits = state + (index + 1) * UINT64_C(0x9E3779B97F4A7C15);
@@ -48,13 +48,13 @@ static int32_t race(Field field, float lightest, uint64_t stream, const int32_t 
 }
 
 // Returns the weight that is left.
-static double keep_above(Field field, Rank rank) {
+static double keep_above(Field field, SortKey key) {
   double total = 0;
   for (int64_t block = 0; block < field.columns; block += SUM_BLOCK) {
     vec sum = {0};
     for (int64_t at = block; at < min(block + SUM_BLOCK, field.columns); at += LANES) {
       vec logits = load_logits(field.logits, at, field.columns);
-      ivec is_above = (logits > rank.logit) | ((logits == rank.logit) & (vec_count_from(at) < rank.column));
+      ivec is_above = (logits > key.logit) | ((logits == key.logit) & (vec_count_from(at) < key.column));
       vec kept = (vec)(is_above & (ivec)vec_load(field.weights + at));
       vec_store(field.weights + at, kept);
       sum += kept;
@@ -76,21 +76,21 @@ static int64_t count_at_least(Field field, float logit) {
 // Numbers the floats in their order, with 0 for zero and 0x7F800000 for infinity.
 static float nth_float(int64_t n) { return n < 0 ? -float_from_bits(-n) : float_from_bits(n); }
 
-// The rank that has `k` tokens above it, by bisection.
-static Rank rank_after(Field field, int64_t k) {
+// The sort key that has `k` tokens above it, by bisection.
+static SortKey key_after(Field field, int64_t k) {
   int64_t low = -0x7F800000, high = 0x7F800000, above_high = 0;
   while (high - low > 1) {
     int64_t middle = low + (high - low) / 2, count = count_at_least(field, nth_float(middle));
-    if (count == k) return (Rank){nth_float(middle), field.columns};
+    if (count == k) return (SortKey){nth_float(middle), field.columns};
     if (count > k)
       low = middle;
     else
       high = middle, above_high = count;
   }
-  Rank rank = {nth_float(low), 0};
-  for (int64_t ties = k - above_high; ties && rank.column < field.columns; rank.column++)
-    ties -= field.logits[rank.column] == rank.logit;
-  return rank;
+  SortKey key = {nth_float(low), 0};
+  for (int64_t ties = k - above_high; ties && key.column < field.columns; key.column++)
+    ties -= field.logits[key.column] == key.logit;
+  return key;
 }
 
 static int32_t first_column_of(Field field, float logit) {
@@ -108,7 +108,7 @@ static int32_t sample_column(const Sample *op, int64_t row, Field field) {
 
   double total = weigh_logits(field.weights, field.logits, field.columns, peak, fminf(temperature, FLT_MAX));
   if (op->top_k[row] > 0 && op->top_k[row] < field.columns)
-    total = keep_above(field, rank_after(field, op->top_k[row]));
+    total = keep_above(field, key_after(field, op->top_k[row]));
 
   // Tokens this light cannot make up the mass that top-p drops, even all together.
   float outside_nucleus = 0.99 * (1 - top_p) * total / field.columns;
@@ -117,7 +117,7 @@ static int32_t sample_column(const Sample *op, int64_t row, Field field) {
   for (;;) {
     int32_t winner = race(field, lightest, stream, op->token_ids);
     if (!(top_p < 1)) return winner;
-    double above = keep_above(field, (Rank){field.logits[winner], winner});
+    double above = keep_above(field, (SortKey){field.logits[winner], winner});
     if (above == 0 || above < top_p * total) return winner;
   }
 }

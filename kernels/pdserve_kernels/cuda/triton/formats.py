@@ -1,4 +1,4 @@
-"""Reads and writes the bytes that `_formats` defines. Values are unpacked in registers."""
+"""Reads and writes the bytes that `pdserve_kernels.formats` defines. Values are unpacked in registers."""
 
 import functools
 import math

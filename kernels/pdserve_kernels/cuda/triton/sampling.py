@@ -42,19 +42,19 @@ def gumbel_noise(stream, token_id):
 
 @triton.jit
 def _draw(row, columns, token_ids, floor, best, temperature, min_p, stream, tile):
-    """The rank that wins the Gumbel-max among those from `floor` up."""
+    """The sort key that wins the Gumbel-max among those from `floor` up."""
     peak = logit_of(best)
     lead = tl.full([tile], -float("inf"), tl.float32)
     leader = tl.zeros([tile], tl.int64) + best
     for first in range(0, columns, tile):
-        logit, rank = read(row, first, columns, tile)
+        logit, sort_key = read(row, first, columns, tile)
         token_id = first + tl.arange(0, tile)
         if token_ids is not None:
             token_id = tl.load(token_ids + token_id, token_id < columns, 0)
         scaled = (logit - peak) / temperature
         score = scaled + gumbel_noise(stream, token_id)
-        is_ahead = (rank >= floor) & (tl.exp(scaled) >= min_p) & (score > lead)
-        lead, leader = tl.where(is_ahead, score, lead), tl.where(is_ahead, rank, leader)
+        is_ahead = (sort_key >= floor) & (tl.exp(scaled) >= min_p) & (score > lead)
+        lead, leader = tl.where(is_ahead, score, lead), tl.where(is_ahead, sort_key, leader)
     return tl.max(tl.where(lead == tl.max(lead), leader, BELOW_ALL))
 
 
@@ -109,16 +109,16 @@ def logprobs_kernel(
 ):
     index = tl.program_id(0).to(tl.int64)
     row = logits + index * logit_stride
-    rank = tl.max(best_in_lanes(row, columns, ABOVE_ALL, tile))
-    peak = logit_of(rank)
+    sort_key = tl.max(best_in_lanes(row, columns, ABOVE_ALL, tile))
+    peak = logit_of(sort_key)
     log_total = tl.log(weight_from(row, columns, BELOW_ALL, peak, 1.0, tile))
     logit = tl.load(row + tl.load(tokens + index))
     tl.store(chosen + index, tl.where(logit == logit, logit, -float("inf")) - peak - log_total)
     for place in range(top):
         if place > 0:
-            rank = tl.max(best_in_lanes(row, columns, rank, tile))
-        tl.store(top_ids + index * top + place, column_of(rank))
-        tl.store(top_values + index * top + place, logit_of(rank) - peak - log_total)
+            sort_key = tl.max(best_in_lanes(row, columns, sort_key, tile))
+        tl.store(top_ids + index * top + place, column_of(sort_key))
+        tl.store(top_values + index * top + place, logit_of(sort_key) - peak - log_total)
 
 
 @triton.jit(do_not_specialize=["proposed", "sampled", "sequences", "block"])

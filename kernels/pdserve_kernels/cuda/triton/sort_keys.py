@@ -1,6 +1,6 @@
-"""A token's *rank* is one int64 that orders it by logit, then by lower column. No two are equal.
+"""A token's *sort key* is one int64 that orders it by logit, then by lower column. No two are equal.
 
-So the best tokens are those at or above some rank, which takes no sort to find, and knows no ties.
+So the best tokens are those at or above some sort key, which takes no sort to find, and knows no ties.
 """
 
 import triton
@@ -19,8 +19,8 @@ def tiling(columns: int) -> dict[str, int]:
 
 
 @triton.jit
-def rank_of(logit, column):
-    """NaN ranks as minus infinity."""
+def sort_key_of(logit, column):
+    """NaN sorts as minus infinity."""
     bits = tl.where(logit == logit, logit, -float("inf")).to(tl.int32, bitcast=True)
     order = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # equal for both zeros
     return (order.to(tl.int64) << _COLUMN_BITS) | (column ^ _LAST_COLUMN)
@@ -28,41 +28,41 @@ def rank_of(logit, column):
 
 @triton.jit
 def read(row, first, columns, tile):
-    """A tile of logits, with minus infinity for NaN and beyond the row, and their ranks."""
+    """A tile of logits, with minus infinity for NaN and beyond the row, and their sort keys."""
     column = first + tl.arange(0, tile)
     logit = tl.load(row + column, column < columns, -float("inf"))
-    return tl.where(logit == logit, logit, -float("inf")), rank_of(logit, column)
+    return tl.where(logit == logit, logit, -float("inf")), sort_key_of(logit, column)
 
 
 @triton.jit
-def column_of(rank):
-    return (~rank & _LAST_COLUMN).to(tl.int32)
+def column_of(sort_key):
+    return (~sort_key & _LAST_COLUMN).to(tl.int32)
 
 
 @triton.jit
-def logit_of(rank):
-    order = (rank >> _COLUMN_BITS).to(tl.int32)
+def logit_of(sort_key):
+    order = (sort_key >> _COLUMN_BITS).to(tl.int32)
     size = tl.abs(order).to(tl.float32, bitcast=True)
     return tl.where(order < 0, -size, size)
 
 
 @triton.jit
 def best_in_lanes(row, columns, below, tile):
-    """The highest rank under `below` in each lane, which is every `tile`-th column."""
+    """The highest sort key under `below` in each lane, which is every `tile`-th column."""
     best = tl.full([tile], BELOW_ALL, tl.int64)
     for first in tl.range(0, columns, tile, num_stages=3):
-        _, rank = read(row, first, columns, tile)
-        best = tl.where((rank > best) & (rank < below), rank, best)
+        _, sort_key = read(row, first, columns, tile)
+        best = tl.where((sort_key > best) & (sort_key < below), sort_key, best)
     return best
 
 
 @triton.jit
 def weight_from(row, columns, floor, peak, temperature, tile):
-    """The sum of `exp((logit - peak) / temperature)` over the ranks from `floor` up."""
+    """The sum of `exp((logit - peak) / temperature)` over the sort keys from `floor` up."""
     total = tl.zeros([tile], tl.float32)
     for first in tl.range(0, columns, tile, num_stages=3):
-        logit, rank = read(row, first, columns, tile)
-        total += tl.where(rank >= floor, tl.exp((logit - peak) / temperature), 0.0)
+        logit, sort_key = read(row, first, columns, tile)
+        total += tl.where(sort_key >= floor, tl.exp((logit - peak) / temperature), 0.0)
     return tl.sum(total)
 
 
@@ -70,14 +70,14 @@ def weight_from(row, columns, floor, peak, temperature, tile):
 def _count_from(row, columns, floor, tile):
     count = tl.zeros([tile], tl.int32)
     for first in tl.range(0, columns, tile, num_stages=3):
-        _, rank = read(row, first, columns, tile)
-        count += (rank >= floor).to(tl.int32)
+        _, sort_key = read(row, first, columns, tile)
+        count += (sort_key >= floor).to(tl.int32)
     return tl.sum(count)
 
 
 @triton.jit
 def floor_of_best(row, columns, wanted, lane_best, tile):
-    """A rank with just `wanted` tokens from it up, by bisection. `wanted` is in [1, columns).
+    """A sort key with just `wanted` tokens from it up, by bisection. `wanted` is in [1, columns).
 
     It first bisects among each lane's best, which takes no pass over the row. That is the answer unless
     two of the wanted tokens share a lane, and otherwise a close lower bound.

@@ -42,7 +42,7 @@ class Caches:
 
     def write_entries(self, rows: Tensor, cache: Tensor, batch: Batch, *, ratio: int) -> None:
         closing = _closing_rows(batch, ratio)
-        entries = batch.slots[closing] // ratio
+        entries = batch.cache_locations[closing] // ratio
         cache[entries // cache.shape[1], entries % cache.shape[1]] = rows[closing]
 
     def compress(self, projected: Tensor, ring: Tensor, batch: Batch, pooling: Pooling) -> Tensor:

@@ -26,7 +26,7 @@ def batch():
     positions = ints([t for span in SPANS for t in range(*span)])
     return Batch(
         positions=positions,
-        slots=positions,
+        cache_locations=positions,
         row_sequences=ints([index for index, span in enumerate(SPANS) for _ in range(*span)]),
         row_starts=ints([0, *itertools.accumulate(stop - start for start, stop in SPANS)]),
         lengths=ints([stop for _, stop in SPANS]),

@@ -44,7 +44,7 @@ class Pages:
         sequences, positions = _places([range(length - rows, length) for rows, length in spans])
         self.batch = Batch(
             positions=draw.ints(positions),
-            slots=draw.ints(table[sequences, positions // size] * size + positions % size),
+            cache_locations=draw.ints(table[sequences, positions // size] * size + positions % size),
             row_sequences=draw.ints(sequences),
             row_starts=draw.ints([0, *itertools.accumulate(rows for rows, _ in spans)]),
             lengths=draw.ints([length for _, length in spans]),
@@ -75,7 +75,7 @@ def _places(ranges: list[range]) -> tuple[Tensor, Tensor]:
 def rope_and_cache(label: str, heads: Heads, spans: Spans, *, norms: bool = False) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
         pages = Pages(draw, heads, spans)
-        qkv = strided(draw, len(pages.batch.slots), (heads.queries + 2 * heads.keys) * heads.dim)
+        qkv = strided(draw, len(pages.batch.cache_locations), (heads.queries + 2 * heads.keys) * heads.dim)
         angles = draw.normal(max([1, *(length for _, length in spans)]), heads.dim // 2, scale=3)
         rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
         query_norm, key_norm = (random_norm(draw, heads.dim) if norms else None for _ in range(2))
@@ -104,7 +104,7 @@ def attention(
     def prepare(ops: Ops, draw: Draw) -> Call:
         pages = Pages(draw, heads, spans, table_tokens)
         cached_bytes = pages.fill(window)
-        queries = strided(draw, len(pages.batch.slots), heads.queries * heads.dim)
+        queries = strided(draw, len(pages.batch.cache_locations), heads.queries * heads.dim)
         scale = 2 * heads.dim**-0.5  # sharp enough that one wrong key shows
 
         def run() -> Tensor:

@@ -80,7 +80,7 @@ def _one_row_each(whole: Batch, rows: slice) -> Batch:
     return replace(
         whole,
         positions=positions,
-        slots=whole.slots[rows].contiguous(),
+        cache_locations=whole.cache_locations[rows].contiguous(),
         row_sequences=starts[:-1],
         row_starts=starts,
         lengths=positions + 1,

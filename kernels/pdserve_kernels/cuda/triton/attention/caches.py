@@ -90,7 +90,7 @@ def write_ring_kernel(
     _copy(source + row * source_stride, targets, is_kept, words, tile_width)
 
 
-@triton.jit(do_not_specialize=[*_COPY_ARGUMENTS, "slots", "ratio"])
+@triton.jit(do_not_specialize=[*_COPY_ARGUMENTS, "cache_locations", "ratio"])
 def write_entries_kernel(
     source,
     cache,
@@ -100,14 +100,14 @@ def write_entries_kernel(
     size,
     words,
     positions,
-    slots,
+    cache_locations,
     ratio,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
 ):
     row = span(0, tile_rows)
     closes = (row < rows) & (tl.load(positions + row, row < rows, 0) % ratio == ratio - 1)
-    entry = tl.load(slots + row, closes, 0) // ratio
+    entry = tl.load(cache_locations + row, closes, 0) // ratio
     targets = cache + (entry // size).to(tl.int64) * cache_stride + entry % size * words
     _copy(source + row * source_stride, targets, closes, words, tile_width)
 
@@ -147,7 +147,7 @@ class Caches:
         _write(write_ring_kernel, rows, ring, *indices)
 
     def write_entries(self, rows: Tensor, cache: Tensor, batch: Batch, *, ratio: int) -> None:
-        _write(write_entries_kernel, rows, cache, batch.positions, batch.slots, ratio)
+        _write(write_entries_kernel, rows, cache, batch.positions, batch.cache_locations, ratio)
 
 
 def _write(kernel: object, rows: Tensor, cache: Tensor, *where: Tensor | int) -> None:

@@ -1,10 +1,10 @@
 """Scores entries and keeps the best as it goes, so no matrix of rows by context ever exists.
 
-Each row has a *list* of ranks in memory: the best so far, then fresh ones. When it is full it is thinned to
-its best. Ranks stay in the order of their entries, so nothing is sorted. A small batch splits each
+Each row has a *list* of sort keys in memory: the best so far, then fresh ones. When it is full it is thinned
+to its best. Sort keys stay in the order of their entries, so nothing is sorted. A small batch splits each
 context among programs, each with a list of its own, and a second kernel joins the lists in the same way.
 
-What is ranked is a *unit*: an entry, or a block of them when candidates are nominated. Loops run over
+What is chosen is a *unit*: an entry, or a block of them when candidates are nominated. Loops run over
 the visible units, so a wide page table costs nothing.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pdserve_kernels.cuda.triton.formats import load_rows, row_layout
 from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.cuda.triton.sort_keys import ABOVE_ALL, BELOW_ALL, column_of, rank_of
+from pdserve_kernels.cuda.triton.sort_keys import ABOVE_ALL, BELOW_ALL, column_of, sort_key_of
 from pdserve_kernels.cuda.triton.tiles import splits_for
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.interface.ops import Batch
@@ -29,20 +29,20 @@ _WARPS = 8
 
 
 @triton.jit
-def _thin(ranks, filled, keep, capacity):
+def _thin(sort_keys, filled, keep, capacity):
     """Leaves the best `keep` of a list's first `filled` at its front, padded with `BELOW_ALL`."""
     place = tl.arange(0, capacity)
-    rank = tl.load(ranks + place, place < filled, BELOW_ALL)
-    count = tl.sum((rank > BELOW_ALL).to(tl.int32))
-    low, high = tl.min(tl.where(rank > BELOW_ALL, rank, ABOVE_ALL)), tl.max(rank) + 1
+    sort_key = tl.load(sort_keys + place, place < filled, BELOW_ALL)
+    count = tl.sum((sort_key > BELOW_ALL).to(tl.int32))
+    low, high = tl.min(tl.where(sort_key > BELOW_ALL, sort_key, ABOVE_ALL)), tl.max(sort_key) + 1
     floor, wanted = low, tl.minimum(count, keep)
     while count != wanted:
         floor = (low + high) >> 1
-        count = tl.sum((rank >= floor).to(tl.int32))
+        count = tl.sum((sort_key >= floor).to(tl.int32))
         low, high = tl.where(count > wanted, floor, low), tl.where(count > wanted, high, floor)
     tl.debug_barrier()  # every thread has read the list
-    tl.store(ranks + tl.cumsum((rank >= floor).to(tl.int32), 0) - 1, rank, rank >= floor)
-    tl.store(ranks + place, BELOW_ALL, (place >= wanted) & (place < keep))
+    tl.store(sort_keys + tl.cumsum((sort_key >= floor).to(tl.int32), 0) - 1, sort_key, sort_key >= floor)
+    tl.store(sort_keys + place, BELOW_ALL, (place >= wanted) & (place < keep))
 
 
 @triton.jit(
@@ -141,39 +141,39 @@ def index_kernel(
             is_seen = is_entry[:, None] & (entry[:, None] < visible[None, :])
             unit = (first + tl.arange(0, tile_units))[:, None]
             if nominates:
-                rank = _block_ranks(score, is_seen, unit, row_units[None, :], unit_lanes)
+                sort_key = _block_sort_keys(score, is_seen, unit, row_units[None, :], unit_lanes)
             else:
-                rank = tl.where(is_seen, rank_of(score, entry[:, None]), BELOW_ALL)
-            tl.store(row_lists + held + (unit - batch_start), rank, is_row[None, :])
+                sort_key = tl.where(is_seen, sort_key_of(score, entry[:, None]), BELOW_ALL)
+            tl.store(row_lists + held + (unit - batch_start), sort_key, is_row[None, :])
         tl.debug_barrier()  # other threads read what each has written
         for offset in range(row_count):
-            ranks = lists + ((leader + offset) * splits + split) * capacity
-            _thin(ranks, held + batch_stop - batch_start, keep, capacity)
+            sort_keys = lists + ((leader + offset) * splits + split) * capacity
+            _thin(sort_keys, held + batch_stop - batch_start, keep, capacity)
         tl.debug_barrier()
 
 
 @triton.jit
-def _block_ranks(score, is_seen, block, visible_blocks, unit_lanes):
+def _block_sort_keys(score, is_seen, block, visible_blocks, unit_lanes):
     score = tl.where(is_seen & (score == score), score, -float("inf"))
     rating = tl.max(tl.reshape(score, [block.shape[0], unit_lanes, score.shape[1]]), 1)
     rating = tl.where(block == visible_blocks - 1, float("inf"), tl.minimum(rating, 3.4028234e38))
-    return tl.where(block < visible_blocks, rank_of(rating, block), BELOW_ALL)
+    return tl.where(block < visible_blocks, sort_key_of(rating, block), BELOW_ALL)
 
 
 @triton.jit(do_not_specialize=["splits", "keep"])
 def join_lists_kernel(lists, list_counts, chosen, splits, keep, capacity: tl.constexpr):
     row, place = tl.program_id(0).to(tl.int64), tl.arange(0, capacity)
-    ranks, count = lists + row * splits * capacity, tl.load(list_counts + row)
+    sort_keys, count = lists + row * splits * capacity, tl.load(list_counts + row)
     if count < 0:  # the choice is already made
         return
     for first in range(keep, count * keep, capacity - keep):
         index, fresh = first + place, tl.minimum(count * keep - first, capacity - keep)
-        rank = tl.load(ranks + index // keep * capacity + index % keep, place < fresh)
-        tl.store(ranks + keep + place, rank, place < fresh)
+        sort_key = tl.load(sort_keys + index // keep * capacity + index % keep, place < fresh)
+        tl.store(sort_keys + keep + place, sort_key, place < fresh)
         tl.debug_barrier()
-        _thin(ranks, keep + fresh, keep, capacity)
+        _thin(sort_keys, keep + fresh, keep, capacity)
         tl.debug_barrier()
-    best = tl.load(ranks + place, (place < keep) & (count > 0), BELOW_ALL)
+    best = tl.load(sort_keys + place, (place < keep) & (count > 0), BELOW_ALL)
     tl.store(chosen + row * keep + place, tl.where(best > BELOW_ALL, column_of(best), -1), place < keep)
 
 

@@ -22,7 +22,7 @@ def _normalised(low, high, chosen, weight, eps, column, half):
     return tl.where(chosen, new_low, low), tl.where(chosen, new_high, high)
 
 
-@triton.jit(do_not_specialize=["positions", "slots", "rows", "heads", "kv_heads"])
+@triton.jit(do_not_specialize=["positions", "cache_locations", "rows", "heads", "kv_heads"])
 def rope_and_cache_kernel(
     qkv,
     rotary,
@@ -30,7 +30,7 @@ def rope_and_cache_kernel(
     keys,
     values,
     positions,
-    slots,
+    cache_locations,
     query_weight,
     query_eps,
     key_weight,
@@ -69,9 +69,9 @@ def rope_and_cache_kernel(
     query = queries + (row * heads + head) * (2 * half) + column
     tl.store(query, turned_low, inside & is_query)
     tl.store(query + half, turned_high, inside & is_query)
-    slot = tl.load(slots + row, row < rows, 0)
-    within = ((head - heads) % kv_heads * page_tokens + slot % page_tokens) * (2 * half) + column
-    place = (slot // page_tokens).to(tl.int64) * page_stride + within
+    location = tl.load(cache_locations + row, row < rows, 0)
+    within = ((head - heads) % kv_heads * page_tokens + location % page_tokens) * (2 * half) + column
+    place = (location // page_tokens).to(tl.int64) * page_stride + within
     tl.store(keys + place, turned_low, inside & is_key)
     tl.store(keys + place + half, turned_high, inside & is_key)
     tl.store(values + place, low, inside & is_value)
@@ -109,7 +109,7 @@ def rope_and_cache(
     launch(
         rope_and_cache_kernel,
         (triton.cdiv(rows * all_heads, tile_heads),),
-        *(qkv, rotary, queries, cache.keys, cache.values, batch.positions, batch.slots),
+        *(qkv, rotary, queries, cache.keys, cache.values, batch.positions, batch.cache_locations),
         *_weight_and_eps(query_norm),
         *_weight_and_eps(key_norm),
         *(qkv.stride(0), rotary.stride(0), cache.keys.stride(0), rows, heads, kv_heads),

@@ -97,8 +97,8 @@ def sum_products_kernel(
         total = _summed(parts, splits, rows, width, row, column, inside)
     else:
         total = tl.zeros(inside.shape, tl.float32)
-        for slot in range(top):
-            line = row * top + slot
+        for choice in range(top):
+            line = row * top + choice
             expert = tl.load(chosen + line, row < rows, -1)
             is_here = (expert >= 0) & (expert < experts)
             product = _summed(parts, splits, rows * top, width, line, column, inside & is_here)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.cuda.triton.sort_keys import BELOW_ALL, logit_of, rank_of
+from pdserve_kernels.cuda.triton.sort_keys import BELOW_ALL, logit_of, sort_key_of
 from pdserve_kernels.cuda.triton.tiles import span, whole_rows
 from pdserve_kernels.interface.sparse_ops import ONE_GROUP, ExpertGroups, Routing, Scoring
 
@@ -26,23 +26,23 @@ def _shares(scores, is_picked, scale):
 
 
 @triton.jit
-def _best(rank, count):
-    """Marks each row's `count` highest ranks, wherever they stand."""
-    left = rank
+def _best(sort_key, count):
+    """Marks each row's `count` highest sort keys, wherever they stand."""
+    left = sort_key
     for _ in range(count):
         left = tl.where(left == tl.max(left, 1)[:, None], BELOW_ALL, left)
-    return left != rank
+    return left != sort_key
 
 
 @triton.jit
-def _ranks_of_groups(rank, group, groups):
-    """Gives each expert the rank of its group."""
-    result = tl.full(rank.shape, BELOW_ALL, tl.int64)
+def _sort_keys_of_groups(sort_key, group, groups):
+    """Gives each expert the sort key of its group."""
+    result = tl.full(sort_key.shape, BELOW_ALL, tl.int64)
     for number in range(groups):
-        members = tl.where(group == number, rank, BELOW_ALL)
+        members = tl.where(group == number, sort_key, BELOW_ALL)
         first = tl.max(members, 1)[:, None]
         second = tl.max(tl.where(members == first, BELOW_ALL, members), 1)[:, None]
-        result = tl.where(group == number, rank_of(logit_of(first) + logit_of(second), group), result)
+        result = tl.where(group == number, sort_key_of(logit_of(first) + logit_of(second), group), result)
     return result
 
 
@@ -67,13 +67,13 @@ def route_kernel(
     inside = (row < rows) & (expert < experts)
     logit = tl.load(logits + row * stride + expert, inside, 0.0)
     scores = tl.sigmoid(logit) if by_sigmoid != 0 else _scores(logit)
-    rank = tl.where(
-        inside, rank_of(scores + tl.load(bias + expert, expert < experts, 0.0), expert), BELOW_ALL
+    sort_key = tl.where(
+        inside, sort_key_of(scores + tl.load(bias + expert, expert < experts, 0.0), expert), BELOW_ALL
     )
     if kept_groups < groups:
-        group_rank = _ranks_of_groups(rank, expert // (experts // groups), groups)
-        rank = tl.where(_best(group_rank, kept_groups), rank, BELOW_ALL)
-    is_picked = _best(rank, top)
+        group_sort_key = _sort_keys_of_groups(sort_key, expert // (experts // groups), groups)
+        sort_key = tl.where(_best(group_sort_key, kept_groups), sort_key, BELOW_ALL)
+    is_picked = _best(sort_key, top)
     place = row * top + tl.cumsum(is_picked.to(tl.int32), 1) - 1
     tl.store(chosen + place, expert, is_picked)
     tl.store(weights + place, _shares(scores, is_picked, scale), is_picked)
@@ -93,12 +93,12 @@ def route_by_token_kernel(
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
 ):
-    row, slot = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
-    inside = (row < rows) & (slot < top)
-    expert = tl.load(table + tl.load(token_ids + row, row < rows, 0).to(tl.int64) * top + slot, inside, 0)
+    row, choice = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
+    inside = (row < rows) & (choice < top)
+    expert = tl.load(table + tl.load(token_ids + row, row < rows, 0).to(tl.int64) * top + choice, inside, 0)
     scores = _scores(tl.load(logits + row * stride + expert, inside, 0.0))
-    tl.store(chosen + row * top + slot, expert, inside)
-    tl.store(weights + row * top + slot, _shares(scores, inside, scale), inside)
+    tl.store(chosen + row * top + choice, expert, inside)
+    tl.store(weights + row * top + choice, _shares(scores, inside, scale), inside)
 
 
 class Router:
