@@ -32,6 +32,10 @@ RESERVED_VARIABLES = (
     POD_IP_VARIABLE,
 )
 
+LogLevel = Literal["debug", "info", "warning", "error"]
+
+ROUTER_MEMORY_MIB = 128  # what a router's pod requests by default
+
 USER_ERROR_EXIT_CODE = 2  # the cause is in `error_file`, and starting again would not help
 
 
@@ -158,5 +162,7 @@ class RouterLaunch(ProcessLaunch, frozen=True, kw_only=True):
     served_name: str
     workers: list[WorkerAddress]  # a restarted worker comes back at the same URL
     max_queue: int = 256  # for each ready decode worker
+    share_across_keys: bool = False  # whether API keys share a prefix cache
+    log_level: LogLevel = "info"
     local: bool = False  # `/workers` shows process ids
     cluster: ClusterRouting | None = None

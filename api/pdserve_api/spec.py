@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
+from pdserve_api.launch import LogLevel
 from pdserve_api.layout import MAX_BLOCK_SIZE
 
 GROUP = "pdserve.dev"
@@ -140,6 +141,11 @@ class KVCache(Section):
     prefix_cache: bool = Field(
         True, description="Keeps the pages of earlier prompts, for later ones to reuse."
     )
+    share_across_keys: bool = Field(
+        False,
+        description="Lets a request reuse pages that were cached for another API key. The holder of one key "
+        "can then learn what the others' prompts contain.",
+    )
 
 
 class Parallelism(Section):
@@ -228,6 +234,8 @@ class Router(Section):
         description="Cluster only: the Secret with the API key, and its key if it has several. By default, "
         "the operator generates one. Locally, set PDSERVE_API_KEY.",
     )
+    log_level: LogLevel = Field("info", description="The least severe messages that a router logs.")
+    resources: Resources = Field(Resources(), description="Cluster only: what each pod needs.")
     service: Service = Field(Service(), description="Cluster only: how clients reach the routers.")
     pod_template: KubernetesObject | None = Field(
         None, description="Cluster only: part of a pod template, which is merged into each pod."

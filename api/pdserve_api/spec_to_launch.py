@@ -88,6 +88,8 @@ def router_launch(
         served_name=served_name(spec),
         workers=list(workers),
         max_queue=spec.router.max_queue,
+        share_across_keys=spec.kv_cache.share_across_keys,
+        log_level=spec.router.log_level,
         local=local,
         cluster=cluster,
     )

@@ -23,7 +23,11 @@ def revision_hash(spec: Spec) -> str:
     shared = spec.model_dump(
         exclude_defaults=True,
         include={"model", "transfer", "kv_cache", "device", "image"},
-        exclude={"model": {"served_name", "secret_ref", "max_context"}, "transfer": {"devices"}},
+        exclude={
+            "model": {"served_name", "secret_ref", "max_context"},
+            "transfer": {"devices"},
+            "kv_cache": {"share_across_keys"},
+        },
     )
     block_size = speculation.block_size if speculation.method == "dspark" else None
     inputs = shared | {

@@ -9,13 +9,14 @@ from pdserve_api.launch import (
     API_KEY_FILE_VARIABLE,
     LAUNCH_VARIABLE,
     POD_IP_VARIABLE,
+    ROUTER_MEMORY_MIB,
     SECRET_FILE_VARIABLE,
     ClusterRouting,
     Listener,
     ProcessLaunch,
 )
 from pdserve_api.rules.pods import EXIT_SECONDS
-from pdserve_api.spec import GPU_RESOURCE, ROLES, RoleName, Spec
+from pdserve_api.spec import GPU_RESOURCE, ROLES, Resources, RoleName, Spec
 from pdserve_api.spec_to_launch import router_launch, worker_launch
 from pdserve_operator.names import CONTROL_PORT, HTTP_PORT, MONITORED_LABEL, RANKS_PORT, Object, Part
 from pdserve_operator.render.context import Context
@@ -25,13 +26,14 @@ _MODELS = "/models"
 _SECRETS = "/etc/pdserve"
 _TERMINATION_LOG = "/dev/termination-log"
 _LISTENER = Listener(port=HTTP_PORT)
+_ROUTER_REQUESTS = {"cpu": "100m", "memory": f"{ROUTER_MEMORY_MIB}Mi"}
 _MAX_LOAD_SECONDS = 4 * 3600
 _MAX_ROUTER_START_SECONDS = 300
 
 
 def worker_pod(context: Context, role: RoleName, image: str) -> Object:
     spec = context.spec
-    resources = _resources(spec, role)
+    resources = _worker_resources(spec, role)
     # For the hub's and the compilers' caches, whatever user id the cluster assigns.
     variables = [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "pdserve"}]
     if token := context.credentials.hub_token:
@@ -87,7 +89,7 @@ def router_pod(context: Context) -> Object:
         "name": "router",
         "image": context.settings.router_image,
         "ports": [{"name": "control", "containerPort": CONTROL_PORT, "protocol": "TCP"}],
-        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
+        "resources": _resources(context.spec.router.resources, _ROUTER_REQUESTS, {}),
         "startupProbe": _probe(LIVE_PATH, "control", period=1, seconds=_MAX_ROUTER_START_SECONDS),
         "readinessProbe": _probe(READY_PATH, "control", period=1, seconds=5),
         "livenessProbe": _probe(LIVE_PATH, "control", period=10, seconds=60),
@@ -138,16 +140,21 @@ def _base(context: Context, part: Part, launch: ProcessLaunch) -> Object:
     return merge({"metadata": {"labels": context.owner.labels(part) | monitored}, "spec": pod}, secret)
 
 
-def _resources(spec: Spec, role: RoleName) -> Object:
+def _worker_resources(spec: Spec, role: RoleName) -> Object:
     workers = spec.workers(role)
+    gpus = {GPU_RESOURCE: str(workers.parallelism.ranks // workers.nodes)} if spec.device == "cuda" else {}
+    return _resources(workers.resources, {}, gpus)
+
+
+def _resources(given: Resources, default_requests: Object, default_limits: Object) -> Object:
     requests, limits = (
         {name: str(amount).removesuffix(".0") for name, amount in section.items()}
-        for section in (workers.resources.requests, workers.resources.limits)
+        for section in (given.requests, given.limits)
     )
     # Kubernetes wants a limit for every extended resource, such as a GPU or an RDMA device.
-    limits = {name: amount for name, amount in requests.items() if "/" in name} | limits
-    if spec.device == "cuda":
-        limits.setdefault(GPU_RESOURCE, str(workers.parallelism.ranks // workers.nodes))
+    limits = default_limits | {name: amount for name, amount in requests.items() if "/" in name} | limits
+    # Kubernetes takes a missing request from the limit, which a default might exceed.
+    requests = {name: amount for name, amount in default_requests.items() if name not in limits} | requests
     return {name: section for name, section in (("requests", requests), ("limits", limits)) if section}
 
 

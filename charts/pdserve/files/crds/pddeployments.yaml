@@ -205,6 +205,10 @@ spec:
                   prefixCache:
                     type: boolean
                     description: 'Keeps the pages of earlier prompts, for later ones to reuse. Default: true.'
+                  shareAcrossKeys:
+                    type: boolean
+                    description: 'Lets a request reuse pages that were cached for another API key. The holder of
+                      one key can then learn what the others'' prompts contain. Default: false.'
               prefill:
                 type: object
                 description: The workers that compute prompts.
@@ -467,6 +471,29 @@ spec:
                         description: The Secret's key; may be left out if it has only one.
                         maxLength: 253
                         pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                  logLevel:
+                    type: string
+                    description: 'The least severe messages that a router logs. Default: info.'
+                    enum:
+                    - debug
+                    - info
+                    - warning
+                    - error
+                  resources:
+                    type: object
+                    description: 'Cluster only: what each pod needs.'
+                    properties:
+                      requests:
+                        type: object
+                        description: Each pod's requests, as in a container's resources.
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                      limits:
+                        type: object
+                        description: Each pod's limits, as in a container's resources. A pod with nvidia.com/gpu
+                          tolerates that taint, and fails rather than use the CPU.
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
                   service:
                     type: object
                     description: 'Cluster only: how clients reach the routers.'
