@@ -1,8 +1,12 @@
-"""Defines the report that a router gives the operator, on a port that clients do not see."""
+"""Defines the report that a router gives the operator, on a port that clients do not see.
+
+The operator also asks routers of earlier releases. So these paths and fields stay, and a new field needs a
+default.
+"""
+
+from typing import Any
 
 from msgspec import Struct
-
-from pdserve_api.identity import Compatibility
 
 FLEET_PATH = "/fleet"
 READY_PATH = "/ready"
@@ -13,6 +17,8 @@ class FleetReport(Struct, frozen=True, kw_only=True):
     """Says which workers a router is linked to, and why it cannot reach the others."""
 
     can_serve: bool
-    compatibilities: list[Compatibility]  # each only once: they are large, and most workers share one
+    # Each a `Compatibility` of the router's wire version, and only once: most workers share one.
+    compatibilities: list[Any]
     ready: dict[str, int]  # from a linked worker's IP address to its place in `compatibilities`
     problems: dict[str, str]  # from an IP address to why it has no link
+    other_wire: list[str] = []  # the addresses in `problems` that speak another wire version

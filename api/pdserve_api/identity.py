@@ -6,7 +6,6 @@ from msgspec import Struct, structs
 
 from pdserve_api.layout import StateLayout
 
-WIRE_VERSION = 2
 _MAX_COMPONENT_DIFFERENCES = 4
 
 
@@ -29,7 +28,6 @@ class Compatibility(Struct, frozen=True, kw_only=True):
     speculative_method: str | None = None
     draft_weights: str | None = None
     dspark_block_size: int | None = None
-    wire_version: int = WIRE_VERSION
 
 
 def differences(prefill: Compatibility, decode: Compatibility) -> list[str]:

@@ -118,6 +118,7 @@ class WorkerLaunch(ProcessLaunch, frozen=True, kw_only=True):
     role: Role
     model: str  # a hub id or an absolute folder
     revision: str | None = None
+    served_name: str | None = None  # on a cluster, where workers with several names may share routers
     architecture: str
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     quantization: Literal["int8"] | None = None
@@ -159,7 +160,7 @@ class ClusterRouting(Record, frozen=True, kw_only=True):
 class RouterLaunch(ProcessLaunch, frozen=True, kw_only=True):
     """All the settings of one router."""
 
-    served_name: str
+    served_name: str  # that the spec asks for; a worker that has a name of its own serves only that
     workers: list[WorkerAddress]  # a restarted worker comes back at the same URL
     max_queue: int = 256  # for each ready decode worker
     share_across_keys: bool = False  # whether API keys share a prefix cache

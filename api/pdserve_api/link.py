@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from http import HTTPStatus
 from typing import Any, Generic, TypeVar
 
 import aiohttp
@@ -10,7 +11,14 @@ import msgspec
 from aiohttp import web
 
 from pdserve_api.keys import Keys, authorization
-from pdserve_api.wire import HEARTBEAT_SECONDS, MAX_FRAME_BYTES, SILENCE_SECONDS, Heartbeat
+from pdserve_api.wire import (
+    HEARTBEAT_SECONDS,
+    MAX_FRAME_BYTES,
+    SILENCE_SECONDS,
+    WIRE_VERSION,
+    WIRE_VERSION_HEADER,
+    Heartbeat,
+)
 
 Incoming = TypeVar("Incoming")
 
@@ -21,6 +29,14 @@ _encode = msgspec.msgpack.Encoder().encode
 
 class LinkError(Exception):
     """The link could not be opened, or has ended."""
+
+
+class WireVersionError(LinkError):
+    """The other process has no such link, because its wire version differs."""
+
+    def __init__(self, theirs: str | None) -> None:
+        version = f"wire version {theirs}" if theirs else "another wire version"
+        super().__init__(f"it speaks {version}, and this process speaks version {WIRE_VERSION}")
 
 
 class Link(Generic[Incoming]):
@@ -100,6 +116,10 @@ async def connect(
                 url, headers=authorization(secret), max_msg_size=MAX_FRAME_BYTES
             )
     except (aiohttp.ClientError, OSError) as error:
+        if isinstance(error, aiohttp.WSServerHandshakeError) and error.status == HTTPStatus.NOT_FOUND:
+            raise WireVersionError(
+                error.headers.get(WIRE_VERSION_HEADER) if error.headers else None
+            ) from None
         raise LinkError(f"cannot connect to {url}: {str(error) or 'no answer'}") from None
     async with contextlib.aclosing(Link[Any](socket, incoming)) as link:
         yield link

@@ -12,9 +12,15 @@ from msgspec import Meta, Struct
 from pdserve_api.identity import Compatibility, ModelIdentity
 from pdserve_api.layout import StateLayout
 
-ROUTER_LINK_PATH = "/link/router"
-PEER_LINK_PATH = "/link/peer"
-TOKENIZER_PATH = "/tokenizer"
+# Raise it in the first change, after a release, to a message or to what one means. It is in every path,
+# so processes of two versions never link, and the operator runs routers for each version until its
+# workers have left.
+WIRE_VERSION = 3
+WIRE_PREFIX = f"/wire/{WIRE_VERSION}"
+ROUTER_LINK_PATH = f"{WIRE_PREFIX}/router"
+PEER_LINK_PATH = f"{WIRE_PREFIX}/peer"
+TOKENIZER_PATH = f"{WIRE_PREFIX}/tokenizer"
+WIRE_VERSION_HEADER = "Pdserve-Wire-Version"  # a worker's own, when it refuses a link of another version
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # a link that is quiet for this long has failed
@@ -102,6 +108,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     max_context: int
     pool_tokens: int
     prefix_tokens: int = 0  # about how many its prefix cache can keep
+    served_name: str | None = None  # the name that its weights were given; None: the router's own
 
 
 # Router to worker.

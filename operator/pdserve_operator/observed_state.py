@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+import msgspec
+
 from pdserve_api.fleet_report import FleetReport
-from pdserve_api.identity import differences
+from pdserve_api.identity import Compatibility, differences
 from pdserve_api.spec import ROLES
 from pdserve_operator.names import (
     REVISION_LABEL,
@@ -109,8 +111,15 @@ def _refusals(workers: list[Object], report: FleetReport) -> Iterator[tuple[str,
         if kinds and report.ready[pod_ip(pod)] not in kinds:
             partner = next(iter(kinds.values()))
             pair = (pod, partner) if is_prefill else (partner, pod)
-            lines = differences(*(report.compatibilities[report.ready[pod_ip(each)]] for each in pair))
+            lines = _differences(*(report.compatibilities[report.ready[pod_ip(each)]] for each in pair))
             yield pod_ip(pod), f"{_name(pair[0])} and {_name(pair[1])} differ: {'; '.join(lines)}"
+
+
+def _differences(prefill: object, decode: object) -> list[str]:
+    try:
+        return differences(msgspec.convert(prefill, Compatibility), msgspec.convert(decode, Compatibility))
+    except msgspec.ValidationError:  # from a router of another wire version
+        return ["the routers' log says how"]
 
 
 def _is_active(pod: Object) -> bool:

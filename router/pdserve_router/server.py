@@ -71,7 +71,7 @@ async def open_router(
     launch: RouterLaunch, secret: Keys, api_key: Keys | None, timeouts: Timeouts
 ) -> AsyncIterator[Router]:
     """A router that listens. Off a cluster, it knows no worker until its links are given addresses."""
-    fleet, gate, metrics = Fleet(), Gate(), Metrics()
+    fleet, gate, metrics = Fleet(launch.served_name), Gate(), Metrics()
     shutdown, queue, bodies = (
         Shutdown(gate, timeouts),
         Queue(fleet, launch.max_queue),
@@ -87,7 +87,7 @@ async def open_router(
     async with contextlib.AsyncExitStack() as stack:
         listeners = [stack.enter_context(listening_socket(launch.listener))]
         links = await stack.enter_async_context(contextlib.aclosing(Links(fleet, secret, timeouts)))
-        admission = stack.enter_context(contextlib.closing(Admission(fleet, launch.served_name, timeouts)))
+        admission = stack.enter_context(contextlib.closing(Admission(fleet, timeouts)))
 
         if cluster := launch.cluster:
             stack.callback(asyncio.create_task(follow_dns(cluster, links, timeouts.discovery)).cancel)
@@ -99,9 +99,7 @@ async def open_router(
 
         app = web.Application(middlewares=[request_middleware(api_key, metrics)])
         services = Services(fleet, metrics, timeouts)
-        app.add_routes(
-            CompletionRoutes(launch.served_name, gate, queue, bodies, admission, services).routes()
-        )
+        app.add_routes(CompletionRoutes(gate, queue, bodies, admission, services).routes())
         app.add_routes(TokenRoutes(gate, queue, bodies, admission).routes())
         app.add_routes(StatusRoutes(launch, fleet, links, gate, metrics).routes())
         app.on_response_prepare.extend([shutdown.on_response, add_request_id])

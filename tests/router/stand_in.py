@@ -79,7 +79,10 @@ class StandIn:
     By default it answers at once. With `on_attempt = None`, the test drives each attempt.
     """
 
-    def __init__(self, role, model, script, *, weights="a", page_size=16, max_context=512, pool_tokens=4096):
+    def __init__(
+        self, role, model, script, *, weights="a", name=None, page_size=16, max_context=512, pool_tokens=4096
+    ):
+        self.name = name
         self.role, self.model, self.script = role, model, script
         self.max_context, self.pool_tokens = max_context, pool_tokens
         self.compatibility = Compatibility(
@@ -167,6 +170,7 @@ class StandIn:
     def _info(self):
         return wire.WorkerInfo(
             role=self.role,
+            served_name=self.name,
             pid=self.pid,
             incarnation=str(self.pid),
             compatibility=self.compatibility,

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pdserve_api.identity import ModelIdentity, differences
+from pdserve_router.fleet.names import ServedNames
 from pdserve_router.fleet.worker import Worker
 
 # Costs are in tokens to prefill. These two are estimates, for a model of any size.
@@ -72,7 +73,8 @@ class _Served(NamedTuple):
 class Fleet:
     """Holds the linked workers and their pairs, and balances requests over them."""
 
-    def __init__(self) -> None:
+    def __init__(self, served_name: str) -> None:
+        self.names = ServedNames(served_name)
         self.workers: dict[str, Worker] = {}  # by URL
         self.longest_request = 0  # in tokens, on any worker so far
         self._pairs: list[Pair] = []  # compatible, in any state
@@ -111,6 +113,8 @@ class Fleet:
             own = [pair for pair in resuming if pair.model == model]
             ready = [pair for pair in own if pair.is_ready]
             self._by_model[model] = _Served(ready, own, min(pair.max_length for pair in own))
+        ready_workers = [worker for worker in self.workers.values() if worker.state == "ready"]
+        self.names.update(ready_workers, serving={pair.decode for pair in self._ready})
         self._served_until = math.inf if self.ready_pairs() else self.last_served
         self._changed.set()
         self._changed = asyncio.Event()
@@ -118,6 +122,10 @@ class Fleet:
     def ready_pairs(self, model: ModelIdentity | None = None) -> list[Pair]:
         """Those that take new requests."""
         return self._ready if model is None else self._served(model).ready
+
+    def pairs_named(self, name: str) -> list[Pair]:
+        """The ready pairs whose weights were given that name."""
+        return [pair for pair in self._ready if self.names.of(pair.decode) == name]
 
     def resuming_pairs(self, model: ModelIdentity) -> list[Pair]:
         """A draining prefill worker still serves resumes."""

@@ -8,7 +8,7 @@ import aiohttp
 
 from pdserve_api.keys import Keys
 from pdserve_api.launch import WorkerAddress
-from pdserve_api.link import LinkError, connect
+from pdserve_api.link import LinkError, WireVersionError, connect
 from pdserve_api.wire import ROUTER_LINK_PATH, Hello, ToRouter
 from pdserve_router.fleet.codecs import Codecs, UnusableWorkerError
 from pdserve_router.fleet.fleet import Fleet
@@ -28,7 +28,16 @@ class Links:
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self._codecs = Codecs(self._session, secret)
         self._tasks: dict[WorkerAddress, asyncio.Task[None]] = {}
-        self.problems: dict[WorkerAddress, str] = {}  # why an address has no link
+        self._errors: dict[WorkerAddress, Exception] = {}
+
+    @property
+    def problems(self) -> dict[WorkerAddress, str]:
+        """Why each address that has no link has none."""
+        return {address: str(error) for address, error in self._errors.items()}
+
+    @property
+    def other_wire(self) -> list[WorkerAddress]:
+        return [address for address, error in self._errors.items() if isinstance(error, WireVersionError)]
 
     @property
     def addresses(self) -> list[WorkerAddress]:
@@ -48,7 +57,7 @@ class Links:
         }
         for address in previous.keys() - self._tasks.keys():
             previous[address].cancel()
-            self.problems.pop(address, None)
+            self._errors.pop(address, None)
 
     async def aclose(self) -> None:
         tasks = list(self._tasks.values())
@@ -61,11 +70,11 @@ class Links:
             delay = self._timeouts.unusable_worker
             try:
                 await self._serve_link(address)
+            except (WireVersionError, UnusableWorkerError) as error:
+                self._note_problem(address, error, logging.WARNING)
             except LinkError as error:
-                self._note_problem(address, str(error), logging.INFO)  # usual while a worker loads
+                self._note_problem(address, error, logging.INFO)  # usual while a worker loads
                 delay = self._timeouts.reconnect
-            except UnusableWorkerError as error:
-                self._note_problem(address, str(error), logging.WARNING)
             except Exception:  # a fault of ours must not cost the deployment a worker for good
                 logger.exception("the link to %s failed", address.url)
             await asyncio.sleep(delay)
@@ -78,7 +87,7 @@ class Links:
                 raise UnusableWorkerError(f"it did not introduce itself as a {address.role} worker")
             codec = await self._codecs.get(hello.info.compatibility.model.tokenizer, address.url)
             worker = Worker(address.url, link, hello, codec)
-            self.problems.pop(address, None)
+            self._errors.pop(address, None)
             logger.info("linked to the %s worker at %s", address.role, address.url)
             self._fleet.add(worker)
             try:
@@ -86,7 +95,7 @@ class Links:
             finally:
                 self._fleet.remove(worker)
 
-    def _note_problem(self, address: WorkerAddress, problem: str, level: int) -> None:
-        if self.problems.get(address) != problem:
-            logger.log(level, "no link to the %s worker at %s: %s", address.role, address.url, problem)
-        self.problems[address] = problem
+    def _note_problem(self, address: WorkerAddress, error: Exception, level: int) -> None:
+        if str(self._errors.get(address)) != str(error):
+            logger.log(level, "no link to the %s worker at %s: %s", address.role, address.url, error)
+        self._errors[address] = error.with_traceback(None)  # its frames hold the worker's tokenizer

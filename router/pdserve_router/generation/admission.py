@@ -19,24 +19,21 @@ Result = TypeVar("Result")
 _LONG_PROMPT_CHARACTERS = 32_768
 
 
-def check_model_name(name: str | None, served_name: str) -> None:
-    if name not in (None, served_name):
-        raise ApiError(
-            f"this deployment serves {served_name!r}, not {name!r}",
-            status=404,
-            param="model",
-            code="model_not_found",
-        )
-
-
 def no_workers_error() -> ApiError:
     return ApiError("no compatible workers are ready; see /workers", status=503, code="no_workers")
 
 
-async def wait_for_pairs(fleet: Fleet, timeouts: Timeouts) -> list[Pair]:
+async def wait_for_pairs(fleet: Fleet, timeouts: Timeouts, name: str | None = None) -> list[Pair]:
+    """Waits for ready pairs that serve `name`, or without a name for any."""
+    find: Callable[[], list[Pair]]
+    if name is None:
+        find, last_served = fleet.ready_pairs, fleet.last_served
+    else:
+        fleet.names.check(name)
+        find, last_served = partial(fleet.pairs_named, name), fleet.names.last_served(name)
     now = asyncio.get_running_loop().time()
-    deadline = max(now + timeouts.new_request, fleet.last_served + timeouts.replacement)
-    if not (pairs := await fleet.wait_for(fleet.ready_pairs, deadline)):
+    deadline = max(now + timeouts.new_request, last_served + timeouts.replacement)
+    if not (pairs := await fleet.wait_for(find, deadline)):
         raise no_workers_error()
     return pairs
 
@@ -44,19 +41,18 @@ async def wait_for_pairs(fleet: Fleet, timeouts: Timeouts) -> list[Pair]:
 class Admission:
     """Turns a `Call` into a `Job`: it chooses the model, tokenises, and compiles the grammar."""
 
-    def __init__(self, fleet: Fleet, served_name: str, timeouts: Timeouts) -> None:
+    def __init__(self, fleet: Fleet, timeouts: Timeouts) -> None:
         self._fleet = fleet
-        self._served_name = served_name
         self._timeouts = timeouts
         # Tokenising stays off the loop, which streams need, and quick work does not queue behind slow work.
         self._executors = {name: ThreadPoolExecutor(1, name) for name in ("short", "long", "schemas")}
 
     async def bind(self, model_name: str | None) -> BoundModel:
-        check_model_name(model_name, self._served_name)
-        pairs = await wait_for_pairs(self._fleet, self._timeouts)
+        pairs = await wait_for_pairs(self._fleet, self._timeouts, model_name)
         # During a rollout, the least busy decode worker decides the model. The pair is chosen later.
         pair = min(pairs, key=lambda pair: (pair.decode.running, pair.decode.last_chosen))
-        return BoundModel(pair.decode.info, pair.decode.codec, self._fleet.max_length(pair.model))
+        name, max_length = self._fleet.names.of(pair.decode), self._fleet.max_length(pair.model)
+        return BoundModel(pair.decode.info, pair.decode.codec, max_length, name)
 
     async def admit(self, call: Call, reply_id: str, arrived: float) -> Job:
         model = await self.bind(call.model)
@@ -70,7 +66,7 @@ class Admission:
             if call.json_format is not None:
                 grammar = await self.offload(partial(codec.json_grammar, call.json_format), has_schemas=True)
         requests = build_requests(call, prompts, grammar, model, reply_id=reply_id, arrived=arrived)
-        return Job(reply_id, call, codec, requests, layout)
+        return Job(reply_id, call, codec, requests, layout, model.served_name)
 
     async def offload(
         self, work: Callable[[], Result], characters: int = 0, *, has_schemas: bool = False

@@ -19,6 +19,7 @@ class Job:
     codec: Codec
     requests: list[Request]  # one for each choice
     layout: Layout | None  # of a chat's reply
+    served_name: str  # of the weights that answer
 
 
 class PromptInfo(NamedTuple):

@@ -29,6 +29,7 @@ class BoundModel:
     worker: WorkerInfo
     codec: Codec
     max_length: int
+    served_name: str
 
 
 def build_requests(

@@ -34,14 +34,12 @@ class CompletionRoutes:
 
     def __init__(
         self,
-        served_name: str,
         gate: Gate,
         queue: Queue,
         bodies: BodyReader,
         admission: Admission,
         services: Services,
     ) -> None:
-        self._served_name = served_name
         self._gate = gate
         self._queue = queue
         self._bodies = bodies
@@ -70,7 +68,7 @@ class CompletionRoutes:
         for movable in (True, False):
             job = await self._admission.admit(parsed.call, reply_id, log.arrived)
             choices = Choices(job, places, log, self._services, movable=movable)
-            renderer = parsed.renderer(job, self._served_name, log.statistics)
+            renderer = parsed.renderer(job, job.served_name, log.statistics)
             try:
                 return await (_stream(renderer, choices, stream) if stream else _document(renderer, choices))
             except ModelGoneError:

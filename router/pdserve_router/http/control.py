@@ -33,6 +33,7 @@ def control_app(fleet: Fleet, links: Links, timeouts: Timeouts, secret: Keys) ->
                 compatibilities=distinct,
                 ready={_host(each.url): distinct.index(each.info.compatibility) for each in workers},
                 problems={_host(address.url): problem for address, problem in links.problems.items()},
+                other_wire=[_host(address.url) for address in links.other_wire],
             )
         )
 

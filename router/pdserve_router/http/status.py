@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pdserve_api.launch import RouterLaunch, WorkerAddress
 from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.fleet.links import Links
-from pdserve_router.generation.admission import check_model_name, no_workers_error
+from pdserve_router.generation.admission import no_workers_error
 from pdserve_router.http.gate import Gate
 from pdserve_router.http.middleware import json_response
 from pdserve_router.metrics import Metrics
@@ -52,22 +52,23 @@ class StatusRoutes:
         return json_response([self._describe(address) for address in self._links.addresses])
 
     async def _models(self, request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._card()]})
+        return json_response({"object": "list", "data": list(map(self._card, self._fleet.names.listed()))})
 
     async def _model(self, request: web.Request) -> web.Response:
-        check_model_name(request.match_info["name"], self._launch.served_name)
-        return json_response(self._card())
+        if (name := request.match_info["name"]) not in self._fleet.names.listed():
+            raise self._fleet.names.not_found(name)
+        return json_response(self._card(name))
 
     async def _openapi(self, request: web.Request) -> web.Response:
-        return json_response(openapi_document(self._launch.served_name))
+        return json_response(openapi_document(self._fleet.names.listed()[0]))
 
-    def _card(self) -> dict[str, object]:
+    def _card(self, name: str) -> dict[str, object]:
         return {
-            "id": self._launch.served_name,
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "pdserve",
-            "max_model_len": min((pair.max_length for pair in self._fleet.ready_pairs()), default=None),
+            "max_model_len": min((pair.max_length for pair in self._fleet.pairs_named(name)), default=None),
         }
 
     def _describe(self, address: WorkerAddress) -> dict[str, object]:

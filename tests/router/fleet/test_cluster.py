@@ -95,7 +95,7 @@ async def test_it_stays_ready_and_holds_requests_while_a_worker_is_replaced(pod)
     assert [(await control(pod, "/fleet", secret))[0] for secret in (None, "wrong")] == [401, 401]
     report = msgspec.json.decode((await control(pod, "/fleet", SECRET))[1], type=FleetReport)
     assert (report.can_serve, report.ready) == (True, {"127.0.0.1": 0})
-    assert report.compatibilities == [pod.worker.compatibility]
+    assert report.compatibilities == [msgspec.json.decode(msgspec.json.encode(pod.worker.compatibility))]
 
     await pod.worker.kill()
     await pod.wait_for_state(pod.worker, "unavailable")
@@ -140,3 +140,21 @@ async def test_a_request_without_a_token_moves_to_the_model_that_is_left(rig, st
     reply = await call
     assert (await text_of(reply) if stream else reply.choices[0].message.content) == TEXT
     assert new.attempts[0].request.prompt == new.model.chat_prompt(HELLO)
+
+
+async def test_a_worker_of_another_wire_version_is_reported_and_never_linked(pod, monkeypatch, caplog):
+    await pod.worker.kill()
+    monkeypatch.setattr("pdserve_api.wire.ROUTER_LINK_PATH", "/wire/0/router")
+    await pod.worker.start()
+    await answer(pod, ["127.0.0.1"])
+
+    async def report():
+        return msgspec.json.decode((await control(pod, "/fleet", SECRET))[1], type=FleetReport)
+
+    async def is_reported():
+        return (await report()).other_wire == ["127.0.0.1"]
+
+    await eventually(is_reported)
+    assert "another wire version" in (await report()).problems["127.0.0.1"]
+    assert "another wire version" in caplog.text
+    assert (await control(pod, "/ready"))[0] == 503

@@ -125,6 +125,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     info = WorkerInfo(
         role=launch.role,
         pid=os.getpid(),
+        served_name=launch.served_name,
         incarnation=secrets.token_hex(8),
         compatibility=compatibility,
         vocab_size=target.model.vocab_size,

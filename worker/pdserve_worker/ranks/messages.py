@@ -3,10 +3,10 @@
 from msgspec import Struct
 
 from pdserve_api.launch import WorkerLaunch
-from pdserve_api.wire import Heartbeat, Inbox, Request
+from pdserve_api.wire import WIRE_PREFIX, Heartbeat, Inbox, Request
 from pdserve_worker.sequence import SlotCopy, StepResult
 
-RANK_LINK_PATH = "/link/rank"
+RANK_LINK_PATH = f"{WIRE_PREFIX}/rank"
 
 
 class Join(Struct, tag=True, frozen=True):

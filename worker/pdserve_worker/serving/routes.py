@@ -1,10 +1,11 @@
 """A worker's HTTP routes."""
 
 import asyncio
+import functools
 import logging
 
 import msgspec
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 from prometheus_client.aiohttp import make_aiohttp_handler
 
@@ -32,7 +33,7 @@ class Routes:
         self._secret = secret
         self._state: wire.WorkerState = "ready"
         self._routers: set[Link[wire.ToWorker]] = set()
-        self.app = web.Application(middlewares=[self._authenticate])
+        self.app = web.Application(middlewares=[self._authenticate, _refuse_other_wire_versions])
         self.app.router.add_get("/health", self._health)
         self.app.router.add_get("/metrics", make_aiohttp_handler(metrics.registry))
         self.app.router.add_get(wire.TOKENIZER_PATH, self._tokenizer)
@@ -92,10 +93,27 @@ class Routes:
 
     async def _peer_link(self, request: web.Request) -> web.StreamResponse:
         if not isinstance(self._service, Sender):
-            raise web.HTTPNotFound(text="this is not a prefill worker")
+            raise web.HTTPBadRequest(text="this is not a prefill worker")
         async with accept(request, socket := server_socket(), wire.ToPrefill) as link:
             try:
                 await self._service.serve_peer(link)
             except (LinkError, TransferError) as error:
                 _log.info("decode worker at %s: %s", request.remote, error)
         return socket
+
+
+@web.middleware
+async def _refuse_other_wire_versions(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Each link's path holds the wire version, so a link on an unknown path comes from another version."""
+    if hdrs.UPGRADE in request.headers and isinstance(request.match_info.http_exception, web.HTTPNotFound):
+        _log_other_version(request.remote)
+        raise web.HTTPNotFound(
+            headers={wire.WIRE_VERSION_HEADER: str(wire.WIRE_VERSION)},
+            text=f"this worker speaks only wire version {wire.WIRE_VERSION}",
+        )
+    return await handler(request)
+
+
+@functools.lru_cache(maxsize=1024)  # once for each caller, which keeps trying
+def _log_other_version(caller: str | None) -> None:
+    _log.warning("refused a link from %s, which does not speak wire version %d", caller, wire.WIRE_VERSION)
