@@ -26,17 +26,26 @@ class ChatTemplate:
         self._fixed = special_tokens | _CONVERSATION
         self._template: jinja2.Template | None = None
         self.options: frozenset[str] = frozenset()  # the other variables that it reads
-        self._variables: set[str] = set()
+        self.problem: str | None = None
         try:
             environment = _environment()
             self._template = environment.from_string(source)
-            self._variables = meta.find_undeclared_variables(environment.parse(source))
-            self.options = frozenset(self._variables - {"messages", *self._fixed})
-        except jinja2.TemplateError as error:
-            self._problem = f"this model's chat template does not compile ({error})"
+            variables = meta.find_undeclared_variables(environment.parse(source))
+            self.options = frozenset(variables - {"messages", *self._fixed})
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            self.problem = f"this model's chat template does not compile ({error})"
 
-    def reads(self, variable: str) -> bool:
-        return variable in self._variables
+    def probe(
+        self,
+        messages: Sequence[Mapping[str, object]],
+        options: Mapping[str, object] = {},
+        tools: Sequence[object] | None = None,
+    ) -> str:
+        """Renders messages to learn what the template does. A refusal gives an empty prompt."""
+        try:
+            return self.render(messages, options, tools)
+        except UserError:
+            return ""
 
     def render(
         self,
@@ -45,7 +54,7 @@ class ChatTemplate:
         tools: Sequence[object] | None = None,
     ) -> str:
         if self._template is None:
-            raise UserError(self._problem)
+            raise UserError(self.problem)
         try:
             return self._template.render({**options, **self._fixed, "messages": messages, "tools": tools})
         except Exception as error:  # a template is a program from the checkpoint, and may raise anything
@@ -68,14 +77,24 @@ def _environment() -> jinja2.Environment:
     )
     functions: dict[str, Callable[[str], str]] = {
         "raise_exception": _refuse,
-        "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        "strftime_now": lambda format: datetime.now().strftime(format),
     }
     environment.globals.update(functions)
     # Jinja's own filter escapes for HTML and sorts keys, which is not what models were trained on.
-    environment.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False, **options}
-    )
+    environment.filters["tojson"] = _to_json
     return environment
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _refuse(message: str) -> NoReturn:

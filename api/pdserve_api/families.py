@@ -2,6 +2,9 @@
 
 from typing import Any, Literal, NamedTuple
 
+DEEPSEEK_V4_ENCODER = "encoding/encoding_dsv4.py"  # it is read as text, and never run
+DEEPSEEK_V4_PREVIEW = "deepseek_v4_preview"  # names the chat format of the first V4 checkpoints
+
 _USUAL_MTP_STEPS = 3
 
 

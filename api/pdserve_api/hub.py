@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from pdserve_api.errors import UserError
+from pdserve_api.families import DEEPSEEK_V4_ENCODER
 from pdserve_api.files import read_bytes
 
 # A repository often holds the same weights in further formats, most of them in subfolders.
 _WANTED_FILES = ["*.json", "*.jinja", "*.safetensors", "tiktoken.model"]
 _UNWANTED_FILES = ["*/*", "consolidated*"]
+_WANTED_IN_SUBFOLDERS = ["additional_chat_templates/*.jinja", DEEPSEEK_V4_ENCODER]
 _LACKS_A_FILE = "lacks a file: a checkpoint needs config.json and safetensors"
 _SILENCE_SECONDS = 30
 _RETRY_SECONDS = (1, 4, 15)
@@ -83,7 +85,7 @@ def _is_wanted(name: str) -> bool:
     def matches(patterns: list[str]) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in patterns)
 
-    return matches(_WANTED_FILES) and not matches(_UNWANTED_FILES)
+    return matches(_WANTED_IN_SUBFOLDERS) or (matches(_WANTED_FILES) and not matches(_UNWANTED_FILES))
 
 
 def _complete_cached_folder(uri: str, revision: str) -> Path | None:

@@ -37,7 +37,7 @@ def download_files(uri: str, commit: str, names: list[str]) -> Path:
                         download.result()
     finally:
         threads.shutdown(cancel_futures=True)
-    return Path(files[0].local_path).parent
+    return Path(files[0].local_path).parents[names[0].count("/")]
 
 
 def record_revision(folder: Path, revision: str) -> None:

@@ -45,6 +45,14 @@ def test_the_wanted_files_of_one_commit_are_fetched_by_name(sharded):
     assert set(files) == {f"/{URI}/resolve/{sharded.commit}/{name}" for name in wanted}
 
 
+def test_named_templates_and_deepseeks_encoder_are_fetched(hub):
+    nested = {"additional_chat_templates/tool_use.jinja": b"tools", "encoding/encoding_dsv4.py": b"efforts"}
+    wanted = nested | hub.files
+    hub.files = wanted | {"encoding/test_encoding_dsv4.py": b"other"}
+    folder = fetch_checkpoint(URI)
+    assert {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")} == wanted
+
+
 def test_a_hub_that_answers_with_another_commits_file_is_refused(hub, monkeypatch):
     def moved(*arguments, **options):
         hub.commit = "d" * 40

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
+from pdserve_api.families import DEEPSEEK_V4_PREVIEW
 from pdserve_api.wire import TokenizerFiles
 from pdserve_router.errors import ApiError
 from pdserve_router.text.chat import Chat, JsonFormat
-from pdserve_router.text.formats.deepseek import DeepseekV4, DeepseekV41
+from pdserve_router.text.formats.deepseek import DeepseekV4, DeepseekV4Preview, DeepseekV41
 from pdserve_router.text.formats.kimi import KimiK3
 from pdserve_router.text.grammar import json_grammar, reply_grammar
 from pdserve_router.text.layout import ChatFormat, Layout
@@ -23,6 +24,7 @@ _MARK = "\ufdd0\ufdef\ufdd0"
 
 _BUILT_IN_FORMATS: dict[str, ChatFormat] = {
     "deepseek_v4": DeepseekV4(),
+    DEEPSEEK_V4_PREVIEW: DeepseekV4Preview(),
     "deepseek_v41": DeepseekV41(),
     "kimi_k3": KimiK3(),
 }
@@ -43,9 +45,9 @@ class Codec:
     """
 
     def __init__(self, files: TokenizerFiles) -> None:
-        tokenizer = Tokenizer.from_str(files.tokenizer_json)
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
+        tokenizer = _load(files)
+        # For text without marks, where matching added tokens before normalising would change the ids.
+        self._unmarked = _load(files) if _pads_markers(tokenizer) else tokenizer
         own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(_MARK, ""), *own])
         built_in = _BUILT_IN_FORMATS.get(files.architecture)
@@ -58,7 +60,7 @@ class Codec:
 
     def encode_text(self, text: str, max_length: int, add_special_tokens: bool = True) -> list[int]:
         self._refuse_if_too_long(len(text), max_length)
-        return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return self._unmarked.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def encode_chat(self, chat: Chat, max_length: int) -> list[int]:
         return self._encoded(chat, max_length)[0]
@@ -76,7 +78,8 @@ class Codec:
         segments, layout = self._format.render(checked(chat), self._escape)
         characters = sum(len(segment) - len(_MARK) * segment.count(_MARK) for segment in segments)
         self._refuse_if_too_long(characters, max_length)
-        encodings = self._tokenizer.encode_batch_fast(segments, add_special_tokens=False)
+        tokenizer = self._tokenizer if any(_MARK in segment for segment in segments) else self._unmarked
+        encodings = tokenizer.encode_batch_fast(segments, add_special_tokens=False)
         return [token for encoding in encodings for token in encoding.ids], layout
 
     def _escape(self, text: str) -> str:
@@ -91,6 +94,23 @@ class Codec:
             )
 
 
+def _load(files: TokenizerFiles) -> Tokenizer:
+    tokenizer = Tokenizer.from_str(files.tokenizer_json)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _pads_markers(tokenizer: Tokenizer) -> bool:
+    """Whether the normaliser adds text around an added token, as SentencePiece's leading space does."""
+    if (normalizer := tokenizer.normalizer) is None:
+        return False
+    texts = (each.content for each in tokenizer.get_added_tokens_decoder().values() if each.normalized)
+    return any(
+        text in (normalized := normalizer.normalize_str(text)) and text != normalized for text in texts
+    )
+
+
 def _marker_openings(tokenizer: Tokenizer, only: Collection[str] | None) -> re.Pattern[str]:
     """Finds where a client's text would match an added token: any one, or `only` one of these."""
     added = tokenizer.get_added_tokens_decoder().values()
@@ -99,7 +119,12 @@ def _marker_openings(tokenizer: Tokenizer, only: Collection[str] | None) -> re.P
     tokenizer.add_tokens(
         [
             AddedToken(
-                each.content, lstrip=each.lstrip, rstrip=each.rstrip, special=each.special, normalized=False
+                each.content,
+                single_word=each.single_word,
+                lstrip=each.lstrip,
+                rstrip=each.rstrip,
+                special=each.special,
+                normalized=False,
             )
             for each in markers
             if each.normalized

@@ -9,6 +9,7 @@ from pdserve_router.errors import ApiError
 from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Escape, Option, unsupported_option
 from pdserve_router.text.formats.typescript import typescript
 from pdserve_router.text.layout import Envelope, Layout, Thinking
+from pdserve_router.text.template_thinking import TemplateThinking
 from pdserve_router.text.template_tools import TemplateTools, escape_all
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -21,14 +22,14 @@ class TemplateFormat:
     """The chat format of a checkpoint with a template. It refuses options that the template ignores."""
 
     def __init__(self, files: TokenizerFiles) -> None:
-        self._source = files.chat_template or ""
-        self._template = ChatTemplate(self._source, files.special_tokens)
+        self._has_template = bool(files.chat_template)
+        self._template = ChatTemplate(files.chat_template or "", files.special_tokens)
         self._tools = TemplateTools.of(self._template)
-        self._may_think = _ENVELOPE.think_start in self._source or _ENVELOPE.think_end in self._source
+        self._reasoning = TemplateThinking.of(self._template, THINKING_SWITCHES)
         self._is_glm = files.architecture == "glm_moe_dsa"
 
     def render(self, chat: Chat, escape: Escape) -> tuple[list[str], Layout]:
-        if not self._source:
+        if not self._has_template:
             raise ApiError("this model has no chat template; use /v1/completions", param="messages")
         tools, syntax = chat.callable_tools, self._tools.syntax
         if tools and syntax is None:
@@ -55,24 +56,24 @@ class TemplateFormat:
     def _thinking(self, chat: Chat, prompt: str) -> Thinking:
         """The prompt's end shows it, unless the template leaves it to the model."""
         ending = prompt[-64:].rstrip()
-        if not self._may_think or ending.endswith(_ENVELOPE.think_end):
+        if not self._reasoning.is_known or ending.endswith(_ENVELOPE.think_end):
             return "off"
         if ending.endswith(_ENVELOPE.think_start):
             return "begun"
-        is_switched_off = chat.thinking is False and self._template.options.intersection(THINKING_SWITCHES)
+        is_switched_off = chat.thinking is False and self._reasoning.switches
         return "off" if is_switched_off else "optional"
 
     def _options(self, chat: Chat, known: frozenset[str]) -> dict[str, Option]:
         if unknown := sorted(chat.options.keys() - known):
             raise unsupported_option(unknown[0])
-        options, switches = dict(chat.options), known.intersection(THINKING_SWITCHES)
+        options, switches = dict(chat.options), self._reasoning.switches
         if chat.effort is not None:
             if "reasoning_effort" in known:
                 options["reasoning_effort"] = self._effort(chat.effort)
             elif not switches:  # with one, an effort means no more than to think
                 raise unsupported_option("reasoning_effort", "reasoning_effort")
         if chat.thinking is not None:
-            always_thinks = _ENVELOPE.think_start in self._source
+            always_thinks = self._reasoning.opens
             is_met_anyway = chat.effort is not None or always_thinks if chat.thinking else not always_thinks
             if not switches and not is_met_anyway:
                 raise unsupported_option("thinking")
@@ -86,4 +87,4 @@ class TemplateFormat:
         if isinstance(effort, int):
             raise ApiError("this model takes a reasoning effort by name only", param="chat_template_kwargs")
         level = EFFORT_LEVELS[effort]
-        return "high" if level == "low" and "'low'" not in self._source else level
+        return "high" if level == "low" and self._reasoning.low_is_max else level

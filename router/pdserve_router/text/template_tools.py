@@ -1,13 +1,11 @@
 """Finds out how a checkpoint's template deals with tools, by giving it a call to write."""
 
-import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pdserve_api.chat_template import ChatTemplate
-from pdserve_api.errors import UserError
 from pdserve_router.text.calls import in_json, tagged
 from pdserve_router.text.calls.syntax import CallSyntax
 from pdserve_router.text.chat import Chat, Escape, Json, Tool, ToolCall, Turn, to_json
@@ -22,6 +20,15 @@ _SYNTAXES = (
     in_json.Llama(),
 )
 _PROBE = ToolCall("probe0000", "probe", '{"key": "value"}')
+_PROBE_PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "Any text."}},
+    "required": ["key"],
+}
+PROBE_TOOLS = [
+    Tool({"name": "probe", "description": "Probes it.", "parameters": _PROBE_PARAMETERS}).declaration
+]
+_OPENINGS = ([Turn("user", ["?"])], [Turn("system", ["!"]), Turn("user", ["?"])])
 _EXAMPLE = ToolCall("", "tool_name", '{"parameter_name": "value"}')
 
 
@@ -37,15 +44,23 @@ class TemplateTools:
 
     @staticmethod
     def of(template: ChatTemplate) -> "TemplateTools":
-        declares = template.reads("tools")
-        for takes_text, needs_null, syntax in itertools.product((False, True), (False, True), _SYNTAXES):
+        chats = [[_message(turn, str) for turn in turns] for turns in _OPENINGS]
+        shown = "".join(template.probe(chat, tools=PROBE_TOOLS) for chat in chats)
+        if not shown and any(map(template.probe, chats)):  # it refuses tools
+            return TemplateTools(None)
+        declares = _PROBE.name in shown
+        for opening, takes_text, needs_null, syntax in itertools.product(
+            _OPENINGS, (False, True), (False, True), _SYNTAXES
+        ):
             guess = TemplateTools(syntax, declares, True, takes_text, needs_null)
-            turns = [Turn("user", ["?"]), Turn("assistant", [], tool_calls=[_PROBE])]
-            with contextlib.suppress(UserError):
-                prompt = template.render(guess.messages(Chat(turns), str))
-                if _without_whitespace(syntax.write_call(_PROBE, 0, str)) in _without_whitespace(prompt):
-                    return guess
-        return TemplateTools(None) if declares else TemplateTools(_HERMES, declares=False, writes=False)
+            turns = [*opening, Turn("assistant", [], tool_calls=[_PROBE])]
+            prompt = template.probe(guess.messages(Chat(turns), str), tools=PROBE_TOOLS)
+            if _without_whitespace(syntax.write_call(_PROBE, 0, str)) in _without_whitespace(prompt):
+                return guess
+        asks_for_hermes = _HERMES.call_start in shown and '"arguments"' in shown  # yet never writes it
+        if not declares or asks_for_hermes:
+            return TemplateTools(_HERMES, declares, writes=False)
+        return TemplateTools(None)
 
     def messages(self, chat: Chat, escape: Escape) -> list[Json]:
         messages = self._own(chat.turns, escape) if self.writes else _as_text(chat.turns, escape)

@@ -157,14 +157,14 @@ async def test_usage_in_every_chunk(rig):
     assert [chunk.usage.completion_tokens for chunk in chunks] == [1, 2, 3, 4, len(worker.script)]
 
 
-async def test_a_checkpoint_gives_defaults_and_a_request_overrides_them(rig, tmp_path, caplog):
+async def test_a_checkpoint_gives_defaults_and_a_request_overrides_them(rig, tmp_path):
     plain = models.pieces()
     (tmp_path / "tokenizer.json").write_text(plain.files.tokenizer_json)
     given = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.05}
-    config = given | {"min_p": 7, "max_new_tokens": 9, "do_sample": True, "num_beams": None}
+    config = given | {"max_new_tokens": 9, "do_sample": True, "num_beams": None}
     (tmp_path / "generation_config.json").write_text(json.dumps(config))
     defaults = read_tokenizer_files(tmp_path).generation_defaults
-    assert (defaults, "min_p" in caplog.text) == (GenerationDefaults(**given, max_new_tokens=9), True)
+    assert defaults == GenerationDefaults(**given, max_new_tokens=9)
     files = structs.replace(plain.files, generation_defaults=defaults)
     worker = await rig.add("colocated", model=models.Model(files, plain.oracle))
 

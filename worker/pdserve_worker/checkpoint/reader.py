@@ -22,7 +22,7 @@ from pdserve_kernels.formats.matrices import Scale
 from pdserve_worker.checkpoint.quantisation import FACTOR_NAME, NVFP4, Packing, Quantisation, Use
 from pdserve_worker.checkpoint.shared_tables import shared_table
 from pdserve_worker.checkpoint.stored_tensors import StoredTensor, stored_tensors
-from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer
+from pdserve_worker.checkpoint.tokenizer import load_tokenizer
 
 Config = TypeVar("Config")
 
@@ -103,7 +103,7 @@ class Checkpoint:
 
     def tokenizer(self) -> Tokenizer | None:
         """None only where a model is built to be measured, and will never run."""
-        return read_tokenizer(self.folder)[0]
+        return load_tokenizer(self.folder).tokenizer
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         self._check_shape(name, shape)

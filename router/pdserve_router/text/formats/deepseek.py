@@ -69,6 +69,7 @@ _SCHEMA = "## Response Format:\n\nYou MUST strictly adhere to the following sche
 class DeepseekV4:
     """Renders a chat as DeepSeek V4's prompt."""
 
+    _efforts = _V4_EFFORTS
     _calls = Dsml("tool_calls", "invoke", "parameter")
     _any_object = (
         "You are a helpful assistant designed to output JSON.\n"
@@ -127,7 +128,7 @@ class DeepseekV4:
     def _preamble(self, effort: str | int | None) -> str:
         if isinstance(effort, int):
             raise ApiError("this model takes a reasoning effort by name only", param="chat_template_kwargs")
-        return _V4_EFFORTS[EFFORT_LEVELS[effort or "high"]]
+        return self._efforts[EFFORT_LEVELS[effort or "high"]]
 
     def _arranged(self, turns: list[Turn]) -> list[Turn]:
         """V4 has no marker for system text, so all of it comes first. Empty user turns merge away."""
@@ -143,6 +144,12 @@ class DeepseekV4:
 
     def _system_marker(self, previous: str) -> str:
         return _PARAGRAPH if previous == "system" else ""
+
+
+class DeepseekV4Preview(DeepseekV4):
+    """The first V4 checkpoints know one preamble, and use it for `max`."""
+
+    _efforts = _V4_EFFORTS | {"high": "", "max": _V4_EFFORTS["high"]}
 
 
 class DeepseekV41(DeepseekV4):

@@ -1,0 +1,48 @@
+"""Finds out how a checkpoint's template deals with reasoning, by rendering a few chats."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pdserve_api.chat_template import ChatTemplate
+from pdserve_router.text.layout import Envelope
+from pdserve_router.text.template_tools import PROBE_TOOLS
+
+_ENVELOPE = Envelope()
+_QUESTION = {"role": "user", "content": "?"}
+_THOUGHT, _ANSWER = "probe thought", "probe answer"
+_REASONED = {"role": "assistant", "content": _ANSWER, "reasoning_content": _THOUGHT}
+_CHATS = (
+    [_QUESTION],
+    [{"role": "system", "content": "!"}, _QUESTION],
+    [_QUESTION, _REASONED],
+    [_QUESTION, _REASONED, _QUESTION],
+)
+
+
+@dataclass(frozen=True)
+class TemplateThinking:
+    """What one template does about reasoning."""
+
+    switches: frozenset[str]  # the variables that turn it on and off
+    opens: bool  # it writes the marker that starts it
+    is_known: bool  # it writes a marker, or drops what stands before one in an earlier answer
+    low_is_max: bool  # it takes the effort `low` for `max`
+
+    @staticmethod
+    def of(template: ChatTemplate, names: Sequence[str]) -> "TemplateThinking":
+        on, off = ({name: _prompts(template, {name: value}) for name in names} for value in (True, False))
+        prompts = "".join([_prompts(template, {}), *on.values(), *off.values()])
+        earlier = {"role": "assistant", "content": _THOUGHT + _ENVELOPE.think_end + _ANSWER}
+        later = template.probe([_QUESTION, earlier, _QUESTION])
+        opens, drops = _ENVELOPE.think_start in prompts, _ANSWER in later and _THOUGHT not in later
+        low, most = (_prompts(template, {"reasoning_effort": level}) for level in ("low", "max"))
+        return TemplateThinking(
+            switches=frozenset(name for name in names if on[name] != off[name]),
+            opens=opens,
+            is_known=opens or drops or _ENVELOPE.think_end in prompts,
+            low_is_max=low == most,
+        )
+
+
+def _prompts(template: ChatTemplate, options: Mapping[str, object]) -> str:
+    return "".join(template.probe(chat, options, tools) for chat in _CHATS for tools in (None, PROBE_TOOLS))
