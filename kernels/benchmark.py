@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch, KVCache, Norm, Ops, SamplingRows
+from pdserve_kernels.interface import Batch, KVCache, Norm, Ops, SamplingRows
 from pdserve_kernels.select import load_ops
 
 LAYERS, HIDDEN, MLP, KV_HEADS, HEAD_DIM, VOCABULARY, PAGE = 30, 576, 1536, 3, 64, 49152, 16
@@ -33,11 +33,12 @@ class Model:
 
     def logits(self, ids: Tensor, pool: Tensor, batch: Batch, wanted_rows: Tensor) -> Tensor:
         ops, x = self.ops, self.ops.embed(ids, self.table)
+        plan = ops.paged_attention.plan(batch)
         for layer, (qkv, output, gated, down) in enumerate(self.layers):
             cache = KVCache(pool[:, layer, 0], pool[:, layer, 1])
             heads = ops.linear(ops.rms_norm(x, self.norm), qkv)
             queries = ops.rope_and_cache(heads, self.rotary, cache, batch)
-            x = ops.linear(ops.attention(queries, cache, batch, scale=0.125), output, residual=x)
+            x = ops.linear(ops.paged_attention.run(queries, cache, plan, scale=0.125), output, residual=x)
             x = ops.linear(ops.gated_linear(ops.rms_norm(x, self.norm), gated), down, residual=x)
         return ops.logits(ops.rms_norm(ops.take_rows(x, wanted_rows), self.norm), self.table)
 

@@ -1,1 +1,1 @@
-"""One set of ops with several implementations. Every module here is private."""
+"""The ops that models compute with, and their implementations: in C, in Triton and in plain torch."""

@@ -1,4 +1,4 @@
-"""The error that a worker shows to its user."""
+"""The error raised when the chosen kernels cannot run."""
 
 
 class KernelError(Exception):

@@ -7,7 +7,7 @@ import torch
 
 from pdserve_kernels.cpu import Library, NativeOps
 from pdserve_kernels.errors import KernelError
-from pdserve_kernels.interface.ops import Ops
+from pdserve_kernels.interface import Ops
 from pdserve_kernels.reference import ReferenceOps
 
 __all__ = ["KernelError", "load_ops"]

@@ -8,12 +8,10 @@ import torch
 from pdserve_api.errors import UserError
 from pdserve_cli.selftest import selftest
 from pdserve_kernels.cpu import NativeOps
-from pdserve_kernels.interface.ops import Ops
 from pdserve_tools.selftest.cases import dense
 from pdserve_tools.selftest.cases.case import Case
 from pdserve_worker.transfer.mooncake import MooncakeChannel
-
-NO_ARITHMETIC = {"set_threads", "capture", "pack", "pack_gated"}
+from tests.kernels.cases import DENSE_OPS
 
 
 @pytest.fixture(autouse=True)
@@ -24,8 +22,7 @@ def default_kernels(monkeypatch):
 def test_every_op_is_checked_and_passes(capsys):
     selftest("cpu")
     output = capsys.readouterr().out
-    ops = {name for name, value in vars(Ops).items() if callable(value) and not name.startswith("_")}
-    assert set(re.findall(r"(?m)^ok +(\w+) +error \S+ +[\d,.]+ GB/s", output)) >= ops - NO_ARITHMETIC
+    assert set(re.findall(r"(?m)^ok +(\w+) +error \S+ +[\d,.]+ GB/s", output)) >= DENSE_OPS
     assert re.search(r"ok +model +\d+ tokens of a tiny qwen3, [1-9]\d* drafted", output)
     assert re.search(r"ok +transfer +64 MiB", output)
     assert output.endswith("All checks passed.\n")

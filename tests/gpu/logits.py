@@ -41,9 +41,7 @@ class Workload(NamedTuple):
 
 def reference_ops(device, dtype):
     """Each op computes in float64 and rounds its result to `dtype`. Checkpoints' bfloat16 stays as it is."""
-    ops = ReferenceOps(device, torch.bfloat16)
-    ops.activation_dtype = dtype
-    return ops
+    return ReferenceOps(device, torch.bfloat16, dtype)
 
 
 def served_logits(folder, ops, workload, *, rounding):

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from pdserve_kernels.reference import ReferenceOps
-from pdserve_kernels.reference.sparse_ops import ReferenceSparseOps
+from pdserve_kernels.reference.attention.latent import LatentAttention
+from pdserve_kernels.reference.moe import Moe
 from tests.gpu.accuracy_cases import AccuracyCase
 from tests.gpu.comparison import failed_phases, run_oracle
 from tests.gpu.logits import Workload, reference_ops, served_logits
@@ -50,16 +51,14 @@ def test_a_right_model_passes(check):
 
 
 @pytest.mark.parametrize(
-    ("ops", "fault", "phases"),
+    ("owner", "op", "fault", "phases"),
     [
-        (["linear", "project"], two_bits_short, ["prefill", "decode"]),
-        (["experts"], a_tenth_more_in_decode, ["decode"]),
-        (["latent_attention"], nan_in_decode, ["decode"]),
+        (ReferenceOps, "linear", two_bits_short, ["prefill", "decode"]),
+        (Moe, "experts", a_tenth_more_in_decode, ["decode"]),
+        (LatentAttention, "run", nan_in_decode, ["decode"]),
     ],
     ids=["precision", "scale", "nan"],
 )
-def test_a_planted_fault_fails(check, monkeypatch, ops, fault, phases):
-    for op in ops:
-        owner = ReferenceOps if hasattr(ReferenceOps, op) else ReferenceSparseOps
-        monkeypatch.setattr(owner, op, with_fault(getattr(owner, op), fault))
+def test_a_planted_fault_fails(check, monkeypatch, owner, op, fault, phases):
+    monkeypatch.setattr(owner, op, with_fault(getattr(owner, op), fault))
     assert check() == phases

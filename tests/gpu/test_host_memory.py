@@ -9,9 +9,8 @@ from safetensors.torch import save_file
 
 from pdserve_kernels.cuda.triton.host_memory import HostMemory
 from pdserve_kernels.errors import KernelError
-from pdserve_kernels.interface.sparse_ops import NgramHash
+from pdserve_kernels.interface import NgramHash
 from pdserve_kernels.select import load_ops
-from pdserve_kernels.select_sparse import load_sparse_ops
 from pdserve_tools.selftest.cases.case import Draw
 from pdserve_tools.selftest.cases.inputs import Layout, State
 from pdserve_worker.checkpoint.reader import Checkpoint
@@ -40,12 +39,12 @@ def write_table(folder, quantised):
 def look_up(ops, table):
     """Each column has a modulus of 1, so its offset alone names its row."""
     draw = Draw(ops.device, torch.float32, torch.float32)
-    sparse, state = load_sparse_ops(ops), State(draw, Layout([(1, 1)]))
+    state = State(draw, Layout([(1, 1)]))
     offsets = torch.tensor(WANTED, device=ops.device)
     hashing = NgramHash(draw.ints([0]), 0, offsets.new_ones(2), torch.ones_like(offsets), offsets)
     ring, ids = state.ring(lambda count: draw.below(1, count, 1), 2), draw.ints([0])
-    sparse.map_table(table)
-    return lambda: sparse.ngram_embed(ids, ring, state.batch, hashing, table).view(-1, WIDTH)
+    ops.residual.map_table(table)
+    return lambda: ops.residual.ngram_embed(ids, ring, state.batch, hashing, table).view(-1, WIDTH)
 
 
 @pytest.mark.parametrize("quantised", [True, False], ids=["fp8", "bfloat16"])

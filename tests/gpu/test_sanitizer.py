@@ -24,7 +24,7 @@ for dtype in (torch.bfloat16, torch.float32):
 """
 READ_PAST_THE_END = """
 import torch
-from pdserve_kernels.interface.ops import Norm
+from pdserve_kernels.interface import Norm
 from pdserve_kernels.select import load_ops
 ops = load_ops("triton", torch.device("cuda", 0), torch.float32)
 x = torch.ones(4, 128, device="cuda")

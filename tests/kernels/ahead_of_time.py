@@ -83,7 +83,7 @@ _PREFIX = f"{_PACKAGE.__name__}."
 KERNELS = _kernels_in(*(module.name for module in pkgutil.walk_packages(_PACKAGE.__path__, _PREFIX)))
 DENSE_KERNELS = _kernels_in(
     *(_PREFIX + name for name in ("attention.paged", "attention.rope_and_cache", "rowwise", "sampling"))
-)
+) - {"layer_norm_kernel", "sigmoid_gate_kernel"}
 LARGE_FAMILY_KERNELS = KERNELS - DENSE_KERNELS
 
 

@@ -4,7 +4,21 @@ import itertools
 
 import torch
 
-from pdserve_kernels.interface.ops import Batch, KVCache, Norm, SamplingRows
+from pdserve_kernels.interface import (
+    Batch,
+    CacheOps,
+    IndexerOps,
+    KVCache,
+    KVCacheOps,
+    LinearOps,
+    MoeOps,
+    Norm,
+    RecurrentOps,
+    ResidualOps,
+    RowwiseOps,
+    SamplingOps,
+    SamplingRows,
+)
 
 JUNK_PAGE = 2**30
 
@@ -138,7 +152,25 @@ class Decoder:
         x = ops.embed(ids, self.table)
         qkv = ops.linear(ops.rms_norm(x, self.attention_norm), self.qkv)
         queries = ops.rope_and_cache(qkv, self.rotary, cache, batch, **self.head_norms)
-        mixed = ops.attention(queries, cache, batch, scale=self.HEAD_DIM**-0.5)
+        mixed = attend(ops, queries, cache, batch, scale=self.HEAD_DIM**-0.5)
         x = ops.linear(mixed, self.output, residual=x)
         x = ops.linear(ops.gated_linear(ops.rms_norm(x, self.mlp_norm), self.gated), self.down, residual=x)
         return ops.logits(ops.rms_norm(x, self.final_norm), self.table)
+
+
+def attend(ops, queries, cache, batch, **options):
+    return ops.paged_attention.run(queries, cache, ops.paged_attention.plan(batch), **options)
+
+
+def op_names(*protocols):
+    """Those that compute something."""
+    names = {name for protocol in protocols for name in vars(protocol) if not name.startswith("_")}
+    return names - {"pack", "pack_gated", "map_table"}
+
+
+DENSE_OPS = op_names(LinearOps, RowwiseOps, KVCacheOps, SamplingOps) - {"layer_norm", "sigmoid_gate"} | {
+    "attention"
+}
+LARGE_FAMILY_OPS = op_names(
+    CacheOps, IndexerOps, MoeOps, RecurrentOps, RowwiseOps, ResidualOps
+) - DENSE_OPS | {"packed_linear", "latent_attention", "combine_topk_swa_indices", "sparse_attention"}

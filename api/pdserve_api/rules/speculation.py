@@ -1,6 +1,6 @@
 """Rules for speculative decoding."""
 
-from pdserve_api.attention_backends import BACKENDS
+from pdserve_api.attention_backends import BACKENDS, MLA_BACKENDS
 from pdserve_api.families import families_with, traits_of
 from pdserve_api.rules.rule import RuleTable, difference
 from pdserve_api.spec import ROLES, Method, RoleName, Spec
@@ -109,7 +109,9 @@ def _mtp_verify(spec: Spec) -> str | None:
 )
 def _known_backend(spec: Spec) -> str | None:
     return ", ".join(
-        sorted({spec.speculation(role).attention_backend for role in ROLES} - {"auto", *BACKENDS})
+        sorted(
+            {spec.speculation(role).attention_backend for role in ROLES} - {"auto", *BACKENDS, *MLA_BACKENDS}
+        )
     )
 
 
@@ -121,8 +123,8 @@ def _known_backend(spec: Spec) -> str | None:
     fix="use attentionBackend: auto",
 )
 def _backend_has_masks(spec: Spec) -> str | None:
-    named = {spec.speculation(role).attention_backend for role in ROLES} & BACKENDS.keys()
-    lacking = [name for name in sorted(named) if "sliding window" not in BACKENDS[name].capabilities]
+    named = {spec.speculation(role).attention_backend for role in ROLES}
+    lacking = sorted(named.intersection(MLA_BACKENDS))
     return ", ".join(lacking) if _uses(spec, "dspark") else None
 
 

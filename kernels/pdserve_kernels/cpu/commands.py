@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.errors import KernelError
-from pdserve_kernels.interface.ops import KVCache, Norm
+from pdserve_kernels.interface import KVCache, Norm
 
 _MAX_HEAD_DIM = 256
 

@@ -1,24 +1,35 @@
-"""Each op lists the fields of its struct in csrc/commands.h, in order."""
+"""Runs the ops as C commands. Each op lists the fields of its struct in csrc/commands.h, in order."""
 
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from pdserve_kernels.cpu import commands
+from pdserve_kernels.cpu.attention import PagedAttention
 from pdserve_kernels.cpu.commands import Field, Opcode
 from pdserve_kernels.cpu.int8 import GROUP_BYTES, GROUP_INPUTS, pack_int8
 from pdserve_kernels.cpu.library import Library
 from pdserve_kernels.cpu.memory import WeightMemory
 from pdserve_kernels.cpu.runner import Runner
-from pdserve_kernels.interface.ops import Batch, KVCache, Matrix, Norm, Result, SamplingRows
+from pdserve_kernels.errors import KernelError
+from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.interface import Batch, KVCache, Matrix, Norm, Result, SamplingRows
 from pdserve_kernels.reference import sampling
 
 _WEIGHT_FORMATS = (torch.float32, torch.bfloat16, torch.int8)  # by `WeightFormat`
 
 
+def _missing() -> NoReturn:
+    raise KernelError("the native kernels have no sparse ops: unset PDSERVE_KERNELS")
+
+
 class NativeOps:
+    """The ops that dense models need. On a CPU, the other families use the reference."""
+
     name = "native"
+    pads_batches = False
 
     def __init__(self, library: Library, dtype: torch.dtype) -> None:
         self.device = torch.device("cpu")
@@ -27,6 +38,35 @@ class NativeOps:
         self._weight_dtype = dtype
         self._weights = WeightMemory()
         self._runner = Runner(library)
+        self.paged_attention = PagedAttention(self._runner)
+
+    @property
+    def latent_attention(self) -> NoReturn:
+        _missing()
+
+    @property
+    def sparse_attention(self) -> NoReturn:
+        _missing()
+
+    @property
+    def caches(self) -> NoReturn:
+        _missing()
+
+    @property
+    def indexer(self) -> NoReturn:
+        _missing()
+
+    @property
+    def moe(self) -> NoReturn:
+        _missing()
+
+    @property
+    def recurrent(self) -> NoReturn:
+        _missing()
+
+    @property
+    def residual(self) -> NoReturn:
+        _missing()
 
     def set_threads(self, count: int) -> None:
         self._library.set_threads(count)
@@ -34,7 +74,10 @@ class NativeOps:
     def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
         return self._runner.capture(function)
 
-    def pack(self, weight: Tensor) -> Matrix:
+    def pack(self, weight: Tensor | PackedMatrix, *, groups: int = 1) -> Matrix:
+        if isinstance(weight, PackedMatrix):
+            _missing()
+        assert groups == 1
         return self._pack([weight])
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
@@ -75,6 +118,12 @@ class NativeOps:
         )
         return out
 
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
+        _missing()
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        _missing()
+
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         out = self._runner.empty(index.shape[0], x.shape[1])
         self._copy_rows(out, x, index)
@@ -114,37 +163,6 @@ class NativeOps:
             *cache_fields,
             *commands.norm(query_norm, head_dim),
             *commands.norm(key_norm, head_dim),
-        )
-        return out
-
-    def attention(
-        self,
-        queries: Tensor,
-        cache: KVCache,
-        batch: Batch,
-        *,
-        scale: float,
-        window: int | None = None,
-        causal: bool = True,
-        anchored: bool = False,
-    ) -> Tensor:
-        if window is not None and window < 1:
-            raise ValueError(f"a window must be at least 1, not {window}")
-        cache_fields = commands.cache(cache)
-        _, kv_heads, _, head_dim = cache.keys.shape
-        count, heads = queries.shape[0], queries.shape[1] // (kv_heads * head_dim) * kv_heads
-        sequences, table_width = batch.page_table.shape
-        out = self._runner.empty(count, heads * head_dim)
-        self._runner.run(
-            Opcode.ATTENTION,
-            *(out, heads * head_dim),
-            *commands.rows(queries, count, heads * head_dim),
-            commands.vector(batch.row_starts, sequences + 1, torch.int32),
-            commands.vector(batch.lengths, sequences, torch.int32),
-            *commands.rows(batch.page_table, sequences, table_width, torch.int32),
-            *(table_width, sequences, count, heads),
-            *cache_fields,
-            *(float(scale), window or 0, causal, anchored),
         )
         return out
 

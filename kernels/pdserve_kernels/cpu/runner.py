@@ -11,7 +11,7 @@ from torch import Tensor
 from pdserve_kernels.cpu.commands import Field, Opcode, encode
 from pdserve_kernels.cpu.library import Library
 from pdserve_kernels.cpu.memory import Temporaries
-from pdserve_kernels.interface.ops import Result
+from pdserve_kernels.interface import Result
 
 
 @dataclass(slots=True)

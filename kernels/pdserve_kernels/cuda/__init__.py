@@ -1,1 +1,1 @@
-"""The sparse ops on a GPU. No grid and no allocation depends on a tensor's values."""
+"""The ops on a GPU. No grid and no allocation depends on a tensor's values."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from pdserve_kernels.interface.ops import Result
+from pdserve_kernels.interface import Result
 
 
 class Graphs:

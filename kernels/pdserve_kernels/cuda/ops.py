@@ -1,19 +1,46 @@
-"""The ops on a GPU. Dense products and plain copies are torch's; all else is a Triton kernel."""
+"""Puts the GPU's ops together, and chooses each weight's kernel."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from pdserve_kernels.cuda.graphs import Graphs
 from pdserve_kernels.cuda.triton import rowwise, sampling
-from pdserve_kernels.cuda.triton.attention.paged import attention
+from pdserve_kernels.cuda.triton.attention.caches import Caches
+from pdserve_kernels.cuda.triton.attention.indexer import Indexer
+from pdserve_kernels.cuda.triton.attention.latent import LatentAttention
+from pdserve_kernels.cuda.triton.attention.paged import PagedAttention
 from pdserve_kernels.cuda.triton.attention.rope_and_cache import rope_and_cache
-from pdserve_kernels.interface.ops import Batch, KVCache, Matrix, Norm, Result, SamplingRows
+from pdserve_kernels.cuda.triton.attention.sparse import SparseAttention
+from pdserve_kernels.cuda.triton.linear import TritonLinear
+from pdserve_kernels.cuda.triton.moe.experts import Moe
+from pdserve_kernels.cuda.triton.recurrent import Recurrent
+from pdserve_kernels.cuda.triton.residual import Residual
+from pdserve_kernels.cuda.vendor.cublas import CublasLinear
+from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.interface import Batch, KVCache, Matrix, Norm, Result, SamplingRows
+
+
+class LinearKernel(Protocol):
+    """A weight together with the kernel that multiplies by it. It is a `Matrix`'s data."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def linear(self, x: Tensor, addend: Tensor | None) -> Tensor:
+        """`x @ weight.T + addend`. The addend has the dtype of `x`, and may be one row for all."""
+
+    def logits(self, x: Tensor, addend: Tensor | None) -> Tensor:
+        """Like `linear`, but the result and the addend are float32."""
 
 
 class TritonOps:
+    """The ops on a GPU. Dense products and plain copies are torch's; all else is a Triton kernel."""
+
     name = "triton"
+    pads_batches = True
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype | None = None
@@ -23,6 +50,14 @@ class TritonOps:
         self.activation_dtype = activation_dtype or (torch.float32 if device.type == "cpu" else dtype)
         self._weight_dtype = dtype
         self._graphs = Graphs(device) if device.type == "cuda" else None
+        self.paged_attention = PagedAttention()
+        self.latent_attention = LatentAttention()
+        self.sparse_attention = SparseAttention()
+        self.caches = Caches(self.activation_dtype)
+        self.indexer = Indexer()
+        self.moe = Moe()
+        self.recurrent = Recurrent(self.activation_dtype)
+        self.residual = Residual(device, self.activation_dtype)
 
     def set_threads(self, count: int) -> None:
         """These ops have no threads of their own."""
@@ -30,16 +65,21 @@ class TritonOps:
     def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
         return function if self._graphs is None else self._graphs.capture(function)
 
-    def pack(self, weight: Tensor) -> Matrix:
+    def pack(self, weight: Tensor | PackedMatrix, *, groups: int = 1) -> Matrix:
+        if isinstance(weight, PackedMatrix):
+            kernel = TritonLinear(weight.to(self.device), groups)
+            return Matrix(kernel, weight.outputs, weight.inputs, groups=groups)
+        assert groups == 1
         outputs, inputs = weight.shape
-        return Matrix(self._stacked(weight), outputs, inputs)
+        return Matrix(CublasLinear(self._stacked(weight)), outputs, inputs)
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
         outputs, inputs = gate.shape
-        return Matrix(self._stacked(gate, up), outputs, inputs)
+        return Matrix(CublasLinear(self._stacked(gate, up)), outputs, inputs)
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
-        return table.data.index_select(0, ids).to(self.activation_dtype)
+        kernel: CublasLinear = table.data
+        return kernel.weight.index_select(0, ids).to(self.activation_dtype)
 
     def linear(
         self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, residual: Tensor | None = None
@@ -47,20 +87,24 @@ class TritonOps:
         addend = residual
         if bias is not None:
             addend = (bias if residual is None else bias + residual).to(x.dtype)
-        factor = weight.data.to(x.dtype).T  # only a CPU has activations wider than its weights
-        return torch.mm(x, factor) if addend is None else torch.addmm(addend, x, factor)
+        kernel: LinearKernel = weight.data
+        return kernel.linear(x, addend)
 
     def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         return rowwise.silu_gate(self.linear(x, weight))
 
     def logits(self, x: Tensor, weight: Matrix, *, residual: Tensor | None = None) -> Tensor:
-        if x.dtype == torch.float32 or self.device.type == "cpu":  # where torch has no `out_dtype`
-            return self.linear(x.float(), weight, residual=residual)
-        product = torch.mm(x, weight.data.T, out_dtype=torch.float32)
-        return product if residual is None else product.add_(residual)
+        kernel: LinearKernel = weight.data
+        return kernel.logits(x, residual)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.rms_norm(x, norm, self.activation_dtype)
+
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
+        return rowwise.layer_norm(x, norm, bias, self.activation_dtype)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return rowwise.sigmoid_gate(x, gates, self.activation_dtype)
 
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         return x.index_select(0, index)
@@ -79,19 +123,6 @@ class TritonOps:
         key_norm: Norm | None = None,
     ) -> Tensor:
         return rope_and_cache(qkv, rotary, cache, batch, query_norm, key_norm, self.activation_dtype)
-
-    def attention(
-        self,
-        queries: Tensor,
-        cache: KVCache,
-        batch: Batch,
-        *,
-        scale: float,
-        window: int | None = None,
-        causal: bool = True,
-        anchored: bool = False,
-    ) -> Tensor:
-        return attention(queries, cache, batch, scale, window, causal, anchored)
 
     def sample(self, logits: Tensor, rows: SamplingRows, *, token_ids: Tensor | None = None) -> Tensor:
         return sampling.sample(logits, rows, token_ids)

@@ -1,1 +1,51 @@
 """The ops that models are written against, and the types that they take."""
+
+from pdserve_kernels.interface.attention import KVCache, KVCacheOps, PagedAttention, Planned
+from pdserve_kernels.interface.batch import Batch
+from pdserve_kernels.interface.caches import CacheOps, Pooling, RowCache
+from pdserve_kernels.interface.indexer import Blocks, Candidates, IndexerOps
+from pdserve_kernels.interface.latent_attention import LatentAttention
+from pdserve_kernels.interface.linear import LinearOps, Matrix
+from pdserve_kernels.interface.moe import ONE_GROUP, ExpertGroups, Experts, MoeOps, Routing, Scoring
+from pdserve_kernels.interface.ops import Ops, Result
+from pdserve_kernels.interface.recurrent import RecurrentOps
+from pdserve_kernels.interface.residual import Mix, Mixer, NgramHash, ResidualOps
+from pdserve_kernels.interface.rowwise import Norm, RowwiseOps
+from pdserve_kernels.interface.sampling import SamplingOps, SamplingRows
+from pdserve_kernels.interface.sparse_attention import Selection, SparseAttention
+
+__all__ = [
+    "ONE_GROUP",
+    "Batch",
+    "Blocks",
+    "CacheOps",
+    "Candidates",
+    "ExpertGroups",
+    "Experts",
+    "IndexerOps",
+    "KVCache",
+    "KVCacheOps",
+    "LatentAttention",
+    "LinearOps",
+    "Matrix",
+    "Mix",
+    "Mixer",
+    "MoeOps",
+    "NgramHash",
+    "Norm",
+    "Ops",
+    "PagedAttention",
+    "Planned",
+    "Pooling",
+    "RecurrentOps",
+    "ResidualOps",
+    "Result",
+    "Routing",
+    "RowCache",
+    "RowwiseOps",
+    "SamplingOps",
+    "SamplingRows",
+    "Scoring",
+    "Selection",
+    "SparseAttention",
+]

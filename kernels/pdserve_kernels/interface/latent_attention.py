@@ -4,17 +4,17 @@ from typing import Protocol
 
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch, Norm
-from pdserve_kernels.interface.sparse_attention import RowCache
+from pdserve_kernels.interface.attention import Plan, Planned
+from pdserve_kernels.interface.caches import RowCache
 
 
-class LatentOps(Protocol):
-    def latent_attention(
+class LatentAttention(Planned[Plan], Protocol[Plan]):
+    def run(
         self,
         folded: Tensor,
         tails: Tensor,
         cache: RowCache,
-        batch: Batch,
+        plan: Plan,
         *,
         scale: float,
         chosen: Tensor | None = None,
@@ -30,9 +30,3 @@ class LatentOps(Protocol):
 
         Of the batch it reads only `positions`, `row_sequences` and `page_table`.
         """
-
-    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
-        """Centres and normalises each row, and adds the float32 bias."""
-
-    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        """`x * sigmoid(gates)`, both `[rows, width]`."""

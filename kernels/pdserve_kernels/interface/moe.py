@@ -1,4 +1,4 @@
-"""Linear layers and experts whose weights stay in the checkpoint's formats. Inputs are not quantised."""
+"""Ops of a mixture of experts: routing, and experts whose weights stay in the checkpoint's formats."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -12,7 +12,7 @@ Scoring = Literal["sqrtsoftplus", "sigmoid"]
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    """Each weight is stacked over the experts."""
+    """A layer's expert weights, each stacked over the experts."""
 
     gate: PackedMatrix  # [experts, width, hidden]
     up: PackedMatrix  # the same
@@ -35,14 +35,7 @@ class Routing:
     weights: Tensor  # float32 [rows, top]
 
 
-class ExpertOps(Protocol):
-    def project(self, x: Tensor, weight: PackedMatrix, *, groups: int = 1) -> Tensor:
-        """`x @ weight.T`, for a weight in any format, unquantised too.
-
-        With `groups`, `x` is `[rows, groups * inputs]`, and its part `g` meets only part `g` of the
-        weight's outputs.
-        """
-
+class MoeOps(Protocol):
     def route(
         self,
         logits: Tensor,

@@ -1,11 +1,11 @@
-"""Kimi Delta Attention (KDA), a recurrence in place of a cache, and attention over a residual's past."""
+"""Ops that keep a recurrent state in place of a cache: Kimi Delta Attention (KDA)."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch, Norm
+from pdserve_kernels.interface.batch import Batch
 
 UNIT_EPS = 1e-6  # added to a query's or key's sum of squares
 
@@ -17,7 +17,7 @@ def record_width(width: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class DeltaRule:
-    """All float32 and contiguous."""
+    """One layer's constants, all float32 and contiguous."""
 
     filters: Tensor  # [3, taps, heads, width]: of queries, keys and values, the oldest position's first
     decay_rates: Tensor  # [heads]
@@ -42,7 +42,7 @@ class DeltaState:
         return self.ring.shape[2] - (rule.filters.shape[1] - 1)
 
 
-class DeltaOps(Protocol):
+class RecurrentOps(Protocol):
     def delta_attention(
         self, qkv: Tensor, decays: Tensor, strengths: Tensor, rule: DeltaRule, state: DeltaState, batch: Batch
     ) -> Tensor:
@@ -60,11 +60,4 @@ class DeltaOps(Protocol):
         A sequence may start at 0, or anywhere from its slot's end to where its last step stopped. The
         positions between that end and its first row are replayed from the ring. The new end lies before
         its last `lag` rows, or at its first if it has fewer; only then is the op idempotent.
-        """
-
-    def mix_depths(self, saved: Tensor, current: Tensor, query: Tensor, norm: Norm) -> Tensor:
-        """Sums `current [rows, hidden]` and the parts of `saved [rows, count * hidden]`, and normalises.
-
-        The weights are a softmax over each one's `rms(part) . query`, with the norm's epsilon. The query is
-        float32 `[hidden]`, and `count` may be 0.
         """

@@ -1,4 +1,7 @@
-"""A residual of several streams, `[rows, streams * hidden]`: hyper-connections, and Engram's updates."""
+"""Ops on residuals that are more than a sum: hyper-connections, attention residuals and Engram.
+
+A residual of several streams is `[rows, streams * hidden]`.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -6,12 +9,16 @@ from typing import Protocol
 from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface.ops import Batch, Norm
+from pdserve_kernels.interface.batch import Batch
+from pdserve_kernels.interface.rowwise import Norm
 
 
 @dataclass(frozen=True, slots=True)
 class Mixer:
-    """All float32. `outputs` is `streams * (2 + streams)`, or just `streams` before the head."""
+    """The weights of one hyper-connection, all float32.
+
+    `outputs` is `streams * (2 + streams)`, or just `streams` before the head.
+    """
 
     weight: Tensor  # [outputs, streams * hidden]
     base: Tensor  # [outputs]
@@ -24,7 +31,7 @@ class Mixer:
 
 @dataclass(frozen=True, slots=True)
 class Mix:
-    """All float32, with any row stride."""
+    """How each row's streams are mixed. All float32, with any row stride."""
 
     pre: Tensor  # [rows, streams]
     post: Tensor  # [rows, streams]
@@ -33,7 +40,10 @@ class Mix:
 
 @dataclass(frozen=True, slots=True)
 class NgramHash:
-    """A column is one head of one n-gram size. Sizes run from 2 to `longest`, each with all its heads."""
+    """The constants that hash n-grams to a table's rows.
+
+    A column is one head of one n-gram size. Sizes run from 2 to `longest`, each with all its heads.
+    """
 
     token_map: Tensor  # [vocabulary]: each token's compressed id
     padding: int  # the compressed id of positions before the start
@@ -42,7 +52,7 @@ class NgramHash:
     offsets: Tensor  # int64 [columns]
 
 
-class StreamOps(Protocol):
+class ResidualOps(Protocol):
     def mix(self, streams: Tensor, mixer: Mixer) -> Mix:
         """Splits `weight @ rms(streams)` in three, and multiplies each part by its scale before `base`.
 
@@ -56,6 +66,13 @@ class StreamOps(Protocol):
 
     def expand(self, y: Tensor, streams: Tensor, mix: Mix) -> Tensor:
         """New stream `j` is `post[j] * y` plus the sum over `i` of `carry[i, j] * streams[i]`."""
+
+    def mix_depths(self, saved: Tensor, current: Tensor, query: Tensor, norm: Norm) -> Tensor:
+        """Sums `current [rows, hidden]` and the parts of `saved [rows, count * hidden]`, and normalises.
+
+        The weights are a softmax over each one's `rms(part) . query`, with the norm's epsilon. The query is
+        float32 `[hidden]`, and `count` may be 0.
+        """
 
     def map_table(self, table: PackedMatrix) -> None:
         """Lets the device read a host table in place. A GPU locks its pages, which must be writable."""

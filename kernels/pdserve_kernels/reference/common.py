@@ -1,10 +1,9 @@
-"""What several of the ops need."""
+"""Helpers that several of the reference ops share."""
 
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch
-from pdserve_kernels.interface.sparse_ops import RowCache
+from pdserve_kernels.interface import Batch, RowCache
 
 VALUES_AT_ONCE = 1 << 20  # in any float64 temporary that would otherwise grow with the context
 

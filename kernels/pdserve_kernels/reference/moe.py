@@ -1,20 +1,19 @@
-"""Routing, and products with weights that are dequantised for the moment."""
+"""Routes rows to experts, and runs those with weights that are dequantised for the moment."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface.sparse_ops import ONE_GROUP, ExpertGroups, Experts, Routing, Scoring
+from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Experts, Routing, Scoring
 from pdserve_kernels.reference.common import best, tiles
 
 
-class MixtureOfExperts:
-    activation_dtype: torch.dtype
+@dataclass(frozen=True)
+class Moe:
+    """Implements `Ops.moe`."""
 
-    def project(self, x: Tensor, weight: PackedMatrix, *, groups: int = 1) -> Tensor:
-        parts = torch.unflatten(x.double(), 1, (groups, -1)).transpose(0, 1)
-        result = parts @ weight.dequantise().double().view(groups, -1, weight.inputs).mT
-        return result.transpose(0, 1).flatten(1).to(self.activation_dtype)
+    activation_dtype: torch.dtype
 
     def route(
         self,

@@ -1,4 +1,4 @@
-"""Each op computes in float64 and rounds once.
+"""Puts the reference ops together. Each computes in float64 and rounds once.
 
 Torch's order of summation depends on the batch. In float64 that changes only bits which the
 rounding then drops, unless a value falls within about 1e-16 of a rounding boundary.
@@ -9,20 +9,33 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch, KVCache, Matrix, Norm, Result, SamplingRows
-from pdserve_kernels.reference import sampling
-from pdserve_kernels.reference.attention import paged
+from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.interface import Batch, KVCache, Matrix, Norm, Result, SamplingRows
+from pdserve_kernels.reference import moe, recurrent, residual, sampling
+from pdserve_kernels.reference.attention import caches, indexer, latent, paged, sparse
 
 _WEIGHTS_AT_ONCE = 1 << 19  # widened to float64 together
 
 
 class ReferenceOps:
     name = "reference"
+    pads_batches = False
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype | None = None
+    ) -> None:
+        """Activations default to `dtype`, but on a CPU to float32."""
         self.device = device
-        self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
+        self.activation_dtype = activation_dtype or (torch.float32 if device.type == "cpu" else dtype)
         self._weight_dtype = dtype
+        self.paged_attention = paged.PagedAttention(self.activation_dtype)
+        self.latent_attention = latent.LatentAttention(self.activation_dtype)
+        self.sparse_attention = sparse.SparseAttention(self.activation_dtype)
+        self.caches = caches.Caches(self.activation_dtype)
+        self.indexer = indexer.Indexer()
+        self.moe = moe.Moe(self.activation_dtype)
+        self.recurrent = recurrent.Recurrent(self.activation_dtype)
+        self.residual = residual.Residual(self.activation_dtype)
 
     def set_threads(self, count: int) -> None:
         """Torch's own setting governs these ops."""
@@ -30,7 +43,10 @@ class ReferenceOps:
     def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
         return function
 
-    def pack(self, weight: Tensor) -> Matrix:
+    def pack(self, weight: Tensor | PackedMatrix, *, groups: int = 1) -> Matrix:
+        if isinstance(weight, PackedMatrix):
+            return Matrix(weight.to(self.device), weight.outputs, weight.inputs, groups=groups)
+        assert groups == 1
         outputs, inputs = weight.shape
         return Matrix(weight.detach().to(self.device, self._weight_dtype, copy=True), outputs, inputs)
 
@@ -39,7 +55,8 @@ class ReferenceOps:
         return Matrix(self.pack(torch.cat([gate, up])).data, outputs, inputs)
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
-        return table.data.index_select(0, ids).to(self.activation_dtype)
+        rows: Tensor = table.data.index_select(0, ids)
+        return rows.to(self.activation_dtype)
 
     def linear(
         self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, residual: Tensor | None = None
@@ -55,6 +72,13 @@ class ReferenceOps:
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return _normalise(x.double(), norm).to(self.activation_dtype)
+
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
+        centred = x.double() - x.double().mean(-1, keepdim=True)
+        return (_normalise(centred, norm) + bias).to(self.activation_dtype)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return (x.double() * gates.double().sigmoid()).to(self.activation_dtype)
 
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         return x.index_select(0, index)
@@ -81,21 +105,6 @@ class ReferenceOps:
         cache.values[pages, :, offsets] = values.to(cache.values.dtype)
         return _rotate(_normalise(queries, query_norm), angles).flatten(1).to(self.activation_dtype)
 
-    def attention(
-        self,
-        queries: Tensor,
-        cache: KVCache,
-        batch: Batch,
-        *,
-        scale: float,
-        window: int | None = None,
-        causal: bool = True,
-        anchored: bool = False,
-    ) -> Tensor:
-        scaled = queries.double() * scale
-        mixed = paged.attend(scaled, cache, batch, window=window, causal=causal, anchored=anchored)
-        return mixed.to(self.activation_dtype)
-
     def sample(self, logits: Tensor, rows: SamplingRows, *, token_ids: Tensor | None = None) -> Tensor:
         return sampling.sample(logits, rows, token_ids)
 
@@ -107,13 +116,20 @@ class ReferenceOps:
 
 
 def _affine(x: Tensor, weight: Matrix, *addends: Tensor | None) -> Tensor:
-    wide = x.double()
-    blocks = torch.split(weight.data, max(1, _WEIGHTS_AT_ONCE // weight.inputs))
-    result = torch.cat([wide @ block.double().T for block in blocks], dim=1)
+    result = _product(x.double(), weight)
     for addend in addends:
         if addend is not None:
             result += addend
     return result
+
+
+def _product(x: Tensor, weight: Matrix) -> Tensor:
+    if isinstance(weight.data, PackedMatrix):
+        parts = torch.unflatten(x, 1, (weight.groups, -1)).transpose(0, 1)
+        by_group = parts @ weight.data.dequantise().double().view(weight.groups, -1, weight.inputs).mT
+        return by_group.transpose(0, 1).flatten(1)
+    blocks = torch.split(weight.data, max(1, _WEIGHTS_AT_ONCE // weight.inputs))
+    return torch.cat([x @ block.double().T for block in blocks], dim=1)
 
 
 def _normalise(x: Tensor, norm: Norm | None) -> Tensor:

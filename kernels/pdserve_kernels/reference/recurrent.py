@@ -1,14 +1,18 @@
 """The delta rule, one sequence and one position at a time."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch, Norm
+from pdserve_kernels.interface import Batch
 from pdserve_kernels.interface.recurrent import UNIT_EPS, DeltaRule, DeltaState
-from pdserve_kernels.reference.common import rms
 
 
-class Delta:
+@dataclass(frozen=True)
+class Recurrent:
+    """Implements `Ops.recurrent`."""
+
     activation_dtype: torch.dtype
 
     def delta_attention(
@@ -25,11 +29,6 @@ class Delta:
             if stop > start:
                 result[start:stop] = _advance(records[start:stop], length, rule, state, slot)
         return result.flatten(1)
-
-    def mix_depths(self, saved: Tensor, current: Tensor, query: Tensor, norm: Norm) -> Tensor:
-        parts = torch.unflatten(torch.cat([saved, current], dim=1).double(), 1, (-1, len(query)))
-        shares = (rms(parts, norm.eps) @ query.double()).softmax(1)
-        return (rms((shares[..., None] * parts).sum(1), norm.eps) * norm.weight).to(self.activation_dtype)
 
 
 def _advance(own: Tensor, length: int, rule: DeltaRule, state: DeltaState, slot: int) -> Tensor:

@@ -3,17 +3,20 @@
 import functools
 import math
 import operator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface.ops import Batch, Norm
-from pdserve_kernels.interface.sparse_ops import Mix, Mixer, NgramHash
+from pdserve_kernels.interface import Batch, Mix, Mixer, NgramHash, Norm
 from pdserve_kernels.reference.common import look_back, rms
 
 
-class Streams:
+@dataclass(frozen=True)
+class Residual:
+    """Implements `Ops.residual`."""
+
     activation_dtype: torch.dtype
 
     def mix(self, streams: Tensor, mixer: Mixer) -> Mix:
@@ -38,6 +41,11 @@ class Streams:
         count = mix.post.shape[1]
         carried = _apart(mix.carry, count).mT @ _apart(streams, count)
         return (carried + mix.post[..., None] * y.double()[:, None]).flatten(1).to(self.activation_dtype)
+
+    def mix_depths(self, saved: Tensor, current: Tensor, query: Tensor, norm: Norm) -> Tensor:
+        parts = torch.unflatten(torch.cat([saved, current], dim=1).double(), 1, (-1, len(query)))
+        shares = (rms(parts, norm.eps) @ query.double()).softmax(1)
+        return (rms((shares[..., None] * parts).sum(1), norm.eps) * norm.weight).to(self.activation_dtype)
 
     def map_table(self, table: PackedMatrix) -> None:
         """The host looks the rows up."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import SamplingRows
+from pdserve_kernels.interface import SamplingRows
 
 _LOGITS_AT_ONCE = 1 << 19
 

@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from tests.kernels.cases import JUNK_PAGE, PagedPool, random_norm, rotary_table, strided
+from tests.kernels.cases import JUNK_PAGE, PagedPool, attend, random_norm, rotary_table, strided
 
 # Decode, a whole prompt, nothing, verification across a tile's edge, and a later chunk.
 SPANS = {0: range(130, 131), 1: range(5), 2: range(3, 3), 3: range(61, 67), 4: range(40, 75)}
@@ -45,8 +45,8 @@ def test_attention(ops, dtype, heads, kv_heads, head_dim, page_tokens, window, c
     if window:
         batch.page_table[0, : (SPANS[0].start + 1 - window) // page_tokens] = JUNK_PAGE
 
-    result = ops.attention(
-        queries, pool.cache, batch, scale=0.2, window=window, causal=causal, anchored=anchored
+    result = attend(
+        ops, queries, pool.cache, batch, scale=0.2, window=window, causal=causal, anchored=anchored
     )
 
     parts = zip(queries.split(list(map(len, SPANS.values()))), keys, values, SPANS.values(), strict=True)
@@ -59,7 +59,7 @@ def test_attention_with_scores_far_apart(ops, dtype):
     keys, values = torch.randint(-90, 90, (2, 150, 1, 16)).float()
     pool.fill([keys], [values])
     queries, span = torch.randint(-9, 9, (10, 16)) * 5.0, range(140, 150)
-    result = ops.attention(queries, pool.cache, pool.batch({0: span}), scale=0.2)
+    result = attend(ops, queries, pool.cache, pool.batch({0: span}), scale=0.2)
     assert_close(result, dense_attention(queries, keys, values, span, None, True))
 
 

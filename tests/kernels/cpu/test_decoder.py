@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from pdserve_kernels.select import load_ops
-from tests.kernels.cases import Decoder, PagedPool, ints, sampling_rows, strided
+from tests.kernels.cases import Decoder, PagedPool, attend, ints, sampling_rows, strided
 
 LENGTHS = [70, 9, 20]
 
@@ -71,11 +71,11 @@ def test_bits_of_windowed_attention_do_not_depend_on_the_chunk(native, dtype):
     pool.fill([torch.randn(150, 1, 32)], [torch.randn(150, 1, 32)])
     queries = strided(150, 32)
 
-    def attend(start, stop):
+    def attended(start, stop):
         batch = pool.batch({0: range(start, stop)})
-        return native.attention(queries[start:stop], pool.cache, batch, scale=0.2, window=21)
+        return attend(native, queries[start:stop], pool.cache, batch, scale=0.2, window=21)
 
-    assert torch.equal(attend(0, 150), torch.cat([attend(row, row + 1) for row in range(150)]))
+    assert torch.equal(attended(0, 150), torch.cat([attended(row, row + 1) for row in range(150)]))
 
 
 def test_the_reference_reads_nothing_on_the_host():

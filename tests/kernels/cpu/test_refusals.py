@@ -7,7 +7,7 @@ import torch
 
 from pdserve_kernels.cpu import Library
 from pdserve_kernels.select import KernelError, load_ops
-from tests.kernels.cases import PagedPool, ints, rotary_table
+from tests.kernels.cases import PagedPool, attend, ints, rotary_table
 
 CPU = torch.device("cpu")
 
@@ -82,11 +82,11 @@ def test_a_broken_batch(fastest, field, value, message):
     batch = dataclasses.replace(pool.batch({0: range(4, 6)}), **{field: ints(value)})
     with pytest.raises(KernelError, match=message):
         queries = fastest.rope_and_cache(torch.ones(2, 48), rotary_table(6, 16), pool.cache, batch)
-        fastest.attention(queries, pool.cache, batch, scale=1)
+        attend(fastest, queries, pool.cache, batch, scale=1)
 
 
 @pytest.mark.parametrize("head_dim", [24, 272])
 def test_an_unsupported_head_size(fastest, head_dim):
     pool = PagedPool([1], page_tokens=1, kv_heads=1, head_dim=head_dim, dtype=torch.float32)
     with pytest.raises(KernelError, match="multiple of 16, up to 256"):
-        fastest.attention(torch.ones(1, head_dim), pool.cache, pool.batch({0: range(1)}), scale=1)
+        attend(fastest, torch.ones(1, head_dim), pool.cache, pool.batch({0: range(1)}), scale=1)

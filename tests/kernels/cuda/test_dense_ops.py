@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from pdserve_kernels.cuda.triton import sampling as triton_sampling
 from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.interface.ops import KVCache
+from pdserve_kernels.interface import KVCache
 from pdserve_kernels.reference.sampling import gumbel_noise, splitmix64
 from pdserve_kernels.select import load_ops
 from pdserve_tools.selftest.cases import dense, paged, sampling
 from pdserve_tools.selftest.cases.case import TOLERANCE, Draw
 from tests.kernels.ahead_of_time import DENSE_KERNELS, record
-from tests.kernels.cases import ints, random_norm, rotary_table, sampling_rows
+from tests.kernels.cases import attend, ints, random_norm, rotary_table, sampling_rows
 from tests.kernels.cuda.interpreted import DTYPES, assert_matches_reference, interpreted_ops
 
 CPU = torch.device("cpu")
@@ -126,7 +126,7 @@ def test_offsets_beyond_32_bits(spread):
         cache = KVCache(place(pages.cache.keys), place(pages.cache.values))
         queries = ops.rope_and_cache(place(qkv), place(rotary_table(3, 64)), cache, pages.batch)
         return [
-            ops.attention(place(queries), cache, pages.batch, scale=0.1),
+            attend(ops, place(queries), cache, pages.batch, scale=0.1),
             ops.rms_norm(place(qkv), norm),
             ops.sample(place(logits), sampling_rows(3)),
             *ops.logprobs(place(logits), ints([0, 1, 2]), 2),

@@ -7,9 +7,8 @@ import triton.language as tl
 
 from pdserve_kernels.cuda.triton.formats import load_rows, row_layout, store_rows
 from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.formats import PackedMatrix, quantise
 from pdserve_kernels.formats.rows import BFLOAT16, FLOAT32, FP8, MXFP4, MXFP8, NVFP4, fp8_with_tail
-from pdserve_kernels.select_sparse import load_sparse_ops
 from tests.kernels.cuda.interpreted import bounds_checked, interpreted_ops
 
 WIDTH, ROWS = 128, 512
@@ -82,7 +81,8 @@ def test_every_weight_code_is_multiplied_exactly(element):
     weight = PackedMatrix(
         codes, torch.randint(20, 230, (8, inputs // 32), dtype=torch.uint8), element, (1, 32)
     )
-    found = load_sparse_ops(interpreted_ops(torch.bfloat16)).project(torch.eye(inputs).bfloat16(), weight)
+    ops = interpreted_ops(torch.bfloat16)
+    found = ops.linear(torch.eye(inputs).bfloat16(), ops.pack(weight))
     assert torch.equal(found.float(), weight.dequantise().T)
 
 
@@ -95,5 +95,19 @@ def test_every_code_under_every_kind_of_scale_is_rounded_once(element, activatio
     else:
         scales, factor = torch.randn(127).bfloat16(), None
     weight = PackedMatrix(codes, scales[:, None], element, (1, 16), factor)
-    found = load_sparse_ops(interpreted_ops(activations)).project(torch.eye(16, dtype=activations), weight)
+    ops = interpreted_ops(activations)
+    found = ops.linear(torch.eye(16, dtype=activations), ops.pack(weight))
     assert torch.equal(found, weight.dequantise().T.to(activations))
+
+
+@pytest.mark.parametrize("inputs", [64, 1088], ids=["whole", "split"])
+def test_a_quantised_weight_takes_a_bias_and_a_residual_and_gives_logits(inputs):
+    torch.manual_seed(0)
+    ops, weight = interpreted_ops(torch.float32), quantise(torch.randn(20, inputs), "e4m3", (32, 32))
+    x, bias, residual, matrix = torch.randn(3, inputs), torch.randn(20), torch.randn(3, 20), ops.pack(weight)
+    product = x @ weight.dequantise().T
+    found = ops.linear(x, matrix, bias=bias), ops.linear(x, matrix, bias=bias, residual=residual)
+    torch.testing.assert_close(found, (product + bias, product + bias + residual), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        ops.logits(x, matrix, residual=residual), product + residual, atol=1e-3, rtol=0
+    )

@@ -12,11 +12,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from pdserve_kernels.cuda.graphs import Graphs
 from pdserve_kernels.cuda.triton.launch import launch, recording
-from pdserve_kernels.interface.ops import Norm, Ops
-from pdserve_kernels.interface.sparse_ops import SparseOps
+from pdserve_kernels.interface import Norm
 from pdserve_kernels.select import KernelError, load_ops
 from pdserve_tools.selftest.cases.case import error
 from pdserve_tools.selftest.cases.catalogue import cases_for
+from tests.kernels.cases import DENSE_OPS, LARGE_FAMILY_OPS
 from tests.kernels.cuda.interpreted import bounds_checked
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -41,11 +41,9 @@ def test_triton_is_the_default_away_from_a_cpu(monkeypatch):
 
 
 def test_the_self_test_checks_every_op_of_the_triton_kernels():
-    names = {name for name in (*dir(Ops), *dir(SparseOps)) if not name.startswith("_")}
-    names -= {"set_threads", "capture", "pack", "pack_gated", "map_table"}  # these compute nothing
     for device in (CPU, torch.device("cuda")):
         cases = cases_for(SimpleNamespace(name="triton", device=device))
-        assert {case.op for case in cases} == names
+        assert {case.op for case in cases} == DENSE_OPS | LARGE_FAMILY_OPS
 
 
 def test_what_is_missing_is_named(monkeypatch):

@@ -8,21 +8,20 @@ from hypothesis import strategies as st
 from pdserve_kernels.cuda.triton.attention import indexer
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats.rows import BFLOAT16, FLOAT32, FP8, MXFP4, MXFP8, NVFP4, fp8_with_tail
-from pdserve_kernels.interface.sparse_ops import (
+from pdserve_kernels.interface import (
     Blocks,
     ExpertGroups,
     Experts,
     Mixer,
     Routing,
     RowCache,
-    SparseOps,
 )
-from pdserve_kernels.select_sparse import load_sparse_ops
 from pdserve_tools.selftest.cases import large_families as cases
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.inputs import State, encoded, packed, whole_numbers
 from pdserve_tools.selftest.cases.large_families import Layout, Packing, Reach
 from tests.kernels.ahead_of_time import LARGE_FAMILY_KERNELS, record
+from tests.kernels.cases import LARGE_FAMILY_OPS
 from tests.kernels.cuda.interpreted import assert_matches_reference, bounds_checked, interpreted_ops
 
 DTYPES = [torch.float32, torch.bfloat16]
@@ -64,8 +63,9 @@ def test_edge_cases(case, activations):
 
 
 def test_the_edge_cases_reach_every_op_kernel_and_tiling():
-    ops = {name for name in dir(SparseOps) if not name.startswith("_")} - {"map_table"}
-    assert {case.op for case in cases.EDGE_CASES} == {case.op for case in cases.MODEL_CASES} == ops
+    assert (
+        {case.op for case in cases.EDGE_CASES} == {case.op for case in cases.MODEL_CASES} == LARGE_FAMILY_OPS
+    )
     launches = record(cases.EDGE_CASES)
     assert {each.kernel.__name__ for each in launches} == LARGE_FAMILY_KERNELS | {"merge_splits_kernel"}
     products = [each for each in launches if each.kernel.__name__ == "product_kernel"]
@@ -89,7 +89,7 @@ def test_an_empty_batch_gives_empty_results(layout):
         cases.layer_norm(0, 32),
         cases.sigmoid_gate(0, 32),
         cases.mix_depths(0, 2, 16),
-        cases.project(0, 64, 32, cases.FP8_32),
+        cases.packed_linear(0, 64, 32, cases.FP8_32),
         cases.route(0, 8, 2),
         cases.route(0, 8, 2, by_token=True),
         cases.experts(0, 64, 32, cases.FP4_ROWS, count=2, top=2),
@@ -187,7 +187,7 @@ def test_generated_indexers(layout, heads, row_format, ratio, topk, blocks):
 def test_generated_experts_and_streams(rows, hidden, packing, count, top, activations):
     for case in (
         cases.experts(rows, hidden, 32, packing, count, top),
-        cases.project(rows, hidden, 20, packing, groups=count),
+        cases.packed_linear(rows, hidden, 20, packing, groups=count),
         cases.route(rows, hidden, top),
         cases.mix(min(rows, 9), count + 1, hidden, iterations=top),
         cases.collapse(rows, count, hidden),
@@ -219,7 +219,7 @@ def test_padding_sequences_rank_poison_like_the_reference():
         queries, weights = make(6 * 4).view(6, -1), whole_numbers(draw, 6, 4, scale=2)
 
         def run():
-            chosen, found = load_sparse_ops(ops).index_topk(
+            chosen, found = ops.indexer.index_topk(
                 queries, weights, keys, state.batch, ratio=1, topk=5, nominate=Blocks(2, 6)
             )
             return chosen, found.blocks
@@ -234,11 +234,11 @@ def test_padding_sequences_rank_poison_like_the_reference():
     "rule", [{}, {"scoring": "sigmoid", "groups": ExpertGroups(6, 2)}], ids=["all", "groups"]
 )
 def test_a_row_without_a_best_expert_takes_the_first_and_spares_its_neighbours(value, rule):
-    ops, logits = load_sparse_ops(interpreted_ops(torch.float32)), torch.randn(3, 12)
-    expected = ops.route(logits, torch.zeros(12), top=3, scale=1, **rule)
+    ops, logits = interpreted_ops(torch.float32), torch.randn(3, 12)
+    expected = ops.moe.route(logits, torch.zeros(12), top=3, scale=1, **rule)
     logits[1] = value
     with bounds_checked():
-        routing = ops.route(logits, torch.zeros(12), top=3, scale=1, **rule)
+        routing = ops.moe.route(logits, torch.zeros(12), top=3, scale=1, **rule)
     assert routing.experts[1].tolist() == [0, 1, 2]
     assert torch.equal(routing.weights[::2], expected.weights[::2])
 
@@ -246,13 +246,16 @@ def test_a_row_without_a_best_expert_takes_the_first_and_spares_its_neighbours(v
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_a_row_of_nan_reaches_no_other_row_of_its_tile():
     ops, draw = (
-        load_sparse_ops(interpreted_ops(torch.float32)),
+        interpreted_ops(torch.float32),
         Draw(torch.device("cpu"), *[torch.float32] * 2),
     )
     experts = Experts(*(packed(draw, cases.FP4_ROWS, 32, 32, 2) for _ in range(3)), limit=7)
     routing = Routing(draw.ints([[0, 1]] * 3), torch.ones(3, 2))
     mixer, x = Mixer(draw.normal(8, 32), draw.normal(8), torch.ones(3), 2, 1e-6, 1e-6, 2), draw.normal(3, 32)
-    for run in (lambda rows: ops.experts(rows, experts, routing), lambda rows: ops.mix(rows, mixer).carry):
+    for run in (
+        lambda rows: ops.moe.experts(rows, experts, routing),
+        lambda rows: ops.residual.mix(rows, mixer).carry,
+    ):
         found = run(x.index_fill(0, torch.tensor(1), torch.nan))
         assert found[1].isnan().all()
         assert torch.equal(found[::2], run(x)[::2])

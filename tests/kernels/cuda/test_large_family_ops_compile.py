@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pdserve_kernels.formats.rows import FLOAT32, MXFP4, MXFP8, NVFP4
-from pdserve_kernels.interface.sparse_ops import Blocks
+from pdserve_kernels.interface import Blocks
 from pdserve_tools.selftest.cases import large_families as cases
 from pdserve_tools.selftest.cases.large_families import Layout, Reach
 from tests.kernels.ahead_of_time import (
@@ -58,7 +58,7 @@ def test_the_largest_float32_kernels_fit():
         cases.attention(layout, Reach(128, 4, 512), 64, 512, FLOAT32),
         cases.latent_attention(layout, 64, 512, 64),
         cases.index(layout, 64, 128, FLOAT32, 4, 512),
-        cases.project(1024, 4096, 4096, cases.UNQUANTISED),
+        cases.packed_linear(1024, 4096, 4096, cases.UNQUANTISED),
     ]
     for kernel in compile_all(record(largest, torch.float32), 90):
         assert kernel.shared_bytes <= SHARED_BYTES[90], kernel.name
@@ -82,7 +82,7 @@ def test_a_new_batch_size_or_context_compiles_nothing_new():
                 cases.sigmoid_gate(size, 12288),
                 cases.delta_attention(layout, 12, 128),
                 cases.mix_depths(size, 8, 7168),
-                cases.project(size, 5120, 512, cases.FP8_32),
+                cases.packed_linear(size, 5120, 512, cases.FP8_32),
                 cases.route(size, 384, 6),
                 cases.experts(size, 5120, 2304, cases.FP4_ROWS, count=384, top=6),
                 cases.mix(size, 4, 5120),

@@ -10,19 +10,18 @@ from unittest import mock
 import pytest
 import torch
 import triton
+from pdserve_tools.selftest.inputs import State, packed
 
-from pdserve_kernels.cuda.triton import interpreter
-from pdserve_kernels.cuda.triton import linear as products
+from pdserve_kernels.cuda.triton import interpreter, linear
 from pdserve_kernels.cuda.triton.host_memory import HostMemory
 from pdserve_kernels.cuda.triton.launch import launch, recording
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.formats.rows import MXFP4, MXFP8
-from pdserve_kernels.interface.sparse_ops import Blocks, Experts, NgramHash, Routing
-from pdserve_kernels.select_sparse import load_sparse_ops
+from pdserve_kernels.interface import Blocks, Experts, NgramHash, Routing
+from pdserve_tools.selftest.cases import inputs
 from pdserve_tools.selftest.cases import large_families as cases
 from pdserve_tools.selftest.cases.case import Draw
-from pdserve_tools.selftest.cases.inputs import State, packed
 from pdserve_tools.selftest.cases.large_families import Layout, Reach
 from tests.kernels.ahead_of_time import record
 from tests.kernels.cuda.interpreted import assert_matches_reference, interpreted_ops
@@ -69,9 +68,9 @@ def unbacked(tmp_path):
 def test_an_experts_weights_are_read_once_for_each_tile_of_its_rows(choices, tiles):
     draw, chosen = Draw(CPU, torch.bfloat16, torch.bfloat16), torch.tensor(choices, dtype=torch.int32)
     stacks = [packed(draw, cases.FP4_ROWS, 64, 64, 4) for _ in range(3)]
-    ops, routing = load_sparse_ops(interpreted_ops(torch.bfloat16)), Routing(chosen, torch.ones(chosen.shape))
+    ops, routing = interpreted_ops(torch.bfloat16), Routing(chosen, torch.ones(chosen.shape))
     with loads() as seen:
-        ops.experts(draw.activations(len(chosen), 64), Experts(*stacks, limit=7), routing)
+        ops.moe.experts(draw.activations(len(chosen), 64), Experts(*stacks, limit=7), routing)
     for stack in stacks:
         assert [reads_of(seen, expert) / expert.nbytes for expert in stack.values] == tiles
 
@@ -112,14 +111,14 @@ def test_a_wide_page_table_makes_the_indexer_read_no_more():
 
 
 def test_pages_and_slots_beyond_32_bits(monkeypatch, unbacked):
-    poisoned = cases.inputs._poisoned
+    poisoned = inputs._poisoned
 
     def far_apart(*arguments):
         cache = poisoned(*arguments)
         memory = unbacked(len(cache) * 2**30 * cache.itemsize).view(cache.dtype)
         return memory.as_strided(cache.shape, (2**30, *cache.stride()[1:])).copy_(cache)
 
-    monkeypatch.setattr(cases.inputs, "_poisoned", far_apart)
+    monkeypatch.setattr(inputs, "_poisoned", far_apart)
     layout = Layout([(1, 12), (1, 18), (2, 8), (1, 4)], page_tokens=4)
     for case in (
         cases.write_ring(layout, MXFP8, 32, 4),
@@ -135,7 +134,7 @@ def test_pages_and_slots_beyond_32_bits(monkeypatch, unbacked):
 
 
 def test_a_table_beyond_32_bits(unbacked):
-    ops, draw = load_sparse_ops(interpreted_ops(torch.float32)), Draw(CPU, torch.float32, torch.float32)
+    ops, draw = interpreted_ops(torch.float32), Draw(CPU, torch.float32, torch.float32)
     rows, state = 2**28, State(draw, Layout([(1, 1)]))
     table = PackedMatrix(unbacked(rows * 32).view(rows, 32), unbacked(rows).view(rows, 1), "e4m3", (1, 32))
     last = packed(draw, cases.FP8_ROWS, 1, 32)
@@ -143,7 +142,9 @@ def test_a_table_beyond_32_bits(unbacked):
     ones = torch.ones(2, dtype=torch.int64)
     hashing = NgramHash(draw.ints([0]), 0, ones, moduli=ones[:1], offsets=torch.tensor([rows - 1]))
     ring = state.ring(lambda count: draw.below(1, count, 1), 2)
-    assert torch.equal(ops.ngram_embed(draw.ints([0]), ring, state.batch, hashing, table), last.dequantise())
+    assert torch.equal(
+        ops.residual.ngram_embed(draw.ints([0]), ring, state.batch, hashing, table), last.dequantise()
+    )
 
 
 def test_an_expert_beyond_32_bits(unbacked):
@@ -154,15 +155,15 @@ def test_an_expert_beyond_32_bits(unbacked):
     values[4, :64, :128], scales[4, 0, 0] = first.values, first.scales[0, 0]
     x, grouping = (
         draw.activations(1, stack.inputs),
-        products.Grouping(draw.ints([0]), draw.ints([0] * 5 + [1])),
+        linear.Grouping(draw.ints([0]), draw.ints([0] * 5 + [1])),
     )
     x[:, 128:] = 0
 
     def first_program(kernel, grid, *arguments, **keywords):
         launch(kernel, (1, 1, 1), *arguments, **keywords)
 
-    with mock.patch.object(products, "launch", first_program):
-        (found,) = products.partial_products(x, stack, grouping)
+    with mock.patch.object(linear, "launch", first_program):
+        (found,) = linear.partial_products(x, stack, grouping)
     torch.testing.assert_close(found[:, :64], x[:, :128] @ first.dequantise().T)
 
 

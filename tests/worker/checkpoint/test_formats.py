@@ -93,7 +93,7 @@ def test_tiny_deepseek_checkpoints_have_the_published_dtypes(tiny):
 
 def test_weights_stay_packed_and_mean_what_transformers_says(tiny):
     tensors, weights = load_file(tiny["deepseek_v41"] / "model.safetensors"), weights_of(tiny["deepseek_v41"])
-    query, experts = weights.packed(QUERY, 32, 64), weights.experts("layers.0.ffn.experts.{}.w1", 8, 32, 64)
+    query, experts = weights.stored(QUERY, 32, 64), weights.experts("layers.0.ffn.experts.{}.w1", 8, 32, 64)
     assert (query.nbytes, experts.nbytes) == (32 * 64 + 2, 8 * 32 * (32 + 2))
     assert torch.equal(query.dequantise(), by_transformers(tensors, QUERY))
     expected = [by_transformers(tensors, f"layers.0.ffn.experts.{expert}.w1") for expert in range(8)]
@@ -151,7 +151,7 @@ def test_conversions_load_by_their_dtypes(tiny, tmp_path):
             del tensors[f"{module}.scale"]
 
     weights = weights_of(changed(tiny["deepseek_v4"], tmp_path, convert))
-    assert torch.equal(weights.packed(QUERY, 32, 64).values.float(), by_transformers(source, QUERY))
+    assert torch.equal(weights.stored(QUERY, 32, 64).values.float(), by_transformers(source, QUERY))
     experts = weights.experts("layers.0.ffn.experts.{}.w1", 8, 32, 64)
     assert torch.equal(experts[7].dequantise(), by_transformers(source, QUERY))
 

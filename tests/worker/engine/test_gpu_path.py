@@ -16,9 +16,8 @@ from pdserve_kernels.cuda.triton.launch import recording
 from pdserve_tools.tiny import write_tiny
 from pdserve_worker import transfer
 from pdserve_worker.cache.sizing import gpu_memory, size_pool
-from pdserve_worker.engine import engine as _engine
-from pdserve_worker.engine import load as _worker
 from pdserve_worker.engine.calibration import warm_up
+from pdserve_worker.engine.load import load_worker
 from pdserve_worker.runner.graphs import bucket
 from pdserve_worker.sequence import Chunk, Sequence, Step
 from pdserve_worker.system.device import select_device, sharers
@@ -59,13 +58,13 @@ class Traffic(TorchDispatchMode):
 @pytest.fixture
 def on_meta(monkeypatch, tmp_path):
     monkeypatch.setenv("PDSERVE_KERNELS", "triton")
-    monkeypatch.setattr(_worker, "select_device", lambda *wanted: torch.device("meta"))
+    monkeypatch.setattr("pdserve_worker.engine.load.select_device", lambda *wanted: torch.device("meta"))
 
     def load(architecture, method):
         folder = write_tiny(architecture, tmp_path / architecture, method=method)
         draft = str(folder / "draft") if (folder / "draft").exists() else None
         speculation = Speculation(method=method, draft=draft) if method else None
-        return _worker.load_worker(launch_for(folder, architecture=architecture, speculation=speculation))
+        return load_worker(launch_for(folder, architecture=architecture, speculation=speculation))
 
     return load
 
@@ -102,7 +101,9 @@ def test_a_chunk_in_mid_prompt_copies_nothing_to_the_host_but_awaits_the_device(
     worker = on_meta(architecture, method)
     (sequence,), launched_before_wait = running(worker, 1), []
     with Traffic() as traffic, recording() as launches:
-        monkeypatch.setattr(_engine, "wait_for", lambda device: launched_before_wait.append(len(launches)))
+        monkeypatch.setattr(
+            "pdserve_worker.engine.engine.wait_for", lambda device: launched_before_wait.append(len(launches))
+        )
         worker.engine.step(Step(chunks=[Chunk(sequence, 0, 19)]), 1)
     assert traffic.downloads == []
     assert launched_before_wait == [len(launches)] != [0]
@@ -195,7 +196,7 @@ def test_cuda_without_a_gpu_is_refused(model, monkeypatch, built, cause):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
     with pytest.raises(UserError, match=f"device is cuda, but .*{cause}"):
-        _worker.load_worker(launch_for(model, device="cuda"))
+        load_worker(launch_for(model, device="cuda"))
 
 
 @pytest.mark.parametrize(

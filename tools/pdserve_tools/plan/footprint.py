@@ -15,7 +15,7 @@ from pdserve_api.launch import WorkerLaunch
 from pdserve_api.layout import StateLayout
 from pdserve_kernels.cpu.int8 import GROUP_BYTES, GROUP_INPUTS
 from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface.ops import Matrix
+from pdserve_kernels.interface import Matrix
 from pdserve_tools.tiny.assemble import assemble_draft, assemble_target
 from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint
 from pdserve_worker.cache.sizing import stream_workspace

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from pdserve_kernels.interface.ops import Ops
+from pdserve_kernels.interface import Ops
 from pdserve_tools.selftest.cases.case import TOLERANCE, Case
 from pdserve_worker.system.cores import usable_cores
 from pdserve_worker.system.device import wait_for

@@ -1,4 +1,4 @@
-"""Builds a model and its draft outside a worker, for the sake of what they ask of their checkpoints."""
+"""Builds a model and its draft outside a worker, to learn which tensors they read and hold."""
 
 import torch
 
@@ -22,7 +22,7 @@ def assemble_target(
 ) -> Target:
     ops = ReferenceOps(device, getattr(torch, dtype))
     model = load_model(checkpoint, ops, dtype, max_context, cache_rounding=cache_rounding, mesh=mesh)
-    return Target(model, checkpoint, ops, dtype, "reference", mesh)
+    return Target(model, checkpoint, ops, dtype, mesh)
 
 
 def assemble_draft(target: Target, speculation: Speculation, checkpoint: Checkpoint | None) -> Draft:

@@ -12,7 +12,7 @@ from msgspec import Struct
 from torch import Tensor
 from torch.nn import functional
 
-from pdserve_kernels.interface.ops import Ops
+from pdserve_kernels.interface import Ops
 from pdserve_tools.training.answers import StoredAnswer
 from pdserve_tools.training.backbone import Rows
 from pdserve_tools.training.model import DraftModel

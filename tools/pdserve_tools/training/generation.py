@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pdserve_api.layout import StateLayout
-from pdserve_kernels.interface.ops import Ops
+from pdserve_kernels.interface import Ops
 from pdserve_tools.training.answers import Answer, StoredAnswer, stored_answers
 from pdserve_tools.training.prompts import Job, shared_opening
 from pdserve_worker.cache.allocator import PageAllocator

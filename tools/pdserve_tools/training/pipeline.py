@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from pdserve_api.errors import UserError
-from pdserve_kernels.interface.ops import Ops
+from pdserve_kernels.interface import Ops
 from pdserve_kernels.select import KernelError, load_ops
 from pdserve_tools.training import prompts
 from pdserve_tools.training.circuits import initialise

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Matrix, Ops, Result
+from pdserve_kernels.interface import Matrix, Ops, Result
 from pdserve_worker.distributed.mesh import Mesh
 
 

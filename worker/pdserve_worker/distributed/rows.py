@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch
+from pdserve_kernels.interface import Batch
 from pdserve_worker.distributed.group import Group
 
 

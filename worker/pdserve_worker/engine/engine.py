@@ -1,4 +1,4 @@
-"""One step of computation, the same for every role: draft, run the target, sample, accept, catch up."""
+"""Runs one step, the same for every role: draft, run the target, sample, accept, extend the draft."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pdserve_api.wire import Logprobs
-from pdserve_kernels.interface.ops import Ops
+from pdserve_kernels.interface import Ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
 from pdserve_worker.models.interface import Model
@@ -18,8 +18,7 @@ from pdserve_worker.sequence import MAX_PROMPTS, Decoded, Limits, Sample, Sequen
 from pdserve_worker.speculation.interface import (
     DeviceProposer,
     Draft,
-    Follower,
-    FollowingDraft,
+    DraftExtend,
     Proposal,
     Proposer,
 )
@@ -29,7 +28,7 @@ from pdserve_worker.system.device import follow_default_stream, wait_for
 
 
 class Engine:
-    """It reads sequences and writes their state. What a step's result means is the schedulers' affair."""
+    """Computes the steps that a scheduler plans. It reads sequences, and writes their state to the pool."""
 
     def __init__(
         self,
@@ -71,8 +70,8 @@ class Engine:
         self.proposer = draft.proposer(pool, self.limits.running, replay) if draft else None
         self._pool = pool
         self._draft = draft
-        self._follower = draft.follower(pool, self.runner) if isinstance(draft, FollowingDraft) else None
-        self._drafts_in_lockstep = self._follower is not None and mesh.data.size > 1
+        self._draft_extend = draft.extender(pool, self.runner) if draft else None
+        self._drafts_in_lockstep = self._draft_extend is not None and mesh.data.size > 1
         self._samples = mesh.is_last_stage
         self._free_proposer: Proposer | None = None  # stands in while the policy has drafting off
 
@@ -84,7 +83,7 @@ class Engine:
             self.proposer = with_repeats(self.proposer, self.verify_width - 1)
 
     def step(self, step: Step, threads: int) -> StepResult:
-        """The device is idle when it returns. Only then are chunks sent, and pages freed or retracted."""
+        """Runs the step and waits for the device, so that the caller may then send or free its pages."""
         self.ops.set_threads(threads)
         follow_default_stream(self.ops.device)
         self._pool.copy_slots(step.restores)
@@ -97,7 +96,7 @@ class Engine:
         return result
 
     def compute(self, step: Step, proposals: list[list[int]]) -> StepResult:
-        """A step, once its proposals are known."""
+        """Runs a step whose proposals are known."""
         spans: list[Span] = []
         draws: list[Draw] = []
         for sequence, proposal in zip(step.decoding, proposals, strict=True):
@@ -122,8 +121,8 @@ class Engine:
             first_tokens=[first[0] if first else None for first in by_span[len(proposals) :]],
             prompt_logprobs=scores,
         )
-        if self._follower is not None:
-            _catch_up(self._follower, step, taps, by_span, result)
+        if self._draft_extend is not None:
+            _extend_draft(self._draft_extend, step, taps, by_span, result)
         return result
 
     def _score_prompts(
@@ -174,8 +173,8 @@ class Engine:
         hidden, taps = self.runner.forward(spans, decoding=True, proposed=proposed)
         drawn = self.sampler.draw(hidden, draws)
         verdicts = self.ops.accept(proposed, drawn.tokens.view(-1, width))
-        if self._follower is not None:
-            self._follower.catch_up(sequences, taps, drawn.tokens, verdicts[:, width])
+        if self._draft_extend is not None:
+            self._draft_extend(sequences, taps, drawn.tokens, verdicts[:, width])
         rows = verdicts.cpu().tolist()
         samples = drawn.samples(draws, [token for row in rows for token in row[:width]])
         decoded = []
@@ -192,21 +191,21 @@ def verify_width(draft: Draft | None) -> int:
     return 1 + (draft.block_size if draft else 0)
 
 
-def _catch_up(
-    follower: Follower, step: Step, taps: list[Tensor], by_span: list[list[Sample]], result: StepResult
+def _extend_draft(
+    extend: DraftExtend, step: Step, taps: list[Tensor], by_span: list[list[Sample]], result: StepResult
 ) -> None:
-    """A verified row is followed by its own sample, which is right exactly when the row is kept."""
+    """Gives the draft each row's next token. A verified row's is its own sample, right if it is kept."""
     following = [sample.token for samples in by_span[: len(step.decoding)] for sample in samples]
     last_kept = [len(decoded.samples) - 1 for decoded in result.decoded]
     for (sequence, start, stop), first in zip(step.chunks, result.first_tokens, strict=True):
         # On a resume nothing is sampled, and the known tokens end with the boundary token.
         following += sequence.tokens[start + 1 : stop + 1] + ([first.token] if first else [])
         last_kept.append(stop - start - 1)
-    follower.catch_up(step.decoding + [chunk.sequence for chunk in step.chunks], taps, following, last_kept)
+    extend(step.decoding + [chunk.sequence for chunk in step.chunks], taps, following, last_kept)
 
 
 def _accept(proposal: list[int], samples: list[Sample]) -> Decoded:
-    """A sample counts only if the rows before it were fed the target's own tokens."""
+    """Keeps the samples up to and including the first that differs from the proposal."""
     accepted = 0
     for guess, sample in zip(proposal, samples, strict=False):
         if guess != sample.token or sample.fault:

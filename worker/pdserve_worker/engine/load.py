@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from pdserve_api.attention_backends import BACKENDS, device_capability, select_backend
+from pdserve_api.attention_backends import device_capability, select_backend
 from pdserve_api.errors import UserError
 from pdserve_api.hub import fetch_checkpoint
 from pdserve_api.identity import Compatibility, ModelIdentity
@@ -57,7 +57,7 @@ class _Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Worker:
-    """One rank's view. All ranks have the same `info` and limits, and use the same page numbers."""
+    """What one rank has loaded. All ranks have the same `info` and limits, and use the same page numbers."""
 
     info: WorkerInfo
     tokenizer: TokenizerFiles
@@ -77,7 +77,7 @@ class Worker:
         return [rank.layout for rank in self.ranks if rank.group == group]
 
     def validate(self, request: Request) -> str | None:
-        """Returns why this worker cannot run the request, if so. Routers check first; this guards the kernels."""
+        """Returns why this worker cannot run the request. Routers check first; this guards the kernels."""
         limit, vocab_size = self.engine.limits.tokens, self.info.vocab_size
         ids = [*request.prompt, *request.emitted, *request.sampling.logit_bias]
         if request.model != self.info.compatibility.model:
@@ -152,7 +152,7 @@ def _load_target(launch: WorkerLaunch, mesh: Mesh) -> Target:
             f"model.architecture is {launch.architecture!r}, but the checkpoint's model_type is {found!r}"
         )
     needs = family_of(checkpoint).attention_needs | {device_capability(device.type)}
-    kernels = os.environ.get("PDSERVE_KERNELS") or BACKENDS[select_backend(needs)].kernels
+    kernels = os.environ.get("PDSERVE_KERNELS") or select_backend(needs)
     try:
         ops = sharded(load_ops(kernels, device, getattr(torch, launch.quantization or launch.dtype)), mesh)
         model = load_model(
@@ -160,9 +160,7 @@ def _load_target(launch: WorkerLaunch, mesh: Mesh) -> Target:
         )
     except KernelError as error:
         raise UserError(str(error)) from None
-    loaded = {name: each for name, each in BACKENDS.items() if each.kernels == ops.name}
-    backend = select_backend(model.attention_needs | needs, backends=loaded)
-    return Target(model, checkpoint, ops, launch.dtype, backend, mesh)
+    return Target(model, checkpoint, ops, launch.dtype, mesh)
 
 
 def _exchange_shares(launch: WorkerLaunch, target: Target, draft: Draft | None) -> list[_Share]:
@@ -217,7 +215,7 @@ def _engine(
 def _replay(launch: WorkerLaunch, target: Target) -> Replay:
     if not launch.replay:
         return "off"
-    if launch.pad_batches or target.ops.name == "triton":
+    if launch.pad_batches or target.ops.pads_batches:
         return "padded"
     return "exact" if launch.ranks.count == 1 else "off"
 

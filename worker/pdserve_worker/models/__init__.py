@@ -1,38 +1,41 @@
-"""Model families. Each is written once, against the ops."""
+"""Finds a checkpoint's family, and loads its model. Each family is written once, against the ops."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from pdserve_api.attention_backends import Capability
 from pdserve_api.errors import UserError
-from pdserve_kernels.interface.ops import Ops
+from pdserve_kernels.interface import Ops
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
 from pdserve_worker.models.deepseek.model import DeepSeek
 from pdserve_worker.models.interface import Model
-from pdserve_worker.models.kimi.model import Kimi
+from pdserve_worker.models.kimi.model import load_kimi
 from pdserve_worker.models.layers.weights import Weights
-from pdserve_worker.models.llama import Llama
-from pdserve_worker.models.mla.model import DENSE_NEEDS, SPARSE_NEEDS, Mla
+from pdserve_worker.models.llama import load_llama
+from pdserve_worker.models.mla.model import Mla
 
 
 class Family(NamedTuple):
+    """How to load one `model_type`, and what is known of it before loading."""
+
     build: Callable[[Weights, int | None], Model]
-    attention_needs: frozenset[Capability] = frozenset()  # whatever the config, so known before loading
+    attention_needs: frozenset[Capability] = frozenset()  # these choose its kernels
     may_be_quantised: bool = False
 
 
-_DEEPSEEK = Family(DeepSeek, DeepSeek.attention_needs, may_be_quantised=True)
+_MLA = frozenset[Capability](["MLA"])
+_DEEPSEEK = Family(DeepSeek, frozenset(["sparse", "sliding window"]), may_be_quantised=True)
 _FAMILIES = {
-    "llama": Family(Llama),
-    "qwen2": Family(Llama),
-    "qwen3": Family(Llama),
+    "llama": Family(load_llama),
+    "qwen2": Family(load_llama),
+    "qwen3": Family(load_llama),
     "deepseek_v4": _DEEPSEEK,
     "deepseek_v41": _DEEPSEEK,
-    "deepseek_v3": Family(Mla, DENSE_NEEDS, may_be_quantised=True),
-    "kimi_k25": Family(Mla, DENSE_NEEDS, may_be_quantised=True),
-    "kimi_k3": Family(Kimi, Kimi.attention_needs, may_be_quantised=True),
-    "glm_moe_dsa": Family(Mla, SPARSE_NEEDS, may_be_quantised=True),
+    "deepseek_v3": Family(Mla, _MLA, may_be_quantised=True),
+    "kimi_k25": Family(Mla, _MLA, may_be_quantised=True),
+    "kimi_k3": Family(load_kimi, _MLA, may_be_quantised=True),
+    "glm_moe_dsa": Family(Mla, _MLA | {"sparse"}, may_be_quantised=True),
 }
 
 

@@ -1,14 +1,13 @@
-"""What the rest of the worker knows of a model."""
+"""The protocol through which the rest of the worker runs a model."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
 
-from pdserve_api.attention_backends import Capability
 from pdserve_api.errors import UserError
 from pdserve_api.layout import Component
-from pdserve_kernels.interface.ops import Batch, Matrix
+from pdserve_kernels.interface import Batch, Matrix
 from pdserve_worker.cache.pool import Pool
 
 
@@ -18,7 +17,6 @@ class Model(Protocol):
     layer_count: int
     max_context: int
     components: tuple[Component, ...]
-    attention_needs: frozenset[Capability]
     embedding: Matrix
     head: Matrix
 
@@ -27,7 +25,8 @@ class Model(Protocol):
     ) -> tuple[Tensor, list[Tensor]]:
         """Writes the rows' state to `pool`. Returns the head's input, and the tapped residual streams.
 
-        Tap `i` is the unnormalised stream after `i` layers, so 0 is the embedding.
+        Tap `i` is the unnormalised stream after `i` layers, so 0 is the embedding. The tap one past
+        `layer_count` is the head's input, and -1 is the whole residual that leaves the last layer.
         """
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pdserve_api.wire import GREEDY_BELOW, Sampling
-from pdserve_kernels.interface.ops import Batch, SamplingRows
+from pdserve_kernels.interface import Batch, SamplingRows
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.runner.staging import Staged, StagedTable
 from pdserve_worker.sequence import Span

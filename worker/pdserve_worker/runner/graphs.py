@@ -6,7 +6,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 import torch
 
-from pdserve_kernels.interface.ops import Ops
+from pdserve_kernels.interface import Ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.group import ALONE, Group
 from pdserve_worker.runner.buffers import BatchBuffers, BatchShape

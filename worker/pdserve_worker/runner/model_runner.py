@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch, Ops
+from pdserve_kernels.interface import Batch, Ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.group import ALONE, Group
 from pdserve_worker.models.interface import Model

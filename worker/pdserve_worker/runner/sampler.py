@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pdserve_api.wire import Logprobs, Request
-from pdserve_kernels.interface.ops import Matrix, Ops
+from pdserve_kernels.interface import Matrix, Ops
 from pdserve_worker.runner.buffers import SamplingBuffers
 from pdserve_worker.runner.grammar import GrammarError, Grammars, Mask, Matcher
 from pdserve_worker.sequence import Sample, Sequence

@@ -24,6 +24,6 @@ def load_draft(speculation: Speculation, target: Target) -> Draft:
         return DeepSeekDraft(target.model, target, speculation.block_size, speculation.attention_backend)
     checkpoint = Checkpoint(fetch_checkpoint(speculation.draft)) if speculation.draft else target.checkpoint
     draft = DSparkDraft(checkpoint, target, speculation.block_size, speculation.attention_backend)
-    backends = target.attention_backend, draft.attention_backend
+    backends = target.ops.name, draft.attention_backend
     _log.info("attention backends: %s for the model, %s for the draft", *backends)
     return draft

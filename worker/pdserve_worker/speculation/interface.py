@@ -1,4 +1,4 @@
-"""What the engine knows of a draft."""
+"""The types through which the engine runs a draft."""
 
 import itertools
 import operator
@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from torch import Tensor
 
 from pdserve_api.layout import Component
-from pdserve_kernels.interface.ops import Batch, Ops
+from pdserve_kernels.interface import Batch, Ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
@@ -19,15 +19,18 @@ from pdserve_worker.sequence import Sequence
 
 
 class Target(NamedTuple):
+    """The loaded model that a draft proposes tokens for."""
+
     model: Model
     checkpoint: Checkpoint
     ops: Ops
     dtype: str
-    attention_backend: str
     mesh: Mesh = ONE_RANK
 
 
 class Proposal(NamedTuple):
+    """The tokens that a draft proposes for one sequence."""
+
     tokens: list[int]
     confidence: list[float]  # each token's chance of acceptance, if those before it are accepted
 
@@ -39,43 +42,37 @@ class Proposal(NamedTuple):
 
 Proposer = Callable[[list[Sequence]], list[Proposal]]
 
+# Runs a draft over a step's rows once the target's samples are known. It takes the step's sequences, the
+# taps, the token after each row, and each sequence's last row that is kept, counted from its first.
+DraftExtend = Callable[[list[Sequence], list[Tensor], list[int] | Tensor, list[int] | Tensor], None]
+
 
 @runtime_checkable
 class DeviceProposer(Protocol):
+    """A `Proposer` that can also leave its tokens on the device."""
+
     def on_device(self, sequences: list[Sequence]) -> Tensor:
         """A whole block for each sequence, as int32 `[sequences, block]` that the host has not read."""
 
 
-class Draft(Protocol):
-    block_size: int  # the most tokens in a proposal
-    lookahead: int  # positions past the newest token that drafting or verifying may write
-    components: tuple[Component, ...]  # its caches, which share the target's pages and slots
-    taps: tuple[int, ...]
-    fingerprint: str | None
+class Draft:
+    """The base of all drafts. By itself it holds and does nothing, as on a stage that hosts no draft."""
+
+    components: tuple[Component, ...] = ()  # its caches, which share the target's pages and slots
+    taps: tuple[int, ...] = ()
+    fingerprint: str | None = None  # of weights that the target's fingerprint may not cover
+
+    def __init__(self, block_size: int, lookahead: int = 0) -> None:
+        self.block_size = block_size  # the most tokens in a proposal
+        # Positions past the newest token that drafting or verifying may write.
+        self.lookahead = max(block_size, lookahead)
 
     def absorb(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
-        """Sees every row that the target computes. Rejected rows are simply overwritten later."""
+        """Sees every row that the target computes, inside its pass. Rejected rows are overwritten later."""
 
     def proposer(self, pool: Pool, max_sequences: int, replay: Replay) -> Proposer | None:
-        """None on a pipeline stage that does not host the draft."""
+        return None
 
-
-class Follower(Protocol):
-    def catch_up(
-        self,
-        sequences: list[Sequence],
-        taps: list[Tensor],
-        following: list[int] | Tensor,
-        last_kept: list[int] | Tensor,
-    ) -> None:
-        """Ends every step. `following` has the token after each of the target's rows.
-
-        `last_kept` has, for each of `sequences`, the last of its rows that stays, counted from its first.
-        """
-
-
-@runtime_checkable
-class FollowingDraft(Protocol):
-    """Its rows depend on the target's samples, so it cannot absorb them during the target's pass."""
-
-    def follower(self, pool: Pool, runner: Runner) -> Follower: ...
+    def extender(self, pool: Pool, runner: Runner) -> DraftExtend | None:
+        """For a draft whose rows depend on the target's samples, so that it cannot absorb them."""
+        return None

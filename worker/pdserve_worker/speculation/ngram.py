@@ -1,29 +1,17 @@
 """Drafts without a model: proposes what followed the last time that the newest tokens appeared."""
 
-from torch import Tensor
-
-from pdserve_api.layout import Component
-from pdserve_kernels.interface.ops import Batch
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.runner.graphs import Replay
 from pdserve_worker.sequence import TOKEN_BYTES, Sequence
-from pdserve_worker.speculation.interface import Proposal, Proposer
+from pdserve_worker.speculation.interface import Draft, Proposal, Proposer
 
 _MATCH_LENGTHS = (2, 3, 5, 8)  # the longest match wins
 _EVEN_ODDS_LENGTH = 2  # a repeat this long goes on about half of the time
 _SURE_ENOUGH = 0.7  # of a repeat's next token, to spare a draft model its pass
 
 
-class NgramDraft:
-    components: tuple[Component, ...] = ()
-    taps: tuple[int, ...] = ()
-    fingerprint: str | None = None
-
-    def __init__(self, block_size: int) -> None:
-        self.block_size = self.lookahead = block_size
-
-    def absorb(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
-        """A sequence's tokens are all the state there is."""
+class NgramDraft(Draft):
+    """Proposes repeats. A sequence's tokens are all the state that it has."""
 
     def proposer(self, pool: Pool, max_sequences: int, replay: Replay) -> Proposer:
         return repeats(self.block_size)

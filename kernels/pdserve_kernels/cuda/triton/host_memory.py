@@ -14,7 +14,7 @@ _FLAGS = 0x01 | 0x02
 
 
 class HostMemory:
-    """What it has mapped stays alive and page-locked for as long as it does."""
+    """Maps host tensors for the device. Each stays alive and page-locked for as long as it does."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -4,6 +4,7 @@ The weights are the left operand, so they fill a tensor core's height even for o
 from the registers in which they were unpacked. A *line* is one row on its way through one matrix.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from pdserve_kernels.cuda.triton.formats import load_weights, weight_layout
 from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.cuda.triton.tiles import span, splits_for
+from pdserve_kernels.cuda.triton.tiles import patches, span, splits_for
 from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.interface import Routing
 
 _MOST_SPLITS = 16
 _LEAST_SPLIT_INPUTS = 512
@@ -110,6 +112,67 @@ def product_kernel(
         tl.store(parts + split.to(tl.int64) * lines * outputs + target, total, inside)
 
 
+@triton.jit
+def summed(parts, splits, lines, width, line, column, inside):
+    total = tl.zeros(inside.shape, tl.float32)
+    for _ in range(splits):
+        total += tl.load(parts + line * width + column, inside, 0.0).to(tl.float32)
+        line += lines
+    return total
+
+
+@triton.jit(do_not_specialize=["splits", "rows", "top", "experts"])
+def sum_products_kernel(
+    parts,
+    chosen,
+    weights,
+    residual,
+    result,
+    residual_stride,
+    splits,
+    rows,
+    top,
+    experts,
+    width,
+    tile_rows: tl.constexpr,
+    tile_width: tl.constexpr,
+):
+    row, column = span(0, tile_rows)[:, None], span(1, tile_width)[None, :]
+    inside = (row < rows) & (column < width)
+    if chosen is None:
+        total = summed(parts, splits, rows, width, row, column, inside)
+    else:
+        total = tl.zeros(inside.shape, tl.float32)
+        for choice in range(top):
+            line = row * top + choice
+            expert = tl.load(chosen + line, row < rows, -1)
+            is_here = (expert >= 0) & (expert < experts)
+            product = summed(parts, splits, rows * top, width, line, column, inside & is_here)
+            total += product * tl.load(weights + line, is_here, 0.0)
+    if residual is not None:
+        total += tl.load(residual + row * residual_stride + column, inside, 0.0).to(tl.float32)
+    tl.store(result + row * width + column, total, inside)
+
+
+@dataclass(frozen=True, slots=True)
+class TritonLinear:
+    """Multiplies by a weight in the checkpoint's format."""
+
+    weight: PackedMatrix
+    groups: int = 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
+
+    def linear(self, x: Tensor, addend: Tensor | None) -> Tensor:
+        residual = None if addend is None else addend.expand(len(x), -1)
+        return sum_products(x, partial_products(x, self.weight, groups=self.groups), residual=residual)
+
+    def logits(self, x: Tensor, addend: Tensor | None) -> Tensor:
+        return self.linear(x.float(), addend)
+
+
 def partial_products(
     x: Tensor, weight: PackedMatrix, grouping: Grouping | None = None, groups: int = 1
 ) -> Tensor:
@@ -134,6 +197,25 @@ def partial_products(
         num_stages=tiling.stages,
     )
     return result if splits == 1 else parts
+
+
+def sum_products(
+    x: Tensor, parts: Tensor, routing: Routing | None = None, experts: int = 1, residual: Tensor | None = None
+) -> Tensor:
+    splits, _, width = parts.shape
+    if splits == 1 and routing is None and residual is None:
+        return parts[0]
+    result = x.new_empty(len(x), width)
+    chosen, weights = (None, None) if routing is None else (routing.experts, routing.weights)
+    grid, tiles = patches(*result.shape)
+    launch(
+        sum_products_kernel,
+        grid,
+        *(parts, chosen, weights, residual, result, 0 if residual is None else residual.stride(0)),
+        *(splits, len(x), 1 if chosen is None else chosen.shape[1], experts, width),
+        **tiles,
+    )
+    return result
 
 
 def _tiling(mean_lines: int, dtype: torch.dtype) -> _Tiling:

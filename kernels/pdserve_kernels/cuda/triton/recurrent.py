@@ -1,5 +1,7 @@
 """The delta rule in three launches: all positions' terms at once, a scan through them, and the ring."""
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,7 @@ from torch import Tensor
 
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.tiles import span
-from pdserve_kernels.interface.ops import Batch
+from pdserve_kernels.interface import Batch
 from pdserve_kernels.interface.recurrent import UNIT_EPS, DeltaRule, DeltaState
 
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
@@ -191,7 +193,10 @@ def delta_record_kernel(
     tl.store(ends + slot * ends_stride, tl.maximum(first, length - lag), is_last)
 
 
-class Delta:
+@dataclass(frozen=True)
+class Recurrent:
+    """Implements `Ops.recurrent`."""
+
     activation_dtype: torch.dtype
 
     def delta_attention(

@@ -1,4 +1,4 @@
-"""Kernels in which a row needs only itself: the norm and the gated activation."""
+"""Kernels in which a row needs only itself: norms and gates."""
 
 import torch
 import triton
@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.interface.ops import Norm
+from pdserve_kernels.cuda.triton.tiles import patches, span, whole_rows
+from pdserve_kernels.interface import Norm
 
 _TILE = 2048  # values for each program, so narrow rows share one
 
@@ -62,4 +63,42 @@ def silu_gate(both: Tensor) -> Tensor:
     tile_rows = _TILE // tile_width
     grid = (triton.cdiv(rows, tile_rows), triton.cdiv(width, tile_width))
     launch(silu_gate_kernel, grid, both, result, rows, width, tile_rows, tile_width)
+    return result
+
+
+@triton.jit(do_not_specialize=["rows"])
+def layer_norm_kernel(
+    x, weight, bias, result, x_stride, rows, width, eps, tile_rows: tl.constexpr, tile_width: tl.constexpr
+):
+    row, column = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
+    inside = (row < rows) & (column < width)
+    values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
+    values = tl.where(inside, values - tl.sum(values, 1)[:, None] / width, 0.0)
+    values = normalised(values, tl.load(weight + column, column < width, 0.0), eps, width)
+    tl.store(result + row * width + column, values + tl.load(bias + column, column < width, 0.0), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def sigmoid_gate_kernel(
+    x, gates, result, x_stride, gate_stride, rows, width, tile_rows: tl.constexpr, tile_width: tl.constexpr
+):
+    row, column = span(0, tile_rows)[:, None], span(1, tile_width)[None, :]
+    inside = (row < rows) & (column < width)
+    values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
+    gate = tl.load(gates + row * gate_stride + column, inside, 0.0).to(tl.float32)
+    tl.store(result + row * width + column, values * tl.sigmoid(gate), inside)
+
+
+def layer_norm(x: Tensor, norm: Norm, bias: Tensor, dtype: torch.dtype) -> Tensor:
+    result = x.new_empty(x.shape, dtype=dtype)
+    grid, tiles = whole_rows(*x.shape)
+    sizes = (x.stride(0), *x.shape)
+    launch(layer_norm_kernel, grid, x, norm.weight, bias, result, *sizes, float(norm.eps), **tiles)
+    return result
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor, dtype: torch.dtype) -> Tensor:
+    result = x.new_empty(x.shape, dtype=dtype)
+    grid, tiles = patches(*x.shape)
+    launch(sigmoid_gate_kernel, grid, x, gates, result, x.stride(0), gates.stride(0), *x.shape, **tiles)
     return result

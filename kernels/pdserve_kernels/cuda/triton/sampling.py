@@ -17,7 +17,7 @@ from pdserve_kernels.cuda.triton.sort_keys import (
     read,
     weight_from,
 )
-from pdserve_kernels.interface.ops import SamplingRows
+from pdserve_kernels.interface import SamplingRows
 
 _SEQUENCES_AT_ONCE = 32
 

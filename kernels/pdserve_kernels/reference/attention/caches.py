@@ -1,15 +1,19 @@
 """Making rows and entries, and storing them."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from pdserve_kernels.formats import RowFormat
-from pdserve_kernels.interface.ops import Batch, Norm
-from pdserve_kernels.interface.sparse_ops import Pooling
+from pdserve_kernels.interface import Batch, Norm, Pooling
 from pdserve_kernels.reference.common import look_back, rms
 
 
+@dataclass(frozen=True)
 class Caches:
+    """Implements `Ops.caches`."""
+
     activation_dtype: torch.dtype
 
     def rotate(

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch
-from pdserve_kernels.interface.sparse_ops import Blocks, Candidates, RowCache
+from pdserve_kernels.interface import Batch, Blocks, Candidates, RowCache
 from pdserve_kernels.reference.common import best, read_entries, tiles
 
 
 class Indexer:
+    """Implements `Ops.indexer`."""
+
     def index_topk(
         self,
         queries: Tensor,

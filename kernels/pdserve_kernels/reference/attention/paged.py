@@ -1,11 +1,38 @@
 """Paged attention without a host read: every row meets every sequence, and keeps its own."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch, KVCache
+from pdserve_kernels.interface import Batch, KVCache
 
 _SCORES_AT_ONCE = 1 << 21
+
+
+@dataclass(frozen=True)
+class PagedAttention:
+    """Implements `Ops.paged_attention`."""
+
+    activation_dtype: torch.dtype
+
+    def plan(self, batch: Batch) -> Batch:
+        return batch
+
+    def run(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        plan: Batch,
+        *,
+        scale: float,
+        window: int | None = None,
+        causal: bool = True,
+        anchored: bool = False,
+    ) -> Tensor:
+        scaled = queries.double() * scale
+        mixed = attend(scaled, cache, plan, window=window, causal=causal, anchored=anchored)
+        return mixed.to(self.activation_dtype)
 
 
 def attend(

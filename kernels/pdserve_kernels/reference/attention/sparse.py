@@ -1,22 +1,26 @@
 """From chosen entries to addresses, and attention over those."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch
-from pdserve_kernels.interface.sparse_ops import RowCache, Selection
+from pdserve_kernels.interface import Batch, RowCache, Selection
 from pdserve_kernels.reference.common import tiles
 
 
-class Attention:
+@dataclass(frozen=True)
+class SparseAttention:
+    """Implements `Ops.sparse_attention`."""
+
     activation_dtype: torch.dtype
 
-    def combine_topk_swa_indices(
+    def plan(
         self,
+        batch: Batch,
         topk_indices: Tensor | None,
         query_pos: Tensor,
         query_sequences: Tensor,
-        batch: Batch,
         *,
         ring: RowCache,
         window: int,
@@ -52,7 +56,7 @@ class Attention:
             addresses[:, :widest] = torch.where(in_span, stored, addresses[:, :widest])
         return Selection(addresses.masked_fill(columns >= lengths, -1), span[:, 0], lengths[:, 0])
 
-    def sparse_attention(
+    def run(
         self,
         queries: Tensor,
         own: Tensor,

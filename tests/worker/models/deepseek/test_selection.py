@@ -6,12 +6,10 @@ import pytest
 import torch
 
 from pdserve_kernels.formats.rows import FLOAT32
-from pdserve_kernels.interface.ops import Batch
-from pdserve_kernels.interface.sparse_ops import Blocks, RowCache
-from pdserve_kernels.reference import common
-from pdserve_kernels.reference.sparse_ops import ReferenceSparseOps
+from pdserve_kernels.interface import Batch, Blocks, RowCache
+from pdserve_kernels.reference import ReferenceOps, common
 
-OPS = ReferenceSparseOps(torch.float32)
+OPS = ReferenceOps(torch.device("cpu"), torch.float32)
 SPANS = [(0, 3), (41, 60), (0, 0), (22, 23)]  # a start, an extend longer than the ring, padding, a decode
 SLOTS, RING_ROWS, WINDOW, RATIO, PAGE_ROWS, PAGES = [2, 0, 4, 3], 11, 8, 4, 2, 40
 
@@ -66,11 +64,11 @@ def test_combine_topk_swa_indices(batch, kind, queries):
     if kind == "holes":
         topk[:, [0, 3]] = -1
     has_topk, has_entries = kind in ("top-k", "holes"), kind not in ("window only", "block")
-    found = OPS.combine_topk_swa_indices(
+    found = OPS.sparse_attention.plan(
+        batch,
         topk if has_topk else None,
         query_pos,
         sequences,
-        batch,
         ring=ring,
         window=WINDOW,
         compressed=pages if has_entries else None,
@@ -98,7 +96,7 @@ def test_the_indexer_breaks_ties_low_and_keeps_to_its_candidates(batch, monkeypa
 
     def choose(which, **options):
         encoded = FLOAT32.encode(queries[which]).flatten(1)
-        return OPS.index_topk(encoded, weights, cache(keys), batch, ratio=RATIO, topk=4, **options)
+        return OPS.indexer.index_topk(encoded, weights, cache(keys), batch, ratio=RATIO, topk=4, **options)
 
     def best(scores, count):
         ranked = sorted(sorted(scores, key=lambda index: (-scores[index], index))[:count])

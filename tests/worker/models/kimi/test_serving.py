@@ -19,14 +19,14 @@ from tests.worker.models.kimi.rig import GREEDY, KIMI, SAMPLED, dspark
 def test_target_and_draft_start_with_different_backends_and_caches(folder, caplog):
     with caplog.at_level(logging.INFO):
         worker = load(folder, speculation=dspark(folder))
-    assert "attention backends: reference-mla for the model, reference for the draft" in caplog.messages
+    assert "attention backends: reference for the model, reference for the draft" in caplog.messages
     shapes = {each.name: (each.heads, each.width) for each in worker.pool.layout.scoped(request=False)}
     assert shapes == {"latents": (1, 48), "draft_keys": (2, 16), "draft_values": (2, 16)}
 
 
 @pytest.mark.parametrize("backend", ["reference-mla", "triton-mla"])
 def test_an_mla_backend_is_refused_for_the_draft(folder, backend):
-    with pytest.raises(UserError, match=f"attention backend '{backend}' lacks: sliding window;"):
+    with pytest.raises(UserError, match=f"no attention backend '{backend}'; choose from native"):
         load(folder, speculation=dspark(folder, attention_backend=backend))
 
 

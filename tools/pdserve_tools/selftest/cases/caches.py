@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.formats import RowFormat
-from pdserve_kernels.interface.ops import Norm, Ops
-from pdserve_kernels.interface.sparse_ops import Pooling
-from pdserve_kernels.select_sparse import load_sparse_ops
+from pdserve_kernels.interface import Norm, Ops, Pooling
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.dense import random_norm, strided
 from pdserve_tools.selftest.cases.inputs import Layout, State, encoded, whole_numbers
@@ -26,7 +24,7 @@ def rotate(
     inverse: bool = False,
 ) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, x = load_sparse_ops(ops), strided(draw, rows, heads * width)
+        x = strided(draw, rows, heads * width)
         positions, rotary = draw.below(_POSITIONS, rows), draw.normal(_POSITIONS, rotated)
         scales = random_norm(draw, width) if norm else None
         if row_format is not None:  # bytes must be equal, so nothing before the encoder may round
@@ -37,7 +35,7 @@ def rotate(
             x = x.bfloat16().to(x.dtype)
 
         def run() -> Tensor:
-            return sparse.rotate(
+            return ops.caches.rotate(
                 x,
                 rotary,
                 positions,
@@ -56,11 +54,11 @@ def rotate(
 
 def write_ring(layout: Layout, row_format: RowFormat, width: int, window: int) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, state, make = load_sparse_ops(ops), State(draw, layout), encoded(draw, row_format, width)
+        state, make = State(draw, layout), encoded(draw, row_format, width)
         rows, ring = make(state.rows), state.ring(make, window)
 
         def run() -> Tensor:
-            sparse.write_ring(rows, ring, state.batch)
+            ops.caches.write_ring(rows, ring, state.batch)
             return ring
 
         return Call(run, 2 * sum(min(count, ring.shape[1]) for count, _ in layout.spans) * ring.shape[2])
@@ -70,11 +68,11 @@ def write_ring(layout: Layout, row_format: RowFormat, width: int, window: int) -
 
 def write_entries(layout: Layout, row_format: RowFormat, width: int, ratio: int) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, state, make = load_sparse_ops(ops), State(draw, layout), encoded(draw, row_format, width)
+        state, make = State(draw, layout), encoded(draw, row_format, width)
         rows, cache = make(state.rows), state.pages(make, ratio, with_new_entries=False)
 
         def run() -> Tensor:
-            sparse.write_entries(rows, cache, state.batch, ratio=ratio)
+            ops.caches.write_entries(rows, cache, state.batch, ratio=ratio)
             return cache
 
         return Call(run, 2 * rows.nbytes // ratio)
@@ -84,7 +82,7 @@ def write_entries(layout: Layout, row_format: RowFormat, width: int, ratio: int)
 
 def compress(layout: Layout, width: int, ratio: int, *, overlap: bool = False, bias: bool = True) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, state, groups = load_sparse_ops(ops), State(draw, layout), 1 + overlap
+        state, groups = State(draw, layout), 1 + overlap
 
         def make(count: int) -> Tensor:
             return draw.normal(count, 2 * groups * width, scale=2)
@@ -92,6 +90,6 @@ def compress(layout: Layout, width: int, ratio: int, *, overlap: bool = False, b
         projected, ring = make(state.rows), state.ring(make, groups * ratio)
         gate_bias = draw.normal(ratio, groups * width) if bias else None
         pooling = Pooling(ratio, overlap, gate_bias, random_norm(draw, width))
-        return Call(lambda: sparse.compress(projected, ring, state.batch, pooling), projected.nbytes)
+        return Call(lambda: ops.caches.compress(projected, ring, state.batch, pooling), projected.nbytes)
 
     return Case("compress", f"{layout}, ratio {ratio}, width {width}", prepare)

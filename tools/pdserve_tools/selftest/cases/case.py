@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Ops
+from pdserve_kernels.interface import Ops
 from pdserve_kernels.reference import ReferenceOps
 
 # For `error`, by the narrowest type that the inputs were rounded to: a few of its roundings.

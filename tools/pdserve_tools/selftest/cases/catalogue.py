@@ -1,6 +1,7 @@
 """All cases. Edge cases are small enough to interpret; model cases have real models' shapes."""
 
-from pdserve_kernels.interface.ops import Ops
+from pdserve_api.attention_backends import BACKENDS
+from pdserve_kernels.interface import Ops
 from pdserve_tools.selftest.cases import dense, large_families, paged, sampling
 from pdserve_tools.selftest.cases.case import Case
 
@@ -28,6 +29,6 @@ def cases_for(ops: Ops) -> list[Case]:
     """Those that are worth their time with these ops."""
     if ops.device.type == "cuda":
         return MODEL_CASES
-    if ops.name == "native":  # which have no sparse ops
+    if "sparse" not in BACKENDS[ops.name].capabilities:
         return dense.EDGE_CASES + paged.EDGE_CASES + sampling.EDGE_CASES + _SMALL_MODEL_CASES
     return EDGE_CASES

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Norm, Ops
+from pdserve_kernels.interface import Norm, Ops
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 
 

@@ -1,4 +1,4 @@
-"""Batches, caches and packed weights for the sparse ops' cases."""
+"""Batches, caches and packed weights for the large families' cases."""
 
 import dataclasses
 import math

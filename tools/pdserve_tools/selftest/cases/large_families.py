@@ -1,11 +1,11 @@
-"""Cases for the sparse ops. The model cases have the shapes of the DeepSeek, GLM and Kimi models."""
+"""Cases for the ops that only DeepSeek, GLM and Kimi need. The model cases have those models' shapes."""
 
 from pdserve_kernels.formats.rows import BFLOAT16, FLOAT32, FP8, MXFP4, MXFP8, NVFP4, fp8_with_tail
-from pdserve_kernels.interface.sparse_ops import Blocks, ExpertGroups
+from pdserve_kernels.interface import Blocks, ExpertGroups
 from pdserve_tools.selftest.cases.caches import compress, rotate, write_entries, write_ring
 from pdserve_tools.selftest.cases.inputs import Layout, Packing
 from pdserve_tools.selftest.cases.latent_attention import latent_attention, layer_norm, sigmoid_gate
-from pdserve_tools.selftest.cases.moe import experts, project, route, route_by_sigmoid
+from pdserve_tools.selftest.cases.moe import experts, packed_linear, route, route_by_sigmoid
 from pdserve_tools.selftest.cases.recurrent import delta_attention, mix_depths
 from pdserve_tools.selftest.cases.residual import collapse, expand, mix, ngram_embed, ngram_update
 from pdserve_tools.selftest.cases.sparse_attention import Reach, attention, combine, index
@@ -45,13 +45,13 @@ EDGE_CASES = [
     latent_attention(Layout([(3, 400), (1, 3)]), 2, 48, 16, topk=300),
     layer_norm(37, 72),
     sigmoid_gate(9, 300),
-    project(3, 1088, 70, FP8_128),
-    project(37, 80, 40, FP8_32, groups=2),
-    project(70, 96, 33, FP4_ROWS),
-    project(5, 200, 20, Packing("e4m3", (7, 48), "float32")),
-    project(3, 1088, 20, NVFP4_ROWS),
-    project(20, 80, 33, INT4_ROWS, groups=2),
-    project(5, 33, 1, UNQUANTISED),
+    packed_linear(3, 1088, 70, FP8_128),
+    packed_linear(37, 80, 40, FP8_32, groups=2),
+    packed_linear(70, 96, 33, FP4_ROWS),
+    packed_linear(5, 200, 20, Packing("e4m3", (7, 48), "float32")),
+    packed_linear(3, 1088, 20, NVFP4_ROWS),
+    packed_linear(20, 80, 33, INT4_ROWS, groups=2),
+    packed_linear(5, 33, 1, UNQUANTISED),
     route(37, 12, 3),
     route(37, 12, 3, by_token=True),
     route_by_sigmoid(37, 12, 3),
@@ -109,13 +109,13 @@ MODEL_CASES = [
     latent_attention(Layout([(4, 20_000)] * 2, page_tokens=64), 16, 512, 64, topk=2048),
     layer_norm(1024, 128),
     sigmoid_gate(1024, 12288),
-    project(1, 4096, 1024, FP8_128, groups=8),
-    project(1024, 1024, 32768, FP8_128),
-    project(1, 8192, 5120, FP8_32),
-    project(48, 1280, 32768, FP8_32),
-    project(1024, 1536, 24576, Packing("e4m3", (128, 128), "float32")),
-    project(32, 192, 512, UNQUANTISED, groups=16),
-    project(1024, 512, 256, UNQUANTISED, groups=64),
+    packed_linear(1, 4096, 1024, FP8_128, groups=8),
+    packed_linear(1024, 1024, 32768, FP8_128),
+    packed_linear(1, 8192, 5120, FP8_32),
+    packed_linear(48, 1280, 32768, FP8_32),
+    packed_linear(1024, 1536, 24576, Packing("e4m3", (128, 128), "float32")),
+    packed_linear(32, 192, 512, UNQUANTISED, groups=16),
+    packed_linear(1024, 512, 256, UNQUANTISED, groups=64),
     route(1024, 384, 6),
     route(1024, 256, 6, by_token=True),
     route_by_sigmoid(64, 256, 8, ExpertGroups(8, 4)),

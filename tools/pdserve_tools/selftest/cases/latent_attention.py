@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.formats.rows import BFLOAT16, FLOAT32
-from pdserve_kernels.interface.ops import Ops
-from pdserve_kernels.interface.sparse_ops import RowCache
-from pdserve_kernels.select_sparse import load_sparse_ops
+from pdserve_kernels.interface import Ops, RowCache
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.dense import random_norm, strided
 from pdserve_tools.selftest.cases.inputs import Layout, State, encoded
@@ -16,7 +14,7 @@ def latent_attention(layout: Layout, heads: int, latent: int, tail: int, topk: i
     """With `topk` 0 each row attends to all that it can see."""
 
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, state, width = load_sparse_ops(ops), State(draw, layout), latent + tail
+        state, width = State(draw, layout), latent + tail
         stored = FLOAT32 if draw.dtype == torch.float32 else BFLOAT16
         cache = RowCache(state.pages(encoded(draw, stored, width), 1), stored, width)
         folded = torch.unflatten(strided(draw, state.rows, heads * latent), 1, (heads, latent))
@@ -24,8 +22,9 @@ def latent_attention(layout: Layout, heads: int, latent: int, tail: int, topk: i
         chosen = _choices(draw, layout, topk) if topk else None
         scale = 2 * width**-0.5  # sharp enough that one wrong row shows
         read = sum(min(length, rows * topk or length) for rows, length in layout.spans)
+        plan = ops.latent_attention.plan(state.batch)
         return Call(
-            lambda: sparse.latent_attention(folded, tails, cache, state.batch, scale=scale, chosen=chosen),
+            lambda: ops.latent_attention.run(folded, tails, cache, plan, scale=scale, chosen=chosen),
             2 * folded.nbytes + read * stored.row_bytes(width),
         )
 
@@ -45,17 +44,17 @@ def _choices(draw: Draw, layout: Layout, topk: int) -> Tensor:
 
 def layer_norm(rows: int, width: int) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, x = load_sparse_ops(ops), strided(draw, rows, width).add_(2)
+        x = strided(draw, rows, width).add_(2)
         norm, bias = random_norm(draw, width), draw.normal(width)
-        return Call(lambda: sparse.layer_norm(x, norm, bias), 2 * x.nbytes)
+        return Call(lambda: ops.layer_norm(x, norm, bias), 2 * x.nbytes)
 
     return Case("layer_norm", f"{rows} x {width}", prepare)
 
 
 def sigmoid_gate(rows: int, width: int) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, x = load_sparse_ops(ops), strided(draw, rows, width)
+        x = strided(draw, rows, width)
         gates = draw.activations(rows, width, scale=4)
-        return Call(lambda: sparse.sigmoid_gate(x, gates), 3 * x.nbytes)
+        return Call(lambda: ops.sigmoid_gate(x, gates), 3 * x.nbytes)
 
     return Case("sigmoid_gate", f"{rows} x {width}", prepare)

@@ -5,9 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Ops
-from pdserve_kernels.interface.sparse_ops import ONE_GROUP, ExpertGroups, Experts, Routing
-from pdserve_kernels.select_sparse import load_sparse_ops
+from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Experts, Ops, Routing
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.dense import strided
 from pdserve_tools.selftest.cases.inputs import Packing, packed, whole_numbers
@@ -15,27 +13,28 @@ from pdserve_tools.selftest.cases.inputs import Packing, packed, whole_numbers
 _VOCABULARY = 50
 
 
-def project(rows: int, inputs: int, outputs: int, packing: Packing, groups: int = 1) -> Case:
+def packed_linear(rows: int, inputs: int, outputs: int, packing: Packing, groups: int = 1) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, x = load_sparse_ops(ops), strided(draw, rows, groups * inputs)
+        x = strided(draw, rows, groups * inputs)
         weight = packed(draw, packing, groups * outputs, inputs)
-        return Call(lambda: sparse.project(x, weight, groups=groups), weight.nbytes + x.nbytes)
+        matrix = ops.pack(weight, groups=groups)
+        return Call(lambda: ops.linear(x, matrix), weight.nbytes + x.nbytes)
 
-    return Case("project", f"{rows} x {groups} x {inputs} to {outputs}, {packing}", prepare)
+    return Case("packed_linear", f"{rows} x {groups} x {inputs} to {outputs}, {packing}", prepare)
 
 
 def route(rows: int, count: int, top: int, *, by_token: bool = False) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
         # From few values, scores tie or lie far apart, so rounding decides no choice.
         logits = (3 * whole_numbers(draw, rows, count + 16, scale=3))[:, 16:]
-        sparse, bias = load_sparse_ops(ops), 0.37 * whole_numbers(draw, count, scale=1)
+        bias = 0.37 * whole_numbers(draw, count, scale=1)
         table, ids = draw.below(count, _VOCABULARY, top).sort().values, draw.below(_VOCABULARY, rows)
 
         def run() -> tuple[Tensor, Tensor]:
             if by_token:
-                routing = sparse.route_by_token(logits, table, ids, scale=1.5)
+                routing = ops.moe.route_by_token(logits, table, ids, scale=1.5)
             else:
-                routing = sparse.route(logits, bias, top=top, scale=1.5)
+                routing = ops.moe.route(logits, bias, top=top, scale=1.5)
             return routing.experts, routing.weights
 
         return Call(run, rows * top * 16 if by_token else logits.nbytes)
@@ -50,10 +49,9 @@ def route_by_sigmoid(rows: int, count: int, top: int, groups: ExpertGroups = ONE
         bias = (
             draw.normal(count, scale=0.3) if groups.total > 1 else 0.37 * whole_numbers(draw, count, scale=1)
         )
-        sparse = load_sparse_ops(ops)
 
         def run() -> tuple[Tensor, Tensor]:
-            routing = sparse.route(logits, bias, top=top, scale=2.5, scoring="sigmoid", groups=groups)
+            routing = ops.moe.route(logits, bias, top=top, scale=2.5, scoring="sigmoid", groups=groups)
             return routing.experts, routing.weights
 
         return Call(run, logits.nbytes)
@@ -74,7 +72,7 @@ def experts(
     """With `top` 0 it is a shared expert. Otherwise choices may repeat, or lie outside the stack."""
 
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, x = load_sparse_ops(ops), strided(draw, rows, hidden)
+        x = strided(draw, rows, hidden)
         shapes = [(width, hidden), (width, hidden), (hidden, width)]
         gate, up, down = (packed(draw, packing, *shape, count) for shape in shapes)
         routing, residual, used = None, None, 1
@@ -88,7 +86,7 @@ def experts(
         stacks = Experts(gate, up, down, math.inf if soft_limits else 1.5, soft_limits)
         weight_bytes = (gate.nbytes + up.nbytes + down.nbytes) // count * used
         return Call(
-            lambda: sparse.experts(x, stacks, routing, residual=residual), weight_bytes + 2 * x.nbytes
+            lambda: ops.moe.experts(x, stacks, routing, residual=residual), weight_bytes + 2 * x.nbytes
         )
 
     label = f"{rows} x {hidden}, {top or 1} of {count} x {width}, {packing}"

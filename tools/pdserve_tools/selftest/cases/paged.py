@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch, KVCache, Ops
+from pdserve_kernels.interface import Batch, KVCache, Ops
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.dense import random_norm, strided
 
@@ -108,10 +108,10 @@ def attention(
         scale = 2 * heads.dim**-0.5  # sharp enough that one wrong key shows
 
         def run() -> Tensor:
-            return ops.attention(
+            return ops.paged_attention.run(
                 queries,
                 pages.cache,
-                pages.batch,
+                ops.paged_attention.plan(pages.batch),
                 scale=scale,
                 window=window,
                 causal=causal,

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Ops
+from pdserve_kernels.interface import Ops
 from pdserve_kernels.interface.recurrent import DeltaRule, DeltaState, record_width
-from pdserve_kernels.select_sparse import load_sparse_ops
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.dense import random_norm, strided
 from pdserve_tools.selftest.cases.inputs import Layout, State
@@ -17,7 +16,7 @@ def delta_attention(layout: Layout, heads: int, width: int, *, taps: int = 4, re
     """Each sequence first replays up to `replayed` positions."""
 
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, state = load_sparse_ops(ops), State(draw, layout)
+        state = State(draw, layout)
         qkv, decays, strengths = (strided(draw, state.rows, heads * each) for each in (3 * width, width, 1))
         filters, bias = draw.normal(3, taps, heads, width, scale=0.5), draw.normal(heads, width) - 3
         rule = DeltaRule(filters, draw.normal(heads, scale=0.3).exp(), bias, -5.0)
@@ -28,7 +27,7 @@ def delta_attention(layout: Layout, heads: int, width: int, *, taps: int = 4, re
             if state.batch.most_rows > _LAG:  # a long chunk overwrites what it started from
                 for name in ("matrices", "ends", "ring"):
                     getattr(after, name).copy_(getattr(before, name))
-            result = sparse.delta_attention(qkv, decays, strengths, rule, after, state.batch)
+            result = ops.recurrent.delta_attention(qkv, decays, strengths, rule, after, state.batch)
             return result, after.matrices, after.ends, after.ring
 
         return Call(run, 2 * before.matrices[1:].nbytes + qkv.nbytes + 2 * decays.nbytes)
@@ -61,12 +60,13 @@ def _state(draw: Draw, layout: Layout, slots: Tensor, rule: DeltaRule, replayed:
 
 def mix_depths(rows: int, count: int, width: int) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, saved, current = (
-            load_sparse_ops(ops),
+        saved, current = (
             strided(draw, rows, count * width),
             strided(draw, rows, width),
         )
         query, norm = draw.normal(width, scale=2 * width**-0.5), random_norm(draw, width)
-        return Call(lambda: sparse.mix_depths(saved, current, query, norm), saved.nbytes + 2 * current.nbytes)
+        return Call(
+            lambda: ops.residual.mix_depths(saved, current, query, norm), saved.nbytes + 2 * current.nbytes
+        )
 
     return Case("mix_depths", f"{rows} x {count} x {width}", prepare)

@@ -6,9 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Ops
-from pdserve_kernels.interface.sparse_ops import Mix, Mixer, NgramHash
-from pdserve_kernels.select_sparse import load_sparse_ops
+from pdserve_kernels.interface import Mix, Mixer, NgramHash, Ops
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.dense import random_norm, strided
 from pdserve_tools.selftest.cases.inputs import Layout, Packing, State, packed
@@ -18,14 +16,14 @@ _VOCABULARY, _TABLE_ROWS_PER_COLUMN = 300, 100
 
 def mix(rows: int, count: int, hidden: int, *, head: bool = False, iterations: int = 20) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, streams = load_sparse_ops(ops), strided(draw, rows, count * hidden) * 4
+        streams = strided(draw, rows, count * hidden) * 4
         outputs = count if head else count * (2 + count)
         weight = draw.normal(outputs, count * hidden, scale=(count * hidden) ** -0.5)
         scale = draw.normal(1 if head else 3, scale=0.3) + 1
         mixer = Mixer(weight, draw.normal(outputs), scale, count, 1e-2, 1e-3, iterations)
 
         def run() -> tuple[Tensor, ...]:
-            result = sparse.mix(streams, mixer)
+            result = ops.residual.mix(streams, mixer)
             return result.pre, result.post, result.carry
 
         return Call(run, streams.nbytes + weight.nbytes)
@@ -37,30 +35,31 @@ def collapse(rows: int, count: int, hidden: int, *, norm: bool = True) -> Case:
     """Without a norm it is a draft's tap, whose rows share one `pre`."""
 
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, streams = load_sparse_ops(ops), strided(draw, rows, count * hidden)
+        streams = strided(draw, rows, count * hidden)
         pre = draw.normal(rows, count + 1)[:, 1:] if norm else draw.normal(count).expand(rows, -1)
         scales = random_norm(draw, hidden) if norm else None
-        return Call(lambda: sparse.collapse(streams, pre, scales), streams.nbytes // count * (count + 1))
+        return Call(
+            lambda: ops.residual.collapse(streams, pre, scales), streams.nbytes // count * (count + 1)
+        )
 
     return Case("collapse", f"{rows} x {count} x {hidden}{', norm' if norm else ''}", prepare)
 
 
 def expand(rows: int, count: int, hidden: int) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, y, streams = (
-            load_sparse_ops(ops),
+        y, streams = (
             strided(draw, rows, hidden),
             strided(draw, rows, count * hidden),
         )
         shares = Mix(*draw.normal(rows, count * (2 + count)).tensor_split([count, 2 * count], dim=1))
-        return Call(lambda: sparse.expand(y, streams, shares), y.nbytes + 2 * streams.nbytes)
+        return Call(lambda: ops.residual.expand(y, streams, shares), y.nbytes + 2 * streams.nbytes)
 
     return Case("expand", f"{rows} x {count} x {hidden}", prepare)
 
 
 def ngram_embed(layout: Layout, longest: int, heads: int, width: int, packing: Packing) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, state, columns = load_sparse_ops(ops), State(draw, layout), (longest - 1) * heads
+        state, columns = State(draw, layout), (longest - 1) * heads
         ids = draw.below(_VOCABULARY, state.rows)
         ring = state.ring(lambda count: draw.below(3 * _VOCABULARY, count, 1) - _VOCABULARY, longest)
         numbers = torch.arange(columns, device=draw.device)
@@ -75,19 +74,19 @@ def ngram_embed(layout: Layout, longest: int, heads: int, width: int, packing: P
         table = packed(on_host, packing, _TABLE_ROWS_PER_COLUMN * columns, width)
         scales = None if table.scales is None else _in_shared_memory(table.scales)
         table = replace(table, values=_in_shared_memory(table.values), scales=scales)
-        sparse.map_table(table)
+        ops.residual.map_table(table)
         read_bytes = state.rows * columns * table.nbytes // table.outputs
-        return Call(lambda: sparse.ngram_embed(ids, ring, state.batch, hashing, table), read_bytes)
+        return Call(lambda: ops.residual.ngram_embed(ids, ring, state.batch, hashing, table), read_bytes)
 
     return Case("ngram_embed", f"{layout}, {packing}", prepare)
 
 
 def ngram_update(rows: int, count: int, hidden: int) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, streams = load_sparse_ops(ops), strided(draw, rows, count * hidden)
+        streams = strided(draw, rows, count * hidden)
         found, weight = strided(draw, rows, (count + 1) * hidden) * 2, draw.normal(count, hidden)
         moved_bytes = 2 * streams.nbytes + found.nbytes
-        return Call(lambda: sparse.ngram_update(streams, found, weight, eps=1e-2), moved_bytes)
+        return Call(lambda: ops.residual.ngram_update(streams, found, weight, eps=1e-2), moved_bytes)
 
     return Case("ngram_update", f"{rows} x {count} x {hidden}", prepare)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Ops, SamplingRows
+from pdserve_kernels.interface import Ops, SamplingRows
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 
 Choices = Mapping[str, tuple[float, ...]]

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.formats import RowFormat
-from pdserve_kernels.interface.ops import Ops
-from pdserve_kernels.interface.sparse_ops import Blocks, Candidates, RowCache, Selection, SparseOps
-from pdserve_kernels.select_sparse import load_sparse_ops
+from pdserve_kernels.interface import Blocks, Candidates, Ops, RowCache, Selection
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.dense import strided
 from pdserve_tools.selftest.cases.inputs import Layout, State, encoded, whole_numbers
@@ -42,13 +40,13 @@ class _Scene:
             anywhere = draw.below(2**30, self.state.rows, reach.topk)
             self._chosen = (anywhere // 5 % visible.clamp(min=1)).masked_fill(anywhere % 5 == 0, -1)
 
-    def select(self, sparse: SparseOps, rows: Tensor | slice = slice(None)) -> Selection:
+    def select(self, ops: Ops, rows: Tensor | slice = slice(None)) -> Selection:
         batch, reach = self.state.batch, self._reach
-        return sparse.combine_topk_swa_indices(
+        return ops.sparse_attention.plan(
+            batch,
             None if self._chosen is None else self._chosen[rows],
             batch.positions[rows],
             batch.row_sequences[rows],
-            batch,
             ring=self.ring,
             window=reach.window,
             compressed=self.entries,
@@ -61,14 +59,14 @@ def combine(layout: Layout, reach: Reach, row_format: RowFormat) -> Case:
     """For some of the batch's rows, in any order."""
 
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, scene = load_sparse_ops(ops), _Scene(draw, layout, reach, 32, row_format)
+        scene = _Scene(draw, layout, reach, 32, row_format)
         rows = draw.ints(torch.randperm(scene.state.rows, generator=draw.generator)[scene.state.rows // 4 :])
         longest = max((length for _, length in layout.spans), default=0)
         entries = reach.topk or (longest // reach.ratio if reach.ratio else 0)
         width = entries + reach.window + (0 if reach.causal else scene.state.batch.most_rows)
 
         def run() -> tuple[Tensor, ...]:
-            found = scene.select(sparse, rows)
+            found = scene.select(ops, rows)
             padding = (0, width - found.addresses.shape[1])  # each implementation has its own width
             return (
                 torch.nn.functional.pad(found.addresses, padding, value=-1),
@@ -85,16 +83,16 @@ def attention(layout: Layout, reach: Reach, heads: int, width: int, *formats: Ro
     """Takes the window's format, then the entries' if it differs."""
 
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, scene = load_sparse_ops(ops), _Scene(draw, layout, reach, width, *formats)
+        scene = _Scene(draw, layout, reach, width, *formats)
         queries, sinks = strided(draw, scene.state.rows, heads * width), draw.normal(heads, scale=3)
-        inputs = (queries, scene.own, scene.ring, scene.entries, scene.select(sparse))
+        inputs = (queries, scene.own, scene.ring, scene.entries, scene.select(ops))
         scale = 2 * width**-0.5  # sharp enough that one wrong row shows
         cached = sum(min(length, reach.window + rows) for rows, length in layout.spans) * scene.own.shape[1]
         if scene.entries is not None:
             entries = sum(min(length // reach.ratio, reach.topk or length) for _, length in layout.spans)
             cached += entries * scene.entries.rows.shape[2]
         return Call(
-            lambda: sparse.sparse_attention(*inputs, sinks=sinks, scale=scale), 2 * queries.nbytes + cached
+            lambda: ops.sparse_attention.run(*inputs, sinks=sinks, scale=scale), 2 * queries.nbytes + cached
         )
 
     return Case("sparse_attention", f"{layout}, {reach}, {heads} x {width}, {formats[-1].name}", prepare)
@@ -112,7 +110,7 @@ def index(
     """With `blocks`, one set of queries nominates them, and another chooses within them."""
 
     def prepare(ops: Ops, draw: Draw) -> Call:
-        sparse, state = load_sparse_ops(ops), State(draw, layout)
+        state = State(draw, layout)
         make = encoded(draw, row_format, width, exact=True)
         keys = RowCache(state.pages(make, ratio), row_format, width)
         queries = make(2 * state.rows * heads).view(2, state.rows, heads * keys.rows.shape[2])
@@ -121,7 +119,7 @@ def index(
         def choose(
             which: int, within: Candidates | None, nominate: Blocks | None
         ) -> tuple[Tensor, Candidates | None]:
-            return sparse.index_topk(
+            return ops.indexer.index_topk(
                 queries[which],
                 weights,
                 keys,

@@ -136,10 +136,6 @@ class DeepSeekConfig(Struct, frozen=True, kw_only=True):
     def is_v41(self) -> bool:
         return self.model_type == "deepseek_v41"
 
-    @property
-    def present_ratios(self) -> tuple[int, ...]:
-        return tuple(sorted(set(self.compress_ratios[: self.num_hidden_layers]) - {0}))
-
     def layer_plans(self) -> list[LayerPlan]:
         return [self._plan(index) for index in range(self.num_hidden_layers)]
 

@@ -6,35 +6,37 @@ import math
 import numpy as np
 import torch
 from tokenizers import Regex, Tokenizer, normalizers
-from torch import Tensor, nn
 
 from pdserve_api.errors import UserError
 from pdserve_api.layout import Component
-from pdserve_kernels.interface.sparse_ops import NgramHash
+from pdserve_kernels.interface import NgramHash
 from pdserve_worker.models.deepseek.config import DeepSeekConfig
-from pdserve_worker.models.deepseek.state import Pass, Shared
+from pdserve_worker.models.deepseek.residual import Streams
+from pdserve_worker.models.deepseek.state import Shared
+from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.weights import Weights
 
 _SEED_STRIDE = 10007
 
 
-class Engram(nn.Module):
-    """Its look-back is a ring of token ids, so that it travels and rolls back like all other state."""
+class Engram:
+    """Adds n-gram embeddings to the streams. A ring holds earlier ids, so they travel and roll back."""
 
     def __init__(self, weights: Weights, shared: Shared, layer: int, hashing: NgramHash) -> None:
-        super().__init__()
         config = shared.config
         streams, hidden, width = config.hc_mult, config.hidden_size, config.engram_head_dim
         rows = config.engram_num_embeddings[config.engram_layer_ids.index(layer)]
-        self._sparse = shared.sparse
+        self._ops = weights.ops
         self._eps = config.rms_norm_eps
         self._hashing = hashing
         self._table = weights.host_table("embed", rows, width)
-        shared.sparse.map_table(self._table.matrix)
-        self._projection = weights.packed("wkv", (streams + 1) * hidden, len(hashing.moduli) * width)
+        weights.ops.residual.map_table(self._table.matrix)
+        self._projection = weights.matrix(
+            "wkv", (streams + 1) * hidden, len(hashing.moduli) * width, quantisable=True
+        )
         query, key = (weights.tensor(name, streams, hidden, mean=1) for name in ("q_weight", "k_weight"))
         self._weight = query * key
-        self.ring = Component(
+        ring = Component(
             name="ngram_ring",
             layer=layer,
             width=1,
@@ -42,13 +44,17 @@ class Engram(nn.Module):
             kind="ring",
             window=config.engram_max_ngram_size,
         )
+        self.components: tuple[Component, ...] = (ring,)
 
-    def forward(self, streams: Tensor, token_ids: Tensor, step: Pass) -> Tensor:
-        sparse, ring = self._sparse, step.view(self.ring)
-        found = sparse.ngram_embed(token_ids, ring, step.batch, self._hashing, self._table.matrix)
-        sparse.write_ring(token_ids[:, None], ring, step.batch)
-        keys_and_value = sparse.project(step.own.take(found), self._projection)
-        return sparse.ngram_update(streams, keys_and_value, self._weight, eps=self._eps)
+    def __call__(self, state: Streams, context: ForwardContext) -> Streams:
+        token_ids, ring = context.token_ids, context.view(self.components[0])
+        found = self._ops.residual.ngram_embed(
+            token_ids, ring, context.batch, self._hashing, self._table.matrix
+        )
+        self._ops.caches.write_ring(token_ids[:, None], ring, context.batch)
+        keys_and_value = self._ops.linear(context.own.take(found), self._projection)
+        streams = self._ops.residual.ngram_update(state.streams, keys_and_value, self._weight, eps=self._eps)
+        return state._replace(streams=streams)
 
 
 def ngram_hashes(weights: Weights, config: DeepSeekConfig) -> dict[int, NgramHash]:

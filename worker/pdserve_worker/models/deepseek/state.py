@@ -7,12 +7,9 @@ from torch import Tensor
 
 from pdserve_api.layout import Component
 from pdserve_kernels.formats import RowFormat, row_format, rows
-from pdserve_kernels.interface.ops import Batch
-from pdserve_kernels.interface.sparse_ops import Candidates, RowCache, Selection, SparseOps
-from pdserve_worker.cache.pool import Pool
-from pdserve_worker.distributed.group import ALONE, Group
-from pdserve_worker.distributed.rows import OwnRows
+from pdserve_kernels.interface import Candidates, RowCache, Selection, SparseAttention
 from pdserve_worker.models.deepseek.config import DeepSeekConfig
+from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.weights import Weights
 
 
@@ -52,8 +49,7 @@ class Shared:
     """What all layers of a model and of its draft are built from."""
 
     config: DeepSeekConfig
-    sparse: SparseOps
-    attention: SparseOps  # a draft may have a backend of its own
+    attention: SparseAttention  # a draft may have a backend of its own
     formats: Formats
     window_rotary: Tensor
     compressed_rotary: Tensor
@@ -70,20 +66,6 @@ class RatioState:
     selection: Selection | None = None  # addresses and lengths, kept until `raw_indices` change
 
 
-class Pass:
-    """One forward pass. It has state only for the ratios that are present, and 0 for the window alone."""
-
-    def __init__(
-        self, batch: Batch, pool: Pool, present_ratios: tuple[int, ...] = (), context: Group = ALONE
-    ) -> None:
-        self.batch = batch
-        self.own = OwnRows(batch, context)  # the rows that the streams hold, and so the queries
-        self.ratios = {ratio: RatioState() for ratio in (0, *present_ratios)}
-        self._pool = pool
-
-    def view(self, component: Component) -> Tensor:
-        """`[pages or slots, rows, columns]`: every head reads the same rows."""
-        return self._pool[component][:, 0]
-
-    def cache(self, component: Component) -> RowCache:
-        return RowCache(self.view(component), row_format(component.row_format), component.width)
+def ratio_state(context: ForwardContext, ratio: int) -> RatioState:
+    """The state of this forward pass for one ratio. Ratio 0 is that of the window alone."""
+    return context.shared((RatioState, ratio), RatioState)

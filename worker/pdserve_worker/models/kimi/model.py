@@ -1,66 +1,93 @@
-"""The text model of Kimi K3. The vision tower beside it is never loaded."""
+"""Loads the text model of Kimi K3. The vision tower beside it is never loaded."""
 
-from collections.abc import Sequence
+from torch import Tensor
 
-from torch import Tensor, nn
-
-from pdserve_api.attention_backends import Capability
-from pdserve_kernels.interface.ops import Batch
-from pdserve_kernels.select_sparse import load_sparse_ops
-from pdserve_worker.cache.pool import Pool
 from pdserve_worker.models.interface import context_within
 from pdserve_worker.models.kimi.config import KimiConfig
-from pdserve_worker.models.kimi.layer import Layer, Residual, ResidualReader
+from pdserve_worker.models.kimi.delta_attention import DeltaAttention
+from pdserve_worker.models.kimi.residual import AttentionResidual, MixedConnection, Sums
+from pdserve_worker.models.layers.latent_attention import LatentAttention, LatentShape, no_rotation
+from pdserve_worker.models.layers.moe import (
+    PROJECTIONS,
+    ExpertMlp,
+    ExpertShape,
+    LatentSpace,
+    MixtureOfExperts,
+)
+from pdserve_worker.models.layers.routing import TopKRouter
+from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer, Transformer
 from pdserve_worker.models.layers.weights import Weights
-from pdserve_worker.models.mla.attention import no_rotation
-from pdserve_worker.system.progress import with_progress
+
+_LATENT_EPS = 1e-6  # the published model's two norms inside MLA ignore `rms_norm_eps`
+_LATENT_SPACE = ("routed_expert_down_proj", "routed_expert_norm", "routed_expert_up_proj")
 
 
-class Kimi(nn.Module):
-    attention_needs = frozenset[Capability](["MLA"])
+def load_kimi(weights: Weights, max_context: int | None) -> Transformer[Sums]:
+    config = weights.checkpoint.parse_config(KimiConfig, weights.checkpoint.text_config)
+    max_context = context_within(config.max_position_embeddings, max_context)
+    mesh, text, sizes = weights.mesh, weights.under("language_model"), (config.vocab_size, config.hidden_size)
+    own_layers, rotary = mesh.layers(config.num_hidden_layers), no_rotation(max_context, weights.ops.device)
+    return Transformer(
+        weights,
+        embedding=text.vocabulary("model.embed_tokens", *sizes, needed=mesh.is_first_stage),
+        head=text.vocabulary("lm_head", *sizes, needed=mesh.is_last_stage),
+        residual=AttentionResidual(text.under("model"), config, own_layers.start),
+        load_layer=lambda index: _layer(text.under(f"model.layers.{index}"), config, rotary, index),
+        own_layers=own_layers,
+        layer_count=config.num_hidden_layers,
+        max_context=max_context,
+    )
 
-    def __init__(self, weights: Weights, max_context: int | None) -> None:
-        super().__init__()
-        checkpoint, sparse = weights.checkpoint, load_sparse_ops(weights.ops)
-        self._config = config = checkpoint.parse_config(KimiConfig, checkpoint.text_config)
-        self.vocab_size = config.vocab_size
-        self.hidden_size = config.hidden_size
-        self.layer_count = config.num_hidden_layers
-        self.max_context = context_within(config.max_position_embeddings, max_context)
-        self._ops = weights.ops
-        self._mesh = mesh = weights.mesh
-        self._own_layers = mesh.layers(self.layer_count)
-        text, sizes = weights.under("language_model"), (self.vocab_size, self.hidden_size)
-        self.embedding = text.vocabulary("model.embed_tokens", *sizes, needed=mesh.is_first_stage)
-        self.head = text.vocabulary("lm_head", *sizes, needed=mesh.is_last_stage)
-        self._head_input = ResidualReader(text.under("model"), sparse, config, "output_attn_res", "norm")
-        rotary = no_rotation(self.max_context, weights.ops.device)
-        self._layers = [
-            Layer(text.under(f"model.layers.{index}"), sparse, config, rotary, index)
-            for index in with_progress(self._own_layers, "loading layers")
-        ]
-        self.components = tuple(component for layer in self._layers for component in layer.components)
 
-    def forward(
-        self, token_ids: Tensor, batch: Batch, pool: Pool, taps: Sequence[int] = ()
-    ) -> tuple[Tensor, list[Tensor]]:
-        """A tap is the running sum, not a mixture: drafts in the speculators format are trained on that."""
-        residual = self._enter(token_ids)
-        tapped = {self._own_layers.start: residual.running}
-        for index, layer in zip(self._own_layers, self._layers, strict=True):
-            residual = layer(residual, batch, pool)
-            if index + 1 in taps:
-                tapped[index + 1] = residual.running
-        if not self._mesh.is_last_stage:
-            self._mesh.pass_on(self._ops.concat(residual))
-            return residual.running, []
-        return self._head_input(residual), [tapped[depth] for depth in taps]
+def _layer(weights: Weights, config: KimiConfig, rotary: Tensor, index: int) -> DecoderLayer[Sums]:
+    attention, starts_block = weights.under("self_attn"), index % config.attn_res_block_size == 0
+    return DecoderLayer(
+        mixer=(
+            DeltaAttention(attention, config, index)
+            if config.is_recurrent(index)
+            else LatentAttention(attention, _latent_shape(config), rotary, index)
+        ),
+        mixer_connection=MixedConnection(
+            weights, config, "self_attention_res", "input_layernorm", starts_block=starts_block
+        ),
+        feed_forward=_feed_forward(weights, config, index),
+        feed_forward_connection=MixedConnection(weights, config, "mlp_res", "post_attention_layernorm"),
+    )
 
-    def _enter(self, token_ids: Tensor) -> Residual:
-        saved = self._config.saved_sums(self._own_layers.start) * self.hidden_size
-        if self._mesh.is_first_stage:
-            sums = self._ops.embed(token_ids, self.embedding)
-        else:
-            shape = len(token_ids), saved + self.hidden_size
-            sums = self._mesh.take_over(token_ids.new_empty(shape, dtype=self._ops.activation_dtype))
-        return Residual(sums[:, :saved], sums[:, saved:])
+
+def _feed_forward(layer: Weights, config: KimiConfig, index: int) -> Sublayer:
+    hidden, latent, width = config.hidden_size, config.routed_expert_hidden_size, config.moe_intermediate_size
+    dense = ExpertShape(PROJECTIONS, hidden, config.intermediate_size, soft_limits=config.soft_limits)
+    if index < config.first_k_dense_replace:
+        return ExpertMlp(layer.under("mlp"), dense)
+    weights = layer.under("block_sparse_moe")
+    router = TopKRouter(
+        weights,
+        hidden,
+        config.num_experts,
+        top=config.num_experts_per_token,
+        scale=config.routed_scaling_factor,
+        scoring=config.moe_router_activation_func,
+    )
+    return MixtureOfExperts(
+        weights,
+        router,
+        routed=ExpertShape(("w1", "w3", "w2"), latent, width, soft_limits=config.soft_limits),
+        shared=dense._replace(width=width * config.num_shared_experts),
+        latent=LatentSpace(weights, _LATENT_SPACE, hidden, latent, config.rms_norm_eps),
+    )
+
+
+def _latent_shape(config: KimiConfig) -> LatentShape:
+    return LatentShape(
+        hidden=config.hidden_size,
+        heads=config.num_attention_heads,
+        query_rank=config.q_lora_rank,
+        latent=config.kv_lora_rank,
+        key=config.qk_nope_head_dim,
+        tail=config.qk_rope_head_dim,
+        value=config.v_head_dim,
+        eps=_LATENT_EPS,
+        scale=(config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5,
+        gated=config.mla_use_output_gate,
+    )

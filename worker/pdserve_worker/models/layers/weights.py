@@ -10,7 +10,7 @@ from torch import Tensor
 from pdserve_api.errors import UserError
 from pdserve_api.layout import RowFormat
 from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface.ops import Matrix, Norm, Ops
+from pdserve_kernels.interface import Matrix, Norm, Ops
 from pdserve_worker.checkpoint.quantisation import Use
 from pdserve_worker.checkpoint.reader import Checkpoint, Part, Typical
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
@@ -28,7 +28,7 @@ class HostTable:
 
 @dataclass(frozen=True)
 class Weights:
-    """The modules under one prefix. Names leave out the final `.weight` or `.bias`.
+    """Loads the modules under one prefix. Names leave out the final `.weight` or `.bias`.
 
     Sizes are always the whole model's. `rows` and `columns` choose the part that this rank reads.
     """
@@ -50,12 +50,29 @@ class Weights:
     def has(self, name: str) -> bool:
         return any(f"{self.prefix}{name}.{end}" in self.checkpoint for end in ("weight", "weight_packed"))
 
-    def matrix(self, name: str, outputs: int, inputs: int, *, rows: range | None = None) -> Matrix:
-        return self.ops.pack(self._weight(name, outputs, inputs, part=(rows,)))
+    def matrix(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+        groups: int = 1,
+        quantisable: bool = False,
+    ) -> Matrix:
+        """A linear layer. If publishers quantise it, it is `quantisable`, and keeps its stored format."""
+        if quantisable:
+            return self.ops.pack(
+                self._packed(name, outputs, inputs, "linear", (rows, columns)), groups=groups
+            )
+        return self.ops.pack(self._weight(name, outputs, inputs, part=(rows, columns)), groups=groups)
 
-    def summed(self, name: str, outputs: int, inputs: int, *, columns: range) -> Matrix:
-        """`Ops.linear` adds up its products over the tensor-parallel ranks."""
-        own = self.ops.pack(self._weight(name, outputs, inputs, part=(None, columns)))
+    def row_parallel(
+        self, name: str, outputs: int, inputs: int, *, columns: range, quantisable: bool = False
+    ) -> Matrix:
+        """A linear layer whose products `Ops.linear` adds up over the tensor-parallel ranks."""
+        own = self.matrix(name, outputs, inputs, columns=columns, quantisable=quantisable)
         return InputShare(own.data, own.outputs, own.inputs) if self.mesh.tensor.size > 1 else own
 
     def vocabulary(self, name: str, tokens: int, width: int, *, needed: bool = True) -> Matrix:
@@ -81,10 +98,10 @@ class Weights:
             *(self._weight(name, outputs, inputs, part=(rows,)) for name in (gate, up))
         )
 
-    def packed(
+    def stored(
         self, name: str, outputs: int, inputs: int, *, rows: range | None = None, columns: range | None = None
     ) -> PackedMatrix:
-        """A matrix that publishers quantise. It stays as it is stored, or takes `dtype` if it is not."""
+        """A quantisable matrix that is not for `Ops.linear`. It takes `dtype` if it is not quantised."""
         return self._packed(name, outputs, inputs, "linear", (rows, columns)).to(self.ops.device)
 
     def experts(
@@ -118,7 +135,7 @@ class Weights:
         return HostTable(self.checkpoint.packed(self.prefix + name, rows, width, "table"))
 
     def tensor(self, name: str, *shape: int, mean: float = 0.0, spread: float | None = None) -> Tensor:
-        """A float32 tensor by its whole name. `mean` and `spread` matter only where it is invented."""
+        """A float32 tensor by its whole name. `mean` and `spread` matter only in a random checkpoint."""
         typical = Typical(mean, spread, is_float32=True)
         tensor = self.checkpoint.weight(self.prefix + name, *shape, typical=typical)
         return tensor.to(self.ops.device, torch.float32)

@@ -1,55 +1,88 @@
-"""Attention and a feed-forward block, each behind a norm and added to the residual stream."""
+"""Loads one layer: latent attention, perhaps with an indexer, and experts or a dense network."""
 
-from torch import Tensor, nn
+from dataclasses import dataclass
 
-from pdserve_kernels.interface.ops import Batch
-from pdserve_worker.cache.pool import Pool
-from pdserve_worker.models.layers.experts import ExpertShape
+from torch import Tensor
+
+from pdserve_kernels.formats import RowFormat
+from pdserve_kernels.interface import ExpertGroups
+from pdserve_worker.models.layers.indexer import Indexer, IndexerShape
+from pdserve_worker.models.layers.latent_attention import LatentAttention, LatentShape
+from pdserve_worker.models.layers.moe import PROJECTIONS, ExpertMlp, ExpertShape, MixtureOfExperts
+from pdserve_worker.models.layers.residual import pre_norm_layer
+from pdserve_worker.models.layers.routing import TopKRouter
+from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
 from pdserve_worker.models.layers.weights import Weights
-from pdserve_worker.models.mla.attention import LatentAttention, LatentShape
 from pdserve_worker.models.mla.config import MlaConfig
-from pdserve_worker.models.mla.feed_forward import PROJECTIONS, Dense, MixtureOfExperts
-from pdserve_worker.models.mla.indexer import Indexer
-from pdserve_worker.models.mla.shared import Shared
 
 
-class Layer(nn.Module):
+@dataclass(frozen=True, kw_only=True)
+class Shared:
+    """What all layers of a model, its MTP layer included, are built from."""
+
+    config: MlaConfig
+    rotary: Tensor
+    index_format: RowFormat  # of the indexers' keys and queries
+
+
+def load_layer(weights: Weights, shared: Shared, index: int, prefix: str = "") -> DecoderLayer[Tensor]:
     """`index` may lie past the model's layers, as an MTP layer's does. `prefix` begins its caches' names."""
-
-    def __init__(self, weights: Weights, shared: Shared, index: int, prefix: str = "") -> None:
-        super().__init__()
-        config, sparse, rotary = shared.config, shared.sparse, shared.rotary
-        hidden, eps = config.hidden_size, config.rms_norm_eps
-        self._ops = weights.ops
-        self._attention_norm = weights.norm("input_layernorm", hidden, eps)
-        self._feed_forward_norm = weights.norm("post_attention_layernorm", hidden, eps)
-        indexer = None
-        if config.has_indexer(index):
-            indexer = Indexer(weights.under("self_attn.indexer"), shared, index, f"{prefix}index_keys")
-        self._attention = LatentAttention(
-            *(weights.under("self_attn"), sparse, _shape(config), rotary, index),
-            name=f"{prefix}latents",
-            indexer=indexer,
+    config, indexer = shared.config, None
+    if config.has_indexer(index):
+        indexer = Indexer(
+            weights.under("self_attn.indexer"),
+            _indexer_shape(shared),
+            shared.rotary,
+            index,
+            f"{prefix}index_keys",
         )
-        self._feed_forward = (
-            MixtureOfExperts(weights.under("mlp"), sparse, config)
-            if config.has_experts(index)
-            else Dense(
-                weights.under("mlp"), sparse, ExpertShape(PROJECTIONS, hidden, config.intermediate_size)
-            )
-        )
-        self.components = self._attention.components
-
-    def forward(
-        self, x: Tensor, batch: Batch, pool: Pool, chosen: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """`chosen` goes to the attention, and comes back from it."""
-        attended, chosen = self._attention(self._ops.rms_norm(x, self._attention_norm), batch, pool, chosen)
-        x = x + attended
-        return x + self._feed_forward(self._ops.rms_norm(x, self._feed_forward_norm)), chosen
+    attention = LatentAttention(
+        weights.under("self_attn"),
+        _latent_shape(config),
+        shared.rotary,
+        index,
+        name=f"{prefix}latents",
+        indexer=indexer,
+        # An MTP layer's later steps may be given its first step's choice.
+        reuses_topk=config.shares_index(index) or index >= config.num_hidden_layers,
+    )
+    feed_forward = _feed_forward(weights.under("mlp"), config, index)
+    return pre_norm_layer(weights, attention, feed_forward, config.hidden_size, config.rms_norm_eps)
 
 
-def _shape(config: MlaConfig) -> LatentShape:
+def _feed_forward(weights: Weights, config: MlaConfig, index: int) -> Sublayer:
+    hidden = config.hidden_size
+    if not config.has_experts(index):
+        return ExpertMlp(weights, ExpertShape(PROJECTIONS, hidden, config.intermediate_size))
+    router = TopKRouter(
+        weights,
+        hidden,
+        config.n_routed_experts,
+        top=config.num_experts_per_tok,
+        scale=config.routed_scaling_factor,
+        scoring=config.scoring_func,
+        groups=ExpertGroups(config.n_group, config.topk_group),
+    )
+    routed = ExpertShape(PROJECTIONS, hidden, config.moe_intermediate_size)
+    return MixtureOfExperts(
+        weights, router, routed, routed._replace(width=routed.width * config.n_shared_experts)
+    )
+
+
+def _indexer_shape(shared: Shared) -> IndexerShape:
+    config = shared.config
+    return IndexerShape(
+        hidden=config.hidden_size,
+        query_rank=config.q_lora_rank,
+        heads=config.index_n_heads,
+        width=config.index_head_dim,
+        rotated=config.qk_rope_head_dim,
+        topk=config.index_topk,
+        row_format=shared.index_format,
+    )
+
+
+def _latent_shape(config: MlaConfig) -> LatentShape:
     return LatentShape(
         hidden=config.hidden_size,
         heads=config.num_attention_heads,

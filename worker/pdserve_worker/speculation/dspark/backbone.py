@@ -1,13 +1,17 @@
 """The draft's transformer. Its context KV comes from the target's taps, not from its own layers."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pdserve_api.attention_backends import Capability, device_capability
-from pdserve_kernels.interface.ops import Batch, Matrix, Ops
+from pdserve_kernels.interface import Batch, Matrix, Ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.group import widen
-from pdserve_worker.models.layers.decoder_layer import DecoderLayer, LayerStyle
+from pdserve_worker.models.layers.attention import AttentionStyle, GroupedQueryAttention
+from pdserve_worker.models.layers.context import ForwardContext
+from pdserve_worker.models.layers.mlp import GatedMlp
+from pdserve_worker.models.layers.residual import pre_norm_layer
+from pdserve_worker.models.layers.stack import DecoderLayer
 from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.speculation.dspark.config import DSparkConfig
 
@@ -26,11 +30,10 @@ def _is_causal(config: DSparkConfig, layer: int) -> bool:
     return config.layers.window(layer) is not None and not config.settings.sliding_window_non_causal
 
 
-class Backbone(nn.Module):
+class Backbone:
     def __init__(
         self, weights: Weights, config: DSparkConfig, embedding: Matrix, max_context: int, attention_ops: Ops
     ) -> None:
-        super().__init__()
         layers, hidden, eps = config.layers, config.layers.hidden_size, config.layers.rms_norm_eps
         context_outputs = dict.fromkeys(("k_proj", "v_proj"), layers.kv_heads * layers.head_width)
         own = dict.fromkeys(context_outputs, widen(weights.mesh.kv_heads(layers.kv_heads), layers.head_width))
@@ -38,10 +41,11 @@ class Backbone(nn.Module):
         self._embedding = embedding
         self._fuse = weights.matrix("fc", hidden, len(config.taps) * hidden)
         self._context_norm = weights.norm("hidden_norm", hidden, eps)
-        self._layers: list[DecoderLayer] = []
-        self._context_projections: list[tuple[Matrix, Tensor | None]] = []
+        rotary = layers.rotary_table(max_context).to(weights.ops.device)
+        self._layers: list[DecoderLayer[Tensor]] = []
+        self._context_projections: list[tuple[GroupedQueryAttention, Matrix, Tensor | None]] = []
         for index in range(layers.num_hidden_layers):
-            style = LayerStyle(
+            style = AttentionStyle(
                 head_norms=True,
                 qkv_bias=layers.attention_bias,
                 output_bias=layers.attention_bias,
@@ -50,26 +54,27 @@ class Backbone(nn.Module):
                 cache_prefix="draft_",
             )
             layer = weights.under(f"layers.{index}")
-            attention = layer.under("self_attn")
-            bias = attention.bias(context_outputs, own) if layers.attention_bias else None
-            self._layers.append(DecoderLayer(layer, layers, index, style, attention_ops))
-            self._context_projections.append((attention.stacked(context_outputs, hidden, own), bias))
+            projections = layer.under("self_attn")
+            attention = GroupedQueryAttention(projections, layers, index, style, rotary, attention_ops)
+            mlp = GatedMlp(layer.under("mlp"), hidden, layers.intermediate_size)
+            self._layers.append(pre_norm_layer(layer, attention, mlp, hidden, eps))
+            bias = projections.bias(context_outputs, own) if layers.attention_bias else None
+            self._context_projections.append(
+                (attention, projections.stacked(context_outputs, hidden, own), bias)
+            )
         self._norm = weights.norm("norm", hidden, eps)
-        self._rotary = layers.rotary_table(max_context).to(weights.ops.device)
         self.components = tuple(component for layer in self._layers for component in layer.components)
 
     def inject(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
+        """Fills each layer's cache from the target's taps."""
         ops = self._ops
-        context = ops.rms_norm(ops.linear(ops.concat(taps), self._fuse), self._context_norm)
-        for layer, (projection, bias) in zip(self._layers, self._context_projections, strict=True):
-            keys_and_values = ops.linear(context, projection, bias=bias)
-            ops.rope_and_cache(
-                keys_and_values, self._rotary, layer.cache(pool), batch, key_norm=layer.key_norm
-            )
+        fused = ops.rms_norm(ops.linear(ops.concat(taps), self._fuse), self._context_norm)
+        for attention, projection, bias in self._context_projections:
+            attention.store(ops.linear(fused, projection, bias=bias), batch, pool)
 
-    def forward(self, token_ids: Tensor, batch: Batch, pool: Pool) -> Tensor:
+    def __call__(self, token_ids: Tensor, batch: Batch, pool: Pool) -> Tensor:
         """The block's own KV is scratch: `inject` overwrites those positions before they are context."""
-        x = self._ops.embed(token_ids, self._embedding)
+        x, context = self._ops.embed(token_ids, self._embedding), ForwardContext(batch, pool, token_ids)
         for layer in self._layers:
-            x = layer(x, self._rotary, batch, pool)
+            x = layer(x, context)
         return self._ops.rms_norm(x, self._norm)

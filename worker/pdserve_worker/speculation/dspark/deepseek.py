@@ -2,62 +2,63 @@
 
 from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from pdserve_api.attention_backends import device_capability, select_draft_backend
+from pdserve_api.attention_backends import Capability, device_capability, select_backend
 from pdserve_api.errors import UserError
-from pdserve_kernels.interface.ops import Batch, Matrix
-from pdserve_kernels.select_sparse import load_sparse_ops
+from pdserve_kernels.interface import Batch, Matrix
 from pdserve_worker.cache.pool import Pool
+from pdserve_worker.models.deepseek.attention import Attention
 from pdserve_worker.models.deepseek.config import DeepSeekConfig
-from pdserve_worker.models.deepseek.layer import Ends, Layer
-from pdserve_worker.models.deepseek.model import DeepSeek
-from pdserve_worker.models.deepseek.state import Pass
+from pdserve_worker.models.deepseek.model import DeepSeek, load_layer
+from pdserve_worker.models.deepseek.residual import StreamResidual
+from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.runner.graphs import Replay
 from pdserve_worker.speculation.dspark.draft import ops_of_backend
 from pdserve_worker.speculation.dspark.proposer import BlockModel, DSparkProposer
-from pdserve_worker.speculation.interface import Target
+from pdserve_worker.speculation.interface import Draft, Target
+
+_ATTENTION_NEEDS = frozenset[Capability](["sparse", "sliding window", "non-causal block"])
 
 
-class DeepSeekDraft:
+class DeepSeekDraft(Draft):
     def __init__(
         self, model: DeepSeek, target: Target, block_size: int, attention_backend: str = "auto"
     ) -> None:
         config, hidden = model.shared.config, model.hidden_size
         _check_fit(target, config, block_size)
-        self.block_size = block_size
-        self.lookahead = max(block_size, config.dspark_block_size - 1)
+        super().__init__(block_size, lookahead=config.dspark_block_size - 1)
         # V4 names the layers whose output it taps, and V4.1 those whose input it taps.
         self.taps = tuple(layer + (not config.is_v41) for layer in config.dspark_target_layer_ids)
-        self.fingerprint: str | None = target.checkpoint.fingerprint()
-        self.attention_backend = select_draft_backend(
-            model.attention_needs | {"non-causal block", device_capability(target.ops.device.type)},
-            family=config.model_type,
+        self.fingerprint = target.checkpoint.fingerprint()
+        self.attention_backend = select_backend(
+            _ATTENTION_NEEDS | {device_capability(target.ops.device.type)},
             explicit=attention_backend,
-            target_backend=target.attention_backend,
+            preferred=target.ops.name,
         )
         attention_ops = ops_of_backend(self.attention_backend, target)
         self._can_replay = attention_ops is target.ops  # a recording holds the calls of one set of ops only
         self._ops = target.ops
         self._model = model
-        self._shared = shared = replace(model.shared, attention=load_sparse_ops(attention_ops))
+        self._shared = shared = replace(model.shared, attention=attention_ops.sparse_attention)
 
         weights = Weights(target.checkpoint, target.ops, target.dtype, mesh=target.mesh)
         plans = config.draft_plans()
         stages = [weights.under(f"mtp.{plan.index}") for plan in plans]
-        self._fuse = stages[0].packed("main_proj", hidden, len(self.taps) * hidden)
+        self._fuse = stages[0].matrix("main_proj", hidden, len(self.taps) * hidden, quantisable=True)
         self._context_norm = stages[0].norm("main_norm", hidden, config.rms_norm_eps)
-        self._layers = [Layer(stages[plan.index], shared, plan) for plan in plans]
-        self._ends = Ends(stages[-1], shared)
+        self._layers = [load_layer(stages[plan.index], shared, plan) for plan in plans]
+        self._residual = StreamResidual(stages[-1], config, norm=None)
         self._heads = _Heads(stages[-1], config, model.head)
-        self.components = tuple(each for layer in self._layers for each in layer.attention.components)
+        self.components = tuple(each for layer in self._layers for each in layer.components)
 
     def absorb(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
-        fused = self._shared.sparse.project(self._ops.concat(taps), self._fuse)
-        context, step = self._ops.rms_norm(fused, self._context_norm), Pass(batch, pool)
+        ops, context = self._ops, ForwardContext(batch, pool)
+        fused = ops.rms_norm(ops.linear(ops.concat(taps), self._fuse), self._context_norm)
         for layer in self._layers:
-            layer.attention.remember(context, step)
+            assert isinstance(layer.mixer, Attention)
+            layer.mixer.store(fused, context)
 
     def proposer(self, pool: Pool, max_sequences: int, replay: Replay) -> DSparkProposer:
         model = BlockModel(
@@ -72,20 +73,19 @@ class DeepSeekDraft:
         return DSparkProposer(model, pool, max_sequences, replay if self._can_replay else "off")
 
     def _backbone(self, token_ids: Tensor, batch: Batch, pool: Pool) -> Tensor:
-        step = Pass(batch, pool)
-        residual = self._ends.open(self._ops.embed(token_ids, self._model.embedding))
+        context = ForwardContext(batch, pool, token_ids)
+        state = self._residual.start(self._ops.embed(token_ids, self._model.embedding))
         for layer in self._layers:
-            residual = layer(residual, token_ids, step)
-        return self._ends.close(residual)
+            state = layer(state, context)
+        return self._residual.finish(state)
 
 
-class _Heads(nn.Module):
-    """The final norm is here, because the confidence head reads the hidden state before it."""
+class _Heads:
+    """Computes logits and confidences. It holds the final norm, whose input the confidence head reads."""
 
     token_ids: Tensor | None = None
 
     def __init__(self, weights: Weights, config: DeepSeekConfig, head: Matrix) -> None:
-        super().__init__()
         rank, markov = config.dspark_markov_rank, weights.under("markov_head")
         # Each family has its own spelling, but conversions mix them up.
         is_short = markov.has("embed") or (config.is_v41 and not markov.has("markov_w1"))
@@ -99,7 +99,7 @@ class _Heads(nn.Module):
     def base_logits(self, hidden: Tensor) -> Tensor:
         return self._ops.logits(self._ops.rms_norm(hidden, self._norm), self._head)
 
-    def forward(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
         ops, embedded = self._ops, self._ops.embed(previous, self._markov_in)
         logits = ops.logits(embedded, self._markov_out, residual=base_logits)
         return logits, ops.logits(ops.concat([hidden, embedded]), self._confidence)

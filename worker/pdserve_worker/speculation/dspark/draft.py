@@ -1,11 +1,11 @@
-"""A standalone DSpark draft: checked against its target, and loaded."""
+"""Loads a standalone DSpark draft, and checks it against its target."""
 
 import torch
 from torch import Tensor
 
-from pdserve_api.attention_backends import BACKENDS, select_draft_backend
+from pdserve_api.attention_backends import select_backend
 from pdserve_api.errors import UserError
-from pdserve_kernels.interface.ops import Batch, Ops
+from pdserve_kernels.interface import Batch, Ops
 from pdserve_kernels.select import load_ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.checkpoint.reader import Checkpoint
@@ -15,27 +15,23 @@ from pdserve_worker.speculation.dspark.backbone import Backbone, attention_needs
 from pdserve_worker.speculation.dspark.config import DSparkConfig, read_dspark_config, target_mismatches
 from pdserve_worker.speculation.dspark.heads import Heads
 from pdserve_worker.speculation.dspark.proposer import BlockModel, DSparkProposer
-from pdserve_worker.speculation.interface import Target
+from pdserve_worker.speculation.interface import Draft, Target
 
 
-class DSparkDraft:
+class DSparkDraft(Draft):
     def __init__(
         self, checkpoint: Checkpoint, target: Target, block_size: int, attention_backend: str = "auto"
     ) -> None:
         self.config = config = read_dspark_config(checkpoint)
         _check_fit(checkpoint, config, target, block_size)
-        self.block_size = block_size
         # A shorter proposal still runs the whole block, because that is what the draft was trained on.
-        self.lookahead = max(block_size, config.settings.block_size - 1)
+        super().__init__(block_size, lookahead=config.settings.block_size - 1)
         self.taps = config.taps
-        self.fingerprint: str | None = checkpoint.fingerprint()
+        self.fingerprint = checkpoint.fingerprint()
         self.ops = target.ops
         self.max_context = target.model.max_context
-        self.attention_backend = select_draft_backend(
-            attention_needs(config, target.ops.device),
-            family=config.layers.model_type,
-            explicit=attention_backend,
-            target_backend=target.attention_backend,
+        self.attention_backend = select_backend(
+            attention_needs(config, target.ops.device), explicit=attention_backend, preferred=target.ops.name
         )
         self.attention_ops = ops_of_backend(self.attention_backend, target)
 
@@ -79,6 +75,6 @@ def _check_fit(checkpoint: Checkpoint, config: DSparkConfig, target: Target, blo
 
 
 def ops_of_backend(backend: str, target: Target) -> Ops:
-    if (kernels := BACKENDS[backend].kernels) == target.ops.name:
+    if backend == target.ops.name:
         return target.ops
-    return load_ops(kernels, target.ops.device, getattr(torch, target.dtype))
+    return load_ops(backend, target.ops.device, getattr(torch, target.dtype))

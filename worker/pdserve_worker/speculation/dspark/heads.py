@@ -1,17 +1,16 @@
 """From the block's hidden states to logits and confidences, one position at a time."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pdserve_api.errors import UserError
-from pdserve_kernels.interface.ops import Matrix
+from pdserve_kernels.interface import Matrix
 from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.speculation.dspark.config import DSparkConfig
 
 
-class Heads(nn.Module):
+class Heads:
     def __init__(self, weights: Weights, config: DSparkConfig, target_head: Matrix) -> None:
-        super().__init__()
         settings, hidden, rank = config.settings, config.layers.hidden_size, config.settings.markov_rank
         self._ops = weights.ops
         # The target's id for each column of the logits, or None if the vocabulary is whole.
@@ -35,7 +34,7 @@ class Heads(nn.Module):
     def base_logits(self, hidden: Tensor) -> Tensor:
         return self._ops.logits(hidden, self._head)
 
-    def forward(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, Tensor | None]:
         """One position of each sequence: logits, and the logit `[sequences, 1]` of its acceptance."""
         ops, logits, features = self._ops, base_logits, [hidden]
         if self._markov is not None:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch, Ops
+from pdserve_kernels.interface import Batch, Ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.runner.buffers import BatchBuffers, BatchShape, SamplingBuffers
 from pdserve_worker.runner.graphs import Graphs, Replay, bucket

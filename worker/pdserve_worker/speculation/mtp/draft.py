@@ -1,21 +1,17 @@
-"""The MTP draft: found in its model's checkpoint, and loaded on the last pipeline stage."""
+"""Finds the MTP layer in a model's checkpoint, and loads it on the last pipeline stage."""
 
 from typing import Any
 
-from torch import Tensor
-
 from pdserve_api.errors import UserError
-from pdserve_api.layout import Component
-from pdserve_kernels.interface.ops import Batch
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.models.deepseek.model import DeepSeek
 from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.models.mla.model import Mla
 from pdserve_worker.runner.graphs import Replay
 from pdserve_worker.runner.model_runner import Runner
-from pdserve_worker.speculation.interface import Draft, Proposer, Target
+from pdserve_worker.speculation.interface import Draft, Target
 from pdserve_worker.speculation.mtp.deepseek import DeepSeekMtp
-from pdserve_worker.speculation.mtp.extend import MtpFollower
+from pdserve_worker.speculation.mtp.extend import MtpExtend
 from pdserve_worker.speculation.mtp.mla import MlaMtp
 from pdserve_worker.speculation.mtp.predictor import Predictor
 from pdserve_worker.speculation.mtp.proposer import MtpProposer
@@ -34,29 +30,14 @@ def load_mtp(target: Target, block_size: int) -> Draft:
     if count > 1:
         raise UserError(f"{folder} has {count} MTP layers, but only single-layer MTP is supported")
     if not target.mesh.is_last_stage:
-        return _Elsewhere(block_size)
+        return Draft(block_size)  # it gives this stage's engine the same limits
     layer = build(Weights(target.checkpoint, target.ops, target.dtype, mesh=target.mesh), target.model)
-    return _Hosted(block_size, Predictor(layer, target))
+    return MtpDraft(block_size, Predictor(layer, target))
 
 
-class _Elsewhere:
-    """On an earlier stage. It holds nothing, but gives the engine the same limits."""
+class MtpDraft(Draft):
+    """Drafts with an MTP layer. The model's own fingerprint covers it."""
 
-    components: tuple[Component, ...] = ()
-    taps: tuple[int, ...] = ()
-    fingerprint: str | None = None  # the model's own covers the layer
-
-    def __init__(self, block_size: int) -> None:
-        self.block_size = self.lookahead = block_size
-
-    def absorb(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
-        """A row needs the token after it, which is known only after sampling."""
-
-    def proposer(self, pool: Pool, max_sequences: int, replay: Replay) -> Proposer | None:
-        return None
-
-
-class _Hosted(_Elsewhere):
     def __init__(self, block_size: int, predictor: Predictor) -> None:
         super().__init__(block_size)
         self.components = predictor.layer.components + predictor.handover.components
@@ -66,5 +47,5 @@ class _Hosted(_Elsewhere):
     def proposer(self, pool: Pool, max_sequences: int, replay: Replay) -> MtpProposer:
         return MtpProposer(self._predictor, pool, self.block_size, max_sequences, replay)
 
-    def follower(self, pool: Pool, runner: Runner) -> MtpFollower:
-        return MtpFollower(self._predictor, pool, runner)
+    def extender(self, pool: Pool, runner: Runner) -> MtpExtend:
+        return MtpExtend(self._predictor, pool, runner)

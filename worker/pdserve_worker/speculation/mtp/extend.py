@@ -1,11 +1,11 @@
-"""The first step of MTP, which follows every step of the target once its samples are known."""
+"""Draft extend: runs the MTP layer over each step's rows, once the target's samples are known."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch
+from pdserve_kernels.interface import Batch
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.runner.buffers import SamplingBuffers
 from pdserve_worker.runner.model_runner import Runner
@@ -15,8 +15,8 @@ from pdserve_worker.speculation.mtp.handover import FirstStep
 from pdserve_worker.speculation.mtp.predictor import Predictor
 
 
-class MtpFollower:
-    """Every row goes into the layer's cache. Only each sequence's last kept row gets logits."""
+class MtpExtend:
+    """Writes every row to the layer's cache, and drafts a token from each sequence's last kept row."""
 
     def __init__(self, predictor: Predictor, pool: Pool, runner: Runner) -> None:
         ops, rows, sequences = predictor.ops, runner.max_rows, runner.max_sequences
@@ -30,7 +30,7 @@ class MtpFollower:
         self._sampling = SamplingBuffers(ops.device, sequences)
         self._run = runner.second_pass(self._compute)
 
-    def catch_up(
+    def __call__(
         self,
         sequences: list[Sequence],
         taps: list[Tensor],

@@ -1,4 +1,4 @@
-"""What a catch-up leaves for the next proposal. It lies in the request's slot, and so travels with it."""
+"""Keeps a draft extend's results for the next proposal, in the request's slot, so they travel with it."""
 
 from typing import NamedTuple
 

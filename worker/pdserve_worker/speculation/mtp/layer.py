@@ -1,11 +1,11 @@
-"""What the draft knows of a family's MTP layer."""
+"""The protocol of a family's MTP layer."""
 
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from pdserve_api.layout import Component
-from pdserve_kernels.interface.ops import Batch, Matrix
+from pdserve_kernels.interface import Batch, Matrix
 from pdserve_worker.cache.pool import Pool
 
 
@@ -15,7 +15,7 @@ class Output(NamedTuple):
 
 
 class MtpLayer(Protocol):
-    """At position `t` it joins a state with the token at `t + 1`, and predicts the one at `t + 2`."""
+    """Joins the state at position `t` with the token at `t + 1`, to predict the one at `t + 2`."""
 
     components: tuple[Component, ...]
     embedding: Matrix

@@ -1,20 +1,20 @@
 """NextN, the MTP layer of DeepSeek V3 and GLM-5.2. Checkpoints number it after the model's own layers."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch
+from pdserve_kernels.interface import Batch
 from pdserve_worker.cache.pool import Pool
+from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.weights import Weights
-from pdserve_worker.models.mla.layer import Layer
+from pdserve_worker.models.mla.layer import load_layer
 from pdserve_worker.models.mla.model import Mla
 from pdserve_worker.speculation.mtp.layer import Output
 
 
-class MlaMtp(nn.Module):
-    """Its state is normalised, both as the target gives it and as it recycles its own."""
+class MlaMtp:
+    """Runs the layer. Its state is normalised, both as the target gives it and as it recycles its own."""
 
     def __init__(self, weights: Weights, model: Mla) -> None:
-        super().__init__()
         config, hidden, index = model.shared.config, model.hidden_size, model.layer_count
         own = weights.under(f"model.layers.{index}")
         self.tap = index + 1
@@ -30,21 +30,23 @@ class MlaMtp(nn.Module):
             own.norm(name, hidden, config.rms_norm_eps) for name in ("enorm", "hnorm", "shared_head.norm")
         )
         self._join = own.matrix("eh_proj", hidden, 2 * hidden)
-        self._layer = Layer(own, model.shared, index, "draft_")
+        self._layer = load_layer(own, model.shared, index, "draft_")
         self.components = self._layer.components
 
     @staticmethod
     def count_in(model: Mla) -> int:
         return model.shared.config.num_nextn_predict_layers
 
-    def forward(
+    def __call__(
         self, token_ids: Tensor, state: Tensor, batch: Batch, pool: Pool, seed: Tensor | None = None
     ) -> Output:
         ops = self._ops
         token = ops.rms_norm(ops.embed(token_ids, self.embedding), self._token_norm)
         x = ops.linear(ops.concat([token, ops.rms_norm(state, self._state_norm)]), self._join)
-        x, chosen = self._layer(x, batch, pool, seed)
-        return Output(ops.rms_norm(x, self._norm), chosen if self.seed_width else None)
+        context = ForwardContext(batch, pool, token_ids)
+        context.topk_indices = seed
+        x = self._layer(x, context)
+        return Output(ops.rms_norm(x, self._norm), context.topk_indices if self.seed_width else None)
 
     def head_input(self, state: Tensor) -> Tensor:
         return state

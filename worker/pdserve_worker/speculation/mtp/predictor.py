@@ -1,8 +1,8 @@
-"""The layer under the target's head, as the first step and the later ones both use it."""
+"""Draws tokens from the MTP layer's state with the target's head, in the first step and the later ones."""
 
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import SamplingRows
+from pdserve_kernels.interface import SamplingRows
 from pdserve_worker.speculation.interface import Target
 from pdserve_worker.speculation.mtp.handover import Handover
 from pdserve_worker.speculation.mtp.layer import MtpLayer

@@ -1,4 +1,4 @@
-"""The later steps of MTP. Each feeds the layer its own last state and token."""
+"""Runs the later steps of MTP. Each feeds the layer its own last state and token."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.ops import Batch
+from pdserve_kernels.interface import Batch
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.runner.buffers import BatchBuffers, BatchShape, SamplingBuffers
 from pdserve_worker.runner.graphs import Graphs, Replay, bucket
@@ -18,11 +18,11 @@ from pdserve_worker.speculation.mtp.predictor import Predictor
 class Block(NamedTuple):
     tokens: Tensor  # [sequences, block]
     confidence: Tensor  # the same
-    logits: list[Tensor]  # of each later step; the first one's were the catch-up's
+    logits: list[Tensor]  # of each later step; the first one's were the draft extend's
 
 
 class MtpProposer:
-    """Its cache rows lie past the last committed position, where the next catch-up overwrites them."""
+    """Proposes a block. Its cache rows lie past the committed ones, where the next extend overwrites them."""
 
     def __init__(
         self, predictor: Predictor, pool: Pool, block_size: int, max_sequences: int, replay: Replay

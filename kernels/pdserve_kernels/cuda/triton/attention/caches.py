@@ -1,16 +1,19 @@
 """Rotating and encoding rows, and storing them in rings and pages."""
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve_kernels.cuda.triton.attention.compressor import Compressor
 from pdserve_kernels.cuda.triton.formats import row_layout, store_rows
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.rowwise import normalised
 from pdserve_kernels.cuda.triton.tiles import patches, span, whole_rows
 from pdserve_kernels.formats import RowFormat
-from pdserve_kernels.interface.ops import Batch, Norm
+from pdserve_kernels.interface import Batch, Norm
 
 
 @triton.jit(do_not_specialize=["positions", "lines", "heads", "ratio"])
@@ -112,7 +115,10 @@ def write_entries_kernel(
     _copy(source + row * source_stride, targets, closes, words, tile_width)
 
 
-class Caches:
+@dataclass(frozen=True)
+class Caches(Compressor):
+    """Implements `Ops.caches`."""
+
     activation_dtype: torch.dtype
 
     def rotate(

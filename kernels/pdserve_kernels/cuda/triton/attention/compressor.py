@@ -1,5 +1,7 @@
 """Pools the tokens of a group into an entry, with a running softmax for each column."""
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
@@ -7,8 +9,7 @@ from torch import Tensor
 
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.rowwise import normalised
-from pdserve_kernels.interface.ops import Batch
-from pdserve_kernels.interface.sparse_ops import Pooling
+from pdserve_kernels.interface import Batch, Pooling
 
 _TOKENS_AT_ONCE = tl.constexpr(8)
 
@@ -70,7 +71,10 @@ def compress_kernel(
     tl.store(result + row * width + column, entry, column < width)
 
 
+@dataclass(frozen=True)
 class Compressor:
+    """The part of `Ops.caches` that pools tokens into entries."""
+
     activation_dtype: torch.dtype
 
     def compress(self, projected: Tensor, ring: Tensor, batch: Batch, pooling: Pooling) -> Tensor:

@@ -18,8 +18,7 @@ from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.sort_keys import ABOVE_ALL, BELOW_ALL, column_of, sort_key_of
 from pdserve_kernels.cuda.triton.tiles import splits_for
 from pdserve_kernels.errors import KernelError
-from pdserve_kernels.interface.ops import Batch
-from pdserve_kernels.interface.sparse_ops import Blocks, Candidates, RowCache
+from pdserve_kernels.interface import Batch, Blocks, Candidates, RowCache
 
 _TILE_KEYS = tl.constexpr(128)
 _TILE_LINES = 128  # heads, of as many rows as fit
@@ -178,6 +177,8 @@ def join_lists_kernel(lists, list_counts, chosen, splits, keep, capacity: tl.con
 
 
 class Indexer:
+    """Implements `Ops.indexer`."""
+
     def index_topk(
         self,
         queries: Tensor,

@@ -1,4 +1,4 @@
-"""Latent attention, and the two row-wise ops that only its models need.
+"""Multi-head latent attention.
 
 A *line* is one head of one row. Lines form the rows of the products, and share each cached row, which is
 read once to be both key and value. Where a rank has few heads, neighbouring rows of a sequence fill the
@@ -14,12 +14,10 @@ from torch import Tensor
 
 from pdserve_kernels.cuda.triton.attention.paged import MOST_SPLITS, merge_splits
 from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.cuda.triton.rowwise import normalised
-from pdserve_kernels.cuda.triton.tiles import patches, span, splits_for, whole_rows
+from pdserve_kernels.cuda.triton.tiles import splits_for
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats.rows import PlainRows
-from pdserve_kernels.interface.ops import Batch, Norm
-from pdserve_kernels.interface.sparse_ops import RowCache
+from pdserve_kernels.interface import Batch, RowCache
 
 _LEAST_SPLIT_KEYS = tl.constexpr(128)
 _CHOICES_AT_ONCE = tl.constexpr(1024)
@@ -138,38 +136,18 @@ def latent_attention_kernel(
         tl.store(log_sums + part, peak + tl.log2(total), is_line)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def layer_norm_kernel(
-    x, weight, bias, result, x_stride, rows, width, eps, tile_rows: tl.constexpr, tile_width: tl.constexpr
-):
-    row, column = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
-    inside = (row < rows) & (column < width)
-    values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
-    values = tl.where(inside, values - tl.sum(values, 1)[:, None] / width, 0.0)
-    values = normalised(values, tl.load(weight + column, column < width, 0.0), eps, width)
-    tl.store(result + row * width + column, values + tl.load(bias + column, column < width, 0.0), inside)
+class LatentAttention:
+    """Implements `Ops.latent_attention`."""
 
+    def plan(self, batch: Batch) -> Batch:
+        return batch
 
-@triton.jit(do_not_specialize=["rows"])
-def sigmoid_gate_kernel(
-    x, gates, result, x_stride, gate_stride, rows, width, tile_rows: tl.constexpr, tile_width: tl.constexpr
-):
-    row, column = span(0, tile_rows)[:, None], span(1, tile_width)[None, :]
-    inside = (row < rows) & (column < width)
-    values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
-    gate = tl.load(gates + row * gate_stride + column, inside, 0.0).to(tl.float32)
-    tl.store(result + row * width + column, values * tl.sigmoid(gate), inside)
-
-
-class Latent:
-    activation_dtype: torch.dtype
-
-    def latent_attention(
+    def run(
         self,
         folded: Tensor,
         tails: Tensor,
         cache: RowCache,
-        batch: Batch,
+        plan: Batch,
         *,
         scale: float,
         chosen: Tensor | None = None,
@@ -181,7 +159,7 @@ class Latent:
                 f"{_WIDEST_TAIL} values, not {latent} + {tail} in {stored.name}: "
                 "set PDSERVE_KERNELS=reference"
             )
-        cached, (sequences, table_width) = cache.rows.view(stored.dtype), batch.page_table.shape
+        cached, (sequences, table_width) = cache.rows.view(stored.dtype), plan.page_table.shape
         tile_lines, tile_keys, stages = (16, 16, 1) if folded.dtype == torch.float32 else (64, 32, 2)
         tile_rows = max(1, tile_lines // heads) if chosen is None else 1
         head_tiles = triton.cdiv(heads, tile_lines)
@@ -195,8 +173,8 @@ class Latent:
             latent_attention_kernel,
             (rows * head_tiles, splits),
             *(folded, tails, cached, chosen, result, parts, log_sums),
-            *(batch.positions, batch.row_sequences, batch.page_table),
-            *(*folded.stride()[:2], *tails.stride()[:2], cached.stride(0), batch.page_table.stride(0)),
+            *(plan.positions, plan.row_sequences, plan.page_table),
+            *(*folded.stride()[:2], *tails.stride()[:2], cached.stride(0), plan.page_table.stride(0)),
             *((0, 0) if chosen is None else (chosen.stride(0), chosen.shape[1])),
             *(rows, heads, tile_rows, scale * math.log2(math.e), cached.shape[1], latent, tail),
             *(tile_lines, tile_keys, *(max(16, triton.next_power_of_2(width)) for width in (latent, tail))),
@@ -205,17 +183,4 @@ class Latent:
         )
         if splits > 1:
             merge_splits(parts, log_sums, result, splits)
-        return result
-
-    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
-        result = x.new_empty(x.shape, dtype=self.activation_dtype)
-        grid, tiles = whole_rows(*x.shape)
-        sizes = (x.stride(0), *x.shape)
-        launch(layer_norm_kernel, grid, x, norm.weight, bias, result, *sizes, float(norm.eps), **tiles)
-        return result
-
-    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        result = x.new_empty(x.shape, dtype=self.activation_dtype)
-        grid, tiles = patches(*x.shape)
-        launch(sigmoid_gate_kernel, grid, x, gates, result, x.stride(0), gates.stride(0), *x.shape, **tiles)
         return result

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pdserve_kernels.cuda.triton.attention.rope_and_cache import cache_shape
 from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.interface.ops import Batch, KVCache
+from pdserve_kernels.interface import Batch, KVCache
 
 _ENOUGH_PROGRAMS = 512  # a few for each multiprocessor
 MOST_SPLITS = tl.constexpr(32)
@@ -229,3 +229,23 @@ def _tiling(most_lines: int, tile_dim: int, dtype: torch.dtype) -> _Tiling:
     if most_lines <= 64:
         return _Tiling(64, keys, 4, 3)
     return _Tiling(128, keys, 8, 3)
+
+
+class PagedAttention:
+    """Implements `Ops.paged_attention`."""
+
+    def plan(self, batch: Batch) -> Batch:
+        return batch
+
+    def run(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        plan: Batch,
+        *,
+        scale: float,
+        window: int | None = None,
+        causal: bool = True,
+        anchored: bool = False,
+    ) -> Tensor:
+        return attention(queries, cache, plan, scale, window, causal, anchored)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.errors import KernelError
-from pdserve_kernels.interface.ops import Batch, KVCache, Norm
+from pdserve_kernels.interface import Batch, KVCache, Norm
 
 _LARGEST_HEAD = 256
 _TILE = 1024  # values in each half of a program's heads

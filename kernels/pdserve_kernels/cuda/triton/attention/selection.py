@@ -6,8 +6,7 @@ from torch import Tensor
 
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.tiles import patches, span
-from pdserve_kernels.interface.ops import Batch
-from pdserve_kernels.interface.sparse_ops import RowCache, Selection
+from pdserve_kernels.interface import Batch, RowCache, Selection
 
 
 @triton.jit(
@@ -70,12 +69,14 @@ def combine_indices_kernel(
 
 
 class Selector:
-    def combine_topk_swa_indices(
+    """The part of `Ops.sparse_attention` that plans."""
+
+    def plan(
         self,
+        batch: Batch,
         topk_indices: Tensor | None,
         query_pos: Tensor,
         query_sequences: Tensor,
-        batch: Batch,
         *,
         ring: RowCache,
         window: int,

@@ -11,10 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve_kernels.cuda.triton.attention.paged import MOST_SPLITS, merge_splits
+from pdserve_kernels.cuda.triton.attention.selection import Selector
 from pdserve_kernels.cuda.triton.formats import load_rows, row_layout
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.tiles import splits_for
-from pdserve_kernels.interface.sparse_ops import RowCache, Selection
+from pdserve_kernels.interface import RowCache, Selection
 
 _TILE_KEYS = 32  # with fewer, Triton's product with 4-bit rows counts each key twice
 _LEAST_SPLIT_KEYS = tl.constexpr(64)
@@ -107,8 +108,10 @@ def sparse_attention_kernel(
         tl.store(log_sums + part, peak + tl.log2(total), head < heads)
 
 
-class Attention:
-    def sparse_attention(
+class SparseAttention(Selector):
+    """Implements `Ops.sparse_attention`."""
+
+    def run(
         self,
         queries: Tensor,
         own: Tensor,

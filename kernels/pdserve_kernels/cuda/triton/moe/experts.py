@@ -1,14 +1,14 @@
-"""Linear layers and experts: what comes before, between and after the products."""
+"""Runs experts: groups their rows, activates between the products, and sums the results."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.cuda.triton.linear import Grouping, partial_products
+from pdserve_kernels.cuda.triton.linear import Grouping, partial_products, sum_products, summed
+from pdserve_kernels.cuda.triton.moe.routing import Router
 from pdserve_kernels.cuda.triton.tiles import patches, span
-from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface.sparse_ops import Experts, Routing
+from pdserve_kernels.interface import Experts, Routing
 
 _LINES_AT_ONCE = tl.constexpr(1024)
 
@@ -28,15 +28,6 @@ def group_lines_kernel(chosen, order, starts, lines):
             takes = (tl.load(chosen + first + lane, first + lane < lines, -1) == expert).to(tl.int32)
             tl.store(order + place + tl.cumsum(takes, 0) - 1, first + lane, takes != 0)
             place += tl.sum(takes)
-
-
-@triton.jit
-def _summed(parts, splits, lines, width, line, column, inside):
-    total = tl.zeros(inside.shape, tl.float32)
-    for _ in range(splits):
-        total += tl.load(parts + line * width + column, inside, 0.0).to(tl.float32)
-        line += lines
-    return total
 
 
 @triton.jit
@@ -65,8 +56,8 @@ def swiglu_kernel(
 ):
     line, column = span(0, tile_rows)[:, None], span(1, tile_width)[None, :]
     inside = (line < lines) & (column < width)
-    gate = _summed(gates, gate_splits, lines, width, line, column, inside)
-    up = _summed(ups, up_splits, lines, width, line, column, inside)
+    gate = summed(gates, gate_splits, lines, width, line, column, inside)
+    up = summed(ups, up_splits, lines, width, line, column, inside)
     gate = tl.where(gate > limit, limit, gate)  # unlike `tl.minimum`, this keeps NaN
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     opening = tl.sigmoid(gate)
@@ -75,42 +66,8 @@ def swiglu_kernel(
     tl.store(result + line * width + column, gate * opening * up, inside)
 
 
-@triton.jit(do_not_specialize=["splits", "rows", "top", "experts"])
-def sum_products_kernel(
-    parts,
-    chosen,
-    weights,
-    residual,
-    result,
-    residual_stride,
-    splits,
-    rows,
-    top,
-    experts,
-    width,
-    tile_rows: tl.constexpr,
-    tile_width: tl.constexpr,
-):
-    row, column = span(0, tile_rows)[:, None], span(1, tile_width)[None, :]
-    inside = (row < rows) & (column < width)
-    if chosen is None:
-        total = _summed(parts, splits, rows, width, row, column, inside)
-    else:
-        total = tl.zeros(inside.shape, tl.float32)
-        for choice in range(top):
-            line = row * top + choice
-            expert = tl.load(chosen + line, row < rows, -1)
-            is_here = (expert >= 0) & (expert < experts)
-            product = _summed(parts, splits, rows * top, width, line, column, inside & is_here)
-            total += product * tl.load(weights + line, is_here, 0.0)
-    if residual is not None:
-        total += tl.load(residual + row * residual_stride + column, inside, 0.0).to(tl.float32)
-    tl.store(result + row * width + column, total, inside)
-
-
-class MixtureOfExperts:
-    def project(self, x: Tensor, weight: PackedMatrix, *, groups: int = 1) -> Tensor:
-        return _sum_products(x, partial_products(x, weight, groups=groups))
+class Moe(Router):
+    """Implements `Ops.moe`."""
 
     def experts(
         self, x: Tensor, experts: Experts, routing: Routing | None = None, *, residual: Tensor | None = None
@@ -130,7 +87,7 @@ class MixtureOfExperts:
             *((None, None) if experts.soft_limits is None else map(float, experts.soft_limits)),
             **tiles,
         )
-        return _sum_products(x, partial_products(activated, experts.down, grouping), routing, count, residual)
+        return sum_products(x, partial_products(activated, experts.down, grouping), routing, count, residual)
 
 
 def _group_lines(chosen: Tensor, experts: int) -> Grouping:
@@ -138,22 +95,3 @@ def _group_lines(chosen: Tensor, experts: int) -> Grouping:
     grouping = Grouping(chosen.new_empty(lines), chosen.new_empty(experts + 1))
     launch(group_lines_kernel, (experts + 1,), chosen, *grouping, lines)
     return grouping
-
-
-def _sum_products(
-    x: Tensor, parts: Tensor, routing: Routing | None = None, experts: int = 1, residual: Tensor | None = None
-) -> Tensor:
-    splits, _, width = parts.shape
-    if splits == 1 and routing is None and residual is None:
-        return parts[0]
-    result = x.new_empty(len(x), width)
-    chosen, weights = (None, None) if routing is None else (routing.experts, routing.weights)
-    grid, tiles = patches(*result.shape)
-    launch(
-        sum_products_kernel,
-        grid,
-        *(parts, chosen, weights, residual, result, 0 if residual is None else residual.stride(0)),
-        *(splits, len(x), 1 if chosen is None else chosen.shape[1], experts, width),
-        **tiles,
-    )
-    return result

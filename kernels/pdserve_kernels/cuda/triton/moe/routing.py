@@ -8,7 +8,7 @@ from torch import Tensor
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.sort_keys import BELOW_ALL, logit_of, sort_key_of
 from pdserve_kernels.cuda.triton.tiles import span, whole_rows
-from pdserve_kernels.interface.sparse_ops import ONE_GROUP, ExpertGroups, Routing, Scoring
+from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Routing, Scoring
 
 
 @triton.jit
@@ -102,6 +102,8 @@ def route_by_token_kernel(
 
 
 class Router:
+    """The part of `Ops.moe` that chooses experts."""
+
     def route(
         self,
         logits: Tensor,

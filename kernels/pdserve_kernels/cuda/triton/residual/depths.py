@@ -8,7 +8,7 @@ from torch import Tensor
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.rowwise import normalised
 from pdserve_kernels.cuda.triton.tiles import span, whole_rows
-from pdserve_kernels.interface.ops import Norm
+from pdserve_kernels.interface import Norm
 
 
 @triton.jit(do_not_specialize=["rows", "count"])

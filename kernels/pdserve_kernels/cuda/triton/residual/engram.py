@@ -10,8 +10,7 @@ from pdserve_kernels.cuda.triton.host_memory import HostMemory
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.tiles import span, whole_rows
 from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface.ops import Batch
-from pdserve_kernels.interface.sparse_ops import NgramHash
+from pdserve_kernels.interface import Batch, NgramHash
 
 
 @triton.jit(

@@ -8,8 +8,7 @@ from torch import Tensor
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.rowwise import normalised
 from pdserve_kernels.cuda.triton.tiles import patches, span, splits_for, whole_rows
-from pdserve_kernels.interface.ops import Norm
-from pdserve_kernels.interface.sparse_ops import Mix, Mixer
+from pdserve_kernels.interface import Mix, Mixer, Norm
 
 _MOST_SPLITS = tl.constexpr(32)
 _LEAST_SPLIT_INPUTS = 512

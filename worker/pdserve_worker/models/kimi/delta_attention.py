@@ -2,23 +2,21 @@
 
 import torch
 from msgspec import structs
-from torch import Tensor, nn
+from torch import Tensor
 
 from pdserve_api.layout import Component
-from pdserve_kernels.interface.ops import Batch
 from pdserve_kernels.interface.recurrent import DeltaRule, DeltaState, record_width
-from pdserve_kernels.interface.sparse_ops import SparseOps
-from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.group import widen
 from pdserve_worker.models.kimi.config import DeltaConfig, KimiConfig
+from pdserve_worker.models.layers.context import ForwardContext
+from pdserve_worker.models.layers.stack import Sublayer
 from pdserve_worker.models.layers.weights import Weights
 
 
-class DeltaAttention(nn.Module):
-    """TP ranks split the heads, and with them the state."""
+class DeltaAttention(Sublayer):
+    """Updates and reads each request's matrices. TP ranks split the heads, and with them the state."""
 
-    def __init__(self, weights: Weights, sparse: SparseOps, config: KimiConfig, layer: int) -> None:
-        super().__init__()
+    def __init__(self, weights: Weights, config: KimiConfig, layer: int) -> None:
         delta, hidden, width = (
             config.linear_attn_config,
             config.hidden_size,
@@ -28,7 +26,7 @@ class DeltaAttention(nn.Module):
         channels, own = delta.num_heads * width, widen(heads, width)
         by_head = dict.fromkeys(("q_proj", "k_proj", "v_proj", "g_proj"), channels)
         self._ops = weights.ops
-        self._sparse = sparse
+        self._recurrent = weights.ops.recurrent
         self._width = width
         self._cuts = [3 * len(own), 4 * len(own)]
         self._inputs = weights.stacked(by_head | {"f_a_proj": width}, hidden, dict.fromkeys(by_head, own))
@@ -36,11 +34,11 @@ class DeltaAttention(nn.Module):
         self._strengths = weights.matrix("b_proj", delta.num_heads, hidden, rows=heads)
         self._rule = _rule(weights, delta, heads)
         self._norm = weights.norm("o_norm", width, config.rms_norm_eps)
-        self._output = weights.summed("o_proj", hidden, channels, columns=own)
+        self._output = weights.row_parallel("o_proj", hidden, channels, columns=own)
 
         end = Component(name="delta_end", layer=layer, width=1, row_format="int32", kind="recurrent")
         split = structs.replace(end, first_head=heads.start, heads=len(heads))
-        self.components: tuple[Component, ...] = (
+        self.components = (
             end,
             structs.replace(split, name="delta_matrix", width=width * width, row_format="float32"),
             structs.replace(
@@ -53,15 +51,15 @@ class DeltaAttention(nn.Module):
             ),
         )
 
-    def forward(self, x: Tensor, batch: Batch, pool: Pool) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         ops, width = self._ops, self._width
-        ends, matrices, ring = (pool[component] for component in self.components)
+        ends, matrices, ring = (context.pool[component] for component in self.components)
         state = DeltaState(torch.unflatten(matrices[:, :, 0], 2, (width, width)), ends[:, 0, 0, 0], ring)
         qkv, gates, reduced = ops.linear(x, self._inputs).tensor_split(self._cuts, dim=1)
         decays, strengths = ops.linear(reduced, self._decays), ops.linear(x, self._strengths)
-        read = self._sparse.delta_attention(qkv, decays, strengths, self._rule, state, batch)
+        read = self._recurrent.delta_attention(qkv, decays, strengths, self._rule, state, context.batch)
         read = ops.rms_norm(read.view(-1, width), self._norm).view(gates.shape)
-        return ops.linear(self._sparse.sigmoid_gate(read, gates), self._output)
+        return ops.linear(ops.sigmoid_gate(read, gates), self._output)
 
 
 def _rule(weights: Weights, delta: DeltaConfig, heads: range) -> DeltaRule:
@@ -71,7 +69,7 @@ def _rule(weights: Weights, delta: DeltaConfig, heads: range) -> DeltaRule:
     # The published tensor is padded to the head size. Conversions have one entry for each head.
     is_trimmed = weights.checkpoint.shape_of(f"{weights.prefix}A_log") == [count]
     log_rates = weights.tensor("A_log", count if is_trimmed else max(count, width))
-    # An invented model should remember for dozens of tokens, or a stale state would hardly show.
+    # A random model should remember for dozens of tokens, or a stale state would hardly show.
     bias = weights.tensor("dt_bias", count * width, mean=-4.0, spread=2.0)
     return DeltaRule(
         filters.view(3, count, width, taps)[:, own].permute(0, 3, 1, 2).contiguous(),

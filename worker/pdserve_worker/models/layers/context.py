@@ -1,0 +1,61 @@
+"""Carries one forward pass's inputs to the layers, and their results to later layers."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from pdserve_api.layout import Component
+from pdserve_kernels.formats import row_format
+from pdserve_kernels.interface import Batch, Planned, RowCache
+from pdserve_worker.cache.pool import Pool
+from pdserve_worker.distributed.group import ALONE, Group
+from pdserve_worker.distributed.rows import OwnRows
+
+Shared = TypeVar("Shared")
+
+
+class ForwardContext:
+    """Holds the batch, the pool and the attention plans of one forward pass.
+
+    With context parallelism over `group`, the residual holds only this rank's rows, which are `own`.
+    """
+
+    def __init__(
+        self, batch: Batch, pool: Pool, token_ids: Tensor | None = None, group: Group = ALONE
+    ) -> None:
+        """A pass that only fills caches has no `token_ids`."""
+        self._token_ids = token_ids
+        self.batch = batch
+        self.pool = pool
+        self.own = OwnRows(batch, group)
+        self.topk_indices: Tensor | None = None  # the positions that latent attention last attended to
+        self._shared: dict[object, Any] = {}
+
+    @property
+    def token_ids(self) -> Tensor:
+        assert self._token_ids is not None
+        return self._token_ids
+
+    @cached_property
+    def own_token_ids(self) -> Tensor:
+        return self.own.take(self.token_ids)
+
+    def plan(self, attention: Planned[Shared]) -> Shared:
+        """The attention's plan for this batch. The first layer to ask makes it."""
+        return self.shared(attention, lambda: attention.plan(self.batch))
+
+    def shared(self, key: object, make: Callable[[], Shared]) -> Shared:
+        """One object for all the layers that ask with this key."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        found: Shared = self._shared[key]
+        return found
+
+    def view(self, component: Component) -> Tensor:
+        """`[pages or slots, rows, columns]` of a cache whose rows all heads share."""
+        return self.pool[component][:, 0]
+
+    def cache(self, component: Component) -> RowCache:
+        return RowCache(self.view(component), row_format(component.row_format), component.width)

@@ -1,0 +1,63 @@
+"""Sparse attention's indexer: cheap scores choose the positions that each row attends to."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pdserve_kernels.formats import RowFormat
+from pdserve_kernels.interface import Batch, RowCache
+from pdserve_worker.cache.pool import Pool
+from pdserve_worker.models.layers.token_cache import TokenCache
+from pdserve_worker.models.layers.weights import Weights
+
+_KEY_NORM_EPS = 1e-6  # whatever the config says of the other norms
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexerShape:
+    """The sizes of an indexer."""
+
+    hidden: int
+    query_rank: int | None  # None projects the queries from the hidden state
+    heads: int
+    width: int  # of a head
+    rotated: int  # values in a head
+    topk: int
+    row_format: RowFormat  # of its keys and queries
+
+
+class Indexer:
+    """Caches keys, and picks each row's best positions. Every TP rank runs all of it, so all choose alike."""
+
+    def __init__(self, weights: Weights, shape: IndexerShape, rotary: Tensor, layer: int, name: str) -> None:
+        hidden, heads, width = shape.hidden, shape.heads, shape.width
+        self._ops = weights.ops
+        self._shape = shape
+        self._rotary = rotary
+        self._query = weights.matrix("wq_b", heads * width, shape.query_rank or hidden, quantisable=True)
+        self._key = weights.matrix("wk", width, hidden, quantisable=True)
+        self._key_norm = weights.norm("k_norm", width, _KEY_NORM_EPS)
+        self._key_bias = weights.bias({"k_norm": width})
+        self._head_weights = weights.matrix("weights_proj", heads, hidden)
+        self._cache = TokenCache(weights.ops, name, layer, width, shape.row_format)
+        self.component = self._cache.component
+
+    def store_keys(self, x: Tensor, batch: Batch, pool: Pool) -> RowCache:
+        keys = self._ops.layer_norm(self._ops.linear(x, self._key), self._key_norm, self._key_bias)
+        return self._cache.store(self._rotary_last(keys), self._rotary, batch, pool)
+
+    def __call__(self, x: Tensor, query_latents: Tensor, keys: RowCache, batch: Batch) -> Tensor:
+        """`[rows, topk]`: ascending, then -1. The scores' constant scale would change no ranking."""
+        ops = self._ops
+        queries = self._rotary_last(ops.linear(query_latents, self._query))
+        queries = ops.caches.rotate(
+            queries, self._rotary, batch.positions, width=keys.width, row_format=keys.row_format
+        )
+        head_weights = ops.logits(x, self._head_weights)
+        return ops.indexer.index_topk(queries, head_weights, keys, batch, ratio=1, topk=self._shape.topk)[0]
+
+    def _rotary_last(self, x: Tensor) -> Tensor:
+        """Checkpoints rotate a head's first values, and the ops its last. Scores do not see the order."""
+        heads = torch.unflatten(x, 1, (-1, self._shape.width))
+        return heads.roll(-self._shape.rotated, dims=2).flatten(1)

@@ -1,0 +1,134 @@
+"""Multi-head latent attention, always folded: keys and values are never expanded from their latents."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pdserve_kernels.formats import PackedMatrix, row_format
+from pdserve_kernels.interface import Matrix
+from pdserve_worker.distributed.group import widen
+from pdserve_worker.models.layers.context import ForwardContext
+from pdserve_worker.models.layers.indexer import Indexer
+from pdserve_worker.models.layers.stack import Sublayer
+from pdserve_worker.models.layers.token_cache import TokenCache
+from pdserve_worker.models.layers.weights import Weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentShape:
+    """The sizes of a latent attention layer."""
+
+    hidden: int
+    heads: int
+    query_rank: int | None  # None projects the queries in one go
+    latent: int
+    key: int  # a head's key values that come from the latent
+    tail: int  # and those that all heads share, which carry the rotation
+    value: int
+    eps: float
+    scale: float
+    gated: bool = False  # `sigmoid(g_proj(x))` multiplies the heads' outputs
+
+
+def no_rotation(positions: int, device: torch.device) -> Tensor:
+    """A rotary table whose one angle is always zero."""
+    return torch.tensor([1.0, 0.0], device=device).expand(positions, 2)
+
+
+class LatentAttention(Sublayer):
+    """Projects, caches and attends. TP ranks split the heads, and each keeps the whole cache.
+
+    `name` is that of the cache's component. With `reuses_topk` it attends to the context's `topk_indices`,
+    if there are any. An indexer always stores its keys, but chooses only if nothing is reused.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        shape: LatentShape,
+        rotary: Tensor,
+        layer: int,
+        *,
+        name: str = "latents",
+        indexer: Indexer | None = None,
+        reuses_topk: bool = False,
+    ) -> None:
+        hidden, rank, width = shape.hidden, shape.query_rank, shape.key + shape.tail
+        heads = weights.mesh.tensor.part(shape.heads, "attention heads")
+        outputs, own_outputs = shape.heads * shape.value, widen(heads, shape.value)
+        self._ops = weights.ops
+        self._attention = weights.ops.latent_attention
+        self._reuses_topk = reuses_topk
+        self._shape = shape
+        self._heads = len(heads)
+        self._rotary = rotary
+        self._indexer = indexer
+        if rank:
+            self._query_down = weights.matrix("q_a_proj", rank, hidden, quantisable=True)
+            self._query_norm = weights.norm("q_a_layernorm", rank, shape.eps)
+        self._query_up = weights.matrix(
+            "q_b_proj" if rank else "q_proj",
+            shape.heads * width,
+            rank or hidden,
+            rows=widen(heads, width),
+            quantisable=True,
+        )
+        self._row = weights.matrix("kv_a_proj_with_mqa", shape.latent + shape.tail, hidden, quantisable=True)
+        self._latent_norm = weights.norm("kv_a_layernorm", shape.latent, shape.eps)
+        self._key_fold, self._value_fold = _folds(weights, shape, heads)
+        if shape.gated:
+            self._gate = weights.matrix("g_proj", outputs, hidden, rows=own_outputs, quantisable=True)
+        self._output = weights.row_parallel("o_proj", hidden, outputs, columns=own_outputs, quantisable=True)
+        self._cache = TokenCache(
+            weights.ops, name, layer, shape.latent + shape.tail, row_format(weights.dtype)
+        )
+        self.components = (self._cache.component,)
+        if indexer is not None:
+            self.components += (indexer.component,)
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        """Leaves the positions that it attended to in the context. None stands for all."""
+        ops, shape, batch, pool = self._ops, self._shape, context.batch, context.pool
+        chosen = context.topk_indices if self._reuses_topk else None
+        reduced = ops.rms_norm(ops.linear(x, self._query_down), self._query_norm) if shape.query_rank else x
+        if self._indexer is not None:
+            index_keys = self._indexer.store_keys(x, batch, pool)
+            chosen = self._indexer(x, reduced, index_keys, batch) if chosen is None else chosen
+
+        latents, tails = ops.linear(x, self._row).tensor_split([shape.latent], dim=1)
+        rows = ops.concat([ops.rms_norm(latents, self._latent_norm), tails])
+        cache = self._cache.store(rows, self._rotary, batch, pool)
+
+        queries = ops.linear(reduced, self._query_up)
+        queries = ops.caches.rotate(queries, self._rotary, batch.positions, width=shape.key + shape.tail)
+        bodies, query_tails = self._by_head(queries).tensor_split([shape.key], dim=2)
+        folded = self._by_head(ops.linear(bodies.flatten(1), self._key_fold))
+        plan = context.plan(self._attention)
+        mixed = self._attention.run(folded, query_tails, cache, plan, scale=shape.scale, chosen=chosen)
+        values = ops.linear(mixed, self._value_fold)
+        if shape.gated:
+            values = ops.sigmoid_gate(values, ops.linear(x, self._gate))
+        context.topk_indices = chosen
+        return ops.linear(values, self._output)
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return torch.unflatten(x, 1, (self._heads, -1))
+
+
+def _folds(weights: Weights, shape: LatentShape, heads: range) -> tuple[Matrix, Matrix]:
+    """Loads the matrices that take each head's query into the latent space, and its result out of it.
+
+    They are unpacked, because a quantised block may straddle keys, values and heads.
+    """
+    stored = weights.stored("kv_b_proj", shape.heads * (shape.key + shape.value), shape.latent)
+    own = stored.dequantise().view(shape.heads, -1, shape.latent)[heads.start : heads.stop]
+    keys, values = own.tensor_split([shape.key], dim=1)
+    key_fold, value_fold = (
+        weights.ops.pack(
+            PackedMatrix(part.flatten(0, 1).contiguous().to(getattr(torch, weights.dtype), copy=True)),
+            groups=len(heads),
+        )
+        for part in (keys.mT, values)
+    )
+    return key_fold, value_fold

@@ -1,0 +1,148 @@
+"""The mixture-of-experts layer of every family and weight format.
+
+A pipeline stage's ranks hold one copy of the experts between them.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pdserve_kernels.interface import Experts, Routing
+from pdserve_worker.models.layers.context import ForwardContext
+from pdserve_worker.models.layers.routing import Router
+from pdserve_worker.models.layers.stack import Sublayer
+from pdserve_worker.models.layers.weights import Weights
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+class ExpertShape(NamedTuple):
+    """The tensor names, sizes and activation of one expert."""
+
+    names: tuple[str, str, str]  # of the gate, up and down projections
+    hidden: int
+    width: int
+    limit: float = math.inf
+    soft_limits: tuple[float, float] | None = None
+
+
+class RoutedExperts:
+    """Runs this rank's share of the routed experts, and sums the results over its stage."""
+
+    def __init__(self, weights: Weights, shape: ExpertShape, count: int) -> None:
+        (gate, up, down), hidden, width, limit, soft_limits = shape
+        self._mesh = weights.mesh
+        self._moe = weights.ops.moe
+        self._own, part = weights.mesh.experts(count, width)
+        self._experts = Experts(
+            weights.experts(f"{{}}.{gate}", self._own, width, hidden, rows=part),
+            weights.experts(f"{{}}.{up}", self._own, width, hidden, rows=part),
+            weights.experts(f"{{}}.{down}", self._own, hidden, width, columns=part),
+            limit,
+            soft_limits,
+        )
+
+    def __call__(self, x: Tensor, routing: Routing, partial: Tensor | None) -> Tensor:
+        """`partial` is this rank's term of a sum over the TP ranks, which is added in."""
+        others = self._mesh.rows
+        if others.size == 1:
+            return self._mesh.stage.sum(self._compute(x, routing.experts, routing.weights, partial))
+        gathered = [others.gather(each).flatten(0, 1) for each in (x, routing.experts, routing.weights)]
+        by_rank = self._compute(gathered[0], gathered[1], gathered[2], None).view(others.size, len(x), -1)
+        if partial is not None:
+            by_rank[others.rank] += partial
+        return self._mesh.stage.sum(by_rank)[others.rank]
+
+    def _compute(self, x: Tensor, chosen: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
+        within_stack = chosen - self._own.start if self._own.start else chosen
+        return self._moe.experts(x, self._experts, Routing(within_stack, weights), residual=residual)
+
+
+class SharedExpert:
+    """Runs the expert that every row takes.
+
+    TP ranks split it, unless that would cut its quantised blocks: then the first has it all.
+    """
+
+    def __init__(self, weights: Weights, shape: ExpertShape) -> None:
+        (gate, up, down), hidden, width, limit, soft_limits = shape
+        group = weights.mesh.tensor
+        self._moe = weights.ops.moe
+        self._expert = None
+        is_split = width % (group.size * weights.checkpoint.quantisation.largest_block) == 0
+        if is_split or group.rank == 0:
+            part = group.part(width, "columns in an expert") if is_split else None
+            self._expert = Experts(
+                weights.stored(gate, width, hidden, rows=part)[None],
+                weights.stored(up, width, hidden, rows=part)[None],
+                weights.stored(down, hidden, width, columns=part)[None],
+                limit,
+                soft_limits,
+            )
+
+    def __call__(self, x: Tensor) -> Tensor | None:
+        """This rank's term of the result, if it has one."""
+        return None if self._expert is None else self._moe.experts(x, self._expert)
+
+
+class LatentSpace:
+    """Narrows rows for routed experts that work in a latent space, and widens their result."""
+
+    def __init__(
+        self, weights: Weights, names: tuple[str, str, str], hidden: int, latent: int, eps: float
+    ) -> None:
+        down, norm, up = names
+        self._ops = weights.ops
+        self._own = weights.mesh.tensor.part(latent, "latent columns")
+        self._down = weights.matrix(down, latent, hidden)
+        self._norm = weights.norm(norm, latent, eps)
+        self._up = weights.matrix(up, hidden, latent, columns=self._own, quantisable=True)
+
+    def narrow(self, x: Tensor) -> Tensor:
+        return self._ops.linear(x, self._down)
+
+    def widen(self, latents: Tensor) -> Tensor:
+        """This rank's term of a sum over the TP ranks."""
+        normalised = self._ops.rms_norm(latents, self._norm)
+        return self._ops.linear(normalised[:, self._own.start : self._own.stop], self._up)
+
+
+class MixtureOfExperts(Sublayer):
+    """Routes each row to some experts, and adds the shared expert's result to theirs."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        router: Router,
+        routed: ExpertShape,
+        shared: ExpertShape,
+        latent: LatentSpace | None = None,
+    ) -> None:
+        self._tensor_ranks = weights.mesh.tensor
+        self._router = router
+        self._routed = RoutedExperts(weights.under("experts"), routed, router.experts)
+        self._shared = SharedExpert(weights.under("shared_experts"), shared)
+        self._latent = latent
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        routing = self._router(x, context)
+        if self._latent is None:
+            return self._routed(x, routing, self._shared(x))
+        # The latent norm needs the routed experts' whole sum, so TP ranks add up twice.
+        term = self._latent.widen(self._routed(self._latent.narrow(x), routing, None))
+        shared = self._shared(x)
+        return self._tensor_ranks.sum(term if shared is None else term + shared)
+
+
+class ExpertMlp(Sublayer):
+    """Runs a dense layer among mixtures of experts as one wide expert, in any weight format."""
+
+    def __init__(self, weights: Weights, shape: ExpertShape) -> None:
+        self._tensor_ranks = weights.mesh.tensor
+        self._expert = SharedExpert(weights, shape)
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        term = self._expert(x)
+        return self._tensor_ranks.sum(torch.zeros_like(x) if term is None else term)
