@@ -1,4 +1,4 @@
-"""What a server takes besides time: CPU while idle, and memory."""
+"""Measures a server's CPU use while idle, and its memory."""
 
 import functools
 import math

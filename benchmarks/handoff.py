@@ -1,4 +1,4 @@
-"""What a handoff costs over each transfer backend: its speed, and its share of the time to first token.
+"""Measures a handoff over each transfer backend: its speed, and its share of the time to first token.
 
 Rounds are interleaved. Each ratio is taken within a round, and the tables show medians.
 """

@@ -1,4 +1,4 @@
-"""One server's turn in one round."""
+"""Measures one server in one round."""
 
 import json
 from collections import Counter

@@ -68,7 +68,7 @@ class StandIn:
 
 
 class Clients(asyncio.Protocol):
-    """All connections share one, which only counts events."""
+    """Counts the events of all connections."""
 
     def __init__(self) -> None:
         self._events = self._wanted = 0

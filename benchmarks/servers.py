@@ -1,4 +1,4 @@
-"""How each server is started and stopped."""
+"""Starts and stops each server."""
 
 import contextlib
 import os

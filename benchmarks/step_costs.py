@@ -39,7 +39,7 @@ _STEPS, _ROUNDS = 12, 7
 
 
 class Cost(NamedTuple):
-    """Of one step."""
+    """The cost of one step."""
 
     seconds: float
     in_kernels: float

@@ -1,1 +1,1 @@
-"""Step times on a GPU, at real models' shapes with random weights, beside the floors that the card sets."""
+"""Times steps on a GPU, at real models' shapes with random weights, beside the card's floors."""

@@ -1,4 +1,4 @@
-"""A checkpoint whose tensors are drawn on a device as a model asks for them, and are not kept."""
+"""Draws a checkpoint's tensors on a device as a model asks for them, and keeps none."""
 
 import functools
 import math
@@ -26,7 +26,10 @@ Sink = Callable[[str, int, dict[str, Tensor]], None]
 
 
 class DrawnCheckpoint(EmptyCheckpoint):
-    """Each product keeps its input's variance. A tensor depends on seed, name and kind of device."""
+    """Draws random weights.
+
+    Each product keeps its input's variance. A tensor depends on seed, name and kind of device.
+    """
 
     def __init__(
         self, config: dict[str, Any], device: torch.device, sink: Sink, *, origin: str = "", seed: int = 0

@@ -1,4 +1,4 @@
-"""The least time, in seconds, that a card needs for a step: to read its bytes, or to do its arithmetic."""
+"""Computes the least seconds that a card needs for a step: to read its bytes, or to do its arithmetic."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Card(NamedTuple):
 
 @dataclass(frozen=True)
 class DenseFloors:
-    """Of a Llama in bfloat16."""
+    """The floors of a Llama in bfloat16."""
 
     card: Card
     body: int  # parameters in the layers' matrices
@@ -53,7 +53,7 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class ExpertFloors:
-    """Of a mixture of experts whose tokens choose evenly. They count weights, and leave attention out."""
+    """The floors of a mixture of experts whose tokens choose evenly. They count weights, not attention."""
 
     card: Card
     dense: Size

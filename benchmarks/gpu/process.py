@@ -15,7 +15,7 @@ CALL_SECONDS = 180
 
 
 class Process:
-    """It starts at once, and imports `module` while the caller does something else."""
+    """Runs calls in a child, which starts at once and imports `module` while the caller works."""
 
     def __init__(self, module: str) -> None:
         self._executor = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))

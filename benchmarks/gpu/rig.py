@@ -1,4 +1,4 @@
-"""An engine with drawn weights and no server, and the steps that make up a row."""
+"""Builds an engine with drawn weights and no server, and the steps that make up a row."""
 
 import random
 from collections.abc import Callable, Iterable
@@ -26,7 +26,7 @@ _NOBODY = ModelIdentity(weights="", tokenizer="", dtype="")
 
 
 class Rig:
-    """It has room for any one of `rows` at a time."""
+    """Holds an engine with room for any one of `rows` at a time."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, rows: Iterable[StepRow]) -> None:
         rows = list(rows)

@@ -1,4 +1,4 @@
-"""One run, in an order that leaves the card and the cores alone while anything is timed."""
+"""Runs the benchmark, in an order that leaves the card and the cores alone while anything is timed."""
 
 import json
 import tempfile
@@ -42,7 +42,7 @@ class Plan:
 
 
 class Run:
-    """What it starts ends with `stack`."""
+    """Runs the benchmark once. What it starts ends with `stack`."""
 
     def __init__(self, plan: Plan, report: Report, stack: ExitStack) -> None:
         self._plan = plan

@@ -30,7 +30,7 @@ class WeightMemory:
 
 
 class Temporaries:
-    """One pool for all captured functions, which never run at the same time."""
+    """Allocates from one pool for all captured functions, which never run at the same time."""
 
     def __init__(self) -> None:
         self._regions: list[_Region] = []

@@ -8,7 +8,10 @@ from pdserve_kernels.interface import Result
 
 
 class Graphs:
-    """For one thread at a time. Other threads may use the GPU meanwhile, on streams of their own."""
+    """Captures and replays graphs.
+
+    For one thread at a time. Other threads may use the GPU meanwhile, on streams of their own.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

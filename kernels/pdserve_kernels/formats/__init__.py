@@ -1,4 +1,4 @@
-"""Quantised weights and cache rows: their bytes, and their meaning in torch. Kernels must agree."""
+"""Defines the bytes of quantised weights and cache rows, and their values. Kernels must agree."""
 
 from pdserve_kernels.formats.matrices import MXFP4_BLOCK, NVFP4_BLOCK, PackedMatrix, quantise
 from pdserve_kernels.formats.rows import RowFormat, row_format

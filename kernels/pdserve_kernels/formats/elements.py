@@ -1,4 +1,4 @@
-"""The small numbers, as uint8 codes. Rounding is to nearest, ties to even, and saturates."""
+"""Encodes and decodes 4- and 8-bit numbers. Rounding is to nearest, ties to even, and saturates."""
 
 from typing import Literal
 

@@ -26,7 +26,9 @@ _SCALES = {dtype: name for name, dtype in SCALE_DTYPES.items()}
 
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
-    """`[outputs, inputs]`, or a stack of experts `[experts, outputs, inputs]`, in row-major order.
+    """Holds a weight in its checkpoint's format.
+
+    `[outputs, inputs]`, or a stack of experts `[experts, outputs, inputs]`, in row-major order.
 
     Entry `(o, i)` is its element times `scales[o // block[0], i // block[1]]`, times `factor`. The last
     block of either side may be partial. An unquantised matrix has no element and no scales.

@@ -1,4 +1,4 @@
-"""How a cache stores a row of `width` values.
+"""Defines the formats in which a cache stores a row of `width` values.
 
 A quantised row has four parts, back to back and little-endian:
 

@@ -1,4 +1,4 @@
-"""Hyper-connections and Engram."""
+"""Computes hyper-connections, attention residuals and Engram."""
 
 import functools
 import math

@@ -10,7 +10,6 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from pdserve_tools.selftest.inputs import State, packed
 
 from pdserve_kernels.cuda.triton import interpreter, linear
 from pdserve_kernels.cuda.triton.host_memory import HostMemory
@@ -22,6 +21,7 @@ from pdserve_kernels.interface import Blocks, Experts, NgramHash, Routing
 from pdserve_tools.selftest.cases import inputs
 from pdserve_tools.selftest.cases import large_families as cases
 from pdserve_tools.selftest.cases.case import Draw
+from pdserve_tools.selftest.cases.inputs import State, packed
 from pdserve_tools.selftest.cases.large_families import Layout, Reach
 from tests.kernels.ahead_of_time import record
 from tests.kernels.cuda.interpreted import assert_matches_reference, interpreted_ops

@@ -1,4 +1,4 @@
-"""What a model holds in memory, found by building it on the meta device."""
+"""Measures what a model holds in memory, by building it on the meta device."""
 
 import copy
 import dataclasses
@@ -27,7 +27,7 @@ Kind = Literal["experts", "matrices", "other", "host"]
 
 
 class Footprint(NamedTuple):
-    """Of one rank, with its share of the draft."""
+    """The memory of one rank, with its share of the draft."""
 
     weights: Counter[Kind]  # in bytes
     layout: StateLayout

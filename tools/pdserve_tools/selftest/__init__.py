@@ -1,4 +1,4 @@
-"""`pdserve selftest`: whether this machine computes, replays and transfers correctly."""
+"""Runs `pdserve selftest`, which checks that this machine computes, replays and transfers correctly."""
 
 import functools
 from collections.abc import Callable, Iterator

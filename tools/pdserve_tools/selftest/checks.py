@@ -1,4 +1,4 @@
-"""The ops against the reference, and a transfer to ourselves."""
+"""Checks the ops against the reference, and a transfer within this process."""
 
 import contextlib
 import time

@@ -1,4 +1,4 @@
-"""A tiny random model with its family's usual draft, run eagerly and then by replay."""
+"""Checks that a tiny random model and its draft give the same tokens eagerly and by replay."""
 
 import tempfile
 from pathlib import Path

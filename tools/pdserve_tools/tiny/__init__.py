@@ -1,4 +1,4 @@
-"""Tiny random checkpoints, in each family's published names and formats."""
+"""Writes tiny random checkpoints, in each family's published names and formats."""
 
 import json
 import os

@@ -27,7 +27,7 @@ _MOST_VALUES = 2**37
 
 
 class EmptyCheckpoint(Checkpoint):
-    """Its tensors are on the meta device. `origin` says in messages where the config came from."""
+    """Gives tensors on the meta device. `origin` says in messages where the config came from."""
 
     def __init__(self, config: dict[str, Any], origin: str = "") -> None:
         self.folder = Path(origin)
@@ -94,7 +94,7 @@ class RandomCheckpoint(EmptyCheckpoint):
         return self._tokenizer
 
     def weight(self, name: str, *shape: int, typical: Typical | None = None, part: Part = ()) -> Tensor:
-        assert _shape_of(part, shape) == shape, "a checkpoint is invented by one rank"
+        assert _shape_of(part, shape) == shape, "a random checkpoint is made by one rank"
         typical = typical or Typical()
         self.tensors[name] = self._draw(name, shape, typical).to(self._dtype(typical))
         return self.tensors[name]

@@ -1,4 +1,4 @@
-"""The target's answers on disk, one file each, with all that training needs of the target."""
+"""Stores the target's answers on disk, one file each, with all that training needs of the target."""
 
 from pathlib import Path
 from typing import NamedTuple

@@ -22,7 +22,10 @@ _CALIBRATION_BINS = 10
 
 
 class Replay(NamedTuple):
-    """The last two have one entry for each proposal whose predecessors were accepted."""
+    """The outcome of replaying verification.
+
+    The last two have one entry for each proposal whose predecessors were accepted.
+    """
 
     answer: StoredAnswer
     rounds: int

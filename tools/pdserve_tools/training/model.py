@@ -51,7 +51,9 @@ class Output(NamedTuple):
 
 
 class MarkovHead(nn.Module):
-    """Each table is a map of fixed features, which reaches unseen tokens, plus a free row for each token.
+    """Corrects logits by the previous token.
+
+    Each table is a map of fixed features, which reaches unseen tokens, plus a free row for each token.
 
     It starts as the target's mean logits after each token. The last rank is a constant: a bias.
     """

@@ -1,4 +1,4 @@
-"""The loss of one answer. Its two kinds of sampling spend arithmetic where it raises acceptance."""
+"""Computes the loss of one answer, on a sample of the blocks and rows that most raise acceptance."""
 
 from typing import NamedTuple
 

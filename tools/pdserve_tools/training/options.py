@@ -1,4 +1,4 @@
-"""What a run is asked to do, and the record that keeps a work folder to one run."""
+"""Holds a run's options, and the record that keeps a work folder to one run."""
 
 import fcntl
 import json

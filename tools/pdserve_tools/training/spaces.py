@@ -1,4 +1,4 @@
-"""Fixed changes of coordinates, in which a draft learns from little data. Export folds them away.
+"""Changes coordinates so that a draft learns from little data. Export folds the changes away.
 
 A small model's embeddings and hidden states vary thousands of times more in some directions than in
 others. In whitened coordinates all directions learn at one pace.

@@ -18,7 +18,10 @@ _RIDGE = 0.2
 
 
 class Statistics(NamedTuple):
-    """The fits read whitened taps. Their columns are one embedding for each offset, then a constant."""
+    """Holds the counts and fits.
+
+    The fits read whitened taps. Their columns are one embedding for each offset, then a constant.
+    """
 
     usage: Tensor  # [vocabulary]: in about how many answers each token is of use
     occurrences: Tensor  # [vocabulary]

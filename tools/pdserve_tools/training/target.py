@@ -1,4 +1,4 @@
-"""What training reads of the target, other than its answers."""
+"""Reads the target's config, embedding and head for training."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -44,7 +44,10 @@ def answer_index(draw: int, count: int) -> int:
 
 
 class Trainer:
-    """Each of `pool`'s threads takes whole answers or parameters, so a busy core holds up no other."""
+    """Takes training steps.
+
+    Each of `pool`'s threads takes whole answers or parameters, so a busy core holds up no other.
+    """
 
     def __init__(self, model: DraftModel, answers: Sequence[StoredAnswer], pool: Executor) -> None:
         self.step = 0

@@ -1,4 +1,4 @@
-"""A config's `quantization_config`. A tensor's own name and dtype say whether it is quantised at all."""
+"""Parses `quantization_config`. A tensor's own name and dtype say whether it is quantised at all."""
 
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal, NamedTuple

@@ -43,7 +43,7 @@ _ALLOWED_SCALES: dict[Scale, Collection[str]] = {
 
 
 class Typical(NamedTuple):
-    """What to draw a weight from, where it is invented and not read."""
+    """The distribution from which a random checkpoint draws a weight."""
 
     mean: float = 0.0
     spread: float | None = None  # by default, what keeps a product's variance at one
@@ -82,7 +82,7 @@ class Checkpoint:
         return name in self._files
 
     def shape_of(self, name: str) -> list[int] | None:
-        """None if the tensor is absent, as every invented one is."""
+        """None if the tensor is absent, as all are in a random checkpoint."""
         return self._header(name).get_shape() if name in self else None
 
     @property

@@ -1,4 +1,4 @@
-"""Parts of a safetensors file. The library's `pread` backend reads a whole tensor to give a slice of it."""
+"""Reads parts of a safetensors file, since the library's `pread` backend reads only whole tensors."""
 
 import json
 import mmap

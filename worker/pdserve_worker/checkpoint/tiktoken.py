@@ -1,4 +1,4 @@
-"""Kimi's tokenizer, which is published as tiktoken ranks and Python code, in the form of a tokenizer.json."""
+"""Converts Kimi's tokenizer, which is published for tiktoken, to the form of a tokenizer.json."""
 
 import base64
 from typing import Any

@@ -1,4 +1,4 @@
-"""Gathers what a router needs to speak for this worker's model. The worker itself sees only ids."""
+"""Reads the tokenizer and chat template, which a worker hands to routers. It sees only ids itself."""
 
 from pathlib import Path
 

@@ -1,1 +1,1 @@
-"""How a model is split over ranks, and the collectives between them."""
+"""Splits a model over ranks, and runs the collectives between them."""

@@ -14,7 +14,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Group:
-    """All members must make the same calls in the same order, with tensors of one shape."""
+    """Runs collectives. All members must make the same calls in order, with tensors of one shape."""
 
     rank: int = 0
     size: int = 1

@@ -1,4 +1,4 @@
-"""Where one rank stands among a worker's ranks, and so which part of a model is its own."""
+"""Places one rank among a worker's ranks, and so decides which part of a model is its own."""
 
 import itertools
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Context parallelism: every rank keeps whole caches, but queries and experts see only its own rows."""
+"""Splits a batch's rows for context parallelism. Every rank still keeps whole caches."""
 
 from dataclasses import replace
 
@@ -10,7 +10,10 @@ from pdserve_worker.distributed.group import Group
 
 
 class OwnRows:
-    """Ranks take rows in turn, since later rows cost more. Copies of the last row even the shares out."""
+    """Selects this rank's rows, and gathers all ranks' results.
+
+    Ranks take rows in turn, since later rows cost more. Copies of the last row even the shares out.
+    """
 
     def __init__(self, batch: Batch, group: Group) -> None:
         self._group = group

@@ -1,4 +1,4 @@
-"""Fixed input buffers. A step changes their values, never their addresses, so that it can be replayed."""
+"""Holds a step's inputs. Their values change but never their addresses, so that a step can be replayed."""
 
 import functools
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Which tokens a request's grammar allows next.
+"""Computes which tokens a request's grammar allows next.
 
 A mask is a function of the grammar and the output alone. A matcher only caches that, so a resume, another
 rank or a rejected draft needs no state of its own.
@@ -49,7 +49,7 @@ class Grammars:
 
 
 class Matcher:
-    """For one request, whose output only ever grows."""
+    """Follows one request's output, which only ever grows, through its grammar."""
 
     def __init__(self, compiled: LLMatcher, ends: list[int], vocab_size: int) -> None:
         self._fresh = compiled.deep_copy

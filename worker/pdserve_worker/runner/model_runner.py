@@ -16,7 +16,7 @@ from pdserve_worker.sequence import Span
 
 
 class Forward(NamedTuple):
-    """Valid until the next forward pass of the target or a draft."""
+    """The result of a forward pass, valid until the next one of the target or a draft."""
 
     hidden: Tensor  # [sampled rows, hidden]: the head's input
     taps: list[Tensor]  # each [rows, hidden], and then any padding

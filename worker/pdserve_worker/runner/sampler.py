@@ -1,4 +1,4 @@
-"""From hidden states to tokens. Penalties and grammar state follow from a sequence's tokens alone."""
+"""Samples tokens from hidden states. Penalties and grammar state follow from a sequence's tokens alone."""
 
 import math
 import weakref
@@ -28,7 +28,7 @@ class Draw(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """Still on the device."""
+    """Sampled tokens that are still on the device."""
 
     tokens: Tensor
     logprobs: tuple[Tensor, ...]  # as `Ops.logprobs` gives them; empty if no request wants any

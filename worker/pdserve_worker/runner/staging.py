@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Staged:
-    """On a CPU both sides are the same memory.
+    """Uploads values to a fixed tensor. On a CPU both sides are the same memory.
 
     A copy to a GPU is queued, not awaited. So write at most once between two waits for the device.
     """

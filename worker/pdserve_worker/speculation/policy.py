@@ -1,4 +1,4 @@
-"""How many proposed tokens to verify. No choice made here can change a request's tokens."""
+"""Decides how many proposed tokens to verify. No choice made here can change a request's tokens."""
 
 import itertools
 from collections import deque
@@ -15,7 +15,10 @@ _TOLERATED_LOSS = 0.01  # keeps a draft that costs next to nothing switched on
 
 
 class Policy(Protocol):
-    """`drafted` is false for proposals that cost nothing, made while drafting is off."""
+    """Decides whether to draft, and how much of each proposal to verify.
+
+    `drafted` is false for proposals that cost nothing, made while drafting is off.
+    """
 
     def should_draft(self, sequences: int, threads: int) -> bool: ...
 

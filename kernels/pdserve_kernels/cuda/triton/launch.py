@@ -1,4 +1,4 @@
-"""Every kernel is launched from here, in the way that suits the device of its tensors."""
+"""Launches every kernel, in the way that suits the device of its tensors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

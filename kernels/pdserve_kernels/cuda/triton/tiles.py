@@ -1,4 +1,4 @@
-"""How work is cut into programs."""
+"""Cuts work into Triton programs."""
 
 import triton
 import triton.language as tl

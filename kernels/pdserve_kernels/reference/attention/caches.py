@@ -1,4 +1,4 @@
-"""Making rows and entries, and storing them."""
+"""Rotates, pools and encodes rows, and stores them in rings and pages."""
 
 from dataclasses import dataclass
 

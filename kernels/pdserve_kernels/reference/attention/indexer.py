@@ -1,4 +1,4 @@
-"""Choosing entries, one sequence and one tile of rows at a time."""
+"""Chooses entries, one sequence and one tile of rows at a time."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Paged attention without a host read: every row meets every sequence, and keeps its own."""
+"""Computes paged attention without a host read: each row scores all sequences, and keeps its own."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""From chosen entries to addresses, and attention over those."""
+"""Turns chosen entries into addresses, and attends to those."""
 
 from dataclasses import dataclass
 

@@ -45,7 +45,7 @@ def retract_each_request_once(monkeypatch):
     def begin_step(scheduler):
         due = [each for each in scheduler._running if each.emitted >= 3 and each not in retracted]
         for sequence in due:
-            scheduler._retire(sequence)
+            scheduler._stop_running(sequence)
             scheduler.add(sequence)
             retracted.add(sequence)
         plan = real(scheduler)

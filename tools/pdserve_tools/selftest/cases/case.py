@@ -1,4 +1,4 @@
-"""What a case is, and how its result is judged."""
+"""Defines a test case for an op, and measures its error against the reference."""
 
 import math
 import timeit

@@ -1,4 +1,4 @@
-"""The text model's section of `config.json`, and what it makes of each layer."""
+"""Parses the text model's section of `config.json`, and plans each layer."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal

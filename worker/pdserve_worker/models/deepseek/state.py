@@ -1,4 +1,4 @@
-"""The caches that layers declare, and what one forward pass hands from layer to layer."""
+"""Declares the layers' caches, and holds what one forward pass hands from layer to layer."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The text model's section of `config.json`."""
+"""Parses the text model's section of `config.json`."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""The text model's section of `config.json`, and what it makes of each layer."""
+"""Parses the text model's section of `config.json`, and says what each layer has."""
 
 import math
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""A standalone draft's `config.json`, in the speculators or the DeepSpec format."""
+"""Parses a standalone draft's `config.json`, in the speculators or the DeepSpec format."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal

@@ -1,4 +1,4 @@
-"""From the block's hidden states to logits and confidences, one position at a time."""
+"""Computes logits and confidences from the block's hidden states, one position at a time."""
 
 import torch
 from torch import Tensor

@@ -39,7 +39,7 @@ class BlockModel:
 
 
 class Block(NamedTuple):
-    """Each list has one tensor for each proposed position, with one row for each sequence."""
+    """A drafted block. Each list has a tensor for each proposed position, with a row for each sequence."""
 
     tokens: list[Tensor]
     logits: list[Tensor]

@@ -1,4 +1,4 @@
-"""Rotating and encoding rows, and storing them in rings and pages."""
+"""Rotates and encodes rows, and stores them in rings and pages."""
 
 from dataclasses import dataclass
 
