@@ -74,8 +74,9 @@ spec:
                 properties:
                   uri:
                     type: string
-                    description: A Hugging Face hub id, or a checkpoint's folder. A relative folder is relative
-                      to the manifest, or on a cluster to model.volume, and wins over a hub id of the same name.
+                    description: A Hugging Face hub id, also as hf://owner/name@revision or as its page's URL, or
+                      a checkpoint's folder. A relative folder is relative to the manifest, or on a cluster to model.volume,
+                      and wins over a hub id of the same name.
                     maxLength: 4096
                     pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   architecture:
@@ -90,7 +91,7 @@ spec:
                     pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   servedName:
                     type: string
-                    description: The name that clients use; by default, uri.
+                    description: The name that clients use; by default, uri, or the hub id in it if it is a URL.
                     maxLength: 253
                     pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   dtype:
@@ -144,7 +145,7 @@ spec:
                     - ngram
                   draft:
                     type: string
-                    description: The DSpark draft's hub id or folder, unless the model's checkpoint holds the draft.
+                    description: The DSpark draft, named as in model.uri, unless the model's checkpoint holds it.
                     maxLength: 4096
                     pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   blockSize:
@@ -283,8 +284,8 @@ spec:
                         - ngram
                       draft:
                         type: string
-                        description: The DSpark draft's hub id or folder, unless the model's checkpoint holds the
-                          draft.
+                        description: The DSpark draft, named as in model.uri, unless the model's checkpoint holds
+                          it.
                         maxLength: 4096
                         pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                       blockSize:
@@ -398,8 +399,8 @@ spec:
                         - ngram
                       draft:
                         type: string
-                        description: The DSpark draft's hub id or folder, unless the model's checkpoint holds the
-                          draft.
+                        description: The DSpark draft, named as in model.uri, unless the model's checkpoint holds
+                          it.
                         maxLength: 4096
                         pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                       blockSize:

@@ -16,18 +16,19 @@ class Traits(NamedTuple):
     dspark: bool = False  # its checkpoints may hold a DSpark draft
     mtp: bool = False  # or one MTP layer
     int8: bool = False  # the native kernels run all of it
+    quantised: bool = False  # its checkpoints may be
 
 
 FAMILIES: dict[str, Traits] = {
     "llama": Traits(int8=True),
     "qwen2": Traits(int8=True),
     "qwen3": Traits(int8=True),
-    "deepseek_v3": Traits(experts=True, mtp=True),
-    "deepseek_v4": Traits(experts=True, context_parallel=True, dspark=True, mtp=True),
-    "deepseek_v41": Traits(experts=True, context_parallel=True, dspark=True),
-    "glm_moe_dsa": Traits(experts=True, mtp=True),
-    "kimi_k25": Traits(experts=True),
-    "kimi_k3": Traits(experts=True),
+    "deepseek_v3": Traits(experts=True, mtp=True, quantised=True),
+    "deepseek_v4": Traits(experts=True, context_parallel=True, dspark=True, mtp=True, quantised=True),
+    "deepseek_v41": Traits(experts=True, context_parallel=True, dspark=True, quantised=True),
+    "glm_moe_dsa": Traits(experts=True, mtp=True, quantised=True),
+    "kimi_k25": Traits(experts=True, quantised=True),
+    "kimi_k3": Traits(experts=True, quantised=True),
 }
 
 

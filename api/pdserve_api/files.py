@@ -21,17 +21,22 @@ def read_bytes(path: Path, max_bytes: int = -1) -> bytes:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
+    return decode_text(read_bytes(path, max_bytes + 1), str(path), max_bytes)
+
+
+def decode_text(content: bytes, source: str, max_bytes: int) -> str:
     """Returns a file's text without byte-order marks, and with every line ended by a line feed."""
-    content = read_bytes(path, max_bytes + 1)
     if len(content) > max_bytes:
         limit = f"{max_bytes // 2**20} MiB" if max_bytes >= 2**20 else f"{max_bytes // 2**10} KiB"
-        raise UserError(f"{path} is larger than {limit}, the limit for such a file")
+        raise UserError(f"{source} is larger than {limit}, the limit for such a file")
     encoding = next((name for marks, name in _MARKED_ENCODINGS if content.startswith(marks)), "utf-8")
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not {encoding.upper()} text; save the file as UTF-8") from None
+        raise UserError(
+            f"{source}, line {line}: not {encoding.upper()} text; save the file as UTF-8"
+        ) from None
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined together carry a byte-order mark at the start of each.
     return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")

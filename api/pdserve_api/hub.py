@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
@@ -11,6 +12,7 @@ from typing import Any
 from pdserve_api.errors import UserError
 from pdserve_api.families import DEEPSEEK_V4_ENCODER
 from pdserve_api.files import read_bytes
+from pdserve_api.locations import FOLDER_STARTS, hub_id, parse_url
 
 # A repository often holds the same weights in further formats, most of them in subfolders.
 _WANTED_FILES = ["*.json", "*.jinja", "*.safetensors", "tiktoken.model"]
@@ -26,8 +28,17 @@ def fetch_checkpoint(uri: str, revision: str | None = None) -> Path:
     """Returns the checkpoint's folder. For a hub id that folder belongs to one commit."""
     if _is_folder(uri):
         return Path(uri)
+    uri, revision = hub_id(uri, revision)
     _remove_abandoned_downloads(uri)
     return _from_hub(lambda: _download(uri, revision or "main"), uri, revision)
+
+
+def needs_download(uri: str, revision: str | None = None) -> bool:
+    """Tells whether the checkpoint is neither a folder nor wholly cached. It does not ask the hub."""
+    if _is_folder(uri):
+        return False
+    uri, revision = hub_id(uri, revision)
+    return _complete_cached_folder(uri, revision or "main") is None
 
 
 def read_config(uri: str, revision: str | None = None) -> dict[str, Any]:
@@ -35,6 +46,7 @@ def read_config(uri: str, revision: str | None = None) -> dict[str, Any]:
         return read_json(Path(uri) / "config.json")
     from huggingface_hub import hf_hub_download
 
+    uri, revision = hub_id(uri, revision)
     path = _from_hub(lambda: Path(hf_hub_download(uri, "config.json", revision=revision)), uri, revision)
     return read_json(path)
 
@@ -51,9 +63,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _is_folder(uri: str) -> bool:
-    if Path(uri).is_dir():
+    if parse_url(uri):
+        return False
+    if os.path.isdir(uri):  # noqa: PTH112 (pathlib raises for a long name)
         return True
-    if uri.startswith(("/", ".", "~")) or Path(uri).exists():
+    if uri.startswith(FOLDER_STARTS) or os.path.exists(uri):  # noqa: PTH110
         raise UserError(f"{uri} is not a folder; give a checkpoint's folder or a hub id")
     return False
 
@@ -155,8 +169,6 @@ def _hub_errors(uri: str, revision: str | None) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except errors.HFValidationError:
-        raise UserError(f"{uri} is neither a folder nor a hub id such as owner/name") from None
     except errors.GatedRepoError:
         raise UserError(f"{uri} is gated: accept its terms on the hub, and set HF_TOKEN") from None
     except errors.RepositoryNotFoundError:

@@ -58,12 +58,15 @@ class PullSecret(Section):
 
 class Model(Section):
     uri: Location = Field(
-        description="A Hugging Face hub id, or a checkpoint's folder. A relative folder is relative to the "
-        "manifest, or on a cluster to model.volume, and wins over a hub id of the same name."
+        description="A Hugging Face hub id, also as hf://owner/name@revision or as its page's URL, or a "
+        "checkpoint's folder. A relative folder is relative to the manifest, or on a cluster to "
+        "model.volume, and wins over a hub id of the same name."
     )
     architecture: Name = Field(description="The model_type in the checkpoint's config.json.")
     revision: Name | None = Field(None, description="The hub branch, tag or commit; by default, main.")
-    served_name: Name | None = Field(None, description="The name that clients use; by default, uri.")
+    served_name: Name | None = Field(
+        None, description="The name that clients use; by default, uri, or the hub id in it if it is a URL."
+    )
     dtype: Literal["bfloat16", "float32"] = Field(
         "bfloat16", description="The data type of the weights and the cache."
     )
@@ -96,7 +99,7 @@ class Speculative(Section):
     )
     draft: Location | None = Field(
         None,
-        description="The DSpark draft's hub id or folder, unless the model's checkpoint holds the draft.",
+        description="The DSpark draft, named as in model.uri, unless the model's checkpoint holds it.",
     )
     block_size: BlockSize | None = Field(
         None,

@@ -12,6 +12,7 @@ from pdserve_api.launch import (
     WorkerAddress,
     WorkerLaunch,
 )
+from pdserve_api.locations import plain_name
 from pdserve_api.spec import RoleName, Spec
 from pdserve_api.wire import Role
 
@@ -96,7 +97,7 @@ def router_launch(
 
 
 def served_name(spec: Spec) -> str:
-    return spec.model.served_name or spec.model.uri
+    return spec.model.served_name or plain_name(spec.model.uri)
 
 
 def _settings_role(role: Role) -> RoleName:

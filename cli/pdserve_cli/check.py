@@ -11,7 +11,9 @@ from pdserve_cli.options import Overrides
 
 
 def check(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Manifests, as YAML or JSON.")],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Manifests, as YAML or JSON. - is standard input.")
+    ],
     overrides: Overrides = None,
 ) -> None:
     """Check manifests against every rule, offline. Exits with 1 if any is refused.
@@ -27,7 +29,8 @@ def check(
 
 
 def _results(file: Path, overrides: list[str]) -> Iterator[tuple[bool, str]]:
-    from pdserve_api.manifest import admit, deployment_documents
+    from pdserve_api.manifest import ManifestError, admit, deployment_documents, source_name
+    from pdserve_cli.sources import check_offline
 
     try:
         documents = deployment_documents(file)
@@ -35,10 +38,12 @@ def _results(file: Path, overrides: list[str]) -> Iterator[tuple[bool, str]]:
         yield False, str(error)
         return
     for number, document in enumerate(documents, start=1):
-        source = f"{file} (deployment {number})" if len(documents) > 1 else str(file)
+        source = source_name(file) + (f" (deployment {number})" if len(documents) > 1 else "")
         try:
-            admit(document, overrides, source=source)
-        except UserError as error:
+            check_offline(admit(document, overrides, source=source).spec, file.absolute().parent)
+        except ManifestError as error:
             yield False, str(error)
+        except UserError as error:
+            yield False, f"{source} is refused: {error}"
         else:
             yield True, f"{source}: ok"

@@ -22,7 +22,7 @@ def init(
     model: Annotated[
         str,
         typer.Argument(
-            help="A Hugging Face hub id, or a checkpoint's folder. With --tiny, a folder to write."
+            help="A Hugging Face hub id or URL, or a checkpoint's folder. With --tiny, a folder to write."
         ),
     ],
     revision: Annotated[str | None, typer.Option(help="The hub branch, tag or commit.")] = None,
@@ -64,15 +64,21 @@ def init(
 
 def _describe(model: str, revision: str | None) -> str:
     from pdserve_api.hub import read_config
+    from pdserve_api.locations import hub_id
+    from pdserve_api.quantisation import check_quantisation
 
     config = read_config(model, revision)
     architecture = config.get("model_type")
     if not isinstance(architecture, str):
         raise UserError(f"the config.json of {model} has no model_type, so it is not a model's checkpoint")
     # The manifest may be saved anywhere, and a relative folder would be relative to it.
-    uri = str(Path(model).resolve()) if Path(model).is_dir() else model
+    uri, revision = (
+        (str(Path(model).resolve()), revision) if Path(model).is_dir() else hub_id(model, revision)
+    )
     source = {"uri": uri, "architecture": architecture} | ({"revision": revision} if revision else {})
-    return _manifest(_deployment_name(uri), source, _built_in_draft(config))
+    manifest = _manifest(_deployment_name(uri), source, _built_in_draft(config))
+    check_quantisation(config, uri)
+    return manifest
 
 
 def _write_tiny(architecture: str, folder: Path, method: str | None) -> None:

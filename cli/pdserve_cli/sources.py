@@ -6,19 +6,41 @@ from typing import Any
 
 from pdserve_api.errors import UserError
 from pdserve_api.hub import read_config
-from pdserve_api.spec import Spec
+from pdserve_api.locations import FOLDER_STARTS, ID_FIX, may_be_on_hub, parse_url
+from pdserve_api.quantisation import check_quantisation
+from pdserve_api.rules.sources import locations
+from pdserve_api.spec import ROLES, Spec
 
 
 def locate(uri: str, manifest_folder: Path) -> str:
-    """An absolute path, or a hub id."""
+    """Returns an absolute path, or a hub id or URL."""
+    if parse_url(uri):
+        return uri
     # Unlike pathlib's, these functions take any text, however long and whichever user it names.
     path = manifest_folder / os.path.expanduser(uri)  # noqa: PTH111
     if os.path.exists(path):  # noqa: PTH110
         return str(path.resolve())
-    if uri.startswith(("/", ".", "~")) or uri.count("/") > 1 or os.path.exists(uri):  # noqa: PTH110
+    if uri.startswith(FOLDER_STARTS) or os.path.exists(uri):  # noqa: PTH110
         hint = "" if uri.startswith(("/", "~")) else "; a relative folder is relative to the manifest"
         raise UserError(f"there is no folder {path}{hint}")
+    if not may_be_on_hub(uri):
+        raise UserError(f"there is no folder {path}, and {uri} is no hub id; {ID_FIX}")
     return uri
+
+
+def check_offline(spec: Spec, manifest_folder: Path) -> None:
+    """Refuses a malformed hub id, and a model beside the manifest whose config cannot be served.
+
+    Folders that may be on a cluster's volume or in an image are left to the workers.
+    """
+    if spec.model.volume is not None or any(spec.workers(role).pod_template for role in ROLES):
+        return
+    for uri in locations(spec).values():
+        if not uri.startswith(FOLDER_STARTS):
+            locate(uri, manifest_folder)
+    folder = manifest_folder / spec.model.uri
+    if not spec.model.uri.startswith("/") and os.path.isfile(folder / "config.json"):  # noqa: PTH113
+        read_model_config(spec, str(folder.resolve()))
 
 
 def read_model_config(spec: Spec, location: str) -> dict[str, Any]:
@@ -33,4 +55,5 @@ def read_model_config(spec: Spec, location: str) -> dict[str, Any]:
             f"spec.model.architecture is {spec.model.architecture!r}, but the config.json of "
             f"{spec.model.uri} has model_type {found!r}"
         )
+    check_quantisation(config, spec.model.uri)
     return config

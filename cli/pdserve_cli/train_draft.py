@@ -15,7 +15,7 @@ _MAX_WEIGHT = 1000
 
 
 def train_draft(
-    model: Annotated[str, Argument(help="The target: a Hugging Face hub id, or a checkpoint's folder.")],
+    model: Annotated[str, Argument(help="The target: a Hugging Face hub id or URL, or a folder.")],
     prompts: Annotated[Path, Option(help='JSON lines, each with "prompt" and optionally "source".')],
     output: Annotated[Path, Option(help="The folder for the draft.")],
     work: Annotated[

@@ -3,6 +3,7 @@
 import asyncio
 from http import HTTPStatus
 
+from pdserve_api.locations import may_be_on_hub
 from pdserve_api.manifest import ManifestError, admit
 from pdserve_api.rules import Violation
 from pdserve_api.spec import KIND, ROLES, PDDeployment, Spec
@@ -15,7 +16,7 @@ from pdserve_operator.settings import Settings
 
 # The rules that only the webhook checks, and when each refuses a manifest.
 CLUSTER_RULES = {
-    "local-folder": "The model or draft starts with `.` or `~`, and the pods get no volume.",
+    "local-folder": "The model or draft is no hub id or absolute folder, and the pods get no volume.",
     "pod-rights": "The user who applies the manifest may not create pods in its namespace.",
     "kubernetes": "The API server refuses the pods or the Service in a dry run.",
 }
@@ -50,15 +51,18 @@ def _folders_without_volume(spec: Spec) -> dict[str, str]:
         if spec.model.volume is None and not (pod.get("containers") or pod.get("initContainers")):
             found["spec.model.uri"] = spec.model.uri
             found["spec.speculative.draft"] = spec.speculation(role).draft or ""
-    return {field: place for field, place in found.items() if place.startswith(("/", ".", "~"))}
+    return {field: place for field, place in found.items() if place and not may_be_on_hub(place)}
 
 
 def _local_folders(spec: Spec) -> list[Violation]:
     """An absolute folder may be in the image, and earns only a warning."""
-    fix = "put it on a volume and set model.volume, or give a hub id"
+    fix = "put it on a volume and set model.volume, or give a hub id such as owner/name"
     return [
         Violation(
-            "local-folder", field, f"{folder} is a folder beside the manifest, which no pod can see", fix
+            "local-folder",
+            field,
+            f"{folder} is no hub id, and no pod can see a folder beside the manifest",
+            fix,
         )
         for field, folder in _folders_without_volume(spec).items()
         if not folder.startswith("/")

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
 
 from pdserve_api import UserError, hub_files
-from pdserve_api.hub import fetch_checkpoint, read_config
+from pdserve_api.hub import fetch_checkpoint, needs_download, read_config
 from tests.support.hub import serve_hub
 
 URI = "owner/model"
@@ -149,3 +149,13 @@ def test_only_abandoned_downloads_are_removed(hub):
     os.utime(blobs / "old.incomplete", (0, 0))
     fetch_checkpoint(URI)
     assert [path.stem for path in blobs.glob("*.incomplete")] == ["running"]
+
+
+@pytest.mark.parametrize("url", [f"hf://{URI}@v1", f"https://huggingface.co/{URI}/tree/v1"])
+def test_a_url_fetches_its_revision_and_never_a_folder_of_that_name(hub, url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / URI).mkdir(parents=True)
+    assert read_config(url) == {"a": 1} and needs_download(url)
+    assert (fetch_checkpoint(url) / "model.safetensors").read_bytes() == b"weights"
+    assert not needs_download(url)
+    assert f"/api/models/{URI}/revision/v1" in [path for _, path in hub.requests]

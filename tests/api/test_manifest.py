@@ -38,6 +38,21 @@ FROM_KUBECTL = DOCUMENT | {
 }
 
 
+ODD = """\
+apiVersion: monitoring.coreos.com/v1alpha1
+kind: AlertmanagerConfig
+spec:
+  matchType: =
+  tagged: [!Ref name, !!binary aGk=, !!set {a}, 2026-13-45, 0b_, <<]
+  twice: &a {x: 1}
+  twice: &a {<<: *a, [a, b]: c}
+"""
+
+
+def item(text):
+    return "- " + text.replace("\n", "\n  ").rstrip() + "\n"
+
+
 def alias_bomb(template):
     lines = (f"a{i}: &a{i} " + template.format(", ".join([f"*a{i - 1}"] * 9)) for i in range(1, 20))
     return "a0: &a0 {k: v}\n" + "\n".join(lines)
@@ -66,6 +81,16 @@ FORMS = {
     "json with tabs": json.dumps(DOCUMENT, indent="\t"),
     "kubectl get": yaml.safe_dump(FROM_KUBECTL),
     "kubectl list": yaml.safe_dump({"apiVersion": "v1", "kind": "List", "items": [FROM_KUBECTL]}),
+    "odd neighbour": f"{ODD}---\n{TEXT}",
+    "odd neighbour in a list": "kind: List\napiVersion: v1\nitems:\n" + item(ODD) + item(TEXT),
+    "megabytes of CRDs": f"{SECRET}data:\n" + "- {a: b}\n" * 10**6 + f"---\n{TEXT}",
+    "helm": f"Pulled: example.org/c:1\nDigest: sha256:0\n---\n# Source: a\n\n---\n# Source: b\n{TEXT}...\n",
+    "kubectl get pdserve": yaml.safe_dump(
+        {"kind": "List", "items": [DOCUMENT | {"kind": "PDPool"}, DOCUMENT]}
+    ),
+    "empty lists": f"apiVersion: v1\nkind: List\nitems: null\n---\nkind: PodList\nitems: []\n---\n{TEXT}",
+    "json stream": json.dumps(yaml.safe_load(SECRET), indent=4) + "\n" + json.dumps(DOCUMENT, indent=4),
+    "odd status": TEXT + "status: {a: !odd 1, a: 2}\n",
     "empty section": TEXT + "  speculative:\n  router:\n",
     "merge key": TEXT.replace("*role", "{<<: *role, replicas: 2}"),
 }
@@ -92,7 +117,9 @@ REFUSALS = {
     "template not yet filled in": TEXT.replace("demo", "{{ name }}"),
     "write PDDeployment": TEXT.replace("PDDeployment", "PDDeploymnet"),
     "write pdserve.dev/v1alpha1": TEXT.replace("v1alpha1", "v1"),
-    "larger than 1 MiB": TEXT + "#" * 2**20,
+    "more than 4 MiB": TEXT + "#" * 2**22,
+    "line 4, column 1: 'apiVersion' is already set": SECRET + TEXT,
+    "line 17, column 3: 'prefill' is already": f"{SECRET}---\n{TEXT}  prefill: {{}}\n",
     "more than 20,000 values": alias_bomb("[{}]"),
     "counting those of aliases": alias_bomb("{{<<: [{}]}}"),
     "more than 64 levels": "[" * 100_000,
@@ -109,8 +136,9 @@ def test_a_refusal_names_its_cause(load, cause):
     assert cause in str(refusal.value)
 
 
-def test_a_date_stays_text(load):
-    assert load(TEXT, "model.revision=2026-01-02").spec.model.revision == "2026-01-02"
+@pytest.mark.parametrize("text", ["2026-01-02", "2026-01-02T03:04:05Z", "=", "<<"])
+def test_what_kubernetes_takes_for_text_stays_text(load, text):
+    assert load(TEXT, f"model.revision={text}").spec.model.revision == text
 
 
 def test_an_override_leaves_an_aliased_section_alone(load):

@@ -129,6 +129,36 @@ CASES = [
         ["prefill.podTemplate.spec.hostNetwork=true"],
         ["prefill.podTemplate.spec.hostNetwork=true", "networkPolicy.enabled=false"],
     ),
+    ("address", ["model.uri=s3://bucket/model"], ["model.uri=hf://owner/model"]),
+    ("address", [DSPARK, "speculative.draft=gs://a/b"], [DSPARK, "speculative.draft=hf://a/b@v1"]),
+    (
+        "address",
+        ["model.uri=hf://a/b:v1", "model.revision=v2"],
+        ["model.uri=hf://a/b:v1", "model.revision=v1"],
+    ),
+    ("resource-name", ["decode.resources.limits.gpu=1"], ["decode.resources.limits={rdma/hca_a: 1}"]),
+    ("resource-quantity", ["decode.resources.limits.cpu=two"], ["decode.resources.limits.cpu=2"]),
+    ("resource-quantity", ["decode.resources.limits.memory=512m"], ["decode.resources.requests.memory=512m"]),
+    (
+        "resource-quantity",
+        ["decode.resources.limits={a.io/b: 0.5}"],
+        ["decode.resources.limits={a.io/b: 1k}"],
+    ),
+    (
+        "resource-limit",
+        ["prefill.resources={requests: {memory: 1Gi}, limits: {memory: 1G}}"],
+        ["prefill.resources={requests: {memory: 1G, cpu: 0.1}, limits: {memory: 1Gi, cpu: 100m}}"],
+    ),
+    (
+        "resource-limit",
+        ["prefill.resources={requests: {a.io/b: 1}, limits: {a.io/b: 2}}"],
+        ["prefill.resources={requests: {a.io/b: 2}, limits: {a.io/b: '2'}}"],
+    ),
+    (
+        "kubernetes-name",
+        ["model.secretRef.name=hf_Token"],
+        ["model.secretRef={name: hf.token, key: HF_TOKEN}"],
+    ),
     (
         "nodes-name",
         [f"metadata.name={'a' * 31}", "decode.nodes=2", *tp(1, 2)],
@@ -184,6 +214,21 @@ def test_all_broken_rules_are_listed_with_their_roles():
         ("decode.replicas=0", "greater than or equal to 1"),
         (f"decode.replicas=0x{'f' * 5000}", "too long to show"),
         ("speculative={method: ngram, blockSize: 17}", "less than or equal to 16"),
+        (
+            "decode.resources.limits.memory=16GB",
+            "spec.decode.resources.limits.memory: no pod can run with this amount (it is '16GB'). "
+            "Fix: write 16Gi.",
+        ),
+        (
+            "router.podTemplate.spec.containers=[{name: router, resources: {requests: {memory: 1 gb}}}]",
+            "spec.router.podTemplate.spec.containers[0].resources.requests.memory",
+        ),
+        (f"decode.resources.limits.cpu=0x{'f' * 5000}", "too large"),
+        ("decode.resources.requests.cpu=-1", "such as 2 or 500m"),
+        ("decode.resources.limits.gpus=1", "write nvidia.com/gpu"),
+        ("model.uri=pvc://claim/model", "persistentVolumeClaim"),
+        ("metadata.namespace=My_Team", "[kubernetes-name] metadata.namespace"),
+        ("metadata.labels={a: b/c}", "[kubernetes-name] metadata.labels"),
         ("decode=[1]", "must be a section with fields"),
         ("decode={1: 2}", "[unknown-field] spec.decode.1"),
     ],
@@ -197,6 +242,7 @@ def test_a_bad_field_is_named_with_a_fix(override, message):
 def test_cluster_fields_are_accepted():
     assert not violations(
         "image=example.org/worker:1",
+        "metadata={name: demo, namespace: 1-team, labels: {a.io/B_c: '', d: E.f}}",
         "imagePullSecrets=[{name: registry}]",
         "model.secretRef={name: hub, key: token}",
         "model.volume={persistentVolumeClaim: {claimName: models}}",

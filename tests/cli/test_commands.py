@@ -53,6 +53,21 @@ def test_check_reports_every_file_and_document(pdserve, tmp_path):
         assert expected in result.stdout
 
 
+def test_check_reads_standard_input(pdserve, tmp_path):
+    result = pdserve("check", "-", input=write_manifest(tmp_path / "a.yaml", "hf://owner/model").read_text())
+    assert (result.returncode, result.stdout) == (0, "standard input: ok\n")
+
+
+def test_check_refuses_a_malformed_id_and_a_config_beside_the_manifest(pdserve, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
+    uris = ["owner/model:v1", ".", "./on/another/machine"]
+    files = [write_manifest(tmp_path / f"{index}.yaml", uri) for index, uri in enumerate(uris)]
+    malformed, other, elsewhere = pdserve(
+        "check", *files, command=pdserve_without("torch")
+    ).stdout.splitlines()
+    assert "is no hub id" in malformed and "has model_type 'qwen2'" in other and elsewhere.endswith(": ok")
+
+
 def test_init_prints_a_manifest_that_works_from_anywhere(pdserve, tmp_path):
     folder = tmp_path / "3B: #1 modèle"
     folder.mkdir()
@@ -66,13 +81,18 @@ def test_init_prints_a_manifest_that_works_from_anywhere(pdserve, tmp_path):
     ("config", "cause"),
     [
         ('{"model_type": "gpt2"}', "[unsupported-architecture]"),
+        ('{"model_type": "llama", "quantization_config": {"quant_method": "awq"}}', "quantised with 'awq'"),
+        (
+            '{"model_type": "kimi_k25", "text_config": {"quantization_config": {"quant_method": "gptq"}}}',
+            "gptq",
+        ),
         ("{}", "no model_type"),
         ("{", "not valid JSON"),
     ],
 )
 def test_init_refuses_what_cannot_be_served(pdserve, tmp_path, config, cause):
     (tmp_path / "config.json").write_text(config)
-    result = pdserve("init", tmp_path)
+    result = pdserve("init", tmp_path, command=pdserve_without("torch"))
     assert (result.returncode, result.stdout) == (1, "")
     assert cause in result.stderr
 

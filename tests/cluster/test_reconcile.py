@@ -209,7 +209,7 @@ def test_secrets_and_policies_follow_the_manifest(namespace):
     ("override", "cause"),
     [
         ("decode.podTemplate.spec.nodeSelectr.a=b", 'unknown field "spec.template.spec.nodeSelectr"'),
-        ("prefill.resources.limits.memory=lots", "quantities must match"),
+        ("prefill.resources.limits.hugepages-2Mi=2Mi", "HugePages require cpu or memory"),
         ("model.volume={persistentVolumeClaim: {}}", "claimName: Required value"),
         ("router.podTemplate.spec.restartPolicy=Never", "restartPolicy: Unsupported value"),
     ],

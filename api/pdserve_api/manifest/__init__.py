@@ -1,18 +1,22 @@
 """Loads a manifest file into a `PDDeployment` that passes every rule."""
 
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from pdserve_api.errors import UserError
-from pdserve_api.manifest.documents import read_documents
+from pdserve_api.files import decode_text, read_text
 from pdserve_api.manifest.field_errors import field_violations
+from pdserve_api.manifest.objects import MAX_FILE_BYTES, parse_deployments
 from pdserve_api.manifest.overrides import apply_overrides
 from pdserve_api.rules import Violation, broken_rules
-from pdserve_api.spec import API_VERSION, KIND, PDDeployment
+from pdserve_api.spec import KIND, PDDeployment
+
+STANDARD_INPUT = Path("-")
 
 _MAX_VIOLATIONS_SHOWN = 50
 # What a cluster adds to an object's metadata.
@@ -46,10 +50,10 @@ class ManifestError(UserError):
 
 def load_manifest(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> PDDeployment:
     """Admits the file's one deployment, after overrides such as `decode.replicas=2`."""
-    documents = deployment_documents(Path(path))
+    documents, source = deployment_documents(Path(path)), source_name(Path(path))
     if len(documents) > 1:
-        raise UserError(f"{path} holds {len(documents)} {KIND}s; keep one in a file of its own")
-    return admit(documents[0], overrides, source=str(path))
+        raise UserError(f"{source} holds {len(documents)} {KIND}s; keep one in a file of its own")
+    return admit(documents[0], overrides, source=source)
 
 
 def admit(document: dict[str, Any], overrides: Sequence[str] = (), *, source: str = KIND) -> PDDeployment:
@@ -65,30 +69,18 @@ def admit(document: dict[str, Any], overrides: Sequence[str] = (), *, source: st
 
 def deployment_documents(path: Path) -> list[dict[str, Any]]:
     """Returns the file's deployments, at least one. Other Kubernetes objects are ignored."""
-    documents = [document for document in _objects(path, read_documents(path)) if _is_meant_for_us(document)]
-    if not documents:
-        raise UserError(f"{path} holds no {KIND}; `pdserve init MODEL` prints one")
+    source = source_name(path)
+    if path == STANDARD_INPUT:
+        text = decode_text(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), source, MAX_FILE_BYTES)
+    else:
+        text = read_text(path, MAX_FILE_BYTES)
+    if not (documents := parse_deployments(text, source)):
+        raise UserError(f"{source} holds no {KIND}; `pdserve init MODEL` prints one")
     return documents
 
 
-def _objects(path: Path, documents: list[Any]) -> Iterator[dict[str, Any]]:
-    for document in documents:
-        if document is None:
-            continue
-        if not isinstance(document, dict):
-            raise UserError(f"{path} is not a manifest: expected fields such as apiVersion, kind and spec")
-        if document.get("kind") in ("List", f"{KIND}List") and isinstance(document.get("items"), list):
-            yield from _objects(path, document["items"])
-        else:
-            yield document
-
-
-def _is_meant_for_us(document: dict[str, Any]) -> bool:
-    """A typo in `kind` or in `apiVersion` must be reported, not taken for someone else's object."""
-    kind, version = document.get("kind"), document.get("apiVersion")
-    if not (isinstance(kind, str) and isinstance(version, str)):
-        return True
-    return kind.lower() == KIND.lower() or version.partition("/")[0] == API_VERSION.partition("/")[0]
+def source_name(path: Path) -> str:
+    return "standard input" if path == STANDARD_INPUT else str(path)
 
 
 def _without_server_fields(document: dict[str, Any]) -> dict[str, Any]:

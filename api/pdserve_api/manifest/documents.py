@@ -1,30 +1,36 @@
 """Reads YAML and JSON within limits, whatever editor or shell wrote them."""
 
+import contextlib
 import re
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
 from pdserve_api.errors import UserError
-from pdserve_api.files import read_text
 
-MAX_BYTES = 2**20
-MAX_VALUES = 20_000  # with every alias expanded
+MAX_VALUES = 20_000  # in one deployment, with every alias expanded
+MAX_FILE_VALUES = 200_000
 MAX_DEPTH = 64
 
 _FOREIGN_LINE = re.compile(r"^ *(```|//|/\*)", re.MULTILINE)
-
-
-def read_documents(path: Path) -> list[Any]:
-    return parse_documents(read_text(path, MAX_BYTES), str(path))
+_NEXT_JSON_OBJECT = re.compile(r"(?<=\})(\s*\n)(?=\{)")
+# As in Kubernetes, a date, `=` and `<<` stay text.
+_TEXT_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("timestamp", "value", "merge")}
 
 
 def parse_documents(text: str, source: str) -> list[Any]:
-    if text.lstrip().startswith("{"):
-        text = text.replace("\t", " ")  # JSON is YAML, except that it may be indented with tabs
+    with parsing(text, source) as loader:
+        return [loader.value(node) for node in loader.documents()]
+
+
+@contextlib.contextmanager
+def parsing(text: str, source: str) -> Iterator["Loader"]:
+    """Yields a loader, and turns its errors into messages that name the line."""
+    if text.lstrip().startswith("{"):  # JSON is YAML, except for its tabs and its way to join documents
+        text = _NEXT_JSON_OBJECT.sub(r"\1--- ", text.replace("\t", " "))
     try:
-        return list(yaml.load_all(text, _Loader))
+        yield Loader(text)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
@@ -48,38 +54,56 @@ def _yaml_error(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-class _Loader(yaml.SafeLoader):
-    """Parses YAML and checks the limits as it reads, so that nothing is ever expanded beyond them."""
+class Loader(yaml.SafeLoader):
+    """Parses YAML into nodes, and builds the values of chosen ones. Nothing is expanded beyond the limits."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._values = 0
-        self._depth = 0
-        self._sizes: dict[yaml.Node, int] = {}  # of the nodes that are complete
+        self._depth = self._parsed = self._expanded = 0
+        self._checked: set[yaml.Node] = set()
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+    def documents(self) -> Iterator[yaml.Node]:
+        while self.check_node() and (node := self.get_node()):  # type: ignore[no-untyped-call]
+            yield node
+
+    def value(self, root: yaml.Node) -> Any:
+        self._check(root, (), min(self._expanded + MAX_VALUES, MAX_FILE_VALUES))
+        return self.construct_document(root)  # type: ignore[no-untyped-call]
+
+    def _check(self, node: yaml.Node, holders: tuple[yaml.Node, ...], limit: int) -> None:
+        self._expanded += 1
+        if self._expanded > limit:
+            most = MAX_FILE_VALUES if limit == MAX_FILE_VALUES else MAX_VALUES
+            raise _yaml_error(f"more than {most:,} values, counting those of aliases", node.start_mark)
+        if node in holders:
+            raise _yaml_error("an alias refers to the value that holds it", node.start_mark)
+        if len(holders) >= MAX_DEPTH:
+            raise _yaml_error(f"nested more than {MAX_DEPTH} levels deep", node.start_mark)
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            if node not in self._checked:  # building a value copies the keys of `<<` into its node
+                _refuse_duplicate_keys(node)
+                self._checked.add(node)
+            children = [child for pair in node.value for child in pair]
+        for child in children:
+            self._check(child, (*holders, node), limit)
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         if self._depth >= MAX_DEPTH:
             raise _yaml_error(f"nested more than {MAX_DEPTH} levels deep", event.start_mark)
-        values_before = self._values
+        self._parsed += 1
+        if self._parsed > MAX_FILE_VALUES:
+            raise _yaml_error(f"more than {MAX_FILE_VALUES:,} values", event.start_mark)
+        if not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)  # a template's loop may define an anchor again
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
-        if not isinstance(event, yaml.AliasEvent):
-            self._values += 1
-            self._sizes[node] = self._values - values_before
-            if isinstance(node, yaml.MappingNode):
-                _refuse_duplicate_keys(node)
-        elif node in self._sizes:
-            self._values += self._sizes[node]
-        else:
-            raise _yaml_error("an alias refers to the value that holds it", event.start_mark)
-        if self._values > MAX_VALUES:
-            raise _yaml_error(f"more than {MAX_VALUES:,} values, counting those of aliases", event.start_mark)
         return node
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        if node.tag == "tag:yaml.org,2002:timestamp":  # as in Kubernetes, a date stays text
+        if node.tag in _TEXT_TAGS and isinstance(node, yaml.ScalarNode):
             return node.value
         try:
             value = super().construct_object(node, deep)

@@ -1,6 +1,6 @@
 """Collects the rules that a manifest must pass, wherever it is to run."""
 
-from pdserve_api.rules import general, parallelism, pods, ranks, speculation, unsupported
+from pdserve_api.rules import general, kubernetes, parallelism, pods, ranks, sources, speculation, unsupported
 from pdserve_api.rules.rule import Rule, Violation
 from pdserve_api.spec import PDDeployment
 
@@ -11,7 +11,9 @@ RULES: tuple[Rule, ...] = (
     *parallelism.RULES,
     *ranks.RULES,
     *general.RULES,
+    *sources.RULES,
     *pods.RULES,
+    *kubernetes.RULES,
     *unsupported.RULES,
 )
 

@@ -50,17 +50,6 @@ RULES.append(
 
 
 @RULES.spec_rule(
-    "folder-revision",
-    "spec.model.revision",
-    when="A folder has a `revision`.",
-    reason="only a hub id has revisions",
-    fix="remove revision",
-)
-def _folder_revision(spec: Spec) -> str | None:
-    return "uri is a folder" if spec.model.revision and spec.model.uri.startswith(("/", ".", "~")) else None
-
-
-@RULES.spec_rule(
     "int8-family",
     "spec.model.quantization",
     when="`model.quantization` is set for a family that does not support it.",

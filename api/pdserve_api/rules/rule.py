@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pdserve_api.spec import ROLES, PDDeployment, RoleName, Spec
 
@@ -19,6 +20,14 @@ class Violation:
         return f"[{self.rule}] {self.field}: {self.reason}. Fix: {self.fix}."
 
 
+class Breach(NamedTuple):
+    """What a rule found, where it can name the field or the fix more exactly than in general."""
+
+    field: str
+    found: str
+    fix: str | None = None
+
+
 @dataclass(frozen=True)
 class Rule:
     """A condition that a manifest must meet, with the words that explain a refusal."""
@@ -28,13 +37,15 @@ class Rule:
     reason: str
     fix: str
     # Yields, for each breach, the role (if it is one role's) and what the manifest says.
-    breaches: Callable[[PDDeployment], Iterator[tuple[str | None, str]]]
+    breaches: Callable[[PDDeployment], Iterator[tuple[str | None, str] | Breach]]
     when: str  # what the rule refuses, as a sentence for the reference page
 
     def violations(self, deployment: PDDeployment) -> Iterator[Violation]:
-        for role, found in self.breaches(deployment):
-            field = self.field.replace("<role>", role) if role else self.field
-            yield Violation(self.id, field, f"{self.reason} ({found})", self.fix)
+        for breach in self.breaches(deployment):
+            if not isinstance(breach, Breach):
+                role, found = breach
+                breach = Breach(self.field.replace("<role>", role) if role else self.field, found)
+            yield Violation(self.id, breach.field, f"{self.reason} ({breach.found})", breach.fix or self.fix)
 
 
 # A check returns what it found wrong, or None if the rule holds.

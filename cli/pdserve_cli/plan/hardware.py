@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from pdserve_api.quantities import parse_quantity
 from pdserve_api.spec import GPU_RESOURCE, Workers
 
 GIB = 2**30
@@ -22,7 +23,6 @@ _GPUS = {
     "l40s?": 44,
     "l4|a10g?": 22,
 }
-_QUANTITY = re.compile(r"(\d{1,20}(?:\.\d{1,9})?(?:[eE]\+?\d{1,2})?)(?:([kKMGTP])(i?))?")
 
 
 class Gpu(NamedTuple):
@@ -32,7 +32,7 @@ class Gpu(NamedTuple):
 
 def requests_gpus(workers: Workers) -> bool:
     resources = workers.resources.requests | workers.resources.limits
-    return bool(_bytes(resources.get(GPU_RESOURCE, 0)))
+    return bool(parse_quantity(resources.get(GPU_RESOURCE, 0)))
 
 
 def selected_gpu(workers: Workers) -> Gpu | None:
@@ -50,12 +50,4 @@ def selected_gpu(workers: Workers) -> Gpu | None:
 
 
 def memory_limit(workers: Workers) -> int | None:
-    return _bytes(workers.resources.limits.get("memory", ""))
-
-
-def _bytes(quantity: object) -> int | None:
-    if (match := _QUANTITY.fullmatch(str(quantity))) is None:
-        return None
-    number, prefix, binary = match.groups()
-    power = "KMGTP".index(prefix.upper()) + 1 if prefix else 0
-    return int(float(number) * (1024 if binary else 1000) ** power)
+    return int(parse_quantity(workers.resources.limits.get("memory")) or 0) or None

@@ -1,19 +1,16 @@
 """Parses `quantization_config`. A tensor's own name and dtype say whether it is quantised at all."""
 
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-from msgspec import Meta, Struct
 
+from pdserve_api.quantisation import QuantisationConfig
 from pdserve_kernels.formats import MXFP4_BLOCK, NVFP4_BLOCK
 from pdserve_kernels.formats.elements import Element
 from pdserve_kernels.formats.matrices import Scale
 
 Use = Literal["linear", "expert", "table"]
-
-_Side = Annotated[int, Meta(gt=0, le=2**16)]
-_Pattern = Annotated[str, Meta(max_length=256)]
 
 
 class Packing(NamedTuple):
@@ -31,43 +28,12 @@ NVFP4 = Packing("e2m1", NVFP4_BLOCK, "e4m3", torch.uint8)
 FACTOR_NAME = "weight_scale_2"  # NVFP4's
 
 
-class _Weights(Struct, frozen=True, kw_only=True):
-    num_bits: Literal[4]
-    group_size: Annotated[int, Meta(gt=0, le=2**16, multiple_of=8)]
-    symmetric: bool = True
-    actorder: Literal["weight", "static"] | None = None  # these leave the columns in their order
-
-
-class _Group(Struct, frozen=True):
-    weights: _Weights
-
-
-class Quantisation(Struct, frozen=True, kw_only=True):
-    quant_method: Literal["fp8", "modelopt", "compressed-tensors"] | None
-
-    # fp8
-    fmt: Literal["e4m3"] = "e4m3"
-    scale_fmt: Literal["ue8m0"] | None = None
-    weight_block_size: tuple[_Side, _Side] | None = None
-    expert_dtype: Literal["fp4", "fp8"] | None = None
-    # modelopt
-    quant_algo: Literal["NVFP4"] = "NVFP4"
-    ignore: Annotated[tuple[_Pattern, ...], Meta(max_length=4096)] = ()
-    # compressed-tensors
-    format: Literal["pack-quantized", "mxfp4-pack-quantized"] | None = None
-    config_groups: dict[str, _Group] = {}
-
-    def __post_init__(self) -> None:
-        if not all(group.weights.symmetric for group in self.config_groups.values()):
-            raise ValueError("quantised weights must be symmetric")
-        if self.quant_method == "compressed-tensors" and not (self.format and len(self._group_sizes) == 1):
-            raise ValueError("compressed-tensors needs a format, and config_groups with one group_size")
-
+class Quantisation(QuantisationConfig, frozen=True, kw_only=True):
     @property
     def largest_block(self) -> int:
         if self.quant_method == "modelopt":
             return max(NVFP4_BLOCK)
-        return max(self.weight_block_size or self._group_sizes or (1,))
+        return max(self.weight_block_size or self.group_sizes or (1,))
 
     @property
     def compressed(self) -> Packing | None:
@@ -75,7 +41,7 @@ class Quantisation(Struct, frozen=True, kw_only=True):
         if self.quant_method != "compressed-tensors":
             return None
         if self.format == "pack-quantized":
-            return Packing("int4", (1, max(self._group_sizes)), "bfloat16", torch.int32, "weight_packed")
+            return Packing("int4", (1, max(self.group_sizes)), "bfloat16", torch.int32, "weight_packed")
         return Packing("e2m1", MXFP4_BLOCK, "e8m0", torch.uint8, "weight_packed")
 
     def in_blocks(self, element: Element, use: Use) -> Packing | None:
@@ -99,7 +65,3 @@ class Quantisation(Struct, frozen=True, kw_only=True):
             return None if any(fnmatchcase(module, pattern) for pattern in self.ignore) else NVFP4
         # Its `ignore` holds regular expressions, which a stranger's config could make run for ever.
         return self.compressed if use == "expert" else None
-
-    @property
-    def _group_sizes(self) -> set[int]:
-        return {group.weights.group_size for group in self.config_groups.values()}

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pdserve_api.errors import UserError
 from pdserve_api.hub import read_json
+from pdserve_api.quantisation import quantisation_section
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.formats.elements import BITS, Element
 from pdserve_kernels.formats.matrices import Scale
@@ -156,14 +157,7 @@ class Checkpoint:
 
     @functools.cached_property
     def quantisation(self) -> Quantisation:
-        nested = self.config.get("text_config")
-        section = self.config.get("quantization_config") or (
-            nested.get("quantization_config") if isinstance(nested, dict) else None
-        )
-        section = section or {"quant_method": None}
-        if isinstance(section, dict):  # V4 has this key beside the section, and V4.1 inside it
-            section = {"expert_dtype": self.config.get("expert_dtype")} | section
-        return self.parse_config(Quantisation, section)
+        return self.parse_config(Quantisation, quantisation_section(self.config) or {"quant_method": None})
 
     def fingerprint(self) -> str:
         """Identifies config and tensors together."""
