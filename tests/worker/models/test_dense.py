@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 
@@ -155,3 +156,17 @@ def test_what_cannot_be_loaded_is_refused_with_its_cause(tmp_path, model, damage
     damage(folder := shutil.copytree(model, tmp_path / "model"))
     with pytest.raises(UserError, match=cause):
         load_worker(launch_for(folder, **settings))
+
+
+def test_attention_is_planned_once_a_step_and_every_layer_runs_that_plan(model, monkeypatch):
+    loaded, ops, runner = load(model, "reference")
+    attention, plans, used = type(ops.paged_attention), [], []
+    run = attention.run
+    monkeypatch.setattr(attention, "plan", lambda self, batch: plans.append(copy.copy(batch)) or plans[-1])
+    monkeypatch.setattr(
+        attention, "run", lambda *inputs, **mask: used.append(inputs[3]) or run(*inputs, **mask)
+    )
+    for start in (0, 2):
+        runner.forward([Span([0], start, [5, 6], 1)])
+    assert len(plans) == 2
+    assert list(map(id, used)) == [id(plan) for plan in plans for _ in range(loaded.layer_count)]

@@ -46,7 +46,7 @@ def layer_config(target: DecoderConfig, layers: int) -> DecoderConfig:
 
 class Output(NamedTuple):
     hidden: Tensor  # [rows, hidden]
-    markov: Tensor  # [rows, rank]: `markov_w1` of each row's true previous token
+    markov: Tensor  # [rows, markov_rank]: `markov_w1` of each row's true previous token
     confidence_logits: Tensor  # [rows]
 
 
@@ -55,15 +55,15 @@ class MarkovHead(nn.Module):
 
     Each table is a map of fixed features, which reaches unseen tokens, plus a free row for each token.
 
-    It starts as the target's mean logits after each token. The last rank is a constant: a bias.
+    It starts as the target's mean logits after each token. The last column is a constant: a bias.
     """
 
-    def __init__(self, spaces: Spaces, rank: int) -> None:
+    def __init__(self, spaces: Spaces, markov_rank: int) -> None:
         super().__init__()
         vocabulary, hidden = spaces.head.shape
         self._spaces = spaces
-        self._scale = 2 / rank
-        learned = rank - 1
+        self._scale = 2 / markov_rank
+        learned = markov_rank - 1
         self.from_successors = nn.Parameter(torch.eye(hidden)[:, :learned].clone())
         self.from_embedding = nn.Parameter(torch.zeros(hidden, learned))
         self.from_head = nn.Parameter(spaces.successor_to_stream[:learned].T * _BIGRAM_GAIN / self._scale)

@@ -83,12 +83,12 @@ def _check_output(output: Path) -> None:
 def _shape(options: Options, target: TargetWeights) -> Shape:
     tokens, hidden = target.embedding.shape
     vocabulary = options.vocabulary or min(_DEFAULT_VOCABULARY, tokens - 1)
-    rank = options.markov_rank or min(_DEFAULT_MARKOV_RANK, hidden)
+    markov_rank = options.markov_rank or min(_DEFAULT_MARKOV_RANK, hidden)
     # With a whole vocabulary, the format would have no place for the draft's own head.
     if vocabulary >= tokens:
         raise UserError(f"--vocabulary must be below the model's, {tokens}")
-    if rank > hidden:
+    if markov_rank > hidden:
         raise UserError(f"--markov-rank must be at most the model's hidden size, {hidden}")
     return Shape(
-        block_size=options.block_size, layers=options.layers, vocabulary=vocabulary, markov_rank=rank
+        block_size=options.block_size, layers=options.layers, vocabulary=vocabulary, markov_rank=markov_rank
     )

@@ -36,7 +36,7 @@ class Whitening(NamedTuple):
 
 class Spaces:
     def __init__(
-        self, target: TargetWeights, statistics: Statistics, vocabulary_size: int, rank: int
+        self, target: TargetWeights, statistics: Statistics, vocabulary_size: int, markov_rank: int
     ) -> None:
         size = target.config.vocab_size
         # Tokenizers number common tokens first, which speaks for words that the answers happen to lack.
@@ -65,7 +65,7 @@ class Spaces:
         # `successors[token] @ successor_to_stream @ head.T` are the target's mean logits after a token.
         states = _mean_states(statistics, self.white_embedding) @ (self.outputs.axes * self.outputs.spreads)
         mean, axes, spreads = Whitening.of(states[self.token_ids], weights)
-        scales = (spreads * spreads[rank - 1]).sqrt()
+        scales = (spreads * spreads[markov_rank - 1]).sqrt()
         self.successors = (states - mean) @ (axes / scales)
         self.successor_to_stream = (axes * scales).T @ self.output_to_stream
 

@@ -54,7 +54,7 @@ class LatentAttention(Sublayer):
         indexer: Indexer | None = None,
         reuses_topk: bool = False,
     ) -> None:
-        hidden, rank, width = shape.hidden, shape.query_rank, shape.key + shape.tail
+        hidden, query_rank, width = shape.hidden, shape.query_rank, shape.key + shape.tail
         heads = weights.mesh.tensor.part(shape.heads, "attention heads")
         outputs, own_outputs = shape.heads * shape.value, widen(heads, shape.value)
         self._ops = weights.ops
@@ -64,13 +64,13 @@ class LatentAttention(Sublayer):
         self._heads = len(heads)
         self._rotary = rotary
         self._indexer = indexer
-        if rank:
-            self._query_down = weights.matrix("q_a_proj", rank, hidden, quantisable=True)
-            self._query_norm = weights.norm("q_a_layernorm", rank, shape.eps)
+        if query_rank:
+            self._query_down = weights.matrix("q_a_proj", query_rank, hidden, quantisable=True)
+            self._query_norm = weights.norm("q_a_layernorm", query_rank, shape.eps)
         self._query_up = weights.matrix(
-            "q_b_proj" if rank else "q_proj",
+            "q_b_proj" if query_rank else "q_proj",
             shape.heads * width,
-            rank or hidden,
+            query_rank or hidden,
             rows=widen(heads, width),
             quantisable=True,
         )

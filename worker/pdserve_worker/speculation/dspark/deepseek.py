@@ -86,15 +86,17 @@ class _Heads:
     token_ids: Tensor | None = None
 
     def __init__(self, weights: Weights, config: DeepSeekConfig, head: Matrix) -> None:
-        rank, markov = config.dspark_markov_rank, weights.under("markov_head")
+        markov_rank, markov = config.dspark_markov_rank, weights.under("markov_head")
         # Each family has its own spelling, but conversions mix them up.
         is_short = markov.has("embed") or (config.is_v41 and not markov.has("markov_w1"))
         names = ("embed", "head") if is_short else ("markov_w1", "markov_w2")
         self._ops = weights.ops
         self._head = head
         self._norm = weights.norm("norm", config.hidden_size, config.rms_norm_eps)
-        self._markov_in, self._markov_out = (markov.matrix(name, config.vocab_size, rank) for name in names)
-        self._confidence = weights.matrix("confidence_head.proj", 1, config.hidden_size + rank)
+        self._markov_in, self._markov_out = (
+            markov.matrix(name, config.vocab_size, markov_rank) for name in names
+        )
+        self._confidence = weights.matrix("confidence_head.proj", 1, config.hidden_size + markov_rank)
 
     def base_logits(self, hidden: Tensor) -> Tensor:
         return self._ops.logits(self._ops.rms_norm(hidden, self._norm), self._head)

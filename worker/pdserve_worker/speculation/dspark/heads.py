@@ -11,23 +11,29 @@ from pdserve_worker.speculation.dspark.config import DSparkConfig
 
 class Heads:
     def __init__(self, weights: Weights, config: DSparkConfig, target_head: Matrix) -> None:
-        settings, hidden, rank = config.settings, config.layers.hidden_size, config.settings.markov_rank
+        settings, hidden, markov_rank = (
+            config.settings,
+            config.layers.hidden_size,
+            config.settings.markov_rank,
+        )
         self._ops = weights.ops
         # The target's id for each column of the logits, or None if the vocabulary is whole.
         self.token_ids = _token_ids(weights, config) if config.vocab_size != target_head.outputs else None
         has_own_head = self.token_ids is not None or weights.has("lm_head")
         self._head = weights.vocabulary("lm_head", config.vocab_size, hidden) if has_own_head else target_head
         self._markov: tuple[Matrix, Matrix] | None = None
-        if rank:
+        if markov_rank:
             self._markov = (
-                weights.matrix("markov_head.markov_w1", config.layers.vocab_size, rank),
-                weights.matrix("markov_head.markov_w2", config.vocab_size, rank),
+                weights.matrix("markov_head.markov_w1", config.layers.vocab_size, markov_rank),
+                weights.matrix("markov_head.markov_w2", config.vocab_size, markov_rank),
             )
         self._confidence: tuple[Matrix, Tensor] | None = None
         self._confidence_sees_markov = settings.confidence_head_with_markov
         if settings.enable_confidence_head:
             self._confidence = (
-                weights.matrix("confidence_head.proj", 1, hidden + rank * self._confidence_sees_markov),
+                weights.matrix(
+                    "confidence_head.proj", 1, hidden + markov_rank * self._confidence_sees_markov
+                ),
                 weights.bias({"confidence_head.proj": 1}),
             )
 
