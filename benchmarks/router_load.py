@@ -82,7 +82,7 @@ class Clients(asyncio.Protocol):
     async def open(self, port: int) -> None:
         body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "stream": True})
         transport, _ = await asyncio.get_running_loop().create_connection(lambda: self, "127.0.0.1", port)
-        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json"
+        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
         transport.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
 
     async def wait_for(self, events: int) -> None:

@@ -5,8 +5,10 @@ No message of this module holds any part of a key.
 
 import hmac
 import logging
+import math
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -18,6 +20,7 @@ MAX_FILE_BYTES = 64 * 2**10
 MAX_API_KEYS = 256
 MAX_SECRETS = 4  # all of them travel in one header, which may be 8 KiB long
 MAX_KEY_CHARACTERS = 1024
+SAVE_SECONDS = 1.0  # that a program may take to rewrite a file in place
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _PRINTABLE = re.compile(r"[!-~]+")
@@ -25,28 +28,36 @@ _log = logging.getLogger(__name__)
 
 
 class KeyFile:
-    """Reads keys from a file. It does so at each use, in microseconds, so a change counts at once."""
+    """Reads keys from a file. It does so at each use, in microseconds, so a change counts at once.
+
+    A key that the file no longer shows is revoked, whatever else is wrong with the file.
+    """
 
     def __init__(self, path: Path, max_keys: int) -> None:
         self._path = path.absolute()
         self._most_keys = max_keys
         self._text = self._read()
         self._keys = parse_keys(self._text, str(self._path), max_keys)
-        self._problem = ""
+        self.changed_at = -math.inf  # when the latest change was noticed, on the monotonic clock
 
     def keys(self) -> Sequence[str]:
-        """Returns the keys. A missing, empty or broken file changes nothing: it may be half saved."""
         try:
-            if (text := self._read()) != self._text:
-                self._keys = parse_keys(text, str(self._path), self._most_keys)
-                self._text = text
-                _log.info("%s has changed, and holds %d key(s)", self._path, len(self._keys))
-            self._problem = ""
+            text, problem = self._read(), None
         except UserError as error:
-            if self._problem != str(error):
-                _log.warning("%s; its earlier keys stay valid", error)
-            self._problem = str(error)
+            text, problem = "", error
+        if text != self._text:
+            self._text, self.changed_at = text, time.monotonic()
+            self._load(problem)
         return self._keys
+
+    def _load(self, problem: UserError | None) -> None:
+        try:
+            self._keys = parse_keys(self._text, str(self._path), self._most_keys)
+            _log.info("%s has changed, and holds %d key(s)", self._path, len(self._keys))
+        except UserError as error:
+            lines = set(_lines(self._text))
+            self._keys = tuple(key for key in self._keys if key in lines)
+            _log.warning("%s; %d of its earlier keys stay valid", problem or error, len(self._keys))
 
     def _read(self) -> str:
         if os.path.exists(self._path) and not os.path.isfile(self._path):  # noqa: PTH110, PTH113 (never raise)
@@ -59,7 +70,7 @@ Keys = str | KeyFile  # one fixed key, or a file of them that may change
 
 def parse_keys(text: str, source: str, max_keys: int) -> tuple[str, ...]:
     """One key a line. Blank lines, and comments that start with `#`, are ignored."""
-    lines = enumerate((_COMMENT.sub("", line).strip() for line in text.splitlines()), start=1)
+    lines = enumerate(_lines(text), start=1)
     keys = tuple(dict.fromkeys(_checked(key, f"{source}, line {number}") for number, key in lines if key))
     if not keys:
         raise UserError(f"{source} holds no key")
@@ -80,7 +91,7 @@ def client_api_key() -> str | None:
 
 
 def first_key(keys: Keys) -> str:
-    return _each(keys)[0]
+    return next(iter(_each(keys)), "")
 
 
 def internal_secret() -> Keys | None:
@@ -92,19 +103,29 @@ def authorization(secret: Keys) -> dict[str, str]:
     return {"Authorization": f"Bearer {' '.join(_each(secret))}"}
 
 
-def has_api_key(headers: Mapping[str, str], keys: Keys) -> bool:
-    return _offers_one_of(headers, keys, max_offered=1)
+def offered_api_key(headers: Mapping[str, str], keys: Keys) -> str | None:
+    """Returns the key that a request holds, if it is one of `keys`."""
+    return _offered(headers, keys, max_offered=1)
 
 
 def has_secret(headers: Mapping[str, str], secret: Keys) -> bool:
-    return _offers_one_of(headers, secret, max_offered=MAX_SECRETS)
+    return _offered(headers, secret, max_offered=MAX_SECRETS) is not None
 
 
-def _offers_one_of(headers: Mapping[str, str], keys: Keys, *, max_offered: int) -> bool:
+def may_be_half_saved(keys: Keys) -> bool:
+    """Whether a key that is missing now could be back in a moment."""
+    return isinstance(keys, KeyFile) and time.monotonic() < keys.changed_at + SAVE_SECONDS
+
+
+def _offered(headers: Mapping[str, str], keys: Keys, *, max_offered: int) -> str | None:
     scheme, *offered = headers.get("Authorization", "").split() or [""]
     if scheme.lower() != "bearer" or len(offered) > max_offered or not all(map(str.isascii, offered)):
-        return False
-    return any(hmac.compare_digest(token, key) for key in _each(keys) for token in offered)
+        return None
+    return next((key for key in _each(keys) for token in offered if hmac.compare_digest(token, key)), None)
+
+
+def _lines(text: str) -> list[str]:
+    return [_COMMENT.sub("", line).strip() for line in text.splitlines()]
 
 
 def _each(keys: Keys) -> Sequence[str]:

@@ -52,7 +52,7 @@ class Request(Struct, frozen=True, kw_only=True):
     """All that a worker needs to start or resume a request. It travels whole every time."""
 
     id: str
-    arrived: float  # Unix time at the router; older requests go first, also after a resume
+    arrived: float  # Unix time at the router; it orders requests, and is the same for all choices of one
     model: ModelIdentity
     prompt: list[int]
     emitted: list[int] = []  # the last of these is the boundary token, which has no KV yet
@@ -64,6 +64,7 @@ class Request(Struct, frozen=True, kw_only=True):
     min_tokens: int = 0  # no stop token is sampled before this many
     grammar: str | None = None  # in llguidance's format; the output must match it
     cache_salt: str = ""  # only requests with equal salts share a cached prefix
+    tenant: str = ""  # a digest of the API key; workers share their slots between tenants
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

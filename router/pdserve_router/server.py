@@ -87,7 +87,8 @@ async def open_router(
     async with contextlib.AsyncExitStack() as stack:
         listeners = [stack.enter_context(listening_socket(launch.listener))]
         links = await stack.enter_async_context(contextlib.aclosing(Links(fleet, secret, timeouts)))
-        admission = stack.enter_context(contextlib.closing(Admission(fleet, timeouts)))
+        admission = Admission(fleet, timeouts, share_across_keys=launch.share_across_keys)
+        stack.callback(admission.close)
 
         if cluster := launch.cluster:
             stack.callback(asyncio.create_task(follow_dns(cluster, links, timeouts.discovery)).cancel)

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from pdserve_api import UserError
-from pdserve_api.keys import KeyFile, api_keys, authorization, client_api_key, has_api_key, has_secret
+from pdserve_api.keys import KeyFile, api_keys, authorization, client_api_key, has_secret, offered_api_key
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def path(tmp_path, monkeypatch):
 
 
 def accepts(keys, token):
-    return has_api_key({"Authorization": f"Bearer {token}"}, keys)
+    return offered_api_key({"Authorization": f"Bearer {token}"}, keys) == token
 
 
 @pytest.mark.parametrize(
@@ -47,15 +47,30 @@ def test_key_files_as_people_save_them(path, content):
     ],
     ids=range(9),
 )
-def test_a_bad_file_stops_a_start_and_changes_nothing_later(path, content, cause, caplog):
+def test_a_bad_file_stops_a_start_and_later_revokes_what_it_lacks(path, content, cause, caplog):
     path.write_text("first")
     keys = api_keys()
     path.write_text(content)
     with pytest.raises(UserError, match=cause) as refusal:
         api_keys()
-    assert [accepts(keys, token) for token in ("first", "sesame", "good", "")] == [True, False, False, False]
+    assert [accepts(keys, token) for token in ("first", "sesame", "good", "")] == [False] * 4
     assert caplog.text.count(cause) == 1
     assert "sesame" not in str(refusal.value) + caplog.text
+
+
+def test_a_bad_line_spares_the_keys_that_stay(path):
+    path.write_text("stays\nleaves")
+    keys = api_keys()
+    path.write_text("stays\n# leaves\nnew\nopen sesame")
+    assert keys.keys() == ("stays",)
+
+
+def test_an_emptied_file_of_secrets_lets_nobody_link(path):
+    path.write_text("secret")
+    secret = KeyFile(path, 4)
+    headers = authorization(secret)
+    path.write_text("")
+    assert not has_secret(headers, secret) and not has_secret(authorization(secret), secret)
 
 
 def test_a_mounted_secret_changes_by_a_swap_of_symbolic_links(path, caplog):
@@ -72,7 +87,9 @@ def test_a_mounted_secret_changes_by_a_swap_of_symbolic_links(path, caplog):
     mount("c", "n3w-key")
     assert not accepts(keys, "0ld-key")
     path.unlink()
-    assert accepts(keys, "n3w-key") and not accepts(keys, "0ld-key")
+    assert not accepts(keys, "n3w-key")
+    mount("d", "n3w-key")
+    assert accepts(keys, "n3w-key")
     assert "has changed" in caplog.text and "-key" not in caplog.text.replace(str(path), "")
 
 
@@ -84,15 +101,15 @@ def test_processes_link_while_their_files_share_a_secret(tmp_path):
     old, both, new = holding("old"), holding("old", "new"), holding("new")
     for one, other, links in [(old, both, True), (both, new, True), (old, new, False)]:
         assert has_secret(authorization(one), other) == has_secret(authorization(other), one) == links
-    assert not has_api_key(authorization(both), new)  # a client gets one guess a request
+    assert not offered_api_key(authorization(both), new)  # a client gets one guess a request
 
 
 @pytest.mark.parametrize(
     "header", ["", "Bearer", "Bearer sesam", "Bearer sesame1", "Basic sesame", "Bearer é"]
 )
 def test_only_the_very_key_is_accepted(header):
-    assert has_api_key({"Authorization": "bearer  sesame "}, "sesame")
-    assert not has_api_key({"Authorization": header}, "sesame")
+    assert offered_api_key({"Authorization": "bearer  sesame "}, "sesame")
+    assert not offered_api_key({"Authorization": header}, "sesame")
 
 
 def test_the_router_prefers_the_file_and_a_client_the_variable(path, monkeypatch):

@@ -9,6 +9,7 @@ import aiohttp
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from pdserve_api.keys import first_key
 from pdserve_api.launch import Listener, RouterLaunch
 from pdserve_router.server import open_router
 from pdserve_router.timeouts import Timeouts
@@ -43,7 +44,7 @@ class Rig(contextlib.AsyncExitStack):
         super().__init__()
         self.workers = []
 
-    async def start(self, *, api_key=None, local=True, max_queue=256, **timeouts):
+    async def start(self, *, api_key=None, local=True, max_queue=256, share_across_keys=False, **timeouts):
         descriptor = self.bind().detach()
         launch = RouterLaunch(
             listener=Listener(host="127.0.0.1", port=self.port, descriptor=descriptor),
@@ -51,6 +52,7 @@ class Rig(contextlib.AsyncExitStack):
             workers=[],
             local=local,
             max_queue=max_queue,
+            share_across_keys=share_across_keys,
         )
         timeouts = Timeouts(**{"reconnect": 0.02, "unusable_worker": 0.02, "first_retry": 0.01} | timeouts)
         self.router = await self.enter_async_context(open_router(launch, SECRET, api_key, timeouts))
@@ -63,10 +65,9 @@ class Rig(contextlib.AsyncExitStack):
         return listener
 
     async def open_clients(self, api_key):
-        key = api_key or "unused"
-        self.http = await self.enter_async_context(
-            aiohttp.ClientSession(self.url, headers={"Authorization": f"Bearer {key}"})
-        )
+        key = first_key(api_key or "unused")
+        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        self.http = await self.enter_async_context(aiohttp.ClientSession(self.url, headers=headers))
         self.client = await self.enter_async_context(
             openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=30)
         )
@@ -108,7 +109,7 @@ class Rig(contextlib.AsyncExitStack):
         """Returns the connection's reader and writer. Without a body, only `length` is announced."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body or b""
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data) or length}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data) or length}\r\n\r\n"
         writer.write(head.encode() + data)
         return reader, writer
 

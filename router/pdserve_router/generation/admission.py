@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -41,8 +42,9 @@ async def wait_for_pairs(fleet: Fleet, timeouts: Timeouts, name: str | None = No
 class Admission:
     """Turns a `Call` into a `Job`: it chooses the model, tokenises, and compiles the grammar."""
 
-    def __init__(self, fleet: Fleet, timeouts: Timeouts) -> None:
+    def __init__(self, fleet: Fleet, timeouts: Timeouts, *, share_across_keys: bool) -> None:
         self._fleet = fleet
+        self._share_across_keys = share_across_keys
         self._timeouts = timeouts
         # Tokenising stays off the loop, which streams need, and quick work does not queue behind slow work.
         self._executors = {name: ThreadPoolExecutor(1, name) for name in ("short", "long", "schemas")}
@@ -56,6 +58,10 @@ class Admission:
 
     async def admit(self, call: Call, reply_id: str, arrived: float) -> Job:
         model = await self.bind(call.model)
+        if (
+            call.tenant and not self._share_across_keys
+        ):  # all tenants have one length, so no salt spells another
+            call = replace(call, cache_salt=call.tenant + call.cache_salt)
         codec, layout, grammar = model.codec, None, None
         if isinstance(chat := call.prompt, Chat):
             prepare = partial(codec.prepare_chat, chat, model.max_length)

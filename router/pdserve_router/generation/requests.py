@@ -68,6 +68,7 @@ def build_requests(
                 min_tokens=call.min_tokens,
                 grammar=grammar,
                 cache_salt=call.cache_salt,
+                tenant=call.tenant,
             )
             for choice in range(call.n)
         ]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from aiohttp import web
@@ -16,7 +17,7 @@ from pdserve_router.generation.queue import Queue, QueuePlaces
 from pdserve_router.http.body import BodyReader
 from pdserve_router.http.events import EventStream
 from pdserve_router.http.gate import Gate
-from pdserve_router.http.middleware import LOG
+from pdserve_router.http.middleware import LOG, TENANT
 from pdserve_router.protocols.interface import Parsed, Parser, Renderer
 from pdserve_router.protocols.openai.parse import parse_chat, parse_text
 from pdserve_router.request_log import RequestLog
@@ -53,6 +54,7 @@ class CompletionRoutes:
         async with self._gate.admit():
             self._queue.refuse_if_full()  # before the body, so that a refusal costs next to nothing
             parsed, log = parse(await self._bodies.read(request)), request[LOG]
+            parsed = parsed._replace(call=replace(parsed.call, tenant=request[TENANT]))
             with self._queue.enter(parsed.call.choices) as places:
                 if not parsed.call.stream:
                     return await self._answer(parsed, places, log, None)

@@ -7,16 +7,17 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from pdserve_api.keys import Keys, has_api_key
+from pdserve_api.keys import Keys
 from pdserve_router.errors import ApiError
+from pdserve_router.http.access import identify
 from pdserve_router.metrics import Metrics
 from pdserve_router.protocols.openai.errors import error_body, error_events
-from pdserve_router.protocols.openai.openapi import OPEN_ROUTES
 from pdserve_router.request_log import ID_HEADER, RequestLog
 
 # The response whose headers have gone out. From then on, an error can only be an event in the stream.
 STREAM = web.RequestKey("stream", web.StreamResponse)
 LOG = web.RequestKey("log", RequestLog)
+TENANT = web.RequestKey("tenant", str)
 
 _CLIENT_LEFT = 499  # nginx's name for it; only the metrics and the log see this status
 _RETRY = {"Retry-After": "1"}
@@ -37,8 +38,7 @@ def request_middleware(api_key: Keys | None, metrics: Metrics) -> Middleware:
         log = request[LOG] = RequestLog(route, request.headers.get(ID_HEADER, ""))
         status, code = _CLIENT_LEFT, None
         try:
-            if api_key and route not in OPEN_ROUTES and not has_api_key(request.headers, api_key):
-                raise ApiError("missing or wrong API key", status=401, code="invalid_api_key")
+            request[TENANT] = await identify(request, route, api_key)
             response = await handler(request)
             status = response.status
             return response

@@ -163,7 +163,7 @@ async def test_the_body_limit_grows_with_the_context(rig):
 async def test_a_body_that_never_arrives(unstarted):
     await unstarted.start(body=0.05)
     reader, writer = await asyncio.open_connection("127.0.0.1", unstarted.port)
-    writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 9\r\n\r\n{")
+    writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
     assert b" 408 " in await reader.readline()
     writer.close()
 
