@@ -15,3 +15,12 @@ class ApiError(UserError):
         self.status = status
         self.param = param and param[:_MAX_MESSAGE_CHARACTERS]
         self.code = code
+
+
+def context_overflow(max_length: int, detail: str, param: str | None = None) -> ApiError:
+    """Words the refusal of a prompt that does not fit. LiteLLM and LangChain know it by these phrases."""
+    return ApiError(
+        f"This model's maximum context length is {max_length} tokens, and the prompt is too long: {detail}",
+        param=param,
+        code="context_length_exceeded",
+    )

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 from pdserve_api.families import DEEPSEEK_V4_PREVIEW
 from pdserve_api.wire import TokenizerFiles
-from pdserve_router.errors import ApiError
+from pdserve_router.errors import context_overflow
 from pdserve_router.text.chat import Chat, JsonFormat
 from pdserve_router.text.formats.deepseek import DeepseekV4, DeepseekV4Preview, DeepseekV41
 from pdserve_router.text.formats.kimi import KimiK3
@@ -88,10 +88,7 @@ class Codec:
     def _refuse_if_too_long(self, characters: int, max_length: int) -> None:
         """Spares the seconds that it takes to tokenise megabytes."""
         if characters > max_length * self._longest_token:
-            raise ApiError(
-                f"the prompt has {characters} characters, which cannot fit the limit of {max_length} tokens",
-                code="context_length_exceeded",
-            )
+            raise context_overflow(max_length, f"it has {characters} characters")
 
 
 def _load(files: TokenizerFiles) -> Tokenizer:

@@ -94,7 +94,7 @@ class Detokenizer:
         if delta.tool_calls:
             delta.tool_calls = _merged(delta.tool_calls)
         if output.finish == "stop" and parser and parser.calls and not self._stops.found:
-            delta.finish = "tool_calls"
+            delta.finish = "length" if parser.ends_in_call else "tool_calls"
         return delta
 
     def _add(self, delta: Delta, characters: str, *, final: bool = False) -> None:

@@ -3,6 +3,7 @@
 import secrets
 from typing import NamedTuple
 
+from pdserve_router.text.chat import json_object
 from pdserve_router.text.controls import Controls
 from pdserve_router.text.layout import Layout
 from pdserve_router.text.scanner import Scanner, Steps
@@ -33,6 +34,9 @@ class ReplyParser:
     def __init__(self, layout: Layout, controls: Controls) -> None:
         self.is_reasoning = layout.thinking == "begun"
         self.calls = 0  # how many have been reported
+        self.ends_in_call = False  # whether the reply ended inside the arguments of one
+        self._is_in_call = False
+        self._arguments: list[str] = []  # of the latest call
         self._layout = layout
         self._controls = controls
         self._scanner = Scanner(controls)
@@ -42,8 +46,13 @@ class ReplyParser:
 
     def push(self, text: str, *, final: bool = False) -> list[Part]:
         """`text` has `CONTROL_PREFIX` before each control token. Returns what has become certain."""
-        self._scanner.add(text, final=final)
+        self._scanner.add(text, final=False)
         next(self._steps, None)
+        if final:
+            was_in_call = self._is_in_call
+            self._scanner.add("", final=True)
+            next(self._steps, None)
+            self.ends_in_call = was_in_call and json_object("".join(self._arguments)) is None
         parts, self._parts = self._parts, []
         return parts
 
@@ -53,10 +62,12 @@ class ReplyParser:
         if not self._drops_call:
             self._parts.append(ToolCallDelta(self.calls, f"call_{secrets.token_hex(12)}", name, ""))
             self.calls += 1
+            self._is_in_call, self._arguments = True, []
 
     def add_arguments(self, text: str) -> None:
         if text and not self._drops_call:
             self._parts.append(ToolCallDelta(self.calls - 1, "", "", text))
+            self._arguments.append(text)
 
     def _add_text(self, text: str) -> None:
         self._parts.append(text)
@@ -96,6 +107,7 @@ class ReplyParser:
         assert syntax is not None
         scanner.consumed = [scanner.last_marker]
         yield from syntax.read(scanner, self, self._layout.tools)
+        self._is_in_call = False
         consumed, scanner.consumed = scanner.consumed, None
         if consumed is None:
             yield from scanner.skip("\n ;" if syntax.is_bare else "\n ")

@@ -66,7 +66,7 @@ async def test_the_openapi_document_describes_every_route_and_real_exchanges(rig
     for path, body, status in [
         (CHAT, {"messages": HELLO, "tools": TOOLS, "logprobs": True, "top_logprobs": 1, "seed": None}, 200),
         (CHAT, {"messages": HELLO, "user": "me", "store": False, "return_token_ids": True}, 200),
-        (CHAT, {"messages": HELLO, "store": True}, 400),
+        (CHAT, {"messages": HELLO, "best_of": 2}, 400),
         (CHAT, {"messages": HELLO, "tools": [{"function": {}}]}, 400),
         ("/v1/completions", {"prompt": [[1, 2], [3]], "echo": True, "logprobs": 1, "model": NAME}, 200),
         ("/v1/completions", {"prompt": 7}, 400),

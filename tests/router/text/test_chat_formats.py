@@ -123,7 +123,6 @@ def test_v41_takes_an_effort_as_a_number():
         ({"chat_template_kwargs": {"drop_thinking": 0}}, "true or false"),
         ({"chat_template_kwargs": {"thinkng": True}}, "no option 'thinkng'"),
         ({"chat_template_kwargs": {"thinking": [1]}}, "chat_template_kwargs"),
-        ({"messages": [{"role": "user", "content": "a", "reasoning": "b"}]}, "only an assistant"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "image input is not supported",

@@ -1,6 +1,7 @@
 """Reads a chat request's messages, tools and options into a `Chat`."""
 
 import json
+from dataclasses import replace
 from typing import Annotated, TypeVar, get_args
 
 import msgspec
@@ -9,13 +10,15 @@ from msgspec import Meta
 from pdserve_router.errors import ApiError
 from pdserve_router.protocols.openai.fields import unsupported
 from pdserve_router.protocols.openai.schema import (
+    REASONING_PARTS,
+    TEXT_PARTS,
     ChatBody,
+    ChosenTools,
     DeclaredTool,
     EarlierCall,
     Effort,
     Function,
     Message,
-    NamedTool,
     TokenizeBody,
 )
 from pdserve_router.text.chat import Chat, Option, Tool, ToolCall, Turn
@@ -24,7 +27,7 @@ from pdserve_router.text.template import THINKING_SWITCHES
 Value = TypeVar("Value")
 
 _OPTIONS = "chat_template_kwargs"
-_ONLY_IF_EMPTY = ("annotations", "audio", "function_call", "refusal")
+_ONLY_IF_EMPTY = ("audio", "function_call")
 
 
 def read_chat(messages: list[Message], body: ChatBody | TokenizeBody) -> Chat:
@@ -37,16 +40,31 @@ def read_chat(messages: list[Message], body: ChatBody | TokenizeBody) -> Chat:
     )
     if thinking is None and effort is not None:
         thinking = effort != "none"
-    choice = body.tool_choice
-    return Chat(
+    chat = Chat(
         [_turn(message) for message in messages],
         thinking,
         effort if thinking and effort != "none" else None,
         options,
         tools=[_tool(each) for each in body.tools],
-        tool_choice="required" if isinstance(choice, NamedTool) else choice,
-        named_tool=choice.function.name if isinstance(choice, NamedTool) else None,
     )
+    choice = body.tool_choice
+    return (
+        _with_chosen(chat, choice) if isinstance(choice, ChosenTools) else replace(chat, tool_choice=choice)
+    )
+
+
+def _with_chosen(chat: Chat, choice: ChosenTools) -> Chat:
+    if choice.function is not None:
+        return replace(chat, tool_choice="required", named_tool=choice.function.name)
+    if choice.allowed_tools is None:
+        raise ApiError("`tool_choice` needs a `function` or `allowed_tools`", param="tool_choice")
+    names = {each.function.name for each in choice.allowed_tools.tools}
+    if unknown := names - {tool.name for tool in chat.tools}:
+        raise ApiError(
+            f"`tool_choice` names {min(unknown)[:64]!r}, which is not in `tools`", param="tool_choice"
+        )
+    tools = [tool for tool in chat.tools if tool.name in names]
+    return replace(chat, tools=tools, tool_choice=choice.allowed_tools.mode)
 
 
 def _switch(name: str, value: Option | None) -> bool | None:
@@ -84,40 +102,48 @@ def _turn(message: Message) -> Turn:
     if message.role == "function":
         raise unsupported("the role `function` is not supported; use `tool`", "messages")
     for name in _ONLY_IF_EMPTY:
-        if getattr(message, name) not in (None, [], ""):
+        if getattr(message, name):
             raise unsupported(f"`{name}` in a message is not supported", "messages")
-    reasoning = message.reasoning_content or message.reasoning or ""
-    if (reasoning or message.tool_calls) and message.role != "assistant":
-        raise ApiError("only an assistant's message can have reasoning or tool calls", param="messages")
-    if bool(message.tool_call_id) != (message.role == "tool"):
-        raise ApiError("a message has a `tool_call_id` if and only if its role is `tool`", param="messages")
-    role = "system" if message.role == "developer" else message.role
-    calls = [_call(each) for each in message.tool_calls or ()]
-    return Turn(role, _parts(message), message.name or "", reasoning, calls, message.tool_call_id or "")
+    texts, thoughts = _parts(message)
+    if message.role == "assistant":
+        reasoning = message.reasoning if isinstance(message.reasoning, str) else ""
+        reasoning = message.reasoning_content or reasoning or "".join(thoughts)
+        calls = [_call(each) for each in message.tool_calls or ()]
+        texts = texts or ([message.refusal] if message.refusal else [] if calls else [""])
+        return Turn("assistant", texts, message.name or "", reasoning, calls)
+    if message.tool_calls:
+        raise ApiError("only an assistant's message can have tool calls", param="messages")
+    if message.role == "tool":
+        return Turn("tool", texts or [""], message.name or "", tool_call_id=message.tool_call_id or "")
+    if message.content is None:
+        raise ApiError(f"a message with the role `{message.role}` needs `content`", param="messages")
+    return Turn("system" if message.role == "developer" else message.role, texts, message.name or "")
 
 
 def _call(call: EarlierCall) -> ToolCall:
     arguments = call.function.arguments
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return ToolCall(call.id, call.function.name, text)
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+    return ToolCall(call.id or "", call.function.name, text)
 
 
-def _parts(message: Message) -> list[str]:
-    if message.content is None:
-        if message.tool_calls:
-            return []
-        raise ApiError("a message without tool calls needs `content`", param="messages")
+def _parts(message: Message) -> tuple[list[str], list[str]]:
+    """Returns the texts of a message's content, and the reasoning in it."""
     if isinstance(message.content, str):
-        return [message.content]
-    texts = []
-    for part in message.content:
-        if "image" in part.type:
+        return [message.content], []
+    texts, thoughts = [], []
+    for part in message.content or ():
+        if isinstance(part, str):
+            texts.append(part)
+        elif part.type in TEXT_PARTS or part.type == "refusal":
+            if (text := part.refusal if part.type == "refusal" else part.text) is None:
+                raise ApiError(f"a content part of type {part.type!r} has no text", param="messages")
+            texts.append(text)
+        elif part.type in REASONING_PARTS and message.role == "assistant":
+            thoughts.append(part.thinking or part.reasoning or part.text or "")
+        elif "image" in part.type:
             raise unsupported(
                 "image input is not supported, even for a model that was trained on it", "messages"
             )
-        if part.type != "text":
+        else:
             raise unsupported(f"content of type {part.type[:64]!r} is not supported, only text", "messages")
-        if part.text is None:
-            raise ApiError("a content part of type 'text' needs `text`", param="messages")
-        texts.append(part.text)
-    return texts
+    return texts, thoughts

@@ -37,6 +37,8 @@ def parse_chat(data: bytes) -> Parsed:
     )
     call = replace(_call(body, chat, "messages"), logprobs=body.top_logprobs if body.logprobs else None)
     _check(call, body, echo=False)
+    if json_format is not None or chat.tool_choice == "required":
+        call = _without_stops(call)
     return Parsed(call, "chatcmpl", partial(Reply, body))
 
 
@@ -51,7 +53,14 @@ def parse_text(data: bytes) -> Parsed:
         add_special_tokens=body.add_special_tokens,
     )
     _check(call, body, echo=body.echo)
+    if call.json_format is not None:
+        call = _without_stops(call)
     return Parsed(call, "cmpl", partial(Reply, body))
+
+
+def _without_stops(call: Call) -> Call:
+    """Leaves it to the grammar to end the reply, since a stop would cut its JSON."""
+    return replace(call, stops=(), stop_token_ids=())
 
 
 def _call(body: Body, prompt: Chat | list[TextPrompt], prompt_field: str) -> Call:
@@ -100,7 +109,11 @@ def _json_format(wanted: ResponseFormat | None) -> JsonFormat | None:
         return None
     if (wanted.type == "json_schema") != (wanted.json_schema is not None):
         raise ApiError("`json_schema` and `type: json_schema` go together", param="response_format")
+    if wanted.schema is not None:
+        raise ApiError("a schema belongs in `json_schema.schema`", param="response_format")
     if wanted.json_schema is not None:
+        if wanted.json_schema.schema is None and (wanted.json_schema.properties or wanted.json_schema.type):
+            raise ApiError("a schema belongs in `json_schema.schema`", param="response_format")
         return JsonFormat(wanted.json_schema.schema or {})
     return JsonFormat() if wanted.type == "json_object" else None
 

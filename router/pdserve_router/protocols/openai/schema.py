@@ -1,4 +1,7 @@
-"""Declares the request fields that are implemented, with their types and ranges."""
+"""Declares the request fields that are implemented, with their types and ranges.
+
+Inside a field, unknown keys are ignored: libraries leave their own on messages, tools and formats.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -15,6 +18,9 @@ MAX_LISTED_TOKENS = 1024
 MAX_CHAT_OPTIONS = 16
 MAX_OPTION_CHARACTERS = 1024
 
+TEXT_PARTS = ("text", "input_text", "output_text")
+REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Length = Annotated[int, Meta(ge=0, lt=2**31)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -29,27 +35,30 @@ Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 OptionText = Annotated[str, Meta(max_length=MAX_OPTION_CHARACTERS)]
 # Decoded more loosely than the OpenAPI document says, so that a later check can word the refusal.
-Empty = Annotated[Any, Meta(extra_json_schema={"enum": [None, [], ""]})]
-TextType = Annotated[str, Meta(extra_json_schema={"const": "text"})]
+Empty = Annotated[Any, Meta(extra_json_schema={"enum": [None, [], {}, ""]})]
+PartType = Annotated[str, Meta(extra_json_schema={"enum": [*TEXT_PARTS, *REASONING_PARTS, "refusal"]})]
 ChatOption = bool | int | float | OptionText | None
 
 
-class StreamOptions(Struct, forbid_unknown_fields=True):
+class StreamOptions(Struct):
     include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
     continuous_usage_stats: bool | None = None
 
 
-class NamedSchema(Struct, forbid_unknown_fields=True):
+class NamedSchema(Struct):
     name: str | None = None
     description: str | None = None
     schema: dict[str, Any] | None = None
     strict: bool | None = None  # the schema is enforced either way
+    # These reveal a schema that stands one level too high.
+    type: Any = None
+    properties: Any = None
 
 
-class ResponseFormat(Struct, forbid_unknown_fields=True):
+class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: Annotated[Any, Meta(extra_json_schema={"type": "null"})] = None  # where some servers take it
 
 
 class Body(Struct, kw_only=True):
@@ -81,37 +90,38 @@ class Body(Struct, kw_only=True):
 
 
 class ContentPart(Struct, gc=False):
-    type: TextType
+    type: PartType
     text: str | None = None
+    refusal: str | None = None
+    thinking: str | None = None
+    reasoning: str | None = None
 
 
 class CalledFunction(Struct):
     name: str
-    arguments: str | dict[str, Any]
+    arguments: str | dict[str, Any] | None = None
 
 
 class EarlierCall(Struct):
     """A tool call of an earlier reply."""
 
-    id: str
     function: CalledFunction
+    id: str | None = None
     type: Literal["function"] | None = None
 
 
-class Message(Struct, forbid_unknown_fields=True):
+class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[ContentPart] | None = None
+    content: str | list[str | ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None  # vLLM's name for it
+    reasoning: Any = None  # vLLM's name for it, if it is a string
+    refusal: str | None = None
     tool_calls: list[EarlierCall] | None = None
     tool_call_id: str | None = None
     # Clients send an earlier reply back as their library holds it, with these present.
-    parsed: Any = None  # repeats `content`
-    annotations: Empty = None
     audio: Empty = None
     function_call: Empty = None
-    refusal: Empty = None
 
 
 class Function(Struct):
@@ -121,19 +131,31 @@ class Function(Struct):
     strict: bool | None = None
 
 
-class DeclaredTool(Struct, forbid_unknown_fields=True):
+class DeclaredTool(Struct):
     # A `Function`, kept as it came because the model is shown its keys in that order.
     function: Annotated[dict[str, Any], Meta(extra_json_schema={"$ref": "#/components/schemas/Function"})]
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
 
 
-class FunctionName(Struct, forbid_unknown_fields=True):
+class FunctionName(Struct):
     name: str
 
 
-class NamedTool(Struct, forbid_unknown_fields=True):
-    type: Literal["function"]
+class NamedTool(Struct):
     function: FunctionName
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class ChosenTools(Struct):
+    """Either one `function` that must be called, or the `allowed_tools`."""
+
+    type: Literal["function", "allowed_tools"] | None = None
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
 
 
 class Thinking(Struct, forbid_unknown_fields=True):
@@ -146,7 +168,7 @@ Messages = Annotated[
     list[Message],
     Meta(min_length=1, max_length=MAX_MESSAGES, examples=[[{"role": "user", "content": "Hi"}]]),
 ]
-ToolChoice = Literal["none", "auto", "required"] | NamedTool
+ToolChoice = Literal["none", "auto", "required"] | ChosenTools
 ChatOptions = Annotated[dict[str, ChatOption], Meta(max_length=MAX_CHAT_OPTIONS)]
 PromptForms = (
     str,
