@@ -25,6 +25,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.servers import PdServe, running
 from pdserve_api import UserError
+from pdserve_api.layout import CPU_PAGE_SIZE
 from pdserve_cli.endpoint import Endpoint
 from pdserve_worker.engine.batch_limits import CPU_DEFAULTS
 from pdserve_worker.transfer import BACKENDS, load_transport
@@ -157,7 +158,7 @@ def _main() -> None:
     spec = next(iter(servers.values())).spec
     chunk_tokens, page_tokens = (
         spec.prefill.max_batch_tokens or CPU_DEFAULTS.chunk_tokens,
-        spec.kv_cache.page_size,
+        spec.kv_cache.page_size or CPU_PAGE_SIZE,
     )
     servers["colocated"] = PdServe(options.manifest, "off+colocated", [])
     first, size = _time_first_tokens(servers, options.tokens, options.rounds)

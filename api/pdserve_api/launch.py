@@ -124,7 +124,7 @@ class WorkerLaunch(ProcessLaunch, frozen=True, kw_only=True):
     quantization: Literal["int8"] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     max_context: int | None = None  # None: the model's own limit
-    page_size: int = 16
+    page_size: int | None = None  # None: what suits the device
     kv_cache_tokens: int | None = None  # None: from the memory available
     max_batch_tokens: int | None = None  # None: what suits the device
     transfer_backend: str = "mooncake"

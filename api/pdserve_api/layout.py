@@ -8,6 +8,8 @@ from typing import Literal
 from msgspec import Struct, structs
 
 MAX_BLOCK_SIZE = 16
+CPU_PAGE_SIZE = 16
+GPU_PAGE_SIZE = 64  # with 16, a large batch decodes about a tenth slower
 
 RowFormat = str  # a torch dtype's name, or that of a packed format
 
@@ -99,6 +101,10 @@ class StateLayout(Struct, frozen=True, kw_only=True):
         tokens = self.page_tokens
         sizes = (component.heads * component.head_bytes(tokens) for component in self.scoped(request=request))
         return [0, *itertools.accumulate(sizes)]
+
+
+def default_page_size(*, on_gpu: bool) -> int:
+    return GPU_PAGE_SIZE if on_gpu else CPU_PAGE_SIZE
 
 
 def whole_layout(page_size: int, parts: Iterable[Component]) -> StateLayout:

@@ -135,7 +135,9 @@ class Transfer(Section):
 
 
 class KVCache(Section):
-    page_size: int = Field(16, ge=1, le=1024, description="Tokens per page.")
+    page_size: Annotated[int, Field(ge=1, le=1024)] | None = Field(
+        None, description="Tokens per page. By default it is 64 if both roles run on GPUs, and otherwise 16."
+    )
     rounding: bool = Field(
         True,
         description="Keeps the cache in the model's own FP8 and FP4 formats, if it has any. If false, the "
@@ -200,7 +202,7 @@ class Workers(Section):
     max_batch_tokens: Annotated[int, Field(ge=1, le=2**17)] | None = Field(
         None,
         description="Most tokens computed in one step. On prefill it is the chunk size, by default 512 on a "
-        "CPU and 8,192 on a GPU (2,048 with transfers over TCP). A colocated step holds one "
+        "CPU and 8,192 on a GPU. A colocated step holds one "
         "chunk beside its decoding requests; while requests decode, the default chunk is 128 on "
         "a CPU and 1,024 on a GPU. On decode it limits how many requests run at once. By "
         "default, up to 256 run on a CPU, within 512 tokens, and up to 4,096 on a GPU.",

@@ -12,7 +12,9 @@ from pdserve_api.launch import (
     WorkerAddress,
     WorkerLaunch,
 )
+from pdserve_api.layout import CPU_PAGE_SIZE
 from pdserve_api.locations import plain_name
+from pdserve_api.rules.parallelism import gpu_requests
 from pdserve_api.spec import RoleName, Spec
 from pdserve_api.wire import Role
 
@@ -57,7 +59,7 @@ def worker_launch(
         quantization=spec.model.quantization,
         device="cpu" if spec.model.quantization else spec.device,
         max_context=spec.model.max_context,
-        page_size=spec.kv_cache.page_size,
+        page_size=_page_size(spec),
         kv_cache_tokens=spec.workers(settings_role).kv_cache_tokens,
         max_batch_tokens=(spec.decode if role == "decode" else spec.prefill).max_batch_tokens,
         transfer_backend=spec.transfer.backend,
@@ -102,6 +104,12 @@ def served_name(spec: Spec) -> str:
 
 def _settings_role(role: Role) -> RoleName:
     return "prefill" if role == "prefill" else "decode"
+
+
+def _page_size(spec: Spec) -> int | None:
+    """Roles must agree, so the device decides only where both have the same kind."""
+    is_mixed = spec.device == "auto" and bool(gpu_requests(spec.prefill)) != bool(gpu_requests(spec.decode))
+    return spec.kv_cache.page_size or (CPU_PAGE_SIZE if is_mixed else None)
 
 
 def _ranks(spec: Spec, role: Role) -> Ranks:

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.gpu.rows import StepRow
 from pdserve_api.identity import ModelIdentity
-from pdserve_api.layout import StateLayout
+from pdserve_api.layout import GPU_PAGE_SIZE, StateLayout
 from pdserve_api.wire import Request, Sampling
 from pdserve_kernels.select import load_ops
 from pdserve_worker.cache.pool import Pool
@@ -17,7 +17,6 @@ from pdserve_worker.engine.engine import Engine
 from pdserve_worker.models import load_model
 from pdserve_worker.sequence import Chunk, Sequence, Step
 
-_PAGE_SIZE = 16
 _MOST_OUTPUT = 64
 _CONTEXT = 32768 + 256  # for any choice of rows, since kernels are specialised on strides
 _MOST_CHUNK = 8192
@@ -34,7 +33,7 @@ class Rig:
         limit = checkpoint.config.get("text_config", checkpoint.config)["max_position_embeddings"]
         self._chunk = min(_MOST_CHUNK, max(_CHUNK, *(row.prompt for row in rows)))
         self._model = load_model(checkpoint, ops, "bfloat16", min(limit, _CONTEXT))
-        self._layout = StateLayout(page_size=_PAGE_SIZE, components=self._model.components)
+        self._layout = StateLayout(page_size=GPU_PAGE_SIZE, components=self._model.components)
         pages = max(row.streams * self._pages_for(row) for row in rows)
         self._pool = Pool(self._layout, pages, device, max(row.streams for row in rows))
         self._engine = Engine(self._model, None, ops, self._pool, self._chunk, "padded")

@@ -1,5 +1,8 @@
+import pytest
+
 from pdserve_api import admit
 from pdserve_api.launch import Listener, Speculation, WorkerLaunch
+from pdserve_api.spec import Spec
 from pdserve_api.spec_to_launch import router_launch, worker_launch, worker_roles
 
 LISTENER = Listener(host="127.0.0.1", port=1)
@@ -71,3 +74,14 @@ def test_fetched_folders_replace_hub_ids_but_not_the_served_name():
     launch = worker_launch(SPEC, "decode", LISTENER, model_folder="/m", draft_folder="/d")
     assert (launch.model, launch.revision, launch.speculation.draft) == ("/m", None, "/d")
     assert router_launch(SPEC, LISTENER, []).served_name == "a/b"
+
+
+@pytest.mark.parametrize(
+    ("on_gpus", "page_size"), [([], None), (["decode"], 16), (["prefill", "decode"], None)]
+)
+def test_the_device_picks_the_page_size_unless_the_roles_would_disagree(on_gpus, page_size):
+    roles = {role: {"resources": {"limits": {"nvidia.com/gpu": 1}}} for role in on_gpus}
+    spec = Spec.model_validate({"model": {"uri": "org/model", "architecture": "llama"}} | roles)
+    assert {worker_launch(spec, role, Listener(port=0)).page_size for role in ("prefill", "decode")} == {
+        page_size
+    }

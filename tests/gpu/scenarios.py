@@ -28,7 +28,15 @@ _COUNTERS = ("retractions", "spec_steps", "spec_proposed_tokens", "spec_accepted
 
 @contextlib.contextmanager
 def serving(
-    model, architecture, *, device, decode_tokens, dtype="bfloat16", method="dspark", backend="mooncake"
+    model,
+    architecture,
+    *,
+    device,
+    decode_tokens,
+    dtype="bfloat16",
+    method="dspark",
+    backend="mooncake",
+    **spec,
 ):
     """One prefill and one decode worker, whose free pages are poisoned. A draft may be in `model`/draft."""
     draft = {"draft": str(model / "draft")} if (model / "draft").exists() else {}
@@ -41,6 +49,7 @@ def serving(
         transfer={"backend": backend},
         prefill={"kvCacheTokens": 4096, "maxBatchTokens": 256},  # so a long resume has several chunks
         decode={"kvCacheTokens": decode_tokens, "maxBatchTokens": 32 * (BLOCK_SIZE + 1)},
+        **spec,
     )
     started = time.monotonic()
     settings = (f"model.dtype={dtype}", "model.maxContext=2048", "rollout.drainSeconds=10")

@@ -42,7 +42,8 @@ def write_real(tmp_path):
 
 
 def retract_then_kill(model, dtype):
-    with serving(model, "deepseek_v41", device="cuda", decode_tokens=SMALL_CACHE, dtype=dtype) as deployment:
+    settings = {"dtype": dtype, "kvCache": {"pageSize": 16}}  # so that all 32 streams begin at once
+    with serving(model, "deepseek_v41", device="cuda", decode_tokens=SMALL_CACHE, **settings) as deployment:
         scenarios.sample(deployment, new_streams(32, 512), retractions=101)
         scenarios.kill_decode_then_prefill(deployment, new_streams(8, 512, first_seed=32))
 

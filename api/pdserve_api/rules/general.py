@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from pdserve_api.families import families_with, traits_of
+from pdserve_api.layout import CPU_PAGE_SIZE
 from pdserve_api.rules.parallelism import gpu_requests
 from pdserve_api.rules.rule import Rule, RuleTable
 from pdserve_api.spec import ROLES, PDDeployment, RoleName, Spec
@@ -82,8 +83,9 @@ def _int8_device(spec: Spec) -> str | None:
 )
 def _cache_size(spec: Spec, role: RoleName) -> str | None:
     tokens = spec.workers(role).kv_cache_tokens
-    if tokens is not None and tokens < spec.kv_cache.page_size:
-        return f"it is {tokens}, and pageSize is {spec.kv_cache.page_size}"
+    page_size = spec.kv_cache.page_size or CPU_PAGE_SIZE  # a GPU rounds its cache up to one of its own pages
+    if tokens is not None and tokens < page_size:
+        return f"it is {tokens}, and pageSize is {page_size}"
     return None
 
 

@@ -11,6 +11,7 @@ from msgspec import structs
 from pdserve_api.errors import UserError
 from pdserve_api.hub import read_config
 from pdserve_api.launch import Listener, Ranks, WorkerLaunch
+from pdserve_api.layout import default_page_size
 from pdserve_api.manifest import load_manifest
 from pdserve_api.spec import ROLES, RoleName, Spec, Workers
 from pdserve_api.spec_to_launch import worker_launch, worker_roles
@@ -62,6 +63,10 @@ def plan_deployment(manifest: Path, overrides: Sequence[str], gpu_gib: float | N
     model = EmptyCheckpoint(read_model_config(spec, locate(spec.model.uri, folder)), spec.model.uri)
     draft = EmptyCheckpoint(read_config(locate(draft_uri, folder)), draft_uri) if draft_uri else None
     launches = {role: worker_launch(spec, role, Listener(host="", port=0)) for role in ROLES}
+    page_size = default_page_size(on_gpu=all(_on_gpus(spec, spec.workers(role), gpu) for role in ROLES))
+    launches = {
+        role: structs.replace(each, page_size=each.page_size or page_size) for role, each in launches.items()
+    }
     (whole,) = measure_stages(structs.replace(launches["decode"], ranks=Ranks()), model, draft)
     roles = {}
     for role, launch in launches.items():
@@ -76,7 +81,7 @@ def _plan_rank(
     spec: Spec, workers: Workers, launch: WorkerLaunch, rank: Footprint, table_bytes: int, gpu: Gpu | None
 ) -> RolePlan:
     weights, tokens = rank.device_bytes, workers.kv_cache_tokens
-    on_gpus = gpu is not None or spec.device == "cuda" or requests_gpus(workers)
+    on_gpus = _on_gpus(spec, workers, gpu)
     requests = batch_limits(launch, rank.verify_width, on_gpu=on_gpus).streams
     if on_gpus:
         gpu = gpu or selected_gpu(workers)
@@ -100,6 +105,10 @@ def _plan_rank(
         memory=memory,
         pool=pool,
     )
+
+
+def _on_gpus(spec: Spec, workers: Workers, gpu: Gpu | None) -> bool:
+    return gpu is not None or spec.device == "cuda" or requests_gpus(workers)
 
 
 def _host_memory(spec: Spec, workers: Workers, weights: int, tables: int, requests: int) -> Memory:

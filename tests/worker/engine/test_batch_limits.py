@@ -23,8 +23,7 @@ LLAMA_8B = StateLayout(
         ("colocated", {}, False, (512, 128, 85)),
         ("colocated", {}, True, (8192, 1024, 4096)),
         ("colocated", {"max_batch_tokens": 600}, True, (600, 600, 100)),
-        ("prefill", {}, True, (2048, 1024, 256)),
-        ("prefill", {"transfer_protocol": "rdma"}, True, (8192, 1024, 256)),
+        ("prefill", {}, True, (8192, 1024, 256)),
     ],
 )
 def test_limits_follow_the_device_unless_stated(role, settings, on_gpu, expected):

@@ -12,7 +12,7 @@ from msgspec import structs
 from torch import Tensor
 
 from pdserve_api.launch import WorkerLaunch
-from pdserve_api.layout import StateLayout
+from pdserve_api.layout import CPU_PAGE_SIZE, StateLayout
 from pdserve_kernels.cpu.int8 import GROUP_BYTES, GROUP_INPUTS
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import Matrix
@@ -70,7 +70,8 @@ def _measure(
         values = weights["matrices"] // getattr(torch, launch.dtype).itemsize
         weights["matrices"] = values * GROUP_BYTES // GROUP_INPUTS
     components = target.model.components + (draft.components if draft else ())
-    layout, model = StateLayout(page_size=launch.page_size, components=components), target.model
+    layout = StateLayout(page_size=launch.page_size or CPU_PAGE_SIZE, components=components)
+    model = target.model
     rows = verify_width(draft)
     workspace = stream_workspace(layout, rows, model.hidden_size, model.vocab_size, model.max_context)
     return Footprint(weights, layout, model.max_context, rows, workspace)

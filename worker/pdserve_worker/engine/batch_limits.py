@@ -14,8 +14,6 @@ class BatchLimits(NamedTuple):
 
 CPU_DEFAULTS = BatchLimits(chunk_tokens=512, mixed_chunk_tokens=128, streams=256)
 GPU_DEFAULTS = BatchLimits(chunk_tokens=8192, mixed_chunk_tokens=1024, streams=4096)
-# TCP is slower than a GPU's prefill, so the first chunk should leave early.
-_GPU_CHUNK_TOKENS_OVER_TCP = 2048
 
 
 def batch_limits(launch: WorkerLaunch, verify_width: int, *, on_gpu: bool) -> BatchLimits:
@@ -24,6 +22,4 @@ def batch_limits(launch: WorkerLaunch, verify_width: int, *, on_gpu: bool) -> Ba
         limits = BatchLimits(stated, stated, min(limits.streams, max(1, stated // verify_width)))
     elif not on_gpu:
         limits = limits._replace(streams=min(limits.streams, limits.chunk_tokens // verify_width))
-    elif launch.role == "prefill" and launch.transfer_protocol == "tcp":
-        limits = limits._replace(chunk_tokens=_GPU_CHUNK_TOKENS_OVER_TCP)
     return limits._replace(streams=MAX_PROMPTS) if launch.role == "prefill" else limits

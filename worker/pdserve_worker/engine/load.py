@@ -14,7 +14,7 @@ from pdserve_api.errors import UserError
 from pdserve_api.hub import fetch_checkpoint
 from pdserve_api.identity import Compatibility, ModelIdentity
 from pdserve_api.launch import WorkerLaunch
-from pdserve_api.layout import Component, StateLayout, whole_layout
+from pdserve_api.layout import Component, StateLayout, default_page_size, whole_layout
 from pdserve_api.wire import MAX_PROMPT_LOGPROBS, Request, TokenizerFiles, WorkerInfo
 from pdserve_kernels.select import KernelError, load_ops
 from pdserve_worker.cache.allocator import PageAllocator
@@ -111,7 +111,8 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     tokenizer = read_tokenizer_files(target.checkpoint.folder)
     draft = load_draft(launch.speculation, target) if launch.speculation else None
     shares = _exchange_shares(launch, target, draft)
-    compatibility = _compatibility(launch, shares, tokenizer, draft)
+    on_gpu = target.ops.device.type == "cuda"
+    compatibility = _compatibility(launch, shares, tokenizer, draft, on_gpu=on_gpu)
     page_size = compatibility.layout.page_tokens  # even on a stage that lacks the largest ratio
     ranks = [RankState(group, StateLayout(page_size=page_size, components=own)) for group, own, _ in shares]
     limits = batch_limits(launch, verify_width(draft), on_gpu=target.ops.device.type != "cpu")
@@ -221,8 +222,14 @@ def _replay(launch: WorkerLaunch, target: Target) -> Replay:
 
 
 def _compatibility(
-    launch: WorkerLaunch, shares: list[_Share], tokenizer: TokenizerFiles, draft: Draft | None
+    launch: WorkerLaunch,
+    shares: list[_Share],
+    tokenizer: TokenizerFiles,
+    draft: Draft | None,
+    *,
+    on_gpu: bool,
 ) -> Compatibility:
+    page_size = launch.page_size or default_page_size(on_gpu=on_gpu)
     method = launch.speculation.method if launch.speculation else None
     return Compatibility(
         model=ModelIdentity(
@@ -231,7 +238,7 @@ def _compatibility(
             dtype=launch.dtype,
             quantization=launch.quantization,
         ),
-        layout=whole_layout(launch.page_size, (part for share in shares for part in share.components)),
+        layout=whole_layout(page_size, (part for share in shares for part in share.components)),
         transfer_backend=launch.transfer_backend,
         transfer_protocol=launch.transfer_protocol,
         speculative_method=method,

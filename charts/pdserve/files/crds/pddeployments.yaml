@@ -196,7 +196,7 @@ spec:
                 properties:
                   pageSize:
                     type: integer
-                    description: 'Tokens per page. Default: 16.'
+                    description: Tokens per page. By default it is 64 if both roles run on GPUs, and otherwise 16.
                     minimum: 1
                     maximum: 1024
                   rounding:
@@ -264,10 +264,10 @@ spec:
                   maxBatchTokens:
                     type: integer
                     description: Most tokens computed in one step. On prefill it is the chunk size, by default 512
-                      on a CPU and 8,192 on a GPU (2,048 with transfers over TCP). A colocated step holds one chunk
-                      beside its decoding requests; while requests decode, the default chunk is 128 on a CPU and
-                      1,024 on a GPU. On decode it limits how many requests run at once. By default, up to 256 run
-                      on a CPU, within 512 tokens, and up to 4,096 on a GPU.
+                      on a CPU and 8,192 on a GPU. A colocated step holds one chunk beside its decoding requests;
+                      while requests decode, the default chunk is 128 on a CPU and 1,024 on a GPU. On decode it
+                      limits how many requests run at once. By default, up to 256 run on a CPU, within 512 tokens,
+                      and up to 4,096 on a GPU.
                     minimum: 1
                     maximum: 131072
                   speculative:
@@ -379,10 +379,10 @@ spec:
                   maxBatchTokens:
                     type: integer
                     description: Most tokens computed in one step. On prefill it is the chunk size, by default 512
-                      on a CPU and 8,192 on a GPU (2,048 with transfers over TCP). A colocated step holds one chunk
-                      beside its decoding requests; while requests decode, the default chunk is 128 on a CPU and
-                      1,024 on a GPU. On decode it limits how many requests run at once. By default, up to 256 run
-                      on a CPU, within 512 tokens, and up to 4,096 on a GPU.
+                      on a CPU and 8,192 on a GPU. A colocated step holds one chunk beside its decoding requests;
+                      while requests decode, the default chunk is 128 on a CPU and 1,024 on a GPU. On decode it
+                      limits how many requests run at once. By default, up to 256 run on a CPU, within 512 tokens,
+                      and up to 4,096 on a GPU.
                     minimum: 1
                     maximum: 131072
                   speculative:
