@@ -21,6 +21,7 @@ from benchmarks.servers import VARIANTS, LlamaServer, PdServe, Server, Vllm, wri
 from benchmarks.workloads import ACCEPTANCE, SPEED
 from pdserve_api import UserError
 from pdserve_cli.bench.prompts import read_prompts
+from pdserve_cli.outputs import make_room
 
 _FOLDER = Path(__file__).parent
 
@@ -114,6 +115,7 @@ def main() -> None:
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         servers = list(_servers(arguments, Path(scratch)))
+        make_room({arguments.output: b'{\n "processor": '})
         for number in range(1, arguments.rounds + 1):
             for server in servers:
                 print(f"round {number} of {arguments.rounds}: {server.name}", file=sys.stderr)

@@ -12,14 +12,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.servers import LlamaServer, PdServe, Server, running, write_gguf
+from pdserve_api.prompts import Prompt
 from pdserve_cli.bench.prompts import read_prompts
 from pdserve_cli.endpoint import Endpoint
 
 _TOKENS = 32
 
 
-def _answer(endpoint: Endpoint, prompt: str) -> tuple[list[int], list[float]]:
-    body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": _TOKENS}
+def _answer(endpoint: Endpoint, prompt: Prompt) -> tuple[list[int], list[float]]:
+    body = prompt.body | {"temperature": 0, "max_tokens": _TOKENS}
     body |= {"logprobs": True, "top_logprobs": 1, "return_token_ids": True}
     with endpoint.request("/v1/chat/completions", body) as response:
         (choice,) = json.load(response)["choices"]
@@ -29,7 +30,7 @@ def _answer(endpoint: Endpoint, prompt: str) -> tuple[list[int], list[float]]:
 
 
 @torch.inference_mode()
-def _compare(servers: list[Server], checkpoint: str, prompts: list[str]) -> None:
+def _compare(servers: list[Server], checkpoint: str, prompts: list[Prompt]) -> None:
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     oracle = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     for server in servers:
@@ -37,8 +38,9 @@ def _compare(servers: list[Server], checkpoint: str, prompts: list[str]) -> None
             answers = [_answer(Endpoint(process.url), prompt) for prompt in prompts]
         errors, agreed = [], 0
         for prompt, (tokens, logprobs) in zip(prompts, answers, strict=True):
-            messages = [{"role": "user", "content": prompt}]
-            ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+            ids = tokenizer.apply_chat_template(
+                prompt.messages, tools=prompt.tools, add_generation_prompt=True, return_dict=False
+            )
             logits = oracle(torch.tensor([[*ids, *tokens[:-1]]]), logits_to_keep=len(tokens)).logits[0]
             exact = logits.double().log_softmax(-1)[range(len(tokens)), tokens]
             errors.append((torch.tensor(logprobs) - exact).abs())
@@ -53,7 +55,7 @@ def _compare(servers: list[Server], checkpoint: str, prompts: list[str]) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--manifest", type=Path, default=Path(__file__).parents[1] / "examples/smollm2.yaml")
-    parser.add_argument("--prompts", type=Path, help='JSON lines, each with a "prompt"')
+    parser.add_argument("--prompts", type=Path, help="as for `pdserve bench`")
     parser.add_argument("--llama-server", type=Path, metavar="BINARY")
     arguments = parser.parse_args()
     ours = [PdServe(arguments.manifest, variant, []) for variant in ("shipped", "int8")]

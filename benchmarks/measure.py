@@ -9,6 +9,7 @@ from benchmarks.footprint import WorkerMemory, idle_cpu_percent
 from benchmarks.servers import PdServe, Server, running
 from benchmarks.workloads import ACCEPTANCE, SPEED
 from pdserve_api import UserError
+from pdserve_api.prompts import Prompt
 from pdserve_cli.bench.client import Client, Outcome
 from pdserve_cli.bench.counters import read_counters
 from pdserve_cli.bench.workloads import Figures, acceptance
@@ -17,7 +18,7 @@ from pdserve_cli.endpoint import Endpoint, RequestError
 
 @dataclass(frozen=True)
 class Settings:
-    prompts: list[str]
+    prompts: list[Prompt]
     workloads: list[str]
     max_tokens: int
     idle_seconds: float

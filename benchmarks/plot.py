@@ -10,7 +10,9 @@ from pathlib import Path
 from textwrap import shorten
 
 from benchmarks.servers import PdServe
+from pdserve_api.errors import UserError
 from pdserve_cli.bench.report import number
+from pdserve_cli.outputs import SVG_START, make_room
 
 _PANELS = {
     "single: tokens/s": ("single", "tokens_per_s"),
@@ -55,6 +57,10 @@ def main() -> None:
     for place, panel in enumerate(panels.items()):
         parts += [f'<g transform="translate({place % 2 * _WIDTH} {place // 2 * height})">', *_panel(*panel)]
         parts += ["</g>"]
+    try:
+        make_room({arguments.svg: SVG_START + b"viewBox="})
+    except UserError as error:
+        parser.error(str(error))
     arguments.svg.write_text("\n".join([*parts, "</svg>\n"]))
 
 

@@ -21,6 +21,8 @@ def convert(folder: Path, output: Path, kind: gguf.GGMLQuantizationType) -> None
     # llama.cpp needs the pre-tokenizer by name, and this script knows one.
     if (config["model_type"], config["vocab_size"]) != ("llama", _SMOLLM2_VOCAB_SIZE):
         sys.exit(f"{folder} is not a SmolLM2 checkpoint")
+    if output.exists():
+        sys.exit(f"{output} exists; remove it, or write elsewhere")
     writer = gguf.GGUFWriter(output, "llama")
     _add_sizes(writer, config)
     _add_tokenizer(writer, config, folder)

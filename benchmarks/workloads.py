@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+from pdserve_api.prompts import Prompt
 from pdserve_cli.bench.client import Client
 from pdserve_cli.bench.workloads import Figures, closed_loop, mixed, repeated_prefix, take
 
-Workload = Callable[[Client, list[str]], Figures]
+Workload = Callable[[Client, list[Prompt]], Figures]
 
 SPEED: dict[str, Workload] = {
     "single": lambda client, prompts: closed_loop(client, take(prompts, 0, 8), streams=1),

@@ -55,8 +55,8 @@ def write_tokenizer(config: dict[str, Any], folder: Path) -> None:
 
 @contextmanager
 def _writing(config: dict[str, Any], folder: Path, seed: int) -> Iterator[DrawnCheckpoint]:
-    if (folder / "config.json").exists():
-        raise FileExistsError(f"{folder} already holds a checkpoint")
+    if any(any(folder.glob(name)) for name in ("config.json", "tokenizer*.json", "model*.safetensors*")):
+        raise FileExistsError(f"{folder} already holds a checkpoint, or part of one")
     folder.mkdir(parents=True, exist_ok=True)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with ThreadPoolExecutor(_WRITERS) as writers:

@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.gpu.floors import Card
 from benchmarks.gpu.rows import NAMES, Result
 from benchmarks.gpu.steps import Kernel
+from pdserve_cli.outputs import make_room
 
 OWN = "pdserve"
 
@@ -25,6 +26,8 @@ class Report:
         self._variants = variants
         self._peers = peers
         self._started = time.monotonic()
+        if path:
+            make_room({path: b'{\n "card": '})
         self._save()  # a path that cannot be written fails before anything is measured
 
     def say(self, text: str) -> None:

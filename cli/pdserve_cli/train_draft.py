@@ -16,8 +16,10 @@ _MAX_WEIGHT = 1000
 
 def train_draft(
     model: Annotated[str, Argument(help="The target: a Hugging Face hub id or URL, or a folder.")],
-    prompts: Annotated[Path, Option(help='JSON lines, each with "prompt" and optionally "source".')],
-    output: Annotated[Path, Option(help="The folder for the draft.")],
+    prompts: Annotated[
+        Path, Option(help='JSON lines, each with "prompt" or "messages", and optionally "source".')
+    ],
+    output: Annotated[Path, Option(help="The folder for the draft. An earlier one is kept in a subfolder.")],
     work: Annotated[
         Path | None, Option(help="The folder for answers and checkpoints.", show_default="OUTPUT.work")
     ] = None,

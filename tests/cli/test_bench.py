@@ -113,6 +113,39 @@ def test_a_load_test_needs_no_torch_and_gives_a_table_json_and_a_plot(server, pd
     assert [len(line.get("points").split()) for line in plot.findall(".//{*}polyline")] == [2] * 5
 
 
+def test_a_second_run_keeps_the_first_ones_results(server, tmp_path):
+    def contents():
+        return {path.name: path.read_bytes() for path in (tmp_path / "bench-results").iterdir()}
+
+    run("bench", server.url, "--concurrency=1")
+    first = contents()
+    for _ in range(2):
+        assert run("bench", server.url, "--concurrency=2").exit_code == 0
+    now = contents()
+    assert (now["results.1.json"], now["plot.1.svg"], len(now)) == (
+        first["results.json"],
+        first["plot.svg"],
+        6,
+    )
+    assert list(results(tmp_path / "bench-results")["runs"]) == ["2"]
+
+
+@pytest.mark.parametrize("name", ["results.json", "plot.svg", "answers.jsonl"])
+def test_a_users_file_is_refused_before_any_request(server, tmp_path, name):
+    (tmp_path / name).write_text('{"mine": 1}')
+    with pytest.raises(UserError, match=name):
+        score(server, output=".")
+    assert ((tmp_path / name).read_text(), server.bodies) == ('{"mine": 1}', [])
+
+
+def test_a_chat_is_sent_with_all_its_turns_and_tools(server, tmp_path):
+    messages = [{"role": role, "content": role} for role in ("system", "user", "assistant", "user")]
+    chat = {"messages": messages, "tools": [{"type": "function", "function": {"name": "f"}}]}
+    (tmp_path / "chats.jsonl").write_text(json.dumps(chat))
+    assert run("bench", server.url, "--concurrency=1", "--prompts=chats.jsonl").exit_code == 0
+    assert {name: server.bodies[-1][name] for name in chat} == chat
+
+
 def test_the_streams_are_open_at_once_and_a_server_may_send_no_usage(server, tmp_path):
     server.barrier, server.script = threading.Barrier(6), lambda body: stream("Hi", usage=False)
     result = run("bench", server.url, "--concurrency=6", "--requests=12", '--extra-body={"top_k": 5}')

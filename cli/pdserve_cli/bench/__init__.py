@@ -18,7 +18,9 @@ _FIELDS_WITH_OPTIONS = ("model", "max_tokens", "temperature", "top_p", "seed")
 
 def bench(
     url: Annotated[str, typer.Argument(help="The server, with or without /v1.")] = "http://127.0.0.1:8000",
-    prompts: Annotated[Path | None, typer.Option(help='JSON lines, each with a "prompt".')] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help='JSON lines, each with a "prompt" or a chat\'s "messages".')
+    ] = None,
     gsm8k: Annotated[
         Path | None, typer.Option(help='Score GSM8K from this file: JSON lines with "question" and "answer".')
     ] = None,
@@ -48,7 +50,9 @@ def bench(
     top_p: Annotated[float, typer.Option(min=0, max=1, help="The top_p of each request.")] = 1,
     seed: Annotated[int, typer.Option(help="The first request's seed. Each later one adds 1.")] = 0,
     extra_body: Annotated[str, typer.Option(metavar="JSON", help="More fields for each request.")] = "{}",
-    output: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("bench-results"),
+    output: Annotated[
+        Path, typer.Option(help="The folder for the results. Earlier ones are kept under numbers.")
+    ] = Path("bench-results"),
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the GSM8K run in --output.")] = False,
 ) -> None:
     """Load any OpenAI-compatible server, or score it on GSM8K. The API key comes from PDSERVE_API_KEY."""
@@ -57,9 +61,10 @@ def bench(
     from pdserve_cli.bench.gsm8k_run import run_gsm8k
     from pdserve_cli.bench.load_run import run_load
     from pdserve_cli.bench.prompts import read_prompts
-    from pdserve_cli.bench.report import publish
+    from pdserve_cli.bench.report import publish, result_files
     from pdserve_cli.bench.session import Session
     from pdserve_cli.endpoint import Endpoint
+    from pdserve_cli.outputs import earlier_results
 
     levels = _levels(concurrency or ("8" if gsm8k else "1,2,4,8"))
     if gsm8k and (prompts or long_prompts or len(levels) > 1):
@@ -78,6 +83,7 @@ def bench(
     _allow_open_files(levels[-1])
     try:
         output.mkdir(parents=True, exist_ok=True)
+        earlier_results(result_files(output))  # refuses other files before the run
         if gsm8k:
             report = run_gsm8k(session, questions, output, streams=levels[0], limit=requests, resume=resume)
         else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from pdserve_api.prompts import Prompt
 from pdserve_cli.endpoint import Endpoint, RequestError
 
 
@@ -53,10 +54,11 @@ class Client:
         self._body = {**settings, "stream_options": {"include_usage": True}}
         self._on_outcome = on_outcome
 
-    def chat(self, prompt: str, **options: Any) -> Outcome:
+    def chat(self, prompt: Prompt | str, **options: Any) -> Outcome:
+        prompt = Prompt.of(prompt) if isinstance(prompt, str) else prompt
         outcome: Outcome
         try:
-            outcome = self._stream(self._body | options | {"messages": [{"role": "user", "content": prompt}]})
+            outcome = self._stream(self._body | options | prompt.body)
         except RequestError as error:
             outcome = error
         self._on_outcome(outcome)

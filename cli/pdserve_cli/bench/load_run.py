@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from pdserve_api.prompts import Prompt
 from pdserve_cli.bench.counters import VllmAcceptance
 from pdserve_cli.bench.plot import Panel
 from pdserve_cli.bench.report import Report, number
@@ -26,7 +27,7 @@ _LONG_NOTES = {
 
 
 def run_load(
-    session: Session, prompts: Sequence[str], levels: Sequence[int], requests: int | None, *, long: bool
+    session: Session, prompts: Sequence[Prompt], levels: Sequence[int], requests: int | None, *, long: bool
 ) -> Report:
     session.warm_up()
     rows: dict[str, Figures] = {}

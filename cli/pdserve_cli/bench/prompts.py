@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-import msgspec
-
+from pdserve_api import prompts
 from pdserve_api.errors import UserError
-from pdserve_api.records import read_records
+from pdserve_api.prompts import Prompt
 
 BUILT_IN = [
     "Explain how a refrigerator keeps food cold, in terms that a twelve-year-old would follow.",
@@ -30,18 +29,14 @@ BUILT_IN = [
 ]
 
 
-class _Line(msgspec.Struct):
-    prompt: str
-
-
-def read_prompts(path: Path | None) -> list[str]:
+def read_prompts(path: Path | None) -> list[Prompt]:
     if path is None:
-        return BUILT_IN
-    prompts = []
-    for line, record in read_records(path, _Line, '{"prompt": "Hello"}'):
-        if not record.prompt.strip():
+        return [Prompt.of(text) for text in BUILT_IN]
+    found = []
+    for line, prompt in prompts.read_prompts(path):
+        if all(isinstance(each.get("content"), str) for each in prompt.messages) and not prompt.text.strip():
             raise UserError(f"{path}, line {line}: the prompt is empty")
-        prompts.append(record.prompt)
-    if not prompts:
+        found.append(prompt)
+    if not found:
         raise UserError(f"{path} holds no prompt")
-    return prompts
+    return found

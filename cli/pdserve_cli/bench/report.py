@@ -12,6 +12,7 @@ from rich.text import Text
 
 from pdserve_cli.bench.plot import Panel, draw
 from pdserve_cli.bench.session import Session
+from pdserve_cli.outputs import SVG_START, make_room
 
 _MAX_ERRORS_SHOWN = 5
 _MAX_TABLE_WIDTH = 500  # a figure is never cut short to fit a terminal
@@ -32,6 +33,11 @@ def number(value: float, digits: int = 2) -> str:
     return f"{value:,.{0 if value >= 100 or isinstance(value, int) else 1 if value >= 10 else digits}f}"
 
 
+def result_files(folder: Path) -> dict[Path, bytes]:
+    """Returns the files that `publish` writes, with how each starts."""
+    return {folder / "results.json": b'{\n "url": ', folder / "plot.svg": SVG_START + b"width="}
+
+
 def publish(report: Report, session: Session, folder: Path) -> None:
     notes = [f"{count} failed: {error}" for error, count in session.errors.most_common(_MAX_ERRORS_SHOWN)]
     notes += report.notes
@@ -39,6 +45,7 @@ def publish(report: Report, session: Session, folder: Path) -> None:
         notes.append("The server sent no usage, so each chunk was counted as one token.")
     settings = {"url": session.endpoint.url, "seed": session.seed, "body": session.body}
     record = settings | report.figures | {"complete": report.complete, "notes": notes}
+    make_room(result_files(folder))
     (folder / "results.json").write_text(json.dumps(record | {"failures": session.errors}, indent=1) + "\n")
     model = "".join(filter(str.isprintable, str(session.body["model"])))
     title = f"{model} at {session.endpoint.url}"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count, cycle, islice, takewhile
 from typing import Any, TypeVar
 
+from pdserve_api.prompts import Prompt
 from pdserve_cli.bench.client import Client, Outcome, Reply
 
 Figures = dict[str, float]
@@ -51,7 +52,7 @@ def in_parallel(work: Callable[[Job], Result], jobs: Iterable[Job], streams: int
 
 
 def closed_loop(
-    client: Client, prompts: Sequence[str], streams: int, *, seed: int = 0, **options: float
+    client: Client, prompts: Sequence[Prompt], streams: int, *, seed: int = 0, **options: float
 ) -> Figures:
     """Each prompt once, with a seed of its own. A stream sends its next when its last has ended."""
     started = time.perf_counter()
@@ -60,7 +61,7 @@ def closed_loop(
     return summary(outcomes, time.perf_counter() - started)
 
 
-def mixed(client: Client, prompts: Sequence[str]) -> Figures:
+def mixed(client: Client, prompts: Sequence[Prompt]) -> Figures:
     """4 streams of chats, while 6 long prompts arrive one after another."""
     done = threading.Event()
     longs: list[Outcome] = []
@@ -81,7 +82,7 @@ def mixed(client: Client, prompts: Sequence[str]) -> Figures:
     return summary(outcomes, time.perf_counter() - started) | _long_figures("long", longs)
 
 
-def repeated_prefix(client: Client, prompts: Sequence[str]) -> Figures:
+def repeated_prefix(client: Client, prompts: Sequence[Prompt]) -> Figures:
     """3 long texts, each with one question and then with another."""
     started, cold, warm = time.perf_counter(), [], []
     for number in range(6, 9):
@@ -91,7 +92,7 @@ def repeated_prefix(client: Client, prompts: Sequence[str]) -> Figures:
     return figures | _long_figures("cold", cold) | _long_figures("warm", warm)
 
 
-def take(prompts: Sequence[str], start: int, stop: int) -> list[str]:
+def take(prompts: Sequence[Prompt], start: int, stop: int) -> list[Prompt]:
     """Too few prompts repeat, which favours a server that caches prefixes."""
     return list(islice(cycle(prompts), start, stop))
 
@@ -136,8 +137,11 @@ def _long_figures(name: str, outcomes: Sequence[Outcome]) -> Figures:
 
 
 def _long_prompt(
-    prompts: Sequence[str], number: int, question: str = "Say in one sentence what the text above is about."
+    prompts: Sequence[Prompt],
+    number: int,
+    question: str = "Say in one sentence what the text above is about.",
 ) -> str:
-    text = " ".join(take(prompts, 5 * number, 5 * number + min(len(prompts), _LONG_PROMPT_WORDS)))
+    chosen = take(prompts, 5 * number, 5 * number + min(len(prompts), _LONG_PROMPT_WORDS))
+    text = " ".join(prompt.text for prompt in chosen)
     words = " ".join(islice(cycle(text.split()), _LONG_PROMPT_WORDS))
     return f"{_RUN_TAG}{number} {words}\n\n{question}"

@@ -138,12 +138,50 @@ def test_work_for_another_model_or_other_prompts_is_refused(trained, tmp_path):
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text(trained.options.prompts.read_text() + "\n" + json.dumps({"prompt": "more"}))
     with pytest.raises(UserError, match="different model, set of prompts"):
-        train_draft(dataclasses.replace(trained.options, model=str(model), prompts=prompts))
+        train_draft(
+            dataclasses.replace(trained.options, model=str(model), prompts=prompts, output=tmp_path / "new")
+        )
 
 
-def test_a_model_is_never_overwritten(trained, tmp_path):
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize("without", [None, "config.json", "model.safetensors"])
+def test_a_model_is_never_overwritten(trained, tmp_path, without):
+    write_predictable_model(tmp_path)
+    if without:
+        (tmp_path / without).unlink()
     with pytest.raises(UserError, match="train-draft did not write"):
-        train_draft(dataclasses.replace(trained.options, output=write_predictable_model(tmp_path)))
+        train_draft(dataclasses.replace(trained.options, output=tmp_path))
+
+
+def test_a_draft_for_another_model_is_never_overwritten(trained, tmp_path):
+    model = write_predictable_model(tmp_path / "model", seed=1)
+    with pytest.raises(UserError, match="a draft for another model"):
+        train_draft(dataclasses.replace(trained.options, model=str(model), work=tmp_path / "work"))
+
+
+def test_an_earlier_draft_is_kept_once_and_only_if_it_differs(trained, tmp_path):
+    options = copied(trained, tmp_path)
+    shutil.copytree(trained.options.output, options.output)
+    train_draft(options)
+    assert not (options.output / "earlier-1").exists()
+    with mock.patch("pdserve_tools.training.pipeline._EXPORT_STEPS", 1):
+        train_draft(dataclasses.replace(options, steps=options.steps + 2))
+    assert [path.name for path in options.output.glob("earlier-*")] == ["earlier-1"]
+    assert (
+        files_of(options.output / "earlier-1") == files_of(trained.options.output) != files_of(options.output)
+    )
+
+
+def test_a_users_files_in_the_work_folder_are_left_alone(trained, tmp_path):
+    (tmp_path / "lock").write_text("mine")
+    with locked(tmp_path):
+        (tmp_path / "checkpoint.safetensors").write_text("mine")
+    with pytest.raises(UserError, match="choose another --work"):
+        train_draft(dataclasses.replace(trained.options, work=tmp_path))
+    assert set(files_of(tmp_path).values()) == {b"mine"}
 
 
 def test_two_runs_cannot_share_a_work_folder(trained):

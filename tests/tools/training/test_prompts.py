@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from pdserve_api.errors import UserError
-from pdserve_tools.training.prompts import read_prompts, split, training_jobs
+from pdserve_tools.training.prompts import distinct_prompts, split, tokenise, training_jobs
 from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
 from tests.support.checkpoints import write_tiny_model
 
@@ -14,6 +14,21 @@ from tests.support.checkpoints import write_tiny_model
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+def read_prompts(path, files, most_tokens):
+    return tokenise(distinct_prompts(path), path, files, most_tokens)
+
+
+def test_a_chat_keeps_every_turn_but_its_last_answer(model, tmp_path):
+    roles = ["system", "user", "assistant", "user"]
+    chats = [[{"role": role, "content": f"{role[0]}{number}"} for role in roles] for number in range(8)]
+    lines = [{"messages": [*chat, {"role": "assistant", "content": "x"}], "source": "chat"} for chat in chats]
+    (tmp_path / "prompts").write_text("\n".join(map(json.dumps, lines)))
+    expected = AutoTokenizer.from_pretrained(model).apply_chat_template(chats, add_generation_prompt=True)
+    assert read_prompts(tmp_path / "prompts", read_tokenizer_files(model), 200) == {
+        "chat": expected["input_ids"]
+    }
 
 
 def test_prompts_are_rendered_as_transformers_does_and_stay_text(model, tmp_path):
@@ -36,6 +51,7 @@ def test_prompts_are_rendered_as_transformers_does_and_stay_text(model, tmp_path
         (b'{"prompt": "a"}\nnot json', "line 2"),
         (b'{"text": "a"}', "line 1.*prompt"),
         (b'{"prompt": 3}', "line 1"),
+        (b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "line 1.*only text"),
         (b'{"prompt": "\xff"}', "line 1"),
         (b'{"prompt": "\\ud800"}', "line 1"),
     ],

@@ -15,6 +15,7 @@ from pdserve_api.hub import fetch_checkpoint
 from pdserve_tools.training.backbone import Backbone, Rows
 from pdserve_tools.training.evaluation import Calibration
 from pdserve_tools.training.export import export_draft
+from pdserve_tools.training.output import Output
 from pdserve_tools.training.pipeline import build_model
 from pdserve_tools.training.plan import make_plan
 from pdserve_tools.training.trainer import Trainer
@@ -162,7 +163,7 @@ def test_the_trained_model_is_the_one_that_it_exports(trained, tmp_path):
     plan = make_plan(trained.options)
     model = build_model(plan)
     Trainer(model, [], None).restore(trained.options.work / "checkpoint.safetensors")
-    export_draft(tmp_path, model, plan.target, Calibration(slope=0.5, offset=-1.0, error=0))
+    export_draft(Output(tmp_path, ""), model, plan.target, Calibration(slope=0.5, offset=-1.0, error=0))
     oracle = Oracle(trained.options.model, tmp_path)
     tokens, anchors = torch.tensor(random_prompt(60)), torch.arange(10, 50)
     taps = oracle.taps(tokens)

@@ -1,26 +1,23 @@
 """Writes a draft in the format of the speculators package."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from pdserve_tools.training.evaluation import Calibration
-from pdserve_tools.training.files import write_bytes, write_tensors
+from pdserve_tools.training.files import tensor_bytes
 from pdserve_tools.training.model import DraftModel
+from pdserve_tools.training.output import Output
 from pdserve_tools.training.target import TargetWeights
 
 _FORMAT_VERSION = "0.9.0"
 
 
-def export_draft(folder: Path, model: DraftModel, target: TargetWeights, calibration: Calibration) -> None:
+def export_draft(output: Output, model: DraftModel, target: TargetWeights, calibration: Calibration) -> None:
     tensors = model.tensors(calibration.slope, calibration.offset)
-    write_tensors(
-        folder / "model.safetensors",
-        {name: value.bfloat16() if value.is_floating_point() else value for name, value in tensors.items()},
-    )
-    write_bytes(folder / "config.json", f"{json.dumps(_config(model, target), indent=2)}\n".encode())
+    rounded = {name: each.bfloat16() if each.is_floating_point() else each for name, each in tensors.items()}
+    output.write(f"{json.dumps(_config(model, target), indent=2)}\n".encode(), tensor_bytes(rounded))
 
 
 def _config(model: DraftModel, target: TargetWeights) -> dict[str, Any]:

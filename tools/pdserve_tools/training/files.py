@@ -20,9 +20,13 @@ def write_bytes(path: Path, content: bytes) -> None:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:
     contiguous = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
-    write_bytes(path, save(contiguous, metadata={"format": "pt"}))
+    return save(contiguous, metadata={"format": "pt"})
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    write_bytes(path, tensor_bytes(tensors))
 
 
 def read_tensors(path: Path, names: Iterable[str]) -> dict[str, Tensor]:

@@ -11,6 +11,8 @@ from pdserve_api.errors import UserError
 from pdserve_api.hub import read_json
 from pdserve_tools.training.files import write_bytes
 
+_WORK = ("shape.json", "statistics.safetensors", "checkpoint.safetensors", "answers")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -33,9 +35,12 @@ class Options:
 
 @contextmanager
 def locked(work: Path) -> Iterator[None]:
+    # `answers.json` is written first, so without it the others are not this command's.
+    if not (work / "answers.json").exists() and (taken := [each for each in _WORK if (work / each).exists()]):
+        raise UserError(f"{work} has a {taken[0]} that train-draft did not write; choose another --work")
     try:
         work.mkdir(parents=True, exist_ok=True)
-        lock = (work / "lock").open("w")
+        lock = (work / "lock").open("a")
     except OSError as error:
         raise UserError(f"cannot write to {work}: {error.strerror}") from None
     with lock:

@@ -21,6 +21,7 @@ from pdserve_tools.training.files import read_tensors, write_tensors
 from pdserve_tools.training.generation import Generator
 from pdserve_tools.training.model import DraftModel
 from pdserve_tools.training.options import Options, locked, pin
+from pdserve_tools.training.output import Output
 from pdserve_tools.training.plan import Plan, make_plan
 from pdserve_tools.training.spaces import Spaces
 from pdserve_tools.training.statistics import Statistics, gather_statistics
@@ -115,6 +116,7 @@ def build_model(plan: Plan) -> DraftModel:
 def _train(plan: Plan, ops: Ops, pool: Executor) -> dict[str, float]:
     steps, checkpoint = plan.options.steps, plan.options.work / "checkpoint.safetensors"
     model = build_model(plan)
+    output = Output(plan.options.output, plan.target.checkpoint.tensor_fingerprint)
     trainer = Trainer(model, plan.answers(plan.training), pool)
     if checkpoint.exists():
         trainer.restore(checkpoint)
@@ -127,14 +129,14 @@ def _train(plan: Plan, ops: Ops, pool: Executor) -> dict[str, float]:
         if trainer.step % _CHECKPOINT_STEPS == 0 or trainer.step == steps:
             trainer.save(checkpoint)
         if trainer.step % _EXPORT_STEPS == 0 and trainer.step < steps:
-            _publish(plan, model, ops, trainer.step)
-    return _publish(plan, model, ops, steps)
+            _publish(plan, model, ops, output, trainer.step)
+    return _publish(plan, model, ops, output, steps)
 
 
-def _publish(plan: Plan, model: DraftModel, ops: Ops, step: int) -> dict[str, float]:
+def _publish(plan: Plan, model: DraftModel, ops: Ops, output: Output, step: int) -> dict[str, float]:
     replays = [replay(model, ops, answer) for answer in plan.answers(plan.validation)]
     lengths, calibration = acceptance_lengths(replays), calibrate(replays)
-    export_draft(plan.options.output, model, plan.target, calibration)
+    export_draft(output, model, plan.target, calibration)
     figures = "; ".join(f"{name} {length:.2f}" for name, length in lengths.items())
     _log.info("step %d: held-out acceptance length: %s", step, figures)
     _log.info("wrote %s, with a calibration error of %.3f", plan.options.output, calibration.error)

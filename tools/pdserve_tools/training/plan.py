@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 import msgspec
 import xxhash
 
 from pdserve_api.errors import UserError
-from pdserve_api.hub import fetch_checkpoint, read_json
+from pdserve_api.hub import fetch_checkpoint
+from pdserve_api.locations import plain_name
 from pdserve_tools.training import prompts
 from pdserve_tools.training.answers import StoredAnswer, stored_answers
 from pdserve_tools.training.model import Shape
 from pdserve_tools.training.options import Options
+from pdserve_tools.training.output import check_output
 from pdserve_tools.training.target import TargetWeights
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
@@ -38,14 +39,16 @@ class Plan:
 
 
 def make_plan(options: Options) -> Plan:
-    _check_output(options.output)
+    check_output(options.output)
+    chats = prompts.distinct_prompts(options.prompts)
     folder = fetch_checkpoint(options.model, options.revision)
-    target = TargetWeights.read(options.model, Checkpoint(folder))
+    target = TargetWeights.read(plain_name(options.model), Checkpoint(folder))
+    check_output(options.output, target.checkpoint.tensor_fingerprint)
     files = read_tokenizer_files(folder)
     room = target.config.context_limit - options.answer_tokens
     if room < 1:
         raise UserError(f"--answer-tokens must be below the model's context, {target.config.context_limit}")
-    sources = prompts.read_prompts(options.prompts, files, min(room, prompts.MAX_PROMPT_TOKENS))
+    sources = prompts.tokenise(chats, options.prompts, files, min(room, prompts.MAX_PROMPT_TOKENS))
     if unknown := sorted(options.weights.keys() - sources.keys()):
         raise UserError(
             f"--weight names {unknown}, but the sources in {options.prompts} are {sorted(sources)}"
@@ -68,16 +71,6 @@ def make_plan(options: Options) -> Plan:
             "--held-out": options.held_out,
         },
     )
-
-
-def _check_output(output: Path) -> None:
-    """Only a draft from this command may be overwritten, and never a model."""
-    if output.exists() and not output.is_dir():
-        raise UserError(f"{output} is not a folder")
-    if (config := output / "config.json").exists() and "target_fingerprint" not in read_json(config):
-        raise UserError(
-            f"{output} holds a checkpoint that train-draft did not write; choose another --output"
-        )
 
 
 def _shape(options: Options, target: TargetWeights) -> Shape:

@@ -1,28 +1,23 @@
 """Reads the prompts, holds some out, and decides which answers the target is to write."""
 
+import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 from tokenizers import Tokenizer
 
 from pdserve_api.chat_template import ChatTemplate
 from pdserve_api.errors import UserError
-from pdserve_api.records import read_records
+from pdserve_api.prompts import Json, Prompt, read_prompts, text_of
 from pdserve_api.wire import Sampling, TokenizerFiles
 
 MAX_PROMPT_TOKENS = 1024
 _HELD_OUT_SHARE = 8  # at most one prompt in so many
 
 Sources = dict[str, list[list[int]]]  # each source's prompts, as token ids
-
-
-class _Line(msgspec.Struct):
-    prompt: str
-    source: str = "prompts"
 
 
 class Job(NamedTuple):
@@ -34,15 +29,26 @@ class Job(NamedTuple):
     samplings: tuple[Sampling, ...]
 
 
-def read_prompts(path: Path, files: TokenizerFiles, most_tokens: int) -> Sources:
-    """Each prompt becomes a user's turn. Repeated prompts and those that are too long are left out."""
+def distinct_prompts(path: Path) -> list[tuple[int, Prompt]]:
+    """Returns each prompt once, with its line. A repeated one keeps its first place and its last source."""
+    return list({json.dumps(prompt.body): (line, prompt) for line, prompt in read_prompts(path)}.values())
+
+
+def tokenise(
+    prompts: list[tuple[int, Prompt]], path: Path, files: TokenizerFiles, most_tokens: int
+) -> Sources:
+    """Leaves out the prompts that are too long."""
     tokenizer = Tokenizer.from_str(files.tokenizer_json)
+    template = ChatTemplate(files.chat_template, files.special_tokens) if files.chat_template else None
     sources: Sources = {}
-    lines = {line.prompt: line.source for _, line in read_records(path, _Line, '{"prompt": "..."}')}
-    for text, source in zip(_as_chats(list(lines), files), lines.values(), strict=True):
-        tokens = tokenizer.encode(text, add_special_tokens=files.chat_template is None).ids
+    for line, prompt in prompts:
+        try:
+            text = _render(prompt, template)
+        except UserError as error:
+            raise UserError(f"{path}, line {line}: {error}") from None
+        tokens = tokenizer.encode(text, add_special_tokens=template is None).ids
         if 0 < len(tokens) <= most_tokens:
-            sources.setdefault(source, []).append(tokens)
+            sources.setdefault(prompt.source, []).append(tokens)
     if max(map(len, sources.values()), default=0) < _HELD_OUT_SHARE:
         raise UserError(
             f"{path} needs at least {_HELD_OUT_SHARE} different prompts from one source, "
@@ -97,8 +103,31 @@ def shared_opening(jobs: Sequence[Job]) -> list[int]:
     return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 
 
-def _as_chats(prompts: list[str], files: TokenizerFiles) -> list[str]:
-    if files.chat_template is None:
-        return prompts
-    template = ChatTemplate(files.chat_template, files.special_tokens)
-    return [template.render([{"role": "user", "content": prompt}]) for prompt in prompts]
+def _render(prompt: Prompt, template: ChatTemplate | None) -> str:
+    messages = [_for_template(message) for message in prompt.messages]
+    if template is not None:
+        return template.render(messages, tools=prompt.tools)
+    if len(messages) > 1 or prompt.tools:
+        raise UserError("the model has no chat template, so each prompt must be a single text")
+    return prompt.text
+
+
+def _for_template(message: Json) -> Json:
+    """Templates take a message's content as one text, and a call's arguments as an object."""
+    if isinstance(parts := message.get("content"), list) and any(part["type"] != "text" for part in parts):
+        raise UserError("a message may hold only text")
+    role = "system" if message["role"] == "developer" else message["role"]
+    result = {key: value for key, value in message.items() if value is not None}
+    try:
+        if calls := message.get("tool_calls"):
+            result["tool_calls"] = [call | {"function": _with_object(call["function"])} for call in calls]
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise UserError("each tool call needs a function, with its arguments in JSON") from None
+    return result | {"role": role, "content": text_of(message)}
+
+
+def _with_object(function: Json) -> Json:
+    arguments = function["arguments"]
+    return function | {
+        "arguments": json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    }
