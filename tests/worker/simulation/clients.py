@@ -29,6 +29,7 @@ class Client:
         self.tokens = prompt + self.expected + answer[len(self.expected) :]
         self.request = wire.Request(
             id=str(len(earlier)),
+            tenant=rng.choice("aab"),
             arrived=arrived,
             model=world.model,
             prompt=prompt,

@@ -43,10 +43,18 @@ def test_a_seed_decides_its_schedule():
 
 
 def free_without_waiting_for_prefill(patch):
+    handle = PrefillPeer.handle
+
     def cancel(peer, sequence):
+        peer._fills = {attempt: each for attempt, each in peer._fills.items() if each is not sequence}
         peer._listener.fill_failed(sequence, "prefill_unavailable", "cancelled")
 
+    def handle_unless_late(peer, message):
+        if getattr(message, "attempt", None) in peer._fills:
+            handle(peer, message)
+
     patch(PrefillPeer, "cancel", cancel)
+    patch(PrefillPeer, "handle", handle_unless_late)
 
 
 def forget_the_fence(patch):

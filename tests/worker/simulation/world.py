@@ -28,8 +28,10 @@ class World:
         self.routers = [RouterLink(self, Node(self, self.role)) for _ in range(rng.choice([1, 1, 2]))]
         self.peer_links, self.clients = [], {}
         span = rng.choice([1, 10, 30])
+        arrived = 0.0
         for _ in range(rng.randint(3, 6)):
-            client = Client(self, span * rng.random())
+            arrived = arrived if rng.random() < 0.3 else span * rng.random()  # as choices of one request
+            client = Client(self, arrived)
             self.clients[client.request.id] = client
             self.clock.at(client.request.arrived, self.dispatch, client)
         faults = [self._cancel, self._cancel, self._cut_peer, self._cut_router, self._kill, self._drain]

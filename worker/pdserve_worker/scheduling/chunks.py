@@ -1,12 +1,17 @@
 """Cuts contexts into chunks, from where the prefix cache leaves off."""
 
 from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.scheduling.shares import least_work_first
 from pdserve_worker.scheduling.snapshots import Snapshots
 from pdserve_worker.sequence import MAX_PROMPTS, Chunk, Sequence, Step
 
 
 class ChunkQueue:
-    """Hands out prefill chunks within a step's token budget, for the oldest sequences first."""
+    """Hands out prefill chunks within a step's token budget.
+
+    The oldest sequences get at least half of it. Those with less work left may take the rest, so a short
+    prompt does not wait for another client's long ones.
+    """
 
     def __init__(self, allocator: PageAllocator, chunk_tokens: int) -> None:
         self._allocator = allocator
@@ -17,7 +22,10 @@ class ChunkQueue:
 
     @property
     def has_room(self) -> bool:
-        return sum(each.context_length - start for each, start in self._next.items()) < self._chunk_tokens
+        return sum(self.tokens_left().values()) < self._chunk_tokens
+
+    def tokens_left(self) -> dict[Sequence, int]:
+        return {each: each.context_length - start for each, start in self._next.items()}
 
     def add(self, sequence: Sequence) -> None:
         self._next[sequence] = self._allocator.leases[sequence].shared * self._allocator.page_tokens
@@ -28,9 +36,25 @@ class ChunkQueue:
 
     def take(self, max_tokens: int | None = None) -> Step:
         """Each chunk must be committed, before its sequence is released."""
-        step, budget = Step(), max_tokens or self._chunk_tokens
-        for sequence in sorted(self._next, key=Sequence.priority)[:MAX_PROMPTS]:
-            if budget == 0:
+        step, budget, left = Step(), max_tokens or self._chunk_tokens, self.tokens_left()
+        by_age = sorted(left, key=Sequence.priority)
+        if len(left) > 1 and sum(left.values()) > budget:
+            by_work, kept = least_work_first(left), min(left[by_age[0]], -(-budget // 2))
+            budget = kept + self._add_chunks(step, by_work[: by_work.index(by_age[0])], budget - kept)
+        taken = {chunk.sequence for chunk in step.chunks}
+        self._add_chunks(step, [each for each in by_age if each not in taken], budget)
+        return step
+
+    def commit(self, chunk: Chunk) -> None:
+        self._allocator.offer(chunk.sequence, chunk.stop)
+        self._snapshots.commit(chunk)
+        if chunk.is_last:
+            self._started.discard(chunk.sequence)
+
+    def _add_chunks(self, step: Step, sequences: list[Sequence], budget: int) -> int:
+        """Returns what is left of the budget."""
+        for sequence in sequences:
+            if budget == 0 or len(step.chunks) == MAX_PROMPTS:
                 break
             if sequence not in self._started and not self._start(sequence):
                 continue
@@ -41,13 +65,7 @@ class ChunkQueue:
             self._next[sequence] = chunk.stop
             if chunk.is_last:
                 del self._next[sequence]
-        return step
-
-    def commit(self, chunk: Chunk) -> None:
-        self._allocator.offer(chunk.sequence, chunk.stop)
-        self._snapshots.commit(chunk)
-        if chunk.is_last:
-            self._started.discard(chunk.sequence)
+        return budget
 
     def _start(self, sequence: Sequence) -> bool:
         """It waits while another computes the page that it needs next, so a burst computes a prefix once."""

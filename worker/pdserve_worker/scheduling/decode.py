@@ -4,6 +4,7 @@ import bisect
 from typing import Literal, NamedTuple
 
 from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.scheduling.shares import Line, Shares, request_of
 from pdserve_worker.sequence import Limits, Sample, Sequence
 
 MAX_PENDING_FILLS = 32
@@ -27,20 +28,24 @@ class Plan(NamedTuple):
 
 
 class DecodeScheduler:
-    """Admits requests, chooses each step's batch, and retracts the youngest when pages run out.
+    """Admits requests, chooses each step's batch, and retracts sequences when slots or pages run out.
 
+    Whoever holds the fewest slots is admitted first, and whoever holds the most is retracted first.
     A fill or a step may still write a cancelled request's pages, so they are freed when that ends.
     """
 
     def __init__(self, allocator: PageAllocator, limits: Limits) -> None:
         self.allocator = allocator
         self._limits = limits
-        self._waiting: list[Sequence] = []  # by priority; they own no pages
+        self._waiting = Line()  # they own no pages
+        self._active = Shares()  # those of `_filling` and `_running`
+        self._next: Sequence | None = None  # to be admitted, until something changes
+        self._owed: Sequence | None = None  # it waits, and others have already made way for it
         self._filling: set[Sequence] = set()
         self._running: list[Sequence] = []  # oldest first
         self._stepping: set[Sequence] = set()  # those of `_running` that the engine has now
         self._cancelled: set[Sequence] = set()  # those of `_filling` and `_stepping` that nobody wants
-        self._recalled: set[Sequence] = set()  # those of `_filling` whose pages an older request needs
+        self._recalled: set[Sequence] = set()  # those of `_filling` whose pages another request needs
 
     @property
     def waiting(self) -> int:
@@ -51,7 +56,8 @@ class DecodeScheduler:
         return len(self._running)
 
     def add(self, sequence: Sequence) -> None:
-        bisect.insort(self._waiting, sequence, key=Sequence.priority)
+        self._waiting.add(sequence)
+        self._next = None
 
     def cancel(self, sequence: Sequence) -> bool:
         """Returns whether a fill is under way, which the caller should ask to stop."""
@@ -60,17 +66,32 @@ class DecodeScheduler:
         elif sequence.pages:
             self._stop_running(sequence)
         else:
-            self._waiting.remove(sequence)
+            self._stop_waiting(sequence)
         return sequence in self._filling
 
     def admit(self) -> list[Sequence]:
         """Reserves pages. Each sequence returned must get exactly one `filled` or `fill_failed`."""
         admitted = []
-        while self._waiting and self._reserve(sequence := self._waiting[0]):
-            del self._waiting[0]
+        while self._waiting and self._may_fill(sequence := self._choose()) and self._reserve(sequence):
+            self._stop_waiting(sequence)
+            self._active.add(sequence)
             self._filling.add(sequence)
             admitted.append(sequence)
         return admitted
+
+    def preempt(self) -> Plan | None:
+        """Makes one sequence give way to the next in line, if its owner has more than a fair share.
+
+        Call it between steps, after `admit`.
+        """
+        if not self._waiting or self._recalled or self._cancelled:
+            return None
+        waiting = self._choose()
+        if not self._may_fill(waiting) or (owing := self._active.owing(waiting)) is None:
+            return None
+        self._owed = waiting
+        self._evict(owing, plan := Plan([], [], []))
+        return plan
 
     def filled(self, sequence: Sequence, first_token: Sample | None) -> Emission | None:
         self._filling.remove(sequence)
@@ -90,13 +111,13 @@ class DecodeScheduler:
         return waits_again
 
     def begin_step(self) -> Plan:
-        """Takes pages from the youngest requests where older ones need them."""
+        """Where running sequences need more pages than are free, it retracts some."""
         plan = Plan([], [], [])
         for sequence in list(self._running):
             while sequence.pages and self._missing(sequence) > self.allocator.available:
                 if self._recalled or self._cancelled:
                     break  # it sits this step out, since a fill is about to give pages back
-                self._evict_youngest(plan)
+                self._evict(self._active.first_to_leave(), plan)
             if sequence.pages and (missing := self._missing(sequence)) <= self.allocator.available:
                 sequence.pages += self.allocator.allocate(missing)
                 plan.decoding.append(sequence)
@@ -123,19 +144,40 @@ class DecodeScheduler:
                 return Emission(samples[:count], "stop" if stopped else "length")
         return Emission(samples, None) if samples else None
 
-    def _evict_youngest(self, plan: Plan) -> None:
-        youngest = max([self._running[-1], *self._filling], key=Sequence.age)
-        if youngest in self._filling:
-            self._recalled.add(youngest)
-            plan.recalled.append(youngest)
-        else:
-            self._stop_running(youngest)
-            self.add(youngest)
-            plan.retracted.append(youngest)
+    def _evict(self, sequence: Sequence, plan: Plan) -> None:
+        if sequence in self._filling:
+            self._recalled.add(sequence)
+            plan.recalled.append(sequence)
+            return
+        if sequence in plan.decoding:
+            plan.decoding.remove(sequence)
+        self._stop_running(sequence)
+        self.add(sequence)
+        plan.retracted.append(sequence)
+
+    def _choose(self) -> Sequence:
+        if self._next is None:
+            self._next = min(
+                self._waiting.heads(),
+                key=lambda each: (self._active.held_by(each), each is not self._owed, each.priority()),
+            )
+        return self._next
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        self._waiting.remove(sequence)
+        self._next = None
+        if sequence is self._owed:
+            self._owed = None
+
+    def _may_fill(self, sequence: Sequence) -> bool:
+        """Beyond the limit, a request may still start one fill, so that another's many do not delay it."""
+        if len(self._filling) < MAX_PENDING_FILLS:
+            return True
+        own = {request_of(each) for each in self._filling if each.request.tenant == sequence.request.tenant}
+        return request_of(sequence) not in own and len(own) < MAX_PENDING_FILLS
 
     def _reserve(self, sequence: Sequence) -> bool:
-        active = len(self._filling) + len(self._running)
-        if len(self._filling) >= MAX_PENDING_FILLS or active >= self._limits.running:
+        if (active := len(self._filling) + len(self._running)) >= self._limits.running:
             return False
         headroom = int(self.allocator.total * _HEADROOM) if active else 0
         promised = sum(map(self._missing, self._running))
@@ -155,4 +197,6 @@ class DecodeScheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._cancelled.discard(sequence)
+        self._active.remove(sequence)
+        self._next = None
         self.allocator.release(sequence)

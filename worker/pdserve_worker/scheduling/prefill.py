@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pdserve_worker.cache.allocator import PageAllocator
 from pdserve_worker.scheduling.chunks import ChunkQueue
+from pdserve_worker.scheduling.shares import least_work_first
 from pdserve_worker.sequence import Chunk, Sample, Sequence, Step
 
 
@@ -38,11 +39,12 @@ class Outcome(NamedTuple):
 
 
 class PrefillScheduler:
-    """Gives out pages for whole contexts, oldest first, so that two half-done ones cannot deadlock."""
+    """Gives out pages for whole contexts, so that two half-done ones cannot deadlock."""
 
     def __init__(self, allocator: PageAllocator, chunk_tokens: int) -> None:
         self.allocator = allocator
         self._waiting: list[Sequence] = []  # by priority; they own no pages
+        self._chunk_tokens = chunk_tokens
         self._chunks = ChunkQueue(allocator, chunk_tokens)
         self._progress: dict[Sequence, _Progress] = {}
         self._outcomes: list[Outcome] = []
@@ -69,11 +71,10 @@ class PrefillScheduler:
 
     def begin_step(self) -> Step:
         """Each chunk returned must be committed."""
-        while self._waiting and self._chunks.has_room:
-            sequence = self._waiting[0]
-            if not self.allocator.reserve(sequence, self.allocator.pages_for(sequence.context_length)):
-                break
-            self._chunks.add(self._waiting.pop(0))
+        while self._waiting and self._chunks.has_room and self._reserve(self._waiting[0]):
+            pass
+        if self._waiting and not self._chunks.has_room:  # else the oldest waits for pages, and is owed them
+            self._let_short_ones_pass()
         step = self._chunks.take()
         for chunk in step.chunks:
             self._progress[chunk.sequence].users += 1
@@ -99,6 +100,24 @@ class PrefillScheduler:
     def take_outcomes(self) -> list[Outcome]:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
+
+    def _let_short_ones_pass(self) -> None:
+        """Gives pages to those that `ChunkQueue` would put ahead. What decode holds is probably cached."""
+        left, page_tokens = self._chunks.tokens_left(), self.allocator.page_tokens
+        for each in self._waiting:
+            left[each] = each.context_length - self._progress[each].sent_pages * page_tokens
+        budget = self._chunk_tokens // 2
+        for sequence in least_work_first(left):
+            if budget <= 0 or not (sequence.pages or self._reserve(sequence)):
+                break
+            budget -= left[sequence]
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        if not self.allocator.reserve(sequence, self.allocator.pages_for(sequence.context_length)):
+            return False
+        self._waiting.remove(sequence)
+        self._chunks.add(sequence)
+        return True
 
     def _finish_if_done(self, sequence: Sequence) -> None:
         progress = self._progress[sequence]

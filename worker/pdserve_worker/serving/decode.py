@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from pdserve_api import wire
 from pdserve_worker.engine.load import Worker
-from pdserve_worker.scheduling.decode import DecodeScheduler, Emission
+from pdserve_worker.scheduling.decode import DecodeScheduler, Emission, Plan
 from pdserve_worker.scheduling.groups import Groups
 from pdserve_worker.sequence import Sample, Sequence, Step, StepResult
 from pdserve_worker.serving.fillers import Filler, FillListener
@@ -84,13 +84,13 @@ class DecodeService:
 
     def begin_step(self) -> Step:
         decoding: list[Sequence] = []
+        self._admit()
         for scheduler in self.scheduler:
-            plan = scheduler.begin_step()
+            while preempted := scheduler.preempt():
+                self._note_evictions(preempted)
+                self._admit()
+            self._note_evictions(plan := scheduler.begin_step())
             decoding += plan.decoding
-            for sequence in plan.retracted:
-                self._count_retraction(sequence)
-            for sequence in plan.recalled:
-                self._filler.cancel(sequence, self._attempts[sequence].prefill_url)
         self._admit()
         return Step.joined([Step(decoding), *self._filler.begin_step(with_decodes=bool(decoding))])
 
@@ -122,6 +122,12 @@ class DecodeService:
 
     def requests_assigned_to(self, prefill_url: str) -> int:
         return sum(attempt.prefill_url == prefill_url for attempt in self._attempts.values())
+
+    def _note_evictions(self, plan: Plan) -> None:
+        for sequence in plan.retracted:
+            self._count_retraction(sequence)
+        for sequence in plan.recalled:
+            self._filler.cancel(sequence, self._attempts[sequence].prefill_url)
 
     def _count_retraction(self, sequence: Sequence) -> None:
         self._metrics.retractions.inc()

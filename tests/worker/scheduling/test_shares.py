@@ -1,0 +1,107 @@
+"""Whatever one request or tenant has sent, another gets a slot and a prefill chunk in the next step."""
+
+import pytest
+from msgspec import structs
+
+from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.scheduling.decode import MAX_PENDING_FILLS
+from pdserve_worker.scheduling.prefill import PrefillScheduler
+from pdserve_worker.sequence import Sample, Sequence
+from tests.worker.scheduling.test_scheduling import PAGE, decode_scheduler, new_sequence
+
+
+def choices(count, prompt=3, max_tokens=1000, **fields):
+    request = new_sequence(prompt, max_tokens, **fields).request
+    return [Sequence(structs.replace(request, id=f"{request.id}-{index:03}")) for index in range(count)]
+
+
+def step(scheduler, *arriving):
+    """As the decode service does, with fills that end at once. Returns the batch."""
+
+    def admit():
+        while admitted := scheduler.admit():
+            for each in admitted:
+                scheduler.filled(each, None if each.emitted else Sample(5))
+
+    for sequence in arriving:
+        scheduler.add(sequence)
+    admit()
+    while scheduler.preempt():
+        admit()
+    batch = scheduler.begin_step().decoding
+    for sequence in batch:
+        scheduler.commit(sequence, [Sample(5)])
+    return set(batch)
+
+
+def test_requests_share_the_slots_equally_and_then_stay_put():
+    scheduler, _ = decode_scheduler(pages=1000, running=9)
+    first, second, single = choices(20), choices(20), choices(1)
+    assert len(step(scheduler, *first)) == 9
+    batch = step(scheduler, *second, *single)
+    assert [len(batch.intersection(each)) for each in (first, second, single)] == [4, 4, 1]
+    assert all(step(scheduler) == batch for _ in range(20))
+
+
+def test_tenants_share_the_slots_however_many_requests_they_send():
+    scheduler, _ = decode_scheduler(pages=1000, running=8)
+    step(scheduler, *(new_sequence(3, 1000, tenant="a") for _ in range(50)))
+    assert len(step(scheduler, *(other := choices(9, tenant="b"))).intersection(other)) == 4
+
+
+def test_single_requests_of_one_tenant_wait_their_turn():
+    scheduler, _ = decode_scheduler(pages=1000, running=2)
+    batch = step(scheduler, *choices(1), *choices(1))
+    assert step(scheduler, *choices(1)) == batch
+
+
+def test_when_pages_run_out_the_request_with_most_choices_gives_way_and_still_ends():
+    scheduler, allocator = decode_scheduler(pages=40)
+    step(scheduler, *(many := choices(30, max_tokens=40)))
+    scheduler.add(young := new_sequence(20, 40))
+    assert all(young in step(scheduler) for _ in range(39))
+    while scheduler.running or scheduler.waiting:
+        assert step(scheduler)
+    assert ({each.emitted for each in [young, *many]}, allocator.usage) == ({40}, 0)
+
+
+def test_a_request_that_needs_the_whole_pool_does_not_wait_for_every_choice_of_another():
+    scheduler, _ = decode_scheduler(pages=20)
+    step(scheduler, *choices(30, max_tokens=10))
+    scheduler.add(large := new_sequence(19 * PAGE, 2))
+    assert any(large in step(scheduler) for _ in range(12))
+
+
+def test_the_fills_of_one_request_do_not_hold_up_another():
+    scheduler, _ = decode_scheduler(pages=1000)
+    for sequence in choices(50):
+        scheduler.add(sequence)
+    assert len(scheduler.admit()) == MAX_PENDING_FILLS
+    scheduler.add(other := new_sequence(3, 3))
+    assert (scheduler.admit(), scheduler.preempt()) == ([other], None)
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        lambda: choices(1, prompt=2000),
+        lambda: choices(100, prompt=10),
+        lambda: [new_sequence(10, 1, tenant="other") for _ in range(100)],
+    ],
+    ids=["long", "choices", "tenant"],
+)
+def test_a_short_prompt_is_prefilled_in_the_next_step_and_the_oldest_goes_on(earlier):
+    scheduler, earlier = PrefillScheduler(PageAllocator(1000, PAGE), chunk_tokens=32), earlier()
+    for sequence in [*earlier, short := new_sequence(12, 1)]:
+        scheduler.add(sequence)
+    chunks = {chunk.sequence: chunk for chunk in scheduler.begin_step().chunks}
+    assert chunks[short].is_last and earlier[0] in chunks
+    assert sum(chunk.stop - chunk.start for chunk in chunks.values()) == 32
+
+
+def test_equal_prompts_are_prefilled_one_after_another():
+    scheduler = PrefillScheduler(PageAllocator(1000, PAGE), chunk_tokens=32)
+    for sequence in (sequences := [new_sequence(96, 1) for _ in range(3)]):
+        scheduler.add(sequence)
+    order = [chunk.sequence for _ in range(9) for chunk in scheduler.begin_step().chunks]
+    assert order == [sequence for sequence in sequences for _ in range(3)]
