@@ -55,8 +55,15 @@ class StandIn:
             transfer_backend="mooncake",
             transfer_protocol="tcp",
         )
-        sizes = {"vocab_size": 2**16, "max_context": _CONTEXT, "pool_tokens": _CONTEXT}
-        info = wire.WorkerInfo(role="colocated", pid=0, incarnation="", compatibility=compatibility, **sizes)
+        info = wire.WorkerInfo(
+            role="colocated",
+            pid=0,
+            incarnation="",
+            compatibility=compatibility,
+            vocab_size=2**16,
+            max_context=_CONTEXT,
+            pool_tokens=_CONTEXT,
+        )
         async with link.accept(request, websocket := link.server_socket(), wire.ToWorker) as self._link:
             self._link.send(wire.Hello(info, "ready"))
             self._link.start_heartbeats()

@@ -67,7 +67,7 @@ class InstantFiller:
     def start(self, sequence: Sequence, prefill_url: str) -> None:
         self._listener.filled(sequence, Sample(sequence.tokens[0]), wire.FillReport())
 
-    def begin_step(self, *, beside_streams: bool) -> list[Step]:
+    def begin_step(self, *, with_decodes: bool) -> list[Step]:
         return []
 
     def cancel(self, *_: object, **__: object) -> None:
