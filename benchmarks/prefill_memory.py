@@ -16,9 +16,9 @@ import torch
 
 from pdserve_api.layout import StateLayout
 from pdserve_tools.tiny import write_tiny
-from pdserve_tools.tiny.assemble import assemble_target
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.engine.assemble import assemble_target
 from pdserve_worker.runner.model_runner import Runner
 from pdserve_worker.sequence import Span
 

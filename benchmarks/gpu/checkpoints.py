@@ -17,8 +17,8 @@ from benchmarks.gpu.shapes import draft_config
 from pdserve_api.families import built_in_draft
 from pdserve_api.launch import Speculation
 from pdserve_tools.tiny import DRAFT_FOLDER
-from pdserve_tools.tiny.assemble import assemble_draft, assemble_target
 from pdserve_tools.tiny.families import FAMILIES
+from pdserve_worker.engine.assemble import assemble_draft, assemble_target
 
 _SHARD_BYTES = 2**30
 _WRITERS = 6

@@ -12,7 +12,8 @@ from torch import Tensor
 from pdserve_kernels.formats import PackedMatrix, elements
 from pdserve_kernels.formats.elements import BITS, LARGEST, Element
 from pdserve_kernels.formats.matrices import SCALE_DTYPES
-from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint, published_tensors
+from pdserve_tools.tiny.random_checkpoint import published_tensors
+from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.checkpoint.quantisation import NVFP4, Packing, Use
 from pdserve_worker.checkpoint.reader import Part, Typical
 

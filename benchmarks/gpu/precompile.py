@@ -8,7 +8,7 @@ from torch import Tensor
 
 from benchmarks.gpu.rig import Rig
 from benchmarks.gpu.rows import StepRow
-from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint
+from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.sequence import Step
 
 

@@ -10,9 +10,9 @@ from benchmarks.gpu.shapes import SHAPES, draft_config, real_config
 from pdserve_api.families import built_in_draft
 from pdserve_api.launch import Speculation
 from pdserve_tools.tiny import DRAFT_FOLDER, tiny_config
-from pdserve_tools.tiny.assemble import assemble_draft, assemble_target
-from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint
+from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.engine.assemble import assemble_draft, assemble_target
 
 
 def assemble(checkpoint, device, standalone):

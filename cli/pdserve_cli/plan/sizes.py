@@ -18,8 +18,8 @@ from pdserve_api.spec_to_launch import worker_launch, worker_roles
 from pdserve_cli.plan.hardware import GIB, Gpu, memory_limit, requests_gpus, selected_gpu
 from pdserve_cli.sources import locate, read_model_config
 from pdserve_tools.plan.footprint import Footprint, measure_stages
-from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint
 from pdserve_worker.cache.sizing import Memory, PoolSize, fit_streams, gpu_memory, measure_memory, size_pool
+from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.engine.batch_limits import batch_limits
 
 

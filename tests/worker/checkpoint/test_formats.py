@@ -15,8 +15,8 @@ from pdserve_api.launch import Speculation
 from pdserve_api.rules.unsupported import ARCHITECTURES
 from pdserve_kernels.reference import ReferenceOps
 from pdserve_tools.tiny import write_tiny
-from pdserve_tools.tiny.assemble import assemble_draft, assemble_target
 from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.engine.assemble import assemble_draft, assemble_target
 from pdserve_worker.models.layers.weights import Weights
 
 CPU = torch.device("cpu")

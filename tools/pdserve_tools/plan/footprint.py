@@ -16,10 +16,10 @@ from pdserve_api.layout import CPU_PAGE_SIZE, StateLayout
 from pdserve_kernels.cpu.int8 import GROUP_BYTES, GROUP_INPUTS
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import Matrix
-from pdserve_tools.tiny.assemble import assemble_draft, assemble_target
-from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint
 from pdserve_worker.cache.sizing import stream_workspace
+from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.distributed.mesh import Mesh
+from pdserve_worker.engine.assemble import assemble_draft, assemble_target
 from pdserve_worker.engine.engine import verify_width
 from pdserve_worker.models.layers.weights import HostTable
 

@@ -12,9 +12,9 @@ from safetensors.torch import save
 from pdserve_api.errors import UserError
 from pdserve_api.families import built_in_draft, families_with, traits_of
 from pdserve_api.launch import Speculation
-from pdserve_tools.tiny.assemble import assemble_draft, assemble_target
 from pdserve_tools.tiny.families import FAMILIES, Family, standalone_draft_config
 from pdserve_tools.tiny.random_checkpoint import RandomCheckpoint
+from pdserve_worker.engine.assemble import assemble_draft, assemble_target
 
 DRAFT_FOLDER = "draft"
 

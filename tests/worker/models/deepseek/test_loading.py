@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from pdserve_api.errors import UserError
 from pdserve_kernels.reference import ReferenceOps
 from pdserve_tools.tiny import tiny_config, write_tiny
-from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint
+from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.models import load_model
 from tests.worker.models.deepseek.rig import DSPARK, edit_config, fresh_draft_logits, load
 

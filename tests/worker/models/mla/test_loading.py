@@ -6,9 +6,9 @@ import torch
 from pdserve_api.errors import UserError
 from pdserve_api.launch import Speculation
 from pdserve_tools.tiny import tiny_config, write_tiny
-from pdserve_tools.tiny.assemble import assemble_target
-from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint
+from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.engine.assemble import assemble_target
 from tests.worker.checkpoint.test_formats import changed, fill, load, recast, weights_of
 from tests.worker.models.deepseek.rig import load as load_worker
 

@@ -9,8 +9,8 @@ from pdserve_api.launch import Speculation
 from pdserve_cli.plan.report import report
 from pdserve_cli.plan.sizes import plan_deployment
 from pdserve_tools.tiny import tiny_config
-from pdserve_tools.tiny.assemble import assemble_draft, assemble_target
-from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint
+from pdserve_worker.checkpoint.empty import EmptyCheckpoint
+from pdserve_worker.engine.assemble import assemble_draft, assemble_target
 from tests.cli.test_plan import EXAMPLES, configured, planned
 
 COMMON = {

@@ -6,9 +6,9 @@ import torch
 from pdserve_api.errors import UserError
 from pdserve_api.launch import Ranks
 from pdserve_tools.tiny import tiny_config, write_tiny
-from pdserve_tools.tiny.assemble import assemble_draft, assemble_target
-from pdserve_tools.tiny.random_checkpoint import EmptyCheckpoint
+from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.distributed.mesh import Mesh
+from pdserve_worker.engine.assemble import assemble_draft, assemble_target
 from pdserve_worker.sequence import Chunk, Step
 from pdserve_worker.speculation.mtp.predictor import Predictor
 from tests.support.workers import launch_for, poisoned_worker, random_prompt
