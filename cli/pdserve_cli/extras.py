@@ -5,9 +5,13 @@ import importlib.util
 from pdserve_api.errors import UserError
 
 
-def require_worker_extra(who_needs: str, *further: str) -> None:
+def missing_worker_packages(*further: str) -> list[str]:
     packages = ("torch", "numpy", "psutil", "safetensors", "xxhash", *further)
-    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+    return [name for name in packages if importlib.util.find_spec(name) is None]
+
+
+def require_worker_extra(who_needs: str, *further: str) -> None:
+    if missing := missing_worker_packages(*further):
         raise UserError(
             f"{who_needs} {', '.join(missing)}; in pdserve's source folder, run `make run` "
             "or `pip install '.[worker]'`"

@@ -2,14 +2,17 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from pdserve_api.errors import UserError
 from pdserve_api.families import built_in_draft
-from pdserve_cli.extras import require_worker_extra
+from pdserve_cli.extras import missing_worker_packages, require_worker_extra
 from pdserve_cli.hints import command_line
+
+if TYPE_CHECKING:
+    from pdserve_api.spec import Spec
 
 _SPECULATION_HINT = "  # speculative: {method: ngram, verify: adaptive}\n"
 _ROLE_HINTS = """\
@@ -66,6 +69,7 @@ def _describe(model: str, revision: str | None) -> str:
     from pdserve_api.hub import read_config
     from pdserve_api.locations import hub_id
     from pdserve_api.quantisation import check_quantisation
+    from pdserve_cli.sources import check_roles
 
     config = read_config(model, revision)
     architecture = config.get("model_type")
@@ -76,8 +80,10 @@ def _describe(model: str, revision: str | None) -> str:
         (str(Path(model).resolve()), revision) if Path(model).is_dir() else hub_id(model, revision)
     )
     source = {"uri": uri, "architecture": architecture} | ({"revision": revision} if revision else {})
-    manifest = _manifest(_deployment_name(uri), source, _built_in_draft(config))
+    manifest, spec = _manifest(_deployment_name(uri), source, _built_in_draft(config))
     check_quantisation(config, uri)
+    if not missing_worker_packages():
+        check_roles(spec, ["decode"], config, None)
     return manifest
 
 
@@ -86,7 +92,7 @@ def _write_tiny(architecture: str, folder: Path, method: str | None) -> None:
     from pdserve_tools.tiny import DRAFT_FOLDER, tiny_config, tiny_files, write_new_files
 
     config, name = tiny_config(architecture, method=method), _deployment_name(f"tiny-{architecture}")
-    manifest = _manifest(
+    manifest, _ = _manifest(
         name,
         {"uri": ".", "architecture": architecture, "servedName": name},
         _built_in_draft(config) or {"method": "dspark", "draft": f"./{DRAFT_FOLDER}", "blockSize": 5},
@@ -101,7 +107,7 @@ def _built_in_draft(config: dict[str, Any]) -> dict[str, Any] | None:
     return {"method": found[0], "blockSize": found[1]} if found else None
 
 
-def _manifest(name: str, model: dict[str, str], speculative: dict[str, Any] | None) -> str:
+def _manifest(name: str, model: dict[str, str], speculative: dict[str, Any] | None) -> tuple[str, "Spec"]:
     import yaml
 
     from pdserve_api.manifest import admit
@@ -113,9 +119,9 @@ def _manifest(name: str, model: dict[str, str], speculative: dict[str, Any] | No
         "metadata": {"name": name},
         "spec": {"model": model} | ({"speculative": speculative} if speculative else {}),
     }
-    admit(document, source=f"the manifest for {model['uri']}")
+    spec = admit(document, source=f"the manifest for {model['uri']}").spec
     hints = _ROLE_HINTS if speculative else _SPECULATION_HINT + _ROLE_HINTS
-    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True) + hints
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True) + hints, spec
 
 
 def _deployment_name(uri: str) -> str:

@@ -1,15 +1,19 @@
 """Finds the model and the draft that a manifest names."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from pdserve_api.errors import UserError
 from pdserve_api.hub import read_config
+from pdserve_api.launch import Listener
 from pdserve_api.locations import FOLDER_STARTS, ID_FIX, may_be_on_hub, parse_url
 from pdserve_api.quantisation import check_quantisation
 from pdserve_api.rules.sources import locations
 from pdserve_api.spec import ROLES, Spec
+from pdserve_api.spec_to_launch import worker_launch
+from pdserve_api.wire import Role
 
 
 def locate(uri: str, manifest_folder: Path) -> str:
@@ -57,3 +61,13 @@ def read_model_config(spec: Spec, location: str) -> dict[str, Any]:
         )
     check_quantisation(config, spec.model.uri)
     return config
+
+
+def check_roles(
+    spec: Spec, roles: Iterable[Role], config: dict[str, Any], draft_config: dict[str, Any] | None
+) -> None:
+    """Refuses what these roles' workers could not load, whatever the weights. It needs the worker extra."""
+    from pdserve_worker.engine.preflight import check_configs
+
+    for role in roles:
+        check_configs(worker_launch(spec, role, Listener(host="", port=0)), config, draft_config)

@@ -4,11 +4,11 @@ import json
 import os
 
 import pytest
-from huggingface_hub import constants, hf_api, hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 
 from pdserve_api import UserError, hub_files
 from pdserve_api.hub import fetch_checkpoint, needs_download, read_config
-from tests.support.hub import serve_hub
+from tests.support.hub import hub_in_this_process
 
 URI = "owner/model"
 SHARDS = {"one.safetensors": b"1" * 3000, "two.safetensors": b"2" * 5000}
@@ -17,14 +17,8 @@ INDEX = json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}).encode(
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with serve_hub({"config.json": b'{"a": 1}', "model.safetensors": b"weights"}) as server:
-        url = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(hf_api.api, "endpoint", url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr("pdserve_api.hub._RETRY_SECONDS", (0, 0, 0))
+    files = {"config.json": b'{"a": 1}', "model.safetensors": b"weights"}
+    with hub_in_this_process(files, tmp_path, monkeypatch) as server:
         yield server
 
 

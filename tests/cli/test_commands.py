@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from pdserve_api import load_manifest
+from pdserve_tools.tiny import tiny_config
 from tests.support.deployment import write_manifest
 
 
@@ -71,7 +72,7 @@ def test_check_refuses_a_malformed_id_and_a_config_beside_the_manifest(pdserve, 
 def test_init_prints_a_manifest_that_works_from_anywhere(pdserve, tmp_path):
     folder = tmp_path / "3B: #1 modèle"
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps({"model_type": "qwen2"}))
+    (folder / "config.json").write_text(json.dumps(tiny_config("qwen2")))
     (tmp_path / "saved.yaml").write_text(pdserve("init", folder.name, cwd=tmp_path).stdout)
     model = load_manifest(tmp_path / "saved.yaml").spec.model
     assert (model.uri, model.architecture) == (str(folder), "qwen2")

@@ -66,3 +66,19 @@ class _Hub(BaseHTTPRequestHandler):
 
 def _etag(content):
     return hashlib.sha1(content).hexdigest()
+
+
+@contextlib.contextmanager
+def hub_in_this_process(files, cache, monkeypatch):
+    """Points this process's hub client at a stand-in."""
+    from huggingface_hub import constants, hf_api
+
+    with serve_hub(files) as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr("pdserve_api.hub._RETRY_SECONDS", (0, 0, 0))
+        yield server

@@ -16,7 +16,7 @@ from pdserve_api.manifest import load_manifest
 from pdserve_api.spec import ROLES, RoleName, Spec, Workers
 from pdserve_api.spec_to_launch import worker_launch, worker_roles
 from pdserve_cli.plan.hardware import GIB, Gpu, memory_limit, requests_gpus, selected_gpu
-from pdserve_cli.sources import locate, read_model_config
+from pdserve_cli.sources import check_roles, locate, read_model_config
 from pdserve_tools.plan.footprint import Footprint, measure_stages
 from pdserve_worker.cache.sizing import Memory, PoolSize, fit_streams, gpu_memory, measure_memory, size_pool
 from pdserve_worker.checkpoint.empty import EmptyCheckpoint
@@ -62,6 +62,7 @@ def plan_deployment(manifest: Path, overrides: Sequence[str], gpu_gib: float | N
     folder, draft_uri = manifest.absolute().parent, spec.speculation("decode").draft
     model = EmptyCheckpoint(read_model_config(spec, locate(spec.model.uri, folder)), spec.model.uri)
     draft = EmptyCheckpoint(read_config(locate(draft_uri, folder)), draft_uri) if draft_uri else None
+    check_roles(spec, ROLES, model.config, draft.config if draft else None)
     launches = {role: worker_launch(spec, role, Listener(host="", port=0)) for role in ROLES}
     page_size = default_page_size(on_gpu=all(_on_gpus(spec, spec.workers(role), gpu) for role in ROLES))
     launches = {

@@ -8,16 +8,18 @@ import msgspec
 import xxhash
 
 from pdserve_api.errors import UserError
-from pdserve_api.hub import fetch_checkpoint
+from pdserve_api.hub import fetch_checkpoint, needs_download, read_config
 from pdserve_api.locations import plain_name
 from pdserve_tools.training import prompts
 from pdserve_tools.training.answers import StoredAnswer, stored_answers
 from pdserve_tools.training.model import Shape
 from pdserve_tools.training.options import Options
 from pdserve_tools.training.output import check_output
-from pdserve_tools.training.target import TargetWeights
+from pdserve_tools.training.target import TargetWeights, target_config
+from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
+from pdserve_worker.models.layers.decoder_config import DecoderConfig
 
 _DEFAULT_VOCABULARY = 10_240
 _DEFAULT_MARKOV_RANK = 112
@@ -41,13 +43,16 @@ class Plan:
 def make_plan(options: Options) -> Plan:
     check_output(options.output)
     chats = prompts.distinct_prompts(options.prompts)
+    name = plain_name(options.model)
+    if needs_download(options.model, options.revision):
+        config = read_config(options.model, options.revision)
+        _check_options(options, target_config(name, EmptyCheckpoint(config, name)))
     folder = fetch_checkpoint(options.model, options.revision)
-    target = TargetWeights.read(plain_name(options.model), Checkpoint(folder))
+    target = TargetWeights.read(name, Checkpoint(folder))
+    shape = _check_options(options, target.config)
     check_output(options.output, target.checkpoint.tensor_fingerprint)
     files = read_tokenizer_files(folder)
     room = target.config.context_limit - options.answer_tokens
-    if room < 1:
-        raise UserError(f"--answer-tokens must be below the model's context, {target.config.context_limit}")
     sources = prompts.tokenise(chats, options.prompts, files, min(room, prompts.MAX_PROMPT_TOKENS))
     if unknown := sorted(options.weights.keys() - sources.keys()):
         raise UserError(
@@ -57,7 +62,7 @@ def make_plan(options: Options) -> Plan:
     return Plan(
         options,
         target,
-        _shape(options, target),
+        shape,
         stop_ids=files.eos_token_ids,
         positions=max(len(prompt) for source in sources.values() for prompt in source)
         + options.answer_tokens,
@@ -73,8 +78,11 @@ def make_plan(options: Options) -> Plan:
     )
 
 
-def _shape(options: Options, target: TargetWeights) -> Shape:
-    tokens, hidden = target.embedding.shape
+def _check_options(options: Options, config: DecoderConfig) -> Shape:
+    """Returns the draft's shape, if the options fit the model."""
+    if options.answer_tokens >= config.context_limit:
+        raise UserError(f"--answer-tokens must be below the model's context, {config.context_limit}")
+    tokens, hidden = config.vocab_size, config.hidden_size
     vocabulary = options.vocabulary or min(_DEFAULT_VOCABULARY, tokens - 1)
     markov_rank = options.markov_rank or min(_DEFAULT_MARKOV_RANK, hidden)
     # With a whole vocabulary, the format would have no place for the draft's own head.

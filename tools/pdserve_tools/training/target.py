@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pdserve_api.errors import UserError
 from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.models import family_of
 from pdserve_worker.models.layers.decoder_config import DecoderConfig
 
 HIDDEN_SIZES = range(32, 2049)  # the statistics grow with its square
@@ -24,12 +25,7 @@ class TargetWeights:
 
     @classmethod
     def read(cls, name: str, checkpoint: Checkpoint) -> Self:
-        config = checkpoint.parse_config(DecoderConfig)
-        if config.hidden_size not in HIDDEN_SIZES:
-            raise UserError(
-                f"{name} has a hidden size of {config.hidden_size}; train-draft is for small models, "
-                f"from {HIDDEN_SIZES[0]} to {HIDDEN_SIZES[-1]}"
-            )
+        config = target_config(name, checkpoint)
         shape = config.vocab_size, config.hidden_size
         embedding = checkpoint.weight("model.embed_tokens.weight", *shape).float()
         head = embedding if config.tie_word_embeddings else checkpoint.weight("lm_head.weight", *shape)
@@ -41,3 +37,15 @@ class TargetWeights:
         """Evenly spaced, from the embedding to the last layer's output."""
         layers = self.config.num_hidden_layers
         return sorted({round(index * layers / (_TAP_COUNT - 1)) for index in range(_TAP_COUNT)})
+
+
+def target_config(name: str, checkpoint: Checkpoint) -> DecoderConfig:
+    """Refuses a model that cannot be a target. It reads no tensor."""
+    family_of(checkpoint)
+    config = checkpoint.parse_config(DecoderConfig)
+    if config.hidden_size not in HIDDEN_SIZES:
+        raise UserError(
+            f"{name} has a hidden size of {config.hidden_size}; train-draft is for small models, "
+            f"from {HIDDEN_SIZES[0]} to {HIDDEN_SIZES[-1]}"
+        )
+    return config

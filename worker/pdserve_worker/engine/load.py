@@ -28,6 +28,7 @@ from pdserve_worker.distributed.ops import sharded
 from pdserve_worker.engine.batch_limits import BatchLimits, batch_limits
 from pdserve_worker.engine.calibration import measure_step_costs, warm_up
 from pdserve_worker.engine.engine import Engine, verify_width
+from pdserve_worker.engine.preflight import check_architecture, check_before_download
 from pdserve_worker.models import family_of, load_model
 from pdserve_worker.runner.grammar import Grammars
 from pdserve_worker.runner.graphs import Replay
@@ -107,6 +108,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
         max(1, min(mesh.world.exchange(usable_cores(), int)) // launch.ranks.per_node), launch.cores
     )
     _log.info("loading %s", launch.model)
+    check_before_download(launch)
     target = _load_target(launch, mesh)
     tokenizer = read_tokenizer_files(target.checkpoint.folder)
     draft = load_draft(launch.speculation, target) if launch.speculation else None
@@ -148,10 +150,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
 def _load_target(launch: WorkerLaunch, mesh: Mesh) -> Target:
     device = select_device(launch.device, mesh.world.rank % launch.ranks.per_node, launch.ranks_before)
     checkpoint = Checkpoint(fetch_checkpoint(launch.model, launch.revision))
-    if (found := checkpoint.config.get("model_type")) != launch.architecture:
-        raise UserError(
-            f"model.architecture is {launch.architecture!r}, but the checkpoint's model_type is {found!r}"
-        )
+    check_architecture(launch, checkpoint.config)
     needs = family_of(checkpoint).attention_needs | {device_capability(device.type)}
     kernels = os.environ.get("PDSERVE_KERNELS") or select_backend(needs)
     try:

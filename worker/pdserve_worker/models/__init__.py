@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pdserve_api.attention_backends import Capability
 from pdserve_api.errors import UserError
+from pdserve_api.quantisation import check_quantisation
 from pdserve_kernels.interface import Ops
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
@@ -21,21 +22,20 @@ class Family(NamedTuple):
 
     build: Callable[[Weights, int | None], Model]
     attention_needs: frozenset[Capability] = frozenset()  # these choose its kernels
-    may_be_quantised: bool = False
 
 
 _MLA = frozenset[Capability](["MLA"])
-_DEEPSEEK = Family(DeepSeek, frozenset(["sparse", "sliding window"]), may_be_quantised=True)
+_DEEPSEEK = Family(DeepSeek, frozenset(["sparse", "sliding window"]))
 _FAMILIES = {
     "llama": Family(load_llama),
     "qwen2": Family(load_llama),
     "qwen3": Family(load_llama),
     "deepseek_v4": _DEEPSEEK,
     "deepseek_v41": _DEEPSEEK,
-    "deepseek_v3": Family(Mla, _MLA, may_be_quantised=True),
-    "kimi_k25": Family(Mla, _MLA, may_be_quantised=True),
-    "kimi_k3": Family(load_kimi, _MLA, may_be_quantised=True),
-    "glm_moe_dsa": Family(Mla, _MLA | {"sparse"}, may_be_quantised=True),
+    "deepseek_v3": Family(Mla, _MLA),
+    "kimi_k25": Family(Mla, _MLA),
+    "kimi_k3": Family(load_kimi, _MLA),
+    "glm_moe_dsa": Family(Mla, _MLA | {"sparse"}),
 }
 
 
@@ -43,8 +43,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
     architecture = checkpoint.config.get("model_type")
     if not isinstance(architecture, str) or architecture not in _FAMILIES:
         raise UserError(f"model_type {architecture!r} is not supported; these are: {', '.join(_FAMILIES)}")
-    if checkpoint.config.get("quantization_config") and not _FAMILIES[architecture].may_be_quantised:
-        raise UserError(f"{checkpoint.folder} is quantised, which is not supported for {architecture}")
+    check_quantisation(checkpoint.config, checkpoint.folder)
     return _FAMILIES[architecture]
 
 
