@@ -47,6 +47,10 @@ spec:
       type: string
       jsonPath: .status.revision
       priority: 1
+    - name: Image
+      type: string
+      jsonPath: .status.decode.images[0]
+      priority: 1
     - name: Endpoint
       type: string
       jsonPath: .status.endpoint
@@ -652,6 +656,11 @@ spec:
                   updatedReplicas:
                     type: integer
                     description: How many are up to date and ready.
+                  images:
+                    type: array
+                    description: The image of the newest pods, and then those of any that they replace.
+                    items:
+                      type: string
               decode:
                 type: object
                 description: The decode pods.
@@ -665,6 +674,11 @@ spec:
                   updatedReplicas:
                     type: integer
                     description: How many are up to date and ready.
+                  images:
+                    type: array
+                    description: The image of the newest pods, and then those of any that they replace.
+                    items:
+                      type: string
               router:
                 type: object
                 description: The router pods.
@@ -678,5 +692,10 @@ spec:
                   updatedReplicas:
                     type: integer
                     description: How many are up to date and ready.
+                  images:
+                    type: array
+                    description: The image of the newest pods, and then those of any that they replace.
+                    items:
+                      type: string
         required:
         - spec

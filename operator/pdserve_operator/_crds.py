@@ -35,6 +35,7 @@ def _deployment_crd() -> Object:
         _column("Model", ".spec.model.uri"),
         _column("Cause", _of_condition("Degraded", "reason")) | {"priority": 1},
         _column("Revision", ".status.revision") | {"priority": 1},
+        _column("Image", ".status.decode.images[0]") | {"priority": 1},
         _column("Endpoint", ".status.endpoint") | {"priority": 1},
     ]
     schema = _section(model["description"], spec=spec, status=_deployment_status())
@@ -57,6 +58,11 @@ def _deployment_status() -> Object:
         "replicas": _number("How many are wanted."),
         "readyReplicas": _number("How many are ready, old or new."),
         "updatedReplicas": _number("How many are up to date and ready."),
+        "images": {
+            "type": "array",
+            "description": "The image of the newest pods, and then those of any that they replace.",
+            "items": {"type": "string"},
+        },
     }
     return _section(
         "What the operator last saw.",

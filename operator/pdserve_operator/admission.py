@@ -97,8 +97,8 @@ async def _dry_run_children(context: Context, client: Client) -> list[Violation]
         workers = spec.workers(role)
         if workers.pod_template or workers.resources.model_fields_set or spec.model.volume is not None:
             children[f"spec.{role}"] = workloads.dry_run_deployment(context, role)
-    if spec.router.pod_template:
-        children["spec.router.podTemplate"] = workloads.router_deployment(context)
+    if spec.router.pod_template or spec.router.resources.model_fields_set:
+        children["spec.router"] = workloads.router_deployment(context)
     if spec.router.service.annotations:
         children["spec.router.service"] = router_service(context)
     found = await asyncio.gather(*(_dry_run(field, child, client) for field, child in children.items()))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pdserve_api.spec import API_VERSION, GROUP, KIND
+from pdserve_api.wire import WIRE_VERSION
 
 Object = dict[str, Any]  # a Kubernetes object, or part of one, as JSON
 Part = Literal["prefill", "decode", "router"]
@@ -19,6 +20,8 @@ ROLE_LABEL = f"{GROUP}/role"
 REVISION_LABEL = f"{GROUP}/revision"
 TEMPLATE_LABEL = f"{GROUP}/template"
 MONITORED_LABEL = f"{GROUP}/monitored"
+WIRE_LABEL = f"{GROUP}/wire"  # on pods and their workloads; release 0.1.0 set none
+WIRE = str(WIRE_VERSION)  # its value for this release
 
 # For workers that span nodes.
 LWS_API_VERSION = "leaderworkerset.x-k8s.io/v1"
@@ -73,6 +76,24 @@ class Owner:
 
 def label(child: Object, key: str) -> str:
     return str(child["metadata"].get("labels", {}).get(key, ""))
+
+
+def pod_template(workload: Object) -> Object:
+    """A Deployment's pod, or the first of each group in a LeaderWorkerSet."""
+    spec = workload["spec"]
+    pod: Object = spec.get("template") or spec["leaderWorkerTemplate"]["leaderTemplate"]
+    return pod
+
+
+def container(pod: Object, name: str) -> Object:
+    """Empty if the pod or template has no such container."""
+    containers: list[Object] = pod.get("spec", {}).get("containers", [])
+    return next((each for each in containers if each["name"] == name), {})
+
+
+def image_of(workload: Object) -> str:
+    program = "router" if label(workload, ROLE_LABEL) == "router" else "worker"
+    return str(container(pod_template(workload), program).get("image", ""))
 
 
 def is_terminating(child: Object) -> bool:

@@ -12,6 +12,9 @@ from pdserve_api.spec import ROLES
 from pdserve_operator.names import (
     REVISION_LABEL,
     ROLE_LABEL,
+    TEMPLATE_LABEL,
+    WIRE,
+    WIRE_LABEL,
     Object,
     Part,
     condition,
@@ -24,6 +27,8 @@ from pdserve_operator.problem import Problem
 # router that says otherwise has a problem.
 _LINK_SECONDS = 60
 
+_Polled = list[tuple[Object, FleetReport | None]]  # routers' pods, and their answers
+
 
 @dataclass
 class ObservedState:
@@ -35,6 +40,10 @@ class ObservedState:
     problems: list[Problem] = field(default_factory=list)
     awaits_links: bool = False  # no event will announce them, so look again soon
     can_serve: bool = False
+    router_wires: set[str] = field(default_factory=set)  # of the routers' pods, those that drain included
+    linked_wires: dict[str, str] = field(default_factory=dict)  # by template: of the routers that use it
+    has_strays: bool = False  # some ready worker is linked to none of the routers that answered
+    mismatches: dict[str, Problem] = field(default_factory=dict)  # by template: no router has its version
 
     def of(self, part: Part) -> list[Object]:
         return [pod for pod in self.pods if label(pod, ROLE_LABEL) == part]
@@ -52,42 +61,72 @@ def pod_ip(pod: Object) -> str:
 
 
 def routers_to_poll(pods: Sequence[Object]) -> list[Object]:
-    """Those that get traffic. If none does, the others can tell why."""
+    """Those that get traffic. If none of a wire version does, its others can tell why."""
     routers = [pod for pod in pods if label(pod, ROLE_LABEL) == "router" and _is_active(pod) and pod_ip(pod)]
-    return [pod for pod in routers if is_ready(pod)] or routers
+    serving = {label(pod, WIRE_LABEL) for pod in routers if is_ready(pod)}
+    return [pod for pod in routers if is_ready(pod) or label(pod, WIRE_LABEL) not in serving]
 
 
 def observe(
     pods: Sequence[Object], reports: Mapping[str, FleetReport | None], now: datetime
 ) -> ObservedState:
     """`reports` has an entry for each of `routers_to_poll`, by IP address: None if it gave no answer."""
+    routers = [pod for pod in pods if label(pod, ROLE_LABEL) == "router"]
     observed = ObservedState(
         pods=[pod for pod in pods if _is_active(pod)],
         draining=[pod for pod in pods if is_terminating(pod) and label(pod, ROLE_LABEL) != "router"],
+        router_wires={label(pod, WIRE_LABEL) for pod in routers if _may_run(pod, now)},
     )
     workers = [pod for role in ROLES for pod in observed.ready(role)]
     answers = [report for report in reports.values() if report]
     refusals = dict(refusal for report in answers for refusal in _refusals(workers, report))
     observed.problems += [
         Problem("HandshakeRefused", message) for message in dict.fromkeys(refusals.values())
-    ]
+    ] or [problem for report in answers for problem in _mixed_weights(workers, report)][:1]
+    polled = [(router, reports.get(pod_ip(router))) for router in routers_to_poll(pods)]
     for pod in workers:
-        is_overdue = _ready_seconds(pod, now) >= _LINK_SECONDS
-        unlinked = [report for report in answers if pod_ip(pod) not in report.ready]
-        if not unlinked and (is_overdue or len(answers) == len(reports)):
-            if pod_ip(pod) not in refusals:
-                observed.available.append(pod)
-        elif is_overdue:
-            cause = unlinked[0].problems.get(pod_ip(pod), "DNS does not list it")
-            observed.problems.append(
-                Problem("WorkerUnreachable", f"a router cannot use {_name(pod)}: {cause}")
-            )
-        else:
-            observed.awaits_links = True
+        own = _own_routers(observed, pod, polled)
+        if _is_linked(observed, pod, own, now) and pod_ip(pod) not in refusals:
+            observed.available.append(pod)
     observed.can_serve = any(
         _can_serve(reports.get(pod_ip(pod)), workers) for pod in observed.ready("router")
     )
     return observed
+
+
+def _own_routers(observed: ObservedState, worker: Object, polled: _Polled) -> _Polled:
+    """Picks the routers of a worker's wire version. A link shows that version better than a label does."""
+    wire = label(worker, WIRE_LABEL) if label(worker, WIRE_LABEL) in observed.router_wires else WIRE
+    if linked := [router for router, report in polled if report and pod_ip(worker) in report.ready]:
+        wire = observed.linked_wires[label(worker, TEMPLATE_LABEL)] = label(linked[0], WIRE_LABEL)
+    elif any(report for _, report in polled):
+        observed.has_strays = True
+    return [(router, report) for router, report in polled if label(router, WIRE_LABEL) == wire]
+
+
+def _is_linked(observed: ObservedState, worker: Object, routers: _Polled, now: datetime) -> bool:
+    """Whether all of a worker's routers can use it. If not, `observed` gets the cause."""
+    address, is_overdue = pod_ip(worker), _ready_seconds(worker, now) >= _LINK_SECONDS
+    answers = [report for _, report in routers if report]
+    unlinked = [report for report in answers if address not in report.ready]
+    if any(address in report.other_wire for report in unlinked):
+        observed.mismatches[label(worker, TEMPLATE_LABEL)] = Problem(
+            "WireVersionMismatch",
+            f"the image of {_name(worker)} does not speak the routers' wire version; "
+            "give the workers an image of the same release as the operator",
+        )
+    elif unlinked and is_overdue:
+        cause = unlinked[0].problems.get(address, "DNS does not list it")
+        observed.problems.append(
+            Problem("WorkerUnreachable", f"a router cannot use {_name(worker)}: {cause}")
+        )
+    elif unlinked or not (is_overdue or len(answers) == len(routers)):
+        observed.awaits_links = True
+    else:
+        # Beside routers of another version, it replaces a worker only if one of its own is known to run.
+        is_alone = observed.router_wires <= ({label(router, WIRE_LABEL) for router, _ in routers} or {WIRE})
+        return is_alone or any(report or is_ready(router) for router, report in routers)
+    return False
 
 
 def _can_serve(report: FleetReport | None, workers: list[Object]) -> bool:
@@ -115,6 +154,20 @@ def _refusals(workers: list[Object], report: FleetReport) -> Iterator[tuple[str,
             yield pod_ip(pod), f"{_name(pair[0])} and {_name(pair[1])} differ: {'; '.join(lines)}"
 
 
+def _mixed_weights(workers: list[Object], report: FleetReport) -> Iterator[Problem]:
+    """Finds workers that loaded other files than the rest of their revision, and yet found a partner."""
+    first: dict[str, tuple[Object, object]] = {}
+    for pod in (each for each in workers if pod_ip(each) in report.ready):
+        model = report.compatibilities[report.ready[pod_ip(pod)]]["model"]
+        other, expected = first.setdefault(label(pod, REVISION_LABEL), (pod, model))
+        if model != expected:
+            yield Problem(
+                "WeightsDiffer",
+                f"{_name(other)} and {_name(pod)} loaded different files for one revision; "
+                "set model.revision to a commit, or model.uri to a folder that does not change",
+            )
+
+
 def _differences(prefill: object, decode: object) -> list[str]:
     try:
         return differences(msgspec.convert(prefill, Compatibility), msgspec.convert(decode, Compatibility))
@@ -124,6 +177,12 @@ def _differences(prefill: object, decode: object) -> list[str]:
 
 def _is_active(pod: Object) -> bool:
     return not is_terminating(pod) and pod.get("status", {}).get("phase") not in ("Failed", "Succeeded")
+
+
+def _may_run(pod: Object, now: datetime) -> bool:
+    """A pod on a lost node stays terminating for good, but its grace period ends."""
+    deadline = pod["metadata"].get("deletionTimestamp")
+    return now < datetime.fromisoformat(deadline) if deadline else _is_active(pod)
 
 
 def _ready_seconds(pod: Object, now: datetime) -> float:

@@ -11,24 +11,22 @@ from pdserve_api.manifest import ManifestError
 from pdserve_api.spec import API_VERSION, KIND, ROLES, RoleName
 from pdserve_operator.admission import admit_resource
 from pdserve_operator.credentials import internal_secrets, read_credentials, without_secrets
+from pdserve_operator.events import events_of
 from pdserve_operator.kube.cache import Cache
 from pdserve_operator.kube.children import Children
 from pdserve_operator.kube.client import ApiError, Client
-from pdserve_operator.names import (
-    MANAGER,
-    Object,
-    Owner,
-    condition,
-)
+from pdserve_operator.labels import inherited_labels
+from pdserve_operator.names import MANAGER, Object, Owner
 from pdserve_operator.observed_state import ObservedState, observe
 from pdserve_operator.pod_problems import find_problems, problems_of_deleted_pods
 from pdserve_operator.problem import Problem
 from pdserve_operator.render import workloads
 from pdserve_operator.render.context import Context
 from pdserve_operator.render.supporting import supporting_objects
+from pdserve_operator.routers import roll_routers, running_routers
 from pdserve_operator.settings import Settings
 from pdserve_operator.status import Progress, next_status, timestamp
-from pdserve_operator.workers import WorkerRollout
+from pdserve_operator.workers import WorkerRollout, next_step
 
 # Until the next look, if no event comes first. Secrets and routers' links are not watched.
 _LINK_WAIT_SECONDS = 0.5
@@ -72,6 +70,8 @@ class Reconciler:
         try:
             progress = await self._converge(resource, observed)
             problems = [Problem("RolloutBlocked", _BLOCKED)] if progress.plan.blocked else []
+            current = {each.template for each in progress.plan.workloads if each.current}
+            problems += [problem for template, problem in observed.mismatches.items() if template in current]
         except Problem as problem:
             progress, problems = None, [problem]
         observed.pods, observed.draining = (
@@ -93,6 +93,7 @@ class Reconciler:
             spec = admit_resource(resource).spec
         except ManifestError as error:  # it was stored before the webhook was there, or under older rules
             raise Problem("InvalidSpec", str(error)) from None
+        self._children.labels = inherited_labels(resource)
         credentials = await read_credentials(self.owner, spec, self._children, self._client)
         # A pod's last output may hold a value that has been rotated since.
         self._secret_values = tuple(dict.fromkeys(credentials.values + self._secret_values))[:_MAX_SECRETS]
@@ -103,9 +104,14 @@ class Reconciler:
             for policy in self._children.owned("NetworkPolicy"):
                 await self._children.delete(policy)
         wanted = {role: await self._sync_pool(context, role, resource, observed) for role in ROLES}
-        router = await self._children.apply(workloads.router_deployment(context))
-        plan = await self._rollout.roll(context, wanted, observed)
-        return Progress(context, wanted, plan, router, observed.of("prefill") + observed.of("decode"))
+        running = await self._rollout.running(context)
+        step = next_step(context, wanted, running, running_routers(self._children), observed)
+        is_idle = not all(wanted.values())
+        routers = await roll_routers(self._children, context, step.wires, observed, is_idle=is_idle)
+        await self._rollout.apply(step, observed)
+        return Progress(
+            step.context, wanted, step.plan, routers, observed.of("prefill") + observed.of("decode")
+        )
 
     async def _sync_pool(
         self, context: Context, role: RoleName, resource: Object, observed: ObservedState
@@ -117,7 +123,8 @@ class Reconciler:
         pool = await self._children.apply(workloads.pool(context, role, wanted), based_on=live)
         if live and wanted == last != count:
             message = (
-                f"spec.{role}.replicas is {wanted}; leave it out to scale PDPool {self.owner.child(role)}"
+                f"set PDPool {self.owner.child(role)} back from {count} to {wanted}, which is "
+                f"spec.{role}.replicas; leave that field out to scale the pool"
             )
             await self._post_event("Warning", "ScaleReverted", message)
         status = {
@@ -133,13 +140,8 @@ class Reconciler:
         if status == resource.get("status"):
             return
         await self._children.patch(resource, {"status": status}, "/status")
-        for new in status["conditions"]:
-            old = condition(resource, new["type"])
-            if new["reason"] != old.get("reason") and (old or new["status"] == "True"):
-                reason = "Recovered" if new["reason"] == "AsExpected" else new["reason"]
-                is_outage = (new["type"], old.get("status"), new["status"]) == ("Ready", "True", "False")
-                is_bad = is_outage or (new["type"], new["status"]) == ("Degraded", "True")
-                await self._post_event("Warning" if is_bad else "Normal", reason, new["message"])
+        for event in events_of(resource, status):
+            await self._post_event(*event)
 
     async def _post_event(self, kind: str, reason: str, message: str) -> None:
         owner, now = self.owner, timestamp(datetime.now(UTC))

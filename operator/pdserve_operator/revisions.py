@@ -1,14 +1,15 @@
 """Hashes a spec, to tell the changes that start a revision from those that replace one role's workers.
 
-Both hashes cover what the user wrote, without defaults, and never what the operator renders. So neither a
-new operator nor a new field changes them. Tests pin their values.
+Both hashes cover what the user wrote, without defaults, and never what the operator renders. So a new
+field does not change them, and a new operator does only by its wire version. Tests pin their values.
 """
 
 import hashlib
 import json
 
 from pdserve_api.spec import ROLES, RoleName, Spec
-from pdserve_operator.names import Object
+from pdserve_api.spec_to_launch import served_name
+from pdserve_operator.names import Object, container
 
 _HASH_DIGITS = 8
 
@@ -17,8 +18,8 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def revision_hash(spec: Spec) -> str:
-    """Hashes the fields that workers must share to work together."""
+def revision_hash(spec: Spec, wire: str) -> str:
+    """Hashes what workers must share to work together, and the name that they serve."""
     speculation = spec.speculation("decode")
     shared = spec.model_dump(
         exclude_defaults=True,
@@ -33,7 +34,8 @@ def revision_hash(spec: Spec) -> str:
     inputs = shared | {
         "speculation": [speculation.method, speculation.draft, block_size],
         "parallelism": [spec.workers(role).parallelism.model_dump(exclude_defaults=True) for role in ROLES],
-        "roleImages": [_own_image(spec.workers(role).pod_template or {}) for role in ROLES],
+        "roleImages": [_own_image(spec, role) for role in ROLES],
+        "wire": wire and [wire, served_name(spec)],  # stored revisions of release 0.1.0 have neither
     }
     return _short_hash(inputs)
 
@@ -55,10 +57,14 @@ def template_hash(spec: Spec, role: RoleName, revision: str) -> str:
     return _short_hash(shared | {"revision": revision, "role": role, "own": own, "speculation": speculation})
 
 
+def pinned_image(spec: Spec, role: RoleName) -> str | None:
+    """None if the role takes the chart's default."""
+    return _own_image(spec, role) or spec.image
+
+
 def _short_hash(sections: Object) -> str:
     return digest({name: section for name, section in sections.items() if section})[:_HASH_DIGITS]
 
 
-def _own_image(template: Object) -> str | None:
-    containers = template.get("spec", {}).get("containers", [])
-    return next((each.get("image") for each in containers if each["name"] == "worker"), None)
+def _own_image(spec: Spec, role: RoleName) -> str | None:
+    return container(spec.workers(role).pod_template or {}, "worker").get("image")

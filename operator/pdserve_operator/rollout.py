@@ -24,6 +24,8 @@ class Workload:
     available: int  # ready, linked to the routers and not refused by a partner; at most `replicas`
     # Of the available ones, in a LeaderWorkerSet. It drops its last worker, and a Deployment an unready one.
     ordinals: tuple[int, ...] | None = None
+    wire: str = ""  # of the routers that serve it
+    image: str = ""
 
     def scaled(self, replicas: int) -> "Workload":
         left = replicas if self.ordinals is None else sum(each < replicas for each in self.ordinals)

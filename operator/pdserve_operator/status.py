@@ -6,11 +6,23 @@ from datetime import datetime
 from typing import NamedTuple
 
 from pdserve_api.spec import ROLES
-from pdserve_operator.names import PARTS, TEMPLATE_LABEL, Object, condition, label
+from pdserve_operator.names import (
+    PARTS,
+    TEMPLATE_LABEL,
+    WIRE,
+    WIRE_LABEL,
+    Object,
+    Part,
+    condition,
+    image_of,
+    label,
+)
 from pdserve_operator.observed_state import ObservedState
 from pdserve_operator.problem import Problem
 from pdserve_operator.render.context import Context
+from pdserve_operator.revisions import pinned_image
 from pdserve_operator.rollout import Counts, Plan
+from pdserve_operator.routers import updated_routers
 
 _MAX_PROBLEMS_SHOWN = 3
 _MAX_MESSAGE_CHARACTERS = 4096
@@ -23,7 +35,7 @@ class Progress:
     context: Context
     wanted: Counts
     plan: Plan
-    router: Object  # its Deployment
+    routers: list[Object]  # their Deployments
     workers: list[Object]  # pods that have not been told to stop; these lag behind the plan
 
     def updated(self, role: str) -> int:
@@ -37,27 +49,40 @@ class Progress:
         )
 
     @property
-    def updated_routers(self) -> int:
-        """Ready ones. Old routers go only as new ones get ready, so they are taken to be ready."""
-        status = self.router.get("status", {})
-        if status.get("observedGeneration") != self.router["metadata"]["generation"]:
-            return 0
-        old = status.get("replicas", 0) - status.get("updatedReplicas", 0)
-        return max(0, int(status.get("readyReplicas", 0) - old))
+    def router(self) -> Object:
+        """The Deployment of the routers that serve the workers that the spec asks for."""
+        wires = {each.wire for each in self.plan.workloads if each.current}
+        return next((each for each in self.routers if label(each, WIRE_LABEL) in wires), self.routers[0])
 
     @property
     def has_old_routers(self) -> bool:
         status = self.router.get("status", {})
-        return bool(status.get("replicas", 0) > status.get("updatedReplicas", 0))
+        return len(self.routers) > 1 or status.get("replicas", 0) > status.get("updatedReplicas", 0)
 
     @property
     def is_complete(self) -> bool:
+        """Whether the spec has rolled out. With a pool at zero, no router can get ready."""
+        is_idle = not all(self.wanted.values())
         return (
             not (self.has_old_workers or self.has_old_routers)
             and len(self.workers) == sum(self.wanted.values())
             and all(self.updated(role) == self.wanted[role] for role in ROLES)
-            and self.updated_routers >= self.context.spec.router.replicas
+            and (is_idle or updated_routers(self.router) >= self.context.spec.router.replicas)
         )
+
+    def images(self, part: Part) -> list[str]:
+        """Those that the part's pods are to run now, starting with the one that the spec asks for."""
+        if part == "router":
+            return list(dict.fromkeys(map(image_of, [self.router, *self.routers])))
+        own = [each for each in self.plan.workloads if each.role == part and (each.current or each.replicas)]
+        return list(dict.fromkeys(each.image for each in sorted(own, key=lambda each: not each.current)))
+
+    def is_outdated(self, part: Part) -> bool:
+        """Whether the part stays on an image that the chart no longer names, though the spec pins none."""
+        if part == "router":
+            return label(self.router, WIRE_LABEL) != WIRE
+        default = self.context.settings.worker_image
+        return not pinned_image(self.context.spec, part) and self.images(part)[0] != default
 
 
 class _ConditionState(NamedTuple):
@@ -79,8 +104,11 @@ def next_status(
     rolled_out = condition(resource, "Ready").get("observedGeneration", 0)
     if progress and progress.is_complete:
         rolled_out = generation
+    wanted = (
+        progress.wanted if progress else {role: status.get(role, {}).get("replicas", 1) for role in ROLES}
+    )
     states = {
-        "Ready": _ready(observed, progress, is_rolled_out=rolled_out == generation),
+        "Ready": _ready(observed, wanted, is_rolled_out=rolled_out == generation),
         "Progressing": _progressing(observed, progress, problems, has_rolled_out=rolled_out > 0),
         "Degraded": _degraded(problems),
     }
@@ -96,25 +124,27 @@ def next_status(
         status["endpoint"] = f"http://{context.owner.host('router')}:{context.spec.router.service.port}/v1"
         status["revision"] = context.revision
         status["apiKeySecretRef"] = context.credentials.api_key
-        status["router"] |= {
-            "replicas": context.spec.router.replicas,
-            "updatedReplicas": progress.updated_routers,
-        }
-        for role in ROLES:
-            status[role] |= {"replicas": progress.wanted[role], "updatedReplicas": progress.updated(role)}
+        for part in PARTS:
+            replicas = context.spec.router.replicas if part == "router" else progress.wanted[part]
+            updated = updated_routers(progress.router) if part == "router" else progress.updated(part)
+            status[part] |= {
+                "replicas": replicas,
+                "updatedReplicas": 0 if progress.is_outdated(part) else updated,
+                "images": progress.images(part),
+            }
     return status
 
 
-def _ready(observed: ObservedState, progress: Progress | None, *, is_rolled_out: bool) -> _ConditionState:
+def _ready(observed: ObservedState, wanted: Counts, *, is_rolled_out: bool) -> _ConditionState:
     if observed.can_serve and is_rolled_out:
-        return _ConditionState(True, "Serving", "a compatible pair of workers can answer")
+        return _ConditionState(True, "Serving", "the current spec has rolled out, and is serving")
     if observed.can_serve:
         return _ConditionState(
-            True, "ServingDuringRollout", "a pair can answer, but this generation has not rolled out"
+            True, "ServingDuringRollout", "requests are served while the current spec rolls out"
         )
     for role in ROLES:
-        if progress and not progress.wanted[role]:
-            return _ConditionState(False, "ScaledToZero", f"the {role} pool has no replicas")
+        if not wanted[role]:
+            return _ConditionState(False, "ScaledToZero", f"the {role} pool is scaled to zero")
     if missing := [role for role in ROLES if not observed.ready(role)]:
         return _ConditionState(False, "NoWorkers", f"no {' and no '.join(missing)} worker is ready")
     if any(problem.reason == "HandshakeRefused" for problem in observed.problems):
@@ -134,13 +164,30 @@ def _progressing(
             return _ConditionState(
                 True, "Draining", f"worker pods that are finishing their requests: {len(observed.draining)}"
             )
+        if any(map(progress.is_outdated, PARTS)):
+            return _ConditionState(False, "UpgradePending", _pending_upgrade(progress))
+        if not all(progress.wanted.values()):
+            return _ConditionState(False, "Complete", "every pod is up to date; the routers wait for workers")
         return _ConditionState(False, "Complete", "every pod is up to date and ready")
     counts = [f"{role} {progress.updated(role)}/{progress.wanted[role]}" for role in ROLES]
-    counts.append(f"router {progress.updated_routers}/{progress.context.spec.router.replicas}")
-    message = f"up to date and ready: {', '.join(counts)}"
+    counts.append(f"router {updated_routers(progress.router)}/{progress.context.spec.router.replicas}")
+    ready = ", ".join(counts)
     if progress.has_old_workers or progress.has_old_routers or (observed.draining and not observed.can_serve):
-        return _ConditionState(True, "RollingOut", message)
-    return _ConditionState(True, "WaitingForPods" if has_rolled_out else "Starting", message)
+        return _ConditionState(True, "RollingOut", f"replacing old pods; new ones ready so far: {ready}")
+    if has_rolled_out:
+        return _ConditionState(True, "WaitingForPods", f"waiting for pods to start; ready so far: {ready}")
+    return _ConditionState(True, "Starting", f"starting the first pods; ready so far: {ready}")
+
+
+def _pending_upgrade(progress: Progress) -> str:
+    spec, default = progress.context.spec, progress.context.settings.worker_image
+    images = ", ".join(dict.fromkeys(progress.images(role)[0] for role in ROLES))
+    if not progress.is_outdated("router"):
+        return f"the workers keep their revision's image {images}; set spec.image to {default} to move them"
+    held = f"the workers ({images}) and routers ({image_of(progress.router)}) keep an earlier wire version"
+    if any(pinned_image(spec, role) for role in ROLES):
+        return f"{held}, as the spec pins the workers' image; change it to {default}, or leave it out"
+    return f"{held}, as a rollout would interrupt service; set spec.image to {default} to start one"
 
 
 def _degraded(problems: Sequence[Problem]) -> _ConditionState:

@@ -1,5 +1,7 @@
 """Carries out one step of a rollout on the workers' Deployments and LeaderWorkerSets."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import cast
 
 from pdserve_api.spec import ROLES, RoleName
@@ -10,7 +12,10 @@ from pdserve_operator.names import (
     REVISION_LABEL,
     ROLE_LABEL,
     TEMPLATE_LABEL,
+    WIRE,
+    WIRE_LABEL,
     Object,
+    image_of,
     label,
 )
 from pdserve_operator.observed_state import ObservedState, is_ready
@@ -19,7 +24,44 @@ from pdserve_operator.problem import Problem
 from pdserve_operator.render.context import Context
 from pdserve_operator.render.merge import merge
 from pdserve_operator.render.workloads import current_workload, recorded_workload
+from pdserve_operator.revisions import pinned_image
 from pdserve_operator.rollout import Counts, Plan, Workload, plan_rollout
+from pdserve_operator.upgrades import choose_wire, hand_over
+
+
+@dataclass(frozen=True)
+class Step:
+    """The next step of a rollout."""
+
+    context: Context  # with the wire version that was chosen
+    plan: Plan
+    wires: set[str]  # that need routers
+    live: dict[str, Object]  # workloads, by template
+    current: dict[str, Object]  # the same, as rendered for the spec
+
+
+def next_step(
+    context: Context,
+    wanted: Counts,
+    running: Sequence[Object],
+    routers: Sequence[Object],
+    observed: ObservedState,
+) -> Step:
+    """`running` holds the workers' workloads, newest first, and `routers` the routers' Deployments."""
+    context = replace(context, wire=choose_wire(context.spec, wanted, running, routers))
+    reusable = running
+    if _cannot_pull(observed, context.revision):  # it has no worker to spare, and gets the present defaults
+        is_pinned = any(pinned_image(context.spec, role) for role in ROLES)
+        context, reusable = context if is_pinned else replace(context, wire=WIRE), []
+    live = {label(each, TEMPLATE_LABEL): each for each in running}
+    rendered = (current_workload(context, role, reusable) for role in ROLES)
+    current = {label(each, TEMPLATE_LABEL): each for each in rendered}
+    routed = observed.router_wires | {label(each, WIRE_LABEL) for each in routers}
+    before = [
+        _summary(live.get(key) or current[key], key in current, observed, routed) for key in live | current
+    ]
+    plan, wires = hand_over(before, plan_rollout(before, wanted, context.spec.rollout), observed)
+    return Step(context, plan, wires, live, current)
 
 
 class WorkerRollout:
@@ -30,30 +72,19 @@ class WorkerRollout:
         # LeaderWorkerSets are listed and not watched, because their CRD may come at any time, or never.
         self._may_have_sets = True
 
-    async def roll(self, context: Context, wanted: Counts, observed: ObservedState) -> Plan:
-        running = await self._running(context)
-        live = {label(each, TEMPLATE_LABEL): each for each in running}
-        # A revision that cannot pull its image has no worker to spare, and gets the present defaults.
-        reusable = [] if _cannot_pull(observed, context.revision) else running
-        rendered = (current_workload(context, role, reusable) for role in ROLES)
-        current = {label(each, TEMPLATE_LABEL): each for each in rendered}
-        workloads = [
-            _summary(live.get(key) or current[key], key in current, observed) for key in live | current
-        ]
-        plan = plan_rollout(workloads, wanted, context.spec.rollout)
+    async def apply(self, step: Step, observed: ObservedState) -> None:
         has_pods = {label(pod, TEMPLATE_LABEL) for pod in observed.pods + observed.draining}
         # New ones first: if the API server refuses them, no old worker has been retired for nothing.
-        for planned in sorted(plan.workloads, key=lambda each: not each.current):
-            count, old = {"spec": {"replicas": planned.replicas}}, live.get(planned.template, {})
+        for planned in sorted(step.plan.workloads, key=lambda each: not each.current):
+            count, old = {"spec": {"replicas": planned.replicas}}, step.live.get(planned.template, {})
             if not (planned.current or planned.replicas or planned.template in has_pods):
                 await self._children.delete(old)
-            elif desired := current.get(planned.template) or recorded_workload(context, old):
+            elif desired := step.current.get(planned.template) or recorded_workload(step.context, old):
                 await self._children.apply(merge(desired, count))
             elif old["spec"]["replicas"] != planned.replicas:
                 await self._children.patch(old, count)
-        return plan
 
-    async def _running(self, context: Context) -> list[Object]:
+    async def running(self, context: Context) -> list[Object]:
         """Newest first."""
         spanning = [role for role in ROLES if context.spec.workers(role).nodes > 1]
         if (spanning or self._may_have_sets) and not await self._children.relist(LWS_KIND) and spanning:
@@ -72,10 +103,11 @@ class WorkerRollout:
         )
 
 
-def _summary(workload: Object, is_current: bool, observed: ObservedState) -> Workload:
+def _summary(workload: Object, is_current: bool, observed: ObservedState, routed: set[str]) -> Workload:
     template, replicas = label(workload, TEMPLATE_LABEL), workload["spec"]["replicas"]
     available = [pod for pod in observed.available if label(pod, TEMPLATE_LABEL) == template]
     indexes = (label(pod, GROUP_INDEX_LABEL) for pod in available)
+    wire = label(workload, WIRE_LABEL)
     return Workload(
         template=template,
         role=cast(RoleName, label(workload, ROLE_LABEL)),
@@ -84,6 +116,8 @@ def _summary(workload: Object, is_current: bool, observed: ObservedState) -> Wor
         replicas=replicas,
         available=len(available),
         ordinals=tuple(map(int, filter(str.isdecimal, indexes))) if workload["kind"] == LWS_KIND else None,
+        wire=observed.linked_wires.get(template, wire if wire in routed else WIRE),
+        image=image_of(workload),
     ).scaled(replicas)
 
 

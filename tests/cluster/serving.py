@@ -110,10 +110,10 @@ class _Stream:
 
 
 class Traffic(contextlib.AbstractContextManager):
-    """Clients that stream without a pause and never retry. Every reply must equal the reference."""
+    """Clients that stream without a pause and never retry. Replies are whole, and equal any `texts`."""
 
-    def __init__(self, namespace, models):
-        self._namespace, self._texts = namespace, reference(models)[1]
+    def __init__(self, namespace, texts=None):
+        self._namespace, self._texts = namespace, texts
         self._streams, self._failures, self._stop = [], [], threading.Event()
         self._threads = [threading.Thread(target=self._run, args=[seed], daemon=True) for seed in SEEDS]
 
@@ -156,7 +156,8 @@ class Traffic(contextlib.AbstractContextManager):
             for seed in itertools.islice(itertools.cycle(SEEDS), first_seed, None):
                 self._streams.append(stream := _Stream(time.monotonic()))
                 try:
-                    assert "".join(stream_text(client, seed)) == self._texts[seed]
+                    text = "".join(stream_text(client, seed))
+                    assert text == self._texts[seed] if self._texts else len(text) == _STREAM_TOKENS
                 except Exception as error:
                     self._failures.append(f"at {time.strftime('%X')}: {error!r} from {error.__cause__!r}")
                     return

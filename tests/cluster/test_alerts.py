@@ -91,8 +91,14 @@ def operator(name, values, **labels):
 CASES = {
     "PDServeRequestsFailing": (
         DEMO,
-        [requests(6), requests(6, "429")],
-        [requests(5), requests(50, "400"), requests(50, "499"), requests(50, route="/health")],
+        [requests(6), requests(6, "429") + condition("Ready", steady(1))],
+        [
+            requests(5),
+            requests(50, "400"),
+            requests(50, "499"),
+            requests(50, route="/health"),
+            requests(50) + condition("Ready", steady(0), "ScaledToZero"),
+        ],
     ),
     "PDServeAcceptanceLow": (
         DEMO | {"revision": "new"},
@@ -116,7 +122,11 @@ CASES = {
     "PDServeNotReady": (
         DEMO,
         [condition("Ready", steady(0))],
-        [condition("Ready", step_at(12)), condition("Degraded", steady(0))],
+        [
+            condition("Ready", step_at(12)),
+            condition("Degraded", steady(0)),
+            condition("Ready", steady(0), "ScaledToZero"),
+        ],
     ),
     "PDServeDegraded": (
         DEMO,

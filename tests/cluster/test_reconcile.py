@@ -170,6 +170,20 @@ def test_an_operator_upgrade_restarts_no_worker(demo):
         demo.cluster.install_chart("--reset-values")
 
 
+def test_labels_reach_the_children_and_restart_nothing(demo):
+    def labelled(selector):
+        return sum(len(demo.get(kind, labels=selector)) for kind in CHILD_KINDS if kind != "secrets")
+
+    before = {pod["metadata"]["uid"] for pod in demo.get("pods")}
+    demo.kubectl("label", "pdd/demo", "team=search", "app.kubernetes.io/instance=argo-app")
+    eventually(lambda: labelled("team=search") == 13, "the label on each child")
+    assert not labelled("app.kubernetes.io/instance")
+    demo.kubectl("label", "pdd/demo", "team-")
+    eventually(lambda: not labelled("team"), "the label to go")
+    assert {pod["metadata"]["uid"] for pod in demo.get("pods")} == before
+    assert {pod["status"]["qosClass"] for pod in demo.get("pods")} == {"Burstable"}
+
+
 def test_secrets_and_policies_follow_the_manifest(namespace):
     def templates():
         return [each["spec"]["template"] for each in namespace.get("deployments")]

@@ -42,7 +42,7 @@ def demo(module_namespace, models):
 
 @pytest.fixture(scope="module")
 def clients(demo, models):
-    with Traffic(demo, models) as traffic:
+    with Traffic(demo, reference(models)[1]) as traffic:
         yield traffic
 
 
@@ -84,7 +84,8 @@ def test_a_chat_gives_the_tokens_of_pdserve_up(demo, models):
 
     found = settle(demo)
     assert found["endpoint"] == f"http://demo-router.{demo.name}.svc:8000/v1"
-    assert found["decode"] == {"replicas": 1, "readyReplicas": 1, "updatedReplicas": 1}
+    counts = {"replicas": 1, "readyReplicas": 1, "updatedReplicas": 1}
+    assert found["decode"] == counts | {"images": ["pdserve-worker:0.1.0"]}
     assert re.search(r"demo +True +Complete +False +1 +1 +model", demo.kubectl("get", "pdd").stdout)
     assert "Serving" in {event["reason"] for event in demo.get("events")}
 
@@ -124,6 +125,21 @@ def test_a_revision_that_never_gets_ready_leaves_the_old_one_serving(demo, traff
         change(demo, image=None)
         settle(demo)
     assert pods(demo).keys() == old.keys()
+
+
+def test_a_model_that_cannot_load_never_lends_its_name_to_the_old_weights(demo, traffic):
+    workers, [router] = pods(demo), pods(demo, "router")
+    change(demo, model={"uri": "./missing"})  # the name follows it
+    wait_for_reason(demo, "Degraded", "StartFailed")
+    eventually(lambda: router not in pods(demo, "router"), "the routers to roll")
+    with client_of(demo) as client:
+        assert [model.id for model in client.models.list()] == ["model"]
+        with pytest.raises(openai.InternalServerError, match="503"):
+            client.chat.completions.create(model="./missing", **CHAT)
+    change(demo, model={"uri": "model"})
+    settle(demo)
+    eventually(lambda: len(pods(demo, "router")) == 1, "the other router to exit")
+    assert pods(demo).keys() == workers.keys()
 
 
 def test_scaling_up_restarts_nothing(demo, traffic):

@@ -2,11 +2,13 @@
 
 from datetime import UTC, datetime, timedelta
 
+import msgspec
+
 from pdserve_api import admit
 from pdserve_api.fleet_report import FleetReport
 from pdserve_api.identity import Compatibility, ModelIdentity
 from pdserve_api.layout import StateLayout
-from pdserve_operator.names import Owner
+from pdserve_operator.names import WIRE, Owner
 from pdserve_operator.render.context import Context, Credentials
 from pdserve_operator.settings import read_settings
 from tests.api.test_rules import MINIMAL
@@ -31,10 +33,10 @@ def context(*overrides, **environment):
     return Context(Owner("team", "demo", "uid"), spec, read_settings(ENVIRONMENT | environment), credentials)
 
 
-def pod(name, role, *, revision="a", ready_for=5, terminating=False, **status):
+def pod(name, role, *, revision="a", wire=WIRE, ready_for=5, terminating=False, **status):
     """Its address is its name. With `ready_for=None` it is not ready."""
     since = (NOW - timedelta(seconds=ready_for or 0)).isoformat()
-    labels = {"role": role, "revision": revision, "template": f"{role}-{revision}"}
+    labels = {"role": role, "revision": revision, "template": f"{role}-{revision}", "wire": wire}
     metadata = {"name": name, "labels": {f"pdserve.dev/{key}": value for key, value in labels.items()}}
     ready = {"type": "Ready", "status": str(ready_for is not None), "lastTransitionTime": since}
     return {
@@ -46,7 +48,7 @@ def pod(name, role, *, revision="a", ready_for=5, terminating=False, **status):
 def report(can_serve=True, problems=None, **page_sizes):
     """Each further keyword is a linked worker's address."""
     sizes = sorted(set(page_sizes.values()))
-    return FleetReport(
+    made = FleetReport(
         can_serve=can_serve,
         compatibilities=[
             Compatibility(
@@ -60,3 +62,4 @@ def report(can_serve=True, problems=None, **page_sizes):
         ready={address: sizes.index(size) for address, size in page_sizes.items()},
         problems=problems or {},
     )
+    return msgspec.json.decode(msgspec.json.encode(made), type=FleetReport)

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -82,7 +83,9 @@ CHANGES = [
     ([], "rollout.drainSeconds=5", {*ROLES, "router"}),
     ([], "imagePullSecrets=[{name: registry}]", {*ROLES, "router"}),
     ([], "monitoring.enabled=false", {*ROLES, "router"}),
-    ([], "model.servedName=other", {"router"}),
+    ([], "model.servedName=other", REVISION | {"router"}),
+    ([], "kvCache.shareAcrossKeys=true", {"router"}),
+    ([], "router={logLevel: debug, resources: {limits: {memory: 1Gi}}}", {"router"}),
     ([], "router.podTemplate.spec.nodeSelector.a=b", {"router"}),
     ([], "router={replicas: 3, service: {port: 80}}", set()),
     ([], "decode.replicas=3", set()),
@@ -107,8 +110,9 @@ def test_every_section_of_the_spec_has_such_a_case():
 def test_the_hashes_never_change():
     """If these did, upgrading the operator would restart every worker."""
     full = context(DSPARK, "image=a", "decode={kvCacheTokens: 64, resources: {limits: {cpu: 2}}}")
-    names = [current_workload(each, "decode", [])["metadata"]["name"] for each in (context(), full)]
-    assert names == ["demo-decode-4bdfe2a5", "demo-decode-843c74e5"]
+    contexts = [replace(each, wire=wire) for wire in ("", "3") for each in (context(), full)]
+    hashes = [current_workload(each, "decode", [])["metadata"]["name"][-8:] for each in contexts]
+    assert hashes == ["4bdfe2a5", "843c74e5", "e9d8002a", "569cf606"]
 
 
 def test_the_roles_never_share_a_template():
@@ -139,7 +143,7 @@ def test_a_damaged_record_is_rendered_afresh(record):
 
 def test_a_record_leaves_out_defaults_and_an_older_image_refuses_what_it_does_not_know(monkeypatch):
     record = json.loads(variables(decode_pod())["PDSERVE_LAUNCH"])
-    assert record.keys() == {"listener", "error_file", "role", "model", "architecture"}
+    assert record.keys() == {"listener", "error_file", "role", "model", "served_name", "architecture"}
     monkeypatch.setenv("PDSERVE_POD_IP", "fd00::7")
     monkeypatch.setenv("PDSERVE_LAUNCH", json.dumps(record))
     assert _read_launch(WorkerLaunch).listener.host == "fd00::7"
@@ -171,7 +175,7 @@ def test_a_worker_that_spans_nodes():
     assert (workload["kind"], group["size"]) == ("LeaderWorkerSet", 2)
     assert json.loads(variables(leader)["PDSERVE_LAUNCH"])["ranks"] == {"tp": 4, "nodes": 2, "port": 8002}
     assert container(follower).items() < container(leader).items()
-    assert container(follower)["resources"] == {"limits": {"nvidia.com/gpu": "2"}}
+    assert container(follower)["resources"]["limits"] == {"nvidia.com/gpu": "2"}
     assert not [field for field in container(follower) if field == "ports" or field.endswith("Probe")]
     assert "pdserve.dev/monitored" not in follower["metadata"]["labels"]
     assert (
@@ -194,7 +198,7 @@ def test_a_worker_that_spans_nodes():
 def test_an_rdma_pod():
     pod = decode_pod("transfer.protocol=rdma", "decode.resources.requests={rdma/hca: 1, cpu: 0.5}")
     assert container(pod)["resources"] == {
-        "requests": {"rdma/hca": "1", "cpu": "0.5"},
+        "requests": {"rdma/hca": "1", "cpu": "0.5", "memory": "1Gi"},
         "limits": {"rdma/hca": "1"},
     }
     assert container(pod)["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}

@@ -2,9 +2,12 @@ from datetime import timedelta
 
 import pytest
 
+from pdserve_operator.names import WIRE
 from pdserve_operator.observed_state import observe, routers_to_poll
 from pdserve_operator.pod_problems import find_problems, pod_problem, problems_of_deleted_pods
 from pdserve_operator.problem import Problem
+from pdserve_operator.render.merge import merge
+from pdserve_operator.render.workloads import router_deployment
 from pdserve_operator.rollout import Plan, Workload
 from pdserve_operator.status import Progress, next_status
 from tests.operator.examples import NOW, context, pod, report
@@ -122,15 +125,18 @@ def test_a_start_up_error_outlives_the_pods_of_its_group():
 
 
 def progress(*, old=0, old_routers=0, old_pods=0):
-    workloads = [Workload(f"{role}-a", role, "a", True, 1, 1) for role in ("prefill", "decode")]
+    workloads = [
+        Workload(f"{role}-a", role, "a", True, 1, 1, wire=WIRE, image="worker:1")
+        for role in ("prefill", "decode")
+    ]
     counts = {"observedGeneration": 1, "replicas": 1 + old_routers, "updatedReplicas": 1, "readyReplicas": 1}
-    router = {"metadata": {"generation": 1}, "status": counts}
+    router = merge(router_deployment(context()), {"metadata": {"generation": 1}, "status": counts})
     plan = Plan([*workloads, Workload("old", "decode", "z", False, old, old)], blocked=False)
     return Progress(
         context(),
         {"prefill": 1, "decode": 1},
         plan,
-        router,
+        [router],
         PAIR + [pod("o", "decode", revision="z")] * old_pods,
     )
 

@@ -9,6 +9,8 @@ groups:
             rate(pdserve_router_requests_total{route=~"/v1/(chat/)?completions", status=~"5..|429"}[5m]))
           / sum by (namespace, deployment) (
             rate(pdserve_router_requests_total{route=~"/v1/(chat/)?completions"}[5m])) > 0.05
+          unless on (namespace, deployment) label_replace(
+            pdserve_operator_condition{reason="ScaledToZero"}, "namespace", "$1", "deployment_namespace", "(.*)")
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -65,7 +67,7 @@ groups:
             rate(pdserve_handshakes_total{component="decode", result="refused"}[10m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: A prefill and a decode worker are incompatible.
+          summary: A decode worker was sent to an incompatible prefill worker.
           description: >-
             The logs of the decode workers of {{ $labels.namespace }}/{{ $labels.deployment }} name the
             fields that differ.
@@ -98,11 +100,12 @@ groups:
       - alert: PDServeNotReady
         expr: |
           max by (namespace, deployment) (label_replace(
-            pdserve_operator_condition{condition="Ready"}, "namespace", "$1", "deployment_namespace", "(.*)")) == 0
+            pdserve_operator_condition{condition="Ready", reason!="ScaledToZero"},
+            "namespace", "$1", "deployment_namespace", "(.*)")) == 0
         for: 15m
         labels: {severity: critical}
         annotations:
-          summary: No compatible pair of workers can answer.
+          summary: A deployment cannot answer requests.
           description: "See: kubectl describe pdd -n {{ $labels.namespace }} {{ $labels.deployment }}"
 
       - alert: PDServeDegraded

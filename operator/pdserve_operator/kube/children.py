@@ -18,6 +18,7 @@ class Children:
         self._owner = owner
         self._client = client
         self._cache = cache
+        self.labels: dict[str, str] = {}  # for each child that is written, under its own
         # The server defaults and normalises what we send, so drift is judged against its last answer.
         self._applied: dict[tuple[str, str], str] = {}
 
@@ -51,6 +52,7 @@ class Children:
 
     async def apply(self, desired: Object, *, based_on: Object | None = None) -> Object:
         """It fails with a conflict if the object has changed since `based_on` was read."""
+        desired = self._labelled(desired)
         key = desired["kind"], desired["metadata"]["name"]
         live = based_on or await self.find(*key)
         if live and self._applied.get(key) == _fingerprint(desired, live):
@@ -66,7 +68,7 @@ class Children:
 
     async def create(self, desired: Object) -> Object:
         with _refusal_as_problem():
-            return await self._client.create(desired)
+            return await self._client.create(self._labelled(desired))
 
     async def patch(self, live: Object, changes: Object, subresource: str = "") -> None:
         self._cache.put(await self._client.patch(live, changes, subresource), announce=False)
@@ -79,6 +81,9 @@ class Children:
                 raise
         self._applied.pop((live["kind"], live["metadata"]["name"]), None)
         self._cache.drop(live)
+
+    def _labelled(self, child: Object) -> Object:
+        return child | {"metadata": child["metadata"] | {"labels": self.labels | child["metadata"]["labels"]}}
 
 
 def _fingerprint(desired: Object, live: Object) -> str:

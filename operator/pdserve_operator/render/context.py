@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from pdserve_api.spec import Spec
-from pdserve_operator.names import Object, Owner
+from pdserve_operator.names import WIRE, Object, Owner
 from pdserve_operator.revisions import revision_hash
 from pdserve_operator.settings import Settings
 
@@ -26,7 +26,8 @@ class Context:
     spec: Spec
     settings: Settings
     credentials: Credentials
+    wire: str = WIRE  # of the workers that the spec asks for
 
     @property
     def revision(self) -> str:
-        return revision_hash(self.spec)
+        return revision_hash(self.spec, self.wire)

@@ -17,7 +17,8 @@ from pdserve_api.launch import (
 )
 from pdserve_api.rules.pods import EXIT_SECONDS
 from pdserve_api.spec import GPU_RESOURCE, ROLES, Resources, RoleName, Spec
-from pdserve_api.spec_to_launch import router_launch, worker_launch
+from pdserve_api.spec_to_launch import router_launch, served_name, worker_launch
+from pdserve_operator import names
 from pdserve_operator.names import CONTROL_PORT, HTTP_PORT, MONITORED_LABEL, RANKS_PORT, Object, Part
 from pdserve_operator.render.context import Context
 from pdserve_operator.render.merge import merge
@@ -27,6 +28,7 @@ _SECRETS = "/etc/pdserve"
 _TERMINATION_LOG = "/dev/termination-log"
 _LISTENER = Listener(port=HTTP_PORT)
 _ROUTER_REQUESTS = {"cpu": "100m", "memory": f"{ROUTER_MEMORY_MIB}Mi"}
+_WORKER_REQUESTS = {"cpu": "250m", "memory": "1Gi"}  # without any, a pod is the first to be evicted
 _MAX_LOAD_SECONDS = 4 * 3600
 _MAX_ROUTER_START_SECONDS = 300
 
@@ -64,6 +66,8 @@ def worker_pod(context: Context, role: RoleName, image: str) -> Object:
         container["workingDir"] = folder
         variables.append({"name": "PYTHONSAFEPATH", "value": "1"})
     launch = worker_launch(spec, role, _LISTENER, error_file=_TERMINATION_LOG)
+    if context.wire:  # an image of release 0.1.0 would refuse it
+        launch = msgspec.structs.replace(launch, served_name=served_name(spec))
     if (nodes := spec.workers(role).nodes) > 1:
         ranks = msgspec.structs.replace(launch.ranks, nodes=nodes, port=RANKS_PORT)
         launch = msgspec.structs.replace(launch, ranks=ranks)
@@ -75,7 +79,8 @@ def worker_pod(context: Context, role: RoleName, image: str) -> Object:
         root = {"runAsUser": 0, "runAsNonRoot": False}
         container["securityContext"] = root | {"capabilities": {"add": ["IPC_LOCK"]}}
     own = {"spec": pod | {"containers": [container | {"name": "worker"}]}}
-    return _with_template(merge(_base(context, role, launch), own), spec.workers(role).pod_template)
+    merged = _with_template(merge(_base(context, role, launch), own), spec.workers(role).pod_template)
+    return _with_default_requests(merged, "worker", _WORKER_REQUESTS)
 
 
 def router_pod(context: Context) -> Object:
@@ -89,14 +94,29 @@ def router_pod(context: Context) -> Object:
         "name": "router",
         "image": context.settings.router_image,
         "ports": [{"name": "control", "containerPort": CONTROL_PORT, "protocol": "TCP"}],
-        "resources": _resources(context.spec.router.resources, _ROUTER_REQUESTS, {}),
+        "resources": _resources(context.spec.router.resources, {}),
         "startupProbe": _probe(LIVE_PATH, "control", period=1, seconds=_MAX_ROUTER_START_SECONDS),
         "readinessProbe": _probe(READY_PATH, "control", period=1, seconds=5),
         "livenessProbe": _probe(LIVE_PATH, "control", period=10, seconds=60),
     }
-    key = _secret_file("router", API_KEY_FILE_VARIABLE, "api-key", context.credentials.api_key)
-    own = merge(key, {"spec": {"containers": [container]}})
-    return _with_template(merge(_base(context, "router", launch), own), context.spec.router.pod_template)
+    own = merge(api_key_file(context), {"spec": {"containers": [container]}})
+    merged = _with_template(merge(_base(context, "router", launch), own), context.spec.router.pod_template)
+    return _with_default_requests(merged, "router", _ROUTER_REQUESTS)
+
+
+def api_key_file(context: Context) -> Object:
+    """The part of a router's pod that gives it the API keys."""
+    return _secret_file("router", API_KEY_FILE_VARIABLE, "api-key", context.credentials.api_key)
+
+
+def _with_default_requests(pod: Object, name: str, defaults: Object) -> Object:
+    """A limit gets no default beside it, which might exceed it. Kubernetes then requests the limit."""
+    if not isinstance(resources := names.container(pod, name).get("resources", {}), dict):
+        return pod  # the API server names the mistake
+    given = [section for section in resources.values() if isinstance(section, dict)]
+    requests = {key: amount for key, amount in defaults.items() if not any(key in each for each in given)}
+    own = {"name": name, "resources": {"requests": requests}}
+    return merge(pod, {"spec": {"containers": [own]}}) if requests else pod
 
 
 def _with_template(pod: Object, template: Object | None) -> Object:
@@ -132,8 +152,8 @@ def _base(context: Context, part: Part, launch: ProcessLaunch) -> Object:
         "terminationGracePeriodSeconds": spec.rollout.drain_seconds + EXIT_SECONDS,
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
     }
-    names = [each.name for each in spec.image_pull_secrets] + context.settings.image_pull_secrets.split(",")
-    if pull_secrets := [{"name": name} for name in dict.fromkeys(map(str.strip, names)) if name]:
+    secrets = [each.name for each in spec.image_pull_secrets] + context.settings.image_pull_secrets.split(",")
+    if pull_secrets := [{"name": name} for name in dict.fromkeys(map(str.strip, secrets)) if name]:
         pod["imagePullSecrets"] = pull_secrets
     monitored = {MONITORED_LABEL: "true"} if spec.monitoring.enabled else {}
     secret = _secret_file(program, SECRET_FILE_VARIABLE, "internal", context.credentials.internal)
@@ -143,18 +163,16 @@ def _base(context: Context, part: Part, launch: ProcessLaunch) -> Object:
 def _worker_resources(spec: Spec, role: RoleName) -> Object:
     workers = spec.workers(role)
     gpus = {GPU_RESOURCE: str(workers.parallelism.ranks // workers.nodes)} if spec.device == "cuda" else {}
-    return _resources(workers.resources, {}, gpus)
+    return _resources(workers.resources, gpus)
 
 
-def _resources(given: Resources, default_requests: Object, default_limits: Object) -> Object:
+def _resources(given: Resources, default_limits: Object) -> Object:
     requests, limits = (
         {name: str(amount).removesuffix(".0") for name, amount in section.items()}
         for section in (given.requests, given.limits)
     )
     # Kubernetes wants a limit for every extended resource, such as a GPU or an RDMA device.
     limits = default_limits | {name: amount for name, amount in requests.items() if "/" in name} | limits
-    # Kubernetes takes a missing request from the limit, which a default might exceed.
-    requests = {name: amount for name, amount in default_requests.items() if name not in limits} | requests
     return {name: section for name, section in (("requests", requests), ("limits", limits)) if section}
 
 

@@ -15,12 +15,14 @@ from pdserve_operator.names import (
     REVISION_LABEL,
     ROLE_LABEL,
     TEMPLATE_LABEL,
+    WIRE,
+    WIRE_LABEL,
     Object,
     label,
 )
 from pdserve_operator.render.context import Context
 from pdserve_operator.render.merge import merge
-from pdserve_operator.render.pods import router_pod, worker_pod
+from pdserve_operator.render.pods import api_key_file, router_pod, worker_pod
 from pdserve_operator.revisions import template_hash
 
 # A workload remembers how its pods were first rendered. Drift is repaired from that, and not from a
@@ -31,19 +33,40 @@ _IMAGE_ANNOTATION = f"{GROUP}/image"
 _LEADER_ONLY = dict.fromkeys(("ports", "startupProbe", "readinessProbe", "livenessProbe"))
 
 
-def router_deployment(context: Context) -> Object:
+def router_deployment(context: Context, *, at_once: bool = False) -> Object:
+    """With `at_once`, old pods go without waiting for new ones to be ready."""
+    wire = {"labels": {WIRE_LABEL: WIRE}}
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
-        "metadata": context.owner.metadata("router", "router"),
+        "metadata": merge(context.owner.metadata("router", "router"), wire),
         "spec": {
             "replicas": context.spec.router.replicas,
             "selector": {"matchLabels": context.owner.selector("router")},
-            "strategy": _rolling(max_surge="25%", max_unavailable=0),
+            "strategy": _rolling(max_surge="25%", max_unavailable="100%" if at_once else 0),
             "revisionHistoryLimit": 1,
-            "template": router_pod(context),
+            "template": merge(router_pod(context), {"metadata": wire}),
         },
     }
+
+
+def interim_router_deployment(context: Context) -> Object:
+    """Runs this release's routers while those of another wire version hold the usual name."""
+    own = {TEMPLATE_LABEL: f"wire{WIRE}"}
+    differences = {
+        "metadata": {"name": context.owner.child(f"router-wire{WIRE}")},
+        "spec": {"selector": {"matchLabels": own}, "template": {"metadata": {"labels": own}}},
+    }
+    return merge(router_deployment(context), differences)
+
+
+def held_router_deployment(context: Context, live: Object) -> Object:
+    """Keeps routers of another wire version as they are, but for their number and their API keys."""
+    fresh = router_deployment(context)
+    keys = {"spec": {"volumes": api_key_file(context)["spec"]["volumes"]}}
+    pods = {"selector": live["spec"]["selector"], "template": merge(live["spec"]["template"], keys)}
+    identity = {"name": live["metadata"]["name"], "labels": {WIRE_LABEL: label(live, WIRE_LABEL) or None}}
+    return merge(fresh | {"spec": fresh["spec"] | pods}, {"metadata": identity})
 
 
 def current_workload(context: Context, role: RoleName, running: Sequence[Object]) -> Object:
@@ -93,7 +116,8 @@ def pool(context: Context, role: RoleName, replicas: int) -> Object:
 def _labelled_pod(context: Context, role: RoleName, image: str) -> Object:
     revision = context.revision
     labels = {REVISION_LABEL: revision, TEMPLATE_LABEL: template_hash(context.spec, role, revision)}
-    return merge(worker_pod(context, role, image), {"metadata": {"labels": labels}})
+    wire = {WIRE_LABEL: context.wire or None}
+    return merge(worker_pod(context, role, image), {"metadata": {"labels": labels | wire}})
 
 
 def _node_group(leader: Object, nodes: int) -> Object:
@@ -140,7 +164,11 @@ def _leader_worker_set(context: Context, group: Object, image: str) -> Object:
 def _metadata(context: Context, pod_labels: Object, record: Object, image: str) -> Object:
     role, template = pod_labels[ROLE_LABEL], pod_labels[TEMPLATE_LABEL]
     own = {
-        "labels": {REVISION_LABEL: pod_labels[REVISION_LABEL], TEMPLATE_LABEL: template},
+        "labels": {
+            REVISION_LABEL: pod_labels[REVISION_LABEL],
+            TEMPLATE_LABEL: template,
+            WIRE_LABEL: pod_labels.get(WIRE_LABEL),
+        },
         "annotations": {
             _TEMPLATE_ANNOTATION: json.dumps(record, separators=(",", ":")),
             _IMAGE_ANNOTATION: image,
@@ -149,7 +177,7 @@ def _metadata(context: Context, pod_labels: Object, record: Object, image: str) 
     return merge(context.owner.metadata(f"{role}-{template}", role), own)
 
 
-def _rolling(max_surge: int | str, max_unavailable: int) -> Object:
+def _rolling(max_surge: int | str, max_unavailable: int | str) -> Object:
     return {
         "type": "RollingUpdate",
         "rollingUpdate": {"maxSurge": max_surge, "maxUnavailable": max_unavailable},

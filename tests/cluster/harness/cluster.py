@@ -18,8 +18,8 @@ from pdserve_api.manifest.overrides import apply_overrides
 from pdserve_api.spec import API_VERSION, KIND
 from tests.cluster.harness.api import SERVER
 from tests.cluster.harness.container import log_file, unpullable_mark
+from tests.cluster.harness.images import ROOT
 
-ROOT = Path(__file__).parents[3]
 CHART = ROOT / "charts/pdserve"
 TOOLS = Path(sys.prefix) / "cluster-tools/bin"
 SYSTEM_NAMESPACE = "pdserve-system"

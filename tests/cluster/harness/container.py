@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from urllib.parse import quote
 
-from tests.cluster.harness import inputs, probes
+from tests.cluster.harness import images, inputs, probes
 
 IMAGE_USER = 65532  # every image is this Python environment, with a user that is not root
 
@@ -158,7 +158,7 @@ class Container:
             "user": self._user,
             "groups": [self._group, *groups, self._security.get("fsGroup", self._group)],
             "read_only_root": self._security.get("readOnlyRootFilesystem", False),
-            "image": inputs.IMAGE_FOLDERS,
+            "image": images.folders(self.pod.cluster_folder, self.spec["image"]),
             "hosts": os.fspath(self.pod.dns_folder / self.pod.namespace),
             "mounts": [
                 *self.pod.volumes.mounts(self.spec),

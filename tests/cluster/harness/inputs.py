@@ -1,21 +1,13 @@
-"""What a container is given: its image's folders, its environment, and the objects that it refers to."""
+"""What a container is given: its environment, and the objects that it refers to."""
 
 import base64
-import importlib.util
 import re
 import sys
-from pathlib import Path
 
+from tests.cluster.harness import images
 from tests.cluster.harness.api import HOST, PORT
 
 HUB_PORT = 6444  # where pods look for the model hub; a test may put a stand-in there
-
-_PACKAGES = ("api", "cli", "kernels", "operator", "router", "tools", "worker")
-IMAGE_FOLDERS = [
-    sys.base_prefix,
-    sys.prefix,
-    *(str(Path(importlib.util.find_spec(f"pdserve_{name}").origin).parent) for name in _PACKAGES),
-]
 
 
 class MissingError(Exception):
@@ -67,7 +59,7 @@ async def environment(pod, container):
         "HF_ENDPOINT": f"http://{HOST}:{HUB_PORT}",
         "KUBERNETES_SERVICE_HOST": HOST,
         "KUBERNETES_SERVICE_PORT": str(PORT),
-    }
+    } | images.variables(pod.cluster_folder, container["image"])
     for source in container.get("envFrom", []):
         kind = "secret" if "secretRef" in source else "configMap"
         reference = source[f"{kind}Ref"]
