@@ -1,5 +1,6 @@
 # GLM-5.2 with NVFP4 experts on two workers of four B200s: a pipelined prefill, and the checkpoint's MTP layer.
 # `pdserve plan examples/glm-5.2.yaml` sizes it.
+# Each pod downloads 465 GB onto its node's disk. With a model.volume, leave out ephemeral-storage.
 apiVersion: pdserve.dev/v1alpha1
 kind: PDDeployment
 metadata:
@@ -19,6 +20,7 @@ spec:
     parallelism: {pp: 4}
     maxBatchTokens: 8192
     resources:
+      requests: {ephemeral-storage: 500Gi}
       limits: {nvidia.com/gpu: 4}
     podTemplate:
       spec:
@@ -27,6 +29,7 @@ spec:
     parallelism: {tp: 4}
     maxBatchTokens: 1024  # 256 requests, each verifying 4 tokens
     resources:
+      requests: {ephemeral-storage: 500Gi}
       limits: {nvidia.com/gpu: 4}
     podTemplate:
       spec:

@@ -1,5 +1,6 @@
 # Kimi K3's text model on two workers of eight B300s, with a Qwen3 sliding-window DSpark draft.
 # `pdserve plan examples/kimi-k3.yaml` sizes it.
+# Each pod downloads 1.56 TB onto its node's disk. With a model.volume, leave out ephemeral-storage.
 apiVersion: pdserve.dev/v1alpha1
 kind: PDDeployment
 metadata:
@@ -21,15 +22,17 @@ spec:
     parallelism: {tp: 8}
     maxBatchTokens: 4096
     resources:
+      requests: {ephemeral-storage: 1600Gi}
       limits: {nvidia.com/gpu: 8}
     podTemplate:
       spec:
-        nodeSelector: {nvidia.com/gpu.product: NVIDIA-B300}
+        nodeSelector: {nvidia.com/gpu.product: NVIDIA-B300-SXM6-AC}
   decode:
     parallelism: {tp: 8}
     maxBatchTokens: 1152  # 128 requests, each verifying 9 tokens
     resources:
+      requests: {ephemeral-storage: 1600Gi}
       limits: {nvidia.com/gpu: 8}
     podTemplate:
       spec:
-        nodeSelector: {nvidia.com/gpu.product: NVIDIA-B300}
+        nodeSelector: {nvidia.com/gpu.product: NVIDIA-B300-SXM6-AC}

@@ -4,7 +4,8 @@ image:
   tag: "" # by default, the chart's appVersion; may end in @sha256:DIGEST
   pullPolicy: IfNotPresent
 
-# The default for a deployment's spec.image, built from Dockerfile.worker. Changing it restarts no worker.
+# The default for a deployment's spec.image, built from Dockerfile.worker. Changing it restarts no worker,
+# but a release with a new wire version moves workers to it.
 workerImage:
   repository: pdserve-worker
   tag: ""

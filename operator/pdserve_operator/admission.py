@@ -123,8 +123,12 @@ def _warnings(spec: Spec) -> list[str]:
         f"{field} is the folder {folder}, and there is no model.volume, so the image must hold it"
         for field, folder in _folders_without_volume(spec).items()
     ]
-    return folders + [
-        f"rollout.maxUnavailable lets a rollout stop every {role} worker, so it will interrupt service"
-        for role in ROLES
-        if (replicas := spec.workers(role).replicas) and replicas <= limit
-    ]
+    outages = []
+    for role in ROLES:
+        if (spec.workers(role).replicas or 1) <= limit:
+            pool = "" if spec.workers(role).replicas else f" unless its pool is scaled above {limit}"
+            outages.append(
+                f"rollout.maxUnavailable lets a rollout stop every {role} worker{pool}, "
+                "so it will interrupt service"
+            )
+    return folders + outages

@@ -21,9 +21,11 @@ def events_of(resource: Object, status: Object) -> Iterator[Event]:
         if new["type"] == "Degraded" and new["status"] == "True":
             yield Event("Warning", reason, new["message"])
         elif new["type"] == "Degraded":
-            yield Event("Normal", "Recovered", f"the problem {old['reason']} has ended")
+            yield Event("Normal", "Recovered", f"the problem {old['reason']} is no longer seen")
         elif new["type"] == "Ready" and (old.get("status"), new["status"]) == ("True", "False"):
             kind = "Normal" if reason == "ScaledToZero" else "Warning"
             yield Event(kind, reason, f"stopped serving: {new['message']}")
+        elif reason in ("NoWorkers", "NoRouter"):
+            continue  # the stages of any start
         elif reason != condition({"status": status}, "Degraded")["reason"]:  # whose own Event says more
             yield Event("Normal", reason, new["message"])

@@ -36,6 +36,7 @@ class ObservedState:
 
     pods: list[Object]  # neither terminating nor ended
     draining: list[Object]  # workers' pods
+    evicted: list[Object] = field(default_factory=list)  # by their nodes; such pods stay, as records
     available: list[Object] = field(default_factory=list)  # ready workers that routers can use
     problems: list[Problem] = field(default_factory=list)
     awaits_links: bool = False  # no event will announce them, so look again soon
@@ -75,6 +76,7 @@ def observe(
     observed = ObservedState(
         pods=[pod for pod in pods if _is_active(pod)],
         draining=[pod for pod in pods if is_terminating(pod) and label(pod, ROLE_LABEL) != "router"],
+        evicted=[pod for pod in pods if pod.get("status", {}).get("reason") == "Evicted"],
         router_wires={label(pod, WIRE_LABEL) for pod in routers if _may_run(pod, now)},
     )
     workers = [pod for role in ROLES for pod in observed.ready(role)]

@@ -78,7 +78,7 @@ class Reconciler:
             [without_secrets(pod, self._secret_values) for pod in each]
             for each in (observed.pods, observed.draining)
         )
-        problems += find_problems(self._children.owned("Deployment"), observed)
+        problems += find_problems(self._children.owned("Deployment"), observed, now)
         if progress and not problems:
             sets = [each for each in progress.plan.workloads if each.current and each.ordinals is not None]
             unfinished = {each.template for each in sets if each.available < each.replicas}

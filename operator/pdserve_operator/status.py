@@ -192,7 +192,7 @@ def _pending_upgrade(progress: Progress) -> str:
 
 def _degraded(problems: Sequence[Problem]) -> _ConditionState:
     if not problems:
-        return _ConditionState(False, "AsExpected", "nothing is wrong")
+        return _ConditionState(False, "AsExpected", "no problem was found")
     lines = [problem.message for problem in problems[:_MAX_PROBLEMS_SHOWN]]
     if hidden := len(problems) - len(lines):
         lines.append(f"and {hidden} more")

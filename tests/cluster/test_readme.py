@@ -1,5 +1,6 @@
-"""The README's commands, pasted into a shell as they stand, on a cluster that has never seen pdserve."""
+"""The commands of the README and of the chart's notes, pasted into a shell, on a new cluster."""
 
+import json
 import re
 
 from tests.cluster.harness.cluster import ROOT, Cluster
@@ -26,3 +27,11 @@ def test_the_commands_lead_to_an_answer_from_a_model_on_the_hub(models, tmp_path
         assert metric(decode, "pdserve_kv_transfer_bytes_total")
         log = default.logs(decode["metadata"]["name"])
         assert "loaded in" in log and "/resolve/" not in log  # the real hub's download URLs are signed
+
+        notes = cluster.helm("get", "notes", "pdserve", "--namespace=pdserve-system").stdout.splitlines()
+        # The test node cannot forward ports, so the Service's own address stands in for that line.
+        script = "\n".join(line for line in notes if line.startswith("  ") and "port-forward" not in line)
+        printed = cluster.run(
+            "sh", "-ec", script.replace("http://127.0.0.1:8000", default.url("demo-router"))
+        )
+        assert json.loads(printed.stdout.splitlines()[-1])["choices"][0]["message"]["content"]

@@ -40,7 +40,9 @@ def pod(name, role, *, revision="a", wire=WIRE, ready_for=5, terminating=False, 
     metadata = {"name": name, "labels": {f"pdserve.dev/{key}": value for key, value in labels.items()}}
     ready = {"type": "Ready", "status": str(ready_for is not None), "lastTransitionTime": since}
     return {
-        "metadata": metadata | ({"deletionTimestamp": since} if terminating else {}),
+        "metadata": metadata
+        | {"creationTimestamp": since}
+        | ({"deletionTimestamp": since} if terminating else {}),
         "status": {"podIP": name, "conditions": [ready]} | status,
     }
 

@@ -11,6 +11,7 @@ from pdserve_api.launch import RouterLaunch, WorkerLaunch
 from pdserve_api.process import _read_launch
 from pdserve_api.spec import Spec
 from pdserve_operator._crds import crd_files
+from pdserve_operator.labels import inherited_labels
 from pdserve_operator.render.pods import router_pod, worker_pod
 from pdserve_operator.render.supporting import supporting_objects
 from pdserve_operator.render.workloads import current_workload, recorded_workload, router_deployment
@@ -193,6 +194,45 @@ def test_a_worker_that_spans_nodes():
 
     assert selecting(leader) == {"NetworkPolicy", "Service", "PodDisruptionBudget"}
     assert selecting(follower) == {"NetworkPolicy"}
+
+
+@pytest.mark.parametrize(
+    ("override", "requests"),
+    [
+        ("device=auto", {"cpu", "memory"}),
+        ("device=cuda", {"cpu", "memory"}),
+        ("{part}.resources.limits.memory=64Mi", {"cpu"}),
+        (
+            "{part}.podTemplate.spec.containers=[{name: {program}, resources: {limits: {cpu: 1m}}}]",
+            {"memory"},
+        ),
+    ],
+)
+@pytest.mark.parametrize(("part", "program"), [("decode", "worker"), ("router", "router")])
+def test_no_pod_is_best_effort_and_no_default_exceeds_a_limit(override, requests, part, program):
+    given = context(override.replace("{part}", part).replace("{program}", program))
+    pod = router_pod(given) if part == "router" else worker_pod(given, part, "image")
+    assert container(pod)["resources"]["requests"].keys() == requests
+
+
+@pytest.mark.parametrize(("name", "gigabytes"), [("deepseek-v4.1", 510), ("glm-5.2", 465), ("kimi-k3", 1560)])
+def test_the_large_examples_ask_for_the_disk_that_their_downloads_take(name, gigabytes):
+    spec = admit(yaml.safe_load((ROOT / f"examples/{name}.yaml").read_text())).spec
+    for role in ROLES:
+        requests = container(worker_pod(replace(context(), spec=spec), role, "image"))["resources"][
+            "requests"
+        ]
+        assert int(requests["ephemeral-storage"].removesuffix("Gi")) * 2**30 > gigabytes * 1e9
+
+
+def test_children_inherit_no_label_that_a_tool_acts_on():
+    kept = ["team", "example.com/cost", "app.kubernetes.io/part-of", "notk8s.io/a"]
+    of_tools = [
+        *("app.kubernetes.io/instance", "app.kubernetes.io/managed-by", "helm.sh/chart", "pdserve.dev/role"),
+        *("argocd.argoproj.io/instance", "kustomize.toolkit.fluxcd.io/name", "kapp.k14s.io/app"),
+        *("applyset.kubernetes.io/part-of", "kueue.x-k8s.io/queue-name"),
+    ]
+    assert list(inherited_labels({"metadata": {"labels": dict.fromkeys(kept + of_tools, "")}})) == kept
 
 
 def test_an_rdma_pod():

@@ -1,7 +1,9 @@
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
+from pdserve_operator.events import events_of
 from pdserve_operator.names import WIRE
 from pdserve_operator.observed_state import observe, routers_to_poll
 from pdserve_operator.pod_problems import find_problems, pod_problem, problems_of_deleted_pods
@@ -104,8 +106,41 @@ def test_a_containers_problem(container, expected, field):
 
 def test_a_pod_that_waits_for_a_draining_workers_gpu_is_no_problem():
     pending, draining = pod("new", "decode", **UNSCHEDULED), pod("old", "decode", terminating=True)
-    assert not find_problems([], observe([pending, draining], {}, NOW))
-    assert [each.message for each in find_problems([], observe([pending], {}, NOW))] == ["new: no GPU"]
+    assert not find_problems([], observe([pending, draining], {}, NOW), NOW)
+    assert [each.message for each in find_problems([], observe([pending], {}, NOW), NOW)] == ["new: no GPU"]
+
+
+def reasons(pods, seconds=0, **reports):
+    now = NOW + timedelta(seconds=seconds)
+    return [each.reason for each in find_problems([], observe(pods, reports, now), now)]
+
+
+def test_a_pod_whose_volume_never_mounts_is_a_problem():
+    def pending(**containers):
+        return [pod("d", "decode", ready_for=None, phase="Pending", startTime=NOW.isoformat(), **containers)]
+
+    stuck = pending(containerStatuses=[waiting("ContainerCreating")])
+    assert (reasons(stuck, 599), reasons(stuck, 600)) == ([], ["PodNotStarting"])
+    assert not reasons(pending(initContainerStatuses=[{"state": {"running": {}}}]), 600)
+
+
+def test_an_eviction_is_a_problem_until_the_replacement_is_ready():
+    def evicted(seconds_ago):
+        at = (NOW - timedelta(seconds=seconds_ago)).isoformat()
+        conditions = [{"type": "DisruptionTarget", "lastTransitionTime": at}]
+        return pod("gone", "decode", phase="Failed", reason="Evicted", message="disk", conditions=conditions)
+
+    loading = pod("d", "decode", ready_for=None)
+    assert reasons([evicted(10), loading]) == ["PodEvicted"]
+    assert reasons([evicted(10), pod("d", "decode")]) == reasons([evicted(86400), loading]) == []
+
+
+def test_two_sets_of_weights_in_one_revision_are_a_problem():
+    answer = report(p=16, d=16, p2=32, d2=32)
+    answer.compatibilities[1]["model"]["weights"] = "moved"
+    for revision, expected in (("a", ["WeightsDiffer"]), ("b", [])):
+        others = [pod("p2", "prefill", revision=revision), pod("d2", "decode", revision=revision)]
+        assert reasons([*PAIR, *others, ROUTER], r=answer) == expected
 
 
 def test_a_start_up_error_outlives_the_pods_of_its_group():
@@ -171,3 +206,28 @@ def test_a_stopped_reconcile_keeps_what_it_knew_and_bounds_its_message():
     assert summary(stopped)[1:] == [("False", "InvalidSpec", 2), ("True", "InvalidSpec", 2)]
     assert len(stopped["conditions"][2]["message"]) == 4096
     assert all(stopped[field] == first[field] for field in ("endpoint", "revision", "decode"))
+
+
+def test_events_say_what_happened():
+    def events(before, pods, made, *problems):
+        resource = {"metadata": {"generation": 1}, "status": before}
+        after = next_status(resource, observe(pods, {"r": LINKED}, NOW), made, problems, NOW)
+        return list(events_of(resource, after))
+
+    serving, loading = advance({}, 1, progress()), replace(progress(), workers=[])
+    [(_, reason, message)] = events({}, [], loading)
+    assert (reason, message.partition(";")[0]) == ("Starting", "starting the first pods")
+    assert events(serving, [PAIR[0], ROUTER], loading)[0] == (
+        ("Warning", "NoWorkers", "stopped serving: no decode worker is ready")
+    )
+    assert events(serving, [*PAIR, ROUTER], None, Problem("InvalidSpec", "why")) == [
+        ("Warning", "InvalidSpec", "why")
+    ]
+    at_zero = replace(loading, wanted={"prefill": 0, "decode": 0})
+    assert events(serving, [ROUTER], at_zero)[0][:2] == ("Normal", "ScaledToZero")
+
+
+def test_a_deployment_at_zero_stays_so_while_its_reconcile_is_stopped():
+    resource = {"metadata": {"generation": 1}, "status": {"decode": {"replicas": 0}}}
+    status = next_status(resource, observe([], {}, NOW), None, [Problem("SecretUnusable", "")], NOW)
+    assert status["conditions"][0]["reason"] == "ScaledToZero"
