@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import random
 from typing import NamedTuple
 
 from hypothesis import settings
@@ -12,6 +13,8 @@ from llguidance import LLMatcher, LLTokenizer
 from pdserve_api.wire import Output
 from pdserve_router.text.codec import Codec
 from pdserve_router.text.detokenizer import Delta, Detokenizer
+from pdserve_router.text.grammar import needs_grammar, reply_grammar
+from pdserve_router.text.lark import LIMITS
 from tests.router import models
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -74,19 +77,28 @@ def oracle_module(package, path):
     return module
 
 
+class Prepared(NamedTuple):
+    tokens: list
+    layout: object
+    grammar: str | None
+
+
 class Family(NamedTuple):
     model: models.Model
     codec: Codec
     guidance: LLTokenizer
 
     def prepare(self, messages=HELLO, **fields):
-        return self.codec.prepare_chat(models.chat_of(messages, **fields), 10**6)
+        chat = models.chat_of(messages, **fields)
+        tokens, layout = self.codec.prepare_chat(chat, 10**6)
+        grammar = reply_grammar(chat, layout, self.codec.vocabulary.controls) if needs_grammar(chat) else None
+        return Prepared(tokens, layout, grammar)
 
     def prompt(self, messages=HELLO, **fields):
         return self.model.oracle.decode(self.prepare(messages, **fields).tokens)
 
     def matcher(self, prompt):
-        return LLMatcher(self.guidance, prompt.grammar, log_level=0)
+        return LLMatcher(self.guidance, prompt.grammar, log_level=0, limits=LIMITS)
 
     def read(self, prompt, reply, stops=(), finish="stop"):
         """`reply` is text or tokens."""
@@ -110,3 +122,25 @@ def family(name, flags="published"):
 
 def called(piece):
     return [(call.name, json.loads(call.arguments)) for call in piece.tool_calls]
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+
+
+def wander(model, prompt, seed):
+    """A random reply. It often tries a whole marker, as a token or written out, or it would never end."""
+    matcher, chance, tokens, encode = model.matcher(prompt), random.Random(seed), [], model.model.encode
+    jumps = [encode(each) for each in (*prompt.layout.markers, '"', "}", "]")]
+    jumps += [encode(each[:2]) + encode(each[2:]) for each in prompt.layout.markers]
+    for _ in range(2000):
+        allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
+        assert not matcher.is_error(), matcher.get_error()
+        if matcher.is_accepting() and (allowed == [model.model.eos] or chance.random() < 0.5):
+            return tokens
+        step = chance.choice(jumps)
+        if matcher.validate_tokens(step) < len(step):
+            step = [chance.choice([token for token in allowed if token != model.model.eos])]
+        assert matcher.consume_tokens(step), matcher.get_error()
+        tokens += step
+    raise AssertionError(f"no end: {model.model.oracle.decode(tokens)!r}")

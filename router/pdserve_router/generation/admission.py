@@ -13,6 +13,8 @@ from pdserve_router.generation.call import Call, TextPrompt
 from pdserve_router.generation.job import Job
 from pdserve_router.generation.requests import BoundModel, build_requests
 from pdserve_router.text.chat import Chat
+from pdserve_router.text.compiler import GrammarCompiler
+from pdserve_router.text.grammar import json_grammar, needs_grammar, reply_grammar
 from pdserve_router.timeouts import Timeouts
 
 Result = TypeVar("Result")
@@ -48,6 +50,7 @@ class Admission:
         self._timeouts = timeouts
         # Tokenising stays off the loop, which streams need, and quick work does not queue behind slow work.
         self._executors = {name: ThreadPoolExecutor(1, name) for name in ("short", "long", "schemas")}
+        self._compiler = GrammarCompiler()
 
     async def bind(self, model_name: str | None) -> BoundModel:
         pairs = await wait_for_pairs(self._fleet, self._timeouts, model_name)
@@ -66,11 +69,15 @@ class Admission:
         if isinstance(chat := call.prompt, Chat):
             prepare = partial(codec.prepare_chat, chat, model.max_length)
             prompt = await self.offload(prepare, chat.characters, has_schemas=chat.has_schemas)
-            prompts, grammar, layout = [prompt.tokens], prompt.grammar, prompt.layout
+            prompts, layout = [prompt.tokens], prompt.layout
+            if needs_grammar(chat):
+                work = partial(reply_grammar, replace(chat, turns=[]), layout, codec.vocabulary.controls)
+                grammar = await self._compiler.build(work, "tools" if layout.tools else "response_format")
         else:
             prompts = await self._tokenise(chat, call.add_special_tokens, model)
             if call.json_format is not None:
-                grammar = await self.offload(partial(codec.json_grammar, call.json_format), has_schemas=True)
+                work = partial(json_grammar, call.json_format, codec.vocabulary.controls)
+                grammar = await self._compiler.build(work, "response_format")
         requests = build_requests(call, prompts, grammar, model, reply_id=reply_id, arrived=arrived)
         return Job(reply_id, call, codec, requests, layout, model.served_name)
 
@@ -82,6 +89,7 @@ class Admission:
         return await asyncio.get_running_loop().run_in_executor(self._executors[kind], work)
 
     def close(self) -> None:
+        self._compiler.close()
         for executor in self._executors.values():
             executor.shutdown(wait=False, cancel_futures=True)
 

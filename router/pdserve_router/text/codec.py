@@ -9,10 +9,9 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from pdserve_api.families import DEEPSEEK_V4_PREVIEW
 from pdserve_api.wire import TokenizerFiles
 from pdserve_router.errors import context_overflow
-from pdserve_router.text.chat import Chat, JsonFormat
+from pdserve_router.text.chat import Chat
 from pdserve_router.text.formats.deepseek import DeepseekV4, DeepseekV4Preview, DeepseekV41
 from pdserve_router.text.formats.kimi import KimiK3
-from pdserve_router.text.grammar import json_grammar, reply_grammar
 from pdserve_router.text.layout import ChatFormat, Layout
 from pdserve_router.text.template import TemplateFormat
 from pdserve_router.text.tools import checked
@@ -31,17 +30,16 @@ _BUILT_IN_FORMATS: dict[str, ChatFormat] = {
 
 
 class Prompt(NamedTuple):
-    """A tokenised chat, with what constrains and parses its reply."""
+    """A tokenised chat, with the layout of its reply."""
 
     tokens: list[int]
-    grammar: str | None  # for `Request.grammar`
-    layout: Layout  # for the `Detokenizer`
+    layout: Layout  # for the grammar and the `Detokenizer`
 
 
 class Codec:
     """Holds one model's tokenizer and chat format.
 
-    Its methods may run in any thread, and release the interpreter while they tokenise or compile.
+    Its methods may run in any thread, and release the interpreter while they tokenise.
     """
 
     def __init__(self, files: TokenizerFiles) -> None:
@@ -67,10 +65,7 @@ class Codec:
 
     def prepare_chat(self, chat: Chat, max_length: int) -> Prompt:
         tokens, layout = self._encoded(chat, max_length)
-        return Prompt(tokens, reply_grammar(chat, layout, self.vocabulary.controls), layout)
-
-    def json_grammar(self, json_format: JsonFormat) -> str:
-        return json_grammar(json_format, self.vocabulary.controls)
+        return Prompt(tokens, layout)
 
     def _encoded(self, chat: Chat, max_length: int) -> tuple[list[int], Layout]:
         """Only the format writes markers, so a message cannot end its turn or forge another."""

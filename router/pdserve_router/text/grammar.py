@@ -1,52 +1,104 @@
 """Builds the grammar that holds a reply to its `response_format` and `tool_choice`."""
 
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
 from pdserve_router.errors import ApiError
-from pdserve_router.text.calls.syntax import CallSyntax
-from pdserve_router.text.chat import Chat, JsonFormat
+from pdserve_router.text.calls.syntax import CallSyntax, arguments_schema
+from pdserve_router.text.chat import Chat, Json, JsonFormat, Tool
 from pdserve_router.text.controls import Controls
 from pdserve_router.text.lark import ANY_TEXT, Lark, literal, one_of
 from pdserve_router.text.layout import Layout
-from pdserve_router.text.schemas import check_limits
+from pdserve_router.text.narrowing import narrowed
+from pdserve_router.text.schemas import check_limits, moved
 
+_FORMAT = "the schema of `response_format`"
 _LINE_BREAKS = r"/\n{1,2}/?"
 _TEXT_THAT_IS_NO_OBJECT = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"
 
 
 def json_grammar(json_format: JsonFormat, controls: Controls) -> str:
     lark = Lark(controls, "response_format")
-    return lark.finish(_json(lark, json_format))
+    return lark.finish(_json(lark, _format_schema(lark, json_format)))
 
 
-def reply_grammar(chat: Chat, layout: Layout, controls: Controls) -> str | None:
-    """None if the reply is free: it need not be JSON or a call, and no tool is strict."""
+def needs_grammar(chat: Chat) -> bool:
+    """False if the reply is free: it need not be JSON or a call, and no tool is strict."""
+    is_bound = chat.tool_choice == "required" or chat.json_format is not None
+    return is_bound or any(tool.is_strict for tool in chat.callable_tools)
+
+
+def reply_grammar(chat: Chat, layout: Layout, controls: Controls) -> str:
+    try:
+        return _reply_grammar(chat, layout, controls)
+    except ApiError:
+        if all(tool.is_strict for tool in layout.tools):
+            raise
+    tools = [tool if tool.is_strict else _enforceable(tool, layout, controls) for tool in layout.tools]
+    return _reply_grammar(chat, replace(layout, tools=tools), controls)
+
+
+def _enforceable(tool: Tool, layout: Layout, controls: Controls) -> Tool:
+    """Returns the tool, or if its schema cannot be enforced, one with only the names and types in it."""
+    assert layout.calls is not None
+    with contextlib.suppress(ApiError):
+        lark = Lark(controls, "tools")
+        lark.finish(layout.calls.grammar(lark, [tool], many=False))
+        return tool
+    declared = tool.parameters.get("properties")
+    properties = {
+        key: {"type": schema["type"]} if isinstance(schema, dict) and "type" in schema else {}
+        for key, schema in (declared.items() if isinstance(declared, dict) else ())
+    }
+    listed = tool.parameters.get("required")
+    required = [key for key in properties if isinstance(listed, list) and key in listed]
+    plain = {"properties": properties, "required": required, "additionalProperties": not properties}
+    return Tool(tool.function | {"parameters": plain})
+
+
+def _reply_grammar(chat: Chat, layout: Layout, controls: Controls) -> str:
     calls = layout.calls if chat.callable_tools else None
-    must_call = chat.tool_choice == "required"
-    if not (must_call or chat.json_format or any(tool.is_strict for tool in chat.callable_tools)):
-        return None
+    json_format = None if chat.tool_choice == "required" else chat.json_format
     lark, envelope = Lark(controls, "tools" if calls else "response_format"), layout.envelope
+    schema = None if json_format is None else _format_schema(lark, json_format)
+    if schema is not None and calls and calls.is_bare:
+        schema, calls = _or_bare_call(lark, schema, layout.tools), None
     text_end = lark.marker(envelope.text_end)
-    answers = [f"{_json(lark, chat.json_format)} {text_end}"] if chat.json_format and not must_call else []
+    answers = [] if schema is None else [f"{_json(lark, schema)} {text_end}"]
     if calls:
         rest = calls.grammar(lark, layout.tools, many=layout.max_calls != 1)
-        if not (must_call or chat.json_format):
+        if chat.tool_choice == "auto" and schema is None:
             answers += _text_and_calls(lark, calls, rest, envelope.text_end)
-        elif answers and calls.is_bare:
-            raise ApiError(
-                "this model's tool calls cannot be told from a JSON reply, so with `response_format`, "
-                "`tool_choice` must not be `auto`",
-                param="tool_choice",
-            )
         else:
             lead = "" if layout.thinking == "begun" else literal(calls.lead)
             answers.append(f"{text_end} {lead} {lark.marker(calls.opener)} {rest}")
     return lark.finish(f"{_thinking(lark, layout)} {one_of(answers)} {lark.marker(envelope.reply_end)}")
 
 
-def _json(lark: Lark, json_format: JsonFormat) -> str:
-    schema = {"type": "object"} if json_format.schema is None else json_format.schema
-    with lark.attributed_to("the schema of `response_format`", "response_format"):
-        check_limits(schema)
+def _json(lark: Lark, schema: Json) -> str:
+    with lark.attributed_to(_FORMAT, "response_format"):
         return lark.json(schema, strict=True)
+
+
+def _format_schema(lark: Lark, json_format: JsonFormat) -> Json:
+    schema = {"type": "object"} if json_format.schema is None else json_format.schema
+    with lark.attributed_to(_FORMAT, "response_format"):
+        check_limits(schema)
+        return narrowed(schema, strict=True)
+
+
+def _or_bare_call(lark: Lark, schema: Json, tools: Sequence[Tool]) -> Json:
+    """Makes one schema of a reply and the calls. The lexer could not tell two rules that begin alike."""
+    definitions, options = {"reply": moved(schema, "reply")}, list[Json]([{"$ref": "#/$defs/reply"}])
+    for index, tool in enumerate(tools):
+        with lark.attributed_to(f"the schema of tool {tool.name!r}", "tools"):
+            definitions[f"tool{index}"] = moved(arguments_schema(tool), f"tool{index}")
+        call = {"name": {"const": tool.name}, "parameters": {"$ref": f"#/$defs/tool{index}"}}
+        options.append(
+            {"type": "object", "properties": call, "required": [*call], "additionalProperties": False}
+        )
+    return {"anyOf": options, "$defs": definitions}
 
 
 def _thinking(lark: Lark, layout: Layout) -> str:

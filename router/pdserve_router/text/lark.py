@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from pdserve_api.grammar_limits import INITIAL_LEXER_FUEL, MAX_ITEMS_IN_MASK, MAX_ITEMS_IN_ROW
 from pdserve_router.errors import ApiError
 from pdserve_router.text.chat import Json
 from pdserve_router.text.controls import Controls
@@ -18,6 +19,19 @@ ANY_TEXT = "/(?s:.*)/"
 # Enough for indented JSON, but bounded, or a model could write whitespace until `max_tokens`.
 _JSON_WHITESPACE = r" |\n[ \t]{0,20}"
 _BYTES = LLTokenizer("byte")
+LIMITS = LLParserLimits(
+    max_items_in_row=MAX_ITEMS_IN_ROW,
+    step_max_items=MAX_ITEMS_IN_MASK,
+    initial_lexer_fuel=INITIAL_LEXER_FUEL,
+    step_lexer_fuel=INITIAL_LEXER_FUEL,
+    verbose_errors=False,
+)
+# llguidance's advice is for those who call it, which a client does not.
+_CAUSES = {
+    "NoExtension": "nothing satisfies it",
+    "coerce_one_of": "the members of a `oneOf` may overlap; use `anyOf`, or give each a constant tag",
+    "Current row has": "it allows too many alternatives at one place",
+}
 _TOKEN_ID = re.compile(r"<\[\d+\]>")
 _LINE_OF_ERROR = re.compile(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?")
 _QUOTED_SOURCE = re.compile(r"\n +\d+ \| .*|\n<non-verbose/>.*", re.DOTALL)
@@ -83,8 +97,10 @@ class Lark:
         grammar = "\n".join(self._lines)
         # With single bytes it compiles as with any tokenizer, and needs no copy of the model's.
         stand_in = _TOKEN_ID.sub(f"<[{_BYTES.eos_token - 1}]>", grammar)
-        matcher = LLMatcher(_BYTES, stand_in, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(_BYTES, stand_in, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()
+        if forced := matcher.compute_ff_bytes()[:1]:  # the widest choice mostly follows an opening brace
+            matcher.try_consume_tokens(list(forced))
         if matcher.is_error():
             raise self._refusal(matcher.get_error())
         return grammar
@@ -113,5 +129,5 @@ class Lark:
         (subject, param), why = self._source, _QUOTED_SOURCE.sub("", error)
         if line := _LINE_OF_ERROR.match(why):
             subject, param = self._sources[min(int(line[1]), len(self._sources)) - 1]
-        why = "nothing satisfies it" if why.startswith("NoExtension") else _LINE_OF_ERROR.sub("", why)
+        why = next((cause for sign, cause in _CAUSES.items() if sign in why), _LINE_OF_ERROR.sub("", why))
         return ApiError(f"{subject} cannot be enforced: {' '.join(why.split())}", param=param)

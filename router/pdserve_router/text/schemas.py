@@ -1,5 +1,6 @@
 """Checks the limits of a client's JSON schemas, and splits them into alternatives of one type each."""
 
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -56,20 +57,21 @@ def type_of(value: object) -> str:
 
 
 def standalone(part: object, root: Json) -> Json:
-    """`part` of `root`, with what its references need."""
-    moved = _moved(part)
-    return {"allOf": [part]} if moved == part else {"allOf": [moved], "$defs": {"root": _moved(root)}}
+    """Returns `part` of `root`, with what its references need."""
+    own = moved(part, "root")
+    return {"allOf": [part]} if own == part else {"allOf": [own], "$defs": {"root": moved(root, "root")}}
 
 
-def _moved(value: object) -> object:
+def moved(value: object, name: str) -> object:
+    """Rewrites references for a schema that becomes the definition `name` of another."""
     if isinstance(value, list):
-        return [_moved(each) for each in value]
+        return [moved(each, name) for each in value]
     if not isinstance(value, dict):
         return value
-    moved = {key: _moved(each) for key, each in value.items() if key != "$id" or not isinstance(each, str)}
+    own = {key: moved(each, name) for key, each in value.items() if key != "$id" or not isinstance(each, str)}
     if isinstance(target := value.get("$ref"), str) and target.startswith("#"):
-        moved["$ref"] = f"#/$defs/root{target[1:]}"
-    return moved
+        own["$ref"] = f"#/$defs/{name}{target[1:]}"
+    return own
 
 
 def alternatives(schema: object, root: Json) -> list[tuple[str, Json]]:
@@ -81,17 +83,31 @@ def alternatives(schema: object, root: Json) -> list[tuple[str, Json]]:
             return found
         each = dict(pending.pop(0))
         if "$ref" in each:
-            pending.append(_as_object(_resolved(each.pop("$ref"), root)) | each)
+            pending.append(_both(_as_object(resolved(each.pop("$ref"), root)), each))
         elif "allOf" in each:
             members = _as_list(each.pop("allOf"))
-            rest = {"allOf": members[1:]} if members[1:] else {}
-            pending += [_as_object(first) | each | rest for first in members[:1]]
+            pending.append(functools.reduce(_both, map(_as_object, members), each))
         elif union := next((key for key in ("anyOf", "oneOf") if key in each), None):
             members = _as_list(each.pop(union))
-            pending += [each | _as_object(member) for member in members if member is not False]
+            pending += [_both(each, _as_object(member)) for member in members if member is not False]
         else:
             found += [(kind, each) for kind in _plain_types(each)]
     raise SchemaError(f"has a parameter with more than {_MAX_STEPS} alternatives and references")
+
+
+def _both(first: Json, second: Json) -> Json:
+    """Intersects two schemas. Where both set a bound or a type, the second one's holds."""
+    both = first | second
+    for key in sorted(first.keys() & second.keys(), key=lambda key: key != "allOf"):
+        ours, theirs = first[key], second[key]
+        if key in ("required", "allOf"):
+            both[key] = _as_list(ours) + _as_list(theirs)
+        elif key in ("$ref", "anyOf", "oneOf"):
+            both["allOf"] = [*_as_list(both.get("allOf", [])), {key: ours}]
+        elif key == "properties" and isinstance(ours, dict) and isinstance(theirs, dict):
+            twice = {name: {"allOf": [ours[name], theirs[name]]} for name in ours.keys() & theirs.keys()}
+            both[key] = ours | theirs | twice
+    return both
 
 
 def listed_values(schema: Json) -> list[Any] | None:
@@ -109,7 +125,7 @@ def _plain_types(schema: Json) -> list[str]:
     return [name for name in TYPES if name in names and (values is None or name in map(type_of, values))]
 
 
-def _resolved(reference: object, root: Json) -> object:
+def resolved(reference: object, root: Json) -> object:
     target: Any = root
     try:
         start, *steps = unquote(str(reference)).split("/")

@@ -1,7 +1,6 @@
 """Whatever a grammar lets a model write must parse, and satisfy its schema as pydantic reads it."""
 
 import json
-import random
 from typing import Annotated, Literal
 
 import pytest
@@ -9,7 +8,18 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from pdserve_router.errors import ApiError
 from pdserve_router.text.chat import JsonFormat
-from tests.router.tool_rig import FAMILIES, NEVER_THINK, TOOLS, asking, called, family, tool
+from pdserve_router.text.grammar import json_grammar
+from tests.router.tool_rig import (
+    FAMILIES,
+    NEVER_THINK,
+    TOOLS,
+    asking,
+    called,
+    family,
+    schema_format,
+    tool,
+    wander,
+)
 
 
 class Strict(BaseModel):
@@ -40,40 +50,15 @@ every_family = pytest.mark.parametrize("name", FAMILIES)
 every_flagging = pytest.mark.parametrize("flags", ["published", "special", "text"])
 
 
-def schema_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
-
-
 def thinking_choices(name):
     return [{"reasoning_effort": "none"}] + [{"reasoning_effort": "high"}] * (name not in NEVER_THINK)
-
-
-def wander(model, prompt, seed):
-    """A random reply. It often tries a whole marker, as a token or written out, or it would never end."""
-    matcher, chance, tokens, encode = model.matcher(prompt), random.Random(seed), [], model.model.encode
-    jumps = [encode(each) for each in (*prompt.layout.markers, '"', "}")]
-    jumps += [encode(each[:2]) + encode(each[2:]) for each in prompt.layout.markers]
-    for _ in range(2000):
-        allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
-        assert not matcher.is_error(), matcher.get_error()
-        if matcher.is_accepting() and (allowed == [model.model.eos] or chance.random() < 0.5):
-            return tokens
-        step = chance.choice(jumps)
-        if matcher.validate_tokens(step) < len(step):
-            step = [chance.choice([token for token in allowed if token != model.model.eos])]
-        assert matcher.consume_tokens(step), matcher.get_error()
-        tokens += step
-    raise AssertionError(f"no end: {model.model.oracle.decode(tokens)!r}")
 
 
 def replies(model, **fields):
     for thinking in thinking_choices(model.model.files.architecture):
         prompt = model.prepare(**fields, **thinking)
-        for seed in range(SEEDS):
+        for seed in range(2):
             yield model.read(prompt, wander(model, prompt, seed))
-
-
-SEEDS = int(__import__("os").environ.get("SEEDS", 2))
 
 
 def check_calls(piece):
@@ -135,12 +120,9 @@ def test_what_a_format_writes_is_allowed_and_can_be_rolled_back(name, flags):
     ] == [True, True, False]
     if name != "llama":
         assert not allows(asking(some), parallel_tool_calls=False)
-        either = [asking(some), {"role": "assistant", "content": "{}"}, text]
-        assert [allows(each, response_format={"type": "json_object"}) for each in either] == [
-            True,
-            True,
-            False,
-        ]
+    either = [asking(some), {"role": "assistant", "content": '{"name": "x"}'}, text, wrong]
+    named = schema_format({"type": "object", "properties": {"name": {"type": "string"}}})
+    assert [allows(each, response_format=named) for each in either] == [True, True, False, False]
 
 
 def test_a_marker_inside_a_json_reply_is_no_call():
@@ -164,7 +146,9 @@ def test_whitespace_cannot_go_on_for_ever():
     )
     assert prompt.grammar.count("whitespace_pattern") == 1
     assert model.matcher(prompt).try_consume_tokens(model.model.encode("{\n" + " " * 99)) == 22
-    assert model.codec.json_grammar(JsonFormat({"type": "object"})).startswith(prompt.grammar.split("\n")[0])
+    assert json_grammar(JsonFormat(), model.codec.vocabulary.controls).startswith(
+        prompt.grammar.split("\n")[0]
+    )
 
 
 @every_family
@@ -209,14 +193,18 @@ def test_a_bad_schema_is_refused_with_its_cause(schema, cause):
 
 
 def test_the_longest_chain_of_references_compiles():
-    assert family("llama").codec.json_grammar(JsonFormat(chain(255)))
+    assert family("llama").prepare(response_format=schema_format(chain(255))).grammar
 
 
 @pytest.mark.parametrize(
     ("name", "fields", "cause"),
     [
         ("llama", {"response_format": schema_format({"$ref": "#"})}, "nothing satisfies it"),
-        ("llama", {"response_format": {"type": "json_object"}, "tools": TOOLS}, "must not be `auto`"),
+        (
+            "llama",
+            {"response_format": schema_format({"oneOf": [{"minimum": 1}, {"maximum": 3}]})},
+            "use `anyOf`",
+        ),
         ("kimi_k3", {"tools": [tool("f", {"minProperties": 1}, strict=True)]}, "relates its parameters"),
         (
             "qwen3",

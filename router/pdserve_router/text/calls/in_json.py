@@ -15,8 +15,7 @@ _BRACE = re.compile("[{}]")
 
 
 def _arguments_grammar(lark: Lark, tool: Tool) -> str:
-    schema = tool.parameters or {"additionalProperties": False}
-    return lark.json({"type": "object"} | schema, strict=tool.is_strict)
+    return lark.json(tool.parameters, strict=tool.is_strict)
 
 
 class _InJson(CallSyntax):
@@ -55,7 +54,8 @@ class Hermes(_InJson):
         parts = ["{"]
         yield from scanner.rest_of_object(parts.append)
         whole = json_object("".join(parts)) or {}
-        if self._is_call(whole.get("name"), tools):
+        has_arguments = "arguments" in whole or "parameters" in whole
+        if self._is_call(whole.get("name"), tools) and (has_arguments or not self.is_bare):
             arguments = whole.get("arguments", whole.get("parameters")) or {}
             sink.begin_call(whole["name"])
             sink.add_arguments(arguments if isinstance(arguments, str) else to_json(arguments))

@@ -8,6 +8,7 @@ from llguidance import regex_to_lark
 from pdserve_router.text.chat import Json, Tool
 from pdserve_router.text.lark import ANY_TEXT, Lark, literal, one_of
 from pdserve_router.text.schemas import TYPES, SchemaError, alternatives, listed_values, standalone
+from pdserve_router.text.string_formats import FORMAT_PATTERNS
 
 # A grammar for separate arguments cannot hold these.
 _ABOUT_THE_WHOLE = frozenset(
@@ -37,26 +38,41 @@ def parameter_types(tool: Tool | None, key: str) -> frozenset[str]:
 
 
 def declared_parameters(lark: Lark, tool: Tool) -> list[Parameter]:
-    """In the schema's order. Other keys are allowed only where it declares none but asks for some."""
+    """Lists them in the schema's order, and then any other key if it asks for more."""
     objects = _objects(tool.parameters)
     if not objects:
         raise SchemaError("does not describe an object")
     if tool.is_strict and (len(objects) > 1 or _ABOUT_THE_WHOLE & objects[0].keys()):
         raise SchemaError("relates its parameters to each other, which this model's format cannot enforce")
     if len(objects) > 1:
-        return [_parameter(lark, tool, None, "*", {})]
+        objects = [_any_of(objects)]
     required, others = objects[0].get("required", []), objects[0].get("additionalProperties", False)
     if not (isinstance(required, list) and all(isinstance(key, str) for key in required)):
         raise SchemaError("has a `required` that is not a list of names")
     properties = _properties(objects[0])
     properties = properties | {key: others or {} for key in required if key not in properties}
-    if not properties and others is not False:
-        return [_parameter(lark, tool, None, "*", others)]
-    return [
+    declared = [
         _parameter(lark, tool, key, "" if key in required else "?", schema)
         for key, schema in properties.items()
         if schema is not False or key in required
     ]
+    if objects[0].get("patternProperties"):
+        others = {}
+    # This format cannot keep a free key from repeating a declared one, which might break a strict schema.
+    if others is False or (properties and tool.is_strict):
+        return declared
+    return [*declared, _parameter(lark, tool, None, "*", others)]
+
+
+def _any_of(objects: list[Json]) -> Json:
+    """Takes the properties of all, and requires those that each requires."""
+    options: dict[str, list[object]] = {}
+    for each in objects:
+        for key, schema in _properties(each).items():
+            options.setdefault(key, []).append(schema)
+    required = [key for key in options if all(key in each.get("required", ()) for each in objects)]
+    properties = {key: {"anyOf": schemas} for key, schemas in options.items()}
+    return {"properties": properties, "required": required, "additionalProperties": not options}
 
 
 def _objects(root: Json) -> list[Json]:
@@ -94,4 +110,6 @@ def _text(schema: Json, tool: Tool) -> str:
         before = "" if pattern.startswith("^") else "(?s:.*)"
         after = "" if pattern.endswith("$") and not pattern.endswith(r"\$") else "(?s:.*)"
         demands.append(f"/{regex_to_lark(before + pattern + after, 'dw')}/")
+    if shape := FORMAT_PATTERNS.get(str(schema.get("format"))):
+        demands.append(f"/{regex_to_lark(shape, 'dw')}/")
     return " & ".join(demands) or ANY_TEXT

@@ -5,12 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol
 
-from pdserve_router.text.chat import Escape, Tool, ToolCall
+from pdserve_router.text.chat import Escape, Json, Tool, ToolCall
 from pdserve_router.text.lark import Lark, literal, one_of
+from pdserve_router.text.narrowing import narrowed
 from pdserve_router.text.scanner import Scanner, Steps, discard
 from pdserve_router.text.schemas import check_limits
 
 NAME = r"[A-Za-z0-9_.:/-]{1,128}"
+
+_DESCRIBE_KEYS = frozenset(
+    {"$ref", "additionalProperties", "allOf", "anyOf", "const", "enum", "oneOf", "patternProperties"}
+)
 
 
 class CallSink(Protocol):
@@ -76,8 +81,8 @@ class CallSyntax(ABC):
         bodies = []
         for tool in tools:
             with lark.attributed_to(f"the schema of tool {tool.name!r}", "tools"):
-                check_limits(tool.parameters)
-                bodies.append(lark.rule(self._body_grammar(lark, tool)))
+                enforced = Tool(tool.function | {"parameters": arguments_schema(tool)})
+                bodies.append(lark.rule(self._body_grammar(lark, enforced)))
         return lark.rule(one_of(bodies))
 
     @abstractmethod
@@ -91,6 +96,18 @@ class CallSyntax(ABC):
     @abstractmethod
     def _body_grammar(self, lark: Lark, tool: Tool) -> str:
         """From after `call_start`, through `call_end`."""
+
+
+def arguments_schema(tool: Tool) -> Json:
+    """Returns what a grammar holds a call to. A tool that declares no parameter takes none."""
+    check_limits(tool.parameters)
+    schema = narrowed(tool.parameters, strict=tool.is_strict)
+    if (
+        not any(schema.get(key) for key in ("required", "minProperties"))
+        and not _DESCRIBE_KEYS & schema.keys()
+    ):
+        schema["additionalProperties"] = False
+    return schema if "$ref" in schema else {"type": "object"} | schema
 
 
 def is_name(text: object) -> bool:

@@ -1,0 +1,92 @@
+"""Builds grammars in other processes, since only a process can be stopped when a schema takes too long."""
+
+import asyncio
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from pdserve_router.errors import ApiError
+from pdserve_router.text.compiler_process import MAX_BYTES, Outcome, read_frame, write_frame
+
+QUICK_SECONDS = 0.05
+MAX_SECONDS = 2.0
+
+
+class GrammarCompiler:
+    """Gives every grammar a short turn, and those that need more a long one in a queue of their own.
+
+    Both are in processor time, so that a busy machine refuses no more than a quiet one.
+    """
+
+    def __init__(self) -> None:
+        self._lanes = _Lane(QUICK_SECONDS), _Lane(MAX_SECONDS)
+
+    async def build(self, work: Callable[[], str], param: str) -> str:
+        """Runs `work`, which must be picklable. `param` is the field to blame if it costs too much."""
+        for lane in self._lanes:
+            if (outcome := await lane.run(work)) is not None:
+                if outcome.grammar is None:
+                    raise ApiError(outcome.error, param=outcome.param)
+                return outcome.grammar
+        raise ApiError(
+            f"`{param}` is too complex to enforce: compiling it takes more than {MAX_SECONDS:g} s or "
+            f"{MAX_BYTES >> 20} MiB",
+            param=param,
+        )
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            lane.close()
+
+
+class _Lane:
+    """Runs one job at a time, the newest first, so that nobody waits for all of another's backlog."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._waiting: list[tuple[Callable[[], str], Future[Outcome | None]]] = []
+        self._thread = ThreadPoolExecutor(1, "grammars")
+        self._process: subprocess.Popen[bytes] | None = None
+
+    async def run(self, work: Callable[[], str]) -> Outcome | None:
+        """Returns None if the work was stopped at a limit."""
+        job = work, Future[Outcome | None]()
+        self._waiting.append(job)
+        self._thread.submit(self._run_newest)
+        return await asyncio.wrap_future(job[1])
+
+    def close(self) -> None:
+        for _, future in list(self._waiting):
+            future.cancel()
+        self._thread.submit(self._end_process)
+        self._thread.shutdown(wait=False)
+
+    def _run_newest(self) -> None:
+        work, future = self._waiting.pop()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(self._exchange(work))
+            except Exception as error:
+                self._end_process()
+                future.set_exception(error)
+
+    def _exchange(self, work: Callable[[], str]) -> Outcome | None:
+        if self._process is None or self._process.poll() is not None:
+            self._end_process()
+            command = [sys.executable, "-P", "-m", "pdserve_router.text.compiler_process", str(self._seconds)]
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            )
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        write_frame(self._process.stdin, pickle.dumps(work))
+        reply = read_frame(self._process.stdout)
+        return Outcome(*pickle.loads(reply)) if reply else None
+
+    def _end_process(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            with process:
+                process.kill()

@@ -1,0 +1,77 @@
+"""Serves a `GrammarCompiler`. It forks for each grammar, and the kernel ends a fork at its limits.
+
+It exits when its standard input closes, so it never outlives the router.
+"""
+
+import contextlib
+import os
+import pickle
+import resource
+import signal
+import sys
+import traceback
+from typing import IO, NamedTuple, NoReturn
+
+import pdserve_router.text.calls.in_json
+import pdserve_router.text.calls.tagged
+import pdserve_router.text.grammar  # noqa: F401 - a fork would spend its time on importing these
+from pdserve_router.errors import ApiError
+
+MAX_BYTES = 192 << 20
+
+_LENGTH_BYTES = 4
+
+
+class Outcome(NamedTuple):
+    """A grammar, or the reason why there is none."""
+
+    grammar: str | None
+    error: str = ""
+    param: str | None = None
+
+
+def write_frame(pipe: IO[bytes], data: bytes) -> None:
+    pipe.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+    pipe.flush()
+
+
+def read_frame(pipe: IO[bytes]) -> bytes:
+    if len(length := pipe.read(_LENGTH_BYTES)) < _LENGTH_BYTES:
+        raise EOFError("the pipe between the router and its grammar compiler has closed")
+    return pipe.read(int.from_bytes(length))
+
+
+def _serve(seconds: float) -> None:
+    while True:
+        work = read_frame(sys.stdin.buffer)
+        if (fork := os.fork()) == 0:
+            _build(work, seconds)
+        status = os.waitpid(fork, 0)[1]
+        if os.WIFSIGNALED(status):
+            write_frame(sys.stdout.buffer, b"")
+        elif status:
+            return
+
+
+def _build(work: bytes, seconds: float) -> NoReturn:
+    try:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        try:
+            outcome = Outcome(pickle.loads(work)())
+        except ApiError as error:
+            outcome = Outcome(None, str(error), error.param)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        write_frame(sys.stdout.buffer, pickle.dumps(tuple(outcome)))
+    except MemoryError:
+        os.abort()  # as llguidance does
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        _serve(float(sys.argv[1]))
