@@ -147,7 +147,9 @@ def draft(request, model, tmp_path):
         "proposal_methods": [{"proposal_type": "greedy"}],
         "verifier": {"name_or_path": str(model), "architectures": ["LlamaForCausalLM"]},
     }
-    return write_tiny_draft(tmp_path, speculators_config=speculation, **request.param)
+    return write_tiny_draft(
+        tmp_path, speculators_config=speculation, **{"sample_from_anchor": True} | request.param
+    )
 
 
 @pytest.mark.parametrize("prompt_length", [3, 41])

@@ -113,28 +113,25 @@ def test_a_host_table_is_in_writable_shared_memory(tiny):
         assert line.split()[1] == "rw-s" and "memfd:" in line
 
 
-def test_a_huge_tensor_is_fingerprinted_and_sliced_without_being_read(tmp_path, monkeypatch):
+def test_a_huge_tensor_is_sliced_without_being_read(tmp_path):
     rows, width = 2**18, 256
     header = json.dumps(
         {"table": {"dtype": "BF16", "shape": [rows, width], "data_offsets": [0, 2 * rows * width]}}
     )
     (tmp_path / "config.json").write_text("{}")
-    monkeypatch.setattr("pdserve_worker.checkpoint.reader._WHOLLY_HASHED_BYTES", 0)
 
     def bytes_read():
         return int(Path("/proc/thread-self/io").read_text().split()[1])
 
-    before, fingerprints = bytes_read(), set()
+    before = bytes_read()
     for last in (1.0, 2.0):
         with (tmp_path / "model.safetensors").open("wb") as file:
             file.write((256).to_bytes(8, "little") + header.ljust(256).encode())
             file.seek(2 * rows * width - 2, 1)
             file.write(bytes(torch.tensor([last]).bfloat16().view(torch.uint8).tolist()))
         checkpoint = Checkpoint(tmp_path)
-        fingerprints.add(checkpoint.fingerprint())
         corner = checkpoint.weight("table", rows, width, part=(range(rows - 2, rows), range(254, 256)))
         assert corner.tolist() == [[0, 0], [0, last]]
-    assert len(fingerprints) == 2
     assert bytes_read() - before < 2**20
 
 
@@ -165,7 +162,7 @@ def test_any_missing_or_misshapen_tensor_is_named(tiny, architecture, tmp_path):
     kinds = {name.translate(dict.fromkeys(b"0123456789")): name for name in sorted(tensors, reverse=True)}
     assert len(kinds) > 60
     checkpoint = Checkpoint(tiny[architecture])
-    whole, calls = dict(checkpoint._files), {}
+    whole, calls = dict(checkpoint._stored), {}
 
     def recording(method):
         def record(name, *arguments, **options):
@@ -179,10 +176,10 @@ def test_any_missing_or_misshapen_tensor_is_named(tiny, architecture, tmp_path):
     load(checkpoint)
     for name in kinds.values():
         request = calls.get(name.rpartition(".")[0]) or calls[name]
-        checkpoint._files = {other: file for other, file in whole.items() if other != name}
+        checkpoint._stored = {other: file for other, file in whole.items() if other != name}
         with pytest.raises(UserError, match=f"has no tensor {name}$"):
             request()
-        checkpoint._files = whole | {name: misshapen._files[name]}
+        checkpoint._stored = whole | {name: misshapen._stored[name]}
         with pytest.raises(UserError, match=f"tensor {name} in .* has shape .* implies"):
             request()
 

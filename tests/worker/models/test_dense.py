@@ -112,13 +112,6 @@ def test_the_fingerprint_follows_the_weights_and_not_the_files(tmp_path, model):
     assert Checkpoint(reconfigured).fingerprint() != fingerprint
 
 
-def test_a_large_checkpoint_is_fingerprinted_by_samples(tmp_path, model, monkeypatch):
-    whole = Checkpoint(model).fingerprint()
-    monkeypatch.setattr("pdserve_worker.checkpoint.reader._WHOLLY_HASHED_BYTES", 0)
-    other = Checkpoint(write_tiny_model(tmp_path, seed=1)).fingerprint()
-    assert len({whole, Checkpoint(model).fingerprint(), other}) == 3
-
-
 def test_json_files_may_have_a_byte_order_mark_and_windows_line_ends(tmp_path, model):
     folder = shutil.copytree(model, tmp_path / "model")
     for path in folder.glob("*config.json"):

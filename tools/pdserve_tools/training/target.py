@@ -9,6 +9,7 @@ from pdserve_api.errors import UserError
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.models import family_of
 from pdserve_worker.models.layers.decoder_config import DecoderConfig
+from pdserve_worker.models.llama import read_config, vocabulary_names
 
 HIDDEN_SIZES = range(32, 2049)  # the statistics grow with its square
 _TAP_COUNT = 6
@@ -27,8 +28,9 @@ class TargetWeights:
     def read(cls, name: str, checkpoint: Checkpoint) -> Self:
         config = target_config(name, checkpoint)
         shape = config.vocab_size, config.hidden_size
-        embedding = checkpoint.weight("model.embed_tokens.weight", *shape).float()
-        head = embedding if config.tie_word_embeddings else checkpoint.weight("lm_head.weight", *shape)
+        first, last = vocabulary_names(checkpoint, config)
+        embedding = checkpoint.weight(f"{first}.weight", *shape).float()
+        head = embedding if last == first else checkpoint.weight(f"{last}.weight", *shape)
         final_norm = checkpoint.weight("model.norm.weight", config.hidden_size)
         return cls(name, checkpoint, config, embedding, head.float(), final_norm.float())
 
@@ -42,7 +44,7 @@ class TargetWeights:
 def target_config(name: str, checkpoint: Checkpoint) -> DecoderConfig:
     """Refuses a model that cannot be a target. It reads no tensor."""
     family_of(checkpoint)
-    config = checkpoint.parse_config(DecoderConfig)
+    config = read_config(checkpoint)
     if config.hidden_size not in HIDDEN_SIZES:
         raise UserError(
             f"{name} has a hidden size of {config.hidden_size}; train-draft is for small models, "

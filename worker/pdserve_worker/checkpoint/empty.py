@@ -27,7 +27,7 @@ class EmptyCheckpoint(Checkpoint):
     def __init__(self, config: dict[str, Any], origin: str = "") -> None:
         self.folder = Path(origin)
         self.config = config
-        self._files = {}
+        self._stored = {}
         self._requests = 0
         self.tensor_fingerprint = ""
 

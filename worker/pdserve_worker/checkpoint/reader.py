@@ -5,12 +5,11 @@ import json
 import math
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -20,19 +19,23 @@ from pdserve_api.quantisation import quantisation_section
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.formats.elements import BITS, Element
 from pdserve_kernels.formats.matrices import Scale
+from pdserve_worker.checkpoint.fingerprint import Digests, first_release_fingerprint
 from pdserve_worker.checkpoint.quantisation import FACTOR_NAME, NVFP4, Packing, Quantisation, Use
 from pdserve_worker.checkpoint.shared_tables import shared_table
-from pdserve_worker.checkpoint.stored_tensors import StoredTensor, stored_tensors
+from pdserve_worker.checkpoint.stored_tensors import StoredTensor
 from pdserve_worker.checkpoint.tokenizer import load_tokenizer
+from pdserve_worker.checkpoint.weight_files import WeightFiles
+from pdserve_worker.distributed.group import ALONE, Group
 
 Config = TypeVar("Config")
 
-_WHOLLY_HASHED_BYTES = 16 * 2**30
-_SAMPLED_ROWS = 4
 _SCALES = ("scale", "weight_scale_inv")  # DeepSeek's name, and transformers'
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _ELEMENTS: dict[str, Element] = {"F8_E4M3": "e4m3", "I8": "e2m1", "U8": "e2m1"}
-_TORCH_DTYPES = _FLOATS | {"I32": torch.int32} | dict.fromkeys((*_ELEMENTS, "F8_E8M0"), torch.uint8)
+_INTEGERS = {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16}
+_TORCH_DTYPES = (
+    _FLOATS | _INTEGERS | {"BOOL": torch.bool} | dict.fromkeys((*_ELEMENTS, "F8_E8M0"), torch.uint8)
+)
 _SCALE_DTYPES = _TORCH_DTYPES | {"F8_E4M3": torch.float8_e4m3fn}
 _BLOCK_SCALES = ("F8_E8M0", "U8", "F32")  # conversions hold either kind, whatever their config says
 _ALLOWED_SCALES: dict[Scale, Collection[str]] = {
@@ -64,27 +67,37 @@ def slices(part: Part, steps: tuple[int, ...] = (1, 1)) -> tuple[slice, ...]:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, ranks_per_node: int = 1) -> None:
         self.folder = folder
         self.config = read_json(folder / "config.json")
-        self._paths = _weight_files(folder)
-        self._files: dict[str, Any] = {}  # by tensor name
-        self._stored: dict[str, StoredTensor] = {}
-        for path in self._paths:
-            try:
-                # Mapped pages would count as this process's memory, beside the packed copy.
-                file: Any = safe_open(path, "pt", backend="pread")
-            except (SafetensorError, OSError) as error:
-                raise UserError(f"{path} is missing or damaged: {error}") from None
-            self._files |= dict.fromkeys(file.keys(), file)
-            self._stored |= stored_tensors(path)
+        self._files = WeightFiles(folder, self.config)
+        self._stored = self._files.tensors
+        self._digests = Digests(self._stored, ranks_per_node)
+        self._used: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._stored
 
     def shape_of(self, name: str) -> list[int] | None:
-        """None if the tensor is absent, as all are in a random checkpoint."""
-        return self._header(name).get_shape() if name in self else None
+        """Returns None if the tensor is absent, as every invented one is."""
+        return self._stored[name].shape if name in self else None
+
+    def are_equal(self, first: str, second: str) -> bool:
+        return self._header(first).equals(self._header(second))
+
+    def refuse_unused(self, prefix: str) -> None:
+        """Refuses a parameter under `prefix` that has not been read, unless it is a bias of zeros."""
+        for name in self._stored:
+            if name.startswith(prefix) and name.endswith((".weight", ".bias")):
+                self._refuse_if_unused(name)
+
+    def refuse_unused_biases(self) -> None:
+        """Refuses a bias beside a weight that has been read. A router's bias only sways its choice."""
+        for name in self._stored:
+            module, _, kind = name.rpartition(".")
+            is_used = f"{module}.weight" in self._used or f"{module}.weight_packed" in self._used
+            if kind == "bias" and is_used and not module.endswith(".gate"):
+                self._refuse_if_unused(name)
 
     @property
     def text_config(self) -> object:
@@ -107,6 +120,7 @@ class Checkpoint:
         return load_tokenizer(self.folder).tokenizer
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        self._check_dtype(name, _TORCH_DTYPES)
         self._check_shape(name, shape)
         return self._read(name)
 
@@ -120,7 +134,7 @@ class Checkpoint:
         return tensor.float() if tensor.dtype == torch.float16 else tensor
 
     def integers(self, name: str, *shape: int, below: int) -> Tensor:
-        self._check_dtype(name, ("I64", "I32", "I16"))
+        self._check_dtype(name, _INTEGERS)
         tensor = self.tensor(name, *shape)
         if tensor.min() < 0 or tensor.max() >= below:
             raise self._fault(name, f"is damaged: its values must be from 0 to {below - 1}")
@@ -166,18 +180,28 @@ class Checkpoint:
 
     @functools.cached_property
     def tensor_fingerprint(self) -> str:
-        """Identifies the tensors, wherever they lie and however they are sharded.
+        """Identifies every byte of the tensors. It costs least once they have been read."""
+        return self.hash_tensors(ALONE)
 
-        Of a very large checkpoint it reads only each tensor's first and last rows.
-        """
-        digest = xxhash.xxh3_128()
-        whole = sum(path.stat().st_size for path in self._paths) <= _WHOLLY_HASHED_BYTES
-        for name, stored in sorted(self._stored.items()):
-            digest.update(f"{name} {stored.dtype} {stored.shape}".encode())
-            is_sampled = not whole and stored.shape and stored.shape[0] > _SAMPLED_ROWS
-            for chunk in stored.end_rows(_SAMPLED_ROWS) if is_sampled else stored.chunks():
-                digest.update(chunk)
-        return digest.hexdigest()
+    def hash_tensors(self, world: Group) -> str:
+        """Takes `tensor_fingerprint` together with the other ranks of `world`, which must all call it."""
+        self.tensor_fingerprint = self._digests.finish(world)
+        self.check_unchanged()
+        return self.tensor_fingerprint
+
+    def has_fingerprint(self, recorded: str) -> bool:
+        """Returns whether this release, or an earlier one, gives the tensors this fingerprint."""
+        return recorded == self.tensor_fingerprint or recorded == first_release_fingerprint(self._stored)
+
+    def check_unchanged(self) -> None:
+        """Refuses files that have changed since they were opened. What has been read is a copy."""
+        self._files.check_unchanged()
+
+    def _refuse_if_unused(self, name: str) -> None:
+        if name in self._used:
+            return
+        if not name.endswith(".bias") or self.weight(name, *self._stored[name].shape).any():
+            raise self._fault(name, "has no place in the model that config.json describes")
 
     def _packing(self, module: str, use: Use) -> Packing | None:
         if (name := f"{module}.weight_packed") in self:
@@ -203,24 +227,32 @@ class Checkpoint:
         return self.weight(name, *([1] if self.shape_of(name) == [1] else [])).float().reshape(())
 
     def _read(self, name: str, where: tuple[slice, ...] = ()) -> Tensor:
-        if all(each == slice(None) for each in where):
-            tensor: Tensor = self._files[name].get_tensor(name)
-            return tensor
         stored = self._stored[name]
-        return stored.map(_TORCH_DTYPES[stored.dtype])[where].clone(memory_format=torch.contiguous_format)
+        dtype, spans = (
+            _TORCH_DTYPES[stored.dtype],
+            [range(n)[s] for n, s in zip(stored.shape, where, strict=False)],
+        )
+        cuts = [(span, size) for span, size in zip(spans, stored.shape, strict=False) if len(span) < size]
+        if not cuts:
+            return self._digests.read(name).view(dtype).view(stored.shape)
+        span, size = cuts[0]
+        share = max(len(span), 1)
+        self._digests.note_part(name, span.start // share, -(-size // share))
+        return stored.map(dtype)[where].clone(memory_format=torch.contiguous_format)
 
     def _share(self, name: str, where: tuple[slice, ...] = ()) -> Tensor:
         stored = self._stored[name]
-        return shared_table(stored, _TORCH_DTYPES[stored.dtype])[where]
+        return shared_table(stored, _TORCH_DTYPES[stored.dtype], self._digests.chunks(name))[where]
 
-    def _header(self, name: str) -> Any:
-        if name not in self._files:
+    def _header(self, name: str) -> StoredTensor:
+        if name not in self._stored:
             raise UserError(f"{self.folder} has no tensor {name}")
-        return self._files[name].get_slice(name)
+        return self._stored[name]
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
-        if (found := self._header(name).get_shape()) != list(shape):
+        if (found := self._header(name).shape) != list(shape):
             raise self._fault(name, f"has shape {found}, but config.json implies {list(shape)}")
+        self._used.add(name)
 
     def _check_part(self, name: str, part: Part, block: tuple[int, int]) -> None:
         for span, side in zip(part, block, strict=False):
@@ -232,7 +264,7 @@ class Checkpoint:
                 )
 
     def _check_dtype(self, name: str, allowed: Collection[str]) -> str:
-        found: str = self._header(name).get_dtype()
+        found = self._header(name).dtype
         if found not in allowed:
             raise self._fault(name, f"is {found}, which is not supported there; use {', '.join(allowed)}")
         return found
@@ -247,16 +279,3 @@ def _require_finite(value: object, path: str) -> None:
             _require_finite(inner, f"{path}.{key}")
     elif isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"Expected a finite number, got {value} - at `{path}`")
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        try:
-            weight_map = msgspec.convert(read_json(index).get("weight_map"), dict[str, str])
-        except msgspec.ValidationError as error:
-            raise UserError(f"{index} has no valid weight_map: {error}") from None
-        return [folder / name for name in sorted(set(weight_map.values()))]
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    raise UserError(f"{folder} has neither model.safetensors nor model.safetensors.index.json")

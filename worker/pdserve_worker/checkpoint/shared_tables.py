@@ -21,7 +21,7 @@ import xxhash
 from torch import Tensor
 
 from pdserve_api.errors import UserError
-from pdserve_worker.checkpoint.stored_tensors import StoredTensor
+from pdserve_worker.checkpoint.stored_tensors import StoredTensor, changed_error, file_version
 from pdserve_worker.system.host_memory import available_host_memory
 
 _log = logging.getLogger(__name__)
@@ -29,10 +29,13 @@ _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
 
 
-def shared_table(stored: StoredTensor, dtype: torch.dtype) -> Tensor:
-    """The memory is writable only because CUDA requires that. Nothing may write to it."""
+def shared_table(stored: StoredTensor, dtype: torch.dtype, chunks: Iterator[bytes] | None = None) -> Tensor:
+    """The memory is writable only because CUDA requires that. Nothing may write to it.
+
+    If the table must be copied, its bytes come from `chunks`, by default the tensor's own.
+    """
     name, size = _name(stored), stored.end - stored.start
-    with _turn(name), _find(name, size) or _copy(name, stored) as file:
+    with _turn(name), _find(name, size) or _copy(name, stored, chunks) as file:
         pages = mmap.mmap(file.fileno(), size)  # it keeps the file open, for the next process to find
     table = torch.frombuffer(pages, dtype=torch.uint8)
     table[:: mmap.PAGESIZE].max()  # touched pages count as this process's memory when its cache is sized
@@ -41,8 +44,7 @@ def shared_table(stored: StoredTensor, dtype: torch.dtype) -> Tensor:
 
 def _name(stored: StoredTensor) -> str:
     """Changes whenever the file does."""
-    file = stored.path.stat()
-    identity = (file.st_dev, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns)
+    identity = file_version(stored.path)
     digest = xxhash.xxh3_128_hexdigest(repr((os.geteuid(), identity, stored.start, stored.end)).encode())
     return f"pdserve-table-{digest}"
 
@@ -86,7 +88,7 @@ def _is_named(link: Path, name: str) -> bool:
     return f"memfd:{name}" in str(link.readlink())
 
 
-def _copy(name: str, stored: StoredTensor) -> BinaryIO:
+def _copy(name: str, stored: StoredTensor, chunks: Iterator[bytes] | None) -> BinaryIO:
     size = stored.end - stored.start
     needs = f"a table in {stored.path} takes {size / 2**20:,.0f} MiB of host memory"
     if size > (available := available_host_memory()):
@@ -95,11 +97,11 @@ def _copy(name: str, stored: StoredTensor) -> BinaryIO:
     with contextlib.ExitStack() as on_failure:
         file = on_failure.enter_context(os.fdopen(os.memfd_create(name), "r+b"))
         try:
-            file.writelines(stored.chunks())
+            file.writelines(chunks or stored.chunks())
             file.flush()
         except OSError as error:
             raise UserError(f"{needs}, and cannot be copied there: {error.strerror}") from None
         if file.tell() != size or _name(stored) != name:
-            raise UserError(f"{stored.path} changed while it was being loaded")
+            raise changed_error(stored.path)
         on_failure.pop_all()
     return file

@@ -53,7 +53,8 @@ class _Share(NamedTuple):
 
     group: int
     components: tuple[Component, ...]
-    weights: str | None  # one rank on each machine takes the fingerprint
+    weights: str
+    draft_weights: str | None
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     on_gpu = target.ops.device.type == "cuda"
     compatibility = _compatibility(launch, shares, tokenizer, draft, on_gpu=on_gpu)
     page_size = compatibility.layout.page_tokens  # even on a stage that lacks the largest ratio
-    ranks = [RankState(group, StateLayout(page_size=page_size, components=own)) for group, own, _ in shares]
+    ranks = [RankState(group, StateLayout(page_size=page_size, components=own)) for group, own, *_ in shares]
     limits = batch_limits(launch, verify_width(draft), on_gpu=target.ops.device.type != "cpu")
     pool = _pool(launch, target, ranks[mesh.world.rank].layout, draft, cores, limits.streams)
     grammars = Grammars(tokenizer, target.model.vocab_size)
@@ -149,7 +150,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
 
 def _load_target(launch: WorkerLaunch, mesh: Mesh) -> Target:
     device = select_device(launch.device, mesh.world.rank % launch.ranks.per_node, launch.ranks_before)
-    checkpoint = Checkpoint(fetch_checkpoint(launch.model, launch.revision))
+    checkpoint = Checkpoint(fetch_checkpoint(launch.model, launch.revision), launch.ranks.per_node)
     check_architecture(launch, checkpoint.config)
     needs = family_of(checkpoint).attention_needs | {device_capability(device.type)}
     kernels = os.environ.get("PDSERVE_KERNELS") or select_backend(needs)
@@ -160,15 +161,17 @@ def _load_target(launch: WorkerLaunch, mesh: Mesh) -> Target:
         )
     except KernelError as error:
         raise UserError(str(error)) from None
+    checkpoint.hash_tensors(mesh.world)
     return Target(model, checkpoint, ops, launch.dtype, mesh)
 
 
 def _exchange_shares(launch: WorkerLaunch, target: Target, draft: Draft | None) -> list[_Share]:
     mesh, components = target.mesh, target.model.components + (draft.components if draft else ())
-    weights = None if mesh.world.rank % launch.ranks.per_node else target.checkpoint.fingerprint()
-    shares = mesh.world.exchange(_Share(mesh.data.rank, components, weights), _Share)
-    if len({share.weights for share in shares if share.weights}) > 1:
-        raise UserError(f"this worker's nodes have different files for {launch.model}")
+    target.checkpoint.check_unchanged()  # a built-in draft is read after the fingerprint is taken
+    own = _Share(mesh.data.rank, components, target.checkpoint.fingerprint(), draft and draft.fingerprint)
+    shares = mesh.world.exchange(own, _Share)
+    if len({(share.weights, share.draft_weights) for share in shares}) > 1:
+        raise UserError(f"this worker's nodes have different files for {launch.model} or its draft")
     return shares
 
 
@@ -232,7 +235,7 @@ def _compatibility(
     method = launch.speculation.method if launch.speculation else None
     return Compatibility(
         model=ModelIdentity(
-            weights=shares[0].weights or "",
+            weights=shares[0].weights,
             tokenizer=tokenizer.fingerprint,
             dtype=launch.dtype,
             quantization=launch.quantization,

@@ -58,4 +58,6 @@ def load_model(
 ) -> Model:
     """`dtype` is that of the unquantised weights, as `ops` packs them, and of an unrounded cache."""
     weights = Weights(checkpoint, ops, dtype, cache_rounding=cache_rounding, mesh=mesh)
-    return family_of(checkpoint).build(weights, max_context)
+    model = family_of(checkpoint).build(weights, max_context)
+    checkpoint.refuse_unused_biases()
+    return model

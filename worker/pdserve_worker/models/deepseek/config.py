@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.models.layers.decoder_config import Size
+from pdserve_worker.models.layers.model_config import read_model_config
 from pdserve_worker.models.layers.rotary import RotaryConfig, rotary_table
 
 _Count = Annotated[int, Meta(ge=0, le=2**24)]
@@ -15,6 +16,8 @@ _Few = Annotated[int, Meta(gt=0, le=64)]
 _Positive = Annotated[float, Meta(gt=0)]
 
 _V4_INDEXED_RATIO = 4  # V4's configs leave it unsaid that these layers overlap their groups, and index them
+_DEFAULTS = {"deepseek_v4": {"num_hash_layers": 3}}
+_LAYER_TYPES = {0: "sliding_attention", 4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,16 @@ class LayerPlan:
     routes_by_token: bool = False
     is_draft: bool = False
     is_block: bool = False  # its rows see each other, and are not kept
+
+
+class _Rotary(RotaryConfig, frozen=True, kw_only=True):
+    """Here the rotated share of a head follows from `qk_rope_head_dim`."""
+
+    def __post_init__(self) -> None:
+        if self.attention_factor not in (None, 1):
+            raise ValueError("attention_factor must be 1")
+        if self.scheme != "default" and not self.factor:
+            raise ValueError(f"{self.scheme} scaling needs a factor")
 
 
 class DeepSeekConfig(Struct, frozen=True, kw_only=True):
@@ -54,7 +67,8 @@ class DeepSeekConfig(Struct, frozen=True, kw_only=True):
     sliding_window: Size
     rope_theta: _Positive
     compress_rope_theta: _Positive
-    rope_scaling: RotaryConfig | None = None
+    rope_scaling: _Rotary | None = None
+    rope_parameters: _Rotary | None = None
 
     compress_ratios: tuple[Annotated[int, Meta(ge=0, le=4096)], ...]  # the draft's layers may follow
     kv_source_layer_ids: tuple[_Count, ...] = ()
@@ -78,8 +92,8 @@ class DeepSeekConfig(Struct, frozen=True, kw_only=True):
     scoring_func: Literal["sqrtsoftplus"] = "sqrtsoftplus"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     norm_topk_prob: bool = True
-    routed_scaling_factor: float = 1.0
-    swiglu_limit: Annotated[float, Meta(ge=0)] = 0.0  # 0 is no limit
+    routed_scaling_factor: float = 1.5
+    swiglu_limit: Annotated[float, Meta(ge=0)] = 10.0  # 0 is no limit
 
     engram_layer_ids: tuple[_Count, ...] = ()
     engram_num_embeddings: tuple[Annotated[int, Meta(gt=0, le=2**40)], ...] = ()
@@ -98,6 +112,15 @@ class DeepSeekConfig(Struct, frozen=True, kw_only=True):
     dspark_n_routed_experts: _Count = 0
     dspark_num_experts_per_tok: _Count = 0
 
+    # transformers' own names for some of the above. There they take precedence, so they must agree.
+    partial_rotary_factor: float | None = None
+    layer_types: tuple[str, ...] | None = None
+    mlp_layer_types: tuple[str, ...] | None = None
+    compress_rates: dict[str, int] = {}
+    compress_rate_csa: Literal[4] = 4
+    compress_rate_hca: Literal[128] = 128
+    mlp_bias: bool = False
+
     def __post_init__(self) -> None:
         layers, rotated = self.num_hidden_layers, self.qk_rope_head_dim
         tokens = (self.engram_pad_token_id, self.dspark_noise_token_id)
@@ -105,6 +128,7 @@ class DeepSeekConfig(Struct, frozen=True, kw_only=True):
             "attention_bias and tie_word_embeddings must be false": not (
                 self.attention_bias or self.tie_word_embeddings
             ),
+            "mlp_bias must be false": not self.mlp_bias,
             "norm_topk_prob must be true": self.norm_topk_prob,
             "compress_ratios must have an entry for each layer": len(self.compress_ratios) >= layers,
             "o_groups must divide num_attention_heads": self.num_attention_heads % self.o_groups == 0,
@@ -127,6 +151,7 @@ class DeepSeekConfig(Struct, frozen=True, kw_only=True):
         if broken := [requirement for requirement, is_met in requirements.items() if not is_met]:
             raise ValueError("; ".join(broken))
         plans = self.layer_plans()
+        self._check_other_names(plans)
         if not all(2 <= plan.active_experts <= plan.experts for plan in plans + self.draft_plans()):
             raise ValueError("num_experts_per_tok must be from 2 to the number of experts")
         if self.is_v41:
@@ -174,7 +199,7 @@ class DeepSeekConfig(Struct, frozen=True, kw_only=True):
 
     def rotary_table(self, positions: int, *, compressed: bool) -> Tensor:
         """Only layers with a ratio stretch their frequencies, and none scales its magnitudes."""
-        scaling = self.rope_scaling if compressed and self.rope_scaling else RotaryConfig()
+        scaling = (compressed and (self.rope_scaling or self.rope_parameters)) or RotaryConfig()
         return rotary_table(
             structs.replace(scaling, attention_factor=1.0),
             theta=self.compress_rope_theta if compressed else self.rope_theta,
@@ -200,6 +225,20 @@ class DeepSeekConfig(Struct, frozen=True, kw_only=True):
             routes_by_token=index < self.num_hash_layers,
         )
 
+    def _check_other_names(self, plans: list[LayerPlan]) -> None:
+        share, count = self.partial_rotary_factor, len(plans)
+        if share is not None and int(self.head_dim * share) != self.qk_rope_head_dim:
+            raise ValueError("partial_rotary_factor must agree with qk_rope_head_dim")
+        if self.is_v41:
+            return
+        if self.layer_types and self.layer_types[:count] != tuple(_LAYER_TYPES.get(p.ratio) for p in plans):
+            raise ValueError("layer_types must agree with compress_ratios")
+        if any(_LAYER_TYPES.get(ratio) != kind for kind, ratio in self.compress_rates.items()):
+            raise ValueError("compress_rates must be 4 and 128; give other ratios in compress_ratios")
+        kinds = tuple("hash_moe" if plan.routes_by_token else "moe" for plan in plans)
+        if self.mlp_layer_types and self.mlp_layer_types[:count] != kinds:
+            raise ValueError("mlp_layer_types must agree with num_hash_layers")
+
     def _check_sharing(self, plans: list[LayerPlan]) -> None:
         compressed = indexed = nominated = 0  # the ratio of the latest source of each kind
         for plan in plans:
@@ -217,7 +256,4 @@ class DeepSeekConfig(Struct, frozen=True, kw_only=True):
 
 def read_config(checkpoint: Checkpoint) -> DeepSeekConfig:
     """V4.1 nests its text model beside a vision tower, which is never loaded."""
-    section = checkpoint.config.get("text_config", checkpoint.config)
-    if isinstance(section, dict):
-        section = section | {"model_type": checkpoint.config["model_type"]}
-    return checkpoint.parse_config(DeepSeekConfig, section)
+    return read_model_config(checkpoint, DeepSeekConfig, _DEFAULTS)

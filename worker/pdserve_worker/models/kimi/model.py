@@ -7,6 +7,7 @@ from pdserve_worker.models.kimi.config import KimiConfig
 from pdserve_worker.models.kimi.delta_attention import DeltaAttention
 from pdserve_worker.models.kimi.residual import AttentionResidual, MixedConnection, Sums
 from pdserve_worker.models.layers.latent_attention import LatentAttention, LatentShape, no_rotation
+from pdserve_worker.models.layers.model_config import read_model_config
 from pdserve_worker.models.layers.moe import (
     PROJECTIONS,
     ExpertMlp,
@@ -23,7 +24,7 @@ _LATENT_SPACE = ("routed_expert_down_proj", "routed_expert_norm", "routed_expert
 
 
 def load_kimi(weights: Weights, max_context: int | None) -> Transformer[Sums]:
-    config = weights.checkpoint.parse_config(KimiConfig, weights.checkpoint.text_config)
+    config = read_model_config(weights.checkpoint, KimiConfig)
     max_context = context_within(config.max_position_embeddings, max_context)
     mesh, text, sizes = weights.mesh, weights.under("language_model"), (config.vocab_size, config.hidden_size)
     own_layers, rotary = mesh.layers(config.num_hidden_layers), no_rotation(max_context, weights.ops.device)

@@ -21,11 +21,11 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     head_dim: Size | None = None
     max_position_embeddings: Size = 2048
     hidden_act: Literal["silu"] = "silu"
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
-    rope_theta: float = 10_000.0
+    rope_theta: Annotated[float, Meta(gt=1)] = 10_000.0
     rope_scaling: RotaryConfig | None = None
     rope_parameters: RotaryConfig | None = None
     sliding_window: Size | None = None

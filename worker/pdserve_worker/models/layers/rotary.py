@@ -1,15 +1,14 @@
 """Rotary position tables, with the scaling schemes that Llama and Qwen checkpoints use."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
-from msgspec import Struct
+from msgspec import Meta, Struct
 from torch import Tensor
 
-from pdserve_api.errors import UserError
-
 _Scheme = Literal["default", "linear", "llama3", "yarn"]
+_Positive = Annotated[float, Meta(gt=0)]
 
 
 class RotaryConfig(Struct, frozen=True, kw_only=True):
@@ -17,18 +16,24 @@ class RotaryConfig(Struct, frozen=True, kw_only=True):
 
     rope_type: _Scheme | None = None
     type: _Scheme | None = None  # the older spelling
-    rope_theta: float | None = None
-    factor: float = 1.0
-    original_max_position_embeddings: int | None = None
+    rope_theta: Annotated[float, Meta(gt=1)] | None = None
+    factor: _Positive = 0.0  # every scheme but the default needs one
+    original_max_position_embeddings: Annotated[int, Meta(gt=0)] | None = None
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
+    beta_fast: _Positive = 32.0
+    beta_slow: _Positive = 1.0
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
     partial_rotary_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.partial_rotary_factor != 1:
+            raise ValueError("partial_rotary_factor must be 1")
+        if self.scheme != "default" and not self.factor:
+            raise ValueError(f"{self.scheme} scaling needs a factor")
 
     @property
     def scheme(self) -> _Scheme:
@@ -37,11 +42,9 @@ class RotaryConfig(Struct, frozen=True, kw_only=True):
 
 def rotary_table(config: RotaryConfig, *, theta: float, width: int, trained: int, positions: int) -> Tensor:
     """`[positions, width]`: cosines, then sines. `trained` is the context before any scaling."""
-    if config.partial_rotary_factor != 1:
-        raise UserError("a partial_rotary_factor other than 1 is not supported")
     frequencies = theta ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
     stretched = _stretched_share(config, frequencies, theta, trained)
-    frequencies = frequencies * (1 - stretched + stretched / config.factor)
+    frequencies = frequencies * (1 - stretched + stretched / (config.factor or 1))
     # Checkpoints were trained on angles rounded to float32.
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies.float()).double()
     return (torch.cat([angles.cos(), angles.sin()], dim=1) * _magnitude(config)).float()

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.models.layers.decoder_config import Size
+from pdserve_worker.models.layers.model_config import read_model_config
 from pdserve_worker.models.layers.rotary import RotaryConfig, rotary_table
 
 _Count = Annotated[int, Meta(ge=0, le=2**24)]
 _Positive = Annotated[float, Meta(gt=0)]
+
+_DEFAULTS = {family: {"n_group": 8, "topk_group": 4} for family in ("deepseek_v3", "kimi_k25")}
 
 
 class MlaConfig(Struct, frozen=True, kw_only=True):
@@ -52,6 +55,8 @@ class MlaConfig(Struct, frozen=True, kw_only=True):
     moe_layer_freq: Literal[1] = 1
     moe_intermediate_size: Size
     n_routed_experts: Size
+    num_experts: Size | None = None  # transformers lets these two override it
+    num_local_experts: Size | None = None
     n_shared_experts: Size = 1
     num_experts_per_tok: Size
     n_group: Size = 1
@@ -59,7 +64,7 @@ class MlaConfig(Struct, frozen=True, kw_only=True):
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     norm_topk_prob: bool = True
-    routed_scaling_factor: float = 1.0
+    routed_scaling_factor: float = 2.5
 
     num_nextn_predict_layers: _Count = 0
     index_share_for_mtp_iteration: bool = False
@@ -74,6 +79,9 @@ class MlaConfig(Struct, frozen=True, kw_only=True):
         faults = {
             "attention_bias must be false": self.attention_bias,
             "tie_word_embeddings must be false": self.tie_word_embeddings,
+            "num_experts and num_local_experts must equal n_routed_experts": (
+                {self.num_experts, self.num_local_experts} - {None, self.n_routed_experts}
+            ),
             "norm_topk_prob must be true": not self.norm_topk_prob,
             "rope_interleave must be true": not self.rope_interleave,
             "indexer_rope_interleave must be true": self.is_sparse and not self.indexer_rope_interleave,
@@ -131,4 +139,4 @@ class MlaConfig(Struct, frozen=True, kw_only=True):
 
 
 def read_config(checkpoint: Checkpoint) -> MlaConfig:
-    return checkpoint.parse_config(MlaConfig, checkpoint.text_config)
+    return read_model_config(checkpoint, MlaConfig, _DEFAULTS)

@@ -15,6 +15,8 @@ from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
 from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.models.mla.config import MlaConfig
 
+_LATENT_EPS = 1e-6  # in transformers, the two norms inside MLA ignore `rms_norm_eps`
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shared:
@@ -91,6 +93,6 @@ def _latent_shape(config: MlaConfig) -> LatentShape:
         key=config.qk_nope_head_dim,
         tail=config.qk_rope_head_dim,
         value=config.v_head_dim,
-        eps=config.rms_norm_eps,
+        eps=_LATENT_EPS,
         scale=config.attention_scale,
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from pdserve_api.errors import UserError
 from pdserve_worker.checkpoint.reader import Checkpoint
@@ -33,8 +33,13 @@ class _Verifier(Struct):
     architectures: list[str] = []
 
 
+class _Method(Struct):
+    speculative_tokens: int | None = None
+
+
 class _Speculation(Struct):
     verifier: _Verifier
+    proposal_methods: list[_Method] = []
 
 
 class _SpeculatorsKeys(Struct):
@@ -71,7 +76,7 @@ def read_dspark_config(checkpoint: Checkpoint) -> DSparkConfig:
         keys = checkpoint.parse_config(_SpeculatorsKeys)
         verifier = keys.speculators_config.verifier if keys.speculators_config else _Verifier()
         return DSparkConfig(
-            checkpoint.parse_config(Settings),
+            _speculators_settings(checkpoint, keys.speculators_config),
             keys.transformer_layer_config,
             tuple(keys.aux_hidden_state_layer_ids),
             target_name=verifier.name_or_path,
@@ -91,6 +96,15 @@ def read_dspark_config(checkpoint: Checkpoint) -> DSparkConfig:
     )
 
 
+def _speculators_settings(checkpoint: Checkpoint, speculation: _Speculation | None) -> Settings:
+    """Drafts from before `sample_from_anchor` propose one token less than their block has rows."""
+    settings = checkpoint.parse_config(Settings)
+    if speculation is None or "sample_from_anchor" in checkpoint.config:
+        return settings
+    counts = [method.speculative_tokens for method in speculation.proposal_methods[:1]]
+    return structs.replace(settings, sample_from_anchor=counts == [settings.block_size])
+
+
 def target_mismatches(config: DSparkConfig, target: Target) -> list[str]:
     model = target.model
     architectures = tuple(target.checkpoint.config.get("architectures") or ())
@@ -99,13 +113,15 @@ def target_mismatches(config: DSparkConfig, target: Target) -> list[str]:
         ("vocabulary size", config.layers.vocab_size, model.vocab_size),
         ("layer count", config.target_layer_count, model.layer_count),
         ("architecture", ", ".join(config.target_architectures), ", ".join(architectures)),
-        ("weights fingerprint", config.settings.target_fingerprint, target.checkpoint.tensor_fingerprint),
     ]
     mismatches = [
         f"it expects {what} {expected}, but the model has {found}"
         for what, expected, found in expectations
         if expected and found and expected != found
     ]
+    recorded, own = config.settings.target_fingerprint, target.checkpoint.tensor_fingerprint
+    if recorded and own and not target.checkpoint.has_fingerprint(recorded):
+        mismatches.append(f"it expects weights fingerprint {recorded}, but the model has {own}")
     if not all(0 <= tap <= model.layer_count for tap in config.taps):
         mismatches.append(f"it taps layers {list(config.taps)}, but the model has {model.layer_count}")
     if config.settings.mask_token_id >= model.vocab_size:

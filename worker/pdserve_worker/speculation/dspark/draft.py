@@ -27,7 +27,6 @@ class DSparkDraft(Draft):
         # A shorter proposal still runs the whole block, because that is what the draft was trained on.
         super().__init__(block_size, lookahead=config.settings.block_size - 1)
         self.taps = config.taps
-        self.fingerprint = checkpoint.fingerprint()
         self.ops = target.ops
         self.max_context = target.model.max_context
         self.attention_backend = select_backend(
@@ -42,6 +41,7 @@ class DSparkDraft(Draft):
         self.backbone = Backbone(weights, config, embedding, self.max_context, self.attention_ops)
         self.heads = Heads(weights, config, target.model.head)
         self.components = self.backbone.components
+        self.fingerprint = checkpoint.fingerprint()
 
     def absorb(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
         self.backbone.inject(taps, batch, pool)
