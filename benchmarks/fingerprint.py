@@ -1,11 +1,13 @@
 """`python -m benchmarks.fingerprint`: what the fingerprint adds to reading a checkpoint's tensors once."""
 
 import argparse
+import collections
 import json
 import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.checkpoint.weight_files import WeightFiles
 
 _SHAPE = (4096, 8192)  # 64 MiB in bfloat16
 _TENSORS_IN_A_SHARD = 16
@@ -38,10 +41,16 @@ def _evict(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _read_only(folder: Path, index: dict[str, str]) -> None:
+def _read_by_library(folder: Path, index: dict[str, str]) -> None:
     files: dict[str, Any] = {name: safe_open(folder / name, "pt", backend="pread") for name in index.values()}
     for tensor, name in index.items():
         files[name].get_tensor(tensor)
+
+
+def _read_only(folder: Path, index: dict[str, str]) -> None:
+    for stored in WeightFiles(folder, {}).tensors.values():
+        target = torch.empty(stored.size, dtype=torch.uint8)
+        collections.deque(stored.read_into(target.numpy().data), maxlen=0)
 
 
 def _read_and_hash(folder: Path, index: dict[str, str]) -> None:
@@ -51,12 +60,18 @@ def _read_and_hash(folder: Path, index: dict[str, str]) -> None:
     checkpoint.fingerprint()
 
 
-def _seconds(folder: Path, index: dict[str, str], *, hashes: bool, cold: bool) -> float:
+def _seconds(
+    read: Callable[[Path, dict[str, str]], None], folder: Path, index: dict[str, str], cold: bool
+) -> float:
     if cold:
         _evict(folder)
     started = time.perf_counter()
-    (_read_and_hash if hashes else _read_only)(folder, index)
+    read(folder, index)
     return time.perf_counter() - started
+
+
+def _summary(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def main() -> None:
@@ -66,15 +81,15 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         index = _write(folder := Path(name), options.gib)
+        readers = (_read_and_hash, _read_only, _read_by_library)
         for cold in (True, False):
-            pairs = [
-                [_seconds(folder, index, hashes=hashes, cold=cold) for hashes in (False, True)]
-                for _ in range(options.rounds)
+            rounds = [
+                [_seconds(read, folder, index, cold) for read in readers] for _ in range(options.rounds)
             ]
-            ratios = sorted(hashed / plain for plain, hashed in pairs)
+            own, library = ([times[0] / times[place] for times in rounds] for place in (1, 2))
             print(
-                f"{'cold' if cold else 'warm'}: {statistics.median(ratios):.2f}x safetensors' own read "
-                f"({ratios[0]:.2f} to {ratios[-1]:.2f}), which took {min(plain for plain, _ in pairs):.1f} s"
+                f"{'cold' if cold else 'warm'}: {_summary(own)} of the same read without hashing, "
+                f"and {_summary(library)} of the safetensors library's"
             )
 
 

@@ -39,8 +39,11 @@ class QuantisationConfig(Struct, frozen=True, kw_only=True):
     # compressed-tensors
     format: Literal["pack-quantized", "mxfp4-pack-quantized"] | None = None
     config_groups: dict[str, _Group] = {}
+    transform_config: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        if self.transform_config:
+            raise ValueError("transform_config rotates the weights, which is not computed")
         if not all(group.weights.symmetric for group in self.config_groups.values()):
             raise ValueError("quantised weights must be symmetric")
         if self.quant_method == "compressed-tensors" and not (self.format and len(self.group_sizes) == 1):
