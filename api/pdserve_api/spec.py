@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic.alias_generators import to_camel
 
 from pdserve_api.launch import LogLevel
@@ -178,6 +178,11 @@ class Resources(Section):
         description="Each pod's limits, as in a container's resources. A pod with nvidia.com/gpu tolerates "
         "that taint, and fails rather than use the CPU.",
     )
+
+    @field_validator("requests", "limits", mode="before")
+    @classmethod
+    def _omit_null_amounts(cls, data: object) -> object:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
 class Workers(Section):

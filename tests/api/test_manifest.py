@@ -141,6 +141,18 @@ def test_what_kubernetes_takes_for_text_stays_text(load, text):
     assert load(TEXT, f"model.revision={text}").spec.model.revision == text
 
 
+@pytest.mark.parametrize(("text", "number"), [("1.048576e+06", 2**20), ("1e+06", 10**6), ("64.0", 64)])
+def test_numbers_as_helm_writes_them(load, text, number):
+    assert load(TEXT, f"decode.kvCacheTokens={text}").spec.decode.kv_cache_tokens == number
+
+
+def test_null_removes_an_amount(load):
+    spec = load(
+        TEXT, "decode.resources.limits={cpu: 2, memory: 1Gi}", "decode.resources.limits.cpu=null"
+    ).spec
+    assert spec.decode.resources.limits == {"memory": "1Gi"}
+
+
 def test_an_override_leaves_an_aliased_section_alone(load):
     spec = load(TEXT, "decode.maxBatchTokens=8").spec
     assert (spec.prefill.max_batch_tokens, spec.decode.max_batch_tokens) == (64, 8)

@@ -109,9 +109,17 @@ class Loader(yaml.SafeLoader):
             value = super().construct_object(node, deep)
             if isinstance(value, str):  # JSON escapes some characters as surrogate pairs
                 return value.encode("utf-16", "surrogatepass").decode("utf-16")
+            if isinstance(value, float) and value.is_integer() and abs(value) < 2**63:  # as kubectl sends it
+                return int(value)
         except (ValueError, LookupError):
             raise _yaml_error(f"not a valid {node.tag.rpartition(':')[2]}", node.start_mark) from None
         return value
+
+
+# Helm writes a million as 1e+06, which PyYAML alone takes for text.
+Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"^\d[eE][+-]\d+$"), list("123456789")
+)
 
 
 def _refuse_duplicate_keys(mapping: yaml.MappingNode) -> None:

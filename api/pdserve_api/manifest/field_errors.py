@@ -24,12 +24,15 @@ _EXPECTED = {
 
 def field_violations(error: ValidationError) -> list[Violation]:
     known = list(_field_paths(PDDeployment, ()))
-    return [_violation(details, known) for details in error.errors()]
+    return list(dict.fromkeys(_violation(details, known) for details in error.errors()))
 
 
 def _violation(details: ErrorDetails, known: list[FieldPath]) -> Violation:
     path = tuple(str(key) if str(key).isprintable() else repr(key) for key in details["loc"])
     field = ".".join(path)
+    if path[2:3] == ("resources",) and len(path) == 6:  # the last part names one of an amount's types
+        found = f"must be a number or text ({_shown(details['input'])})"
+        return Violation("invalid-value", ".".join(path[:-1]), found, "write a quantity such as 2 or 16Gi")
     if details["type"] in ("extra_forbidden", "invalid_key"):
         return Violation("unknown-field", field, "there is no such field", _field_fix(path, known))
     if details["type"] == "missing":

@@ -26,11 +26,10 @@ def _matches(pattern: str, text: object) -> bool:
 def _resources(deployment: PDDeployment) -> Iterator[tuple[str, Amounts, Amounts]]:
     """Yields the field, the requests and the limits of each part and of its podTemplate's containers."""
     for part in (*ROLES, "router"):
-        section = dict(getattr(deployment.spec, part))
-        if own := section.get("resources"):
-            yield f"spec.{part}.resources", own.requests, own.limits
+        section = getattr(deployment.spec, part)
+        yield f"spec.{part}.resources", section.resources.requests, section.resources.limits
         for kind in ("containers", "initContainers"):
-            containers = _inner(section["pod_template"], "spec").get(kind)
+            containers = _inner(section.pod_template, "spec").get(kind)
             for index, container in enumerate(containers if isinstance(containers, list) else []):
                 requests, limits = (
                     {k: v for k, v in _inner(_inner(container, "resources"), key).items() if v is not None}
