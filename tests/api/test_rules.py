@@ -252,6 +252,8 @@ def test_cluster_fields_are_accepted():
         "prefill.resources={requests: {cpu: 0.5, memory: 4Gi}}",
         "decode.podTemplate={spec: {nodeSelector: {pool: fast}}}",
         "router={replicas: 2, apiKeySecretRef: {name: keys}, service: {type: LoadBalancer}}",
+        "decode.resources={requests: {cpu: 4}, limits: {cpu: 2}}",
+        "decode.podTemplate.spec.containers=[{name: worker, resources: {limits: {cpu: 8}}}]",
         "networkPolicy.enabled=false",
         "monitoring.enabled=false",
     )

@@ -27,15 +27,20 @@ def _resources(deployment: PDDeployment) -> Iterator[tuple[str, Amounts, Amounts
     """Yields the field, the requests and the limits of each part and of its podTemplate's containers."""
     for part in (*ROLES, "router"):
         section = getattr(deployment.spec, part)
-        yield f"spec.{part}.resources", section.resources.requests, section.resources.limits
+        own, pod = dict(section.resources), _inner(section.pod_template, "spec")
         for kind in ("containers", "initContainers"):
-            containers = _inner(section.pod_template, "spec").get(kind)
-            for index, container in enumerate(containers if isinstance(containers, list) else []):
+            for index, container in enumerate(pod[kind] if isinstance(pod.get(kind), list) else []):
+                given = {key: _inner(_inner(container, "resources"), key) for key in own}
                 requests, limits = (
-                    {k: v for k, v in _inner(_inner(container, "resources"), key).items() if v is not None}
+                    {name: each for name, each in given[key].items() if each is not None}
                     for key in ("requests", "limits")
                 )
                 yield f"spec.{part}.podTemplate.spec.{kind}[{index}].resources", requests, limits
+                if any(given.values()) and container.get("name") in ("worker", "router"):  # these amounts win
+                    own = {
+                        key: {n: each for n, each in own[key].items() if n not in given[key]} for key in own
+                    }
+        yield f"spec.{part}.resources", own["requests"], own["limits"]
 
 
 def _inner(section: object, key: str) -> dict[Any, Any]:

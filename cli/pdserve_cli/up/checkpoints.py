@@ -1,11 +1,13 @@
 """Fetches the model and its draft once, so that every worker, restarted or not, loads the same files."""
 
 import multiprocessing
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+import signal
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from pdserve_api.errors import UserError
 from pdserve_api.hub import fetch_checkpoint, needs_download, read_config
 from pdserve_api.spec import Spec
 from pdserve_api.wire import Role
@@ -28,9 +30,31 @@ def fetch_checkpoints(spec: Spec, roles: Sequence[Role], manifest_folder: Path) 
     draft = locate(draft_uri, manifest_folder) if draft_uri else None
     # Workers check the configs too, but only after a download that may take hours.
     if needs_download(model, spec.model.revision) or (draft and needs_download(draft)):
-        draft_config = read_config(draft) if draft else None
-        # A child does it, so that the supervisor never holds torch's memory.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-            child.submit(check_roles, spec, set(roles), config, draft_config).result()
+        _in_a_child(partial(check_roles, spec, set(roles), config, read_config(draft) if draft else None))
     draft_folder = str(fetch_checkpoint(draft)) if draft else None
     return Checkpoints(str(fetch_checkpoint(model, spec.model.revision)), draft_folder)
+
+
+def _in_a_child(check: Callable[[], None]) -> None:
+    """Runs a check that imports torch, whose memory the supervisor would otherwise hold for good."""
+    context = multiprocessing.get_context("fork")
+    answer, sender = context.Pipe(duplex=False)
+
+    def run() -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # no second traceback
+        try:
+            check()
+        except UserError as error:
+            sender.send_bytes(str(error).encode(errors="replace"))
+
+    (child := context.Process(target=run)).start()
+    sender.close()
+    try:
+        raise UserError(answer.recv_bytes().decode())
+    except EOFError:
+        pass
+    finally:
+        answer.close()
+        child.join()
+    if child.exitcode:
+        raise UserError(f"the check of the model's config ended with code {child.exitcode}")

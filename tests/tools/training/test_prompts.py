@@ -31,7 +31,7 @@ def test_a_chat_keeps_every_turn_but_its_last_answer(model, tmp_path):
     }
 
 
-def test_prompts_are_rendered_as_transformers_does_and_stay_text(model, tmp_path):
+def test_prompts_are_rendered_as_transformers_does_and_stay_text(model, tmp_path, caplog):
     texts = [f"{{{{ 7 * {number} }}}} é\u2028\n" for number in range(8)]
     lines = [json.dumps({"prompt": text}, ensure_ascii=False) for text in [*texts, texts[0], "long" * 99]]
     (tmp_path / "prompts").write_text("\r\n\r\n".join(lines), encoding="utf-8-sig")
@@ -40,6 +40,7 @@ def test_prompts_are_rendered_as_transformers_does_and_stay_text(model, tmp_path
     assert read_prompts(tmp_path / "prompts", read_tokenizer_files(model), 100) == {
         "prompts": expected["input_ids"]
     }
+    assert "left out 1 of 9 prompts" in caplog.text
 
 
 @pytest.mark.parametrize(

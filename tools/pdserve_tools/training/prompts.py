@@ -1,6 +1,7 @@
 """Reads the prompts, holds some out, and decides which answers the target is to write."""
 
 import json
+import logging
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, takewhile
@@ -18,6 +19,8 @@ MAX_PROMPT_TOKENS = 1024
 _HELD_OUT_SHARE = 8  # at most one prompt in so many
 
 Sources = dict[str, list[list[int]]]  # each source's prompts, as token ids
+
+_log = logging.getLogger(__name__)
 
 
 class Job(NamedTuple):
@@ -49,6 +52,10 @@ def tokenise(
         tokens = tokenizer.encode(text, add_special_tokens=template is None).ids
         if 0 < len(tokens) <= most_tokens:
             sources.setdefault(prompt.source, []).append(tokens)
+    if left_out := len(prompts) - sum(map(len, sources.values())):
+        _log.warning(
+            "left out %d of %d prompts: empty, or over %d tokens", left_out, len(prompts), most_tokens
+        )
     if max(map(len, sources.values()), default=0) < _HELD_OUT_SHARE:
         raise UserError(
             f"{path} needs at least {_HELD_OUT_SHARE} different prompts from one source, "
