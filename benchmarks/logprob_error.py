@@ -39,7 +39,10 @@ def _compare(servers: list[Server], checkpoint: str, prompts: list[Prompt]) -> N
         errors, agreed = [], 0
         for prompt, (tokens, logprobs) in zip(prompts, answers, strict=True):
             ids = tokenizer.apply_chat_template(
-                prompt.messages, tools=prompt.tools, add_generation_prompt=True, return_dict=False
+                prompt.messages,
+                tools=[*prompt.tools] if prompt.tools else None,
+                add_generation_prompt=True,
+                return_dict=False,
             )
             logits = oracle(torch.tensor([[*ids, *tokens[:-1]]]), logits_to_keep=len(tokens)).logits[0]
             exact = logits.double().log_softmax(-1)[range(len(tokens)), tokens]

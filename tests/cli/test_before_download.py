@@ -55,7 +55,7 @@ STEPS = {
     "worker": start_workers,
     "plan": lambda manifest, overrides: run("plan", manifest, *(f"--set={each}" for each in overrides)),
     "up": lambda manifest, overrides: fetch_checkpoints(
-        load_manifest(manifest, overrides).spec, ["prefill", "decode"], manifest.parent
+        load_manifest(manifest, overrides).spec, manifest.parent
     ),
 }
 

@@ -63,12 +63,12 @@ class Loader(yaml.SafeLoader):
         self._checked: set[yaml.Node] = set()
 
     def documents(self) -> Iterator[yaml.Node]:
-        while self.check_node() and (node := self.get_node()):  # type: ignore[no-untyped-call]
+        while self.check_node() and (node := self.get_node()):
             yield node
 
     def value(self, root: yaml.Node) -> Any:
         self._check(root, (), min(self._expanded + MAX_VALUES, MAX_FILE_VALUES))
-        return self.construct_document(root)  # type: ignore[no-untyped-call]
+        return self.construct_document(root)
 
     def _check(self, node: yaml.Node, holders: tuple[yaml.Node, ...], limit: int) -> None:
         self._expanded += 1
@@ -88,7 +88,7 @@ class Loader(yaml.SafeLoader):
         for child in children:
             self._check(child, (*holders, node), limit)
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         if self._depth >= MAX_DEPTH:
             raise _yaml_error(f"nested more than {MAX_DEPTH} levels deep", event.start_mark)
@@ -117,9 +117,7 @@ class Loader(yaml.SafeLoader):
 
 
 # Helm writes a million as 1e+06, which PyYAML alone takes for text.
-Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
-    "tag:yaml.org,2002:float", re.compile(r"^\d[eE][+-]\d+$"), list("123456789")
-)
+Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^\d[eE][+-]\d+$"), list("123456789"))
 
 
 def _refuse_duplicate_keys(mapping: yaml.MappingNode) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pdserve_api.errors import UserError
 from pdserve_api.hub import fetch_checkpoint, needs_download, read_config
-from pdserve_api.spec import Spec
+from pdserve_api.spec import ROLES, Spec
 from pdserve_api.wire import Role
 from pdserve_cli.sources import check_roles, locate, read_model_config
 from pdserve_cli.up.log import log
@@ -23,7 +23,7 @@ class Checkpoints:
     draft: str | None
 
 
-def fetch_checkpoints(spec: Spec, roles: Sequence[Role], manifest_folder: Path) -> Checkpoints:
+def fetch_checkpoints(spec: Spec, manifest_folder: Path, roles: Sequence[Role] = ROLES) -> Checkpoints:
     if not Path(model := locate(spec.model.uri, manifest_folder)).is_absolute():
         log("up", f"fetching {model}, unless it is cached")
     config, draft_uri = read_model_config(spec, model), spec.speculation("decode").draft

@@ -45,7 +45,7 @@ def serve_locally(manifest: Path, overrides: Sequence[str], *, port: int, coloca
     keys = api_keys()
     internal_secret()  # if the user gives a file, an error in it shows before the downloads
     with _router_socket(port) as router_socket:
-        checkpoints = fetch_checkpoints(spec, roles, manifest.absolute().parent)
+        checkpoints = fetch_checkpoints(spec, manifest.absolute().parent, roles)
         environment = os.environ | {SECRET_VARIABLE: secrets.token_urlsafe(32)}
         workers = _workers(spec, roles, checkpoints, environment)
         addresses = [WorkerAddress(role=role, url=w.url) for role, w in zip(roles, workers, strict=True)]
