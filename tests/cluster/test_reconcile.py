@@ -223,6 +223,7 @@ def test_secrets_and_policies_follow_the_manifest(namespace):
     ("override", "cause"),
     [
         ("decode.podTemplate.spec.nodeSelectr.a=b", 'unknown field "spec.template.spec.nodeSelectr"'),
+        ("prefill.resources.requests.hugepages-2Mi=2Mi", "Limit must be set"),
         ("model.volume={persistentVolumeClaim: {}}", "claimName: Required value"),
         ("router.podTemplate.spec.restartPolicy=Never", "restartPolicy: Unsupported value"),
     ],
