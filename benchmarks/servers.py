@@ -104,11 +104,11 @@ class Running:
 
 
 @contextlib.contextmanager
-def running(server: Server) -> Iterator[Running]:
+def running(server: Server, key_file: Path | None = None) -> Iterator[Running]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    environment = os.environ | {API_KEY_VARIABLE: "", API_KEY_FILE_VARIABLE: ""}
+    environment = os.environ | {API_KEY_VARIABLE: "", API_KEY_FILE_VARIABLE: str(key_file or "")}
     with tempfile.NamedTemporaryFile() as output:
         started, log = time.perf_counter(), Path(output.name)
         process = subprocess.Popen(

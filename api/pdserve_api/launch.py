@@ -34,7 +34,7 @@ RESERVED_VARIABLES = (
 
 LogLevel = Literal["debug", "info", "warning", "error"]
 
-ROUTER_MEMORY_MIB = 128  # what a router's pod requests by default
+ROUTER_MEMORY_MIB = 2048  # what a router's pod requests by default; the router's budget follows from it
 
 USER_ERROR_EXIT_CODE = 2  # the cause is in `error_file`, and starting again would not help
 
@@ -147,6 +147,7 @@ class WorkerAddress(Record, frozen=True, kw_only=True):
 
     role: Role
     url: str
+    name: str = ""  # as in the log of `pdserve up`
 
 
 class ClusterRouting(Record, frozen=True, kw_only=True):
@@ -165,5 +166,6 @@ class RouterLaunch(ProcessLaunch, frozen=True, kw_only=True):
     max_queue: int = 256  # for each ready decode worker
     share_across_keys: bool = False  # whether API keys share a prefix cache
     log_level: LogLevel = "info"
+    memory_mib: int = ROUTER_MEMORY_MIB  # that its pod requests
     local: bool = False  # `/workers` shows process ids
     cluster: ClusterRouting | None = None

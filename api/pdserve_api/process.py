@@ -28,9 +28,20 @@ from pdserve_api.launch import (
 Launch = TypeVar("Launch", bound=ProcessLaunch)
 
 
-def run_process(kind: type[Launch], serve: Callable[[Launch, Keys], Coroutine[Any, Any, None]]) -> int:
-    """Runs `serve(launch, internal_secret)`, and returns the exit code."""
+def run_process(
+    kind: type[Launch],
+    serve: Callable[[Launch, Keys], Coroutine[Any, Any, None]],
+    formatter: logging.Formatter | None = None,
+) -> int:
+    """Runs `serve(launch, internal_secret)`, and returns the exit code.
+
+    With a `formatter`, warnings and the error that ends the process pass through it too.
+    """
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    if formatter is not None:
+        logging.root.handlers[0].setFormatter(formatter)
+        logging.captureWarnings(True)
+        sys.excepthook = lambda *error: logging.root.error("the process has crashed", exc_info=error)
     logging.getLogger("aiohttp.server").addFilter(_without_request_bytes)
     for name in ("httpx", "httpx2"):  # the hub's client would log each URL, with a download's signature
         logging.getLogger(name).setLevel(logging.WARNING)
@@ -43,7 +54,10 @@ def run_process(kind: type[Launch], serve: Callable[[Launch, Keys], Coroutine[An
         if error_file:
             Path(error_file).write_text(str(error), encoding="utf-8")
         if not error_file or POD_IP_VARIABLE in os.environ:  # a pod's log should tell, too
-            print(f"error: {error}", file=sys.stderr)
+            if formatter is None:
+                print(f"error: {error}", file=sys.stderr)
+            else:
+                logging.root.error("%s", error)
         return USER_ERROR_EXIT_CODE
     return 0
 

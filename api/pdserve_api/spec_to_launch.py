@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from pdserve_api.launch import (
+    ROUTER_MEMORY_MIB,
     ClusterRouting,
     CoreShare,
     Listener,
@@ -14,9 +15,12 @@ from pdserve_api.launch import (
 )
 from pdserve_api.layout import CPU_PAGE_SIZE
 from pdserve_api.locations import plain_name
+from pdserve_api.quantities import parse_quantity
 from pdserve_api.rules.parallelism import gpu_requests
 from pdserve_api.spec import RoleName, Spec
 from pdserve_api.wire import Role
+
+_LEAST_ROUTER_MIB = 256  # with less, its budget would refuse ordinary requests
 
 
 def worker_roles(spec: Spec, *, colocated: bool = False) -> list[Role]:
@@ -93,9 +97,17 @@ def router_launch(
         max_queue=spec.router.max_queue,
         share_across_keys=spec.kv_cache.share_across_keys,
         log_level=spec.router.log_level,
+        memory_mib=_router_memory_mib(spec),
         local=local,
         cluster=cluster,
     )
+
+
+def _router_memory_mib(spec: Spec) -> int:
+    """Kubernetes takes a missing request from the limit."""
+    resources = spec.router.resources
+    amount = parse_quantity((resources.limits | resources.requests).get("memory"))
+    return max(_LEAST_ROUTER_MIB, int(amount / 2**20)) if amount else ROUTER_MEMORY_MIB
 
 
 def served_name(spec: Spec) -> str:

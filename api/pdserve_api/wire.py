@@ -103,6 +103,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
 
     role: Role
     pid: int
+    pod: str = ""  # on a cluster, for logs
     incarnation: str  # names this run of the process; a restarted container has the same pid
     compatibility: Compatibility
     vocab_size: int

@@ -10,9 +10,10 @@ if __name__ == "__main__":
 
 from pdserve_api.launch import RouterLaunch
 from pdserve_api.process import run_process
+from pdserve_router.json_log import JsonFormatter
 from pdserve_router.server import serve
 
 if __name__ == "__main__":
     # Prompts are tokenised one by one, so the library's thread pool would only take cores from the model.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    sys.exit(run_process(RouterLaunch, serve))
+    sys.exit(run_process(RouterLaunch, serve, JsonFormatter()))

@@ -25,17 +25,31 @@ class Metrics:
         self.requests = self._counter("requests_total", "Finished HTTP requests.", "route", "status")
         self.prompt_tokens = self._counter("prompt_tokens_total", "Prompt tokens of answered requests.")
         self.completion_tokens = self._counter("completion_tokens_total", "Tokens given to clients.")
-        self.failovers = self._counter("failovers_total", "Attempts that a worker did not finish.", "cause")
+        self.failovers = self._counter(
+            "failovers_total", "Times that a choice had to resume because a worker failed or left.", "cause"
+        )
         self.time_to_first_token = self._histogram(
-            "time_to_first_token_seconds", "From a request's arrival to its first token.", _REQUEST_BUCKETS
+            "time_to_first_token_seconds",
+            "From a request's arrival to each choice's first token.",
+            _REQUEST_BUCKETS,
         )
         self.inter_token_latency = self._histogram(
-            "inter_token_latency_seconds", "Time for each token after the first.", _TOKEN_BUCKETS
+            "inter_token_latency_seconds",
+            "Time between a choice's tokens, shared among those that came together.",
+            _TOKEN_BUCKETS,
         )
         self.request_duration = self._histogram(
-            "request_duration_seconds", "From a request's arrival to its last token.", _REQUEST_BUCKETS
+            "request_duration_seconds",
+            "From a request's arrival to each choice's last token.",
+            _REQUEST_BUCKETS,
         )
-        self.open_requests = self._gauge("open_requests", "Completion requests in progress.")
+        self.open_requests = self._gauge(
+            "open_requests", "Requests to generate or tokenise whose reply is not yet fully sent."
+        )
+        self.open_connections = self._gauge("open_connections", "Clients' connections, idle ones included.")
+        self.memory_usage = self._gauge(
+            "memory_usage_ratio", "Share of the budget for requests that is in use."
+        )
         self.ready_workers = self._gauge("ready_workers", "Linked workers that take new requests.", "role")
         # Under the names that the Gateway API inference extension reads by default.
         self.waiting = self._vllm_gauge("num_requests_waiting", "Choices that wait for their first token.")

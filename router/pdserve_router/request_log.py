@@ -1,29 +1,25 @@
-"""Logs one line of JSON for each request. Of what a client sent, it holds only the request id."""
+"""Logs one line of JSON for each request. It holds no part of a prompt or a reply."""
 
-import json
 import logging
 import re
 import time
 import uuid
 from collections import Counter
-from datetime import UTC, datetime
 
+from pdserve_router.errors import ApiError
 from pdserve_router.fleet.statistics import Statistics
+from pdserve_router.json_log import iso_time
 from pdserve_router.text.detokenizer import Delta
 
 ID_HEADER = "X-Request-Id"
 
 _USABLE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+_BEFORE_QUOTING = re.compile(r"""(?:[^:'"]|(?<=\w)'(?=s ))*""")  # what follows may quote the request
+_CODES = {404: "not_found", 405: "method_not_allowed", 408: "request_timeout", 413: "request_too_large"}
 _SECONDS = ("queue_seconds", "prefill_seconds", "transfer_seconds", "decode_seconds")
 _COUNTS = ("cached_tokens", "spec_steps", "spec_accepted", "retractions", "failovers")
 
 logger = logging.getLogger("pdserve.requests")
-
-
-def log_without_prefix() -> None:
-    """Drops the time and level that start other lines, so that a collector can parse these."""
-    logger.addHandler(logging.StreamHandler())
-    logger.propagate = False
 
 
 class RequestLog:
@@ -53,23 +49,32 @@ class RequestLog:
         if delta.finish:
             self._finishes[delta.finish] += 1
 
-    def write(self, status: int, error_code: str | None) -> None:
-        record = {
-            "time": datetime.fromtimestamp(self.arrived, UTC).isoformat(timespec="milliseconds"),
-            "request_id": self.request_id,
-            "route": self._route,
-            "status": status,
-            "error": error_code,  # not the message, which may quote the request
-            "seconds": self._elapsed(),
-        }
-        logger.info(json.dumps(record | self._work() if self.statistics else record, separators=(",", ":")))
+    def write(self, status: int, error: ApiError | None, *, is_poll: bool) -> None:
+        """Probes and other polls are logged only at the debug level, unless the client is at fault."""
+        if is_poll and not 400 <= status < 499:
+            level = logging.DEBUG
+        else:
+            level = logging.WARNING if status == 429 or status >= 500 else logging.INFO
+        if logger.isEnabledFor(level):
+            fields = {
+                "time": iso_time(self.arrived),
+                "request_id": self.request_id,
+                "route": self._route,
+                "status": status,
+                "error": error and _code(error),
+                "seconds": self._elapsed(),
+            }
+            message = _summary(error) if error else "answered" if status < 400 else "the client left"
+            logger.log(level, message, extra={"fields": fields | self._work() if self.statistics else fields})
 
     def _work(self) -> dict[str, object]:
         totals = {name: sum(getattr(each, name) for each in self.statistics) for name in _SECONDS + _COUNTS}
+        workers = {url: name for each in self.statistics for url, name in each.workers.items()}
         steps = totals["spec_steps"]
         return {
             "id": self.reply_id,
-            "workers": list(dict.fromkeys(url for each in self.statistics for url in each.workers)),
+            "workers": list(workers),
+            "worker_names": list(workers.values()),
             "choices": len(self.statistics),
             "finish_reasons": self._finishes,
             "prompt_tokens": self._prompt_tokens,
@@ -81,3 +86,15 @@ class RequestLog:
 
     def _elapsed(self) -> float:
         return round(time.perf_counter() - self.started, 4)
+
+
+def _code(error: ApiError) -> str:
+    return error.code or _CODES.get(
+        error.status, "internal_error" if error.status >= 500 else "invalid_request"
+    )
+
+
+def _summary(error: ApiError) -> str:
+    match = _BEFORE_QUOTING.match(str(error))
+    summary = match[0].strip() if match else ""
+    return f"{summary} ({error.param})" if error.param and error.code != "unknown_parameter" else summary

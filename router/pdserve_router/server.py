@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import socket
+import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,14 +18,17 @@ from pdserve_api.keys import Keys, api_keys
 from pdserve_api.launch import Listener, RouterLaunch
 from pdserve_api.process import listening_socket, termination_event
 from pdserve_api.wire import Role
+from pdserve_router.budget import Budget, budget_bytes
 from pdserve_router.fleet.discovery import follow_dns
 from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.fleet.links import Links
 from pdserve_router.generation.admission import Admission
 from pdserve_router.generation.choices import Services
+from pdserve_router.generation.lane import Lane
 from pdserve_router.generation.queue import Queue
 from pdserve_router.http.body import BodyReader
 from pdserve_router.http.completions import CompletionRoutes
+from pdserve_router.http.connections import Connections, raise_open_files_limit
 from pdserve_router.http.control import control_app
 from pdserve_router.http.gate import Gate
 from pdserve_router.http.middleware import add_request_id, request_middleware
@@ -32,11 +36,13 @@ from pdserve_router.http.shutdown import Shutdown
 from pdserve_router.http.status import StatusRoutes
 from pdserve_router.http.tokens import TokenRoutes
 from pdserve_router.metrics import Metrics
-from pdserve_router.request_log import log_without_prefix
 from pdserve_router.timeouts import Timeouts
 
 _LAST_WRITES_SECONDS = 1.0  # after the drain, for replies that are still on their way out
 _COLLECT_AFTER_OBJECTS = 50_000  # by default, each step of many streams would set off collections
+_SWITCH_SECONDS = 0.001  # that the loop may wait for the interpreter, each time that a thread has it
+_READ_BUFFER_BYTES = 32 << 10
+_KERNEL_UNSENT_BYTES = 128 << 10
 
 logger = logging.getLogger(__name__)
 
@@ -47,12 +53,14 @@ class Router:
 
     links: Links
     gate: Gate
+    budget: Budget
     shutdown: Shutdown
     app: web.Application
 
 
 async def serve(launch: RouterLaunch, secret: Keys) -> None:
-    log_without_prefix()
+    logging.getLogger().setLevel(launch.log_level.upper())
+    sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()
     gc.set_threshold(_COLLECT_AFTER_OBJECTS)
     terminated, timeouts = termination_event(), Timeouts()
@@ -71,13 +79,17 @@ async def open_router(
     launch: RouterLaunch, secret: Keys, api_key: Keys | None, timeouts: Timeouts
 ) -> AsyncIterator[Router]:
     """A router that listens. Off a cluster, it knows no worker until its links are given addresses."""
-    fleet, gate, metrics = Fleet(launch.served_name), Gate(), Metrics()
+    budget = Budget(budget_bytes(launch.memory_mib))
+    connections = Connections(budget, timeouts, raise_open_files_limit())
+    fleet, gate, metrics = Fleet(launch.served_name), Gate(budget), Metrics()
     shutdown, queue, bodies = (
         Shutdown(gate, timeouts),
         Queue(fleet, launch.max_queue),
         BodyReader(fleet, timeouts),
     )
     metrics.open_requests.set_function(lambda: gate.open_requests)
+    metrics.open_connections.set_function(lambda: len(connections.open))
+    metrics.memory_usage.set_function(lambda: budget.used / budget.limit)
     metrics.waiting.set_function(lambda: max(queue.length, fleet.load().waiting))
     metrics.running.set_function(lambda: fleet.load().running)
     metrics.kv_usage.set_function(lambda: fleet.load().kv_usage)
@@ -93,36 +105,47 @@ async def open_router(
         if cluster := launch.cluster:
             stack.callback(asyncio.create_task(follow_dns(cluster, links, timeouts.discovery)).cancel)
             control = listening_socket(Listener(host=launch.listener.host, port=cluster.control_port))
-            await _listen(stack, control_app(fleet, links, timeouts, secret), [stack.enter_context(control)])
+            control_routes = control_app(fleet, links, timeouts, secret)
+            await _listen(stack, control_routes, [stack.enter_context(control)], connections)
             with contextlib.suppress(UserError):  # `kubectl port-forward` dials the pod's loopback
                 loopback = Listener(host="127.0.0.1", port=launch.listener.port)
                 listeners.append(stack.enter_context(listening_socket(loopback)))
 
         app = web.Application(middlewares=[request_middleware(api_key, metrics)])
-        services = Services(fleet, metrics, timeouts)
+        services = Services(fleet, metrics, timeouts, stack.enter_context(contextlib.closing(Lane("render"))))
         app.add_routes(CompletionRoutes(gate, queue, bodies, admission, services).routes())
-        app.add_routes(TokenRoutes(gate, queue, bodies, admission).routes())
+        app.add_routes(TokenRoutes(gate, bodies, admission).routes())
         app.add_routes(StatusRoutes(launch, fleet, links, gate, metrics).routes())
         app.on_response_prepare.extend([shutdown.on_response, add_request_id])
         for listener in listeners:
-            _drop_stalled_readers(listener, timeouts.reader)
-        await _listen(stack, app, listeners)
-        yield Router(links, gate, shutdown, app)
+            _bound_slow_readers(listener, timeouts.reader)
+        await _listen(stack, app, listeners, connections)
+        yield Router(links, gate, budget, shutdown, app)
 
 
-def _drop_stalled_readers(listener: socket.socket, seconds: float) -> None:
-    """Connections inherit it. The kernel then resets one whose peer has taken no byte for that long."""
+def _bound_slow_readers(listener: socket.socket, seconds: float) -> None:
+    """Connections inherit both. The kernel resets one whose peer has taken no byte for that long."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * seconds))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)
 
 
 async def _listen(
-    stack: contextlib.AsyncExitStack, app: web.Application, sockets: list[socket.socket]
+    stack: contextlib.AsyncExitStack,
+    app: web.Application,
+    sockets: list[socket.socket],
+    connections: Connections,
 ) -> None:
     runner = web.AppRunner(
-        app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS
+        app,
+        handler_cancellation=True,
+        access_log=None,
+        shutdown_timeout=_LAST_WRITES_SECONDS,
+        read_bufsize=_READ_BUFFER_BYTES,
     )
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
+    assert runner.server is not None
+    loop, make_protocol = asyncio.get_running_loop(), connections.wrap(runner.server)
     for listener in sockets:
-        await web.SockSite(runner, listener, backlog=2048).start()
+        stack.callback((await loop.create_server(make_protocol, sock=listener, backlog=2048)).close)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Timeouts:
     """The router's timeouts and retry intervals, in seconds."""
 
+    idle: float = 30  # for a connection's next request, up to the end of its headers
+    idle_with_key: float = 75  # the same after a request with a key; proxies reuse a connection for 60 s
     body: float = 60  # for a client to send its request
     reader: float = 300  # for a client that takes none of its reply
     keep_alive: float = 15  # on a quiet stream, before a comment is sent

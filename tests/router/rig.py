@@ -44,7 +44,9 @@ class Rig(contextlib.AsyncExitStack):
         super().__init__()
         self.workers = []
 
-    async def start(self, *, api_key=None, local=True, max_queue=256, share_across_keys=False, **timeouts):
+    async def start(
+        self, *, api_key=None, local=True, max_queue=256, share_across_keys=False, memory_mib=2048, **timeouts
+    ):
         descriptor = self.bind().detach()
         launch = RouterLaunch(
             listener=Listener(host="127.0.0.1", port=self.port, descriptor=descriptor),
@@ -52,6 +54,7 @@ class Rig(contextlib.AsyncExitStack):
             workers=[],
             local=local,
             max_queue=max_queue,
+            memory_mib=memory_mib,
             share_across_keys=share_across_keys,
         )
         timeouts = Timeouts(**{"reconnect": 0.02, "unusable_worker": 0.02, "first_retry": 0.01} | timeouts)

@@ -1,6 +1,7 @@
 """The router as its own process."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -30,12 +31,12 @@ def environment(listener, workers=(), **options):
     }
 
 
-async def spawn(rig, worker, drain_seconds):
+async def spawn(rig, worker, **options):
     with rig.bind() as bound:
         listener = Listener(host="127.0.0.1", port=rig.port, descriptor=bound.fileno())
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "pdserve_router"),
-            env=environment(listener, [worker.address], drain_seconds=drain_seconds),
+            env=environment(listener, [worker.address], **options),
             pass_fds=[bound.fileno()],
             stderr=subprocess.PIPE,
         )
@@ -49,6 +50,7 @@ async def spawn(rig, worker, drain_seconds):
 async def assert_clean_exit(process):
     _, log = await asyncio.wait_for(process.communicate(), 30)
     assert (process.returncode, b"Traceback" in log) == (0, False), log.decode()
+    return [json.loads(line) for line in log.splitlines()]
 
 
 async def test_sigterm_finishes_running_streams_and_takes_no_more(unstarted):
@@ -69,13 +71,14 @@ async def test_sigterm_finishes_running_streams_and_takes_no_more(unstarted):
     worker.drop_links()  # failover still works during a drain
     (await worker.next_attempt()).finish()
     assert await text_of(stream) == TEXT
-    await assert_clean_exit(process)
+    log = await assert_clean_exit(process)
+    assert log[0]["message"] == f"linked to colocated worker at {worker.address.url}"
 
 
 async def test_a_drain_ends_at_its_deadline_even_if_a_client_does_not_read(unstarted):
     rig = unstarted
     worker = await rig.start_worker("colocated", manual=True, max_context=20_000, pool_tokens=20_000)
-    process = await spawn(rig, worker, drain_seconds=0.5)
+    process = await spawn(rig, worker, drain_seconds=0.5, log_level="warning")
     stream, attempt = await rig.open_stream(worker)
     large = {"logprobs": True, "top_logprobs": 20, "extra_body": {"ignore_eos": True}}
     unread, flood = await rig.open_stream(worker, **large)
@@ -87,7 +90,7 @@ async def test_a_drain_ends_at_its_deadline_even_if_a_client_does_not_read(unsta
     with pytest.raises(openai.APIError, match="shut down before this request finished"):
         await text_of(stream)
     await soon(attempt.cancelled)
-    await assert_clean_exit(process)
+    assert {line["level"] for line in await assert_clean_exit(process)} == {"warning"}
     await unread.close()
 
 
@@ -98,7 +101,10 @@ def test_a_busy_port_is_one_clear_message(unstarted):
         result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     *imports, message = result.stderr.splitlines()
     assert result.returncode == USER_ERROR_EXIT_CODE
-    assert message == f"error: cannot listen on 127.0.0.1:{unstarted.port}: Address already in use"
+    assert (
+        json.loads(message)["message"]
+        == f"cannot listen on 127.0.0.1:{unstarted.port}: Address already in use"
+    )
     modules = {line.rpartition("|")[2].strip() for line in imports}
     assert "tokenizers" in modules
     assert not modules & {"torch", "transformers"}

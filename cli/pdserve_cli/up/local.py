@@ -48,7 +48,9 @@ def serve_locally(manifest: Path, overrides: Sequence[str], *, port: int, coloca
         checkpoints = fetch_checkpoints(spec, manifest.absolute().parent, roles)
         environment = os.environ | {SECRET_VARIABLE: secrets.token_urlsafe(32)}
         workers = _workers(spec, roles, checkpoints, environment)
-        addresses = [WorkerAddress(role=role, url=w.url) for role, w in zip(roles, workers, strict=True)]
+        addresses = [
+            WorkerAddress(role=role, url=w.url, name=w.name) for role, w in zip(roles, workers, strict=True)
+        ]
         launch = partial(router_launch, spec, workers=addresses, local=True)
         router = Child("router", "pdserve_router", router_socket, launch, environment)
 

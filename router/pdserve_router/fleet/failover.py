@@ -80,7 +80,7 @@ class Generation:
             cached = pair.prefiller.prefixes.tokens_of(usable)
             for worker in pair.workers:
                 worker.prefixes.remember(keys)
-            self.statistics.note_workers([worker.url for worker in reversed(pair.workers)])
+            self.statistics.workers |= {worker.url: worker.name for worker in reversed(pair.workers)}
             if (failure := await self._attempt(pair, cached, receive)) is None:
                 return
             pairs = await self._wait_to_resume(self._note_failure(pair, failure), failure)
@@ -134,12 +134,18 @@ class Generation:
         self._metrics.failovers.labels(failure.cause).inc()
         self.statistics.failovers += 1
         deadline = asyncio.get_running_loop().time() + self._timeouts.resume
+        failed_worker = pair.prefill if pair.prefill and failure.cause.startswith("prefill") else pair.decode
         if (retries := self._retries) is None:
             retries = self._retries = _Retries(deadline)
-            logger.info("resuming %s after %s: %s", self._request.id, failure.cause, failure.detail)
+            logger.info(
+                "resuming %s after %s on %s: %s",
+                self._request.id,
+                failure.cause,
+                failed_worker,
+                failure.detail,
+            )
         else:
             retries.delay = min(2 * retries.delay or self._timeouts.first_retry, self._timeouts.longest_retry)
-        failed_worker = pair.prefill if pair.prefill and failure.cause.startswith("prefill") else pair.decode
         retries.failures.update([failed_worker, pair])
         if failure.cause in (DECODE_LOST, "prefill_lost") and failed_worker not in retries.lost:
             retries.lost.add(failed_worker)

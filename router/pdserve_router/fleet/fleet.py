@@ -183,6 +183,6 @@ class Fleet:
 
     def _pair_if_compatible(self, prefill: Worker, decode: Worker) -> None:
         if lines := differences(prefill.info.compatibility, decode.info.compatibility):
-            logger.warning("not pairing %s with %s: %s", prefill.url, decode.url, "; ".join(lines))
+            logger.warning("not pairing %s with %s: %s", prefill, decode, "; ".join(lines))
         else:
             self._pairs.append(Pair(decode, prefill))

@@ -12,7 +12,7 @@ from pdserve_api.link import LinkError, WireVersionError, connect
 from pdserve_api.wire import ROUTER_LINK_PATH, Hello, ToRouter
 from pdserve_router.fleet.codecs import Codecs, UnusableWorkerError
 from pdserve_router.fleet.fleet import Fleet
-from pdserve_router.fleet.worker import Worker
+from pdserve_router.fleet.worker import Worker, worker_name
 from pdserve_router.timeouts import Timeouts
 
 logger = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ class Links:
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self._codecs = Codecs(self._session, secret)
         self._tasks: dict[WorkerAddress, asyncio.Task[None]] = {}
+        self._names: dict[WorkerAddress, str] = {}  # of the worker that was last linked there
         self._errors: dict[WorkerAddress, Exception] = {}
 
     @property
@@ -57,6 +58,7 @@ class Links:
         }
         for address in previous.keys() - self._tasks.keys():
             previous[address].cancel()
+            self._names.pop(address, None)
             self._errors.pop(address, None)
 
     async def aclose(self) -> None:
@@ -76,7 +78,7 @@ class Links:
                 self._note_problem(address, error, logging.INFO)  # usual while a worker loads
                 delay = self._timeouts.reconnect
             except Exception:  # a fault of ours must not cost the deployment a worker for good
-                logger.exception("the link to %s failed", address.url)
+                logger.exception("the link to %s at %s failed", self._name(address), address.url)
             await asyncio.sleep(delay)
 
     async def _serve_link(self, address: WorkerAddress) -> None:
@@ -86,16 +88,20 @@ class Links:
             if not isinstance(hello, Hello) or hello.info.role != address.role:
                 raise UnusableWorkerError(f"it did not introduce itself as a {address.role} worker")
             codec = await self._codecs.get(hello.info.compatibility.model.tokenizer, address.url)
-            worker = Worker(address.url, link, hello, codec)
+            worker = Worker(address, link, hello, codec)
             self._errors.pop(address, None)
-            logger.info("linked to the %s worker at %s", address.role, address.url)
+            logger.info("linked to %s", worker)
+            self._names[address] = worker.name
             self._fleet.add(worker)
             try:
                 await worker.listen(self._fleet.announce_change)
             finally:
                 self._fleet.remove(worker)
 
+    def _name(self, address: WorkerAddress) -> str:
+        return self._names.get(address) or worker_name(address)
+
     def _note_problem(self, address: WorkerAddress, error: Exception, level: int) -> None:
         if str(self._errors.get(address)) != str(error):
-            logger.log(level, "no link to the %s worker at %s: %s", address.role, address.url, error)
+            logger.log(level, "no link to %s at %s: %s", self._name(address), address.url, error)
         self._errors[address] = error.with_traceback(None)  # its frames hold the worker's tokenizer

@@ -18,7 +18,7 @@ class Statistics:
     spec_accepted: int = 0
     retractions: int = 0
     failovers: int = 0
-    workers: list[str] = field(default_factory=list)  # URLs, in the order of their first use
+    workers: dict[str, str] = field(default_factory=dict)  # names by URL, in the order of their first use
 
     def count(self, output: Output, *, first: bool) -> None:
         self.decode_seconds += output.seconds
@@ -31,6 +31,3 @@ class Statistics:
             self.prefill_seconds += fill.prefill_seconds
             self.transfer_seconds += fill.transfer_seconds
             self.retractions += fill.retractions
-
-    def note_workers(self, urls: list[str]) -> None:
-        self.workers += [url for url in urls if url not in self.workers]

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from pdserve_api.launch import WorkerAddress
 from pdserve_api.link import Link
 from pdserve_api.wire import (
     Cancel,
@@ -36,11 +37,16 @@ Receiver = Callable[[Output], bool]
 AttemptResult = asyncio.Future[Failure | None]
 
 
+def worker_name(address: WorkerAddress, pod: str = "") -> str:
+    return f"{address.role} worker {pod or address.name}".strip()
+
+
 class Worker:
     """One worker process as the router sees it, for as long as its link lasts."""
 
-    def __init__(self, url: str, link: Link[ToRouter], hello: Hello, codec: Codec) -> None:
-        self.url = url
+    def __init__(self, address: WorkerAddress, link: Link[ToRouter], hello: Hello, codec: Codec) -> None:
+        self.url = address.url
+        self.name = worker_name(address, hello.info.pod)
         self.info = hello.info
         self.state = hello.state
         self.codec = codec
@@ -52,6 +58,9 @@ class Worker:
         self._link = link
         self._attempts: dict[int, tuple[Receiver, AttemptResult]] = {}
         self._attempt_numbers = itertools.count()
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.url}"
 
     @property
     def running(self) -> int:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -11,7 +10,8 @@ from pdserve_router.errors import ApiError
 from pdserve_router.fleet.fleet import Fleet, Pair
 from pdserve_router.generation.call import Call, TextPrompt
 from pdserve_router.generation.job import Job
-from pdserve_router.generation.requests import BoundModel, build_requests
+from pdserve_router.generation.lane import Lane
+from pdserve_router.generation.requests import BoundModel, build_requests, check_total
 from pdserve_router.text.chat import Chat
 from pdserve_router.text.compiler import GrammarCompiler
 from pdserve_router.text.grammar import json_grammar, needs_grammar, reply_grammar
@@ -19,7 +19,7 @@ from pdserve_router.timeouts import Timeouts
 
 Result = TypeVar("Result")
 
-_LONG_PROMPT_CHARACTERS = 32_768
+_LONG_BODY_BYTES = 32_768
 
 
 def no_workers_error() -> ApiError:
@@ -49,7 +49,7 @@ class Admission:
         self._share_across_keys = share_across_keys
         self._timeouts = timeouts
         # Tokenising stays off the loop, which streams need, and quick work does not queue behind slow work.
-        self._executors = {name: ThreadPoolExecutor(1, name) for name in ("short", "long", "schemas")}
+        self._short, self._long = Lane("short"), Lane("long")
         self._compiler = GrammarCompiler()
 
     async def bind(self, model_name: str | None) -> BoundModel:
@@ -59,49 +59,45 @@ class Admission:
         name, max_length = self._fleet.names.of(pair.decode), self._fleet.max_length(pair.model)
         return BoundModel(pair.decode.info, pair.decode.codec, max_length, name)
 
-    async def admit(self, call: Call, reply_id: str, arrived: float) -> Job:
+    async def admit(self, call: Call, reply_id: str, arrived: float, body_bytes: int) -> Job:
         model = await self.bind(call.model)
-        if (
-            call.tenant and not self._share_across_keys
-        ):  # all tenants have one length, so no salt spells another
+        if not self._share_across_keys:  # all tenants have one length, so no salt can spell another
             call = replace(call, cache_salt=call.tenant + call.cache_salt)
         codec, layout, grammar = model.codec, None, None
         if isinstance(chat := call.prompt, Chat):
             prepare = partial(codec.prepare_chat, chat, model.max_length)
-            prompt = await self.offload(prepare, chat.characters, has_schemas=chat.has_schemas)
+            prompt = await self.offload(prepare, body_bytes)
             prompts, layout = [prompt.tokens], prompt.layout
             if needs_grammar(chat):
                 work = partial(reply_grammar, replace(chat, turns=[]), layout, codec.vocabulary.controls)
                 grammar = await self._compiler.build(work, "tools" if layout.tools else "response_format")
         else:
-            prompts = await self._tokenise(chat, call.add_special_tokens, model)
+            prompts = await self._tokenise(call, chat, model, body_bytes)
             if call.json_format is not None:
                 work = partial(json_grammar, call.json_format, codec.vocabulary.controls)
                 grammar = await self._compiler.build(work, "response_format")
         requests = build_requests(call, prompts, grammar, model, reply_id=reply_id, arrived=arrived)
         return Job(reply_id, call, codec, requests, layout, model.served_name)
 
-    async def offload(
-        self, work: Callable[[], Result], characters: int = 0, *, has_schemas: bool = False
-    ) -> Result:
-        """Runs `work` in a thread, apart from work of another size."""
-        kind = "long" if characters > _LONG_PROMPT_CHARACTERS else "schemas" if has_schemas else "short"
-        return await asyncio.get_running_loop().run_in_executor(self._executors[kind], work)
+    async def offload(self, work: Callable[[], Result], body_bytes: int) -> Result:
+        """Runs `work` in a thread, apart from work for bodies of another size."""
+        return await (self._long if body_bytes > _LONG_BODY_BYTES else self._short).run(work, body_bytes)
 
     def close(self) -> None:
         self._compiler.close()
-        for executor in self._executors.values():
-            executor.shutdown(wait=False, cancel_futures=True)
+        self._short.close()
+        self._long.close()
 
     async def _tokenise(
-        self, prompts: list[TextPrompt], add_special: bool, model: BoundModel
+        self, call: Call, prompts: list[TextPrompt], model: BoundModel, body_bytes: int
     ) -> list[list[int]]:
         """The longest goes first, so that a list with one that is too long is soon refused."""
         texts = sorted({each for each in prompts if isinstance(each, str)}, key=len, reverse=True)
-        characters, tokens = sum(map(len, texts)), dict[str, list[int]]()
+        tokens = dict[str, list[int]]()
         for text in texts:
-            encode = partial(model.codec.encode_text, text, model.max_length, add_special)
-            tokens[text] = await self.offload(encode, characters)
+            encode = partial(model.codec.encode_text, text, model.max_length, call.add_special_tokens)
+            tokens[text] = await self.offload(encode, body_bytes)
             if len(tokens[text]) >= model.max_length:
                 return [tokens[text]]  # `build_requests` words the refusal
+            check_total(call, sum(map(len, tokens.values())) * call.n, model.max_length)
         return [tokens[each] if isinstance(each, str) else each for each in prompts]

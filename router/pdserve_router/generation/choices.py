@@ -7,11 +7,14 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from pdserve_api.wire import Output
+from pdserve_router.budget import Account
 from pdserve_router.fleet.failover import Generation, ModelGoneError
 from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.generation.admission import wait_for_pairs
 from pdserve_router.generation.job import Job, PromptInfo, Update
+from pdserve_router.generation.lane import Lane
 from pdserve_router.generation.queue import QueuePlaces
+from pdserve_router.generation.sizes import token_bytes, update_bytes
 from pdserve_router.metrics import Metrics, RequestMeter
 from pdserve_router.request_log import RequestLog
 from pdserve_router.text.detokenizer import Delta, Detokenizer
@@ -27,6 +30,7 @@ class Services:
     fleet: Fleet
     metrics: Metrics
     timeouts: Timeouts
+    rendering: Lane
 
 
 class Choices:
@@ -36,14 +40,22 @@ class Choices:
     """
 
     def __init__(
-        self, job: Job, places: QueuePlaces, log: RequestLog, services: Services, *, movable: bool
+        self,
+        job: Job,
+        places: QueuePlaces,
+        log: RequestLog,
+        account: Account,
+        services: Services,
+        *,
+        movable: bool,
     ) -> None:
         self._job = job
         self._places = places
         self._log = log
+        self._account = account
         self._services = services
         self._movable = movable
-        # Unbounded, so that a slow client holds up neither a link nor a stop string. `max_tokens` limits it.
+        # Only the account limits it, so that a slow client holds up neither a link nor a stop string.
         self._updates = deque[Update | Exception]()
         self._wakeup: asyncio.Future[None] | None = None  # an `asyncio.Queue` costs each token more
         self._opened = [asyncio.Event() for _ in job.requests]
@@ -75,6 +87,7 @@ class Choices:
         finally:
             if running := [task for task in tasks if task.cancel()]:
                 await asyncio.wait(running)
+            queue.clear()  # an error in it refers back to this object
 
     def _put(self, item: Update | Exception) -> None:
         self._updates.append(item)
@@ -122,13 +135,15 @@ class Choices:
         )
         prompt_tokens = 0 if request.sampling.choice else len(request.prompt)  # a prompt counts once
         meter = RequestMeter(self._services.metrics, self._log.started, prompt_tokens)
+        per_token = token_bytes(job)
 
         def receive(output: Output) -> bool:
             delta = Delta(finish="length") if call.max_tokens == 0 else text.push(output)
             meter.record(time.perf_counter(), len(delta.tokens), delta.finish is not None)
             prompt_info = None if self._opened[index].is_set() else self._open(index)
             self._log.count(delta, prompt_tokens if prompt_info else 0)
-            self._put(Update(index, delta, prompt_info))
+            self._put(update := Update(index, delta, prompt_info))
+            self._account.add(update_bytes(update, per_token))
             return delta.finish is None
 
         await self._generations[index].run(receive)

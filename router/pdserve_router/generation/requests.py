@@ -43,7 +43,7 @@ def build_requests(
 ) -> list[Request]:
     """Builds one for each choice. A prompt's choices are the same in a list as when it is sent alone."""
     vocab_size, files = model.worker.vocab_size, model.codec.files
-    _check_total(call, sum(map(len, prompts)) * call.n, model.max_length)
+    check_total(call, sum(map(len, prompts)) * call.n, model.max_length)
     check_token_ids(call.sampling.logit_bias, vocab_size, "logit_bias")
     check_token_ids(call.stop_token_ids, vocab_size, "stop_token_ids")
     if grammar is not None and (call.ignore_eos or call.min_tokens):
@@ -80,7 +80,7 @@ def check_token_ids(tokens: Collection[int], vocab_size: int, field: str) -> Non
         raise ApiError(f"`{field}` holds token id {highest}, but ids end at {vocab_size - 1}", param=field)
 
 
-def _check_total(call: Call, tokens: int, max_length: int) -> None:
+def check_total(call: Call, tokens: int, max_length: int) -> None:
     if call.choices > 1 and tokens > (limit := max(MAX_PROMPT_TOKENS, max_length)):
         raise ApiError(
             f"the prompts of all choices have {tokens} tokens together, above {limit}",

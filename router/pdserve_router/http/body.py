@@ -1,13 +1,19 @@
 """Reads request bodies. Their limits are checked as the bytes arrive, before anything is decoded."""
 
 import asyncio
+from collections.abc import Callable
 from itertools import accumulate
+from typing import NamedTuple, TypeVar
 
 from aiohttp import web
 
+from pdserve_router.budget import Account
 from pdserve_router.errors import ApiError
 from pdserve_router.fleet.fleet import Fleet
+from pdserve_router.generation.sizes import INTEGER, TOKEN
 from pdserve_router.timeouts import Timeouts
+
+Body = TypeVar("Body")
 
 # Decoding holds up the streams, so a body may be only as large as the model's context can justify.
 BYTES_PER_TOKEN = 32
@@ -15,11 +21,21 @@ MIN_BYTE_LIMIT = 4 * 2**20
 MAX_DEPTH = 128
 MAX_NODES = 2**17  # objects, arrays and fields
 MAX_VALUES = 2**20  # and one for each token of the context
-MAX_ARRIVING_BYTES = 256 * 2**20  # of all bodies together
 
 _CHUNK_BYTES = 2**16
+_NODE_BYTES = 200  # once it is decoded
+_WORKING_COPIES = 3  # of a chat's text, while it is escaped, templated and joined
+_MOST_TOKENS = 2**21  # about where tokenising gives up
+_BEYOND_16_BITS = (b"\xf0", b"\xf1", b"\xf2", b"\xf3", b"\xf4", b"\\ud", b"\\uD")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+
+class BodySize(NamedTuple):
+    """A body's length, and the part of its reserved memory that is needed only until it is tokenised."""
+
+    length: int
+    working: int
 
 
 class BodyReader:
@@ -28,37 +44,45 @@ class BodyReader:
     def __init__(self, fleet: Fleet, timeouts: Timeouts) -> None:
         self._fleet = fleet
         self._timeouts = timeouts
-        self._arriving_bytes = 0
 
-    async def read(self, request: web.Request) -> bytes:
+    async def read(
+        self, request: web.Request, account: Account, parse: Callable[[bytes], Body]
+    ) -> tuple[Body, BodySize]:
+        """Reserves the body's memory, and parses it."""
+        tokens = self._fleet.longest_request
+        shape, limit = JsonMeter(MAX_VALUES + tokens), max(MIN_BYTE_LIMIT, BYTES_PER_TOKEN * tokens)
         try:
             async with asyncio.timeout(self._timeouts.body):
-                return await self._read(request)
+                data = await _receive(request, account, shape, limit)
         except web.RequestPayloadError:
             raise ApiError("the body does not match its Content-Encoding or Transfer-Encoding") from None
         except TimeoutError:
             raise ApiError(f"the body did not arrive within {self._timeouts.body:g} s", status=408) from None
+        text = len(data) * _character_bytes(data)
+        working = len(data) + _WORKING_COPIES * text + TOKEN * min(len(data), _MOST_TOKENS)
+        account.reserve(text + _NODE_BYTES * shape.nodes + INTEGER * shape.commas + working)
+        return parse(data), BodySize(len(data), working)
 
-    async def _read(self, request: web.Request) -> bytes:
-        tokens = self._fleet.longest_request
-        limit = max(MIN_BYTE_LIMIT, BYTES_PER_TOKEN * tokens)
-        _check_size(request.content_length or 0, limit)
-        shape, chunks, size = JsonMeter(MAX_VALUES + tokens), list[bytes](), 0
-        try:
-            async for chunk in request.content.iter_chunked(_CHUNK_BYTES):
-                size += len(chunk)
-                self._arriving_bytes += len(chunk)
-                _check_size(size, limit)  # a chunked or compressed body shows its size only now
-                # A small body always passes, so that stalled uploads cannot lock everyone out.
-                if size > _CHUNK_BYTES and self._arriving_bytes > max(MAX_ARRIVING_BYTES, limit):
-                    raise ApiError("too many large bodies are arriving", status=429, code="too_many_requests")
-                shape.feed(chunk)
-                chunks.append(chunk)
-                if size > _CHUNK_BYTES:
-                    await asyncio.sleep(0)  # buffered chunks would come without a turn for the streams
-            return b"".join(chunks)
-        finally:
-            self._arriving_bytes -= size
+
+async def _receive(request: web.Request, account: Account, shape: "JsonMeter", limit: int) -> bytes:
+    _check_size(request.content_length or 0, limit)
+    chunks, size = list[bytes](), 0
+    async for chunk in request.content.iter_chunked(_CHUNK_BYTES):
+        size += len(chunk)
+        _check_size(size, limit)  # a chunked or compressed body shows its size only now
+        account.reserve(len(chunk))
+        shape.feed(chunk)
+        chunks.append(chunk)
+        if size > _CHUNK_BYTES:
+            await asyncio.sleep(0)  # buffered chunks would come without a turn for the streams
+    return b"".join(chunks)
+
+
+def _character_bytes(data: bytes) -> int:
+    """Python stores every character of a string at the width of the widest."""
+    if data.isascii() and b"\\u" not in data:
+        return 1
+    return 4 if any(start in data for start in _BEYOND_16_BITS) else 2
 
 
 class JsonMeter:

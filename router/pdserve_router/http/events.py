@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from pdserve_router.http.middleware import STREAM
+from pdserve_router.http.writing import SLICE_BYTES, write_slices
 
 _KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which clients skip
 _HEADERS = {
@@ -31,7 +32,7 @@ class EventStream:
         self._last_write = self._now()
 
     async def send(self, events: bytes) -> None:
-        if events and self.has_events:  # the lock guards only the headers and the end
+        if self.has_events and 0 < len(events) <= SLICE_BYTES:  # one write needs no lock
             await self.response.write(events)
             self._last_write = self._now()
         elif events:
@@ -62,5 +63,8 @@ class EventStream:
             if STREAM not in self._request:
                 self._request[STREAM] = self.response
                 await self.response.prepare(self._request)
-            await self.response.write(data)
+            if len(data) > SLICE_BYTES:
+                await write_slices(self._request, self.response, data)
+            else:
+                await self.response.write(data)
             self._last_write = self._now()

@@ -2,61 +2,107 @@
 
 import asyncio
 import contextlib
+import time
+from collections import Counter
 from collections.abc import AsyncIterator
 
+from aiohttp import web
+
+from pdserve_router.budget import Account, Budget
 from pdserve_router.errors import ApiError
+from pdserve_router.http.connections import STALL_SECONDS, Connection
+from pdserve_router.http.middleware import HEAD_BYTES, LOG, TENANT
 
 MAX_OPEN_REQUESTS = 4096
+
+_REQUEST_BYTES = 24 << 10  # its tasks, log and response
+
+
+class _OpenRequest:
+    """Lets the gate and the budget end a request."""
+
+    def __init__(self, request: web.Request) -> None:
+        self.tenant = request[TENANT]
+        self.deadline = asyncio.timeout(None)
+        self.error: ApiError | None = None
+        self._connection = Connection.of(request)
+        self._body = request.content
+        self._stalls_at = request[LOG].started + STALL_SECONDS
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._connection.is_stalled if self._body.is_eof() else time.perf_counter() > self._stalls_at
+
+    def end(self, error: ApiError) -> None:
+        if self.error is None and not self.deadline.expired():
+            self.error = error
+            self.deadline.reschedule(0)
 
 
 class Gate:
     """Admits requests up to a limit, and none once the router drains."""
 
-    def __init__(self, max_requests: int = MAX_OPEN_REQUESTS) -> None:
-        self._max_requests = max_requests
-        self._deadlines: set[asyncio.Timeout] = set()  # one for each request, unset until a drain
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._open: dict[_OpenRequest, None] = {}  # oldest first
         self._empty = asyncio.Event()
         self._empty.set()
         self._draining = False
 
     @property
     def open_requests(self) -> int:
-        return len(self._deadlines)
+        return len(self._open)
 
     def refuse_if_draining(self) -> None:
         if self._draining:
             raise ApiError("the router is shutting down", status=503, code="draining")
 
     @contextlib.asynccontextmanager
-    async def admit(self) -> AsyncIterator[None]:
+    async def admit(self, request: web.Request) -> AsyncIterator[Account]:
+        """The block must last until the reply has been written. It counts its bytes in the account."""
         self.refuse_if_draining()
-        if self.open_requests >= self._max_requests:
-            raise ApiError(
-                f"the router is at its limit of {self._max_requests} open requests",
-                status=429,
-                code="too_many_requests",
-            )
-        deadline = asyncio.timeout(None)
-        self._deadlines.add(deadline)
+        own = _OpenRequest(request)
+        if self.open_requests >= MAX_OPEN_REQUESTS:
+            self._make_way(own.tenant)
+        self._open[own] = None
         self._empty.clear()
         try:
-            async with deadline:
-                yield
+            async with own.deadline:
+                with contextlib.closing(Account(self._budget, own, own.tenant)) as account:
+                    account.reserve(_REQUEST_BYTES + 2 * request[HEAD_BYTES])
+                    yield account
         except TimeoutError:
-            if not deadline.expired():
+            if not own.deadline.expired():
                 raise
-            raise ApiError(
+            raise own.error or ApiError(
                 "the router shut down before this request finished", status=503, code="draining"
             ) from None
         finally:
-            self._deadlines.remove(deadline)
-            if not self._deadlines:
+            del self._open[own]
+            if not self._open:
                 self._empty.set()
 
     async def drain(self, seconds: float) -> None:
         """Returns once no request is left. Those that outlast `seconds` end with an error."""
         self._draining = True
         end = asyncio.get_running_loop().time() + seconds
-        for deadline in self._deadlines:
-            deadline.reschedule(end)
+        for each in self._open:
+            if each.error is None:
+                each.deadline.reschedule(end)
         await self._empty.wait()
+
+    def _make_way(self, tenant: str) -> None:
+        """Ends a stalled request, or the newest of a tenant that has over twice as many. Else it refuses."""
+        error = ApiError(
+            f"the router is at its limit of {MAX_OPEN_REQUESTS} open requests",
+            status=429,
+            code="too_many_requests",
+        )
+        running = [each for each in self._open if each.error is None]
+        victim = next((each for each in running if each.is_stalled), None)
+        counts = Counter(each.tenant for each in running)
+        if victim is None and (most := max(counts.values(), default=0)) > 2 * (counts[tenant] + 1):
+            victim = next(each for each in reversed(running) if counts[each.tenant] == most)
+        if victim is None:
+            raise error
+        victim.end(error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import traceback
 
 import msgspec
 from aiohttp import web
@@ -10,6 +11,7 @@ from aiohttp.typedefs import Handler, Middleware
 from pdserve_api.keys import Keys
 from pdserve_router.errors import ApiError
 from pdserve_router.http.access import identify
+from pdserve_router.http.connections import Connection
 from pdserve_router.metrics import Metrics
 from pdserve_router.protocols.openai.errors import error_body, error_events
 from pdserve_router.request_log import ID_HEADER, RequestLog
@@ -18,6 +20,7 @@ from pdserve_router.request_log import ID_HEADER, RequestLog
 STREAM = web.RequestKey("stream", web.StreamResponse)
 LOG = web.RequestKey("log", RequestLog)
 TENANT = web.RequestKey("tenant", str)
+HEAD_BYTES = web.RequestKey("head_bytes", int)
 
 _CLIENT_LEFT = 499  # nginx's name for it; only the metrics and the log see this status
 _RETRY = {"Retry-After": "1"}
@@ -36,8 +39,10 @@ def request_middleware(api_key: Keys | None, metrics: Metrics) -> Middleware:
         resource = request.match_info.route.resource
         route = "other" if resource is None else resource.canonical
         log = request[LOG] = RequestLog(route, request.headers.get(ID_HEADER, ""))
-        status, code = _CLIENT_LEFT, None
+        status, error, connection = _CLIENT_LEFT, None, None
         try:
+            connection = Connection.of(request)
+            request[HEAD_BYTES] = connection.begin_request(request)
             request[TENANT] = await identify(request, route, api_key)
             response = await handler(request)
             status = response.status
@@ -46,12 +51,14 @@ def request_middleware(api_key: Keys | None, metrics: Metrics) -> Middleware:
             raise asyncio.CancelledError from None  # a write noticed the disconnect before aiohttp did
         except Exception as cause:
             error = _as_api_error(request, route, cause)
-            status, code = error.status, error.code
+            _free_locals(cause)
+            status = error.status
             return await _report(request, error)
         finally:
+            if connection is not None:
+                connection.end_request(had_key=bool(request.get(TENANT)))
             metrics.requests.labels(route, str(status)).inc()
-            if request.method == "POST":  # the rest are probes and polls
-                log.write(status, code)
+            log.write(status, error, is_poll=request.method != "POST")
 
     return middleware
 
@@ -68,6 +75,13 @@ def _as_api_error(request: web.Request, route: str, cause: Exception) -> ApiErro
         return ApiError(f"{cause.reason}: {request.method} {request.path!r}", status=cause.status)
     logger.error("a request to %s failed", route, exc_info=cause)
     return ApiError("internal error; the router's log has the cause", status=500)
+
+
+def _free_locals(error: BaseException | None) -> None:
+    """Its frames hold the request's body and reply, often in a cycle, and these no longer count."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error.__traceback__, error = None, error.__context__
 
 
 async def _report(request: web.Request, error: ApiError) -> web.StreamResponse:

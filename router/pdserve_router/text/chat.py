@@ -118,11 +118,6 @@ class Chat:
             return []
         return [tool for tool in self.tools if self.named_tool in (None, tool.name)]
 
-    @property
-    def has_schemas(self) -> bool:
-        """Then it may take long to prepare, however short its messages are."""
-        return bool(self.tools or self.json_format)
-
 
 def unsupported_option(name: str, param: str = "chat_template_kwargs") -> ApiError:
     return ApiError(

@@ -1,18 +1,19 @@
 """Tokenises prompts and chats for one model."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from pdserve_api.families import DEEPSEEK_V4_PREVIEW
 from pdserve_api.wire import TokenizerFiles
-from pdserve_router.errors import context_overflow
+from pdserve_router.errors import ApiError, context_overflow
 from pdserve_router.text.chat import Chat
 from pdserve_router.text.formats.deepseek import DeepseekV4, DeepseekV4Preview, DeepseekV41
 from pdserve_router.text.formats.kimi import KimiK3
 from pdserve_router.text.layout import ChatFormat, Layout
+from pdserve_router.text.pieces import encode_pieces
 from pdserve_router.text.template import TemplateFormat
 from pdserve_router.text.tools import checked
 from pdserve_router.text.vocabulary import Vocabulary
@@ -20,6 +21,9 @@ from pdserve_router.text.vocabulary import Vocabulary
 # Special tokens are matched before the text is normalised. So this mark, put inside one and removed by
 # the normaliser, makes it plain text. It consists of noncharacters, which real text does not hold.
 _MARK = "\ufdd0\ufdef\ufdd0"
+_MAX_MARKS = 2**18  # in one text; each takes some 200 bytes while it is put in
+
+MAX_COUNTED_TOKENS = 2**20  # or the context, if that is longer
 
 _BUILT_IN_FORMATS: dict[str, ChatFormat] = {
     "deepseek_v4": DeepseekV4(),
@@ -54,11 +58,12 @@ class Codec:
         self._marker = _marker_openings(tokenizer, None if built_in else self.vocabulary.controls.ids.keys())
         self._tokenizer = tokenizer
         self._longest_token = max(map(len, tokenizer.get_vocab()))
+        self._ids: dict[int, int] = {}  # one object for each id, so that a prompt takes 8 bytes a token
         self.files = files
 
     def encode_text(self, text: str, max_length: int, add_special_tokens: bool = True) -> list[int]:
         self._refuse_if_too_long(len(text), max_length)
-        return self._unmarked.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return self._tokens(self._unmarked, [text], max_length, add_special_tokens=add_special_tokens)
 
     def encode_chat(self, chat: Chat, max_length: int) -> list[int]:
         return self._encoded(chat, max_length)[0]
@@ -74,11 +79,26 @@ class Codec:
         characters = sum(len(segment) - len(_MARK) * segment.count(_MARK) for segment in segments)
         self._refuse_if_too_long(characters, max_length)
         tokenizer = self._tokenizer if any(_MARK in segment for segment in segments) else self._unmarked
-        encodings = tokenizer.encode_batch_fast(segments, add_special_tokens=False)
-        return [token for encoding in encodings for token in encoding.ids], layout
+        return self._tokens(tokenizer, segments, max_length, add_special_tokens=False), layout
+
+    def _tokens(
+        self, tokenizer: Tokenizer, texts: Iterable[str], max_length: int, *, add_special_tokens: bool
+    ) -> list[int]:
+        tokens, most = list[int](), max(max_length, MAX_COUNTED_TOKENS)
+        for text in texts:
+            for ids in encode_pieces(tokenizer, text, add_special_tokens=add_special_tokens):
+                tokens += map(self._ids.setdefault, ids, ids)
+                if len(tokens) > most:
+                    raise context_overflow(max_length, f"it has more than {most} tokens")
+        return tokens
 
     def _escape(self, text: str) -> str:
-        return self._marker.sub(lambda match: match[0] + _MARK, text)
+        escaped, marks = self._marker.subn(lambda match: match[0] + _MARK, text, count=_MAX_MARKS + 1)
+        if marks > _MAX_MARKS:
+            raise ApiError(
+                f"a message has more than {_MAX_MARKS} beginnings of special tokens", param="messages"
+            )
+        return escaped
 
     def _refuse_if_too_long(self, characters: int, max_length: int) -> None:
         """Spares the seconds that it takes to tokenise megabytes."""

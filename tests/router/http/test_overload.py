@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pdserve_api.keys import KeyFile
 from pdserve_router.http import body
 from tests.router.rig import HELLO, TEXT, WAITING, eventually, soon, text_of
 from tests.router.stand_in import Attempt
@@ -25,10 +26,8 @@ async def test_a_full_queue_refuses_until_a_first_token_frees_a_place(unstarted)
     rig = unstarted
     await rig.start(max_queue=3)
     worker = await rig.add("colocated", manual=True)
-    calls = [rig.chat(n=2)]
-    attempts = [await worker.next_attempt() for _ in range(2)]
-    calls.append(rig.chat())
-    attempts.append(await worker.next_attempt())
+    calls = [rig.chat() for _ in range(3)]
+    attempts = [await worker.next_attempt() for _ in range(3)]
 
     with pytest.raises(openai.RateLimitError, match="all 3 places") as refused:
         await rig.chat(stream=True)
@@ -46,6 +45,25 @@ async def test_a_full_queue_refuses_until_a_first_token_frees_a_place(unstarted)
         attempt.finish()
     await asyncio.gather(*calls)
     assert await rig.metric(WAITING) == 0
+
+
+async def test_neither_a_request_nor_a_key_can_keep_others_out_of_the_queue(unstarted, tmp_path):
+    rig, path = unstarted, tmp_path / "keys"
+    path.write_text("first\nsecond")
+    await rig.start(max_queue=3, api_key=KeyFile(path, 2))
+    worker = await rig.add("colocated", manual=True)
+    calls = []
+
+    async def is_admitted(key, n=1):
+        calls.append(call := rig.chat(n=n, extra_headers={"Authorization": f"Bearer {key}"}))
+        wanted = len(worker.attempts) + n
+        await eventually(lambda: asyncio.sleep(0, call.done() or len(worker.attempts) == wanted))
+        return not (call.done() and call.exception().code == "queue_full")
+
+    assert [await is_admitted("first", n) for n in (8, 8, 1, 1, 1)] == [True, False, True, True, False]
+    assert [await is_admitted("second") for _ in range(2)] == [True, False]
+    for call in calls:
+        call.cancel()
 
 
 async def test_the_queue_grows_with_the_workers_and_leavers_free_their_places(unstarted):
@@ -135,23 +153,3 @@ async def test_limits_on_a_body_s_shape(rig, metadata, status, message):
     assert b" %d " % status in await reader.readline()
     assert message.encode() in await reader.readuntil(b"}")
     writer.close()
-
-
-async def test_bodies_that_are_arriving_share_a_budget(rig, monkeypatch):
-    monkeypatch.setattr(body, "MAX_ARRIVING_BYTES", 0)  # which leaves room for one body of the largest size
-    await rig.add("colocated")
-    _, stalled = await rig.post_by_hand(None, length=body.MIN_BYTE_LIMIT)
-    stalled.write(b" " * (body.MIN_BYTE_LIMIT - 1))
-    large = json.dumps({"messages": HELLO}).ljust(200_000)
-
-    def has_status(status):
-        async def check():
-            async with rig.http.post(CHAT, data=large) as response:
-                return response.status == status
-
-        return check
-
-    await eventually(has_status(429))
-    assert (await rig.chat()).choices[0].message.content == TEXT
-    stalled.close()
-    await eventually(has_status(200))

@@ -6,6 +6,7 @@ import logging
 import jsonschema
 import pytest
 
+from pdserve_router.json_log import JsonFormatter
 from tests.router import models
 from tests.router.protocols.test_tool_calls import SCRIPT, TOOLS
 from tests.router.rig import HELLO, NAME, TEXT, eventually
@@ -94,7 +95,7 @@ async def test_the_key_guards_every_route_but_health_and_metrics(unstarted, capl
             async with rig.http.request(method, url, headers={"Authorization": header}) as response:
                 assert response.status == (200 if is_open else 401), (method, path)
     assert (await rig.chat()).choices[0].message.content == TEXT
-    assert '"status":401' in caplog.text
+    assert "missing or wrong API key" in caplog.text
     assert "sesame" not in caplog.text
 
 
@@ -126,7 +127,9 @@ async def test_each_request_logs_one_record_without_its_text(rig, caplog):
     await stream.close()
 
     def records():
-        return [json.loads(each.message) for each in caplog.records if each.name == "pdserve.requests"]
+        return [
+            json.loads(JsonFormatter().format(each)) for each in caplog.records if hasattr(each, "fields")
+        ]
 
     async def has_three():
         return len(records()) == 3
@@ -136,12 +139,15 @@ async def test_each_request_logs_one_record_without_its_text(rig, caplog):
     assert 0 < served.pop("first_token_seconds") <= served.pop("seconds")
     assert served.pop("time").endswith("+00:00")
     assert served == {
+        "level": "info",
+        "message": "answered",
         "request_id": "mine",
         "id": reply.id,
         "route": CHAT,
         "status": 200,
         "error": None,
         "workers": [prefill.address.url, decode.address.url],
+        "worker_names": ["prefill worker", "decode worker"],
         "choices": 1,
         "finish_reasons": {"stop": 1},
         "prompt_tokens": reply.usage.prompt_tokens,
@@ -161,4 +167,20 @@ async def test_each_request_logs_one_record_without_its_text(rig, caplog):
     details = reply.usage.completion_tokens_details
     assert (details.speculative_steps, details.accepted_prediction_tokens) == (3, 4)
     assert (refused["status"], refused["error"], left["status"]) == (400, "unknown_parameter", 499)
-    assert "private" not in caplog.text
+    assert "private" not in str(records())
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "message"),
+    [
+        ({"messages": HELLO, "temperature": "private"}, "invalid_request", "invalid request (temperature)"),
+        ({"messages": HELLO, "max_tokens": 999}, "context_length_exceeded", "This model's maximum context"),
+        ({"messages": HELLO, "model": "private"}, "model_not_found", "this deployment serves"),
+    ],
+)
+async def test_a_refusal_is_logged_with_its_error(rig, caplog, body, code, message):
+    caplog.set_level(logging.INFO, "pdserve.requests")
+    await rig.add("colocated")
+    await post(rig, CHAT, **body)
+    (line,) = [JsonFormatter().format(each) for each in caplog.records if hasattr(each, "fields")]
+    assert json.loads(line)["error"] == code and message in line and "private" not in line

@@ -1,7 +1,6 @@
 """Bad requests get a 4xx in OpenAI's shape, and never reach a worker."""
 
 import asyncio
-import contextlib
 import gzip
 import io
 import json
@@ -10,8 +9,6 @@ import threading
 import openai
 import pytest
 
-from pdserve_router.errors import ApiError
-from pdserve_router.http.gate import Gate
 from pdserve_router.text.codec import Codec
 from tests.router.rig import HELLO, NAME, TEXT, text_of
 
@@ -219,13 +216,3 @@ async def test_unknown_routes_methods_and_models(rig):
     status, error = await refusal(rig, CHAT, json=VALID[CHAT] | {"model": "other"})
     assert (status, error["code"]) == (404, "model_not_found")
     assert NAME in error["message"]
-
-
-async def test_open_requests_are_limited():
-    gate = Gate(max_requests=2)
-    async with contextlib.AsyncExitStack() as requests:
-        await requests.enter_async_context(gate.admit())
-        await requests.enter_async_context(gate.admit())
-        with pytest.raises(ApiError) as refused:
-            await requests.enter_async_context(gate.admit())
-    assert (refused.value.status, gate.open_requests) == (429, 0)

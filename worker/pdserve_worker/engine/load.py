@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import socket
 import time
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from pdserve_api.attention_backends import device_capability, select_backend
 from pdserve_api.errors import UserError
 from pdserve_api.hub import fetch_checkpoint
 from pdserve_api.identity import Compatibility, ModelIdentity
-from pdserve_api.launch import WorkerLaunch
+from pdserve_api.launch import POD_IP_VARIABLE, WorkerLaunch
 from pdserve_api.layout import Component, StateLayout, default_page_size, whole_layout
 from pdserve_api.wire import MAX_PROMPT_LOGPROBS, Request, TokenizerFiles, WorkerInfo
 from pdserve_kernels.select import KernelError, load_ops
@@ -129,6 +130,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     info = WorkerInfo(
         role=launch.role,
         pid=os.getpid(),
+        pod=socket.gethostname() if POD_IP_VARIABLE in os.environ else "",
         served_name=launch.served_name,
         incarnation=secrets.token_hex(8),
         compatibility=compatibility,

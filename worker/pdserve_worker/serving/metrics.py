@@ -25,15 +25,28 @@ class Metrics:
         self.waiting = gauge("requests_waiting", "Requests waiting for pages, or for prefill to fill them.")
         self.kv_usage = gauge("kv_usage_ratio", "Share of the cache's pages that requests hold.")
         self.prefix_tokens = gauge("prefix_cache_tokens", "Tokens in the prefix cache, in use or not.")
-        self.prefix_queried = counter("prefix_cache_queried_tokens", "Tokens of contexts that were started.")
-        self.prefix_hit = counter("prefix_cache_hit_tokens", "Those that came from the prefix cache.")
+        self.prefix_queried = counter(
+            "prefix_cache_queried_tokens", "Context tokens looked up in the prefix cache, resumes included."
+        )
+        self.prefix_hit = counter(
+            "prefix_cache_hit_tokens", "Context tokens found in the prefix cache, and so not computed."
+        )
         self.prompt_tokens = counter("prefilled_tokens", "Context tokens computed here, resumes included.")
         self.recomputed_tokens = counter("recomputed_tokens", "Context tokens computed here for resumes.")
-        self.generated_tokens = counter("generated_tokens", "Tokens emitted.")
-        self.transfer_bytes = counter("kv_transfer_bytes", "Bytes written by prefill, or taken up by decode.")
-        self.transfer_failures = counter("kv_transfer_failures", "Handoffs lost with a peer or a write.")
-        self.handshakes = counter("handshakes", "Handshakes with peers.", "result")
-        self.retractions = counter("retractions", "Requests that gave up their pages, to resume later.")
+        self.generated_tokens = counter("generated_tokens", "Tokens generated and sent to routers.")
+        self.transfer_bytes = counter(
+            "kv_transfer_bytes", "Bytes of KV cache that prefill sent, or that decode received."
+        )
+        self.transfer_failures = counter(
+            "kv_transfer_failures",
+            "KV transfers that were cut off because the other worker was lost or a write failed.",
+        )
+        self.handshakes = counter(
+            "handshakes", "Compatibility checks between a prefill and a decode worker.", "result"
+        )
+        self.retractions = counter(
+            "retractions", "Requests paused because pages ran out, or to give another its share of slots."
+        )
         self.spec_steps = counter("spec_steps", "Verify steps, one for each request with a proposal.")
         self.spec_proposed = counter("spec_proposed_tokens", "Drafted tokens that were verified.")
         self.spec_accepted = counter("spec_accepted_tokens", "Drafted tokens that were kept.")
@@ -42,9 +55,15 @@ class Metrics:
         )
         self._accepted_at = [by_position.labels(position) for position in range(1, block_size + 1)]
         self.time_to_first_token = seconds("time_to_first_token", "From arrival here to the first token.")
-        self.inter_token_latency = seconds("inter_token_latency", "Between two emissions of one request.")
-        self.queue_time = seconds("queue_time", "From arrival or retraction to getting pages.")
-        self.transfer_time = seconds("kv_transfer_time", "Spent writing one request's pages.")
+        self.inter_token_latency = seconds(
+            "inter_token_latency", "Time between two steps that gave one request tokens."
+        )
+        self.queue_time = seconds(
+            "queue_time", "Time that a new or retracted request waited for cache pages."
+        )
+        self.transfer_time = seconds(
+            "kv_transfer_time", "Time that prefill spent writing one request's KV cache to decode."
+        )
         for result in ("accepted", "refused"):
             self.handshakes.labels(result)
 
