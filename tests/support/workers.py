@@ -48,7 +48,7 @@ def make_request(prompt, max_tokens=24, *, model=_NO_MODEL, emitted=(), stop=(),
     fields = {name: settings.pop(name) for name in wire.Request.__struct_fields__ if name in settings}
     return wire.Request(
         id=f"request-{(arrived := next(_arrivals))}",
-        arrived=arrived,
+        arrived=fields.pop("arrived", arrived),
         model=model,
         prompt=prompt,
         emitted=list(emitted),

@@ -22,10 +22,18 @@ class Limits:
     lookahead: int  # positions past the newest token that a step may write
 
 
+class Mask(NamedTuple):
+    """The tokens that a grammar allows after a sequence's first `length`."""
+
+    length: int
+    bits: bytes  # one for each token, from the lowest
+    fault: str | None = None  # the grammar has failed, and allows nothing
+
+
 class Sequence:
     """Holds one request's tokens, pages and state slot.
 
-    Only a scheduler changes it, and never while the engine is reading it.
+    Only the event loop changes it, and never while the engine is reading it.
     """
 
     def __init__(self, request: Request) -> None:
@@ -36,6 +44,7 @@ class Sequence:
         self.group = 0  # of DP attention; its pages and slot are that group's
         self.slot = 0  # of its request-scoped state; its own only while it has pages
         self.prompt_logprobs: list[Logprobs] = []  # so far, if `scores_prompt`; none for the first token
+        self.mask: Mask | None = None  # the latest, if it has a grammar
         self._packed = bytearray()
 
     def packed_tokens(self) -> bytearray:
@@ -46,6 +55,17 @@ class Sequence:
     @property
     def emitted(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[len(self.request.prompt) :]
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether its next token can be sampled: it needs no mask, or has the one for that token."""
+        return self.request.grammar is None or (
+            self.mask is not None and self.mask.length == len(self.tokens)
+        )
 
     @property
     def remaining(self) -> int:
@@ -73,7 +93,7 @@ class Sequence:
         return Span(self.pages, len(self.tokens) - 1, tokens, len(tokens), self.slot)
 
     def resumable_request(self) -> Request:
-        return msgspec.structs.replace(self.request, emitted=self.tokens[len(self.request.prompt) :])
+        return msgspec.structs.replace(self.request, emitted=self.output)
 
 
 class Sample(NamedTuple):

@@ -1,19 +1,24 @@
 """Grammars, `min_tokens` and prompt logprobs, in the engine."""
 
+import asyncio
 import json
 import random
+import threading
 
 import jsonschema
+import numpy as np
 import pytest
 import torch
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from pdserve_api.launch import Ranks, Speculation
 from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
-from pdserve_worker.runner.grammar import GrammarError, Grammars
-from tests.support.workers import colocated, disaggregated, random_prompt
+from pdserve_worker.runner import matcher
+from pdserve_worker.runner.matcher import Compiled, GrammarError, Matcher
+from tests.router import models
+from tests.support.workers import colocated, disaggregated, random_prompt, until
 from tests.worker.speculation.test_speculation import dspark
 
 SCHEMA = {
@@ -33,26 +38,103 @@ def files(model):
     return read_tokenizer_files(model)
 
 
-def test_a_mask_depends_on_the_tokens_alone_whatever_was_drafted_before(files):
-    grammars, rng = Grammars(files, 272), random.Random(0)
-    used, output, rejected = grammars.matcher(GRAMMAR), [], 0
+@pytest.fixture(scope="module")
+def guidance(files):
+    return LLTokenizer(files.tokenizer_json, eos_token=files.eos_token_ids)
+
+
+def ids_in(mask):
+    return np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").nonzero()[0].tolist()
+
+
+@pytest.mark.parametrize("slow_to_feed", [False, True])
+def test_a_mask_depends_on_the_tokens_alone_whatever_was_drafted_before(files, guidance, slow_to_feed):
+    compiled, rng = Compiled(guidance, GRAMMAR), random.Random(0)
+    compiled.is_slow_to_feed = slow_to_feed
+    used, output, rejected = Matcher(compiled), [], 0
+
+    def fresh(tokens):
+        return Matcher(Compiled(guidance, GRAMMAR)).mask(tokens)
+
     while sum(token in files.eos_token_ids for token in output) < 3:
-        drafted, options = [], []
-        while len(drafted) < 5 and (mask := used.allowed(output, drafted)) is not None:
-            assert (mask == grammars.matcher(GRAMMAR).allowed(output + drafted, [])).all()
-            options.append(mask.nonzero()[0].tolist())
-            drafted.append(rng.choice(options[-1] if rng.random() < 0.8 else range(259)))
-        rejected += mask is None
-        kept = rng.randrange(len(options))
-        output += [*drafted[:kept], rng.choice(options[kept])]
+        drafted, masks = [], [fresh(output)]
+        assert used.mask(output) == masks[0]
+        while len(drafted) < 4:
+            drafted.append(rng.choice(ids_in(masks[-1]) if rng.random() < 0.8 else range(259)))
+            if drafted[-1] not in set(ids_in(masks[-1])) - set(files.eos_token_ids):
+                rejected += 1
+                break
+            masks.append(fresh(output + drafted))
+        assert used.draft_masks(output, drafted) == masks[1:]
+        kept = rng.randrange(len(masks))
+        output += [*drafted[:kept], rng.choice(ids_in(masks[kept]))]
     assert rejected
     jsonschema.validate(json.loads(Tokenizer.from_str(files.tokenizer_json).decode(output)), SCHEMA)
 
 
-def test_an_output_that_the_grammar_rejects_is_an_error(files):
+def test_an_output_that_the_grammar_rejects_is_an_error(files, guidance):
     wrong = Tokenizer.from_str(files.tokenizer_json).encode("[1]", add_special_tokens=False).ids
     with pytest.raises(GrammarError, match="does not match"):
-        Grammars(files, 272).matcher(GRAMMAR).allowed(wrong, [])
+        Matcher(Compiled(guidance, GRAMMAR)).mask(wrong)
+
+
+def test_where_a_grammar_fails_depends_on_no_draft_resume_or_other_choice(monkeypatch):
+    """The limits are lowered, since this pattern does not reach the real ones."""
+    monkeypatch.setattr(matcher, "_SHARED_LIMITS", matcher._limits(6_000, 50_000))
+    monkeypatch.setattr(matcher, "_FINAL_LIMITS", matcher._limits(200_000, 250_000))
+    smol = models.smollm2()
+    guidance = LLTokenizer(smol.files.tokenizer_json, eos_token=[smol.eos])
+    grammar = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": r"^(\w{1,30}\s?){1,50}$"})
+    story = smol.encode('"' + "Once upon a time there lived a little girl who loved the woods " * 3)
+
+    def failure(own, start=0, drafts=0):
+        for length in range(start, len(story)):
+            try:
+                own.mask(story[:length])
+            except GrammarError as error:
+                return length, str(error)
+            own.draft_masks(story[:length], story[length : length + drafts])
+        return None
+
+    shared = Compiled(guidance, grammar)
+    length, cause = expected = failure(Matcher(shared))
+    assert length > 3
+    assert "too many expressions" in cause
+    assert Matcher(shared).mask(story[:2]) == Matcher(Compiled(guidance, grammar)).mask(story[:2])
+    assert failure(Matcher(shared), drafts=3) == expected
+    assert failure(Matcher(Compiled(guidance, grammar)), start=length - 1) == expected
+
+
+@pytest.mark.parametrize("start", [colocated, disaggregated])
+@pytest.mark.parametrize("stuck_at", [0, 3])
+async def test_others_go_on_while_a_mask_is_late(model, files, monkeypatch, start, stuck_at):
+    stuck, release, mask, compilations = threading.Event(), threading.Event(), Matcher.mask, []
+    other = {"prompt": [7, 8], "stop": files.eos_token_ids, "grammar": 'start: "abcdef"', "arrived": 1}
+    choices = [{"prompt": [5, 6], "seed": seed, "grammar": GRAMMAR, "arrived": 2} for seed in range(3)]
+
+    def late_mask(self, output):
+        if self._compiled._grammar == GRAMMAR and len(output) == stuck_at:
+            stuck.set()
+            release.wait(60)
+        return mask(self, output)
+
+    def counted(tokenizer, grammar, **options):
+        compilations.append(grammar)
+        return LLMatcher(tokenizer, grammar, **options)
+
+    async with start(model) as pair:
+        expected, others = await pair.generate_all(choices), await pair.generate_all([other, {"prompt": [9]}])
+        monkeypatch.setattr(Matcher, "mask", late_mask)
+        monkeypatch.setattr(matcher, "LLMatcher", counted)
+        late = asyncio.create_task(pair.generate_all([each | {"arrived": 3} for each in choices]))
+        await until(stuck.is_set)
+        assert await pair.generate_all([other, {"prompt": [9]}]) == others
+        assert not late.done()
+        release.set()
+        assert await late == expected
+        if start is colocated:
+            assert compilations.count(GRAMMAR) == 1
+        await pair.wait_idle()
 
 
 @pytest.mark.parametrize("method", ["ngram", "dspark"])
@@ -83,17 +165,33 @@ async def test_a_grammar_holds_through_speculation_and_retraction(model, draft, 
         assert await pair.decode.metric(f"spec_{counted}_tokens_total") > 0
 
 
+async def test_ranks_agree_on_masks_and_on_the_drafts_that_have_them(model, files):
+    requests = [{"prompt": [5, 6], "max_tokens": 100, "stop": files.eos_token_ids, "grammar": GRAMMAR}]
+    requests.append({"prompt": [7], "max_tokens": 40, "grammar": 'start: "abc"+', "logit_bias": {2: -100.0}})
+    async with colocated(model, dtype="float32") as pair:
+        expected = await pair.generate_all(requests)
+    settings = {"ranks": Ranks(tp=2), "speculation": Speculation(method="ngram")}
+    async with colocated(model, dtype="float32", **settings) as pair:
+        assert [each.tokens for each in await pair.generate_all(requests)] == [
+            each.tokens for each in expected
+        ]
+        assert await pair.decode.metric("spec_accepted_tokens_total") > 0
+
+
 async def test_a_grammar_that_fails_ends_its_own_request_only(model, monkeypatch):
     async with colocated(model) as pair:
         reply = await pair.generate([5, 6], grammar="start: missing")
         assert reply.returned.cause == "invalid"
         assert "missing" in reply.returned.detail
 
-        def allowed(self, output, drafted):
+        mask = Matcher.mask
+
+        def failing(self, output):
             if len(output) == 3:
                 raise GrammarError("too complex")
+            return mask(self, output)
 
-        monkeypatch.setattr("pdserve_worker.runner.grammar.Matcher.allowed", allowed)
+        monkeypatch.setattr(Matcher, "mask", failing)
         reply = await pair.generate([5, 6], grammar=GRAMMAR)
         assert (len(reply.tokens), reply.returned.cause, reply.returned.detail) == (
             3,

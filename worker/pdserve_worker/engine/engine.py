@@ -9,6 +9,7 @@ from pdserve_api.wire import Logprobs
 from pdserve_kernels.interface import Ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
+from pdserve_worker.engine.draft_masks import DraftMasks
 from pdserve_worker.models.interface import Model
 from pdserve_worker.runner.grammar import Grammars
 from pdserve_worker.runner.graphs import Replay, bucket
@@ -66,7 +67,9 @@ class Engine:
             verify_width=self.verify_width,
             lockstep=mesh.data,
         )
-        self.sampler = Sampler(ops, model.head, max_rows, grammars)
+        self.sampler = Sampler(ops, model.head, max_rows)
+        self.grammars = grammars
+        self._mesh = mesh
         self.proposer = draft.proposer(pool, self.limits.running, replay) if draft else None
         self._pool = pool
         self._draft = draft
@@ -97,27 +100,36 @@ class Engine:
 
     def compute(self, step: Step, proposals: list[list[int]]) -> StepResult:
         """Runs a step whose proposals are known."""
-        spans: list[Span] = []
-        draws: list[Draw] = []
-        for sequence, proposal in zip(step.decoding, proposals, strict=True):
-            spans.append(sequence.decoding_span(proposal))
-            draws += [Draw(sequence, tuple(proposal[:count])) for count in range(len(proposal) + 1)]
+        verified = list(zip(step.decoding, proposals, strict=True))
+        draft_masks = DraftMasks(self.grammars, verified)
+        spans = [sequence.decoding_span(proposal) for sequence, proposal in verified]
+        first_draws: list[Draw] = []
         drawn = [span.sampled for span in spans]
         for chunk in step.chunks:
             sequence, start, stop = chunk
             drawn.append(int(chunk.is_last and not sequence.emitted and self._samples))
             sampled = stop - start if sequence.scores_prompt and self._samples else drawn[-1]
             spans.append(Span(sequence.pages, start, sequence.tokens[start:stop], sampled, sequence.slot))
-            draws += [Draw(sequence)] * drawn[-1]
+            first_draws += [Draw(sequence)] * drawn[-1]
 
         hidden, taps = self.runner.forward(spans, decoding=not step.chunks)
+        masks = draft_masks.collect(self._mesh, self.ops.device)
+        draws = [
+            Draw(sequence, tuple(proposal[:count]), own[count - 1] if 0 < count <= len(own) else None)
+            for sequence, proposal in verified
+            for own in [masks.get(sequence, [])]
+            for count in range(len(proposal) + 1)
+        ] + first_draws
         scores: dict[int, list[Logprobs]] = {}
         if len(hidden) > len(draws):
             hidden, scores = self._score_prompts(step, hidden.split([span.sampled for span in spans]), drawn)
         samples = iter(self.sampler.sample(hidden, draws))
         by_span = [[next(samples) for _ in range(count)] for count in drawn]
         result = StepResult(
-            decoded=list(map(_accept, proposals, by_span)),
+            decoded=[
+                _accept(proposal, samples[: 1 + len(masks.get(sequence, proposal))])
+                for (sequence, proposal), samples in zip(verified, by_span, strict=False)
+            ],
             first_tokens=[first[0] if first else None for first in by_span[len(proposals) :]],
             prompt_logprobs=scores,
         )

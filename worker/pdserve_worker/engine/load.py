@@ -121,7 +121,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     ranks = [RankState(group, StateLayout(page_size=page_size, components=own)) for group, own, *_ in shares]
     limits = batch_limits(launch, verify_width(draft), on_gpu=target.ops.device.type != "cpu")
     pool = _pool(launch, target, ranks[mesh.world.rank].layout, draft, cores, limits.streams)
-    grammars = Grammars(tokenizer, target.model.vocab_size)
+    grammars = Grammars(tokenizer)
     engine = _engine(launch, target, draft, pool, cores, grammars, limits.chunk_tokens)
     if os.environ.get(POISON_VARIABLE) == "1":
         pool.poison_all()

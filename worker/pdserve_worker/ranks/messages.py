@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from pdserve_api.launch import WorkerLaunch
 from pdserve_api.wire import WIRE_PREFIX, Heartbeat, Inbox, Request
-from pdserve_worker.sequence import SlotCopy, StepResult
+from pdserve_worker.sequence import Mask, SlotCopy, StepResult
 
 RANK_LINK_PATH = f"{WIRE_PREFIX}/rank"
 
@@ -37,6 +37,7 @@ class Update(Struct, frozen=True, array_like=True):
     pages: list[int]
     slot: int
     group: int
+    mask: Mask | None  # without bits if they are those of the previous step
 
 
 class Compute(Struct, tag=True, frozen=True):

@@ -12,6 +12,7 @@ class _Sent(NamedTuple):
     tokens: int
     pages: list[int]  # the list itself: a sequence that was retracted has a new one
     page_count: int
+    mask_bits: bytes = b""
 
 
 class StepWriter:
@@ -29,9 +30,14 @@ class StepWriter:
             if sent is None or sent.pages is not sequence.pages:
                 request = sequence.request
                 sent = _Sent(next(self._keys), len(request.prompt) + len(request.emitted), sequence.pages, 0)
-            self._sent[sequence] = sent._replace(tokens=len(sequence.tokens), page_count=len(sequence.pages))
+            bits = b"" if (mask := sequence.mask) is None else mask.bits
+            if mask is not None and bits == sent.mask_bits:  # as it mostly is inside a string
+                mask = mask._replace(bits=b"")
+            self._sent[sequence] = _Sent(
+                sent.key, len(sequence.tokens), sent.pages, len(sequence.pages), bits
+            )
             tokens, pages = sequence.tokens[sent.tokens :], sequence.pages[sent.page_count :]
-            return Update(sent.key, request, tokens, pages, sequence.slot, sequence.group)
+            return Update(sent.key, request, tokens, pages, sequence.slot, sequence.group, mask)
 
         chunks = [(update(sequence), start, stop) for sequence, start, stop in step.chunks]
         return Compute(list(map(update, step.decoding)), chunks, step.restores, step.saves, threads)
@@ -54,6 +60,8 @@ class StepReader:
             sequence.tokens += update.tokens
             sequence.pages += update.pages
             sequence.slot, sequence.group = update.slot, update.group
+            if (mask := update.mask) is not None:
+                sequence.mask = mask._replace(bits=mask.bits or (sequence.mask or mask).bits)
             self._copies[update.key] = sequence
             return sequence
 

@@ -1,108 +1,137 @@
-"""Computes which tokens a request's grammar allows next.
+"""Runs grammars on threads of their own, since a client chooses what they cost."""
 
-A mask is a function of the grammar and the output alone. A matcher only caches that, so a resume, another
-rank or a rejected draft needs no state of its own.
-"""
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
-import functools
-from collections.abc import Sequence as Several
-
-import numpy as np
-from llguidance import LLMatcher, LLTokenizer
-from numpy.typing import NDArray
+from llguidance import LLTokenizer
 
 from pdserve_api.wire import TokenizerFiles
+from pdserve_worker.runner.matcher import Compiled, GrammarError, Matcher
+from pdserve_worker.sequence import Mask, Sequence
 
-Mask = NDArray[np.bool_]
+Result = TypeVar("Result")
 
-_MOST_ERROR_CHARACTERS = 300
-_KEPT_GRAMMARS = 16
+WAIT_SECONDS = 0.005  # the longest that a step waits for masks, before it and again for its drafts
+
+_TURN_SECONDS = 0.002
+_SLOW_SECONDS = 0.01  # a request whose last mask took longer leaves the threads of the quick ones
+_THREADS = {"new": 4, "quick": 2, "slow": 1}
 
 
-class GrammarError(Exception):
-    """The grammar is malformed, has outgrown llguidance's limits, or does not match the output."""
+class _Lane:
+    """Runs one request's tasks in order, in turns with those of other requests of the same pace."""
+
+    def __init__(self, compiled: Compiled, pools: dict[str, ThreadPoolExecutor]) -> None:
+        self.compiled = compiled
+        self.pace = "new"
+        self._pools = pools
+        self._tasks = deque[tuple[Callable[[], Any], Future[Any]]]()
+        self._lock = threading.Lock()
+        self._has_turn = False
+
+    def submit(self, task: Callable[[], Result]) -> Future[Result]:
+        future = Future[Result]()
+        with self._lock:
+            self._tasks.append((task, future))
+            if not self._has_turn:
+                self._has_turn = True
+                self._pools[self.pace].submit(self._take_turn)
+        return future
+
+    def _take_turn(self) -> None:
+        ends = time.thread_time() + _TURN_SECONDS
+        while self._tasks and time.thread_time() < ends:
+            task, future = self._tasks.popleft()
+            if future.set_running_or_notify_cancel():
+                self._run(task, future)
+        with self._lock:
+            self._has_turn = bool(self._tasks)
+            if self._has_turn:
+                self._pools[self.pace].submit(self._take_turn)
+
+    def _run(self, task: Callable[[], Result], future: Future[Result]) -> None:
+        began = time.thread_time() - self.compiled.compile_seconds
+        try:
+            result = task()
+        except Exception as error:
+            future.set_exception(error)
+            return
+        seconds = time.thread_time() - self.compiled.compile_seconds - began
+        self.pace = "slow" if seconds > _SLOW_SECONDS else "quick"
+        future.set_result(result)
 
 
 class Grammars:
-    def __init__(self, files: TokenizerFiles, vocab_size: int) -> None:
-        self._files = files
-        self._vocab_size = vocab_size
-        # Compiling holds up a step, and a request's choices and resumes all bring the same grammar.
-        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(
-            lambda grammar: LLMatcher(self._tokenizer, grammar, log_level=0)
-        )
+    """Computes sequences' masks in the background. A request's choices share one compilation."""
 
-    def matcher(self, grammar: str) -> "Matcher":
-        return Matcher(self._compiled(grammar), self._tokenizer.eos_tokens, self._vocab_size)
+    def __init__(self, files: TokenizerFiles) -> None:
+        self._tokenizer = _load_tokenizer(files)  # now, since it holds the interpreter for up to a second
+        self._pools = {
+            pace: ThreadPoolExecutor(count, f"{pace}-grammars") for pace, count in _THREADS.items()
+        }
+        self._lanes = weakref.WeakValueDictionary[tuple[float, str], _Lane]()
+        self._matchers = weakref.WeakKeyDictionary[Sequence, tuple[_Lane, Matcher]]()
+        self._lock = threading.Lock()  # the loop asks for masks, and the engine for those of drafts
 
-    @functools.cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        """Built at the first constrained request, since it takes up to a second."""
-        if not self._files.eos_token_ids:
-            raise GrammarError("constrained output needs an end-of-text token, and this model names none")
-        try:
-            return LLTokenizer(self._files.tokenizer_json, eos_token=self._files.eos_token_ids)
-        except ValueError as error:
-            raise GrammarError(
-                f"this model's tokenizer does not support constrained output: {error}"
-            ) from None
+    def next_mask(self, sequence: Sequence) -> Future[Mask]:
+        length, output = len(sequence.tokens), sequence.output
+        if isinstance(self._tokenizer, str):
+            (refusal := Future[Mask]()).set_result(Mask(length, b"", self._tokenizer))
+            return refusal
+        lane, matcher = self._matcher(sequence)
+
+        def compute() -> Mask:
+            try:
+                return Mask(length, matcher.mask(output))
+            except GrammarError as error:
+                return Mask(length, b"", str(error))
+
+        return lane.submit(compute)
+
+    def is_quick(self, sequence: Sequence) -> bool:
+        """Whether its next mask is worth waiting for."""
+        return sequence in self._matchers and self._matchers[sequence][0].pace == "quick"
+
+    def start_drafts(self, proposals: dict[Sequence, list[int]]) -> dict[Sequence, Future[list[bytes]]]:
+        """Starts on the masks after each drafted token, so that they overlap with the forward pass."""
+
+        def start(sequence: Sequence, drafted: list[int]) -> Future[list[bytes]]:
+            (lane, matcher), output = self._matcher(sequence), sequence.output
+            return lane.submit(lambda: matcher.draft_masks(output, drafted))
+
+        return {sequence: start(sequence, drafted) for sequence, drafted in proposals.items()}
+
+    def collect_drafts(self, started: dict[Sequence, Future[list[bytes]]]) -> list[list[bytes]]:
+        """Returns no masks for a sequence that is late. That costs it a draft, and changes no token."""
+        futures.wait([future for each, future in started.items() if self.is_quick(each)], WAIT_SECONDS)
+        return [
+            [] if future.cancel() or not future.done() else future.result() for future in started.values()
+        ]
+
+    def _matcher(self, sequence: Sequence) -> tuple[_Lane, Matcher]:
+        request = sequence.request
+        assert request.grammar is not None
+        assert not isinstance(self._tokenizer, str), "a sequence with a fault is given no draft"
+        with self._lock:
+            if sequence not in self._matchers:
+                key = request.arrived, request.grammar
+                if (lane := self._lanes.get(key)) is None:
+                    lane = self._lanes[key] = _Lane(Compiled(self._tokenizer, request.grammar), self._pools)
+                self._matchers[sequence] = lane, Matcher(lane.compiled)
+            return self._matchers[sequence]
 
 
-class Matcher:
-    """Follows one request's output, which only ever grows, through its grammar."""
-
-    def __init__(self, compiled: LLMatcher, ends: list[int], vocab_size: int) -> None:
-        self._fresh = compiled.deep_copy
-        self._ends = [token for token in ends if token < vocab_size]
-        self._vocab_size = vocab_size
-        self._matcher = self._fresh()
-        self._fed: list[int] = []
-        self._settled = 0  # so many of `_fed` are output, not guesses
-
-    def allowed(self, output: Several[int], drafted: Several[int]) -> Mask | None:
-        """None if the grammar rejects `drafted`: verification then stops before this row."""
-        try:
-            return self._allowed(output, drafted)
-        except GrammarError:
-            # Guesses may have used up a limit, or the grammar may be one that cannot roll back.
-            self._matcher, self._fed, self._settled = self._fresh(), [], 0
-            return self._allowed(output, drafted)
-
-    def _allowed(self, output: Several[int], drafted: Several[int]) -> Mask | None:
-        unsettled = [*output[self._settled :], *drafted]
-        ended = next((index for index, token in enumerate(unsettled) if token in self._ends), None)
-        # End tokens are never fed. With `ignore_eos` more follow, and each is judged as the first was.
-        reached = self._move_to(unsettled[:ended])
-        if len(self._fed) < len(output) and not reached:
-            self._check()
-            raise GrammarError("the output so far does not match the grammar")
-        self._settled = min(len(output), len(self._fed))
-        if not reached:
-            self._check()
-            return None
-        mask = np.zeros(self._vocab_size, dtype=np.bool_)
-        if ended is None:
-            bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
-            mask[: len(bits)] = bits[: self._vocab_size]
-        else:
-            mask[self._ends] = True
-        self._check()
-        return mask
-
-    def _move_to(self, unsettled: list[int]) -> bool:
-        """Feeds as many of them as the grammar takes, and says whether that was all."""
-        guessed = self._fed[self._settled :]
-        kept = 0
-        while kept < min(len(guessed), len(unsettled)) and guessed[kept] == unsettled[kept]:
-            kept += 1
-        if kept < len(guessed):
-            self._matcher.rollback(len(guessed) - kept)
-            del self._fed[self._settled + kept :]
-        taken = self._matcher.try_consume_tokens(unsettled[kept:]) if kept < len(unsettled) else 0
-        self._fed += unsettled[kept : kept + taken]
-        return kept + taken == len(unsettled)
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            cause = self._matcher.get_error().partition("<state>")[0]  # the rest quotes the output
-            raise GrammarError(f"the grammar failed: {cause.strip()[:_MOST_ERROR_CHARACTERS]}")
+def _load_tokenizer(files: TokenizerFiles) -> LLTokenizer | str:
+    """Returns the reason instead if this model's output cannot be constrained."""
+    if not files.eos_token_ids:
+        return "constrained output needs an end-of-text token, and this model names none"
+    try:
+        return LLTokenizer(files.tokenizer_json, eos_token=files.eos_token_ids)
+    except ValueError as error:
+        return f"this model's tokenizer does not support constrained output: {error}"

@@ -1,7 +1,6 @@
-"""Samples tokens from hidden states. Penalties and grammar state follow from a sequence's tokens alone."""
+"""Samples tokens from hidden states. Penalties follow from a sequence's tokens alone."""
 
 import math
-import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch import Tensor
 from pdserve_api.wire import Logprobs, Request
 from pdserve_kernels.interface import Matrix, Ops
 from pdserve_worker.runner.buffers import SamplingBuffers
-from pdserve_worker.runner.grammar import GrammarError, Grammars, Mask, Matcher
 from pdserve_worker.sequence import Sample, Sequence
 
 # Rows at once, which bounds the memory of logits whatever the batch.
@@ -25,6 +23,7 @@ class Draw(NamedTuple):
 
     sequence: Sequence
     drafted: tuple[int, ...] = ()
+    allowed: bytes | None = None  # the grammar's mask after `drafted`, if that is not empty
 
 
 class Drawn(NamedTuple):
@@ -47,13 +46,11 @@ class Drawn(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, ops: Ops, head: Matrix, max_rows: int, grammars: Grammars | None = None) -> None:
+    def __init__(self, ops: Ops, head: Matrix, max_rows: int) -> None:
         self._ops = ops
         self._head = head
         self._group_rows = _CPU_GROUP_ROWS if ops.device.type == "cpu" else _GPU_GROUP_ROWS
         self._buffers = SamplingBuffers(ops.device, max_rows)
-        self._grammars = grammars
-        self._matchers: weakref.WeakKeyDictionary[Sequence, Matcher] = weakref.WeakKeyDictionary()
 
     def sample(self, hidden: Tensor, draws: list[Draw]) -> list[Sample]:
         if not draws:
@@ -66,7 +63,7 @@ class Sampler:
         requests = [draw.sequence.request for draw in draws]
         self._buffers.load(
             [request.sampling for request in requests],
-            [len(sequence.tokens) + len(drafted) for sequence, drafted in draws],
+            [len(sequence.tokens) + len(drafted) for sequence, drafted, _ in draws],
         )
         top = max((request.logprobs for request in requests if request.logprobs is not None), default=None)
         groups = []
@@ -77,10 +74,10 @@ class Sampler:
             rows = [row for row in range(start, stop) if _adjusts(draws[row])]
             adjusted = logits.clone() if rows else logits  # logprobs report the model's own distribution
             for row in rows:
-                try:
-                    _adjust(adjusted[row - start], draws[row], self._allowed(draws[row]))
-                except GrammarError as error:
-                    faults[row] = str(error)
+                if (mask := draws[row].sequence.mask) is not None and mask.fault:
+                    faults[row] = mask.fault
+                else:
+                    _adjust(adjusted[row - start], draws[row], _allowed(draws[row], logits.shape[1]))
             tokens = self._ops.sample(adjusted, self._buffers.rows(start, stop))
             reported = () if top is None else self._ops.logprobs(logits, tokens, min(top, logits.shape[1]))
             groups.append((tokens, *reported))
@@ -99,14 +96,14 @@ class Sampler:
             scores += [Logprobs(own, ids[:top], best[:top]) for own, ids, best in reported]
         return scores
 
-    def _allowed(self, draw: Draw) -> Mask | None:
-        sequence, request = draw.sequence, draw.sequence.request
-        if request.grammar is None:
-            return None
-        assert self._grammars is not None, "a worker gives its sampler the tokenizer"
-        if sequence not in self._matchers:
-            self._matchers[sequence] = self._grammars.matcher(request.grammar)
-        return self._matchers[sequence].allowed(sequence.tokens[len(request.prompt) :], draw.drafted)
+
+def _allowed(draw: Draw, vocab_size: int) -> NDArray[np.bool_] | None:
+    sequence = draw.sequence
+    assert sequence.has_mask, "a constrained sequence sits out until it has its mask"
+    bits = draw.allowed if draw.drafted or sequence.mask is None else sequence.mask.bits
+    if bits is None:
+        return None
+    return np.unpackbits(np.frombuffer(bits, np.uint8), count=vocab_size, bitorder="little").view(np.bool_)
 
 
 def reads_draft(request: Request) -> bool:
@@ -125,7 +122,7 @@ def _is_too_early_to_stop(draw: Draw) -> bool:
     return draw.sequence.emitted + len(draw.drafted) < draw.sequence.request.min_tokens
 
 
-def _adjust(logits: Tensor, draw: Draw, allowed: Mask | None) -> None:
+def _adjust(logits: Tensor, draw: Draw, allowed: NDArray[np.bool_] | None) -> None:
     """Single additions and multiplications round the same way in any batch, so torch will do here."""
     sequence, sampling = draw.sequence, draw.sequence.request.sampling
     _add(logits, sampling.logit_bias)

@@ -113,7 +113,7 @@ class DecodeScheduler:
     def begin_step(self) -> Plan:
         """Where running sequences need more pages than are free, it retracts some."""
         plan = Plan([], [], [])
-        for sequence in list(self._running):
+        for sequence in [each for each in self._running if each.has_mask]:
             while sequence.pages and self._missing(sequence) > self.allocator.available:
                 if self._recalled or self._cancelled:
                     break  # it sits this step out, since a fill is about to give pages back

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from msgspec import Struct, structs
@@ -14,6 +15,7 @@ from pdserve_worker.scheduling.decode import DecodeScheduler, Emission, Plan
 from pdserve_worker.scheduling.groups import Groups
 from pdserve_worker.sequence import Sample, Sequence, Step, StepResult
 from pdserve_worker.serving.fillers import Filler, FillListener
+from pdserve_worker.serving.masks import Masks
 from pdserve_worker.serving.metrics import Metrics
 
 
@@ -52,6 +54,7 @@ class DecodeService:
         self._metrics = metrics
         self._wake = wake
         self._filler = filler(self)
+        self._masks = Masks(worker, wake)
         self._attempts: dict[Sequence, _Attempt] = {}  # those that a router still waits for
         self._sequences: dict[tuple[RouterLink, int], Sequence] = {}
 
@@ -66,9 +69,7 @@ class DecodeService:
         sequence = self._sequences[router, message.attempt] = Sequence(message.request)
         now = time.monotonic()
         self._attempts[sequence] = _Attempt(router, message.attempt, message.prefill_url or "", now, now)
-        self.scheduler.place(sequence).add(sequence)
-        self._wake()
-        self._admit()
+        self._masks.hold(sequence, partial(self._enqueue, sequence))
 
     def cancel(self, router: RouterLink, attempt: int) -> None:
         if sequence := self._sequences.get((router, attempt)):
@@ -81,6 +82,9 @@ class DecodeService:
         for attempt in self._attempts.values():
             attempt.router.send(wire.Returned(attempt.number, "draining", "the worker is shutting down"))
         self._cancel(list(self._attempts))
+
+    async def settle(self) -> None:
+        await self._masks.settle()
 
     def begin_step(self) -> Step:
         decoding: list[Sequence] = []
@@ -123,6 +127,11 @@ class DecodeService:
     def requests_assigned_to(self, prefill_url: str) -> int:
         return sum(attempt.prefill_url == prefill_url for attempt in self._attempts.values())
 
+    def _enqueue(self, sequence: Sequence) -> None:
+        self.scheduler.place(sequence).add(sequence)
+        self._wake()
+        self._admit()
+
     def _note_evictions(self, plan: Plan) -> None:
         for sequence in plan.retracted:
             self._count_retraction(sequence)
@@ -144,7 +153,7 @@ class DecodeService:
     def _cancel(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             attempt = self._forget(sequence)
-            if self.scheduler[sequence].cancel(sequence):
+            if not self._masks.drop(sequence) and self.scheduler[sequence].cancel(sequence):
                 self._filler.cancel(sequence, attempt.prefill_url)
         self._wake()
 
@@ -173,6 +182,8 @@ class DecodeService:
             if emission.fault:
                 attempt = self._forget(sequence)
                 attempt.router.send(wire.Returned(attempt.number, "invalid", emission.fault))
+            elif not emission.finish:
+                self._masks.request(sequence)
 
     def _forget(self, sequence: Sequence) -> _Attempt:
         attempt = self._attempts.pop(sequence)

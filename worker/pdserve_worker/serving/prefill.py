@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from pdserve_api import wire
 from pdserve_api.link import LinkError
@@ -11,6 +12,7 @@ from pdserve_worker.scheduling.groups import Groups
 from pdserve_worker.scheduling.prefill import PrefillScheduler, Write
 from pdserve_worker.sequence import Sequence, Step, StepResult
 from pdserve_worker.serving.fill_meter import FillMeter
+from pdserve_worker.serving.masks import Masks
 from pdserve_worker.serving.metrics import Metrics
 
 
@@ -43,6 +45,7 @@ class PrefillService:
         self._worker = worker
         self._metrics = metrics
         self._wake = wake
+        self._masks = Masks(worker, wake)
         self._peers: set[DecodePeer] = set()
         self._jobs: dict[Sequence, _Job] = {}
 
@@ -69,6 +72,9 @@ class PrefillService:
             self._peers.remove(peer)
             self._metrics.transfer_failures.inc(len(peer.sequences))
             self._cancel(list(peer.sequences.values()))
+
+    async def settle(self) -> None:
+        """Waits for nothing, since a sequence is scheduled here only once it has its mask."""
 
     def begin_step(self) -> Step:
         step = Step.joined([scheduler.begin_step() for scheduler in self.scheduler])
@@ -117,11 +123,19 @@ class PrefillService:
         peer.requests += 1  # until its next heartbeat
         peer.sequences[fill.attempt] = sequence
         self._jobs[sequence] = _Job(peer, fill, FillMeter(self._metrics))
-        self.scheduler.place(sequence).add(sequence, fill.held)
+        if sequence.emitted:  # a resume samples nothing here
+            self._enqueue(sequence)
+        else:
+            self._masks.hold(sequence, partial(self._enqueue, sequence))
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self.scheduler.place(sequence).add(sequence, self._jobs[sequence].fill.held)
         self._wake()
 
     def _cancel(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
+            if self._masks.drop(sequence):
+                self._enqueue(sequence)  # only to get its outcome
             self.scheduler[sequence].cancel(sequence)
         self._wake()  # another may have been waiting for their prefix
         self._report_outcomes()

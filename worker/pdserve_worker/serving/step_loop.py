@@ -14,6 +14,9 @@ STALL_SECONDS = 120.0  # a chunk above the device's default size gets time in pr
 class StepSource(Protocol):
     """Schedules steps, and takes their results."""
 
+    async def settle(self) -> None:
+        """Waits briefly for what the next step needs."""
+
     def begin_step(self) -> Step: ...
 
     def commit(self, step: Step, result: StepResult) -> None: ...
@@ -45,6 +48,7 @@ class StepLoop:
         cores, stages = self._worker.cores, self._worker.mesh.pipeline.size
         timeout = stall_seconds(self._worker) * stages
         while True:
+            await source.settle()
             self._work.clear()
             step = source.begin_step()
             if not step.decoding and not step.chunks:
