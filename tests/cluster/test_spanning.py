@@ -76,7 +76,8 @@ def test_a_worker_spans_nodes_once_the_crd_is_there(namespace, models, install_c
     with client_of(namespace) as client:
         assert "".join(stream_text(client, seed=0))
     assert metric(namespace.get("pods", "node-0"), "pdserve_generated_tokens_total")
-    assert status(namespace)["decode"] == {"replicas": 1, "readyReplicas": 1, "updatedReplicas": 1}
+    counts = {"replicas": 1, "readyReplicas": 1, "updatedReplicas": 1}
+    assert status(namespace)["decode"] == counts | {"images": ["pdserve-worker:0.1.0"]}
 
     namespace.kubectl("scale", "pdpool/demo-decode", "--replicas=3")
     eventually(lambda: sets(namespace)[0]["spec"]["replicas"] == 3, "the set to be scaled")
