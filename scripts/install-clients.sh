@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the clients that `make test-clients` runs. They have an environment of their own, since their
+# Installs the clients that `make test-clients` runs. They have environments of their own, since their
 # requirements clash with the project's.
 # usage: install-clients.sh PYTHON FOLDER
 set -eu
@@ -11,3 +11,12 @@ folder=${2:?usage: install-clients.sh PYTHON FOLDER}
 "$(dirname "$0")/install-torch.sh" "$folder/bin/python" # for guidellm, which would take the CUDA build
 "$folder/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
     'guidellm==0.8.1' 'lm-eval[api]==0.4.13' 'schemathesis==4.32.5'
+
+gateways() {
+    release=$folder/$1
+    shift
+    "$python" -m venv "$release"
+    "$release/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile 'jsonschema==4.26.0' "$@"
+}
+gateways current 'litellm==1.115.1' 'langchain-openai==1.8.11' 'pydantic==2.14.4'
+gateways older 'litellm==1.61.20' 'langchain-openai==0.2.14' 'pydantic==2.7.4'

@@ -49,7 +49,7 @@ Pet = Annotated[Cat | Dog, Field(discriminator="kind")]
 Short = Annotated[str, Field(min_length=1, max_length=3)]
 
 _FIELDS = {
-    "Plain": {"text": str, "flag": bool, "count": int, "nothing": None},
+    "Plain": {"text": str, "flag": bool, "count": int, "nothing": type(None)},
     "Optionals": {"text": (Short | None, None), "count": (int, 3), "cat": (Cat | None, None)},
     "Unions": {"either": int | Short, "pet": Cat | Dog, "many": list[bool] | None},
     "Tagged": {"pet": Pet, "pets": Annotated[list[Pet], Field(max_length=2)], "maybe": (Pet | None, None)},

@@ -45,8 +45,8 @@ def narrowed(schema: Json, *, strict: bool) -> Json:
     for node in list(_subschemas(root)):
         _translate(node)
         if node is not root and node.keys() & {"$ref", *_COMBINATORS}:
-            # llguidance takes any other key, such as `discriminator`, for a demand, and then cannot recurse.
-            for keyword in node.keys() - _KEYWORDS:
+            # llguidance takes any other key, such as `nullable`, for a demand, and then cannot recurse.
+            for keyword in node.keys() - _KEYWORDS - {"discriminator"}:
                 del node[keyword]
         if not strict:
             _drop_unenforceable(node, root)
@@ -160,9 +160,11 @@ def _has_usable_pattern(node: Json) -> bool:
 
 def _simplify_unions(node: Json, root: Json, *, strict: bool) -> None:
     _translate_property_names(node, root)
-    members = _children(node, ("oneOf",))
+    members, is_tagged = _children(node, ("oneOf",)), node.pop("discriminator", None) is not None
     if members and len(members) == len(node["oneOf"]) and "anyOf" not in node:
-        if _require_tag(members, root) or not strict:
+        # LangChain cuts a recursion off with `{}`, which overlaps with the others only on paper.
+        described = [each for each in members if each] if is_tagged else members
+        if not described or _require_tag(described, root) or not strict:
             node["anyOf"] = node.pop("oneOf")
         else:  # llguidance can prove members disjoint, but does not look behind a reference to do so
             node["oneOf"] = [

@@ -15,11 +15,12 @@ from pdserve_router.text.template_tools import TemplateTools, escape_all
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 _TYPESCRIPT = "tools_ts_str"
+_OURS = frozenset({"add_generation_prompt", "messages", "tools", _TYPESCRIPT})  # a client may not set these
 _ENVELOPE = Envelope()
 
 
 class TemplateFormat:
-    """The chat format of a checkpoint with a template. It refuses options that the template ignores."""
+    """The chat format of a checkpoint with a template. Options that it does not read are ignored."""
 
     def __init__(self, files: TokenizerFiles) -> None:
         self._has_template = bool(files.chat_template)
@@ -64,9 +65,10 @@ class TemplateFormat:
         return "off" if is_switched_off else "optional"
 
     def _options(self, chat: Chat, known: frozenset[str]) -> dict[str, Option]:
-        if unknown := sorted(chat.options.keys() - known):
-            raise unsupported_option(unknown[0])
-        options, switches = dict(chat.options), self._reasoning.switches
+        if ours := [name for name in chat.options.keys() - known if name in _OURS or name.endswith("_token")]:
+            raise unsupported_option(min(ours))
+        options = {name: value for name, value in chat.options.items() if name in known}
+        switches = self._reasoning.switches
         if chat.effort is not None:
             if "reasoning_effort" in known:
                 options["reasoning_effort"] = self._effort(chat.effort)

@@ -56,6 +56,11 @@ def test_calls_and_results_need_no_ids():
     assert model.prompt([*HELLO, *bare], tools=TOOLS) == model.prompt([*HELLO, CALL, result(0)], tools=TOOLS)
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_option_that_the_format_does_not_read_is_ignored(name):
+    assert family(name).prompt(chat_template_kwargs={"tone": "x"}) == family(name).prompt()
+
+
 def test_allowed_tools_leave_the_others_out():
     given = models.chat_of(HELLO, tools=TOOLS, tool_choice=allowed("required", "get_more"))
     assert given == models.chat_of(HELLO, tools=TOOLS[1:], tool_choice="required")

@@ -121,7 +121,6 @@ def test_v41_takes_an_effort_as_a_number():
         ({"chat_template_kwargs": {"thinking": True, "enable_thinking": False}}, "more than once"),
         ({"chat_template_kwargs": {"thinking": "false"}}, "true or false"),
         ({"chat_template_kwargs": {"drop_thinking": 0}}, "true or false"),
-        ({"chat_template_kwargs": {"thinkng": True}}, "no option 'thinkng'"),
         ({"chat_template_kwargs": {"thinking": [1]}}, "chat_template_kwargs"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
@@ -253,13 +252,12 @@ def test_a_template_gets_its_options_as_from_transformers():
     [
         {"reasoning_effort": "low"},
         {"thinking": {"type": "enabled"}},
-        {"chat_template_kwargs": {"tone": "x"}},
         {"chat_template_kwargs": {"bos_token": "x"}},
         {"chat_template_kwargs": {"messages": "x"}},
         {"chat_template_kwargs": {"add_generation_prompt": False}},
     ],
 )
-def test_an_option_that_a_template_would_ignore_is_refused(fields):
+def test_an_option_that_a_template_cannot_honour_is_refused(fields):
     with pytest.raises(ApiError, match="has no option"):
         Codec(models.pieces().files).encode_chat(chat_of(HELLO, **fields), 512)
 

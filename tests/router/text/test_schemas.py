@@ -106,3 +106,9 @@ def test_what_cannot_be_enforced_is_ignored_unless_the_tool_is_strict(name, odd)
     schema = {"properties": {"a": odd, "b": FLAG}, "required": ["a", "b"]}
     assert allows(name, schema, {"a": "text", "b": True})
     assert not allows(name, schema, {"a": "text"})
+
+
+def test_a_tagged_union_may_have_its_recursion_cut_off():
+    leaf = {"type": "object", "properties": {"op": {"const": "leaf"}}}
+    union = {"oneOf": [leaf, {}], "discriminator": {"propertyName": "op"}}
+    assert family("qwen3").prepare(response_format=schema_format(union)).grammar

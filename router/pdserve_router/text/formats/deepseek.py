@@ -4,7 +4,7 @@
 
 from pdserve_router.errors import ApiError
 from pdserve_router.text.calls.tagged import Dsml, DsmlV41
-from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Escape, Turn, to_json, unsupported_option
+from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Escape, Turn, to_json
 from pdserve_router.text.layout import Envelope, Layout
 
 _BEGIN, _END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -184,8 +184,6 @@ def _in_one_part(turn: Turn, escape: Escape) -> Turn:
 
 
 def _keeps_reasoning(chat: Chat) -> bool:
-    if unknown := sorted(chat.options.keys() - {"drop_thinking"}):
-        raise unsupported_option(unknown[0])
     if not isinstance(drops := chat.options.get("drop_thinking", True), bool):
         raise ApiError("`drop_thinking` must be true or false", param="chat_template_kwargs")
     return bool(chat.thinking) and (not drops or bool(chat.callable_tools))

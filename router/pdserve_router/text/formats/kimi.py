@@ -12,7 +12,6 @@ from pdserve_router.text.chat import (
     Turn,
     json_object,
     to_json,
-    unsupported_option,
 )
 from pdserve_router.text.layout import Envelope, Layout
 from pdserve_router.text.schemas import type_of
@@ -131,8 +130,6 @@ def _sorted(value: object) -> str:
 
 
 def _effort(chat: Chat) -> str:
-    if unknown := sorted(chat.options.keys() - {"thinking_effort"}):
-        raise unsupported_option(unknown[0])
     effort = chat.options.get("thinking_effort", chat.effort or "max")
     if not isinstance(effort, str) or effort not in EFFORT_LEVELS:
         names = ", ".join(EFFORT_LEVELS)
