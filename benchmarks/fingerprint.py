@@ -23,7 +23,7 @@ _TENSORS_IN_A_SHARD = 16
 
 
 def _write(folder: Path, shards: int) -> dict[str, str]:
-    index = {}
+    index: dict[str, str] = {}
     for shard in range(shards):
         names = [f"{shard}.{each}" for each in range(_TENSORS_IN_A_SHARD)]
         noise = torch.randn(_SHAPE, dtype=torch.bfloat16)

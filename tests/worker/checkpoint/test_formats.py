@@ -234,7 +234,7 @@ def test_a_damaged_tensor_is_named(tiny, tmp_path, change, cause):
         ({"quant_method": "fp8", "weight_block_size": [0, 32]}, "weight_block_size"),
         ({"quant_method": "fp8", "weight_block_size": [16, 16]}, r"wq_a.scale .* implies \[2, 4\]"),
         ({"quant_method": "fp8", "transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
-        ("fp8", "config.json is not supported"),
+        ("fp8", "not supported in this form"),
     ],
 )
 def test_an_unknown_quantisation_is_refused(tiny, tmp_path, section, cause):

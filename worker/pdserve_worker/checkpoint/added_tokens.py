@@ -55,7 +55,7 @@ def _special_tokens(
 ) -> tuple[dict[str, AddedToken], list[AddedToken]]:
     """Returns the named tokens, and the others. `older` is special_tokens_map.json."""
     entries = {**defaults, **settings, **older}
-    extra = []
+    extra: list[Any] = []
     for source in (settings, older):
         listed = source.get("extra_special_tokens")
         if isinstance(listed, dict):

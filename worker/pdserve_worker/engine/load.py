@@ -170,7 +170,8 @@ def _load_target(launch: WorkerLaunch, mesh: Mesh) -> Target:
 def _exchange_shares(launch: WorkerLaunch, target: Target, draft: Draft | None) -> list[_Share]:
     mesh, components = target.mesh, target.model.components + (draft.components if draft else ())
     target.checkpoint.check_unchanged()  # a built-in draft is read after the fingerprint is taken
-    own = _Share(mesh.data.rank, components, target.checkpoint.fingerprint(), draft and draft.fingerprint)
+    draft_weights = draft.fingerprint if draft else None
+    own = _Share(mesh.data.rank, components, target.checkpoint.fingerprint(), draft_weights)
     shares = mesh.world.exchange(own, _Share)
     if len({(share.weights, share.draft_weights) for share in shares}) > 1:
         raise UserError(f"this worker's nodes have different files for {launch.model} or its draft")
