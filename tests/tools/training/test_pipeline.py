@@ -1,10 +1,13 @@
 import dataclasses
 import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+import xxhash
+from safetensors import deserialize
 from transformers import AutoModelForCausalLM
 
 from pdserve_api.errors import UserError
@@ -173,6 +176,26 @@ def test_an_earlier_draft_is_kept_once_and_only_if_it_differs(trained, tmp_path)
     assert (
         files_of(options.output / "earlier-1") == files_of(trained.options.output) != files_of(options.output)
     )
+
+
+def test_a_run_of_the_first_release_resumes(trained, tmp_path):
+    """That release hashed all tensors in one stream."""
+    options, model = copied(trained, tmp_path, steps=41), Path(trained.options.model)
+    shutil.copytree(trained.options.output, options.output)
+    digest = xxhash.xxh3_128()
+    for name, tensor in sorted(deserialize((model / "model.safetensors").read_bytes())):
+        digest.update(f"{name} {tensor['dtype']} {tensor['shape']}".encode() + tensor["data"])
+    described = json.dumps(
+        [json.loads((model / "config.json").read_text()), digest.hexdigest()], sort_keys=True
+    )
+    for path, fields in {
+        options.output / "config.json": {"target_fingerprint": digest.hexdigest()},
+        options.work / "answers.json": {"model": xxhash.xxh3_128_hexdigest(described.encode())},
+    }.items():
+        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    with interrupted(StoredAnswer, "write", 0), interrupted(Trainer, "advance", 1):
+        train_draft(options)
+    assert weights(options) != weights(trained.options)
 
 
 def test_a_users_files_in_the_work_folder_are_left_alone(trained, tmp_path):

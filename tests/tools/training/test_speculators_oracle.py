@@ -165,7 +165,12 @@ def test_the_trained_model_is_the_one_that_it_exports(trained, tmp_path):
     plan = make_plan(trained.options)
     model = build_model(plan)
     Trainer(model, [], None).restore(trained.options.work / "checkpoint.safetensors")
-    export_draft(Output(tmp_path, ""), model, plan.target, Calibration(slope=0.5, offset=-1.0, error=0))
+    export_draft(
+        Output(tmp_path, plan.target.checkpoint),
+        model,
+        plan.target,
+        Calibration(slope=0.5, offset=-1.0, error=0),
+    )
     oracle = Oracle(trained.options.model, tmp_path)
     tokens, anchors = torch.tensor(random_prompt(60)), torch.arange(10, 50)
     taps = oracle.taps(tokens)

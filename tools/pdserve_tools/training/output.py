@@ -9,13 +9,14 @@ from pdserve_api.errors import UserError
 from pdserve_api.files import read_bytes
 from pdserve_api.hub import read_json
 from pdserve_tools.training.files import write_bytes
+from pdserve_worker.checkpoint.reader import Checkpoint
 
 _CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 
 _log = logging.getLogger(__name__)
 
 
-def check_output(folder: Path, target_fingerprint: str | None = None) -> None:
+def check_output(folder: Path, target: Checkpoint | None = None) -> None:
     """Refuses a folder with any checkpoint but a trained draft, or with a draft for another target."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is not a folder")
@@ -26,20 +27,20 @@ def check_output(folder: Path, target_fingerprint: str | None = None) -> None:
         raise UserError(
             f"{folder} holds a checkpoint that train-draft did not write; choose another --output"
         )
-    if target_fingerprint not in (None, found):
+    if target is not None and not target.has_fingerprint(found):
         raise UserError(f"{folder} holds a draft for another model; choose another --output")
 
 
 class Output:
     """Writes one command's drafts, each in place of its last. Any other draft is first copied aside."""
 
-    def __init__(self, folder: Path, target_fingerprint: str) -> None:
+    def __init__(self, folder: Path, target: Checkpoint) -> None:
         self._folder = folder
-        self._target_fingerprint = target_fingerprint
+        self._target = target
         self._last_weights = b""
 
     def write(self, config: bytes, weights: bytes) -> None:
-        check_output(self._folder, self._target_fingerprint)
+        check_output(self._folder, self._target)
         if (self._folder / _WEIGHTS).exists():
             old = {name: read_bytes(self._folder / name) for name in (_CONFIG, _WEIGHTS)}
             if old[_WEIGHTS] != self._last_weights and old != {_CONFIG: config, _WEIGHTS: weights}:

@@ -116,7 +116,7 @@ def build_model(plan: Plan) -> DraftModel:
 def _train(plan: Plan, ops: Ops, pool: Executor) -> dict[str, float]:
     steps, checkpoint = plan.options.steps, plan.options.work / "checkpoint.safetensors"
     model = build_model(plan)
-    output = Output(plan.options.output, plan.target.checkpoint.tensor_fingerprint)
+    output = Output(plan.options.output, plan.target.checkpoint)
     trainer = Trainer(model, plan.answers(plan.training), pool)
     if checkpoint.exists():
         trainer.restore(checkpoint)

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import msgspec
 import xxhash
 
 from pdserve_api.errors import UserError
-from pdserve_api.hub import fetch_checkpoint, needs_download, read_config
+from pdserve_api.hub import fetch_checkpoint, needs_download, read_config, read_json
 from pdserve_api.locations import plain_name
 from pdserve_tools.training import prompts
 from pdserve_tools.training.answers import StoredAnswer, stored_answers
@@ -50,7 +51,7 @@ def make_plan(options: Options) -> Plan:
     folder = fetch_checkpoint(options.model, options.revision)
     target = TargetWeights.read(name, Checkpoint(folder))
     shape = _check_options(options, target.config)
-    check_output(options.output, target.checkpoint.tensor_fingerprint)
+    check_output(options.output, target.checkpoint)
     files = read_tokenizer_files(folder)
     room = target.config.context_limit - options.answer_tokens
     sources = prompts.tokenise(chats, options.prompts, files, min(room, prompts.MAX_PROMPT_TOKENS))
@@ -69,13 +70,22 @@ def make_plan(options: Options) -> Plan:
         training=list(islice(prompts.training_jobs(training, options.weights), -(-options.answers // 2))),
         validation=prompts.validation_jobs(validation),
         answer_settings={
-            "model": target.checkpoint.fingerprint(),
+            "model": _model_identity(options.work, target.checkpoint),
             "set of prompts": xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(sources)),
             "--weight": dict(options.weights),
             "--answer-tokens": options.answer_tokens,
             "--held-out": options.held_out,
         },
     )
+
+
+def _model_identity(work: Path, checkpoint: Checkpoint) -> object:
+    """A run that an earlier release began keeps that release's fingerprint of the model."""
+    if (record := work / "answers.json").exists():
+        recorded = read_json(record).get("model")
+        if checkpoint.is_identified_by(recorded):
+            return recorded
+    return checkpoint.fingerprint()
 
 
 def _check_options(options: Options, config: DecoderConfig) -> Shape:

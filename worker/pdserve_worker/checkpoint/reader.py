@@ -175,7 +175,16 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """Identifies config and tensors together."""
-        described = json.dumps([self.config, self.tensor_fingerprint], sort_keys=True)
+        return self._with_config(self.tensor_fingerprint)
+
+    def is_identified_by(self, recorded: object) -> bool:
+        """Returns whether `fingerprint` gives this value, in this release or an earlier one."""
+        return recorded == self.fingerprint() or recorded == self._with_config(
+            first_release_fingerprint(self._stored)
+        )
+
+    def _with_config(self, tensor_fingerprint: str) -> str:
+        described = json.dumps([self.config, tensor_fingerprint], sort_keys=True)
         return xxhash.xxh3_128_hexdigest(described.encode())
 
     @functools.cached_property
