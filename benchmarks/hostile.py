@@ -64,6 +64,8 @@ LOADS: dict[str, Callable[[], Load]] = {
     "bias and penalties": lambda: _choices(
         logit_bias=dict.fromkeys(range(256), 1), repetition_penalty=1.1, frequency_penalty=0.1
     ),
+    "penalties on long prompts": lambda: _choices(prompt=_prompts(2, 4096), repetition_penalty=1.1),
+    "stop ids": lambda: _choices(stop_token_ids=list(range(256)), min_tokens=4000),
     "stop strings": lambda: _choices(stop=["a" * 128 + f"{number:0128}" for number in range(16)]),
     "256 long prompts": lambda: _choices(prompt=_prompts(256, 4096), n=1),
     "one long prompt": lambda: _chat("word " * 200_000, max_tokens=1),

@@ -101,6 +101,7 @@ async def open_router(
         links = await stack.enter_async_context(contextlib.aclosing(Links(fleet, secret, timeouts)))
         admission = Admission(fleet, timeouts, share_across_keys=launch.share_across_keys)
         stack.callback(admission.close)
+        stack.callback(bodies.close)
 
         if cluster := launch.cluster:
             stack.callback(asyncio.create_task(follow_dns(cluster, links, timeouts.discovery)).cancel)

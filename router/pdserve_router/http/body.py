@@ -10,6 +10,7 @@ from aiohttp import web
 from pdserve_router.budget import Account
 from pdserve_router.errors import ApiError
 from pdserve_router.fleet.fleet import Fleet
+from pdserve_router.generation.lane import Lane
 from pdserve_router.generation.sizes import INTEGER, TOKEN
 from pdserve_router.timeouts import Timeouts
 
@@ -44,6 +45,10 @@ class BodyReader:
     def __init__(self, fleet: Fleet, timeouts: Timeouts) -> None:
         self._fleet = fleet
         self._timeouts = timeouts
+        self._lane = Lane("parse")
+
+    def close(self) -> None:
+        self._lane.close()
 
     async def read(
         self, request: web.Request, account: Account, parse: Callable[[bytes], Body]
@@ -58,10 +63,16 @@ class BodyReader:
             raise ApiError("the body does not match its Content-Encoding or Transfer-Encoding") from None
         except TimeoutError:
             raise ApiError(f"the body did not arrive within {self._timeouts.body:g} s", status=408) from None
-        text = len(data) * _character_bytes(data)
+        text = len(data) * await self._run(_character_bytes, data)
         working = len(data) + _WORKING_COPIES * text + TOKEN * min(len(data), _MOST_TOKENS)
         account.reserve(text + _NODE_BYTES * shape.nodes + INTEGER * shape.commas + working)
-        return parse(data), BodySize(len(data), working)
+        return await self._run(parse, data), BodySize(len(data), working)
+
+    async def _run(self, work: Callable[[bytes], Body], data: bytes) -> Body:
+        """In a thread, a large body holds up the streams for one pass over it at a time, and not for all."""
+        return (
+            work(data) if len(data) <= _CHUNK_BYTES else await self._lane.run(lambda: work(data), len(data))
+        )
 
 
 async def _receive(request: web.Request, account: Account, shape: "JsonMeter", limit: int) -> bytes:

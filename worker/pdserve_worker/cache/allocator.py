@@ -9,6 +9,7 @@ from pdserve_worker.cache.prefixes import Caching, page_keys
 from pdserve_worker.sequence import MAX_PROMPTS, Sequence
 
 _NO_CACHING = Caching()
+_PAGES_HASHED_AT_ONCE = 32
 
 
 class Match(NamedTuple):
@@ -77,9 +78,12 @@ class PageAllocator:
 
     def match(self, sequence: Sequence) -> Match:
         most = 0 if sequence.scores_prompt else self.reusable(sequence)
-        keys = self.keys(sequence, most)
-        pages: list[int] = []
-        while len(pages) < most and (page := self._pages.find(keys[len(pages)])) is not None:
+        keys, pages = sequence.page_keys, list[int]()
+        while len(pages) < most:
+            if len(pages) == len(keys):  # a long prompt that is new is hashed later, chunk by chunk
+                keys = self.keys(sequence, min(most, len(keys) + _PAGES_HASHED_AT_ONCE))
+            if (page := self._pages.find(keys[len(pages)])) is None:
+                break
             pages.append(page)
         if not self.caching.snapshots:
             return Match(pages, None, len(pages))

@@ -11,6 +11,7 @@ from torch import Tensor
 from pdserve_api.wire import Logprobs, Request
 from pdserve_kernels.interface import Matrix, Ops
 from pdserve_worker.runner.buffers import SamplingBuffers
+from pdserve_worker.runner.penalties import Penalties
 from pdserve_worker.sequence import Sample, Sequence
 
 # Rows at once, which bounds the memory of logits whatever the batch.
@@ -49,6 +50,7 @@ class Sampler:
     def __init__(self, ops: Ops, head: Matrix, max_rows: int) -> None:
         self._ops = ops
         self._head = head
+        self._penalties = Penalties()
         self._group_rows = _CPU_GROUP_ROWS if ops.device.type == "cpu" else _GPU_GROUP_ROWS
         self._buffers = SamplingBuffers(ops.device, max_rows)
 
@@ -72,7 +74,11 @@ class Sampler:
             stop = min(start + self._group_rows, len(draws))
             logits = self._ops.logits(hidden[start:stop], self._head)
             rows = [row for row in range(start, stop) if _adjusts(draws[row])]
-            adjusted = logits.clone() if rows else logits  # logprobs report the model's own distribution
+            # Logprobs report the model's own distribution.
+            adjusted = logits.clone(memory_format=torch.contiguous_format) if rows else logits
+            self._penalties.apply(
+                adjusted, [(row - start, draws[row].sequence, draws[row].drafted) for row in rows]
+            )
             for row in rows:
                 if (mask := draws[row].sequence.mask) is not None and mask.fault:
                     faults[row] = mask.fault
@@ -123,33 +129,11 @@ def _is_too_early_to_stop(draw: Draw) -> bool:
 
 
 def _adjust(logits: Tensor, draw: Draw, allowed: NDArray[np.bool_] | None) -> None:
-    """Single additions and multiplications round the same way in any batch, so torch will do here."""
-    sequence, sampling = draw.sequence, draw.sequence.request.sampling
-    _add(logits, sampling.logit_bias)
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.from_numpy(_tokens_from(0, draw)).to(logits.device)  # a repeated id gets one value twice
-        values = logits[seen]
-        logits[seen] = torch.where(values > 0, values * (1 / penalty), values * penalty)
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        ids, counts = np.unique(_tokens_from(len(sequence.request.prompt), draw), return_counts=True)
-        amounts = -sampling.presence_penalty - sampling.frequency_penalty * counts
-        logits[torch.from_numpy(ids).to(logits.device)] += torch.from_numpy(amounts).to(logits)
-    stops = sequence.request.stop_token_ids if _is_too_early_to_stop(draw) else []
-    early = [token for token in stops if 0 <= token < len(logits)]
+    """Applies a grammar's mask, and `min_tokens` as far as the grammar leaves a choice."""
     if allowed is None:
-        _add(logits, dict.fromkeys(early, -math.inf))
-    else:
-        going_on = allowed.copy()
-        going_on[early] = False
-        forbidden = ~(going_on if going_on.any() else allowed)  # a finished grammar outranks `min_tokens`
-        logits.masked_fill_(torch.from_numpy(forbidden).to(logits.device), -math.inf)
-
-
-def _tokens_from(start: int, draw: Draw) -> NDArray[np.int64]:
-    known = np.frombuffer(draw.sequence.packed_tokens(), np.int32)[start:]
-    return np.concatenate([known, np.array(draw.drafted, np.int64)])
-
-
-def _add(logits: Tensor, amounts: dict[int, float]) -> None:
-    if amounts:
-        logits[torch.tensor(list(amounts), device=logits.device)] += logits.new_tensor(list(amounts.values()))
+        return
+    stops = draw.sequence.request.stop_token_ids if _is_too_early_to_stop(draw) else []
+    going_on = allowed.copy()
+    going_on[[token for token in stops if 0 <= token < len(logits)]] = False
+    forbidden = ~(going_on if going_on.any() else allowed)  # a finished grammar outranks `min_tokens`
+    logits.masked_fill_(torch.from_numpy(forbidden).to(logits.device), -math.inf)
