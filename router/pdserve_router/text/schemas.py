@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,6 +16,7 @@ MAX_DEPTH_THROUGH_REFERENCES = 1024
 
 TYPES = ("string", "number", "boolean", "null", "object", "array")
 _MAX_STEPS = 256
+_MERGED = ("required", "allOf", "properties")
 
 
 class SchemaError(ValueError):
@@ -78,21 +79,32 @@ def alternatives(schema: object, root: Json) -> list[tuple[str, Json]]:
     """The schema as a union of plain ones, each of one type. Raises if that is not possible."""
     found: list[tuple[str, Json]] = []
     pending = [_as_object(schema)] if schema is not False else []
-    for _ in range(_MAX_STEPS):
-        if not pending:
-            return found
+    steps = 0
+
+    def both(first: Json, second: Json) -> Json:
+        """Counts its work, since a reply's parser calls this on the event loop."""
+        nonlocal steps
+        lists = [each[key] for each in (first, second) for key in _MERGED if key in first and key in second]
+        steps += (
+            1 + (len(first) + len(second) + sum(len(each) for each in lists if isinstance(each, Sized))) // 32
+        )
+        if steps > _MAX_STEPS:
+            raise SchemaError(f"has a parameter with more than {_MAX_STEPS} alternatives and references")
+        return _both(first, second)
+
+    while pending:
         each = dict(pending.pop(0))
         if "$ref" in each:
-            pending.append(_both(_as_object(resolved(each.pop("$ref"), root)), each))
+            pending.append(both(_as_object(resolved(each.pop("$ref"), root)), each))
         elif "allOf" in each:
             members = _as_list(each.pop("allOf"))
-            pending.append(functools.reduce(_both, map(_as_object, members), each))
+            pending.append(functools.reduce(both, map(_as_object, members), each))
         elif union := next((key for key in ("anyOf", "oneOf") if key in each), None):
             members = _as_list(each.pop(union))
-            pending += [_both(each, _as_object(member)) for member in members if member is not False]
+            pending += [both(each, _as_object(member)) for member in members if member is not False]
         else:
             found += [(kind, each) for kind in _plain_types(each)]
-    raise SchemaError(f"has a parameter with more than {_MAX_STEPS} alternatives and references")
+    return found
 
 
 def _both(first: Json, second: Json) -> Json:

@@ -5,6 +5,7 @@ import json
 import jsonschema
 import pytest
 
+from pdserve_router.text.schemas import SchemaError, alternatives
 from tests.clients.shapes import SHAPES
 from tests.router.tool_rig import asking, family, schema_format, tool, wander
 
@@ -112,3 +113,9 @@ def test_a_tagged_union_may_have_its_recursion_cut_off():
     leaf = {"type": "object", "properties": {"op": {"const": "leaf"}}}
     union = {"oneOf": [leaf, {}], "discriminator": {"propertyName": "op"}}
     assert family("qwen3").prepare(response_format=schema_format(union)).grammar
+
+
+def test_splitting_a_schema_that_contains_itself_ends():
+    schema = {"allOf": [{"$ref": "#"}] * 50_000, "properties": {"a": FLAG}}
+    with pytest.raises(SchemaError, match="more than 256"):
+        alternatives(schema, schema)
