@@ -10,6 +10,7 @@ import openai
 from langchain_core import exceptions
 from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
+from pydantic import create_model
 from shapes import SHAPES
 
 URL, MODEL = sys.argv[1:]
@@ -62,7 +63,7 @@ def langchain_tools(shape, strict, choice, stream):
 
 
 def langchain_format(shape, method):
-    schema = {"title": shape.__name__} | shape.model_json_schema()
+    schema = shape.model_json_schema()
     reply = chat.with_structured_output(schema, method=method, include_raw=True).invoke("hello")
     assert (reply["parsing_error"], type(reply["parsed"])) == (None, dict)
 
@@ -78,14 +79,16 @@ def overflow(call, error):
 
 def cases():
     for number, shape in enumerate(SHAPES.values()):
+        # Older LangChain cannot name a class that refers to itself, so it gets one that holds such a class.
+        named = create_model("Forest", tree=(shape, ...)) if shape.__name__ == "Tree" else shape
         for strict in (True, False):
             for place, choice in enumerate(("auto", "none", "required", "named")):
                 stream = (number + place + strict) % 2 == 0
                 yield litellm_tools, shape, strict, choice, stream
-                yield langchain_tools, shape, strict, choice, stream
+                yield langchain_tools, named, strict, choice, stream
         yield litellm_format, shape
         for method in ("json_schema", "function_calling", "json_mode"):
-            yield langchain_format, shape, method
+            yield langchain_format, named, method
     yield overflow, complete, litellm.ContextWindowExceededError
     yield overflow, chat.invoke, getattr(exceptions, "ContextOverflowError", openai.BadRequestError)
 

@@ -32,6 +32,9 @@ async def ask(rig, stream, **options):
         async for event in events:
             if event.type == "chunk":
                 ChatCompletionChunk.model_validate(event.chunk.to_dict())
+                calls = event.chunk.choices[0].delta.tool_calls or []
+                assert len(calls) <= 1, "OpenAI streams one call at a time"
+                assert not any(call.id and call.function.arguments for call in calls), "and its name first"
         return await events.get_final_completion()
 
 

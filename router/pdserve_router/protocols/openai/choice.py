@@ -1,5 +1,7 @@
 """Renders one entry of a reply's `choices`, whole or as a stream's deltas."""
 
+from dataclasses import replace
+
 from pdserve_api.wire import Logprobs
 from pdserve_router.generation.job import Job, Update
 from pdserve_router.protocols.openai.echo import echo
@@ -17,6 +19,25 @@ def has_content(body: Body, job: Job, update: Update) -> bool:
     return bool(
         has_text or delta.finish or update.prompt_info or call.logprobs is not None or body.return_token_ids
     )
+
+
+def one_call_each(update: Update) -> list[Update]:
+    """Splits an update as OpenAI streams calls: one in a chunk, and its name before any arguments.
+
+    Clients such as older LiteLLM rely on that, and would otherwise join the arguments of two calls.
+    """
+    parts = []
+    for call in update.delta.tool_calls:
+        if call.id and call.arguments:
+            parts += [call._replace(arguments=""), call._replace(id="", name="")]
+        else:
+            parts.append(call)
+    if len(parts) < 2:
+        return [update]
+    first = update._replace(delta=replace(update.delta, tool_calls=parts[:1], finish=None))
+    later = [Delta(tool_calls=[part]) for part in parts[1:]]
+    later[-1].finish = update.delta.finish
+    return [first, *(Update(update.choice, delta, None) for delta in later)]
 
 
 class ChatChoices:

@@ -4,7 +4,7 @@ import msgspec
 
 from pdserve_router.fleet.statistics import Statistics
 from pdserve_router.generation.job import Job, Update
-from pdserve_router.protocols.openai.choice import ChatChoices, Json, TextChoices, has_content
+from pdserve_router.protocols.openai.choice import ChatChoices, Json, TextChoices, has_content, one_call_each
 from pdserve_router.protocols.openai.schema import Body, StreamOptions, TextBody
 from pdserve_router.text.detokenizer import Delta
 
@@ -55,7 +55,7 @@ class Reply:
 
     def events(self, updates: list[Update]) -> bytes:
         events = []
-        for update in updates:
+        for update in (part for whole in updates for part in one_call_each(whole)):
             self._count(update)
             if has_content(self._body, self._job, update):
                 chunk = self._head | self._once | {"choices": [self._choices.render(update)]}
