@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from itertools import accumulate
 
 from pdserve_api.wire import Output
 from pdserve_router.budget import Account
@@ -21,6 +22,7 @@ from pdserve_router.text.detokenizer import Delta, Detokenizer
 from pdserve_router.timeouts import Timeouts
 
 _MAX_UPDATES_AT_ONCE = 64  # so that a backlog takes turns with the other streams
+_PROMPT_TOKENS_AT_ONCE = 16_384  # of choices that are dispatched in one turn of the loop
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ class Choices:
 
     async def updates(self) -> AsyncGenerator[list[Update]]:
         """Until every choice has finished, or one has failed. Closing the generator cancels them all."""
-        tasks = [asyncio.create_task(self._run(index)) for index in range(len(self._generations))]
+        ahead = accumulate((len(request.prompt) for request in self._job.requests[:-1]), initial=0)
+        tasks = [asyncio.create_task(self._run(index, tokens)) for index, tokens in enumerate(ahead)]
         unfinished, queue = len(tasks), self._updates
         try:
             while unfinished:
@@ -105,8 +108,10 @@ class Choices:
             movable=self._movable,
         )
 
-    async def _run(self, index: int) -> None:
+    async def _run(self, index: int, tokens_ahead: int) -> None:
         try:
+            for _ in range(tokens_ahead // _PROMPT_TOKENS_AT_ONCE):
+                await asyncio.sleep(0)
             await self._wait_to_start(index)
             await self._generate(index)
         except Exception as error:
