@@ -1,12 +1,12 @@
 """Runs work in a thread, off the event loop that streams need."""
 
 import asyncio
-import heapq
 import itertools
+import queue
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
@@ -18,32 +18,30 @@ class Lane:
 
     def __init__(self, name: str) -> None:
         self._thread = ThreadPoolExecutor(1, name)
-        self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []  # a heap
+        self._order = queue.PriorityQueue[tuple[float, int]]()
+        self._jobs: dict[int, tuple[Callable[[], Any], Future[Any]]] = {}
         self._numbers = itertools.count()
-        self._is_busy = False
 
     async def run(self, work: Callable[[], Result], size: int) -> Result:
-        if self._is_busy:
-            due, turn = time.monotonic() + size * _HANDICAP_SECONDS, asyncio.Future[None]()
-            heapq.heappush(self._waiting, (due, next(self._numbers), turn))
-            try:
-                await turn
-            except asyncio.CancelledError:
-                if not turn.cancelled():
-                    self._pass_turn()
-                raise
-        self._is_busy = True
+        number, future = next(self._numbers), Future[Result]()
+        self._jobs[number] = work, future
+        self._order.put((time.monotonic() + size * _HANDICAP_SECONDS, number))
+        self._thread.submit(self._run_next)
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            return await asyncio.wrap_future(future)
         finally:
-            self._pass_turn()
+            self._jobs.pop(number, None)  # a cancelled job must not keep its request's memory
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _pass_turn(self) -> None:
-        while self._waiting:
-            if not (turn := heapq.heappop(self._waiting)[2]).cancelled():
-                turn.set_result(None)
-                return
-        self._is_busy = False
+    def _run_next(self) -> None:
+        """The thread chooses, since a busy loop would hand it only one job in each of its turns."""
+        if (job := self._jobs.pop(self._order.get()[1], None)) is None:
+            return
+        work, future = job
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:  # a panic in the tokenizer is no `Exception`
+                future.set_exception(error)

@@ -24,6 +24,7 @@ MAX_NODES = 2**17  # objects, arrays and fields
 MAX_VALUES = 2**20  # and one for each token of the context
 
 _CHUNK_BYTES = 2**16
+_CHUNKS_AT_ONCE = 8  # of all large bodies, in one turn of the loop
 _NODE_BYTES = 200  # once it is decoded
 _WORKING_COPIES = 3  # of a chat's text, while it is escaped, templated and joined
 _MOST_TOKENS = 2**21  # about where tokenising gives up
@@ -46,6 +47,7 @@ class BodyReader:
         self._fleet = fleet
         self._timeouts = timeouts
         self._lane = Lane("parse")
+        self._turns = asyncio.Semaphore(_CHUNKS_AT_ONCE)
 
     def close(self) -> None:
         self._lane.close()
@@ -58,7 +60,7 @@ class BodyReader:
         shape, limit = JsonMeter(MAX_VALUES + tokens), max(MIN_BYTE_LIMIT, BYTES_PER_TOKEN * tokens)
         try:
             async with asyncio.timeout(self._timeouts.body):
-                data = await _receive(request, account, shape, limit)
+                data = await self._receive(request, account, shape, limit)
         except web.RequestPayloadError:
             raise ApiError("the body does not match its Content-Encoding or Transfer-Encoding") from None
         except TimeoutError:
@@ -74,19 +76,19 @@ class BodyReader:
             work(data) if len(data) <= _CHUNK_BYTES else await self._lane.run(lambda: work(data), len(data))
         )
 
-
-async def _receive(request: web.Request, account: Account, shape: "JsonMeter", limit: int) -> bytes:
-    _check_size(request.content_length or 0, limit)
-    chunks, size = list[bytes](), 0
-    async for chunk in request.content.iter_chunked(_CHUNK_BYTES):
-        size += len(chunk)
-        _check_size(size, limit)  # a chunked or compressed body shows its size only now
-        account.reserve(len(chunk))
-        shape.feed(chunk)
-        chunks.append(chunk)
-        if size > _CHUNK_BYTES:
-            await asyncio.sleep(0)  # buffered chunks would come without a turn for the streams
-    return b"".join(chunks)
+    async def _receive(self, request: web.Request, account: Account, shape: "JsonMeter", limit: int) -> bytes:
+        _check_size(request.content_length or 0, limit)
+        chunks, size = list[bytes](), 0
+        async for chunk in request.content.iter_chunked(_CHUNK_BYTES):
+            size += len(chunk)
+            _check_size(size, limit)  # a chunked or compressed body shows its size only now
+            account.reserve(len(chunk))
+            shape.feed(chunk)
+            chunks.append(chunk)
+            if size > _CHUNK_BYTES:
+                async with self._turns:  # buffered chunks would come without a turn for the streams
+                    await asyncio.sleep(0)
+        return b"".join(chunks)
 
 
 def _character_bytes(data: bytes) -> int:
