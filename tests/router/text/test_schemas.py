@@ -119,3 +119,10 @@ def test_splitting_a_schema_that_contains_itself_ends():
     schema = {"allOf": [{"$ref": "#"}] * 50_000, "properties": {"a": FLAG}}
     with pytest.raises(SchemaError, match="more than 256"):
         alternatives(schema, schema)
+
+
+def test_a_number_beyond_a_float_does_not_turn_its_value_into_a_string():
+    model, tools = family("glm_moe_dsa"), [tool("f", {"properties": {"a": {"type": "array"}}})]
+    reply = "<tool_call>f<arg_key>a</arg_key><arg_value>[1e999]</arg_value></tool_call>"
+    (call,) = model.read(model.prepare(tools=tools, reasoning_effort="none"), reply).tool_calls
+    assert call.arguments == '{"a": [1e999]}'

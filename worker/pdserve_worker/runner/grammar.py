@@ -1,5 +1,6 @@
 """Runs grammars on threads of their own, since a client chooses what they cost."""
 
+import itertools
 import threading
 import time
 import weakref
@@ -7,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
+from queue import PriorityQueue
 from typing import Any, TypeVar
 
 from llguidance import LLTokenizer
@@ -20,16 +22,32 @@ Result = TypeVar("Result")
 WAIT_SECONDS = 0.005  # the longest that a step waits for masks, before it and again for its drafts
 
 _TURN_SECONDS = 0.002
-_SLOW_SECONDS = 0.01  # a request whose last mask took longer leaves the threads of the quick ones
-_THREADS = {"new": 4, "quick": 2, "slow": 1}
+_SLOW_SECONDS = 0.01  # a request with a recent task that took longer leaves the threads of the quick ones
+_DECAY = 0.9
+_PATIENCE = 100  # a turn lets cheaper ones pass for this many times its own length
+_THREADS = {"new": 2, "quick": 2, "slow": 1}
+
+
+class _Pool:
+    """Runs turns on its threads, the lowest key first."""
+
+    def __init__(self, pace: str) -> None:
+        self._threads = ThreadPoolExecutor(_THREADS[pace], f"{pace}-grammars")
+        self._turns = PriorityQueue[tuple[float, int, Callable[[], None]]]()
+        self._numbers = itertools.count()
+
+    def submit(self, key: float, turn: Callable[[], None]) -> None:
+        self._turns.put((key, next(self._numbers), turn))
+        self._threads.submit(lambda: self._turns.get()[2]())
 
 
 class _Lane:
     """Runs one request's tasks in order, in turns with those of other requests of the same pace."""
 
-    def __init__(self, compiled: Compiled, pools: dict[str, ThreadPoolExecutor]) -> None:
+    def __init__(self, compiled: Compiled, pools: dict[str, _Pool]) -> None:
         self.compiled = compiled
         self.pace = "new"
+        self._seconds = 0.0  # of its longest recent task
         self._pools = pools
         self._tasks = deque[tuple[Callable[[], Any], Future[Any]]]()
         self._lock = threading.Lock()
@@ -41,8 +59,14 @@ class _Lane:
             self._tasks.append((task, future))
             if not self._has_turn:
                 self._has_turn = True
-                self._pools[self.pace].submit(self._take_turn)
+                self._queue_turn()
         return future
+
+    def _queue_turn(self) -> None:
+        """The newest request compiles first. After that, cheap turns pass costly ones, but not for ever."""
+        now = time.monotonic()
+        key = -now if self.pace == "new" else now + _PATIENCE * self._seconds
+        self._pools[self.pace].submit(key, self._take_turn)
 
     def _take_turn(self) -> None:
         ends = time.thread_time() + _TURN_SECONDS
@@ -53,17 +77,17 @@ class _Lane:
         with self._lock:
             self._has_turn = bool(self._tasks)
             if self._has_turn:
-                self._pools[self.pace].submit(self._take_turn)
+                self._queue_turn()
 
     def _run(self, task: Callable[[], Result], future: Future[Result]) -> None:
-        began = time.thread_time() - self.compiled.compile_seconds
+        began = time.thread_time()
         try:
             result = task()
         except Exception as error:
             future.set_exception(error)
             return
-        seconds = time.thread_time() - self.compiled.compile_seconds - began
-        self.pace = "slow" if seconds > _SLOW_SECONDS else "quick"
+        self._seconds = max(time.thread_time() - began, self._seconds * _DECAY)
+        self.pace = "slow" if self._seconds > _SLOW_SECONDS else "quick"
         future.set_result(result)
 
 
@@ -72,9 +96,7 @@ class Grammars:
 
     def __init__(self, files: TokenizerFiles) -> None:
         self._tokenizer = _load_tokenizer(files)  # now, since it holds the interpreter for up to a second
-        self._pools = {
-            pace: ThreadPoolExecutor(count, f"{pace}-grammars") for pace, count in _THREADS.items()
-        }
+        self._pools = {pace: _Pool(pace) for pace in _THREADS}
         self._lanes = weakref.WeakValueDictionary[tuple[float, str], _Lane]()
         self._matchers = weakref.WeakKeyDictionary[Sequence, tuple[_Lane, Matcher]]()
         self._lock = threading.Lock()  # the loop asks for masks, and the engine for those of drafts

@@ -48,16 +48,13 @@ class Compiled:
     def __init__(self, tokenizer: LLTokenizer, grammar: str) -> None:
         self.tokenizer = tokenizer
         self.is_slow_to_feed = False
-        self.compile_seconds = 0.0  # of the processor's time, for the first compilation
         self._grammar = grammar
         self._template: LLMatcher | None = None
 
     def copy(self) -> LLMatcher:
         if self._template is None:
-            began = time.thread_time()
             self._template = LLMatcher(self.tokenizer, self._grammar, log_level=0, limits=_SHARED_LIMITS)
             self._template.compute_bitmask()  # the copies inherit it
-            self.compile_seconds = self.compile_seconds or time.thread_time() - began
         return self._template.deep_copy()
 
     def discard_lexer(self) -> None:

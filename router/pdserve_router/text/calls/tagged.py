@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF001 - DeepSeek's bars are full-width
 
+import json
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -112,8 +113,9 @@ class _Tagged(CallSyntax):
 
 def _stands_as_json(text: str, types: frozenset[str]) -> bool:
     try:
-        kind = type_of(msgspec.json.decode(text))
-    except (msgspec.DecodeError, RecursionError):
+        msgspec.json.decode(text, type=msgspec.Raw)  # only the syntax: a grammar allows 1e999, for one
+        kind = type_of(json.loads(text))
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return False
     return "string" not in types or kind in types - _STRING
 
