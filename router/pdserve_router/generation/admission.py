@@ -14,7 +14,8 @@ from pdserve_router.generation.lane import Lane
 from pdserve_router.generation.requests import BoundModel, build_requests, check_total
 from pdserve_router.text.chat import Chat
 from pdserve_router.text.compiler import GrammarCompiler
-from pdserve_router.text.grammar import json_grammar, needs_grammar, reply_grammar
+from pdserve_router.text.grammar import needs_grammar
+from pdserve_router.text.grammar_job import GrammarJob
 from pdserve_router.timeouts import Timeouts
 
 Result = TypeVar("Result")
@@ -69,13 +70,13 @@ class Admission:
             prompt = await self.offload(prepare, body_bytes)
             prompts, layout = [prompt.tokens], prompt.layout
             if needs_grammar(chat):
-                work = partial(reply_grammar, replace(chat, turns=[]), layout, codec.vocabulary.controls)
-                grammar = await self._compiler.build(work, "tools" if layout.tools else "response_format")
+                grammar = await self._compiler.build(
+                    GrammarJob.of_chat(chat, layout, codec.vocabulary.controls)
+                )
         else:
             prompts = await self._tokenise(call, chat, model, body_bytes)
             if call.json_format is not None:
-                work = partial(json_grammar, call.json_format, codec.vocabulary.controls)
-                grammar = await self._compiler.build(work, "response_format")
+                grammar = await self._compiler.build(GrammarJob.of_format(call.json_format))
         requests = build_requests(call, prompts, grammar, model, reply_id=reply_id, arrived=arrived)
         return Job(reply_id, call, codec, requests, layout, model.served_name)
 

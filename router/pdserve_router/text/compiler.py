@@ -1,14 +1,15 @@
 """Builds grammars in other processes, since only a process can be stopped when a schema takes too long."""
 
 import asyncio
-import pickle
 import subprocess
 import sys
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+
+import msgspec
 
 from pdserve_router.errors import ApiError
 from pdserve_router.text.compiler_process import MAX_BYTES, Outcome, read_frame, write_frame
+from pdserve_router.text.grammar_job import GrammarJob
 
 QUICK_SECONDS = 0.05
 MAX_SECONDS = 2.0
@@ -23,17 +24,17 @@ class GrammarCompiler:
     def __init__(self) -> None:
         self._lanes = _Lane(QUICK_SECONDS), _Lane(MAX_SECONDS)
 
-    async def build(self, work: Callable[[], str], param: str) -> str:
-        """Runs `work`, which must be picklable. `param` is the field to blame if it costs too much."""
+    async def build(self, work: GrammarJob) -> str:
+        """Returns the grammar, or raises the refusal that its client gets."""
         for lane in self._lanes:
             if (outcome := await lane.run(work)) is not None:
                 if outcome.grammar is None:
                     raise ApiError(outcome.error, param=outcome.param)
                 return outcome.grammar
         raise ApiError(
-            f"`{param}` is too complex to enforce: compiling it takes more than {MAX_SECONDS:g} s or "
+            f"`{work.param}` is too complex to enforce: compiling it takes more than {MAX_SECONDS:g} s or "
             f"{MAX_BYTES >> 20} MiB",
-            param=param,
+            param=work.param,
         )
 
     def close(self) -> None:
@@ -46,11 +47,11 @@ class _Lane:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._waiting: list[tuple[Callable[[], str], Future[Outcome | None]]] = []
+        self._waiting: list[tuple[GrammarJob, Future[Outcome | None]]] = []
         self._thread = ThreadPoolExecutor(1, "grammars")
         self._process: subprocess.Popen[bytes] | None = None
 
-    async def run(self, work: Callable[[], str]) -> Outcome | None:
+    async def run(self, work: GrammarJob) -> Outcome | None:
         """Returns None if the work was stopped at a limit."""
         job = work, Future[Outcome | None]()
         self._waiting.append(job)
@@ -72,7 +73,7 @@ class _Lane:
                 self._end_process()
                 future.set_exception(error)
 
-    def _exchange(self, work: Callable[[], str]) -> Outcome | None:
+    def _exchange(self, work: GrammarJob) -> Outcome | None:
         if self._process is None or self._process.poll() is not None:
             self._end_process()
             command = [sys.executable, "-P", "-m", "pdserve_router.text.compiler_process", str(self._seconds)]
@@ -81,9 +82,9 @@ class _Lane:
             )
         assert self._process.stdin is not None
         assert self._process.stdout is not None
-        write_frame(self._process.stdin, pickle.dumps(work))
+        write_frame(self._process.stdin, msgspec.json.encode(work))
         reply = read_frame(self._process.stdout)
-        return Outcome(*pickle.loads(reply)) if reply else None
+        return msgspec.json.decode(reply, type=Outcome) if reply else None
 
     def _end_process(self) -> None:
         process, self._process = self._process, None

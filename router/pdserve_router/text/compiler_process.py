@@ -5,21 +5,21 @@ It exits when its standard input closes, so it never outlives the router.
 
 import contextlib
 import os
-import pickle
 import resource
 import signal
 import sys
 import traceback
 from typing import IO, NamedTuple, NoReturn
 
-import pdserve_router.text.calls.in_json
-import pdserve_router.text.calls.tagged
-import pdserve_router.text.grammar  # noqa: F401 - a fork would spend its time on importing these
+import msgspec
+
 from pdserve_router.errors import ApiError
+from pdserve_router.text.grammar_job import GrammarJob
 
 MAX_BYTES = 192 << 20
 
 _LENGTH_BYTES = 4
+_JOBS = msgspec.json.Decoder(GrammarJob)
 
 
 class Outcome(NamedTuple):
@@ -59,11 +59,11 @@ def _build(work: bytes, seconds: float) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
         signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
-            outcome = Outcome(pickle.loads(work)())
+            outcome = Outcome(_JOBS.decode(work).build())
         except ApiError as error:
             outcome = Outcome(None, str(error), error.param)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        write_frame(sys.stdout.buffer, pickle.dumps(tuple(outcome)))
+        write_frame(sys.stdout.buffer, msgspec.json.encode(outcome))
     except MemoryError:
         os.abort()  # as llguidance does
     except BaseException:

@@ -19,13 +19,19 @@ class Controls:
     control tokens or plain text depends on the tokenizer.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.ids = {
-            added.content: token
-            for token, added in tokenizer.get_added_tokens_decoder().items()
-            if added.special or (added.content.startswith("<") and added.content.endswith(">"))
-        }
+    def __init__(self, ids: dict[str, int]) -> None:
+        self.ids = ids
         self._pieces: dict[str, list[str]] = {}
+
+    @staticmethod
+    def of(tokenizer: Tokenizer) -> "Controls":
+        return Controls(
+            {
+                added.content: token
+                for token, added in tokenizer.get_added_tokens_decoder().items()
+                if added.special or (added.content.startswith("<") and added.content.endswith(">"))
+            }
+        )
 
     def pieces(self, marker: str) -> list[str]:
         """Text at even places, perhaps empty, and a control token at each odd one."""

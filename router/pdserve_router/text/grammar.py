@@ -18,11 +18,6 @@ _LINE_BREAKS = r"/\n{1,2}/?"
 _TEXT_THAT_IS_NO_OBJECT = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"
 
 
-def json_grammar(json_format: JsonFormat, controls: Controls) -> str:
-    lark = Lark(controls, "response_format")
-    return lark.finish(_json(lark, _format_schema(lark, json_format)))
-
-
 def needs_grammar(chat: Chat) -> bool:
     """False if the reply is free: it need not be JSON or a call, and no tool is strict."""
     is_bound = chat.tool_choice == "required" or chat.json_format is not None

@@ -22,7 +22,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.controls = Controls(tokenizer)
+        self.controls = Controls.of(tokenizer)
         self._entries = {
             token: _token_text(added.content.encode(), special=True)
             for token, added in tokenizer.get_added_tokens_decoder().items()

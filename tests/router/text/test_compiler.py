@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from functools import partial
 
 import openai
 import pytest
@@ -10,9 +9,9 @@ import pytest
 from pdserve_router.errors import ApiError
 from pdserve_router.text import compiler
 from pdserve_router.text.chat import JsonFormat
-from pdserve_router.text.grammar import json_grammar
+from pdserve_router.text.grammar_job import GrammarJob
 from tests.router import models
-from tests.router.tool_rig import family, schema_format
+from tests.router.tool_rig import FAMILIES, HELLO, TOOLS, family, schema_format, tool
 
 
 def product_of_unions(factors):
@@ -24,19 +23,35 @@ def product_of_unions(factors):
     }
 
 
+def job_of(name, **fields):
+    chat, codec = models.chat_of(HELLO, **fields), family(name).codec
+    return GrammarJob.of_chat(chat, codec.prepare_chat(chat, 10**6).layout, codec.vocabulary.controls)
+
+
 async def test_work_ends_at_its_limits_and_others_pass_it(monkeypatch):
     monkeypatch.setattr(compiler, "MAX_SECONDS", 0.5)
-    quick = partial(json_grammar, JsonFormat(), family("qwen3").codec.vocabulary.controls)
+    hard = [tool(f"f{n}", product_of_unions(9) | {"title": f"{n}"}, strict=True) for n in range(100)]
+    quick = GrammarJob.of_format(JsonFormat())
     with contextlib.closing(compiler.GrammarCompiler()) as grammars:
-        endless = asyncio.create_task(grammars.build(partial(sum, range(10**15)), "tools"))
+        slow = asyncio.create_task(grammars.build(job_of("qwen3", tools=hard)))
         await asyncio.sleep(0)
-        for _ in range(2):
-            assert await grammars.build(quick, "tools") == quick()
-        assert not endless.done()
-        for call in (endless, grammars.build(partial(bytearray, 2**30), "tools")):
-            with pytest.raises(ApiError, match="`tools` is too complex"):
-                await call
-        assert await grammars.build(quick, "tools") == quick()
+        assert await grammars.build(quick) == quick.build()
+        assert not slow.done()
+        with pytest.raises(ApiError, match="`tools` is too complex"):
+            await slow
+        assert await grammars.build(quick) == quick.build()
+
+
+async def test_another_process_builds_the_same_grammar_for_every_family():
+    with contextlib.closing(compiler.GrammarCompiler()) as grammars:
+        for name in FAMILIES:
+            for more in (
+                {"tool_choice": "required"},
+                {"tool_choice": "none"},
+                {"parallel_tool_calls": False},
+            ):
+                fields = {"tools": TOOLS, "response_format": {"type": "json_object"}} | more
+                assert await grammars.build(job_of(name, **fields)) == family(name).prepare(**fields).grammar
 
 
 async def test_a_schema_that_no_worker_could_follow_reaches_none(rig):

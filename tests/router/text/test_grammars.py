@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from pdserve_router.errors import ApiError
 from pdserve_router.text.chat import JsonFormat
-from pdserve_router.text.grammar import json_grammar
+from pdserve_router.text.grammar_job import GrammarJob
 from tests.router.tool_rig import (
     FAMILIES,
     NEVER_THINK,
@@ -146,9 +146,7 @@ def test_whitespace_cannot_go_on_for_ever():
     )
     assert prompt.grammar.count("whitespace_pattern") == 1
     assert model.matcher(prompt).try_consume_tokens(model.model.encode("{\n" + " " * 99)) == 22
-    assert json_grammar(JsonFormat(), model.codec.vocabulary.controls).startswith(
-        prompt.grammar.split("\n")[0]
-    )
+    assert GrammarJob.of_format(JsonFormat()).build().startswith(prompt.grammar.split("\n")[0])
 
 
 @every_family
