@@ -633,6 +633,22 @@ spec:
               revision:
                 type: string
                 description: The revision that the spec asks for.
+              weights:
+                type: object
+                description: The files that this revision's workers are held to. All is empty until it first serves.
+                properties:
+                  fingerprint:
+                    type: string
+                    description: Of the model's tensors and config.
+                  commit:
+                    type: string
+                    description: The model's commit, if it comes from the hub.
+                  draftFingerprint:
+                    type: string
+                    description: Of the draft's tensors and config.
+                  draftCommit:
+                    type: string
+                    description: The draft's commit, if it comes from the hub.
               apiKeySecretRef:
                 type: object
                 description: Holds the API key.

@@ -8,6 +8,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from pdserve_api.pin import Pin
+
 FLEET_PATH = "/fleet"
 READY_PATH = "/ready"
 LIVE_PATH = "/live"
@@ -22,3 +24,4 @@ class FleetReport(Struct, frozen=True, kw_only=True):
     ready: dict[str, int]  # from a linked worker's IP address to its place in `compatibilities`
     problems: dict[str, str]  # from an IP address to why it has no link
     other_wire: list[str] = []  # the addresses in `problems` that speak another wire version
+    pins: dict[str, Pin] = {}  # from a linked decode worker's IP address to what it loaded

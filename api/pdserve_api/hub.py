@@ -33,6 +33,16 @@ def fetch_checkpoint(uri: str, revision: str | None = None) -> Path:
     return _from_hub(lambda: _download(uri, revision or "main"), uri, revision)
 
 
+def commit_of(uri: str, folder: Path) -> str | None:
+    """Returns the hub commit that `fetch_checkpoint` gave as `folder`, or None if `uri` is a folder."""
+    return None if _is_folder(uri) else folder.name
+
+
+def at_commit(uri: str, commit: str) -> str:
+    """Returns the address of a hub model's commit, whatever revision `uri` names. A folder stays as it is."""
+    return uri if _is_folder(uri) else f"hf://{hub_id(uri).name}@{commit}"
+
+
 def needs_download(uri: str, revision: str | None = None) -> bool:
     """Tells whether the checkpoint is neither a folder nor wholly cached. It does not ask the hub."""
     if _is_folder(uri):

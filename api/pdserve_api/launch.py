@@ -20,6 +20,7 @@ API_KEY_VARIABLE = "PDSERVE_API_KEY"
 SECRET_FILE_VARIABLE = "PDSERVE_INTERNAL_SECRET_FILE"
 API_KEY_FILE_VARIABLE = "PDSERVE_API_KEY_FILE"
 POD_IP_VARIABLE = "PDSERVE_POD_IP"
+PIN_VARIABLE = "PDSERVE_PIN"  # a worker's `Pin`, once its deployment has served
 # A LeaderWorkerSet sets these two in each of its pods.
 NODE_VARIABLE = "LWS_WORKER_INDEX"
 LEADER_VARIABLE = "LWS_LEADER_ADDRESS"
@@ -30,6 +31,7 @@ RESERVED_VARIABLES = (
     API_KEY_VARIABLE,
     API_KEY_FILE_VARIABLE,
     POD_IP_VARIABLE,
+    PIN_VARIABLE,
 )
 
 LogLevel = Literal["debug", "info", "warning", "error"]
@@ -126,6 +128,7 @@ class WorkerLaunch(ProcessLaunch, frozen=True, kw_only=True):
     max_context: int | None = None  # None: the model's own limit
     page_size: int | None = None  # None: what suits the device
     kv_cache_tokens: int | None = None  # None: from the memory available
+    earlier_cache_tokens: int | None = None  # in place of that default, after a restart under `up`
     max_batch_tokens: int | None = None  # None: what suits the device
     transfer_backend: str = "mooncake"
     transfer_protocol: str = "tcp"

@@ -12,9 +12,9 @@ from msgspec import Meta, Struct
 from pdserve_api.identity import Compatibility, ModelIdentity
 from pdserve_api.layout import StateLayout
 
-# Raise it in the first change, after a release, to a message or to what one means. It is in every path,
-# so processes of two versions never link, and the operator runs routers for each version until its
-# workers have left.
+# Raise it in the first change, after a release, to a message or to what one means, such as how a
+# fingerprint is taken. It is in every path, so processes of two versions never link, and the operator
+# runs routers for each version until its workers have left.
 WIRE_VERSION = 3
 WIRE_PREFIX = f"/wire/{WIRE_VERSION}"
 ROUTER_LINK_PATH = f"{WIRE_PREFIX}/router"
@@ -111,6 +111,8 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     pool_tokens: int
     prefix_tokens: int = 0  # about how many its prefix cache can keep
     served_name: str | None = None  # the name that its weights were given; None: the router's own
+    commit: str | None = None  # on the hub, of the model; None for a folder
+    draft_commit: str | None = None
 
 
 # Router to worker.

@@ -76,6 +76,13 @@ def _deployment_status() -> Object:
         },
         endpoint=_text("The OpenAI API's base URL, inside the cluster."),
         revision=_text("The revision that the spec asks for."),
+        weights=_section(
+            "The files that this revision's workers are held to. All is empty until it first serves.",
+            fingerprint=_text("Of the model's tensors and config."),
+            commit=_text("The model's commit, if it comes from the hub."),
+            draftFingerprint=_text("Of the draft's tensors and config."),
+            draftCommit=_text("The draft's commit, if it comes from the hub."),
+        ),
         apiKeySecretRef=_section("Holds the API key.", name=_text("The Secret."), key=_text("Its key.")),
         **{part: _section(f"The {part} pods.", **counts) for part in PARTS},
     )

@@ -29,6 +29,8 @@ LWS_KIND = "LeaderWorkerSet"
 GROUP_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
 FOLLOWER = "follower"  # the role label of all of such a worker's pods but the first
 
+PINS_SUFFIX = "pinned-weights"  # of the ConfigMap that has a key for each revision
+
 HTTP_PORT = 8000
 CONTROL_PORT = 8001
 RANKS_PORT = 8002

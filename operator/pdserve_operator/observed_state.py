@@ -8,6 +8,7 @@ import msgspec
 
 from pdserve_api.fleet_report import FleetReport
 from pdserve_api.identity import Compatibility, differences
+from pdserve_api.pin import Pin
 from pdserve_api.spec import ROLES
 from pdserve_operator.names import (
     REVISION_LABEL,
@@ -45,6 +46,7 @@ class ObservedState:
     linked_wires: dict[str, str] = field(default_factory=dict)  # by template: of the routers that use it
     has_strays: bool = False  # some ready worker is linked to none of the routers that answered
     mismatches: dict[str, Problem] = field(default_factory=dict)  # by template: no router has its version
+    pins: dict[str, Pin] = field(default_factory=dict)  # by revision: what a pair of its workers serves
 
     def of(self, part: Part) -> list[Object]:
         return [pod for pod in self.pods if label(pod, ROLE_LABEL) == part]
@@ -85,6 +87,7 @@ def observe(
     observed.problems += [
         Problem("HandshakeRefused", message) for message in dict.fromkeys(refusals.values())
     ] or [problem for report in answers for problem in _mixed_weights(workers, report)][:1]
+    observed.pins = dict(served for report in answers for served in _served_pins(workers, report))
     polled = [(router, reports.get(pod_ip(router))) for router in routers_to_poll(pods)]
     for pod in workers:
         own = _own_routers(observed, pod, polled)
@@ -156,6 +159,18 @@ def _refusals(workers: list[Object], report: FleetReport) -> Iterator[tuple[str,
             yield pod_ip(pod), f"{_name(pair[0])} and {_name(pair[1])} differ: {'; '.join(lines)}"
 
 
+def _served_pins(workers: list[Object], report: FleetReport) -> Iterator[tuple[str, Pin]]:
+    """Yields the revision and pin of each decode worker that has a partner in its own revision."""
+
+    def kind(pod: Object) -> tuple[str, int | None]:
+        return label(pod, REVISION_LABEL), report.ready.get(pod_ip(pod))
+
+    partners = {kind(pod) for pod in workers if label(pod, ROLE_LABEL) == "prefill"}
+    for pod in workers:
+        if (pin := report.pins.get(pod_ip(pod))) and kind(pod) in partners:
+            yield label(pod, REVISION_LABEL), pin
+
+
 def _mixed_weights(workers: list[Object], report: FleetReport) -> Iterator[Problem]:
     """Finds workers that loaded other files than the rest of their revision, and yet found a partner."""
     first: dict[str, tuple[Object, object]] = {}
@@ -166,7 +181,7 @@ def _mixed_weights(workers: list[Object], report: FleetReport) -> Iterator[Probl
             yield Problem(
                 "WeightsDiffer",
                 f"{_name(other)} and {_name(pod)} loaded different files for one revision; "
-                "set model.revision to a commit, or model.uri to a folder that does not change",
+                "delete both pods, and their replacements will be held to the files in status.weights",
             )
 
 

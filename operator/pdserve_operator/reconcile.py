@@ -18,6 +18,7 @@ from pdserve_operator.kube.client import ApiError, Client
 from pdserve_operator.labels import inherited_labels
 from pdserve_operator.names import MANAGER, Object, Owner
 from pdserve_operator.observed_state import ObservedState, observe
+from pdserve_operator.pins import record_pins
 from pdserve_operator.pod_problems import find_problems, problems_of_deleted_pods
 from pdserve_operator.problem import Problem
 from pdserve_operator.render import workloads
@@ -106,12 +107,12 @@ class Reconciler:
         wanted = {role: await self._sync_pool(context, role, resource, observed) for role in ROLES}
         running = await self._rollout.running(context)
         step = next_step(context, wanted, running, running_routers(self._children), observed)
+        pin = await record_pins(self._children, step, observed.pins)  # before any new worker starts
         is_idle = not all(wanted.values())
         routers = await roll_routers(self._children, context, step.wires, observed, is_idle=is_idle)
         await self._rollout.apply(step, observed)
-        return Progress(
-            step.context, wanted, step.plan, routers, observed.of("prefill") + observed.of("decode")
-        )
+        workers = observed.of("prefill") + observed.of("decode")
+        return Progress(step.context, wanted, step.plan, routers, workers, pin)
 
     async def _sync_pool(
         self, context: Context, role: RoleName, resource: Object, observed: ObservedState

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
+from pdserve_api.pin import Pin
 from pdserve_api.spec import ROLES
 from pdserve_operator.names import (
     PARTS,
@@ -37,6 +38,7 @@ class Progress:
     plan: Plan
     routers: list[Object]  # their Deployments
     workers: list[Object]  # pods that have not been told to stop; these lag behind the plan
+    pin: Pin | None = None  # of the revision that the spec asks for, once it has served
 
     def updated(self, role: str) -> int:
         return sum(each.available for each in self.plan.workloads if each.current and each.role == role)
@@ -123,6 +125,7 @@ def next_status(
         context = progress.context
         status["endpoint"] = f"http://{context.owner.host('router')}:{context.spec.router.service.port}/v1"
         status["revision"] = context.revision
+        status["weights"] = _weights(progress.pin)
         status["apiKeySecretRef"] = context.credentials.api_key
         for part in PARTS:
             replicas = context.spec.router.replicas if part == "router" else progress.wanted[part]
@@ -133,6 +136,13 @@ def next_status(
                 "images": progress.images(part),
             }
     return status
+
+
+def _weights(pin: Pin | None) -> dict[str, str]:
+    """Has every key, since a merge patch would leave an earlier revision's value under a missing one."""
+    values = (pin.weights, pin.commit, pin.draft_weights, pin.draft_commit) if pin else (None,) * 4
+    keys = ("fingerprint", "commit", "draftFingerprint", "draftCommit")
+    return {key: value or "" for key, value in zip(keys, values, strict=True)}
 
 
 def _ready(observed: ObservedState, wanted: Counts, *, is_rolled_out: bool) -> _ConditionState:

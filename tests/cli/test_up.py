@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -113,6 +114,22 @@ def test_a_dead_worker_or_router_comes_back_at_its_address(served):
     assert [worker["url"] for worker in after] == [worker["url"] for worker in before]
     assert after[1:] == before[1:]
     assert reply(served, HELLO) == expected
+
+
+def test_a_restarted_worker_keeps_the_first_starts_weights_and_cache_size(served, tiny_manifest):
+    weights = tiny_manifest.parent / served.model / "model.safetensors"
+    original, before = weights.read_bytes(), served.workers("prefill")[0]
+    try:
+        weights.write_bytes(original[:-2] + bytes([original[-2] ^ 1]) + original[-1:])
+        os.kill(before["pid"], signal.SIGKILL)
+        wait_for(lambda: "restore the files, or start `pdserve up` again" in served.output, "the refusal")
+    finally:
+        weights.write_bytes(original)
+    served.wait_ready(replaced=before["pid"])
+    (after,) = served.workers("prefill")
+    launch = json.loads(psutil.Process(after["pid"]).environ()["PDSERVE_LAUNCH"])
+    assert after["pin"] == before["pin"]
+    assert launch["earlier_cache_tokens"] == before["cache_tokens"]
 
 
 def test_ctrl_c_lets_a_stream_finish(tiny_manifest):

@@ -81,3 +81,10 @@ def test_a_refused_handshake_is_mended_without_a_spare_device(namespace, models)
     with client_of(namespace) as client:
         assert "".join(stream_text(client, seed=0))
     assert pods(namespace, "prefill").keys() == prefill
+
+    # Only the pair that served is pinned, and a container that starts from now on is held to it.
+    found = namespace.get("pddeployments", "demo")["status"]
+    pins = namespace.get("configmaps", "demo-pinned-weights")["data"]
+    assert json.loads(pins[found["revision"]])["weights"] == found["weights"]["fingerprint"]
+    namespace.apply(served(models, *common, other))
+    assert "changed after this deployment began to serve" in cause(namespace, "StartFailed")

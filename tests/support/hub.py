@@ -16,10 +16,12 @@ def serve_hub(files, port=0):
     """Each entry that a test adds to `faults`, a status or "silence", is the answer to one look-up.
 
     `commit` is what every branch stands for. The files in `withheld` can be looked up, but not downloaded.
+    `history` maps earlier commits to their files.
     """
     with ThreadingHTTPServer(("127.0.0.1", port), _Hub) as server:
         server.files, server.faults, server.ended = files, [], threading.Event()
         server.commit, server.withheld, server.requests = "c" * 40, set(), []
+        server.history = {}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server
@@ -30,8 +32,9 @@ def serve_hub(files, port=0):
 
 class _Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, files = urlsplit(self.path).path, self.server.files
-        commit, name = self.server.commit, path.partition("/resolve/")[2].partition("/")[2]
+        path, history = urlsplit(self.path).path, self.server.history
+        commit = next((each for each in history if each in path), self.server.commit)
+        files, name = history.get(commit, self.server.files), path.partition("/resolve/")[2].partition("/")[2]
         self.server.requests.append((self.command, path))
         fault = self.server.faults.pop(0) if path.startswith("/api/") and self.server.faults else None
         if fault == "silence":

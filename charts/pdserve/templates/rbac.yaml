@@ -38,6 +38,9 @@ rules:
     resources: [secrets]
     verbs: [get, create]
   - apiGroups: [""]
+    resources: [configmaps] # for each revision's pinned weights
+    verbs: [get, create, patch]
+  - apiGroups: [""]
     resources: [events]
     verbs: [create]
   - apiGroups: [authorization.k8s.io]

@@ -16,6 +16,7 @@ from pdserve_api.keys import api_keys, internal_secret
 from pdserve_api.launch import (
     API_KEY_FILE_VARIABLE,
     API_KEY_VARIABLE,
+    PIN_VARIABLE,
     SECRET_VARIABLE,
     CoreShare,
     WorkerAddress,
@@ -28,11 +29,14 @@ from pdserve_cli.extras import require_worker_extra
 from pdserve_cli.hints import command_line
 from pdserve_cli.up.checkpoints import Checkpoints, fetch_checkpoints
 from pdserve_cli.up.child import Child, listen
+from pdserve_cli.up.first_start import FirstStart
 from pdserve_cli.up.memory_file import MemoryFile
 from pdserve_cli.up.readiness import wait_until_serving
 from pdserve_cli.up.supervisor import Supervisor
 
 MAX_LOCAL_WORKERS = 64
+
+_NOT_INHERITED = (API_KEY_VARIABLE, API_KEY_FILE_VARIABLE, PIN_VARIABLE)  # by workers
 
 
 def serve_locally(manifest: Path, overrides: Sequence[str], *, port: int, colocated: bool) -> int:
@@ -47,7 +51,8 @@ def serve_locally(manifest: Path, overrides: Sequence[str], *, port: int, coloca
     with _router_socket(port) as router_socket:
         checkpoints = fetch_checkpoints(spec, manifest.absolute().parent, roles)
         environment = os.environ | {SECRET_VARIABLE: secrets.token_urlsafe(32)}
-        workers = _workers(spec, roles, checkpoints, environment)
+        first = FirstStart({name: value for name, value in environment.items() if name not in _NOT_INHERITED})
+        workers = _workers(spec, roles, checkpoints, first)
         addresses = [
             WorkerAddress(role=role, url=w.url, name=w.name) for role, w in zip(roles, workers, strict=True)
         ]
@@ -55,7 +60,7 @@ def serve_locally(manifest: Path, overrides: Sequence[str], *, port: int, coloca
         router = Child("router", "pdserve_router", router_socket, launch, environment)
 
         async def announce_when_serving() -> None:
-            await wait_until_serving(router.url, keys)
+            first.remember(await wait_until_serving(router.url, keys))
             print(_announcement(router.url, served_name(spec), has_key=bool(keys)), flush=True)
 
         supervisor = Supervisor(router, workers, drain_seconds=spec.rollout.drain_seconds)
@@ -76,27 +81,27 @@ def _router_socket(port: int) -> socket.socket:
         raise UserError(f"cannot listen on port {port}: {reason}; choose another with --port") from None
 
 
-def _workers(
-    spec: Spec, roles: list[Role], checkpoints: Checkpoints, environment: dict[str, str]
-) -> list[Child]:
-    routers_own = (API_KEY_VARIABLE, API_KEY_FILE_VARIABLE)
-    environment = {name: value for name, value in environment.items() if name not in routers_own}
+def _workers(spec: Spec, roles: list[Role], checkpoints: Checkpoints, first: FirstStart) -> list[Child]:
     board = MemoryFile("cores", size=len(roles))
+    launches = [
+        partial(
+            worker_launch,
+            spec,
+            role,
+            model_folder=checkpoints.model,
+            draft_folder=checkpoints.draft,
+            cores=CoreShare(board=board.path, index=index),
+            neighbours=(roles[:index], roles[index + 1 :]),
+        )
+        for index, role in enumerate(roles)
+    ]
     return [
         Child(
             f"{role}-{roles[:index].count(role)}",
             "pdserve_worker",
             listen(0),
-            partial(
-                worker_launch,
-                spec,
-                role,
-                model_folder=checkpoints.model,
-                draft_folder=checkpoints.draft,
-                cores=CoreShare(board=board.path, index=index),
-                neighbours=(roles[:index], roles[index + 1 :]),
-            ),
-            environment,
+            partial(first.launch, index, launches[index]),
+            first.environment,
             on_exit=partial(board.zero_byte, index),  # or its cores would count as busy for ever
         )
         for index, role in enumerate(roles)

@@ -73,6 +73,11 @@ class Children:
     async def patch(self, live: Object, changes: Object, subresource: str = "") -> None:
         self._cache.put(await self._client.patch(live, changes, subresource), announce=False)
 
+    async def patch_unwatched(self, live: Object, changes: Object) -> None:
+        """Keeps the result out of the cache, where nothing would refresh it."""
+        with _refusal_as_problem():
+            await self._client.patch(live, changes)
+
     async def delete(self, live: Object) -> None:
         try:
             await self._client.delete(live)

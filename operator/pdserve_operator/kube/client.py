@@ -19,6 +19,7 @@ from pdserve_operator.names import LWS_API_VERSION, LWS_KIND, MANAGER, Object
 RESOURCES = {  # a kind's API version and plural
     KIND: (API_VERSION, "pddeployments"),
     "PDPool": (API_VERSION, "pdpools"),
+    "ConfigMap": ("v1", "configmaps"),
     "Deployment": ("apps/v1", "deployments"),
     "Event": ("v1", "events"),
     LWS_KIND: (LWS_API_VERSION, "leaderworkersets"),

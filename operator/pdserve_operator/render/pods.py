@@ -8,6 +8,7 @@ from pdserve_api.fleet_report import LIVE_PATH, READY_PATH
 from pdserve_api.launch import (
     API_KEY_FILE_VARIABLE,
     LAUNCH_VARIABLE,
+    PIN_VARIABLE,
     POD_IP_VARIABLE,
     ROUTER_MEMORY_MIB,
     SECRET_FILE_VARIABLE,
@@ -37,9 +38,11 @@ def worker_pod(context: Context, role: RoleName, image: str) -> Object:
     spec = context.spec
     resources = _worker_resources(spec, role)
     # For the hub's and the compilers' caches, whatever user id the cluster assigns.
-    variables = [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "pdserve"}]
+    variables: list[Object] = [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "pdserve"}]
     if token := context.credentials.hub_token:
         variables.append(_secret_variable("HF_TOKEN", token))
+    pin = {"name": context.owner.child(names.PINS_SUFFIX), "key": context.revision, "optional": True}
+    variables.append({"name": PIN_VARIABLE, "valueFrom": {"configMapKeyRef": pin}})
     container: Object = {
         "image": image,
         "env": variables,

@@ -7,6 +7,7 @@ from aiohttp import web
 
 from pdserve_api.fleet_report import FLEET_PATH, LIVE_PATH, READY_PATH, FleetReport
 from pdserve_api.keys import Keys, has_secret
+from pdserve_api.pin import pin_of
 from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.fleet.links import Links
 from pdserve_router.http.middleware import json_response
@@ -34,6 +35,7 @@ def control_app(fleet: Fleet, links: Links, timeouts: Timeouts, secret: Keys) ->
                 ready={_host(each.url): distinct.index(each.info.compatibility) for each in workers},
                 problems={_host(address.url): problem for address, problem in links.problems.items()},
                 other_wire=[_host(address.url) for address in links.other_wire],
+                pins={_host(each.url): pin_of(each.info) for each in workers if each.info.role == "decode"},
             )
         )
 

@@ -6,6 +6,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from pdserve_api.launch import RouterLaunch, WorkerAddress
+from pdserve_api.pin import pin_of
 from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.fleet.links import Links
 from pdserve_router.generation.admission import no_workers_error
@@ -75,4 +76,5 @@ class StatusRoutes:
         entry: dict[str, object] = {"role": address.role, "url": address.url}
         if (worker := self._fleet.workers.get(address.url)) is None:
             return entry | {"state": "unavailable", "detail": self._links.problems.get(address, "connecting")}
-        return entry | {"state": worker.state} | ({"pid": worker.info.pid} if self._launch.local else {})
+        local = {"pid": worker.info.pid, "pin": pin_of(worker.info), "cache_tokens": worker.info.pool_tokens}
+        return entry | {"state": worker.state} | (local if self._launch.local else {})

@@ -8,6 +8,7 @@ import torch
 from pdserve_api.layout import Component, StateLayout
 from pdserve_worker.cache.sizing import fit_streams, gpu_memory, measure_memory, stream_workspace
 from pdserve_worker.engine.batch_limits import batch_limits
+from pdserve_worker.engine.load import load_worker
 from pdserve_worker.serving.step_loop import stall_seconds
 from tests.support.workers import colocated, launch_for, random_prompt, until
 
@@ -69,3 +70,13 @@ async def test_a_colocated_worker_uses_small_chunks_only_beside_streams(model):
         steps = [step for step in pair.decode.steps if step.chunks]
     sizes = [(bool(step.decoding), step.chunks[0].stop - step.chunks[0].start) for step in steps]
     assert sizes == [(False, 512), (False, 188), (False, 8), *[(True, 128)] * 5, (True, 60)]
+
+
+def test_a_restarted_worker_keeps_its_cache_size_while_it_fits(model, monkeypatch):
+    def tokens(available, earlier=None):
+        monkeypatch.setattr("pdserve_worker.cache.sizing.available_host_memory", lambda: available)
+        launch = launch_for(model, kv_cache_tokens=None, earlier_cache_tokens=earlier)
+        return load_worker(launch).info.pool_tokens
+
+    first = tokens(2**20)
+    assert tokens(2**19) < first == tokens(2**19, earlier=first)

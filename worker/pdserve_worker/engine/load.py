@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from pdserve_api.attention_backends import device_capability, select_backend
 from pdserve_api.errors import UserError
-from pdserve_api.hub import fetch_checkpoint
+from pdserve_api.hub import commit_of, fetch_checkpoint
 from pdserve_api.identity import Compatibility, ModelIdentity
 from pdserve_api.launch import POD_IP_VARIABLE, WorkerLaunch
 from pdserve_api.layout import Component, StateLayout, default_page_size, whole_layout
+from pdserve_api.pin import Pin
 from pdserve_api.wire import MAX_PROMPT_LOGPROBS, Request, TokenizerFiles, WorkerInfo
 from pdserve_kernels.select import KernelError, load_ops
 from pdserve_worker.cache.allocator import PageAllocator
@@ -29,6 +31,7 @@ from pdserve_worker.distributed.ops import sharded
 from pdserve_worker.engine.batch_limits import BatchLimits, batch_limits
 from pdserve_worker.engine.calibration import measure_step_costs, warm_up
 from pdserve_worker.engine.engine import Engine, verify_width
+from pdserve_worker.engine.pinning import at_pinned_commits, check_pinned, read_pin
 from pdserve_worker.engine.preflight import check_architecture, check_before_download
 from pdserve_worker.models import family_of, load_model
 from pdserve_worker.runner.grammar import Grammars
@@ -109,11 +112,14 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     cores = Cores(
         max(1, min(mesh.world.exchange(usable_cores(), int)) // launch.ranks.per_node), launch.cores
     )
+    launch = at_pinned_commits(launch, pin := read_pin())
     _log.info("loading %s", launch.model)
     check_before_download(launch)
     target = _load_target(launch, mesh)
+    check_pinned(pin, "weights", target.checkpoint.fingerprint(), launch.model)
     tokenizer = read_tokenizer_files(target.checkpoint.folder)
-    draft = load_draft(launch.speculation, target) if launch.speculation else None
+    check_pinned(pin, "tokenizer", tokenizer.fingerprint, launch.model)
+    draft, draft_commit = _load_draft(launch, target, pin)
     shares = _exchange_shares(launch, target, draft)
     on_gpu = target.ops.device.type == "cuda"
     compatibility = _compatibility(launch, shares, tokenizer, draft, on_gpu=on_gpu)
@@ -138,6 +144,8 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
         max_context=target.model.max_context,
         pool_tokens=pool.tokens,
         prefix_tokens=caching.pages * page_size * mesh.data.size,
+        commit=commit_of(launch.model, target.checkpoint.folder),
+        draft_commit=draft_commit,
     )
     _log.info(
         "loaded in %.1f s: %s kernels on %s, %d graphs, a cache of %d tokens for %d streams",
@@ -167,6 +175,18 @@ def _load_target(launch: WorkerLaunch, mesh: Mesh) -> Target:
     return Target(model, checkpoint, ops, launch.dtype, mesh)
 
 
+def _load_draft(launch: WorkerLaunch, target: Target, pin: Pin | None) -> tuple[Draft | None, str | None]:
+    """Returns the draft, and its commit if it comes from the hub."""
+    if (speculation := launch.speculation) is None:
+        return None, None
+    if (uri := speculation.draft) is None:
+        return load_draft(speculation, target), None
+    folder = fetch_checkpoint(uri)
+    draft = load_draft(replace(speculation, draft=str(folder)), target)
+    check_pinned(pin, "draft_weights", draft.fingerprint, uri)
+    return draft, commit_of(uri, folder)
+
+
 def _exchange_shares(launch: WorkerLaunch, target: Target, draft: Draft | None) -> list[_Share]:
     mesh, components = target.mesh, target.model.components + (draft.components if draft else ())
     target.checkpoint.check_unchanged()  # a built-in draft is read after the fingerprint is taken
@@ -194,7 +214,8 @@ def _pool(
         sizes = target.model.hidden_size, target.model.vocab_size, context
         workspace = stream_workspace(layout, verify_width(draft), *sizes)
         requests, memory = fit_streams(layout, memory, workspace, requests)
-    own = size_pool(layout, memory, tokens=launch.kv_cache_tokens, max_context=context, requests=requests)
+    tokens = launch.kv_cache_tokens or launch.earlier_cache_tokens
+    own = size_pool(layout, memory, tokens=tokens, max_context=context, requests=requests)
     pages, slots = map(min, zip(*target.mesh.world.exchange(own, PoolSize), strict=True))
     return Pool(layout, pages, device, slots)
 
