@@ -111,6 +111,10 @@ def test_a_block_size_change_survives_the_operators_death(demo, traffic):
     eventually(lambda: tokens(decode), "the new decode worker to serve")
     assert system.get("pods")[0]["status"]["containerStatuses"][0]["restartCount"] > 0
     assert pods(demo, "router").keys() == routers.keys()
+    eventually(
+        lambda: demo.get("configmaps", "demo-pinned-weights")["data"].keys() == {revision},
+        "the new revision's pin to replace the old one",
+    )
 
 
 def test_a_revision_that_never_gets_ready_leaves_the_old_one_serving(demo, traffic):
