@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from pdserve_api import wire
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.scheduling.decode import DecodeScheduler, Emission, Plan
-from pdserve_worker.scheduling.groups import Groups
+from pdserve_worker.scheduling.dp_schedulers import Groups
 from pdserve_worker.sequence import Sample, Sequence, Step, StepResult
 from pdserve_worker.serving.fillers import Filler, FillListener
 from pdserve_worker.serving.masks import Masks

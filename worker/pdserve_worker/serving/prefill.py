@@ -8,7 +8,7 @@ from pdserve_api import wire
 from pdserve_api.link import LinkError
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks import messages
-from pdserve_worker.scheduling.groups import Groups
+from pdserve_worker.scheduling.dp_schedulers import Groups
 from pdserve_worker.scheduling.prefill import PrefillScheduler, Write
 from pdserve_worker.sequence import Sequence, Step, StepResult
 from pdserve_worker.serving.fill_meter import FillMeter

@@ -11,7 +11,7 @@ from pdserve_worker.runner.buffers import SamplingBuffers
 from pdserve_worker.runner.model_runner import Runner
 from pdserve_worker.runner.staging import Staged
 from pdserve_worker.sequence import Sequence
-from pdserve_worker.speculation.mtp.handover import FirstStep
+from pdserve_worker.speculation.mtp.carried_state import FirstStep
 from pdserve_worker.speculation.mtp.predictor import Predictor
 
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from pdserve_kernels.interface import SamplingRows
 from pdserve_worker.speculation.interface import Target
-from pdserve_worker.speculation.mtp.handover import Handover
+from pdserve_worker.speculation.mtp.carried_state import Handover
 from pdserve_worker.speculation.mtp.layer import MtpLayer
 
 
