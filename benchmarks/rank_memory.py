@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from pdserve_api.launch import Ranks
+from pdserve_api.launch import ParallelConfig
 from pdserve_kernels.select import load_ops
 from pdserve_tools.tiny import write_tiny
 from pdserve_worker.checkpoint.reader import Checkpoint
@@ -36,7 +36,7 @@ def _resident() -> int:
     return int(memory.rss - memory.shared)
 
 
-def _loaded_bytes(folder: Path, kernels: str, ranks: Ranks, rank: int) -> int:
+def _loaded_bytes(folder: Path, kernels: str, ranks: ParallelConfig, rank: int) -> int:
     ops = load_ops(kernels, torch.device("cpu"), torch.bfloat16)
     checkpoint, before = Checkpoint(folder), _resident()
     model = load_model(checkpoint, ops, "bfloat16", mesh=Mesh.of(ranks, rank))
@@ -49,10 +49,14 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     context = multiprocessing.get_context("spawn")  # a fresh process for each figure
     for family, sizes in _MODELS.items():
-        kernels, split = ("native", Ranks(tp=4)) if family == "llama" else ("reference", Ranks(tp=4, ep=4))
+        kernels, split = (
+            ("native", ParallelConfig(tp=4))
+            if family == "llama"
+            else ("reference", ParallelConfig(tp=4, ep=4))
+        )
         with tempfile.TemporaryDirectory() as name, context.Pool(1, maxtasksperchild=1) as pool:
             folder = write_tiny(family, Path(name), draft=False, **sizes)
-            whole = pool.apply(_loaded_bytes, (folder, kernels, Ranks(), 0))
+            whole = pool.apply(_loaded_bytes, (folder, kernels, ParallelConfig(), 0))
             largest = max(pool.apply(_loaded_bytes, (folder, kernels, split, rank)) for rank in (0, 3))
         print(f"{family}: {largest >> 20} of {whole >> 20} MiB on a rank, {largest / whole:.3f}x")
 

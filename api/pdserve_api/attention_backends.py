@@ -16,12 +16,12 @@ class Backend:
     emulated: frozenset[Capability] = frozenset()  # those that work, but too slowly to be chosen first
 
 
-_MASKS = frozenset[Capability]({"sliding window", "non-causal block"})
-_EVERYTHING = _MASKS | {"cpu", "cuda", "MLA", "sparse"}
+_DENSE_ON_A_CPU = frozenset[Capability]({"cpu", "sliding window", "non-causal block"})
+_EVERYTHING = _DENSE_ON_A_CPU | frozenset[Capability]({"cuda", "MLA", "sparse"})
 
 # In order of preference.
 BACKENDS: dict[str, Backend] = {
-    "native": Backend(_MASKS | {"cpu"}),
+    "native": Backend(_DENSE_ON_A_CPU),
     "triton": Backend(_EVERYTHING, emulated=frozenset({"cpu"})),
     "reference": Backend(_EVERYTHING),
 }

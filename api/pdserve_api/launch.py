@@ -86,7 +86,7 @@ class Speculation(Record, frozen=True, kw_only=True):
     attention_backend: str = "auto"
 
 
-class Ranks(Record, frozen=True, kw_only=True):
+class ParallelConfig(Record, frozen=True, kw_only=True):
     """How a worker is split into ranks, and over how many nodes."""
 
     tp: int = 1
@@ -139,7 +139,7 @@ class WorkerLaunch(ProcessLaunch, frozen=True, kw_only=True):
     transfer_devices: list[str] = []  # RDMA devices; empty means all
     replay: bool = True  # off, every step runs eagerly
     pad_batches: bool = False  # as on a GPU, whatever the kernels
-    ranks: Ranks = Ranks()
+    ranks: ParallelConfig = ParallelConfig()
     # Where workers see each other's GPUs: the ranks of the workers before this one, and of all.
     ranks_before: int = 0
     machine_ranks: int = 0

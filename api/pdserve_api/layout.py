@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 MAX_BLOCK_SIZE = 16
 CPU_PAGE_SIZE = 16
-GPU_PAGE_SIZE = 64  # with 16, a large batch decodes about a tenth slower
+GPU_PAGE_SIZE = 64  # with 16, a decode step takes up to 3% longer
 
 RowFormat = str  # a torch dtype's name, or that of a packed format
 

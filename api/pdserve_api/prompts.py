@@ -38,7 +38,7 @@ class Prompt(NamedTuple):
 
 
 class _Line(msgspec.Struct):
-    """A field counts only if none before it is set, so it is checked when it is used."""
+    """One record of a prompts file. Only its first field that is set counts, and is checked."""
 
     prompt: Any = None
     messages: Any = None

@@ -7,7 +7,7 @@ from pdserve_api.launch import (
     ClusterRouting,
     CoreShare,
     Listener,
-    Ranks,
+    ParallelConfig,
     RouterLaunch,
     Speculation,
     WorkerAddress,
@@ -124,8 +124,8 @@ def _page_size(spec: Spec) -> int | None:
     return spec.kv_cache.page_size or (CPU_PAGE_SIZE if is_mixed else None)
 
 
-def _ranks(spec: Spec, role: Role) -> Ranks:
-    return Ranks(**dict(spec.workers(_settings_role(role)).parallelism))
+def _ranks(spec: Spec, role: Role) -> ParallelConfig:
+    return ParallelConfig(**dict(spec.workers(_settings_role(role)).parallelism))
 
 
 def _speculation(spec: Spec, role: RoleName, draft_folder: str | None) -> Speculation | None:

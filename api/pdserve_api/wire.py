@@ -64,7 +64,7 @@ class Request(Struct, frozen=True, kw_only=True):
     min_tokens: int = 0  # no stop token is sampled before this many
     grammar: str | None = None  # in llguidance's format; the output must match it
     cache_salt: str = ""  # only requests with equal salts share a cached prefix
-    tenant: str = ""  # a digest of the API key; workers share their slots between tenants
+    tenant: str = ""  # a digest of the API key; workers are shared fairly between tenants
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

@@ -41,7 +41,7 @@ class Budget:
     def make_room(self, account: "Account", count: int) -> None:
         is_small = account.size + count <= _SMALL_BYTES
         while self.used + count > (self.limit * 7 // 8 if is_small else self.most_for_one):
-            if (victim := self._owing(account, count, is_small=is_small)) is None:
+            if (victim := self._victim_for(account, count, is_small=is_small)) is None:
                 raise _full()
             victim.evict(_full())
 
@@ -59,7 +59,7 @@ class Budget:
             code="request_too_large",
         )
 
-    def _owing(self, account: "Account", count: int, *, is_small: bool) -> "Account | None":
+    def _victim_for(self, account: "Account", count: int, *, is_small: bool) -> "Account | None":
         """Who makes way for new work. Requests of like size never do, or under overload none would end."""
         if stalled := [each for each in self.accounts if each is not account and each.holder.is_stalled]:
             return _largest(stalled)

@@ -57,7 +57,7 @@ V41_FLASH = tiny_config(
 )
 
 
-def v4(layers, ratios, hidden, heads, query_rank, experts, width):
+def v4(layers, ratios, hidden, heads, q_lora_rank, experts, width):
     return tiny_config(
         "deepseek_v4",
         draft=False,
@@ -69,7 +69,7 @@ def v4(layers, ratios, hidden, heads, query_rank, experts, width):
         hidden_size=hidden,
         num_attention_heads=heads,
         o_groups=heads // 8,
-        q_lora_rank=query_rank,
+        q_lora_rank=q_lora_rank,
         index_n_heads=64,
         n_routed_experts=experts,
         moe_intermediate_size=width,

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from pdserve_api.errors import UserError
 from pdserve_api.hub import read_config
-from pdserve_api.launch import Listener, Ranks, WorkerLaunch
+from pdserve_api.launch import Listener, ParallelConfig, WorkerLaunch
 from pdserve_api.layout import default_page_size
 from pdserve_api.manifest import load_manifest
 from pdserve_api.spec import ROLES, RoleName, Spec, Workers
@@ -68,7 +68,7 @@ def plan_deployment(manifest: Path, overrides: Sequence[str], gpu_gib: float | N
     launches = {
         role: structs.replace(each, page_size=each.page_size or page_size) for role, each in launches.items()
     }
-    (whole,) = measure_stages(structs.replace(launches["decode"], ranks=Ranks()), model, draft)
+    (whole,) = measure_stages(structs.replace(launches["decode"], ranks=ParallelConfig()), model, draft)
     roles = {}
     for role, launch in launches.items():
         stages = measure_stages(launch, model, draft)

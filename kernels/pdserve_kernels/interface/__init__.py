@@ -9,7 +9,7 @@ from pdserve_kernels.interface.linear import LinearOps, Matrix
 from pdserve_kernels.interface.moe import ONE_GROUP, ExpertGroups, Experts, MoeOps, Routing, Scoring
 from pdserve_kernels.interface.ops import Ops, Result
 from pdserve_kernels.interface.recurrent import RecurrentOps
-from pdserve_kernels.interface.residual import Mix, Mixer, NgramHash, ResidualOps
+from pdserve_kernels.interface.residual import HyperConnectionWeights, Mix, NgramHash, ResidualOps
 from pdserve_kernels.interface.rowwise import Norm, RowwiseOps
 from pdserve_kernels.interface.sampling import SamplingOps, SamplingRows
 from pdserve_kernels.interface.sparse_attention import Selection, SparseAttention
@@ -22,6 +22,7 @@ __all__ = [
     "Candidates",
     "ExpertGroups",
     "Experts",
+    "HyperConnectionWeights",
     "IndexerOps",
     "KVCache",
     "KVCacheOps",
@@ -29,7 +30,6 @@ __all__ = [
     "LinearOps",
     "Matrix",
     "Mix",
-    "Mixer",
     "MoeOps",
     "NgramHash",
     "Norm",

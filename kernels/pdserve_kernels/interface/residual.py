@@ -14,7 +14,7 @@ from pdserve_kernels.interface.rowwise import Norm
 
 
 @dataclass(frozen=True, slots=True)
-class Mixer:
+class HyperConnectionWeights:
     """The weights of one hyper-connection, all float32.
 
     `outputs` is `streams * (2 + streams)`, or just `streams` before the head.
@@ -53,7 +53,7 @@ class NgramHash:
 
 
 class ResidualOps(Protocol):
-    def mix(self, streams: Tensor, mixer: Mixer) -> Mix:
+    def mix(self, streams: Tensor, mixer: HyperConnectionWeights) -> Mix:
         """Splits `weight @ rms(streams)` in three, and multiplies each part by its scale before `base`.
 
         `pre` is `sigmoid + eps`, and `post` is `2 * sigmoid`. `carry` is a softmax over `j`, plus `eps`. It

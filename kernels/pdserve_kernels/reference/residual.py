@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface import Batch, Mix, Mixer, NgramHash, Norm
+from pdserve_kernels.interface import Batch, HyperConnectionWeights, Mix, NgramHash, Norm
 from pdserve_kernels.reference.common import look_back, rms
 
 
@@ -19,7 +19,7 @@ class Residual:
 
     activation_dtype: torch.dtype
 
-    def mix(self, streams: Tensor, mixer: Mixer) -> Mix:
+    def mix(self, streams: Tensor, mixer: HyperConnectionWeights) -> Mix:
         count, eps = mixer.streams, mixer.eps
         raw = (rms(streams.double(), mixer.norm_eps) @ mixer.weight.double().T).tensor_split(
             [count, 2 * count], 1

@@ -12,7 +12,7 @@ from pdserve_kernels.interface import (
     Blocks,
     ExpertGroups,
     Experts,
-    Mixer,
+    HyperConnectionWeights,
     Routing,
     RowCache,
 )
@@ -251,7 +251,10 @@ def test_a_row_of_nan_reaches_no_other_row_of_its_tile():
     )
     experts = Experts(*(packed(draw, cases.FP4_ROWS, 32, 32, 2) for _ in range(3)), limit=7)
     routing = Routing(draw.ints([[0, 1]] * 3), torch.ones(3, 2))
-    mixer, x = Mixer(draw.normal(8, 32), draw.normal(8), torch.ones(3), 2, 1e-6, 1e-6, 2), draw.normal(3, 32)
+    mixer, x = (
+        HyperConnectionWeights(draw.normal(8, 32), draw.normal(8), torch.ones(3), 2, 1e-6, 1e-6, 2),
+        draw.normal(3, 32),
+    )
     for run in (
         lambda rows: ops.moe.experts(rows, experts, routing),
         lambda rows: ops.residual.mix(rows, mixer).carry,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pdserve_api.launch import Ranks, Speculation
+from pdserve_api.launch import ParallelConfig, Speculation
 from pdserve_tools.tiny import write_tiny
 from tests.support.checkpoints import write_tiny_draft, write_tiny_model
 from tests.support.workers import colocated, disaggregated, random_prompt
@@ -62,15 +62,25 @@ def record_draft_logits(worker):
     [
         pytest.param("llama", "dspark", {}, [0, 32, 20, 20, 44], id="pages"),
         pytest.param(
-            "glm_moe_dsa", "mtp", {"prefill": {"ranks": Ranks(pp=2)}}, [0, 28, 20, 20, 44], id="mtp-pp2"
+            "glm_moe_dsa",
+            "mtp",
+            {"prefill": {"ranks": ParallelConfig(pp=2)}},
+            [0, 28, 20, 20, 44],
+            id="mtp-pp2",
         ),
         # It has five slots, so the first prompt's last snapshot has given way by the end.
         pytest.param("deepseek_v4", "mtp", None, [0, 16, 16, 20, 20], id="rings-mtp-colocated"),
         pytest.param(
-            "deepseek_v4", "mtp", {"prefill": {"ranks": Ranks(pp=2)}}, [0, 16, 16, 20, 44], id="rings-pp2"
+            "deepseek_v4",
+            "mtp",
+            {"prefill": {"ranks": ParallelConfig(pp=2)}},
+            [0, 16, 16, 20, 44],
+            id="rings-pp2",
         ),
         pytest.param("deepseek_v41", "dspark", {}, [0, 32, 16, 20, 44], id="rings"),
-        pytest.param("kimi_k3", "dspark", {"ranks": Ranks(tp=2)}, [0, 32, 16, 20, 44], id="recurrent-tp2"),
+        pytest.param(
+            "kimi_k3", "dspark", {"ranks": ParallelConfig(tp=2)}, [0, 32, 16, 20, 44], id="recurrent-tp2"
+        ),
     ],
 )
 async def test_a_warm_cache_changes_no_bit(tmp_path, architecture, method, roles, hits):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pdserve_api.launch import Ranks
+from pdserve_api.launch import ParallelConfig
 from tests.support.workers import colocated, disaggregated, linked, random_prompt, served, until
 
 CACHED = {"prefix_cache": True}
@@ -138,7 +138,7 @@ async def test_a_cancelled_prompt_leaves_only_finished_pages(model):
 
 async def test_a_request_goes_to_the_group_of_ranks_that_has_its_prefix(model):
     requests = [{"prompt": random_prompt(50, seed), "max_tokens": 4} for seed in range(2)]
-    async with disaggregated(model, ranks=Ranks(dp=2), **CACHED) as pair:
+    async with disaggregated(model, ranks=ParallelConfig(dp=2), **CACHED) as pair:
         pair.prefill.may_step.clear()
         cold = [pair.start(**request) for request in requests]
         await until(lambda: all(each.leases for each in pair.decode.worker.allocators))

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from pdserve_api.errors import UserError
 from pdserve_api.hub import fetch_checkpoint
-from pdserve_api.launch import Ranks, Speculation
+from pdserve_api.launch import ParallelConfig, Speculation
 from pdserve_kernels.select import load_ops
 from pdserve_tools.tiny import write_tiny
 from pdserve_worker.checkpoint import fingerprint
@@ -75,21 +75,21 @@ def flip_a_middle_bit(folder, name):
 def test_every_tensor_counts_whether_or_not_it_is_used(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(fingerprint, "_FIRST_RELEASE_WHOLE_BYTES", 0)
     folder = shutil.copytree(tiny["deepseek_v3"], tmp_path / "model")
-    found = by_ranks([folder], Ranks(), 1)
+    found = by_ranks([folder], ParallelConfig(), 1)
     for name in (HEAD, "model.layers.3.eh_proj.weight"):
         flip_a_middle_bit(folder, name)
-        found |= by_ranks([folder], Ranks(), 1)
+        found |= by_ranks([folder], ParallelConfig(), 1)
     assert len(found) == 3
 
 
 @pytest.mark.parametrize(
     ("family", "ranks", "per_node"),
     [
-        ("llama", Ranks(tp=4), 4),
-        ("llama", Ranks(tp=4), 2),
-        ("llama", Ranks(tp=2, pp=2), 4),
-        ("deepseek_v3", Ranks(tp=2, pp=2, ep=2), 1),
-        ("deepseek_v41", Ranks(tp=2, ep=2), 2),
+        ("llama", ParallelConfig(tp=4), 4),
+        ("llama", ParallelConfig(tp=4), 2),
+        ("llama", ParallelConfig(tp=2, pp=2), 4),
+        ("deepseek_v3", ParallelConfig(tp=2, pp=2, ep=2), 1),
+        ("deepseek_v41", ParallelConfig(tp=2, ep=2), 2),
     ],
 )
 def test_the_split_into_ranks_does_not_matter(tiny, family, ranks, per_node):
@@ -101,7 +101,7 @@ def test_the_split_into_ranks_does_not_matter(tiny, family, ranks, per_node):
 def test_nodes_that_load_different_bytes_are_refused(tiny, tmp_path):
     flip_a_middle_bit(other := shutil.copytree(tiny["llama"], tmp_path / "other"), HEAD)
     with pytest.raises(UserError, match="ranks read different weights"):
-        by_ranks([tiny["llama"]] * 2 + [other] * 2, Ranks(tp=4), 2)
+        by_ranks([tiny["llama"]] * 2 + [other] * 2, ParallelConfig(tp=4), 2)
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "deepseek_v41"])
@@ -109,7 +109,7 @@ def test_loading_and_hashing_read_each_tensor_once(tiny, tmp_path, monkeypatch, 
     folder = shutil.copytree(tiny[family], tmp_path / "model")  # whose tables no process holds yet
     reads, real = Counter(), StoredTensor._open
     monkeypatch.setattr(StoredTensor, "_open", lambda self: reads.update([self.start]) or real(self))
-    by_ranks([folder], Ranks(), 1)
+    by_ranks([folder], ParallelConfig(), 1)
     assert reads == {stored.start: 1 for stored in WeightFiles(folder, {}).tensors.values()}
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from pdserve_api.errors import UserError
-from pdserve_api.launch import Ranks, Speculation
+from pdserve_api.launch import ParallelConfig, Speculation
 from pdserve_tools.tiny import write_tiny
 from tests.support.ranks import REQUESTS, assert_alike
 from tests.support.workers import colocated, disaggregated, random_prompt, served
@@ -45,12 +45,28 @@ def one_rank():
 @pytest.mark.parametrize(
     ("architecture", "backend", "prefill", "decode"),
     [
-        pytest.param("deepseek_v4", "mooncake", Ranks(cp=2), Ranks(), id="v4-cp2-tp1"),
-        pytest.param("deepseek_v41", "nixl", Ranks(cp=2, ep=2), Ranks(), id="v41-cp2-tp1"),
-        pytest.param("deepseek_v4", "nixl", Ranks(dp=2, ep=2), Ranks(dp=2, ep=2), id="v4-dp2-ep2"),
-        pytest.param("deepseek_v41", "mooncake", Ranks(dp=2, ep=2), Ranks(dp=2, ep=2), id="v41-dp2-ep2"),
-        pytest.param("deepseek_v4", "mooncake", Ranks(pp=2), Ranks(tp=4, ep=2), id="v4-uneven-pp2-tp4"),
-        pytest.param("deepseek_v41", "nixl", Ranks(pp=3), Ranks(tp=2), id="v41-uneven-pp3-tp2"),
+        pytest.param("deepseek_v4", "mooncake", ParallelConfig(cp=2), ParallelConfig(), id="v4-cp2-tp1"),
+        pytest.param("deepseek_v41", "nixl", ParallelConfig(cp=2, ep=2), ParallelConfig(), id="v41-cp2-tp1"),
+        pytest.param(
+            "deepseek_v4", "nixl", ParallelConfig(dp=2, ep=2), ParallelConfig(dp=2, ep=2), id="v4-dp2-ep2"
+        ),
+        pytest.param(
+            "deepseek_v41",
+            "mooncake",
+            ParallelConfig(dp=2, ep=2),
+            ParallelConfig(dp=2, ep=2),
+            id="v41-dp2-ep2",
+        ),
+        pytest.param(
+            "deepseek_v4",
+            "mooncake",
+            ParallelConfig(pp=2),
+            ParallelConfig(tp=4, ep=2),
+            id="v4-uneven-pp2-tp4",
+        ),
+        pytest.param(
+            "deepseek_v41", "nixl", ParallelConfig(pp=3), ParallelConfig(tp=2), id="v41-uneven-pp3-tp2"
+        ),
     ],
 )
 async def test_many_ranks_answer_as_one_does(folders, one_rank, architecture, backend, prefill, decode):
@@ -74,14 +90,21 @@ async def test_dp_groups_pad_to_one_replayed_shape(folders):
     ]
     async with colocated(folder, **settings) as pair:
         expected = await pair.generate_all(requests)
-    gpu_like = {"pad_batches": True, "speculation": Speculation(method="ngram"), "ranks": Ranks(dp=2)}
+    gpu_like = {
+        "pad_batches": True,
+        "speculation": Speculation(method="ngram"),
+        "ranks": ParallelConfig(dp=2),
+    }
     async with colocated(folder, **gpu_like, **settings) as pair:
         assert_alike(await pair.generate_all(requests), expected)
         assert await pair.decode.metric("spec_accepted_tokens_total") > 0
 
 
 async def test_v41_at_tp4_with_dspark_and_retraction_equals_the_same_ranks_colocated(folders):
-    folder, settings = folders["deepseek_v41"], {"architecture": "deepseek_v41", "ranks": Ranks(tp=4, ep=4)}
+    folder, settings = (
+        folders["deepseek_v41"],
+        {"architecture": "deepseek_v41", "ranks": ParallelConfig(tp=4, ep=4)},
+    )
     # A random draft agrees only where the shared noise decides, so the temperature is high.
     requests = [
         {"prompt": random_prompt(25 + seed, seed), "max_tokens": 22, "seed": seed, "temperature": 3.0}
@@ -104,8 +127,11 @@ async def test_v41_at_tp4_with_dspark_and_retraction_equals_the_same_ranks_coloc
 @pytest.mark.parametrize(
     ("ranks", "cause"),
     [
-        (Ranks(pp=4), "can be cut into 3 stages at most"),
-        (Ranks(tp=4), "in blocks of 32, which shares of 16 would cut; lower tp, or for experts raise ep"),
+        (ParallelConfig(pp=4), "can be cut into 3 stages at most"),
+        (
+            ParallelConfig(tp=4),
+            "in blocks of 32, which shares of 16 would cut; lower tp, or for experts raise ep",
+        ),
     ],
 )
 async def test_a_split_that_the_model_does_not_allow_is_named(folders, ranks, cause):

@@ -1,7 +1,7 @@
 import pytest
 
 from pdserve_api.errors import UserError
-from pdserve_api.launch import Ranks, Speculation
+from pdserve_api.launch import ParallelConfig, Speculation
 from pdserve_worker.ranks.rank_group import RankGroup
 from tests.support.checkpoints import write_tiny_draft, write_tiny_model
 from tests.support.ranks import REQUESTS, assert_alike
@@ -15,11 +15,11 @@ FLOAT32 = {"dtype": "float32"}
 @pytest.mark.parametrize(
     ("prefill", "decode"),
     [
-        pytest.param(Ranks(tp=2), Ranks(tp=2), id="tp2-tp2"),
-        pytest.param(Ranks(), Ranks(tp=2), id="tp1-tp2"),
-        pytest.param(Ranks(tp=4), Ranks(tp=2), id="tp4-tp2"),
-        pytest.param(Ranks(tp=2), Ranks(tp=4), id="more-ranks-than-kv-heads"),
-        pytest.param(Ranks(pp=3), Ranks(tp=2), id="uneven-pp3-tp2"),
+        pytest.param(ParallelConfig(tp=2), ParallelConfig(tp=2), id="tp2-tp2"),
+        pytest.param(ParallelConfig(), ParallelConfig(tp=2), id="tp1-tp2"),
+        pytest.param(ParallelConfig(tp=4), ParallelConfig(tp=2), id="tp4-tp2"),
+        pytest.param(ParallelConfig(tp=2), ParallelConfig(tp=4), id="more-ranks-than-kv-heads"),
+        pytest.param(ParallelConfig(pp=3), ParallelConfig(tp=2), id="uneven-pp3-tp2"),
     ],
 )
 async def test_many_ranks_answer_as_one_does(model, prefill, decode, backend):
@@ -44,7 +44,7 @@ async def test_a_pipeline_has_a_chunk_in_each_stage_and_survives_a_cancel(model,
         "step",
         lambda rank_group, work, threads: begun.append(work) or step(rank_group, work, threads),
     )
-    async with disaggregated(model, prefill={"ranks": Ranks(pp=3), "max_batch_tokens": 16}) as pair:
+    async with disaggregated(model, prefill={"ranks": ParallelConfig(pp=3), "max_batch_tokens": 16}) as pair:
         pair.prefill.may_step.clear()
         cancelled = pair.start(random_prompt(300, 1))
         await until(lambda: len(begun) >= 3)
@@ -66,7 +66,7 @@ async def test_a_draft_is_split_too_and_survives_retraction(tmp_path, padded):
         expected_logits = record_draft_logits(pair)
         expected = await pair.generate_all(requests)
     small = {"kv_cache_tokens": 128, "pad_batches": padded}
-    async with disaggregated(model, ranks=Ranks(tp=2), decode=small, **settings) as pair:
+    async with disaggregated(model, ranks=ParallelConfig(tp=2), decode=small, **settings) as pair:
         logits = record_draft_logits(pair)
         assert_alike(await pair.generate_all(requests), expected)
         assert await pair.decode.metric("retractions_total") > 0
@@ -83,15 +83,15 @@ async def test_ranks_make_the_same_adaptive_choices(model):
     async with colocated(model, **FLOAT32) as pair:
         expected = await pair.generate_all(requests)
     adaptive = Speculation(method="ngram", verify="adaptive")
-    async with colocated(model, ranks=Ranks(tp=2), speculation=adaptive, **FLOAT32) as pair:
+    async with colocated(model, ranks=ParallelConfig(tp=2), speculation=adaptive, **FLOAT32) as pair:
         assert_alike(await pair.generate_all(requests), expected)
 
 
 @pytest.mark.parametrize(
     ("ranks", "cause"),
     [
-        (Ranks(tp=3), "has 2 KV heads, which 3 ranks cannot share evenly"),
-        (Ranks(pp=6), "pp is 6, but this model can be cut into 5 stages at most"),
+        (ParallelConfig(tp=3), "has 2 KV heads, which 3 ranks cannot share evenly"),
+        (ParallelConfig(pp=6), "pp is 6, but this model can be cut into 5 stages at most"),
     ],
 )
 async def test_a_split_that_the_model_does_not_allow_is_named(model, ranks, cause):

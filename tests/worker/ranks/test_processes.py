@@ -19,7 +19,7 @@ from pdserve_api.launch import (
     NODE_VARIABLE,
     SECRET_VARIABLE,
     Listener,
-    Ranks,
+    ParallelConfig,
 )
 from tests.support.deployment import Deployment, wait_for, write_manifest
 from tests.support.ranks import REQUESTS, assert_alike
@@ -63,7 +63,7 @@ async def test_the_real_model_behind_a_pipeline_and_nixl_gives_one_ranks_tokens(
         expected = await pair.generate_all(requests)
     settings = {"transfer_backend": "nixl", "kv_cache_tokens": 512}
     async with (
-        served(SMOLLM2, "prefill", ranks=Ranks(pp=2), max_batch_tokens=32, **settings) as prefill,
+        served(SMOLLM2, "prefill", ranks=ParallelConfig(pp=2), max_batch_tokens=32, **settings) as prefill,
         served(SMOLLM2, "decode", **settings) as decode,
         linked(decode, prefill) as pair,
     ):
@@ -102,7 +102,7 @@ def launch_node():
 async def test_a_workers_ranks_come_from_two_launches(model, launch_node):
     async with colocated(model, dtype="float32") as pair:
         expected = await pair.generate_all(REQUESTS)
-    ranks, port = Ranks(tp=2, pp=2, nodes=2, port=free_port()), free_port()
+    ranks, port = ParallelConfig(tp=2, pp=2, nodes=2, port=free_port()), free_port()
     record = launch_for(model, "prefill", dtype="float32", ranks=ranks, max_batch_tokens=32, drain_seconds=60)
     record = msgspec.structs.replace(record, listener=Listener(port=port))
     second, first = launch_node(record, 1), launch_node(record, 0)

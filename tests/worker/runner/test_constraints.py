@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from pdserve_api.launch import Ranks, Speculation
+from pdserve_api.launch import ParallelConfig, Speculation
 from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
 from pdserve_worker.runner import matcher
 from pdserve_worker.runner.matcher import Compiled, GrammarError, Matcher
@@ -170,7 +170,7 @@ async def test_ranks_agree_on_masks_and_on_the_drafts_that_have_them(model, file
     requests.append({"prompt": [7], "max_tokens": 40, "grammar": 'start: "abc"+', "logit_bias": {2: -100.0}})
     async with colocated(model, dtype="float32") as pair:
         expected = await pair.generate_all(requests)
-    settings = {"ranks": Ranks(tp=2), "speculation": Speculation(method="ngram")}
+    settings = {"ranks": ParallelConfig(tp=2), "speculation": Speculation(method="ngram")}
     async with colocated(model, dtype="float32", **settings) as pair:
         assert [each.tokens for each in await pair.generate_all(requests)] == [
             each.tokens for each in expected
@@ -234,4 +234,6 @@ async def test_prompt_logprobs_equal_transformers_however_the_prompt_is_cut(mode
         assert [score.chosen for score in scores] == pytest.approx(chosen, abs=1e-4)
         assert [score.top_ids for score in scores] == rows.topk(3).indices.tolist()
     assert await scored(colocated, max_batch_tokens=32, speculation=dspark(draft)) == whole
-    assert await scored(disaggregated, prefill={"max_batch_tokens": 32, "ranks": Ranks(pp=2)}) == whole
+    assert (
+        await scored(disaggregated, prefill={"max_batch_tokens": 32, "ranks": ParallelConfig(pp=2)}) == whole
+    )

@@ -4,7 +4,7 @@ from scipy.stats import chisquare
 from transformers import generation
 
 from pdserve_kernels.select import load_ops
-from pdserve_worker.runner.sampler import Draw, Sampler
+from pdserve_worker.runner.sampler import Sampler, SampleRow
 from pdserve_worker.sequence import Sequence
 from tests.support.workers import make_request
 
@@ -20,7 +20,7 @@ def sample(draws):
 
 
 def draw(**settings):
-    return Draw(Sequence(make_request(PROMPT, emitted=EMITTED, **settings)), DRAFTED)
+    return SampleRow(Sequence(make_request(PROMPT, emitted=EMITTED, **settings)), DRAFTED)
 
 
 def exact_probabilities(

@@ -26,7 +26,7 @@ def step(scheduler, *arriving):
     for sequence in arriving:
         scheduler.add(sequence)
     admit()
-    while scheduler.preempt():
+    while scheduler.retract_for_fairness():
         admit()
     batch = scheduler.begin_step().decoding
     for sequence in batch:
@@ -78,7 +78,7 @@ def test_the_fills_of_one_request_do_not_hold_up_another():
         scheduler.add(sequence)
     assert len(scheduler.admit()) == MAX_PENDING_FILLS
     scheduler.add(other := new_sequence(3, 3))
-    assert (scheduler.admit(), scheduler.preempt()) == ([other], None)
+    assert (scheduler.admit(), scheduler.retract_for_fairness()) == ([other], None)
 
 
 @pytest.mark.parametrize(

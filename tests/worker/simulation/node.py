@@ -15,7 +15,7 @@ from pdserve_worker.cache.allocator import PageAllocator
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.cache.prefixes import Caching
 from pdserve_worker.engine.batch_limits import BatchLimits
-from pdserve_worker.engine.load import RankState, Worker
+from pdserve_worker.engine.load import RankLayout, Worker
 from pdserve_worker.sequence import Decoded, Limits, StepResult
 from pdserve_worker.serving.decode import DecodeService
 from pdserve_worker.serving.fillers import LocalFiller
@@ -99,7 +99,7 @@ class Node:
         info = SimpleNamespace(
             role=role, vocab_size=VOCABULARY, compatibility=SimpleNamespace(model=world.model)
         )
-        ranks = [RankState(group, self.pool.layout) for group in range(len(allocators))]
+        ranks = [RankLayout(group, self.pool.layout) for group in range(len(allocators))]
         parts = {"info": info, "pool": self.pool, "allocators": allocators, "ranks": ranks}
         parts["limits"] = BatchLimits(self.limits.chunk_tokens, self.limits.chunk_tokens // 2, slots)
         self.service = self._service(Worker(**_NO_FIELDS | parts | {"engine": self}))

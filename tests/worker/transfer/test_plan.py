@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from pdserve_api.launch import Ranks
+from pdserve_api.launch import ParallelConfig
 from pdserve_api.layout import Component, StateLayout, whole_layout
 from pdserve_api.wire import Inbox, Region
 from pdserve_worker.cache.pool import Pool
@@ -79,8 +79,8 @@ def blocks(pool, units):
 @settings(derandomize=True, max_examples=80, deadline=None)
 @given(
     MODELS,
-    st.builds(Ranks, tp=TP, pp=st.integers(1, 3), cp=st.integers(1, 2)),
-    st.builds(Ranks, tp=TP),
+    st.builds(ParallelConfig, tp=TP, pp=st.integers(1, 3), cp=st.integers(1, 2)),
+    st.builds(ParallelConfig, tp=TP),
     st.tuples(st.permutations(range(PAGES)), st.permutations(range(PAGES)), st.integers(1, 3)),
     st.tuples(st.integers(0, SLOTS - 1), st.integers(0, SLOTS - 1)),
 )
@@ -136,15 +136,22 @@ def pieces_between(model, prefill, decode, sources, destinations):
 
 
 def test_neighbouring_pages_merge():
-    assert pieces_between(dense(2), Ranks(), Ranks(), [2, 3, 4, 5], [7, 8, 9, 1]) == [(0, 0, 3), (0, 0, 1)]
+    assert pieces_between(dense(2), ParallelConfig(), ParallelConfig(), [2, 3, 4, 5], [7, 8, 9, 1]) == [
+        (0, 0, 3),
+        (0, 0, 1),
+    ]
 
 
 def test_a_stage_writes_its_layers_as_one_span():
-    assert pieces_between(dense(2), Ranks(pp=3), Ranks(), [0], [4]) == [(0, 0, 0.4), (1, 0, 0.4), (2, 0, 0.2)]
+    assert pieces_between(dense(2), ParallelConfig(pp=3), ParallelConfig(), [0], [4]) == [
+        (0, 0, 0.4),
+        (1, 0, 0.4),
+        (2, 0, 0.2),
+    ]
 
 
 def test_a_replicated_cache_reaches_each_rank_once_from_senders_in_turn():
-    pieces = pieces_between(dense(1), Ranks(tp=2), Ranks(tp=4), [0], [0])
+    pieces = pieces_between(dense(1), ParallelConfig(tp=2), ParallelConfig(tp=4), [0], [0])
     assert sorted(pieces) == [(0, 0, 1), (0, 2, 1), (1, 1, 1), (1, 3, 1)]
 
 

@@ -1,4 +1,4 @@
-"""Gives a new draft the attention heads that it would otherwise need millions of tokens to find.
+"""Initialises a new draft's attention heads, which would take millions of tokens to learn.
 
 The context vector starts as least-squares estimates of the tokens around each position. An *induction*
 head finds where the anchor occurred before, and copies what followed. A *recency* head reads the

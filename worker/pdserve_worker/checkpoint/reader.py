@@ -67,6 +67,8 @@ def slices(part: Part, steps: tuple[int, ...] = (1, 1)) -> tuple[slice, ...]:
 
 
 class Checkpoint:
+    """Reads a folder's config and tensors, and checks each against what the model expects."""
+
     def __init__(self, folder: Path, ranks_per_node: int = 1) -> None:
         self.folder = folder
         self.config = read_json(folder / "config.json")

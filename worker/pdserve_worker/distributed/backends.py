@@ -13,7 +13,7 @@ import torch
 from torch import distributed
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
-from pdserve_api.launch import Listener, Ranks
+from pdserve_api.launch import Listener, ParallelConfig
 from pdserve_api.process import listening_socket
 from pdserve_worker.distributed.mesh import Mesh
 
@@ -34,7 +34,9 @@ def serve_store(host: str) -> TCPStore:
     )
 
 
-def connect_mesh(ranks: Ranks, rank: int, *, store: tuple[str, int], host: str, device: torch.device) -> Mesh:
+def connect_mesh(
+    ranks: ParallelConfig, rank: int, *, store: tuple[str, int], host: str, device: torch.device
+) -> Mesh:
     """Blocks until every rank has called it."""
     client = TCPStore(*store, timeout=_PATIENCE, wait_for_workers=False)
     if ipaddress.ip_address(host).is_loopback:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from pdserve_api.errors import UserError
-from pdserve_api.launch import Ranks
+from pdserve_api.launch import ParallelConfig
 from pdserve_worker.distributed.group import ALONE, Group
 
 _AXES = ("pp", "dp", "cp", "tp")  # TP varies fastest, so that its ranks share a node
@@ -18,6 +18,8 @@ Connect = Callable[[tuple[int, ...], bool], Any]  # a backend for these ranks; t
 
 @dataclass(frozen=True, kw_only=True)
 class Mesh:
+    """Holds one rank's process group for each kind of parallelism."""
+
     tensor: Group = ALONE  # the same rows; other heads and columns
     context: Group = ALONE  # the same requests and caches; other rows of each chunk
     rows: Group = ALONE  # all that compute other rows, by DP and then CP, and the same heads
@@ -28,7 +30,7 @@ class Mesh:
     ep: int = 1
 
     @classmethod
-    def of(cls, ranks: Ranks, rank: int, connect: Connect = lambda members, on_host: None) -> Self:
+    def of(cls, ranks: ParallelConfig, rank: int, connect: Connect = lambda members, on_host: None) -> Self:
         """Without `connect` a model can be built and measured, but not run."""
         places = list(itertools.product(*(range(getattr(ranks, axis)) for axis in _AXES)))
 

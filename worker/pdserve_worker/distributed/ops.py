@@ -18,7 +18,7 @@ class InputShare(Matrix):
 
 @dataclass(frozen=True, slots=True)
 class VocabularyShare(Matrix):
-    """Has the whole matrix's sizes. Every rank holds equally many rows; past the end they are zero."""
+    """One rank's rows of the embedding or the head, padded with zeros. Its sizes are the whole one's."""
 
     own: Matrix
 

@@ -14,7 +14,7 @@ from pdserve_worker.models.interface import Model
 from pdserve_worker.runner.grammar import Grammars
 from pdserve_worker.runner.graphs import Replay, bucket
 from pdserve_worker.runner.model_runner import Runner
-from pdserve_worker.runner.sampler import Draw, Sampler, reads_draft
+from pdserve_worker.runner.sampler import Sampler, SampleRow, reads_draft
 from pdserve_worker.sequence import MAX_PROMPTS, Decoded, Limits, Sample, Sequence, Span, Step, StepResult
 from pdserve_worker.speculation.interface import (
     DeviceProposer,
@@ -103,19 +103,19 @@ class Engine:
         verified = list(zip(step.decoding, proposals, strict=True))
         draft_masks = DraftMasks(self.grammars, verified)
         spans = [sequence.decoding_span(proposal) for sequence, proposal in verified]
-        first_draws: list[Draw] = []
+        first_draws: list[SampleRow] = []
         drawn = [span.sampled for span in spans]
         for chunk in step.chunks:
             sequence, start, stop = chunk
             drawn.append(int(chunk.is_last and not sequence.emitted and self._samples))
             sampled = stop - start if sequence.scores_prompt and self._samples else drawn[-1]
             spans.append(Span(sequence.pages, start, sequence.tokens[start:stop], sampled, sequence.slot))
-            first_draws += [Draw(sequence)] * drawn[-1]
+            first_draws += [SampleRow(sequence)] * drawn[-1]
 
         hidden, taps = self.runner.forward(spans, decoding=not step.chunks)
         masks = draft_masks.collect(self._mesh, self.ops.device)
         draws = [
-            Draw(sequence, tuple(proposal[:count]), own[count - 1] if 0 < count <= len(own) else None)
+            SampleRow(sequence, tuple(proposal[:count]), own[count - 1] if 0 < count <= len(own) else None)
             for sequence, proposal in verified
             for own in [masks.get(sequence, [])]
             for count in range(len(proposal) + 1)
@@ -181,7 +181,9 @@ class Engine:
         unknown = [0] * (width - 1)
         proposed = proposer.on_device(sequences)
         spans = [sequence.decoding_span(unknown) for sequence in sequences]
-        draws = [Draw(sequence, tuple(unknown[:count])) for sequence in sequences for count in range(width)]
+        draws = [
+            SampleRow(sequence, tuple(unknown[:count])) for sequence in sequences for count in range(width)
+        ]
         hidden, taps = self.runner.forward(spans, decoding=True, proposed=proposed)
         drawn = self.sampler.draw(hidden, draws)
         verdicts = self.ops.accept(proposed, drawn.tokens.view(-1, width))

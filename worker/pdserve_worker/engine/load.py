@@ -47,7 +47,7 @@ POISON_VARIABLE = "PDSERVE_POISON_PAGES"
 _log = logging.getLogger(__name__)
 
 
-class RankState(NamedTuple):
+class RankLayout(NamedTuple):
     group: int  # of DP attention
     layout: StateLayout
 
@@ -73,7 +73,7 @@ class Worker:
     allocators: list[PageAllocator]  # one for each DP group
     cores: Cores
     mesh: Mesh
-    ranks: list[RankState]
+    ranks: list[RankLayout]
 
     @property
     def kv_usage(self) -> float:
@@ -124,7 +124,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     on_gpu = target.ops.device.type == "cuda"
     compatibility = _compatibility(launch, shares, tokenizer, draft, on_gpu=on_gpu)
     page_size = compatibility.layout.page_tokens  # even on a stage that lacks the largest ratio
-    ranks = [RankState(group, StateLayout(page_size=page_size, components=own)) for group, own, *_ in shares]
+    ranks = [RankLayout(group, StateLayout(page_size=page_size, components=own)) for group, own, *_ in shares]
     limits = batch_limits(launch, verify_width(draft), on_gpu=target.ops.device.type != "cpu")
     pool = _pool(launch, target, ranks[mesh.world.rank].layout, draft, cores, limits.streams)
     grammars = Grammars(tokenizer)

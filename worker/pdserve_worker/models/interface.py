@@ -12,6 +12,8 @@ from pdserve_worker.cache.pool import Pool
 
 
 class Model(Protocol):
+    """What the engine needs of a loaded model: its sizes, its caches and a forward pass."""
+
     vocab_size: int
     hidden_size: int
     layer_count: int

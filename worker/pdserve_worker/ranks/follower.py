@@ -19,7 +19,7 @@ from pdserve_worker.ranks import messages
 from pdserve_worker.ranks.follower_links import shared_settings
 from pdserve_worker.ranks.messages import Call, Compute, Poison, Reply
 from pdserve_worker.ranks.mirror import StepReader
-from pdserve_worker.ranks.rank import Rank, load_rank
+from pdserve_worker.ranks.rank import RankExecutor, load_rank
 from pdserve_worker.system.tasks import Spawn, background, in_daemon_thread
 from pdserve_worker.transfer.interface import Transport
 
@@ -73,12 +73,12 @@ class _CommandHandler:
         self._link = link
         self._spawn = spawn
         self._steps = StepReader()
-        self._rank: Rank | None = None
+        self._rank: RankExecutor | None = None
 
     async def load(self, load: Callable[[], tuple[Worker, Transport | None]]) -> None:
         """After an error it stays, so that the leader hears the cause before any collective breaks."""
         try:
-            self._rank = Rank(*await in_daemon_thread(load))
+            self._rank = RankExecutor(*await in_daemon_thread(load))
         except UserError as error:
             self._link.send(messages.Failed(str(error)))
         except Exception:

@@ -28,7 +28,7 @@ def shared_settings(launch: WorkerLaunch) -> WorkerLaunch:
     return msgspec.structs.replace(launch, listener=Listener(port=0), error_file=None, cores=None)
 
 
-class Follower:
+class FollowerLink:
     """The leader's handle on one other rank, which sends it commands and awaits the replies."""
 
     def __init__(self, rank: int, link: Link[messages.ToLeader]) -> None:
@@ -65,14 +65,14 @@ class Follower:
             return self._error
 
 
-class Followers:
+class FollowerLinks:
     """Accepts the other ranks as they join, and reports the first that fails."""
 
     def __init__(self, launch: WorkerLaunch, secret: Keys, store_port: int) -> None:
         self._launch = launch
         self._secret = secret
         self._store_port = store_port
-        self._joined: dict[int, Follower] = {}
+        self._joined: dict[int, FollowerLink] = {}
         self._all_joined = asyncio.Event()
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
@@ -90,7 +90,7 @@ class Followers:
         finally:
             await runner.cleanup()
 
-    async def loaded(self) -> list[Follower]:
+    async def loaded(self) -> list[FollowerLink]:
         await self._all_joined.wait()
         for follower in self._joined.values():
             await follower.loaded.wait()
@@ -115,7 +115,7 @@ class Followers:
         elif join.rank in self._joined or not 0 < join.rank < count:
             link.send(messages.Failed(f"the leader has no place for a rank {join.rank}"))
         else:
-            self._joined[join.rank] = follower = Follower(join.rank, link)
+            self._joined[join.rank] = follower = FollowerLink(join.rank, link)
             _log.info("%d of %d ranks have joined", len(self._joined) + 1, count)
             if len(self._joined) + 1 == count:
                 self._all_joined.set()

@@ -21,7 +21,7 @@ from pdserve_api.process import required_variable
 from pdserve_worker.distributed.backends import serve_store
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks.follower import follow
-from pdserve_worker.ranks.follower_links import Follower, Followers, RankError
+from pdserve_worker.ranks.follower_links import FollowerLink, FollowerLinks, RankError
 from pdserve_worker.ranks.rank import load_rank
 from pdserve_worker.system.device import select_device
 from pdserve_worker.system.tasks import Spawn, background, in_daemon_thread
@@ -33,7 +33,7 @@ class Leader(NamedTuple):
 
     worker: Worker
     transport: Transport | None
-    followers: list[Follower]
+    followers: list[FollowerLink]
 
 
 def node_index(launch: WorkerLaunch) -> int:
@@ -52,7 +52,7 @@ async def leading(launch: WorkerLaunch, secret: Keys) -> AsyncIterator[Leader]:
         return
     host = launch.listener.host
     store = serve_store(host)
-    followers = Followers(launch, secret, store.port)
+    followers = FollowerLinks(launch, secret, store.port)
     async with followers.listening() as port, background() as spawn:
         with _forked(launch, secret, 0, (host, port), spawn):
             spawn(followers.watch())

@@ -36,7 +36,7 @@ def load_rank(
     return worker, transport
 
 
-class Rank:
+class RankExecutor:
     """Runs this process's engine on a thread of its own, and its transfer channels."""
 
     def __init__(self, worker: Worker, transport: Transport | None) -> None:

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
 from pdserve_api.wire import Inbox
 from pdserve_worker.engine.load import Worker
-from pdserve_worker.ranks.follower_links import Follower
+from pdserve_worker.ranks.follower_links import FollowerLink
 from pdserve_worker.ranks.messages import Close, Open, Poison, Reply, Write
 from pdserve_worker.ranks.mirror import StepWriter
-from pdserve_worker.ranks.rank import Rank
+from pdserve_worker.ranks.rank import RankExecutor
 from pdserve_worker.sequence import Step, StepResult
 from pdserve_worker.transfer.interface import TransferError, Transport
 
@@ -18,8 +18,10 @@ from pdserve_worker.transfer.interface import TransferError, Transport
 class RankGroup:
     """Sends each step and transfer command to the ranks, and merges their replies."""
 
-    def __init__(self, worker: Worker, transport: Transport | None, followers: Sequence[Follower]) -> None:
-        self._leader = Rank(worker, transport)
+    def __init__(
+        self, worker: Worker, transport: Transport | None, followers: Sequence[FollowerLink]
+    ) -> None:
+        self._leader = RankExecutor(worker, transport)
         self._followers = followers  # by rank, from 1
         self._groups = [rank.group for rank in worker.ranks]
         self._steps = StepWriter()
@@ -79,6 +81,6 @@ class RankGroup:
             raise TransferError(errors[0])
         return replies
 
-    def _members(self, group: int | None) -> list[Follower]:
+    def _members(self, group: int | None) -> list[FollowerLink]:
         pairs = zip(self._followers, self._groups[1:], strict=True)
         return [follower for follower, its_group in pairs if group in (None, its_group)]

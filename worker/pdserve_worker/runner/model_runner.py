@@ -23,6 +23,8 @@ class Forward(NamedTuple):
 
 
 class Runner:
+    """Loads a batch into fixed buffers, and runs or replays the model's forward pass on it."""
+
     def __init__(
         self,
         model: Model,

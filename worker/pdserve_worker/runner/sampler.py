@@ -19,7 +19,7 @@ _CPU_GROUP_ROWS = 48
 _GPU_GROUP_ROWS = 512
 
 
-class Draw(NamedTuple):
+class SampleRow(NamedTuple):
     """Asks for the token that follows a sequence's tokens and then `drafted`."""
 
     sequence: Sequence
@@ -27,14 +27,14 @@ class Draw(NamedTuple):
     allowed: bytes | None = None  # the grammar's mask after `drafted`, if that is not empty
 
 
-class Drawn(NamedTuple):
+class DeviceSamples(NamedTuple):
     """Sampled tokens that are still on the device."""
 
     tokens: Tensor
     logprobs: tuple[Tensor, ...]  # as `Ops.logprobs` gives them; empty if no request wants any
     faults: dict[int, str]  # by row
 
-    def samples(self, draws: list[Draw], tokens: list[int]) -> list[Sample]:
+    def samples(self, draws: list[SampleRow], tokens: list[int]) -> list[Sample]:
         """`tokens` is the host's copy."""
         if not self.logprobs:
             return [Sample(token, None, self.faults.get(row)) for row, token in enumerate(tokens)]
@@ -47,6 +47,8 @@ class Drawn(NamedTuple):
 
 
 class Sampler:
+    """Computes logits, applies penalties and grammar masks, and draws one token for each row."""
+
     def __init__(self, ops: Ops, head: Matrix, max_rows: int) -> None:
         self._ops = ops
         self._head = head
@@ -54,13 +56,13 @@ class Sampler:
         self._group_rows = _CPU_GROUP_ROWS if ops.device.type == "cpu" else _GPU_GROUP_ROWS
         self._buffers = SamplingBuffers(ops.device, max_rows)
 
-    def sample(self, hidden: Tensor, draws: list[Draw]) -> list[Sample]:
+    def sample(self, hidden: Tensor, draws: list[SampleRow]) -> list[Sample]:
         if not draws:
             return []
         drawn = self.draw(hidden, draws)
         return drawn.samples(draws, drawn.tokens.cpu().tolist())
 
-    def draw(self, hidden: Tensor, draws: list[Draw]) -> Drawn:
+    def draw(self, hidden: Tensor, draws: list[SampleRow]) -> DeviceSamples:
         """`hidden` has one row for each draw."""
         requests = [draw.sequence.request for draw in draws]
         self._buffers.load(
@@ -88,7 +90,7 @@ class Sampler:
             reported = () if top is None else self._ops.logprobs(logits, tokens, min(top, logits.shape[1]))
             groups.append((tokens, *reported))
         tokens, *logprobs = groups[0] if len(groups) == 1 else map(torch.cat, zip(*groups, strict=True))
-        return Drawn(tokens, tuple(logprobs), faults)
+        return DeviceSamples(tokens, tuple(logprobs), faults)
 
     def score(self, hidden: Tensor, following: list[int], top: int) -> list[Logprobs]:
         """The logprob of the given token after each row of `hidden`."""
@@ -103,7 +105,7 @@ class Sampler:
         return scores
 
 
-def _allowed(draw: Draw, vocab_size: int) -> NDArray[np.bool_] | None:
+def _allowed(draw: SampleRow, vocab_size: int) -> NDArray[np.bool_] | None:
     sequence = draw.sequence
     assert sequence.has_mask, "a constrained sequence sits out until it has its mask"
     bits = draw.allowed if draw.drafted or sequence.mask is None else sequence.mask.bits
@@ -119,16 +121,16 @@ def reads_draft(request: Request) -> bool:
     return bool(penalised) or request.grammar is not None
 
 
-def _adjusts(draw: Draw) -> bool:
+def _adjusts(draw: SampleRow) -> bool:
     request = draw.sequence.request
     return reads_draft(request) or bool(request.sampling.logit_bias) or _is_too_early_to_stop(draw)
 
 
-def _is_too_early_to_stop(draw: Draw) -> bool:
+def _is_too_early_to_stop(draw: SampleRow) -> bool:
     return draw.sequence.emitted + len(draw.drafted) < draw.sequence.request.min_tokens
 
 
-def _adjust(logits: Tensor, draw: Draw, allowed: NDArray[np.bool_] | None) -> None:
+def _adjust(logits: Tensor, draw: SampleRow, allowed: NDArray[np.bool_] | None) -> None:
     """Applies a grammar's mask, and `min_tokens` as far as the grammar leaves a choice."""
     if allowed is None:
         return

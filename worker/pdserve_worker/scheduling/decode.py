@@ -4,7 +4,7 @@ import bisect
 from typing import Literal, NamedTuple
 
 from pdserve_worker.cache.allocator import PageAllocator
-from pdserve_worker.scheduling.shares import Line, Shares, request_of
+from pdserve_worker.scheduling.shares import TenantUsage, WaitingQueue, request_of
 from pdserve_worker.sequence import Limits, Sample, Sequence
 
 MAX_PENDING_FILLS = 32
@@ -28,19 +28,19 @@ class Plan(NamedTuple):
 
 
 class DecodeScheduler:
-    """Admits requests, chooses each step's batch, and retracts sequences when slots or pages run out.
+    """Admits requests, chooses each step's batch, and retracts sequences when the batch or the cache is full.
 
-    Whoever holds the fewest slots is admitted first, and whoever holds the most is retracted first.
+    Whoever runs the fewest sequences is admitted first, and whoever runs the most is retracted first.
     A fill or a step may still write a cancelled request's pages, so they are freed when that ends.
     """
 
     def __init__(self, allocator: PageAllocator, limits: Limits) -> None:
         self.allocator = allocator
         self._limits = limits
-        self._waiting = Line()  # they own no pages
-        self._active = Shares()  # those of `_filling` and `_running`
+        self._waiting = WaitingQueue()  # they own no pages
+        self._active = TenantUsage()  # those of `_filling` and `_running`
         self._next: Sequence | None = None  # to be admitted, until something changes
-        self._owed: Sequence | None = None  # it waits, and others have already made way for it
+        self._retracted_for: Sequence | None = None  # it waits, and others have already made way for it
         self._filling: set[Sequence] = set()
         self._running: list[Sequence] = []  # oldest first
         self._stepping: set[Sequence] = set()  # those of `_running` that the engine has now
@@ -79,7 +79,7 @@ class DecodeScheduler:
             admitted.append(sequence)
         return admitted
 
-    def preempt(self) -> Plan | None:
+    def retract_for_fairness(self) -> Plan | None:
         """Makes one sequence give way to the next in line, if its owner has more than a fair share.
 
         Call it between steps, after `admit`.
@@ -87,10 +87,10 @@ class DecodeScheduler:
         if not self._waiting or self._recalled or self._cancelled:
             return None
         waiting = self._choose()
-        if not self._may_fill(waiting) or (owing := self._active.owing(waiting)) is None:
+        if not self._may_fill(waiting) or (victim_for := self._active.victim_for(waiting)) is None:
             return None
-        self._owed = waiting
-        self._evict(owing, plan := Plan([], [], []))
+        self._retracted_for = waiting
+        self._evict(victim_for, plan := Plan([], [], []))
         return plan
 
     def filled(self, sequence: Sequence, first_token: Sample | None) -> Emission | None:
@@ -159,15 +159,19 @@ class DecodeScheduler:
         if self._next is None:
             self._next = min(
                 self._waiting.heads(),
-                key=lambda each: (self._active.held_by(each), each is not self._owed, each.priority()),
+                key=lambda each: (
+                    self._active.held_by(each),
+                    each is not self._retracted_for,
+                    each.priority(),
+                ),
             )
         return self._next
 
     def _stop_waiting(self, sequence: Sequence) -> None:
         self._waiting.remove(sequence)
         self._next = None
-        if sequence is self._owed:
-            self._owed = None
+        if sequence is self._retracted_for:
+            self._retracted_for = None
 
     def _may_fill(self, sequence: Sequence) -> bool:
         """Beyond the limit, a request may still start one fill, so that another's many do not delay it."""

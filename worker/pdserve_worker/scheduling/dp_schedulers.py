@@ -12,7 +12,7 @@ Scheduler = TypeVar("Scheduler", DecodeScheduler, PrefillScheduler)
 _AFFINITY_SLACK = 2  # requests that a group may have above the least loaded, and still attract its prefixes
 
 
-class Groups(Generic[Scheduler]):
+class DpSchedulers(Generic[Scheduler]):
     """Holds one scheduler for each data-parallel group, and assigns requests to them."""
 
     def __init__(self, schedulers: Iterable[Scheduler]) -> None:

@@ -39,7 +39,10 @@ class Outcome(NamedTuple):
 
 
 class PrefillScheduler:
-    """Gives out pages for whole contexts, so that two half-done ones cannot deadlock."""
+    """Admits prompts, cuts them into chunks, and says which pages to send.
+
+    It gives out pages for whole contexts, so that two half-done ones cannot deadlock.
+    """
 
     def __init__(self, allocator: PageAllocator, chunk_tokens: int) -> None:
         self.allocator = allocator

@@ -27,7 +27,7 @@ def least_work_first(tokens: Mapping[Sequence, int]) -> list[Sequence]:
     )
 
 
-class Shares:
+class TenantUsage:
     """A set of sequences, counted by tenant and request."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Shares:
             [each for name, count in self._tenants.items() if count == most for each in self._of(name)]
         )
 
-    def owing(self, waiting: Sequence) -> Sequence | None:
+    def victim_for(self, waiting: Sequence) -> Sequence | None:
         """One that should make way for `waiting`, since its owner would still hold no fewer."""
         of_tenant, of_request = self.held_by(waiting)
         if max(self._tenants.values(), default=0) > of_tenant + 1:
@@ -73,7 +73,7 @@ class Shares:
         return list(self._requests.get(tenant, {}).values())
 
 
-class Line:
+class WaitingQueue:
     """Holds waiting sequences by request, so that finding the next one does not visit every choice."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from pdserve_api import wire
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.scheduling.decode import DecodeScheduler, Emission, Plan
-from pdserve_worker.scheduling.dp_schedulers import Groups
+from pdserve_worker.scheduling.dp_schedulers import DpSchedulers
 from pdserve_worker.sequence import Sample, Sequence, Step, StepResult
 from pdserve_worker.serving.fillers import Filler, FillListener
 from pdserve_worker.serving.masks import Masks
@@ -49,7 +49,9 @@ class DecodeService:
         wake: Callable[[], None],
         filler: Callable[[FillListener], Filler],
     ) -> None:
-        self.scheduler = Groups(DecodeScheduler(each, worker.engine.limits) for each in worker.allocators)
+        self.scheduler = DpSchedulers(
+            DecodeScheduler(each, worker.engine.limits) for each in worker.allocators
+        )
         self._worker = worker
         self._metrics = metrics
         self._wake = wake
@@ -90,7 +92,7 @@ class DecodeService:
         decoding: list[Sequence] = []
         self._admit()
         for scheduler in self.scheduler:
-            while preempted := scheduler.preempt():
+            while preempted := scheduler.retract_for_fairness():
                 self._note_evictions(preempted)
                 self._admit()
             self._note_evictions(plan := scheduler.begin_step())

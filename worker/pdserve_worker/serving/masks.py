@@ -1,4 +1,4 @@
-"""Has each constrained sequence's next mask computed between steps. Until then the sequence sits out."""
+"""Computes each sequence's next grammar mask between steps. A sequence sits out until it has one."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from pdserve_worker.sequence import Mask, Sequence
 
 
 class Masks:
-    """Sets `Sequence.mask`, on the event loop."""
+    """Asks the ranks for masks, and stores each in `Sequence.mask`. It runs on the event loop."""
 
     def __init__(self, worker: Worker, wake: Callable[[], None]) -> None:
         self._worker = worker

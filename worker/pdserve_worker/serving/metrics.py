@@ -45,7 +45,7 @@ class Metrics:
             "handshakes", "Compatibility checks between a prefill and a decode worker.", "result"
         )
         self.retractions = counter(
-            "retractions", "Requests paused because pages ran out, or to give another its share of slots."
+            "retractions", "Requests paused because pages ran out, or to give another its share of the batch."
         )
         self.spec_steps = counter("spec_steps", "Verify steps, one for each request with a proposal.")
         self.spec_proposed = counter("spec_proposed_tokens", "Drafted tokens that were verified.")

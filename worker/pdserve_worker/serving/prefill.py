@@ -8,7 +8,7 @@ from pdserve_api import wire
 from pdserve_api.link import LinkError
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks import messages
-from pdserve_worker.scheduling.dp_schedulers import Groups
+from pdserve_worker.scheduling.dp_schedulers import DpSchedulers
 from pdserve_worker.scheduling.prefill import PrefillScheduler, Write
 from pdserve_worker.sequence import Sequence, Step, StepResult
 from pdserve_worker.serving.fill_meter import FillMeter
@@ -41,7 +41,7 @@ class PrefillService:
 
     def __init__(self, worker: Worker, metrics: Metrics, wake: Callable[[], None]) -> None:
         chunk_tokens = worker.engine.limits.chunk_tokens
-        self.scheduler = Groups(PrefillScheduler(each, chunk_tokens) for each in worker.allocators)
+        self.scheduler = DpSchedulers(PrefillScheduler(each, chunk_tokens) for each in worker.allocators)
         self._worker = worker
         self._metrics = metrics
         self._wake = wake

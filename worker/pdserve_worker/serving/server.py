@@ -13,7 +13,7 @@ from aiohttp import web
 from pdserve_api.keys import Keys
 from pdserve_api.launch import WorkerLaunch
 from pdserve_worker.engine.load import Worker
-from pdserve_worker.ranks.follower_links import Follower
+from pdserve_worker.ranks.follower_links import FollowerLink
 from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.serving.decode import DecodeService
 from pdserve_worker.serving.dialer import Dialer
@@ -39,7 +39,7 @@ async def serve_worker(
     listener: socket.socket,
     secret: Keys,
     stop: asyncio.Event,
-    followers: Sequence[Follower] = (),
+    followers: Sequence[FollowerLink] = (),
 ) -> None:
     """Returns after `stop` is set and the worker has drained. A colocated worker has no transport."""
     rank_group = RankGroup(worker, transport, followers)

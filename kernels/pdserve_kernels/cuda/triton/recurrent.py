@@ -1,4 +1,4 @@
-"""The delta rule in three launches: all positions' terms at once, a scan through them, and the ring."""
+"""Computes Kimi's delta rule in three launches: all positions' terms, a scan through them, and the ring."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,6 @@
-"""A token's *sort key* is one int64 that orders it by logit, then by lower column. No two are equal.
+"""Orders logits for top-k and top-p without sorting them.
+
+A token's *sort key* is one int64 that orders it by logit, then by lower column. No two are equal.
 
 So the best tokens are those at or above some sort key, which takes no sort to find, and knows no ties.
 """

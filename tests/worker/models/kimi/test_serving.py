@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pdserve_api.errors import UserError
-from pdserve_api.launch import Ranks
+from pdserve_api.launch import ParallelConfig
 from pdserve_worker.speculation.interface import Proposal
 from tests.support.ranks import REQUESTS, assert_alike
 from tests.support.workers import disaggregated, random_prompt
@@ -117,7 +117,10 @@ async def test_leaving_any_one_component_out_of_the_handoff_shows(folder):
 
 @pytest.mark.parametrize(
     ("prefill", "decode", "speculates"),
-    [(Ranks(pp=3), Ranks(tp=2), False), (Ranks(tp=2, ep=2), Ranks(tp=2), True)],
+    [
+        (ParallelConfig(pp=3), ParallelConfig(tp=2), False),
+        (ParallelConfig(tp=2, ep=2), ParallelConfig(tp=2), True),
+    ],
     ids=["stages cut blocks, and decode splits their heads", "with the draft"],
 )
 async def test_ranks_answer_as_one_does(folder, prefill, decode, speculates):

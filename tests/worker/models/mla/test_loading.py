@@ -118,7 +118,7 @@ def test_a_config_that_would_be_served_wrongly_is_refused(overrides, cause):
         EmptyCheckpoint(tiny_config("glm_moe_dsa", **overrides), "folder"),
         torch.device("meta"),
     )
-    with meta, pytest.raises(UserError, match=f"config.json is not supported: .*{cause}"):
+    with meta, pytest.raises(UserError, match=f"is not supported.*{cause}"):
         assemble_target(checkpoint, meta, "float32")
 
 

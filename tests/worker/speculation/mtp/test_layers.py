@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pdserve_api.errors import UserError
-from pdserve_api.launch import Ranks
+from pdserve_api.launch import ParallelConfig
 from pdserve_tools.tiny import tiny_config, write_tiny
 from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.distributed.mesh import Mesh
@@ -59,7 +59,7 @@ def assemble(config, stage=0, stages=1):
     weight = checkpoint.weight
     checkpoint.weight = lambda name, *shape, **options: names.append(name) or weight(name, *shape, **options)
     with meta:
-        target = assemble_target(checkpoint, meta, "float32", mesh=Mesh.of(Ranks(pp=stages), stage))
+        target = assemble_target(checkpoint, meta, "float32", mesh=Mesh.of(ParallelConfig(pp=stages), stage))
         return assemble_draft(target, mtp(), None), names
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from pdserve_api.launch import Ranks
+from pdserve_api.launch import ParallelConfig
 from tests.support.ranks import assert_alike
 from tests.support.workers import colocated, disaggregated
 from tests.worker.models.deepseek.rig import edit_config
@@ -35,8 +35,8 @@ async def assert_pipeline_answers_as_one_rank(folder, requests, *, prefill_steps
         assert await pair.generate_all(requests) == replies
         steps, accepted = await speculation_counts(pair)
 
-    prefill = {"ranks": Ranks(pp=4), "speculation": mtp(prefill_steps), "max_batch_tokens": 13}
-    decode = {"ranks": Ranks(tp=4), "speculation": mtp(), "kv_cache_tokens": cache_tokens}
+    prefill = {"ranks": ParallelConfig(pp=4), "speculation": mtp(prefill_steps), "max_batch_tokens": 13}
+    decode = {"ranks": ParallelConfig(tp=4), "speculation": mtp(), "kv_cache_tokens": cache_tokens}
     async with disaggregated(
         folder, prefill=prefill, decode=decode, **exact(folder, transfer_backend="nixl")
     ) as pair:

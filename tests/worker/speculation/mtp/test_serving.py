@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from pdserve_api.launch import Ranks
+from pdserve_api.launch import ParallelConfig
 from pdserve_worker.speculation.interface import Proposal
 from tests.support.ranks import assert_alike
 from tests.support.workers import colocated, disaggregated, random_prompt
@@ -164,8 +164,12 @@ async def test_leaving_out_any_one_of_the_drafts_components_shows(folder):
 @pytest.mark.parametrize(
     ("architecture", "prefill", "decode", "pad_batches"),
     [
-        pytest.param("deepseek_v4", Ranks(pp=2, cp=2), Ranks(dp=2, ep=2), True, id="v4-pp2-cp2-dp2"),
-        pytest.param("deepseek_v3", Ranks(dp=2), Ranks(dp=2, tp=2), False, id="v3-dp2-dp2-tp2"),
+        pytest.param(
+            "deepseek_v4", ParallelConfig(pp=2, cp=2), ParallelConfig(dp=2, ep=2), True, id="v4-pp2-cp2-dp2"
+        ),
+        pytest.param(
+            "deepseek_v3", ParallelConfig(dp=2), ParallelConfig(dp=2, tp=2), False, id="v3-dp2-dp2-tp2"
+        ),
     ],
 )
 async def test_many_ranks_draft_as_one_does(folders, one_rank, architecture, prefill, decode, pad_batches):
@@ -188,7 +192,7 @@ async def test_an_absent_seed_stands_for_the_latest_positions_on_every_rank(fold
     replies, _, drafts = await one_rank(folder)
     short, long = {"prompt": random_prompt(7), "max_tokens": 3, "seed": 99}, REQUESTS[0] | {"max_tokens": 3}
     settings = exact(folder, speculation=mtp(), pad_batches=True)
-    async with disaggregated(folder, decode={"ranks": Ranks(tp=2)}, **settings) as pair:
+    async with disaggregated(folder, decode={"ranks": ParallelConfig(tp=2)}, **settings) as pair:
         worker, found = pair.prefill.worker, record_drafts(pair.decode.worker)
         (component,) = (each for each in worker.pool.layout.components if each.name == "dsa_topk_indices")
         step, seeds = worker.engine.step, {}

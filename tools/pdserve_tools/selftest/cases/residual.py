@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import Mix, Mixer, NgramHash, Ops
+from pdserve_kernels.interface import HyperConnectionWeights, Mix, NgramHash, Ops
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.dense import random_norm, strided
 from pdserve_tools.selftest.cases.inputs import Layout, Packing, State, packed
@@ -20,7 +20,7 @@ def mix(rows: int, count: int, hidden: int, *, head: bool = False, iterations: i
         outputs = count if head else count * (2 + count)
         weight = draw.normal(outputs, count * hidden, scale=(count * hidden) ** -0.5)
         scale = draw.normal(1 if head else 3, scale=0.3) + 1
-        mixer = Mixer(weight, draw.normal(outputs), scale, count, 1e-2, 1e-3, iterations)
+        mixer = HyperConnectionWeights(weight, draw.normal(outputs), scale, count, 1e-2, 1e-3, iterations)
 
         def run() -> tuple[Tensor, ...]:
             result = ops.residual.mix(streams, mixer)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import Mixer, Norm
+from pdserve_kernels.interface import HyperConnectionWeights, Norm
 from pdserve_worker.models.deepseek.config import DeepSeekConfig
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.stack import Sublayer
@@ -75,10 +75,10 @@ class StreamResidual:
         return ops.collapse(state.streams, pre, self._norm)
 
 
-def _mixer(weights: Weights, name: str, config: DeepSeekConfig, *, parts: int) -> Mixer:
+def _mixer(weights: Weights, name: str, config: DeepSeekConfig, *, parts: int) -> HyperConnectionWeights:
     streams = config.hc_mult
     outputs = streams if parts == 1 else streams * (2 + streams)
-    return Mixer(
+    return HyperConnectionWeights(
         weight=weights.tensor(f"{name}_fn", outputs, streams * config.hidden_size),
         base=weights.tensor(f"{name}_base", outputs),
         scale=weights.tensor(f"{name}_scale", parts, mean=1),

@@ -19,7 +19,6 @@ from pdserve_worker.models.layers.routing import TopKRouter
 from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer, Transformer
 from pdserve_worker.models.layers.weights import Weights
 
-_LATENT_EPS = 1e-6  # the published model's two norms inside MLA ignore `rms_norm_eps`
 _LATENT_SPACE = ("routed_expert_down_proj", "routed_expert_norm", "routed_expert_up_proj")
 
 
@@ -83,12 +82,11 @@ def _latent_shape(config: KimiConfig) -> LatentShape:
     return LatentShape(
         hidden=config.hidden_size,
         heads=config.num_attention_heads,
-        query_rank=config.q_lora_rank,
+        q_lora_rank=config.q_lora_rank,
         latent=config.kv_lora_rank,
         key=config.qk_nope_head_dim,
         tail=config.qk_rope_head_dim,
         value=config.v_head_dim,
-        eps=_LATENT_EPS,
         scale=(config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5,
         gated=config.mla_use_output_gate,
     )

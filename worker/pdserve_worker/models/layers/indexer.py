@@ -19,7 +19,7 @@ class IndexerShape:
     """The sizes of an indexer."""
 
     hidden: int
-    query_rank: int | None  # None projects the queries from the hidden state
+    q_lora_rank: int | None  # None projects the queries from the hidden state
     heads: int
     width: int  # of a head
     rotated: int  # values in a head
@@ -35,7 +35,7 @@ class Indexer:
         self._ops = weights.ops
         self._shape = shape
         self._rotary = rotary
-        self._query = weights.matrix("wq_b", heads * width, shape.query_rank or hidden, quantisable=True)
+        self._query = weights.matrix("wq_b", heads * width, shape.q_lora_rank or hidden, quantisable=True)
         self._key = weights.matrix("wk", width, hidden, quantisable=True)
         self._key_norm = weights.norm("k_norm", width, _KEY_NORM_EPS)
         self._key_bias = weights.bias({"k_norm": width})

@@ -21,13 +21,13 @@ class LatentShape:
 
     hidden: int
     heads: int
-    query_rank: int | None  # None projects the queries in one go
+    q_lora_rank: int | None  # None projects the queries in one go
     latent: int
     key: int  # a head's key values that come from the latent
     tail: int  # and those that all heads share, which carry the rotation
     value: int
-    eps: float
     scale: float
+    eps: float = 1e-6  # as in transformers, the two norms inside MLA ignore `rms_norm_eps`
     gated: bool = False  # `sigmoid(g_proj(x))` multiplies the heads' outputs
 
 
@@ -54,7 +54,7 @@ class LatentAttention(Sublayer):
         indexer: Indexer | None = None,
         reuses_topk: bool = False,
     ) -> None:
-        hidden, query_rank, width = shape.hidden, shape.query_rank, shape.key + shape.tail
+        hidden, q_lora_rank, width = shape.hidden, shape.q_lora_rank, shape.key + shape.tail
         heads = weights.mesh.tensor.part(shape.heads, "attention heads")
         outputs, own_outputs = shape.heads * shape.value, widen(heads, shape.value)
         self._ops = weights.ops
@@ -64,13 +64,13 @@ class LatentAttention(Sublayer):
         self._heads = len(heads)
         self._rotary = rotary
         self._indexer = indexer
-        if query_rank:
-            self._query_down = weights.matrix("q_a_proj", query_rank, hidden, quantisable=True)
-            self._query_norm = weights.norm("q_a_layernorm", query_rank, shape.eps)
+        if q_lora_rank:
+            self._query_down = weights.matrix("q_a_proj", q_lora_rank, hidden, quantisable=True)
+            self._query_norm = weights.norm("q_a_layernorm", q_lora_rank, shape.eps)
         self._query_up = weights.matrix(
-            "q_b_proj" if query_rank else "q_proj",
+            "q_b_proj" if q_lora_rank else "q_proj",
             shape.heads * width,
-            query_rank or hidden,
+            q_lora_rank or hidden,
             rows=widen(heads, width),
             quantisable=True,
         )
@@ -91,7 +91,7 @@ class LatentAttention(Sublayer):
         """Leaves the positions that it attended to in the context. None stands for all."""
         ops, shape, batch, pool = self._ops, self._shape, context.batch, context.pool
         chosen = context.topk_indices if self._reuses_topk else None
-        reduced = ops.rms_norm(ops.linear(x, self._query_down), self._query_norm) if shape.query_rank else x
+        reduced = ops.rms_norm(ops.linear(x, self._query_down), self._query_norm) if shape.q_lora_rank else x
         if self._indexer is not None:
             index_keys = self._indexer.store_keys(x, batch, pool)
             chosen = self._indexer(x, reduced, index_keys, batch) if chosen is None else chosen

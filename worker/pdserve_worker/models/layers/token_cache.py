@@ -9,7 +9,7 @@ from pdserve_worker.cache.pool import Pool
 
 
 class TokenCache:
-    """Declares such a cache, and writes rows to it."""
+    """Declares a paged cache with one row for each token, and writes rows to it."""
 
     def __init__(self, ops: Ops, name: str, layer: int, width: int, stored: RowFormat) -> None:
         self._caches = ops.caches

@@ -15,8 +15,6 @@ from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
 from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.models.mla.config import MlaConfig
 
-_LATENT_EPS = 1e-6  # in transformers, the two norms inside MLA ignore `rms_norm_eps`
-
 
 @dataclass(frozen=True, kw_only=True)
 class Shared:
@@ -75,7 +73,7 @@ def _indexer_shape(shared: Shared) -> IndexerShape:
     config = shared.config
     return IndexerShape(
         hidden=config.hidden_size,
-        query_rank=config.q_lora_rank,
+        q_lora_rank=config.q_lora_rank,
         heads=config.index_n_heads,
         width=config.index_head_dim,
         rotated=config.qk_rope_head_dim,
@@ -88,11 +86,10 @@ def _latent_shape(config: MlaConfig) -> LatentShape:
     return LatentShape(
         hidden=config.hidden_size,
         heads=config.num_attention_heads,
-        query_rank=config.q_lora_rank,
+        q_lora_rank=config.q_lora_rank,
         latent=config.kv_lora_rank,
         key=config.qk_nope_head_dim,
         tail=config.qk_rope_head_dim,
         value=config.v_head_dim,
-        eps=_LATENT_EPS,
         scale=config.attention_scale,
     )

@@ -19,7 +19,7 @@ class FirstStep(NamedTuple):
     seed: Tensor | None  # positions within the request, so they hold on any worker; all -1 if absent
 
 
-class Handover:
+class CarriedState:
     def __init__(self, layer: MtpLayer, index: int) -> None:
         shapes = [
             ("draft_hidden", layer.state_width, "float32"),  # wide enough for any device's activations

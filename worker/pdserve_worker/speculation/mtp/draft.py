@@ -40,7 +40,7 @@ class MtpDraft(Draft):
 
     def __init__(self, block_size: int, predictor: Predictor) -> None:
         super().__init__(block_size)
-        self.components = predictor.layer.components + predictor.handover.components
+        self.components = predictor.layer.components + predictor.carried.components
         self.taps = (predictor.layer.tap,)
         self._predictor = predictor
 

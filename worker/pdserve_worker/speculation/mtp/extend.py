@@ -57,4 +57,4 @@ class MtpExtend:
         tokens, confidence, _ = predictor.draw(state, sampling)
         seed = None if output.selection is None else output.selection.index_select(0, kept)
         first = FirstStep(state, tokens[:, None], confidence[:, None], seed)
-        predictor.handover.write(self._pool, batch.request_slots, first)
+        predictor.carried.write(self._pool, batch.request_slots, first)

@@ -4,14 +4,14 @@ from torch import Tensor
 
 from pdserve_kernels.interface import SamplingRows
 from pdserve_worker.speculation.interface import Target
-from pdserve_worker.speculation.mtp.carried_state import Handover
+from pdserve_worker.speculation.mtp.carried_state import CarriedState
 from pdserve_worker.speculation.mtp.layer import MtpLayer
 
 
 class Predictor:
     def __init__(self, layer: MtpLayer, target: Target) -> None:
         self.layer = layer
-        self.handover = Handover(layer, target.model.layer_count)
+        self.carried = CarriedState(layer, target.model.layer_count)
         self.ops = target.ops
         self.max_context = target.model.max_context
         self.lockstep = target.mesh.data

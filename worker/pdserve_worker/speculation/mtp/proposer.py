@@ -59,7 +59,7 @@ class MtpProposer:
 
     def _compute(self, shape: BatchShape) -> Block:
         predictor, whole = self._predictor, self._buffers.batch(shape)
-        first = predictor.handover.read(self._pool, whole.request_slots, whole.positions[:: self._rows] - 1)
+        first = predictor.carried.read(self._pool, whole.request_slots, whole.positions[:: self._rows] - 1)
         state = first.state.to(predictor.ops.activation_dtype)
         draws = [(first.token[:, 0], first.confidence[:, 0])]
         all_logits = []

@@ -8,7 +8,7 @@ from torch import Tensor
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.rowwise import normalised
 from pdserve_kernels.cuda.triton.tiles import patches, span, splits_for, whole_rows
-from pdserve_kernels.interface import Mix, Mixer, Norm
+from pdserve_kernels.interface import HyperConnectionWeights, Mix, Norm
 
 _MOST_SPLITS = tl.constexpr(32)
 _LEAST_SPLIT_INPUTS = 512
@@ -146,7 +146,7 @@ def expand_kernel(
 
 
 class Streams:
-    def mix(self, streams: Tensor, mixer: Mixer) -> Mix:
+    def mix(self, streams: Tensor, mixer: HyperConnectionWeights) -> Mix:
         rows, count, (outputs, inputs) = len(streams), mixer.streams, mixer.weight.shape
         row_tiles = triton.cdiv(rows, _PRODUCT_ROWS.value)
         splits = splits_for(row_tiles, min(_MOST_SPLITS.value, inputs // _LEAST_SPLIT_INPUTS))
