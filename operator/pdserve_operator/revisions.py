@@ -12,6 +12,8 @@ from pdserve_api.spec_to_launch import served_name
 from pdserve_operator.names import Object, container
 
 _HASH_DIGITS = 8
+# Release 0.1.0 had these defaults, so its stored hashes leave them out even where a spec spells them.
+_FIRST_PAGE_SIZE, _FIRST_BATCH_TOKENS = 16, 512
 
 
 def digest(value: object) -> str:
@@ -30,6 +32,8 @@ def revision_hash(spec: Spec, wire: str) -> str:
             "kv_cache": {"share_across_keys"},
         },
     )
+    if not wire and spec.kv_cache.page_size == _FIRST_PAGE_SIZE:
+        del shared["kvCache"]["pageSize"]
     block_size = speculation.block_size if speculation.method == "dspark" else None
     inputs = shared | {
         "speculation": [speculation.method, speculation.draft, block_size],
@@ -43,6 +47,8 @@ def revision_hash(spec: Spec, wire: str) -> str:
 def template_hash(spec: Spec, role: RoleName, revision: str) -> str:
     """Hashes the fields that make one role's workers interchangeable."""
     own = spec.workers(role).model_dump(exclude_defaults=True, exclude={"replicas", "speculative"})
+    if own.get("maxBatchTokens") == _FIRST_BATCH_TOKENS and revision == revision_hash(spec, ""):
+        del own["maxBatchTokens"]
     shared = spec.model_dump(
         exclude_defaults=True,
         include={

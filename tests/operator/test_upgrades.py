@@ -66,6 +66,17 @@ def test_when_workers_move(old, before, change, replicas, moves):
     assert (WIRE in step.wires) == moves
 
 
+@pytest.mark.parametrize("stays", [TIGHT, "image=a"])
+@pytest.mark.parametrize("default", ["kvCache.pageSize=16", "prefill.maxBatchTokens=512"])
+def test_a_default_of_the_first_release_that_a_spec_spells_out_restarts_nothing(stays, default):
+    """That release hashed such a spec as one without the field."""
+    running, wanted = workloads(replace(context(stays), wire="")), dict.fromkeys(ROLES, 1)
+    step = next_step(
+        context(stays, default, **NEWER), wanted, running, [routers_of("")], observe([], {}, NOW)
+    )
+    assert step.current.keys() == step.live.keys()
+
+
 @pytest.mark.parametrize("change", ["model.uri=other/model", "model.servedName=other"])
 def test_a_pinned_image_that_knows_no_names_is_not_started_under_the_old_one(change):
     """The image refuses a record with that field. Its routers would have served it under their own name."""
