@@ -43,11 +43,15 @@ class GrammarCompiler:
 
 
 class _Lane:
-    """Runs one job at a time, the newest first, so that nobody waits for all of another's backlog."""
+    """Runs one job at a time, the newest and the oldest in turn.
+
+    So a job need not wait for another client's backlog, and a stream of later ones cannot bury it.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._waiting: list[tuple[GrammarJob, Future[Outcome | None]]] = []
+        self._takes_newest = True
         self._thread = ThreadPoolExecutor(1, "grammars")
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -55,7 +59,7 @@ class _Lane:
         """Returns None if the work was stopped at a limit."""
         job = work, Future[Outcome | None]()
         self._waiting.append(job)
-        self._thread.submit(self._run_newest)
+        self._thread.submit(self._run_next)
         return await asyncio.wrap_future(job[1])
 
     def close(self) -> None:
@@ -64,9 +68,10 @@ class _Lane:
         self._thread.submit(self._end_process)
         self._thread.shutdown(wait=False)
 
-    def _run_newest(self) -> None:
-        work, future = self._waiting.pop()
+    def _run_next(self) -> None:
+        work, future = self._waiting.pop(-1 if self._takes_newest else 0)
         if future.set_running_or_notify_cancel():
+            self._takes_newest = not self._takes_newest
             try:
                 future.set_result(self._exchange(work))
             except Exception as error:

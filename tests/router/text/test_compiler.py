@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 
 import openai
 import pytest
@@ -40,6 +41,17 @@ async def test_work_ends_at_its_limits_and_others_pass_it(monkeypatch):
         with pytest.raises(ApiError, match="`tools` is too complex"):
             await slow
         assert await grammars.build(quick) == quick.build()
+
+
+async def test_a_grammar_passes_a_backlog_and_later_ones_do_not_bury_it(monkeypatch):
+    order, queued = [], threading.Event()
+    monkeypatch.setattr(compiler._Lane, "_exchange", lambda _, work: queued.wait(60) and order.append(work))
+    with contextlib.closing(compiler._Lane(1.0)) as lane:
+        jobs = [asyncio.create_task(lane.run(number)) for number in range(20)]
+        await asyncio.sleep(0)
+        queued.set()
+        await asyncio.gather(*jobs)
+    assert {0, 1, 19} <= set(order[:5])
 
 
 async def test_another_process_builds_the_same_grammar_for_every_family():
