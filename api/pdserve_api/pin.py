@@ -15,10 +15,11 @@ class Pin(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel")
 
     wire: int  # fingerprints are comparable only within one wire version
     weights: str
-    tokenizer: str
+    tokenizer: str  # an empty or absent fingerprint holds the worker to nothing
     draft_weights: str | None = None
     commit: str | None = None  # None for a folder
     draft_commit: str | None = None
+    inherited: bool = False  # from an earlier revision, and perhaps in part, until this one serves
 
 
 def pin_of(info: WorkerInfo) -> Pin:

@@ -4,14 +4,28 @@ Writing a pin changes no pod template, and so restarts nothing.
 """
 
 import contextlib
+import json
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 
 import msgspec
+from msgspec.structs import replace
 
+from pdserve_api.launch import LAUNCH_VARIABLE
 from pdserve_api.pin import Pin
 from pdserve_operator.kube.children import Children
-from pdserve_operator.names import PINS_SUFFIX, REVISION_LABEL, WIRE_LABEL, label
-from pdserve_operator.revisions import revision_hash
+from pdserve_operator.names import (
+    PINS_SUFFIX,
+    REVISION_LABEL,
+    ROLE_LABEL,
+    Object,
+    container,
+    image_of,
+    label,
+    pod_template,
+)
+from pdserve_operator.render.pods import MODEL_VOLUME
+from pdserve_operator.render.workloads import recorded_workload
 from pdserve_operator.workers import Step
 
 
@@ -39,17 +53,55 @@ async def record_pins(children: Children, step: Step, served: Mapping[str, Pin])
 
 def next_pins(recorded: Mapping[str, Pin], step: Step, served: Mapping[str, Pin]) -> dict[str, Pin]:
     """Returns the pins by revision. Each lasts while its revision has a workload, even of no replicas."""
-    pins, context = dict(recorded), step.context
-    # A new wire version starts a revision though the spec is the same, so that one inherits the commits.
-    for workload in step.live.values():
-        revision = label(workload, REVISION_LABEL)
-        if revision in pins and revision == revision_hash(context.spec, label(workload, WIRE_LABEL)):
-            pins.setdefault(context.revision, pins[revision])
+    pins = dict(recorded)
     for revision, pin in served.items():
-        if revision not in pins or pins[revision].wire != pin.wire:
+        if revision not in pins or pins[revision].inherited or pins[revision].wire != pin.wire:
             pins[revision] = pin
+    if step.context.revision not in pins and (inherited := _inherited(pins, step)):
+        pins[step.context.revision] = inherited
     in_use = {each.revision for each in step.plan.workloads}
     return {revision: pin for revision, pin in pins.items() if revision in in_use}
+
+
+def _inherited(pins: Mapping[str, Pin], step: Step) -> Pin | None:
+    """Returns what still holds of the pin of the newest revision that names the same model.
+
+    The fingerprints of weights cover only the files, so no dtype, parallelism or block size changes them.
+    """
+    current = {label(each, ROLE_LABEL): each for each in step.current.values()}
+    for live in step.live.values():
+        if (pin := pins.get(label(live, REVISION_LABEL))) is None:
+            continue
+        # The record lacks the defaults that the API server adds to a volume.
+        old, new = recorded_workload(step.context, live) or live, current[label(live, ROLE_LABEL)]
+        (old_model, old_draft), (model, draft) = _sources(old, pin), _sources(new, pin)
+        if model != old_model:
+            continue
+        if not draft or draft != old_draft:
+            pin = replace(pin, draft_weights=None, draft_commit=None)
+        if image_of(old) != image_of(new):  # its libraries may write the same tokenizer differently
+            pin = replace(pin, tokenizer="")
+        return replace(pin, inherited=True)
+    return None
+
+
+def _sources(workload: Object, pin: Pin) -> tuple[object, object]:
+    """Returns what names a workload's model, and what names its draft if that has files of its own."""
+    pod = pod_template(workload)
+    worker, volumes = container(pod, "worker"), pod["spec"]["volumes"]
+    launch = next(json.loads(each["value"]) for each in worker["env"] if each["name"] == LAUNCH_VARIABLE)
+    volume = [each for each in volumes if each["name"] == MODEL_VOLUME]
+    mount = worker.get("workingDir", "/")
+
+    def source(uri: str, commit: str | None) -> object:
+        if commit or (volume and PurePosixPath(mount, uri).is_relative_to(mount)):
+            return uri, volume
+        # Any other folder comes with the image or the pod template, and so may change with them.
+        return uri, worker["image"], volumes, pod["spec"].get("initContainers")
+
+    draft = (launch.get("speculation") or {}).get("draft")
+    model = source(launch["model"], pin.commit), launch.get("revision")
+    return model, draft and source(draft, pin.draft_commit)
 
 
 def _decoded(stored: Mapping[str, str]) -> dict[str, Pin]:

@@ -6,12 +6,14 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from pdserve_api import UserError
 from pdserve_api.pin import Pin
 from pdserve_operator.names import WIRE
 from pdserve_operator.observed_state import observe
 from pdserve_operator.pins import next_pins, record_pins
 from pdserve_operator.render.pods import worker_pod
 from pdserve_operator.workers import next_step
+from pdserve_worker.engine.pinning import check_pinned
 from tests.operator.examples import NOW, context, pod, report
 from tests.operator.test_render import variables
 from tests.operator.test_upgrades import workloads
@@ -19,6 +21,14 @@ from tests.operator.test_upgrades import workloads
 FIRST = Pin(wire=int(WIRE), weights="first", tokenizer="t", commit="a" * 40)
 MOVED = Pin(wire=int(WIRE), weights="moved", tokenizer="t", commit="b" * 40)
 OLD, NEW = context(), context("model.revision=v2")
+DRAFT = "speculative={method: dspark, draft: owner/draft}"
+VOLUME = ("model.uri=./model", "model.volume.persistentVolumeClaim.claimName=a")
+HUB = msgspec.structs.replace(FIRST, draft_weights="d", draft_commit="c" * 40)
+FOLDER = msgspec.structs.replace(FIRST, commit=None)
+
+
+def inherited(pin, **changes):
+    return msgspec.structs.replace(pin, inherited=True, **changes)
 
 
 def step(wanted, *running, replicas=1):
@@ -42,7 +52,7 @@ def test_the_first_pin_stands_through_other_weights_no_replicas_and_deleted_work
     assert next_pins(pins, step(OLD, OLD, replicas=0), {}) == next_pins(pins, step(OLD), {}) == pins
 
 
-def test_a_new_revision_starts_unpinned_and_the_old_pin_goes_with_its_workloads():
+def test_a_new_model_starts_unpinned_and_the_old_pin_goes_with_its_workloads():
     pins = {OLD.revision: FIRST}
     assert next_pins(pins, step(NEW, OLD), {}) == pins
     both = next_pins(pins, step(NEW, NEW, OLD), {NEW.revision: MOVED})
@@ -50,10 +60,53 @@ def test_a_new_revision_starts_unpinned_and_the_old_pin_goes_with_its_workloads(
     assert next_pins(both, step(NEW, NEW), {}) == {NEW.revision: MOVED}
 
 
+@pytest.mark.parametrize(
+    ("before", "pin", "change", "expected"),
+    [
+        ([DRAFT], HUB, "kvCache.pageSize=32", inherited(HUB)),
+        ([DRAFT], HUB, "model.dtype=float32", inherited(HUB)),
+        ([DRAFT], HUB, "model.servedName=other", inherited(HUB)),
+        ([DRAFT], HUB, "speculative.blockSize=3", inherited(HUB)),
+        ([DRAFT], HUB, "image=worker:2", inherited(HUB, tokenizer="")),
+        ([DRAFT], HUB, "speculative.draft=owner/other", inherited(FIRST)),
+        ([DRAFT], HUB, "speculative=null", inherited(FIRST)),
+        ([DRAFT], HUB, "model.uri=owner/other", None),
+        ([], FIRST, DRAFT, inherited(FIRST)),
+        ([], FIRST, "decode.parallelism.tp=2", inherited(FIRST)),
+        (VOLUME, FOLDER, "image=worker:2", inherited(FOLDER, tokenizer="")),
+        (VOLUME, FOLDER, "model.volume.persistentVolumeClaim.claimName=b", None),
+        (["model.uri=/in-image"], FOLDER, "kvCache.pageSize=32", inherited(FOLDER)),
+        (["model.uri=/in-image"], FOLDER, "image=worker:2", None),
+    ],
+)
+def test_a_new_revision_inherits_the_pin_of_files_that_it_names_alike(before, pin, change, expected):
+    old, new = context(*before), context(*before, change)
+    assert old.revision != new.revision
+    assert next_pins({old.revision: pin}, step(new, old), {}).get(new.revision) == expected
+    assert next_pins({}, step(new, old), {old.revision: pin}).get(new.revision) == expected
+
+
+def test_an_inherited_pin_is_passed_on_and_is_completed_once():
+    second, third = context("model.dtype=float32"), context(DRAFT)
+    pins = next_pins({second.revision: inherited(FIRST)}, step(third, second, replicas=0), {})
+    assert pins[third.revision] == inherited(FIRST)
+    for served in (HUB, MOVED):
+        pins = next_pins(pins, step(third, third), {third.revision: served})
+        assert pins == {third.revision: HUB}
+
+
+def test_a_worker_is_held_to_just_the_inherited_fingerprints():
+    pin = inherited(FIRST, tokenizer="")
+    check_pinned(pin, "tokenizer", "other", "folder")
+    check_pinned(pin, "draft_weights", "other", "folder")
+    with pytest.raises(UserError, match="changed after"):
+        check_pinned(pin, "weights", "other", "folder")
+
+
 def test_a_new_wire_version_keeps_the_commits_and_takes_new_fingerprints():
     earlier, recorded = replace(OLD, wire="2"), msgspec.structs.replace(FIRST, wire=2, weights="otherwise")
     pins = next_pins({earlier.revision: recorded}, step(OLD, earlier), {})
-    assert pins == {earlier.revision: recorded, OLD.revision: recorded} and len(pins) == 2
+    assert pins == {earlier.revision: recorded, OLD.revision: inherited(recorded)} and len(pins) == 2
     assert next_pins(pins, step(OLD, OLD, earlier), {OLD.revision: FIRST})[OLD.revision] == FIRST
 
 

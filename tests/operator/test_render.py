@@ -277,6 +277,12 @@ def test_secrets_reach_only_the_pods_that_need_them():
     assert secret_files(router_pod(given)) == internal | {"PDSERVE_API_KEY_FILE": ("demo-api-key", "api-key")}
 
 
+def test_the_api_keys_file_goes_with_its_secret_and_the_internal_one_stays():
+    volumes = router_pod(context())["spec"]["volumes"]
+    optional = {each["secret"]["secretName"]: each["secret"].get("optional", False) for each in volumes}
+    assert optional == {"demo-api-key": True, "demo-internal": False}
+
+
 def test_a_pod_template_is_merged():
     template = """{metadata: {labels: {team: a}}, spec: {
         volumes: [{name: pdserve-tmp, persistentVolumeClaim: {claimName: cache}}],

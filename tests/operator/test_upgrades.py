@@ -30,7 +30,10 @@ def workloads(given):
 
 def routers_of(wire, *overrides):
     marks = {"metadata": {"labels": {WIRE_LABEL: wire or None}}}
-    return merge(router_deployment(context(*overrides)), marks | {"spec": {"template": marks}})
+    made = merge(router_deployment(context(*overrides)), marks | {"spec": {"template": marks}})
+    for volume in () if wire else pod_template(made)["spec"]["volumes"]:
+        volume["secret"].pop("optional", None)  # as release 0.1.0 rendered it
+    return made
 
 
 def pods_of(running, prefix):

@@ -24,6 +24,8 @@ from pdserve_operator.names import CONTROL_PORT, HTTP_PORT, MONITORED_LABEL, RAN
 from pdserve_operator.render.context import Context
 from pdserve_operator.render.merge import merge
 
+MODEL_VOLUME = "pdserve-model"
+
 _MODELS = "/models"
 _SECRETS = "/etc/pdserve"
 _TERMINATION_LOG = "/dev/termination-log"
@@ -63,8 +65,8 @@ def worker_pod(context: Context, role: RoleName, image: str) -> Object:
     }
     if spec.model.volume is not None:
         folder = _model_mount(spec)
-        pod["volumes"].append(spec.model.volume | {"name": "pdserve-model"})
-        container["volumeMounts"].append({"name": "pdserve-model", "mountPath": folder, "readOnly": True})
+        pod["volumes"].append(spec.model.volume | {"name": MODEL_VOLUME})
+        container["volumeMounts"].append({"name": MODEL_VOLUME, "mountPath": folder, "readOnly": True})
         # Relative folders are then found on the volume. Python must not import from there.
         container["workingDir"] = folder
         variables.append({"name": "PYTHONSAFEPATH", "value": "1"})
@@ -102,14 +104,21 @@ def router_pod(context: Context) -> Object:
         "readinessProbe": _probe(READY_PATH, "control", period=1, seconds=5),
         "livenessProbe": _probe(LIVE_PATH, "control", period=10, seconds=60),
     }
-    own = merge(api_key_file(context), {"spec": {"containers": [container]}})
+    own = merge(api_key_file(context, optional=True), {"spec": {"containers": [container]}})
     merged = _with_template(merge(_base(context, "router", launch), own), context.spec.router.pod_template)
     return _with_default_requests(merged, "router", _ROUTER_REQUESTS)
 
 
-def api_key_file(context: Context) -> Object:
-    """The part of a router's pod that gives it the API keys."""
-    return _secret_file("router", API_KEY_FILE_VARIABLE, "api-key", context.credentials.api_key)
+def api_key_file(context: Context, *, optional: bool) -> Object:
+    """The part of a router's pod that gives it the API keys.
+
+    When a Secret or its entry is deleted, the kubelet removes the file only if it is `optional`.
+    A router without the file accepts no key, and does not start.
+    """
+    part = _secret_file("router", API_KEY_FILE_VARIABLE, "api-key", context.credentials.api_key)
+    if optional:
+        part["spec"]["volumes"][0]["secret"]["optional"] = True
+    return part
 
 
 def _with_default_requests(pod: Object, name: str, defaults: Object) -> Object:

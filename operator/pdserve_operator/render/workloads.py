@@ -63,7 +63,9 @@ def interim_router_deployment(context: Context) -> Object:
 def held_router_deployment(context: Context, live: Object) -> Object:
     """Keeps routers of another wire version as they are, but for their number and their API keys."""
     fresh = router_deployment(context)
-    keys = {"spec": {"volumes": api_key_file(context)["spec"]["volumes"]}}
+    # Release 0.1.0 set no `optional`, and adding it would restart its routers.
+    [own] = api_key_file(context, optional=bool(label(live, WIRE_LABEL)))["spec"]["volumes"]
+    keys = {"spec": {"volumes": [own]}}
     pods = {"selector": live["spec"]["selector"], "template": merge(live["spec"]["template"], keys)}
     identity = {"name": live["metadata"]["name"], "labels": {WIRE_LABEL: label(live, WIRE_LABEL) or None}}
     return merge(fresh | {"spec": fresh["spec"] | pods}, {"metadata": identity})

@@ -12,7 +12,7 @@ class Volumes:
     def __init__(self, pod):
         self._pod = pod
         self._group = pod.spec.get("securityContext", {}).get("fsGroup")
-        self._folders, self._read_only = {}, set()
+        self._folders, self._written, self._read_only = {}, {}, set()
 
     def mounts(self, container):
         """(source, target, read only) for each of a container's mounts."""
@@ -40,9 +40,14 @@ class Volumes:
                 folder.chmod(0o777)
                 continue
             self._read_only.add(name)
+            files = {}
             for part in source["sources"] if kind == "projected" else [{kind: source}]:
-                for path, content in (await self._files(part)).items():
-                    self._replace(folder / path, content, source["defaultMode"])
+                files |= {folder / path: content for path, content in (await self._files(part)).items()}
+            for path, content in files.items():
+                self._replace(path, content, source["defaultMode"])
+            for path in self._written.get(name, set()) - files.keys():
+                path.unlink(missing_ok=True)
+            self._written[name] = set(files)
 
     async def _files(self, part):
         pod = self._pod

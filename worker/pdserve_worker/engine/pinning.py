@@ -41,7 +41,7 @@ def at_pinned_commits(launch: WorkerLaunch, pin: Pin | None) -> WorkerLaunch:
 
 
 def check_pinned(pin: Pin | None, part: Part, fingerprint: str | None, location: str) -> None:
-    if pin is None or pin.wire != WIRE_VERSION or fingerprint == (pinned := getattr(pin, part)):
+    if pin is None or pin.wire != WIRE_VERSION or (pinned := getattr(pin, part)) in (fingerprint, "", None):
         return
     fix = (
         "give the new ones a folder of another name, and put that in the spec"
