@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from pdserve_api import load_manifest
 from pdserve_api.errors import UserError
 from pdserve_cli.__main__ import app
+from pdserve_cli.plan.hardware import selected_gpu
 from pdserve_cli.plan.report import report
 from pdserve_cli.plan.sizes import plan_deployment
 from pdserve_tools.tiny import tiny_config, write_tiny
@@ -186,6 +188,13 @@ def selecting(name):
 )
 def test_hardware_comes_from_the_manifest(tmp_path, overrides, expected):
     assert re.search(expected, report(planned(tmp_path, DENSE, *overrides)))
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_the_kimi_example_selects_a_gpu_that_the_plan_knows(role):
+    workers = load_manifest(EXAMPLES / "kimi-k3.yaml").spec.workers(role)
+    assert workers.pod_template["spec"]["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-B300-SXM6-AC"}
+    assert selected_gpu(workers) == ("B300", 268 * GIB)
 
 
 def test_only_the_config_is_fetched(tmp_path, monkeypatch):
