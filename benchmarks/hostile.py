@@ -22,17 +22,16 @@ _FOREVER: Json = {"max_tokens": 4000, "ignore_eos": True, "stream": True}
 
 
 class Load(NamedTuple):
-    """Bytes that each of some connections sends once."""
+    """The bytes that each connection sends once."""
 
-    data: bytes
-    connections: int = 1
+    data: list[bytes]
     reads: bool = True
 
 
 def _post(path: str, body: Json, connections: int = 1, *, reads: bool = True, key: str = KEY) -> Load:
     data = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode()
     head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\nConnection: close"
-    return Load(f"{head}\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data, connections, reads)
+    return Load([f"{head}\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data] * connections, reads)
 
 
 def _choices(**fields: object) -> Load:
@@ -47,16 +46,34 @@ def _prompts(count: int, tokens: int) -> list[list[int]]:
     return [random.Random(seed).choices(range(20, 250), k=tokens) for seed in range(count)]
 
 
-def _branching_schema() -> dict[str, object]:
-    def branch(name: str, kind: str) -> dict[str, object]:
+def _alternatives(factors: int) -> Json:
+    """A schema that expands to 2 ** factors alternatives."""
+
+    def branch(name: str, kind: str) -> Json:
         return {"type": "object", "properties": {name: {"type": kind}}}
 
-    parts = [{"anyOf": [branch(f"a{i}", "string"), branch(f"b{i}", "integer")]} for i in range(9)]
-    return {"type": "json_schema", "json_schema": {"name": "branching", "schema": {"allOf": parts}}}
+    parts = [{"anyOf": [branch(f"a{i}", "string"), branch(f"b{i}", "integer")]} for i in range(factors)]
+    return {"allOf": parts}
 
+
+def _constrained(schema: Json, n: int = 128) -> Load:
+    wanted = {"type": "json_schema", "json_schema": {"name": "slow", "schema": schema}}
+    return _chat("Hi", n=n, response_format=wanted)
+
+
+def _distinct(schema: Json) -> Load:
+    """Sixteen requests at once, whose schemas differ so that none can use another's compilation."""
+    wrapped: list[Json] = [
+        {"type": "object", "properties": {f"k{i}": schema}, "required": [f"k{i}"]} for i in range(16)
+    ]
+    return Load([data for each in wrapped for data in _constrained(each, n=8).data])
+
+
+_WIDE: Json = {"type": "object", "properties": {f"p{i}": {} for i in range(512)}}
+_AMBIGUOUS: Json = {"type": "string", "pattern": r"^(\w{1,30}\s?){20,50}$"}
 
 LOADS: dict[str, Callable[[], Load]] = {
-    "nothing": lambda: Load(b"", 0),
+    "nothing": lambda: Load([]),
     "full batch": _choices,
     "1,000 requests of another key": lambda: _post(TEXT, _FOREVER | {"prompt": "a"}, 1000, key=OTHER_KEY),
     "256 unstreamed choices": lambda: _choices(stream=False, max_tokens=1000),
@@ -69,7 +86,13 @@ LOADS: dict[str, Callable[[], Load]] = {
     "stop strings": lambda: _choices(stop=["a" * 128 + f"{number:0128}" for number in range(16)]),
     "256 long prompts": lambda: _choices(prompt=_prompts(256, 4096), n=1),
     "one long prompt": lambda: _chat("word " * 200_000, max_tokens=1),
-    "schema": lambda: _chat("Hi", n=128, response_format=_branching_schema()),
+    "128 alternatives": lambda: _constrained(_alternatives(7)),
+    "512 alternatives": lambda: _constrained(_alternatives(9)),
+    "512 optional keys": lambda: _constrained(_WIDE),
+    "16 schemas of 128 alternatives": lambda: _distinct(_alternatives(7)),
+    "16 schemas of 8,192 alternatives": lambda: _distinct(_alternatives(13)),
+    "16 schemas of 512 optional keys": lambda: _distinct(_WIDE),
+    "16 ambiguous patterns": lambda: _distinct(_AMBIGUOUS),
     "12 MB of emoji": lambda: _chat("🙂" * 3_000_000, 4),
     "12 MB of words": lambda: _chat("a b " * 3_000_000, 16),
     "unread tokenize": lambda: _post(
@@ -87,9 +110,9 @@ LOADS: dict[str, Callable[[], Load]] = {
     "unstreamed logprobs": lambda: _chat(
         "Hi", 4, n=128, logprobs=True, top_logprobs=20, max_tokens=100, ignore_eos=True
     ),
-    "idle connections": lambda: Load(b"", 10_000),
-    "half-sent headers": lambda: Load(b"POST / HTTP/1.1\r\n" + b"X: %b\r\n" % (b"x" * 8000) * 100, 2000),
-    "half-sent bodies": lambda: Load(_chat("x" * 30_000_000).data[:-1], 64),
+    "idle connections": lambda: Load([b""] * 10_000),
+    "half-sent headers": lambda: Load([b"POST / HTTP/1.1\r\n" + b"X: %b\r\n" % (b"x" * 8000) * 100] * 2000),
+    "half-sent bodies": lambda: Load([_chat("x" * 30_000_000).data[0][:-1]] * 64),
 }
 
 
@@ -99,12 +122,12 @@ def send_load(name: str, url: str, seconds: float) -> Counter[str]:
 
 
 async def _send(load: Load, port: int, seconds: float) -> Counter[str]:
-    answers = ["open"] * load.connections
+    answers = ["open"] * len(load.data)
 
     async def connect(index: int) -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         try:
-            writer.write(load.data)
+            writer.write(load.data[index])
             status = await reader.readline()
             answers[index] = f"× {status.split()[1].decode()}" if status else "closed"  # noqa: RUF001
             while load.reads and await reader.read(2**20):
@@ -117,7 +140,7 @@ async def _send(load: Load, port: int, seconds: float) -> Counter[str]:
 
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds), asyncio.TaskGroup() as group:
-            for index in range(load.connections):
+            for index in range(len(load.data)):
                 group.create_task(connect(index))
                 await asyncio.sleep(0)
             await asyncio.Future[None]()

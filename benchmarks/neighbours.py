@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import json
 import multiprocessing
+import os
 import resource
 import subprocess
 import sys
@@ -32,6 +33,7 @@ _PAUSE_SECONDS = 0.1
 _PAUSE_STEPS = 3
 _MEMORY_CAP = 2  # times the pod's; a load that takes the router past it is stopped
 _POLL_SECONDS = 0.02
+_LOAD_NICENESS = 10  # a real client would have cores of its own
 
 
 class Quiet:
@@ -98,7 +100,7 @@ async def _beside(
 
 async def _measure(names: list[str], url: str, router: psutil.Process, seconds: float) -> bool:
     """The load comes from another process, so that building it does not delay the quiet client."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.nice, (_LOAD_NICENESS,)) as pool:
         full, _, _ = await _beside("full batch", url, router, seconds, pool)
         # Weighted by time, since steps are far quicker before the batch has filled.
         step = sum(pause * pause for pause in full.pauses) / sum(full.pauses)
