@@ -21,6 +21,7 @@ from pdserve_router.timeouts import Timeouts
 Result = TypeVar("Result")
 
 _LONG_BODY_BYTES = 32_768
+_TOKENS_CHECKED_ON_THE_LOOP = 2**17  # about 2 ms
 
 
 def no_workers_error() -> ApiError:
@@ -77,7 +78,9 @@ class Admission:
             prompts = await self._tokenise(call, chat, model, body_bytes)
             if call.json_format is not None:
                 grammar = await self._compiler.build(GrammarJob.of_format(call.json_format))
-        requests = build_requests(call, prompts, grammar, model, reply_id=reply_id, arrived=arrived)
+        build = partial(build_requests, call, prompts, grammar, model, reply_id=reply_id, arrived=arrived)
+        is_long = sum(map(len, prompts)) > _TOKENS_CHECKED_ON_THE_LOOP
+        requests = await self.offload(build, body_bytes) if is_long else build()
         return Job(reply_id, call, codec, requests, layout, model.served_name)
 
     async def offload(self, work: Callable[[], Result], body_bytes: int) -> Result:

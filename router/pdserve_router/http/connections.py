@@ -4,6 +4,7 @@ import asyncio
 import math
 import resource
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import cast
 
@@ -18,6 +19,7 @@ STALL_SECONDS = 1.0  # a client that keeps the router waiting for this long is t
 
 _CONNECTION_BYTES = 16 << 10  # aiohttp's objects, and what is written without a pause
 _UNSENT_BYTES = 8 << 10
+_CLOSED_AT_ONCE = 64  # idle connections whose clients have left, in one turn of the loop
 _HEAD_SLACK_BYTES = 256  # for the spaces and line ends that parsing drops
 
 
@@ -38,6 +40,7 @@ class Connections:
         self.open: set[Connection] = set()
         self.idle: dict[Connection, asyncio.TimerHandle] = {}  # oldest first
         self._limit = limit
+        self._abandoned = deque[asyncio.Transport]()
 
     def wrap(self, make_protocol: Callable[[], asyncio.Protocol]) -> Callable[[], "Connection"]:
         return lambda: Connection(self, make_protocol())
@@ -45,6 +48,18 @@ class Connections:
     def enforce_limit(self) -> None:
         if len(self.open) > self._limit:
             next(iter(self.idle)).abort()
+
+    def close_soon(self, transport: asyncio.Transport) -> None:
+        """Closes a few in each turn of the loop, since a client may leave thousands at once."""
+        if not self._abandoned:
+            asyncio.get_running_loop().call_soon(self._close_some)
+        self._abandoned.append(transport)
+
+    def _close_some(self) -> None:
+        for _ in range(min(_CLOSED_AT_ONCE, len(self._abandoned))):
+            self._abandoned.popleft().close()
+        if self._abandoned:
+            asyncio.get_running_loop().call_soon(self._close_some)
 
 
 class Connection(asyncio.Protocol):
@@ -111,6 +126,12 @@ class Connection(asyncio.Protocol):
             self._active_at = time.monotonic()
         self._unclaimed += len(data)
         self._claim(body.total_raw_bytes - before if body else 0)
+
+    def eof_received(self) -> bool:
+        """Returns whether the transport stays open for now."""
+        if is_idle := self in self._connections.idle:
+            self._connections.close_soon(self._transport)
+        return is_idle
 
     def pause_writing(self) -> None:
         self._paused_at = time.monotonic()

@@ -83,7 +83,7 @@ class _Lane:
             self._end_process()
             command = [sys.executable, "-P", "-m", "pdserve_router.text.compiler_process", str(self._seconds)]
             self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
             )
         assert self._process.stdin is not None
         assert self._process.stdout is not None

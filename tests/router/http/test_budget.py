@@ -137,6 +137,16 @@ async def test_idle_connections_are_closed_and_a_waiting_request_is_not(unstarte
     assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "stop"
 
 
+async def test_connections_that_are_left_at_once_are_all_closed(unstarted):
+    await unstarted.start()
+    peers = [await asyncio.open_connection("127.0.0.1", unstarted.port) for _ in range(200)]
+    for _, writer in peers:
+        writer.write_eof()
+    for reader, writer in peers:
+        assert await is_closed(reader)
+        writer.close()
+
+
 async def test_at_the_limit_of_connections_the_longest_idle_one_makes_way(unstarted, monkeypatch):
     monkeypatch.setattr(server, "raise_open_files_limit", lambda: 4)
     await unstarted.start()

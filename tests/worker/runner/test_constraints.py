@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import threading
 
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM
 from pdserve_api.launch import ParallelConfig, Speculation
 from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
 from pdserve_worker.runner import matcher
+from pdserve_worker.runner.grammar import Grammars
 from pdserve_worker.runner.matcher import Compiled, GrammarError, Matcher
 from tests.router import models
 from tests.support.workers import colocated, disaggregated, random_prompt, until
@@ -237,3 +239,13 @@ async def test_prompt_logprobs_equal_transformers_however_the_prompt_is_cut(mode
     assert (
         await scored(disaggregated, prefill={"max_batch_tokens": 32, "ranks": ParallelConfig(pp=2)}) == whole
     )
+
+
+def test_only_the_threads_that_no_step_waits_for_give_way(files):
+    before, own = set(threading.enumerate()), os.nice(0)
+    _grammars = Grammars(files)
+    found = {
+        (thread.name.partition("-")[0], os.getpriority(os.PRIO_PROCESS, thread.native_id))
+        for thread in set(threading.enumerate()) - before
+    }
+    assert found == {("quick", own), ("new", min(19, own + 5)), ("slow", min(19, own + 5))}

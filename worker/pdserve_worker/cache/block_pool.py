@@ -7,6 +7,8 @@ import heapq
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
+_SORTED_FOR_ONE_POP = 4  # about as many blocks are sorted in the time that one is popped
+
 
 class BlockPool:
     """Hands out the numbers of blocks, which are pages or state slots, and finds cached ones by key.
@@ -40,7 +42,11 @@ class BlockPool:
 
     def allocate(self, count: int) -> list[int]:
         self._evict(count - len(self._free))
-        blocks = [heapq.heappop(self._free) for _ in range(count)]
+        if count * _SORTED_FOR_ONE_POP > len(self._free) >= count:
+            self._free.sort()  # a sorted list is a heap too
+            blocks, self._free = self._free[:count], self._free[count:]
+        else:
+            blocks = [heapq.heappop(self._free) for _ in range(count)]
         self._ref_counts.update(dict.fromkeys(blocks, 1))
         return blocks
 

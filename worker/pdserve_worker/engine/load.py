@@ -85,7 +85,7 @@ class Worker:
     def validate(self, request: Request) -> str | None:
         """Returns why this worker cannot run the request. Routers check first; this guards the kernels."""
         limit, vocab_size = self.engine.limits.tokens, self.info.vocab_size
-        ids = [*request.prompt, *request.emitted, *request.sampling.logit_bias]
+        ids = {*request.prompt, *request.emitted, *request.sampling.logit_bias}
         if request.model != self.info.compatibility.model:
             return "the request was made for other weights or another tokenizer"
         if not request.prompt or len(request.emitted) >= request.max_tokens:

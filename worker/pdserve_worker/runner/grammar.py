@@ -1,6 +1,7 @@
 """Runs grammars on threads of their own, since a client chooses what they cost."""
 
 import itertools
+import os
 import threading
 import time
 import weakref
@@ -26,13 +27,22 @@ _SLOW_SECONDS = 0.01  # a request with a recent task that took longer leaves the
 _DECAY = 0.9
 _PATIENCE = 100  # a turn lets cheaper ones pass for this many times its own length
 _THREADS = {"new": 2, "quick": 2, "slow": 1}
+_NICENESS = {
+    "new": 5,
+    "quick": 0,
+    "slow": 5,
+}  # any more, and one could be set aside with the interpreter held
 
 
 class _Pool:
     """Runs turns on its threads, the lowest key first."""
 
     def __init__(self, pace: str) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS[pace], f"{pace}-grammars")
+        count = _THREADS[pace]
+        self._threads = ThreadPoolExecutor(count, f"{pace}-grammars", os.nice, (_NICENESS[pace],))
+        # All start now, since a thread inherits the niceness of the one that starts it.
+        started = threading.Barrier(count)
+        futures.wait([self._threads.submit(started.wait) for _ in range(count)])
         self._turns = PriorityQueue[tuple[float, int, Callable[[], None]]]()
         self._numbers = itertools.count()
 
@@ -88,6 +98,7 @@ class _Lane:
             return
         self._seconds = max(time.thread_time() - began, self._seconds * _DECAY)
         self.pace = "slow" if self._seconds > _SLOW_SECONDS else "quick"
+        self.compiled.is_slow = self.pace == "slow"
         future.set_result(result)
 
 

@@ -47,7 +47,8 @@ class Compiled:
 
     def __init__(self, tokenizer: LLTokenizer, grammar: str) -> None:
         self.tokenizer = tokenizer
-        self.is_slow_to_feed = False
+        self.is_slow = False  # lately, at anything
+        self.is_slow_to_feed = False  # ever
         self._grammar = grammar
         self._template: LLMatcher | None = None
 
@@ -131,7 +132,7 @@ class Matcher:
         assert self._matcher is not None
         held = 0.0
         for token in tokens:
-            if self._compiled.is_slow_to_feed:
+            if self._compiled.is_slow or self._compiled.is_slow_to_feed:
                 fits = _feed_without_gil(self._matcher, token, self._compiled.tokenizer)
             else:
                 began = time.thread_time()

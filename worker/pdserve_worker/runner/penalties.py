@@ -77,11 +77,12 @@ class Penalties:
             is_counted = sampling.presence_penalty or sampling.frequency_penalty
             if not is_counted and sampling.repetition_penalty == 1:
                 continue
-            ids, counts = np.unique(_output(sequence, drafted), return_counts=True)
-            if sampling.repetition_penalty != 1:  # an id that is in both gets one value twice
-                repeats.add(row, np.concatenate([fixed.prompt_ids, ids]), sampling.repetition_penalty)
+            ids = _output(sequence, drafted)
             if is_counted:
+                ids, counts = np.unique(ids, return_counts=True)
                 counted.add(row, ids, -sampling.presence_penalty - sampling.frequency_penalty * counts)
+            if sampling.repetition_penalty != 1:  # an id that recurs gets the same value again
+                repeats.add(row, np.concatenate([fixed.prompt_ids, ids]), sampling.repetition_penalty)
         biases.add_to(logits)
         if repeats:
             flat, places, penalties = logits.view(-1), repeats.places(logits), repeats.amounts()

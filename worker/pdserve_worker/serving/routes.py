@@ -19,6 +19,8 @@ from pdserve_worker.serving.sender import Sender
 from pdserve_worker.transfer.interface import TransferError
 
 _OPEN_PATHS = ("/health", "/metrics")
+_TOKENS_BETWEEN_RESTS = 32_768  # a few milliseconds of checking and copying
+_REST_SECONDS = 0.003
 _log = logging.getLogger(__name__)
 
 
@@ -70,8 +72,7 @@ class Routes:
             router.send(wire.Hello(self._worker.info, self._state))
             router.start_heartbeats(self._heartbeat)
             try:
-                while True:
-                    self._handle(router, await router.receive())
+                await self._receive_requests(router)
             except LinkError as error:
                 _log.debug("a router left: %s", error)
             finally:
@@ -79,6 +80,16 @@ class Routes:
                 if isinstance(self._service, DecodeService):
                     self._service.router_left(router)
         return socket
+
+    async def _receive_requests(self, router: Link[wire.ToWorker]) -> None:
+        """Rests within a burst of prompts, which would keep the loop and the interpreter from the steps."""
+        tokens = 0
+        while True:
+            self._handle(router, message := await router.receive())
+            tokens += len(message.request.prompt) if isinstance(message, wire.Generate) else 0
+            if tokens >= _TOKENS_BETWEEN_RESTS:
+                tokens = 0
+                await asyncio.sleep(_REST_SECONDS)
 
     def _handle(self, router: Link[wire.ToWorker], message: wire.ToWorker) -> None:
         match message, self._service:

@@ -50,8 +50,10 @@ class Reply:
             self._count(update)
             by_choice[update.choice].append(update)
         wholes = [own[0]._replace(delta=Delta.join([each.delta for each in own])) for own in by_choice]
-        choices = [msgspec.Raw(_encode(self._choices.render(whole))) for whole in wholes]
-        return _encode(self._head | self._once | {"choices": choices, "usage": self._usage()})
+        choices = [part for whole in wholes for part in (b",", _encode(self._choices.render(whole)))][1:]
+        head, usage = _encode(self._head | self._once).removesuffix(b"}"), _encode(self._usage())
+        # Unlike the encoder, `join` lets other threads run while it copies megabytes.
+        return b"".join([head, b',"choices":[', *choices, b'],"usage":', usage, b"}"])
 
     def events(self, updates: list[Update]) -> bytes:
         events = []
