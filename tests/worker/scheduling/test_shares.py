@@ -1,5 +1,7 @@
 """Whatever one request or tenant has sent, another gets a slot and a prefill chunk in the next step."""
 
+import random
+
 import pytest
 from msgspec import structs
 
@@ -70,6 +72,38 @@ def test_a_request_that_needs_the_whole_pool_does_not_wait_for_every_choice_of_a
     step(scheduler, *choices(30, max_tokens=10))
     scheduler.add(large := new_sequence(19 * PAGE, 2))
     assert any(large in step(scheduler) for _ in range(12))
+
+
+def test_a_request_that_cannot_fit_yet_neither_retracts_nor_blocks_other_tenants_and_still_runs():
+    scheduler, allocator = decode_scheduler(pages=200, running=64)
+    streams = step(scheduler, *(new_sequence(3, 12, tenant="a") for _ in range(20)))
+    large = new_sequence(199 * PAGE, 2, tenant="b")
+    assert step(scheduler, large) == streams
+    late = []
+    for _ in range(12):  # newcomers overlap, so the pool is never empty of them
+        late.append(new_sequence(3, 30, tenant="c"))
+        batch = step(scheduler, late[-1])
+        if large in batch:
+            break
+        assert late[-1] in batch
+    assert large.emitted and len(late) > 5
+    while scheduler.running or scheduler.waiting:
+        assert step(scheduler)
+    assert ({each.emitted for each in late}, allocator.usage) == ({30}, 0)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_request_of_any_size_and_tenant_ends(seed):
+    rng, sent = random.Random(seed), []
+    scheduler, allocator = decode_scheduler(pages=120, running=rng.choice([2, 6, 30]))
+    for _ in range(40):
+        prompt = rng.choice([3, 3, 20, 50 * PAGE, 120 * PAGE - 20])
+        arriving = choices(rng.choice([0, 1, 1, 4]), prompt, rng.randint(2, 20), tenant=rng.choice("abc"))
+        sent += arriving
+        step(scheduler, *arriving)
+    while scheduler.running or scheduler.waiting:
+        assert step(scheduler)
+    assert not any(each.remaining for each in sent) and allocator.usage == 0
 
 
 def test_the_fills_of_one_request_do_not_hold_up_another():

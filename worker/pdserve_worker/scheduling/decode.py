@@ -41,6 +41,8 @@ class DecodeScheduler:
         self._active = TenantUsage()  # those of `_filling` and `_running`
         self._next: Sequence | None = None  # to be admitted, until something changes
         self._retracted_for: Sequence | None = None  # it waits, and others have already made way for it
+        self._passed: Sequence | None = None  # it waits for more pages than others owe it, so they may pass
+        self._passers: set[Sequence] = set()  # admitted meanwhile; they give way as soon as that lets it in
         self._filling: set[Sequence] = set()
         self._running: list[Sequence] = []  # oldest first
         self._stepping: set[Sequence] = set()  # those of `_running` that the engine has now
@@ -76,21 +78,33 @@ class DecodeScheduler:
             self._stop_waiting(sequence)
             self._active.add(sequence)
             self._filling.add(sequence)
+            if self._passed is not None:
+                self._passers.add(sequence)
             admitted.append(sequence)
         return admitted
 
     def retract_for_fairness(self) -> Plan | None:
         """Makes one sequence give way to the next in line, if its owner has more than a fair share.
 
-        Call it between steps, after `admit`.
+        Call it between steps, after `admit`, and both again for as long as it returns a plan.
         """
         if not self._waiting or self._recalled or self._cancelled:
             return None
         waiting = self._choose()
-        if not self._may_fill(waiting) or (victim_for := self._active.victim_for(waiting)) is None:
+        if not self._may_fill(waiting):
+            return None
+        plan, victim = Plan([], [], []), self._active.victim_for(waiting)
+        if self._active.has_other_tenant(waiting) and not self._could_fit(waiting):
+            if self._passed is None and self._another_tenant_fits(waiting):
+                self._passed, self._next = waiting, None
+                return plan
+            return None
+        if waiting is self._passed:
+            victim = max(self._giving_way(waiting), key=Sequence.age, default=None)
+        if victim is None:
             return None
         self._retracted_for = waiting
-        self._evict(victim_for, plan := Plan([], [], []))
+        self._evict(victim, plan)
         return plan
 
     def filled(self, sequence: Sequence, first_token: Sample | None) -> Emission | None:
@@ -157,8 +171,13 @@ class DecodeScheduler:
 
     def _choose(self) -> Sequence:
         if self._next is None:
+            heads = list(self._waiting.heads())
+            if (passed := self._passed) is not None:
+                heads = [each for each in heads if each.request.tenant != passed.request.tenant]
+                if not heads or self._could_fit(passed):
+                    return passed
             self._next = min(
-                self._waiting.heads(),
+                heads,
                 key=lambda each: (
                     self._active.held_by(each),
                     each is not self._retracted_for,
@@ -172,6 +191,23 @@ class DecodeScheduler:
         self._next = None
         if sequence is self._retracted_for:
             self._retracted_for = None
+        if sequence is self._passed:
+            self._passed, self._passers = None, set()
+
+    def _giving_way(self, waiting: Sequence) -> set[Sequence]:
+        passers = self._passers if waiting is self._passed else set()
+        return passers | self._active.beyond_share(waiting, leaving=passers)
+
+    def _could_fit(self, waiting: Sequence) -> bool:
+        """Whether there would be pages for it if all that must give way to it did."""
+        staying = {*self._filling, *self._running} - self._giving_way(waiting)
+        taken = sum(max(len(each.pages), self._pages_to_step(each)) for each in staying)
+        headroom = int(self.allocator.total * _HEADROOM) if staying else 0
+        return taken + headroom + self._pages_to_step(waiting) <= self.allocator.total
+
+    def _another_tenant_fits(self, waiting: Sequence) -> bool:
+        others = (each for each in self._waiting.heads() if each.request.tenant != waiting.request.tenant)
+        return any(self._pages_to_step(each) <= self.allocator.available for each in others)
 
     def _may_fill(self, sequence: Sequence) -> bool:
         """Beyond the limit, a request may still start one fill, so that another's many do not delay it."""
@@ -201,6 +237,7 @@ class DecodeScheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._cancelled.discard(sequence)
+        self._passers.discard(sequence)
         self._active.remove(sequence)
         self._next = None
         self.allocator.release(sequence)

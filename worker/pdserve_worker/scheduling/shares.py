@@ -69,6 +69,20 @@ class TenantUsage:
         own = self._of(waiting.request.tenant)
         return _youngest_of_largest(own) if max(map(len, own), default=0) > of_request + 1 else None
 
+    def has_other_tenant(self, sequence: Sequence) -> bool:
+        return any(tenant != sequence.request.tenant for tenant in self._tenants)
+
+    def beyond_share(self, waiting: Sequence, leaving: set[Sequence]) -> set[Sequence]:
+        """The youngest of each owner that holds too many beside `waiting`, once `leaving` have left."""
+        of_tenant, of_request = self.held_by(waiting)
+        owners = [(each, of_request) for each in self._of(waiting.request.tenant)]
+        owners += [
+            (set().union(*self._of(tenant)), of_tenant)
+            for tenant in self._tenants
+            if tenant != waiting.request.tenant
+        ]
+        return {each for held, own in owners for each in sorted(held - leaving, key=Sequence.age)[own + 1 :]}
+
     def _of(self, tenant: str) -> list[set[Sequence]]:
         return list(self._requests.get(tenant, {}).values())
 
