@@ -107,6 +107,20 @@ def test_where_a_grammar_fails_depends_on_no_draft_resume_or_other_choice(monkey
     assert failure(Matcher(Compiled(guidance, grammar)), start=length - 1) == expected
 
 
+async def test_a_panic_in_a_grammar_ends_only_its_request(model, files, monkeypatch):
+    class Panic(BaseException):
+        pass
+
+    def panic(self, output):
+        raise Panic
+
+    monkeypatch.setattr(Matcher, "mask", panic)
+    async with colocated(model) as pair:
+        failed = await pair.generate([5, 6], stop=files.eos_token_ids, grammar=GRAMMAR)
+        assert "the grammar failed: Panic()" in failed.returned.detail
+        assert (await pair.generate([5, 6], 4)).finish == "length"
+
+
 @pytest.mark.parametrize("start", [colocated, disaggregated])
 @pytest.mark.parametrize("stuck_at", [0, 3])
 async def test_others_go_on_while_a_mask_is_late(model, files, monkeypatch, start, stuck_at):

@@ -93,7 +93,7 @@ class _Lane:
         began = time.thread_time()
         try:
             result = task()
-        except Exception as error:
+        except BaseException as error:  # a panic in llguidance is no Exception
             future.set_exception(error)
             return
         self._seconds = max(time.thread_time() - began, self._seconds * _DECAY)
@@ -144,7 +144,8 @@ class Grammars:
         """Returns no masks for a sequence that is late. That costs it a draft, and changes no token."""
         futures.wait([future for each, future in started.items() if self.is_quick(each)], WAIT_SECONDS)
         return [
-            [] if future.cancel() or not future.done() else future.result() for future in started.values()
+            [] if future.cancel() or not future.done() or future.exception() else future.result()
+            for future in started.values()
         ]
 
     def _matcher(self, sequence: Sequence) -> tuple[_Lane, Matcher]:

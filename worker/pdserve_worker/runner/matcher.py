@@ -104,8 +104,10 @@ class Matcher:
                 self._feed([token])
                 self._guessed.append(token)
                 masks.append(mask := self._checked_mask())
-        except GrammarError:
-            self._start(None)
+        except BaseException as error:
+            self._start(None)  # it may have been fed only a part
+            if not isinstance(error, GrammarError):
+                raise
         return masks
 
     def _start(self, matcher: LLMatcher | None) -> None:
