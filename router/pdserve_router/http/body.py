@@ -88,7 +88,9 @@ class BodyReader:
             if size > _CHUNK_BYTES:
                 async with self._turns:  # buffered chunks would come without a turn for the streams
                     await asyncio.sleep(0)
-        return b"".join(chunks)
+        if size <= _CHUNK_BYTES:
+            return b"".join(chunks)
+        return await self._lane.run(lambda: b"".join(chunks), size)  # several may end in one turn
 
 
 def _character_bytes(data: bytes) -> int:
