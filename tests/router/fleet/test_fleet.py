@@ -117,7 +117,11 @@ async def test_workers_route(unstarted, local):
     await rig.start(local=local)
     prefill, decode = await rig.add_pair()
     expected = {"role": "prefill", "url": prefill.address.url, "state": "ready"}
-    assert await rig.entry(prefill) == expected | ({"pid": prefill.pid} if local else {})
+    entry = await rig.entry(prefill)
+    if local:  # what `up` needs to restart it alike
+        assert entry.pop("pin")["weights"] == "a"
+        expected |= {"pid": prefill.pid, "cache_tokens": 4096}
+    assert entry == expected
 
     await decode.kill()
 

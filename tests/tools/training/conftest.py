@@ -1,14 +1,7 @@
 import pytest
-import torch
 
 from pdserve_tools.training.pipeline import train_draft
 from tests.tools.training.runs import Run, tiny_options, write_predictable_model, write_prompts
-
-
-@pytest.fixture(autouse=True)
-def _denormals_as_before():
-    yield
-    torch.set_flush_denormal(False)
 
 
 @pytest.fixture(scope="session")

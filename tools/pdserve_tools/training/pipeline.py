@@ -1,9 +1,11 @@
 """`pdserve train-draft` from start to end. Each phase skips what the work folder already holds."""
 
+import contextlib
 import logging
 import shutil
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from statistics import fmean
 
@@ -36,9 +38,18 @@ _REPORT_SECONDS = 10
 _log = logging.getLogger(__name__)
 
 
+@contextlib.contextmanager
+def _on_one_core() -> Iterator[None]:
+    _use_one_core()
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)  # unpacking FP4 weights needs denormal numbers
+
+
+@_on_one_core()
 def train_draft(options: Options) -> dict[str, float]:
     """Returns the held-out acceptance lengths."""
-    _use_one_core()
     plan = make_plan(options)
     try:
         ops = load_ops(None, torch.device("cpu"), torch.bfloat16)
