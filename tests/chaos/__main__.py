@@ -7,7 +7,6 @@ import argparse
 import asyncio
 import contextlib
 import io
-import itertools
 import json
 import re
 import signal
@@ -19,6 +18,7 @@ import aiohttp
 import psutil
 
 from pdserve_api import UserError, load_manifest
+from pdserve_cli.outputs import make_room
 from tests.chaos.faults import Faults, own_process
 from tests.chaos.load import Load, make_requests
 from tests.chaos.resources import Resources, growth, quarters
@@ -111,17 +111,6 @@ def _log_problems(output, counts):
     return problems + ([f"{count} tracebacks in the log"] if (count := output.count("Traceback")) else [])
 
 
-def _keep_earlier_run(folder):
-    """Renames its report and log, with the first number that is free for both."""
-    paths = [folder / "report.json", folder / "servers.log"]
-    for number in itertools.count(1):
-        kept = {path: path.with_suffix(f".{number}{path.suffix}") for path in paths}
-        if not any(map(Path.exists, kept.values())):
-            break
-    for path in filter(Path.exists, paths):
-        _log(f"the earlier {path.name} is now {path.rename(kept[path])}")
-
-
 def _main():
     arguments = _parse_arguments()
     overrides = [*_SETTINGS, *arguments.set, *_REPLICAS]
@@ -129,7 +118,7 @@ def _main():
     if any(size > 1 for role in _ROLES for size in spec.workers(role).parallelism.model_dump().values()):
         raise UserError("a worker of several ranks exits when one is frozen; set every parallelism to 1")
     arguments.output.mkdir(parents=True, exist_ok=True)
-    _keep_earlier_run(arguments.output)
+    make_room({arguments.output / name: b"" for name in ("report.json", "servers.log")})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no frozen worker is left behind
     deployment = Deployment(arguments.manifest, *overrides, env={"PDSERVE_POISON_PAGES": "1"})
     try:

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from pdserve_api.quantities import parse_quantity
-from pdserve_api.spec import GPU_RESOURCE, Workers
+from pdserve_api.spec import Workers
 
 GIB = 2**30
 
@@ -28,11 +28,6 @@ _GPUS = {
 class Gpu(NamedTuple):
     name: str
     memory: int
-
-
-def requests_gpus(workers: Workers) -> bool:
-    resources = workers.resources.requests | workers.resources.limits
-    return bool(parse_quantity(resources.get(GPU_RESOURCE, 0)))
 
 
 def selected_gpu(workers: Workers) -> Gpu | None:

@@ -13,9 +13,10 @@ from pdserve_api.hub import read_config
 from pdserve_api.launch import Listener, ParallelConfig, WorkerLaunch
 from pdserve_api.layout import default_page_size
 from pdserve_api.manifest import load_manifest
+from pdserve_api.rules.parallelism import gpu_requests
 from pdserve_api.spec import ROLES, RoleName, Spec, Workers
 from pdserve_api.spec_to_launch import worker_launch, worker_roles
-from pdserve_cli.plan.hardware import GIB, Gpu, memory_limit, requests_gpus, selected_gpu
+from pdserve_cli.plan.hardware import GIB, Gpu, memory_limit, selected_gpu
 from pdserve_cli.sources import check_roles, locate, read_model_config
 from pdserve_tools.plan.footprint import Footprint, measure_stages
 from pdserve_worker.cache.sizing import Memory, PoolSize, fit_streams, gpu_memory, measure_memory, size_pool
@@ -109,7 +110,7 @@ def _plan_rank(
 
 
 def _on_gpus(spec: Spec, workers: Workers, gpu: Gpu | None) -> bool:
-    return gpu is not None or spec.device == "cuda" or requests_gpus(workers)
+    return gpu is not None or spec.device == "cuda" or bool(gpu_requests(workers))
 
 
 def _host_memory(spec: Spec, workers: Workers, weights: int, tables: int, requests: int) -> Memory:

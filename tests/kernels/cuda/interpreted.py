@@ -25,21 +25,12 @@ def assert_matches_reference(case, dtype):
 
 
 @contextmanager
-def bounds_checked():
-    """Yields the launches."""
+def watching_accesses(watch):
+    """Calls `watch(pointers, mask)` before each interpreted load and store. Yields the launches."""
 
-    @functools.cache
-    def spans(count):
-        return list(_spans(launches[count - 1]))
-
-    def checked(access, mask_index):
+    def watched(access, mask_index):
         def run(builder, *arguments):
-            addresses = arguments[0].data[arguments[mask_index].data.astype(bool)]
-            for start, end in spans(len(launches)):
-                if not addresses.size:
-                    break
-                addresses = addresses[(addresses < start) | (addresses >= end)]
-            assert not addresses.size, "out of bounds"
+            watch(arguments[0], arguments[mask_index])
             return access(builder, *arguments)
 
         return run
@@ -47,9 +38,29 @@ def bounds_checked():
     builder = interpreter.Builder
     with (
         recording() as launches,
-        mock.patch.object(builder, "create_masked_load", checked(builder.create_masked_load, 1)),
-        mock.patch.object(builder, "create_masked_store", checked(builder.create_masked_store, 2)),
+        mock.patch.object(builder, "create_masked_load", watched(builder.create_masked_load, 1)),
+        mock.patch.object(builder, "create_masked_store", watched(builder.create_masked_store, 2)),
     ):
+        yield launches
+
+
+@contextmanager
+def bounds_checked():
+    """Yields the launches."""
+
+    @functools.cache
+    def spans(count):
+        return list(_spans(launches[count - 1]))
+
+    def check(pointers, mask):
+        addresses = pointers.data[mask.data.astype(bool)]
+        for start, end in spans(len(launches)):
+            if not addresses.size:
+                break
+            addresses = addresses[(addresses < start) | (addresses >= end)]
+        assert not addresses.size, "out of bounds"
+
+    with watching_accesses(check) as launches:
         yield launches
 
 

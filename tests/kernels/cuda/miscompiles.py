@@ -22,8 +22,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 
 from pdserve_kernels.cuda.triton import interpreter
-from pdserve_kernels.cuda.triton.launch import recording
 from tests.kernels.ahead_of_time import specialisations
+from tests.kernels.cuda.interpreted import watching_accesses
 
 _WIDEST_BYTES = 16
 _LANES_ALONG_K = 4  # in an `mma` operand
@@ -38,22 +38,12 @@ def checked_for_miscompiles(capability=90):
     """On leaving, compiles what the block has interpreted, and fails on any wrong code."""
     seen = defaultdict(lambda: defaultdict(dict))  # launch, statements, access -> the widest legal bytes
 
-    def watched(access, mask_index):
-        def run(builder, *arguments):
-            statements, instruction = _call_site(sys._getframe(1))
-            widths = seen[len(launches) - 1][statements]
-            widest = widths.get(instruction, _WIDEST_BYTES)
-            widths[instruction] = _widest_legal(arguments[0], arguments[mask_index], widest)
-            return access(builder, *arguments)
+    def note(pointers, mask):
+        statements, instruction = _call_site(sys._getframe(1))
+        widths = seen[len(launches) - 1][statements]
+        widths[instruction] = _widest_legal(pointers, mask, widths.get(instruction, _WIDEST_BYTES))
 
-        return run
-
-    builder = interpreter.Builder
-    with (
-        recording() as launches,
-        mock.patch.object(builder, "create_masked_load", watched(builder.create_masked_load, 1)),
-        mock.patch.object(builder, "create_masked_store", watched(builder.create_masked_store, 2)),
-    ):
+    with watching_accesses(note) as launches:
         yield launches
     for number, legal in seen.items():
         ((source, options),) = specialisations([launches[number]], capability)
