@@ -36,6 +36,7 @@ from pdserve_router.http.shutdown import Shutdown
 from pdserve_router.http.status import StatusRoutes
 from pdserve_router.http.tokens import TokenRoutes
 from pdserve_router.metrics import Metrics
+from pdserve_router.shared import Shared
 from pdserve_router.timeouts import Timeouts
 
 _LAST_WRITES_SECONDS = 1.0  # after the drain, for replies that are still on their way out
@@ -56,6 +57,7 @@ class Router:
     budget: Budget
     shutdown: Shutdown
     app: web.Application
+    shared: Shared
 
 
 async def serve(launch: RouterLaunch, secret: Keys) -> None:
@@ -79,6 +81,7 @@ async def open_router(
     launch: RouterLaunch, secret: Keys, api_key: Keys | None, timeouts: Timeouts
 ) -> AsyncIterator[Router]:
     """A router that listens. Off a cluster, it knows no worker until its links are given addresses."""
+    shared = Shared()
     budget = Budget(budget_bytes(launch.memory_mib))
     connections = Connections(budget, timeouts, raise_open_files_limit())
     fleet, gate, metrics = Fleet(launch.served_name), Gate(budget), Metrics()
@@ -121,7 +124,7 @@ async def open_router(
         for listener in listeners:
             _bound_slow_readers(listener, timeouts.reader)
         await _listen(stack, app, listeners, connections)
-        yield Router(links, gate, budget, shutdown, app)
+        yield Router(links, gate, budget, shutdown, app, shared)
 
 
 def _bound_slow_readers(listener: socket.socket, seconds: float) -> None:

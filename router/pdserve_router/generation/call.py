@@ -41,6 +41,7 @@ class Call:
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     prompt_logprobs: bool = False
     cache_salt: str = ""
+    priority: int = 0  # lower is sooner, as in vLLM
     tenant: str = ""  # set by the router, never by a protocol
     # These two are for text prompts. A `Chat` has its own format and writes its own special tokens.
     json_format: JsonFormat | None = None

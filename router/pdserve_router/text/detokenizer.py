@@ -28,6 +28,7 @@ class Delta:
     reasoning: str = ""  # comes before the text
     reasoning_tokens: int = 0  # how many of the tokens are reasoning, or its markers
     tool_calls: list[ToolCallDelta] = field(default_factory=list)  # at most one for each call
+    is_plain: bool = False  # it has either text or reasoning, and no call, logprobs or finish
 
     @staticmethod
     def join(deltas: Sequence["Delta"]) -> "Delta":
@@ -95,6 +96,8 @@ class Detokenizer:
             delta.tool_calls = _merged(delta.tool_calls)
         if output.finish == "stop" and parser and parser.calls and not self._stops.found:
             delta.finish = "length" if parser.ends_in_call else "tool_calls"
+        if not (delta.finish or delta.tool_calls or delta.logprobs):
+            delta.is_plain = bool(delta.text) != bool(delta.reasoning)
         return delta
 
     def _add(self, delta: Delta, characters: str, *, final: bool = False) -> None:

@@ -87,6 +87,7 @@ class Body(Struct, kw_only=True):
     response_format: ResponseFormat | None = None
     cache_salt: OptionText = ""
     return_token_ids: bool = False
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
 
 
 class ContentPart(Struct, gc=False):
