@@ -1,6 +1,7 @@
 """Grammars, `min_tokens` and prompt logprobs, in the engine."""
 
 import asyncio
+import gc
 import json
 import os
 import random
@@ -16,9 +17,10 @@ from transformers import AutoModelForCausalLM
 
 from pdserve_api.launch import ParallelConfig, Speculation
 from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
+from pdserve_worker.runner import grammar as grammar_module
 from pdserve_worker.runner import matcher
 from pdserve_worker.runner.grammar import Grammars
-from pdserve_worker.runner.matcher import Compiled, GrammarError, Matcher
+from pdserve_worker.runner.matcher import Compiled, GrammarError, LargeLexers, Matcher
 from tests.router import models
 from tests.support.workers import colocated, disaggregated, random_prompt, until
 from tests.worker.speculation.test_speculation import dspark
@@ -84,6 +86,8 @@ def test_where_a_grammar_fails_depends_on_no_draft_resume_or_other_choice(monkey
     """The limits are lowered, since this pattern does not reach the real ones."""
     monkeypatch.setattr(matcher, "_SHARED_LIMITS", matcher._limits(6_000, 50_000))
     monkeypatch.setattr(matcher, "_FINAL_LIMITS", matcher._limits(200_000, 250_000))
+    monkeypatch.setattr(matcher, "_CHEAP_SECONDS", matcher._CHEAP_SECONDS / 80)
+    monkeypatch.setattr(matcher, "_TRUSTED_SECONDS", matcher._TRUSTED_SECONDS / 80)
     smol = models.smollm2()
     guidance = LLTokenizer(smol.files.tokenizer_json, eos_token=[smol.eos])
     grammar = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": r"^(\w{1,30}\s?){1,50}$"})
@@ -105,6 +109,64 @@ def test_where_a_grammar_fails_depends_on_no_draft_resume_or_other_choice(monkey
     assert Matcher(shared).mask(story[:2]) == Matcher(Compiled(guidance, grammar)).mask(story[:2])
     assert failure(Matcher(shared), drafts=3) == expected
     assert failure(Matcher(Compiled(guidance, grammar)), start=length - 1) == expected
+
+
+def test_a_grammar_that_outgrows_the_shared_lexer_compiles_once_more(files, guidance, monkeypatch):
+    """Nor does it lose that lexer to another tenant's many grammars."""
+    output = Tokenizer.from_str(files.tokenizer_json).encode("ab" * 10, add_special_tokens=False).ids
+    grammar, compilations, large = "start: /[ab]{1,99}/", [], LargeLexers()
+    plain = Matcher(Compiled(guidance, grammar))
+    expected = [plain.mask(output[:length]) for length in range(len(output))]
+
+    def counted(tokenizer, text, **options):
+        if options.get("limits") is matcher._FINAL_LIMITS:
+            compilations.append(text)
+        return LLMatcher(tokenizer, text, **options)
+
+    monkeypatch.setattr(matcher, "_SHARED_LIMITS", matcher._limits(1, 50_000))
+    monkeypatch.setattr(matcher, "LLMatcher", counted)
+    requests = [Compiled(guidance, grammar, "ada", large) for _ in range(2)]
+    choices = [Matcher(request) for request in requests * 2]
+    crowd = [Matcher(Compiled(guidance, f"start: /[ab]{{1,{50 + n}}}/", "bob", large)) for n in range(9)]
+    for length, mask in enumerate(expected):
+        assert [choice.mask(output[:length]) for choice in choices] == [mask] * 4
+        for each in crowd:
+            each.mask(output[:length])
+    assert len(expected) > 3
+    assert compilations.count(grammar) == 1
+    assert len(large._kept) == 8
+    del requests, choices, crowd, each
+    gc.collect()
+    assert not large._kept
+
+
+@pytest.mark.parametrize(
+    ("stuck_at", "slow_seconds"), [(0, 9.0), (3, 9.0), (3, 0.0)], ids=["new", "quick", "slow"]
+)
+async def test_a_tenants_stuck_grammars_hold_up_no_other_tenants(
+    model, files, monkeypatch, stuck_at, slow_seconds
+):
+    stuck, release, mask = threading.Event(), threading.Event(), Matcher.mask
+    other = {"prompt": [7], "stop": files.eos_token_ids, "grammar": 'start: "ab"+', "tenant": "ada"}
+
+    def late_mask(self, output):
+        if self._compiled._grammar == GRAMMAR and len(output) == stuck_at:
+            stuck.set()
+            release.wait(60)
+        return mask(self, output)
+
+    monkeypatch.setattr(grammar_module, "_SLOW_SECONDS", slow_seconds)
+    monkeypatch.setattr(Matcher, "mask", late_mask)
+    async with colocated(model) as pair:
+        expected = await pair.generate(**other)
+        late = [pair.start([5, 6], grammar=GRAMMAR, arrived=n + 1, tenant="bob") for n in range(10)]
+        try:
+            await until(stuck.is_set)
+            assert await asyncio.wait_for(pair.generate(**other), 10) == expected
+            assert not any(reply.ended.is_set() for reply in late)
+        finally:
+            release.set()
+        await pair.wait_idle()
 
 
 async def test_a_panic_in_a_grammar_ends_only_its_request(model, files, monkeypatch):

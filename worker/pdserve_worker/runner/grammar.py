@@ -1,21 +1,21 @@
 """Runs grammars on threads of their own, since a client chooses what they cost."""
 
+import heapq
 import itertools
 import os
 import threading
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import PriorityQueue
 from typing import Any, TypeVar
 
 from llguidance import LLTokenizer
 
 from pdserve_api.wire import TokenizerFiles
-from pdserve_worker.runner.matcher import Compiled, GrammarError, Matcher
+from pdserve_worker.runner.matcher import Compiled, GrammarError, LargeLexers, Matcher
 from pdserve_worker.sequence import Mask, Sequence
 
 Result = TypeVar("Result")
@@ -26,7 +26,8 @@ _TURN_SECONDS = 0.002
 _SLOW_SECONDS = 0.01  # a request with a recent task that took longer leaves the threads of the quick ones
 _DECAY = 0.9
 _PATIENCE = 100  # a turn lets cheaper ones pass for this many times its own length
-_THREADS = {"new": 2, "quick": 2, "slow": 1}
+_THREADS = 8  # of each pace
+_TENANT_THREADS = {"new": 2, "quick": 2, "slow": 1}  # the most of them that one tenant takes
 _NICENESS = {
     "new": 5,
     "quick": 0,
@@ -35,27 +36,48 @@ _NICENESS = {
 
 
 class _Pool:
-    """Runs turns on its threads, the lowest key first."""
+    """Runs turns on its threads. Tenants alternate, and each one's turn with the lowest key goes first."""
 
     def __init__(self, pace: str) -> None:
-        count = _THREADS[pace]
-        self._threads = ThreadPoolExecutor(count, f"{pace}-grammars", os.nice, (_NICENESS[pace],))
+        self._threads = ThreadPoolExecutor(_THREADS, f"{pace}-grammars", os.nice, (_NICENESS[pace],))
         # All start now, since a thread inherits the niceness of the one that starts it.
-        started = threading.Barrier(count)
-        futures.wait([self._threads.submit(started.wait) for _ in range(count)])
-        self._turns = PriorityQueue[tuple[float, int, Callable[[], None]]]()
+        started = threading.Barrier(_THREADS)
+        futures.wait([self._threads.submit(started.wait) for _ in range(_THREADS)])
+        self._share = _TENANT_THREADS[pace]
+        self._turns: dict[str, list[tuple[float, int, Callable[[], None]]]] = {}
+        self._taken = Counter[str]()  # the threads that each tenant has or waits for
         self._numbers = itertools.count()
+        self._lock = threading.Lock()
 
-    def submit(self, key: float, turn: Callable[[], None]) -> None:
-        self._turns.put((key, next(self._numbers), turn))
-        self._threads.submit(lambda: self._turns.get()[2]())
+    def submit(self, tenant: str, key: float, turn: Callable[[], None]) -> None:
+        with self._lock:
+            heapq.heappush(self._turns.setdefault(tenant, []), (key, next(self._numbers), turn))
+            if self._taken[tenant] < self._share:
+                self._taken[tenant] += 1
+                self._threads.submit(self._run, tenant)
+
+    def _run(self, tenant: str) -> None:
+        with self._lock:
+            turn = heapq.heappop(self._turns[tenant])[2] if self._turns[tenant] else None
+        try:
+            if turn is not None:
+                turn()
+        finally:
+            with self._lock:
+                if self._turns[tenant]:
+                    self._threads.submit(self._run, tenant)
+                elif self._taken[tenant] > 1:
+                    self._taken[tenant] -= 1
+                else:
+                    del self._taken[tenant], self._turns[tenant]
 
 
 class _Lane:
     """Runs one request's tasks in order, in turns with those of other requests of the same pace."""
 
-    def __init__(self, compiled: Compiled, pools: dict[str, _Pool]) -> None:
+    def __init__(self, compiled: Compiled, tenant: str, pools: dict[str, _Pool]) -> None:
         self.compiled = compiled
+        self._tenant = tenant
         self.pace = "new"
         self._seconds = 0.0  # of its longest recent task
         self._pools = pools
@@ -76,7 +98,7 @@ class _Lane:
         """The newest request compiles first. After that, cheap turns pass costly ones, but not for ever."""
         now = time.monotonic()
         key = -now if self.pace == "new" else now + _PATIENCE * self._seconds
-        self._pools[self.pace].submit(key, self._take_turn)
+        self._pools[self.pace].submit(self._tenant, key, self._take_turn)
 
     def _take_turn(self) -> None:
         ends = time.thread_time() + _TURN_SECONDS
@@ -107,8 +129,9 @@ class Grammars:
 
     def __init__(self, files: TokenizerFiles) -> None:
         self._tokenizer = _load_tokenizer(files)  # now, since it holds the interpreter for up to a second
-        self._pools = {pace: _Pool(pace) for pace in _THREADS}
-        self._lanes = weakref.WeakValueDictionary[tuple[float, str], _Lane]()
+        self._pools = {pace: _Pool(pace) for pace in _NICENESS}
+        self._large = LargeLexers()
+        self._lanes = weakref.WeakValueDictionary[tuple[str, float, str], _Lane]()
         self._matchers = weakref.WeakKeyDictionary[Sequence, tuple[_Lane, Matcher]]()
         self._lock = threading.Lock()  # the loop asks for masks, and the engine for those of drafts
 
@@ -154,9 +177,10 @@ class Grammars:
         assert not isinstance(self._tokenizer, str), "a sequence with a fault is given no draft"
         with self._lock:
             if sequence not in self._matchers:
-                key = request.arrived, request.grammar
+                key = request.tenant, request.arrived, request.grammar
                 if (lane := self._lanes.get(key)) is None:
-                    lane = self._lanes[key] = _Lane(Compiled(self._tokenizer, request.grammar), self._pools)
+                    compiled = Compiled(self._tokenizer, request.grammar, request.tenant, self._large)
+                    lane = self._lanes[key] = _Lane(compiled, request.tenant, self._pools)
                 self._matchers[sequence] = lane, Matcher(lane.compiled)
             return self._matchers[sequence]
 

@@ -5,12 +5,15 @@ rank or a rejected draft needs no state of its own.
 
 Copies of an llguidance matcher share one lexer, with its cache and its error, and the lexer's limit counts
 only work that is not cached. So an error on a shared lexer proves nothing. A request fails only if a new
-lexer, with a far higher limit, fails on the output alone.
+lexer, with a far higher limit, fails on the output alone. That large lexer is kept for the next masks, for
+as long as it has done so little work that a new one could not have failed in its place.
 """
 
 import contextlib
 import threading
 import time
+import weakref
+from collections import Counter
 from collections.abc import Sequence as Several
 
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
@@ -36,21 +39,46 @@ def _limits(fuel: int, states: int) -> LLParserLimits:
 
 _SHARED_LIMITS = _limits(INITIAL_LEXER_FUEL // 32, 50_000)
 _FINAL_LIMITS = _limits(INITIAL_LEXER_FUEL, 250_000)
+# llguidance reports no fuel, so processor time stands in. These are about the least that the shared limit
+# can take, and half of the least that the final one can.
+_CHEAP_SECONDS = 0.01
+_TRUSTED_SECONDS = 0.15
+_MAX_LARGE_LEXERS = 8
 
 
 class GrammarError(Exception):
     """The grammar is malformed, has outgrown llguidance's limits, or does not match the output."""
 
 
+class LargeLexers:
+    """Keeps a worker's few large lexers, by tenant and grammar. The tenant with the most gives one up."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[str, str], _LargeLexer] = {}
+
+    def take(self, key: tuple[str, str]) -> "_LargeLexer | None":
+        return self._kept.pop(key, None)
+
+    def keep(self, key: tuple[str, str], lexer: "_LargeLexer") -> None:
+        self._kept[key] = lexer
+        if len(keys := list(self._kept)) > _MAX_LARGE_LEXERS:
+            counts = Counter(tenant for tenant, _ in keys)
+            self.take(max(keys, key=lambda each: counts[each[0]]))
+
+
 class Compiled:
     """Holds the grammar of one request for all of its choices. Only one thread at a time may use it."""
 
-    def __init__(self, tokenizer: LLTokenizer, grammar: str) -> None:
+    def __init__(
+        self, tokenizer: LLTokenizer, grammar: str, tenant: str = "", large: LargeLexers | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.is_slow = False  # lately, at anything
         self.is_slow_to_feed = False  # ever
         self._grammar = grammar
         self._template: LLMatcher | None = None
+        self._large, self._key = large or LargeLexers(), (tenant, grammar)
+        weakref.finalize(self, self._large.take, self._key)
 
     def copy(self) -> LLMatcher:
         if self._template is None:
@@ -61,8 +89,16 @@ class Compiled:
     def discard_lexer(self) -> None:
         self._template = None
 
-    def alone(self) -> LLMatcher:
-        return LLMatcher(self.tokenizer, self._grammar, log_level=0, limits=_FINAL_LIMITS)
+    def large_mask(self, choice: "Matcher", output: Several[int]) -> bytes:
+        mask = None
+        if lexer := self._large.take(self._key):
+            with contextlib.suppress(GrammarError):
+                mask = lexer.mask(self, choice, output)
+        if lexer is None or mask is None or not lexer.is_trusted:
+            lexer = _LargeLexer(LLMatcher(self.tokenizer, self._grammar, log_level=0, limits=_FINAL_LIMITS))
+            mask = lexer.mask(self, choice, output)
+        self._large.keep(self._key, lexer)
+        return mask
 
 
 class Matcher:
@@ -70,77 +106,102 @@ class Matcher:
 
     def __init__(self, compiled: Compiled) -> None:
         self._compiled = compiled
-        self._ends = compiled.tokenizer.eos_tokens
-        self._matcher: LLMatcher | None = None
-        self._fed = 0  # tokens of the output
-        self._guessed: list[int] = []  # fed after those
-        self._is_alone = False  # it has outgrown the shared lexer's limits
+        self._cursor: _Cursor | None = None
+        self._has_outgrown = False  # the shared lexer's limits
 
     def mask(self, output: Several[int]) -> bytes:
         # Its own matcher, a copy of the shared one, which another choice may have renewed, and a renewed one.
-        for attempt in range(0 if self._is_alone else 3):
+        for attempt in range(0 if self._has_outgrown else 3):
             if attempt == 2:
                 self._compiled.discard_lexer()
             with contextlib.suppress(GrammarError):
-                return self._mask(output)
-            self._start(None)
-        self._is_alone = True
-        self._start(self._compiled.alone())
-        try:
-            return self._mask(output)
-        finally:
-            self._start(None)
+                return self._shared().mask(self._compiled, output)
+            self._cursor = None
+        self._has_outgrown = True
+        return self._compiled.large_mask(self, output)
 
     def draft_masks(self, output: Several[int], drafted: Several[int]) -> list[bytes]:
         """Returns the mask after each drafted token, up to the first that the grammar rejects or fails on."""
         masks: list[bytes] = []
-        if self._is_alone:
+        if self._has_outgrown:
             return masks
+        ends = self._compiled.tokenizer.eos_tokens
         try:
-            mask = self._mask(output)
+            mask = self._shared().mask(self._compiled, output)
             for token in drafted:
-                if token in self._ends or token // 8 >= len(mask) or not mask[token // 8] >> token % 8 & 1:
+                if token in ends or token // 8 >= len(mask) or not mask[token // 8] >> token % 8 & 1:
                     break
-                self._feed([token])
-                self._guessed.append(token)
-                masks.append(mask := self._checked_mask())
+                masks.append(mask := self._shared().guess(self._compiled, token))
         except BaseException as error:
-            self._start(None)  # it may have been fed only a part
+            self._cursor = None  # it may have been fed only a part
             if not isinstance(error, GrammarError):
                 raise
         return masks
 
-    def _start(self, matcher: LLMatcher | None) -> None:
-        self._matcher, self._fed, self._guessed = matcher, 0, []
+    def _shared(self) -> "_Cursor":
+        if self._cursor is None:
+            self._cursor = _Cursor(self._compiled.copy())
+        return self._cursor
 
-    def _mask(self, output: Several[int]) -> bytes:
-        if self._matcher is None:
-            self._start(self._compiled.copy())
-        assert self._matcher is not None
-        new = output[self._fed :]
+
+class _LargeLexer:
+    """Computes the masks of one tenant's grammar under the final limits."""
+
+    def __init__(self, template: LLMatcher) -> None:
+        self.is_trusted = True  # a new lexer would have given the last mask too
+        self._template = template
+        self._cursors = weakref.WeakKeyDictionary[Matcher, _Cursor]()
+        self._seconds = 0.0  # of its costly masks
+
+    def mask(self, compiled: Compiled, choice: Matcher, output: Several[int]) -> bytes:
+        if choice not in self._cursors:
+            self._cursors[choice] = _Cursor(self._template.deep_copy())
+        cursor = self._cursors[choice]
+        mask = cursor.mask(compiled, output)
+        is_cheap = cursor.seconds < _CHEAP_SECONDS
+        self._seconds += 0.0 if is_cheap else cursor.seconds
+        self.is_trusted = is_cheap or self._seconds < _TRUSTED_SECONDS
+        return mask
+
+
+class _Cursor:
+    """Moves one llguidance matcher along an output."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self.seconds = 0.0  # of its last mask
+        self._matcher = matcher
+        self._fed = 0  # tokens of the output
+        self._guessed: list[int] = []  # fed after those
+
+    def guess(self, compiled: Compiled, token: int) -> bytes:
+        self._feed(compiled, [token])
+        self._guessed.append(token)
+        return self._checked_mask()
+
+    def mask(self, compiled: Compiled, output: Several[int]) -> bytes:
+        new, ends = output[self._fed :], compiled.tokenizer.eos_tokens
         # End tokens are never fed. With `ignore_eos` more follow, and each is judged as the first was.
-        ended = next((index for index, token in enumerate(new) if token in self._ends), None)
+        ended = next((index for index, token in enumerate(new) if token in ends), None)
         new, kept = new[:ended], 0
         while kept < min(len(self._guessed), len(new)) and self._guessed[kept] == new[kept]:
             kept += 1
         if kept < len(self._guessed):
             self._matcher.rollback(len(self._guessed) - kept)
-        self._feed(new[kept:])
+        self._feed(compiled, new[kept:])
         self._fed, self._guessed = self._fed + len(new), []
         mask = self._checked_mask()
-        return mask if ended is None else sum(1 << end for end in self._ends).to_bytes(len(mask), "little")
+        return mask if ended is None else sum(1 << end for end in ends).to_bytes(len(mask), "little")
 
-    def _feed(self, tokens: Several[int]) -> None:
-        assert self._matcher is not None
+    def _feed(self, compiled: Compiled, tokens: Several[int]) -> None:
         held = 0.0
         for token in tokens:
-            if self._compiled.is_slow or self._compiled.is_slow_to_feed:
-                fits = _feed_without_gil(self._matcher, token, self._compiled.tokenizer)
+            if compiled.is_slow or compiled.is_slow_to_feed:
+                fits = _feed_without_gil(self._matcher, token, compiled.tokenizer)
             else:
                 began = time.thread_time()
                 fits = bool(self._matcher.try_consume_tokens([token]))
                 held += (seconds := time.thread_time() - began)
-                self._compiled.is_slow_to_feed = seconds > _GIL_SECONDS
+                compiled.is_slow_to_feed = seconds > _GIL_SECONDS
             if not fits:
                 self._check()
                 raise GrammarError("the output so far does not match the grammar")
@@ -148,13 +209,13 @@ class Matcher:
                 time.sleep(held := 0.0)
 
     def _checked_mask(self) -> bytes:
-        assert self._matcher is not None
+        began = time.thread_time()
         mask = self._matcher.compute_bitmask()
+        self.seconds = time.thread_time() - began
         self._check()
         return mask
 
     def _check(self) -> None:
-        assert self._matcher is not None
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("<non-verbose/>")[0].partition("; consider")[0]
             raise GrammarError(f"the grammar failed: {cause.strip()[:_MAX_ERROR_CHARACTERS]}")
