@@ -21,6 +21,8 @@ SECRET_FILE_VARIABLE = "PDSERVE_INTERNAL_SECRET_FILE"
 API_KEY_FILE_VARIABLE = "PDSERVE_API_KEY_FILE"
 POD_IP_VARIABLE = "PDSERVE_POD_IP"
 PIN_VARIABLE = "PDSERVE_PIN"  # a worker's `Pin`, once its deployment has served
+REVISION_VARIABLE = "PDSERVE_REVISION"  # the deployment's revision that a worker belongs to
+TRAFFIC_VARIABLE = "PDSERVE_TRAFFIC"  # a router's `Traffic`, until the operator sends another
 # A LeaderWorkerSet sets these two in each of its pods.
 NODE_VARIABLE = "LWS_WORKER_INDEX"
 LEADER_VARIABLE = "LWS_LEADER_ADDRESS"
@@ -32,6 +34,8 @@ RESERVED_VARIABLES = (
     API_KEY_FILE_VARIABLE,
     POD_IP_VARIABLE,
     PIN_VARIABLE,
+    REVISION_VARIABLE,
+    TRAFFIC_VARIABLE,
 )
 
 LogLevel = Literal["debug", "info", "warning", "error"]

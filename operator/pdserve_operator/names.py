@@ -30,6 +30,8 @@ GROUP_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
 FOLLOWER = "follower"  # the role label of all of such a worker's pods but the first
 
 PINS_SUFFIX = "pinned-weights"  # of the ConfigMap that has a key for each revision
+TRAFFIC_SUFFIX = "traffic"  # of the ConfigMap from which a router learns, as it starts, where requests go
+TRAFFIC_KEY = "traffic"
 
 HTTP_PORT = 8000
 CONTROL_PORT = 8001

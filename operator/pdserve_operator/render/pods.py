@@ -10,8 +10,10 @@ from pdserve_api.launch import (
     LAUNCH_VARIABLE,
     PIN_VARIABLE,
     POD_IP_VARIABLE,
+    REVISION_VARIABLE,
     ROUTER_MEMORY_MIB,
     SECRET_FILE_VARIABLE,
+    TRAFFIC_VARIABLE,
     ClusterRouting,
     Listener,
     ProcessLaunch,
@@ -45,6 +47,7 @@ def worker_pod(context: Context, role: RoleName, image: str) -> Object:
         variables.append(_secret_variable("HF_TOKEN", token))
     pin = {"name": context.owner.child(names.PINS_SUFFIX), "key": context.revision, "optional": True}
     variables.append({"name": PIN_VARIABLE, "valueFrom": {"configMapKeyRef": pin}})
+    variables.append({"name": REVISION_VARIABLE, "value": context.revision})
     container: Object = {
         "image": image,
         "env": variables,
@@ -95,9 +98,11 @@ def router_pod(context: Context) -> Object:
         control_port=CONTROL_PORT,
     )
     launch = router_launch(context.spec, _LISTENER, [], cluster=cluster, error_file=_TERMINATION_LOG)
+    traffic = {"name": context.owner.child(names.TRAFFIC_SUFFIX), "key": names.TRAFFIC_KEY, "optional": True}
     container = {
         "name": "router",
         "image": context.settings.router_image,
+        "env": [{"name": TRAFFIC_VARIABLE, "valueFrom": {"configMapKeyRef": traffic}}],
         "ports": [{"name": "control", "containerPort": CONTROL_PORT, "protocol": "TCP"}],
         "resources": _resources(context.spec.router.resources, {}),
         "startupProbe": _probe(LIVE_PATH, "control", period=1, seconds=_MAX_ROUTER_START_SECONDS),
