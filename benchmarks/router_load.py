@@ -1,7 +1,8 @@
-"""`python -m benchmarks.router_load`: the router alone on one core, streaming what a stand-in worker recites.
+"""`python -m benchmarks.router_load`: the router alone on one core, before a stand-in worker.
 
-The stand-in and the clients share the other core. Each step gives every stream one token, and waits until
-half of the previous step's have arrived, so that the router cannot gain by joining tokens into one write.
+The stand-in and the clients share the other core. `tokens` gives every stream one token in each step, and
+waits until half of the previous step's have arrived, so that the router cannot gain by joining tokens into
+one write. `latency` sends one request at a time.
 """
 
 import argparse
@@ -9,17 +10,21 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import socket
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import psutil
 import uvloop
 from aiohttp import web
+from tokenizers import Tokenizer
 
 from pdserve_api import link, wire
 from pdserve_api.hub import fetch_checkpoint
@@ -29,14 +34,35 @@ from pdserve_api.layout import StateLayout
 from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_WORDS = range(1000, 1100)  # token ids, each of whole characters
+_SENTENCE = " The quick brown fox jumps over the lazy dog again today"  # each token starts with a space
 _CONTEXT = 2**20
 _ROUNDS = 5
+_LONE_REQUESTS = 300
+
+
+class _Route(NamedTuple):
+    path: str
+    field: str  # of the prompt
+    mark: bytes  # stands once in each event with a token's text
+    extra: dict[str, object]
+
+
+_TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]
+_LENGTH: dict[str, object] = {"max_tokens": 100_000}
+_ROUTES = {
+    "chat": _Route("/v1/chat/completions", "messages", b'"content":" ', {}),
+    "chat-with-tools": _Route("/v1/chat/completions", "messages", b'"content":" ', {"tools": _TOOLS}),
+    "completions": _Route("/v1/completions", "prompt", b'"text":" ', _LENGTH),
+}
 
 
 class StandIn:
+    """Plays a worker whose steps take no time."""
+
     def __init__(self, files: wire.TokenizerFiles) -> None:
         self.attempts: list[int] = []
+        self.arrivals = asyncio.Queue[None]()
+        self.words = Tokenizer.from_str(files.tokenizer_json).encode(_SENTENCE).ids
         self.app = web.Application()
         self.app.router.add_get(wire.ROUTER_LINK_PATH, self._serve_link)
         self.app.router.add_get(wire.TOKENIZER_PATH, self._serve_tokenizer)
@@ -44,6 +70,10 @@ class StandIn:
 
     def step(self, token: int) -> None:
         self._link.send(wire.Outputs([wire.Output(each, [token], None, None) for each in self.attempts]))
+
+    def finish(self) -> None:
+        self._link.send(wire.Outputs([wire.Output(each, [], None, "length") for each in self.attempts]))
+        self.attempts.clear()
 
     async def _serve_tokenizer(self, request: web.Request) -> web.Response:
         return web.Response(body=msgspec.msgpack.encode(self._files))
@@ -71,88 +101,158 @@ class StandIn:
                 while True:
                     if isinstance(message := await self._link.receive(), wire.Generate):
                         self.attempts.append(message.attempt)
+                        self.arrivals.put_nowait(None)
         return websocket
 
 
 class Clients(asyncio.Protocol):
-    """Counts the events of all connections."""
+    """Counts the events with text, of all connections."""
 
-    def __init__(self) -> None:
-        self._events = self._wanted = 0
+    def __init__(self, route: _Route) -> None:
+        self.events = self._wanted = 0
+        self._route = route
         self._enough = asyncio.Event()
+        self._transports: list[asyncio.Transport] = []
 
     def data_received(self, data: bytes) -> None:
-        self._events += data.count(b'"content":') - data.count(b'"content":""')
-        if self._events >= self._wanted:
+        self.events += data.count(self._route.mark)
+        if self.events >= self._wanted:
             self._enough.set()
 
-    async def open(self, port: int) -> None:
-        body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "stream": True})
+    async def connect(self, port: int) -> None:
         transport, _ = await asyncio.get_running_loop().create_connection(lambda: self, "127.0.0.1", port)
-        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
-        transport.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        self._transports.append(transport)
+
+    def ask(self, text: str) -> None:
+        """Sends a request on the latest connection."""
+        prompt = [{"role": "user", "content": text}] if self._route.field == "messages" else text
+        body = json.dumps({"model": _MODEL, "stream": True, self._route.field: prompt} | self._route.extra)
+        head = f"POST {self._route.path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+        self._transports[-1].write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
 
     async def wait_for(self, events: int) -> None:
         self._wanted = events
         self._enough.clear()
-        if self._events < events:
-            await asyncio.wait_for(self._enough.wait(), 30)
+        if self.events < events:
+            async with asyncio.timeout(30):
+                await self._enough.wait()
+
+    def close(self) -> None:
+        for transport in self._transports:
+            transport.abort()
 
 
-@contextlib.contextmanager
-def _router(listener: socket.socket, worker_port: int, core: int) -> Iterator[psutil.Process]:
+@contextlib.asynccontextmanager
+async def _router(worker: StandIn, core: int) -> AsyncIterator[tuple[psutil.Process, int]]:
+    """Starts a router on one core, and yields it with its port."""
+    front, back = (socket.create_server(("127.0.0.1", 0), backlog=2048) for _ in range(2))
+    await (runner := web.AppRunner(worker.app, access_log=None, shutdown_timeout=0.01)).setup()
+    await web.SockSite(runner, back).start()
+    port = front.getsockname()[1]
     launch = RouterLaunch(
-        listener=Listener(host="127.0.0.1", port=listener.getsockname()[1], descriptor=listener.fileno()),
+        listener=Listener(host="127.0.0.1", port=port, descriptor=front.fileno()),
         served_name=_MODEL,
-        workers=[WorkerAddress(role="colocated", url=f"http://127.0.0.1:{worker_port}")],
+        workers=[WorkerAddress(role="colocated", url=f"http://127.0.0.1:{back.getsockname()[1]}")],
         max_queue=4096,
     )
-    environment = {LAUNCH_VARIABLE: msgspec.json.encode(launch).decode(), SECRET_VARIABLE: "unchecked"}
-    command = [sys.executable, "-m", "pdserve_router"]
-    with subprocess.Popen(command, env=environment, pass_fds=[listener.fileno()]) as process:
-        try:
-            os.sched_setaffinity(process.pid, {core})
-            yield psutil.Process(process.pid)
-        finally:
-            process.kill()
+    environment = {
+        LAUNCH_VARIABLE: msgspec.json.encode(launch).decode(),
+        SECRET_VARIABLE: "unchecked",
+        "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
+    }
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "pdserve_router"),
+        env=environment,
+        pass_fds=[front.fileno()],
+        stderr=subprocess.DEVNULL,
+    )
+    try:
+        os.sched_setaffinity(process.pid, {core})
+        yield psutil.Process(process.pid), port
+    finally:
+        process.kill()
+        await process.wait()
+        await runner.cleanup()
+        front.close()
 
 
-async def _measure(streams: int, steps: int) -> None:
-    router_core, own_core, *_ = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {own_core})
-    worker, clients = StandIn(read_tokenizer_files(fetch_checkpoint(_MODEL))), Clients()
-    front, back = (socket.create_server(("127.0.0.1", 0), backlog=2048) for _ in range(2))
-    await (runner := web.AppRunner(worker.app, access_log=None)).setup()
-    await web.SockSite(runner, back).start()
-    with _router(front, back.getsockname()[1], router_core) as router:
-        async with asyncio.timeout(60):
-            for count in range(1, streams + 1):
-                await clients.open(front.getsockname()[1])
-                while len(worker.attempts) < count:  # noqa: ASYNC110
-                    await asyncio.sleep(0.001)
-        sent, speeds, costs = 0, [], []
+async def _cost(route: _Route, files: wire.TokenizerFiles, core: int, streams: int, steps: int) -> float:
+    """Returns the router's CPU time for each token, in microseconds."""
+    worker, clients = StandIn(files), Clients(route)
+    async with _router(worker, core) as (router, port), asyncio.timeout(300):
+        for _ in range(streams):
+            await clients.connect(port)
+            clients.ask("Hi")
+            await worker.arrivals.get()
+        sent, costs = 0, []
         for _ in range(_ROUNDS):
-            started, used = time.perf_counter(), sum(router.cpu_times()[:2])
+            used = sum(router.cpu_times()[:2])
             for step in range(steps):
-                worker.step(_WORDS[step % len(_WORDS)])
+                worker.step(worker.words[step % len(worker.words)])
                 sent += streams
                 await clients.wait_for(sent - streams // 2 if step + 1 < steps else sent)
-            speeds.append(streams * steps / (time.perf_counter() - started))
             costs.append(1e6 * (sum(router.cpu_times()[:2]) - used) / (streams * steps))
-    print(
-        f"{streams} streams: {statistics.median(speeds):,.0f} tokens/s ({min(speeds):,.0f} to "
-        f"{max(speeds):,.0f}), and {statistics.median(costs):.1f} us of the router's CPU a token"
-    )
+        clients.close()
+    return statistics.median(costs)
+
+
+def _cost_of(checkout: Path, streams: int, tokens: int) -> float:
+    """Runs another checkout's own benchmark, since its router may speak another version of the wire."""
+    command = [
+        ".venv/bin/python",
+        "-m",
+        "benchmarks.router_load",
+        f"--streams={streams}",
+        f"--tokens={tokens}",
+    ]
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    printed = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, check=True).stdout
+    return float(re.findall(rb"([\d.]+) us of", printed)[0])
+
+
+async def _latency(route: _Route, files: wire.TokenizerFiles, core: int) -> tuple[float, float]:
+    """Returns the median milliseconds from the client to the worker, and from there to the client."""
+    worker, clients, times = StandIn(files), Clients(route), []
+    async with _router(worker, core) as (_, port), asyncio.timeout(300):
+        await clients.connect(port)
+        for count in range(1, _LONE_REQUESTS + 1):
+            sent = time.perf_counter()
+            clients.ask(f"{count} " + _SENTENCE * 9)
+            await worker.arrivals.get()
+            arrived = time.perf_counter()
+            worker.step(worker.words[0])
+            await clients.wait_for(clients.events + 1)
+            times.append((arrived - sent, time.perf_counter() - arrived))
+            worker.finish()
+            await asyncio.sleep(0.01)
+        clients.close()
+    inward, outward = (1e3 * statistics.median(each) for each in zip(*times, strict=True))
+    return inward, outward
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", nargs="?", choices=["tokens", "latency"], default="tokens")
+    parser.add_argument("--routes", nargs="+", choices=_ROUTES, default=list(_ROUTES))
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--tokens", type=int, default=60_000, help="in each round")
+    parser.add_argument("--against", type=Path, help="a checkout with its own .venv, to measure first")
     arguments = parser.parse_args()
-    if len(os.sched_getaffinity(0)) < 2 or not 1 <= arguments.streams <= min(4096, arguments.tokens):
+    streams, cores = arguments.streams, sorted(os.sched_getaffinity(0))
+    if len(cores) < 2 or not 1 <= streams <= min(4096, arguments.tokens):
         parser.error("it needs two cores, and 1 to 4,096 streams with a token each")
-    uvloop.run(_measure(arguments.streams, arguments.tokens // arguments.streams))
+    files = read_tokenizer_files(fetch_checkpoint(_MODEL))
+    if other := arguments.against and _cost_of(arguments.against, streams, arguments.tokens):
+        print(f"{arguments.against}: {other:.1f} us of the router's CPU a token")
+    os.sched_setaffinity(0, {cores[1]})
+    for name in arguments.routes:
+        if arguments.what == "latency":
+            inward, outward = uvloop.run(_latency(_ROUTES[name], files, cores[0]))
+            print(f"{name}: {inward:.2f} ms to the worker, and {outward:.2f} ms back with the first token")
+            continue
+        cost = uvloop.run(_cost(_ROUTES[name], files, cores[0], streams, arguments.tokens // streams))
+        ratio = f", {other / cost:.2f} times as many" if other else ""
+        print(f"{name}: {cost:.1f} us of the router's CPU a token, or {1e6 / cost:,.0f} tokens/s{ratio}")
 
 
 if __name__ == "__main__":

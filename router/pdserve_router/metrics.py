@@ -1,9 +1,14 @@
 """The router's Prometheus metrics. No label takes its value from a client."""
 
 import itertools
+from bisect import bisect_left
+from collections.abc import Iterator
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from pdserve_api.wire import ReturnCause
 
@@ -16,6 +21,25 @@ _TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.
 _REQUEST_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
+class TokenMetrics(Collector):
+    """Holds the two metrics that every token changes, as plain numbers: the client's take a lock."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.waits = [0] * (len(_TOKEN_BUCKETS) + 1)
+        self.waited = 0.0
+
+    def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily(_PREFIX + "completion_tokens", "Tokens given to clients.", self.count)
+        bounds = [*map(floatToGoString, _TOKEN_BUCKETS), "+Inf"]
+        yield HistogramMetricFamily(
+            _PREFIX + "inter_token_latency_seconds",
+            "Time between a choice's tokens, shared among those that came together.",
+            list(zip(bounds, itertools.accumulate(self.waits), strict=True)),
+            self.waited,
+        )
+
+
 class Metrics:
     """Holds the router's counters, gauges and histograms."""
 
@@ -24,7 +48,8 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.requests = self._counter("requests_total", "Finished HTTP requests.", "route", "status")
         self.prompt_tokens = self._counter("prompt_tokens_total", "Prompt tokens of answered requests.")
-        self.completion_tokens = self._counter("completion_tokens_total", "Tokens given to clients.")
+        self.tokens = TokenMetrics()
+        self.registry.register(self.tokens)
         self.failovers = self._counter(
             "failovers_total", "Times that a choice had to resume because a worker failed or left.", "cause"
         )
@@ -32,11 +57,6 @@ class Metrics:
             "time_to_first_token_seconds",
             "From a request's arrival to each choice's first token.",
             _REQUEST_BUCKETS,
-        )
-        self.inter_token_latency = self._histogram(
-            "inter_token_latency_seconds",
-            "Time between a choice's tokens, shared among those that came together.",
-            _TOKEN_BUCKETS,
         )
         self.request_duration = self._histogram(
             "request_duration_seconds",
@@ -76,21 +96,25 @@ class Metrics:
 class RequestMeter:
     """Records one choice's tokens and latencies."""
 
+    __slots__ = ("_arrived", "_metrics", "_previous", "_prompt_tokens", "_tokens")
+
     def __init__(self, metrics: Metrics, arrived: float, prompt_tokens: int) -> None:
         self._metrics = metrics
+        self._tokens = metrics.tokens
         self._arrived = arrived
         self._prompt_tokens = prompt_tokens
         self._previous: float | None = None
 
     def record(self, now: float, tokens: int, finished: bool) -> None:
-        metrics = self._metrics
+        totals = self._tokens
         if self._previous is None:
-            metrics.time_to_first_token.observe(now - self._arrived)
-            metrics.prompt_tokens.inc(self._prompt_tokens)
-        else:
-            for _ in range(tokens):  # tokens that came together share the wait
-                metrics.inter_token_latency.observe((now - self._previous) / tokens)
+            self._metrics.time_to_first_token.observe(now - self._arrived)
+            self._metrics.prompt_tokens.inc(self._prompt_tokens)
+        elif tokens:  # those that came together share the wait
+            wait = now - self._previous
+            totals.waits[bisect_left(_TOKEN_BUCKETS, wait / tokens)] += tokens
+            totals.waited += wait
         self._previous = now
-        metrics.completion_tokens.inc(tokens)
+        totals.count += tokens
         if finished:
-            metrics.request_duration.observe(now - self._arrived)
+            self._metrics.request_duration.observe(now - self._arrived)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -15,7 +15,7 @@ from pdserve_router.generation.admission import wait_for_pairs
 from pdserve_router.generation.job import Job, PromptInfo, Update
 from pdserve_router.generation.lane import Lane
 from pdserve_router.generation.queue import QueuePlaces
-from pdserve_router.generation.sizes import token_bytes, update_bytes
+from pdserve_router.generation.sizes import INTEGER, token_bytes, update_bytes
 from pdserve_router.metrics import Metrics, RequestMeter
 from pdserve_router.request_log import RequestLog
 from pdserve_router.text.detokenizer import Delta, Detokenizer
@@ -23,6 +23,10 @@ from pdserve_router.timeouts import Timeouts
 
 _MAX_UPDATES_AT_ONCE = 64  # so that a backlog takes turns with the other streams
 _PROMPT_TOKENS_AT_ONCE = 16_384  # of choices that are dispatched in one turn of the loop
+
+# Takes an update in the middle of a choice at once, or returns False to have it queued. It runs in the link's
+# task, which spares each token a change of task, and must count whatever it keeps.
+Shortcut = Callable[[Update], bool]
 
 
 @dataclass(frozen=True)
@@ -60,19 +64,23 @@ class Choices:
         # Only the account limits it, so that a slow client holds up neither a link nor a stop string.
         self._updates = deque[Update | Exception]()
         self._wakeup: asyncio.Future[None] | None = None  # an `asyncio.Queue` costs each token more
+        self._shortcut: Shortcut | None = None  # set while the reader waits with nothing to do
         self._opened = [asyncio.Event() for _ in job.requests]
         self._generations = [self._generation(index) for index in range(len(job.requests))]
         log.begin([generation.statistics for generation in self._generations])
 
-    async def updates(self) -> AsyncGenerator[list[Update]]:
-        """Until every choice has finished, or one has failed. Closing the generator cancels them all."""
+    async def updates(self, shortcut: Shortcut) -> AsyncGenerator[list[Update]]:
+        """Yields those that `shortcut` did not take, until every choice has finished or one has failed.
+
+        Closing the generator cancels them all.
+        """
         ahead = accumulate((len(request.prompt) for request in self._job.requests[:-1]), initial=0)
         tasks = [asyncio.create_task(self._run(index, tokens)) for index, tokens in enumerate(ahead)]
         unfinished, queue = len(tasks), self._updates
         try:
             while unfinished:
                 if not queue:
-                    self._wakeup = asyncio.Future()
+                    self._wakeup, self._shortcut = asyncio.Future(), shortcut
                     await self._wakeup
                 batch, item = [], queue.popleft()
                 while isinstance(item, Update):
@@ -88,12 +96,14 @@ class Choices:
                 if queue:
                     await asyncio.sleep(0)
         finally:
+            self._shortcut = None
             if running := [task for task in tasks if task.cancel()]:
                 await asyncio.wait(running)
             queue.clear()  # an error in it refers back to this object
 
     def _put(self, item: Update | Exception) -> None:
         self._updates.append(item)
+        self._shortcut = None
         if self._wakeup is not None and not self._wakeup.done():
             self._wakeup.set_result(None)
 
@@ -140,16 +150,23 @@ class Choices:
         )
         prompt_tokens = 0 if request.sampling.choice else len(request.prompt)  # a prompt counts once
         meter = RequestMeter(self._services.metrics, self._log.started, prompt_tokens)
-        per_token = token_bytes(job)
+        per_token, log, account = token_bytes(job), self._log, self._account
+        only_scores, is_open = call.max_tokens == 0, False
 
         def receive(output: Output) -> bool:
-            delta = Delta(finish="length") if call.max_tokens == 0 else text.push(output)
-            meter.record(time.perf_counter(), len(delta.tokens), delta.finish is not None)
-            prompt_info = None if self._opened[index].is_set() else self._open(index)
-            self._log.count(delta, prompt_tokens if prompt_info else 0)
-            self._put(update := Update(index, delta, prompt_info))
-            self._account.add(update_bytes(update, per_token))
-            return delta.finish is None
+            nonlocal is_open
+            delta = Delta(finish="length") if only_scores else text.push(output)
+            tokens, goes_on = len(delta.tokens), delta.finish is None
+            meter.record(time.perf_counter(), tokens, not goes_on)
+            log.count(delta, 0 if is_open else prompt_tokens)
+            update = Update(index, delta, None if is_open else self._open(index))
+            if is_open and goes_on and (shortcut := self._shortcut) and shortcut(update):
+                account.add(INTEGER * tokens)  # a resume needs them
+                return True
+            is_open = True
+            self._put(update)
+            account.add(update_bytes(update, per_token))
+            return goes_on
 
         await self._generations[index].run(receive)
 

@@ -70,6 +70,7 @@ class Connection(asyncio.Protocol):
         self._inner = inner
         self._body: StreamReader | None = None  # of the latest request, which counts those bytes itself
         self._unclaimed = 0  # bytes of requests that have not begun
+        self.is_paused = False  # its client takes less than is written
         self._paused_at = math.inf
         self._active_at = time.monotonic()
 
@@ -102,11 +103,11 @@ class Connection(asyncio.Protocol):
 
     def abort(self) -> None:
         self._forget()
-        self._transport.abort()
+        self.transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self._transport.set_write_buffer_limits(_UNSENT_BYTES)
+        self.transport = cast(asyncio.Transport, transport)
+        self.transport.set_write_buffer_limits(_UNSENT_BYTES)
         self._inner.connection_made(transport)
         self._account = Account(self._connections.budget, self, None)
         self._connections.open.add(self)
@@ -130,16 +131,16 @@ class Connection(asyncio.Protocol):
     def eof_received(self) -> bool:
         """Returns whether the transport stays open for now."""
         if is_idle := self in self._connections.idle:
-            self._connections.close_soon(self._transport)
+            self._connections.close_soon(self.transport)
         return is_idle
 
     def pause_writing(self) -> None:
-        self._paused_at = time.monotonic()
+        self.is_paused, self._paused_at = True, time.monotonic()
         self._inner.pause_writing()
         self._settle()
 
     def resume_writing(self) -> None:
-        self._paused_at = math.inf
+        self.is_paused, self._paused_at = False, math.inf
         self._inner.resume_writing()
         self._settle()
 
@@ -150,12 +151,12 @@ class Connection(asyncio.Protocol):
 
     def _settle(self) -> None:
         """A header is held both as bytes and as text."""
-        held = _CONNECTION_BYTES + 2 * self._unclaimed + self._transport.get_write_buffer_size()
+        held = _CONNECTION_BYTES + 2 * self._unclaimed + self.transport.get_write_buffer_size()
         self._account.add(held - self._account.size)
 
     def _start_idling(self, seconds: float) -> None:
         self._stop_idling()
-        self._connections.idle[self] = asyncio.get_running_loop().call_later(seconds, self._transport.close)
+        self._connections.idle[self] = asyncio.get_running_loop().call_later(seconds, self.transport.close)
 
     def _stop_idling(self) -> None:
         if timer := self._connections.idle.pop(self, None):

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
+from pdserve_router.http.connections import Connection
 from pdserve_router.http.middleware import STREAM
 from pdserve_router.http.writing import SLICE_BYTES, write_slices
 
@@ -28,13 +30,25 @@ class EventStream:
         self.has_events = False
         self._request = request
         self._writing = asyncio.Lock()
-        self._now = asyncio.get_running_loop().time
-        self._last_write = self._now()
+        self._connection = Connection.of(request)
+        self._transport = self._connection.transport
+        self._is_chunked = request.version >= HttpVersion11
+        self._last_write = time.monotonic()
+
+    def can_send_now(self) -> bool:
+        """Whether the stream has begun, and its client keeps up."""
+        return self.has_events and not self._connection.is_paused and not self._transport.is_closing()
+
+    def send_now(self, events: bytes) -> None:
+        """Writes past aiohttp, whose writer is a coroutine. No `send` may be in progress."""
+        if events:
+            self._transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._is_chunked else events)
+            self._last_write = time.monotonic()
 
     async def send(self, events: bytes) -> None:
         if self.has_events and 0 < len(events) <= SLICE_BYTES:  # one write needs no lock
             await self.response.write(events)
-            self._last_write = self._now()
+            self._last_write = time.monotonic()
         elif events:
             self.has_events = True
             await self._write(events)
@@ -54,8 +68,8 @@ class EventStream:
     async def _keep_alive(self, interval: float) -> None:
         with contextlib.suppress(ConnectionError):  # the handler hears of it too
             while True:
-                await asyncio.sleep(self._last_write + interval - self._now())
-                if self._now() >= self._last_write + interval:
+                await asyncio.sleep(self._last_write + interval - time.monotonic())
+                if time.monotonic() >= self._last_write + interval:
                     await self._write(_KEEP_ALIVE)
 
     async def _write(self, data: bytes) -> None:
@@ -67,4 +81,4 @@ class EventStream:
                 await write_slices(self._request, self.response, data)
             else:
                 await self.response.write(data)
-            self._last_write = self._now()
+            self._last_write = time.monotonic()

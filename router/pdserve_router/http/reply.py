@@ -38,7 +38,15 @@ class ReplyWriter:
 
     async def stream(self, stream: EventStream) -> web.StreamResponse:
         account, per_token = self._account, sizes.token_bytes(self._job)
-        async with contextlib.aclosing(self._choices.updates()) as batches:
+        render, send = self._renderer.events, stream.send_now
+
+        def write(update: Update) -> bool:
+            if update.delta.logprobs or not stream.can_send_now():
+                return False
+            send(render([update]))
+            return True
+
+        async with contextlib.aclosing(self._choices.updates(write)) as batches:
             async for batch in batches:
                 events = await self._render(self._renderer.events, batch)
                 account.add(len(events))
@@ -52,14 +60,24 @@ class ReplyWriter:
 
     async def _collect(self) -> list[Update]:
         joined, recent = list[Update](), [list[Update]() for _ in self._job.requests]
-        async with contextlib.aclosing(self._choices.updates()) as batches:
+        account, per_token = self._account, sizes.token_bytes(self._job)
+
+        def keep(update: Update) -> None:
+            (own := recent[update.choice]).append(update)
+            if update.delta.finish or len(own) == _JOINED_UPDATES:
+                joined.append(own[0]._replace(delta=Delta.join([each.delta for each in own])))
+                account.add(-sizes.UPDATE * (len(own) - 1))
+                own.clear()
+
+        def count_and_keep(update: Update) -> bool:
+            account.add(sizes.update_bytes(update, per_token - sizes.INTEGER))
+            keep(update)
+            return True
+
+        async with contextlib.aclosing(self._choices.updates(count_and_keep)) as batches:
             async for batch in batches:
                 for update in batch:
-                    (own := recent[update.choice]).append(update)
-                    if update.delta.finish or len(own) == _JOINED_UPDATES:
-                        joined.append(own[0]._replace(delta=Delta.join([each.delta for each in own])))
-                        self._account.add(-sizes.UPDATE * (len(own) - 1))
-                        own.clear()
+                    keep(update)
         return joined
 
     async def _render(self, render: Callable[[list[Update]], bytes], updates: list[Update]) -> bytes:

@@ -23,11 +23,11 @@ class Delta:
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)  # where each token starts in the whole text
-    logprobs: list[Logprobs] = field(default_factory=list)  # empty unless they were asked for
+    logprobs: Sequence[Logprobs] = ()  # empty unless they were asked for
     finish: Literal["stop", "length", "tool_calls"] | None = None
     reasoning: str = ""  # comes before the text
     reasoning_tokens: int = 0  # how many of the tokens are reasoning, or its markers
-    tool_calls: list[ToolCallDelta] = field(default_factory=list)  # at most one for each call
+    tool_calls: Sequence[ToolCallDelta] = ()  # at most one for each call
     is_plain: bool = False  # it has either text or reasoning, and no call, logprobs or finish
 
     @staticmethod
@@ -74,9 +74,34 @@ class Detokenizer:
         self._utf8 = _Utf8Decoder(errors="replace")
         self._length = 0
         self._tokens_before_stops = min_tokens
+        self._has_stops = bool(stops)
+        self._texts = vocabulary.texts
+        self._is_between_characters = False  # and the text has begun
 
     def push(self, output: Output) -> Delta:
-        """Tokens after the one that completes a stop string are dropped."""
+        """Drops the tokens after the one that completes a stop string.
+
+        Most outputs are whole characters that can begin no marker or stop string, and take a short way.
+        """
+        if self._is_between_characters and not (output.finish or output.logprobs):
+            tokens, parser = output.tokens, self._parser
+            text, offsets, length = "", [], self._length
+            for token in tokens:
+                if (piece := self._texts.get(token)) is None or token in self._stop_tokens:
+                    return self._push_each(output)
+                offsets.append(length + len(text))
+                text += piece
+            is_reasoning = parser is not None and parser.is_reasoning
+            is_certain = is_reasoning or not self._has_stops or self._stops.passes(text)
+            if text and is_certain and (parser is None or parser.passes(text)):
+                self._length += len(text)
+                self._tokens_before_stops -= len(tokens)
+                if is_reasoning:
+                    return Delta("", tokens, offsets, (), None, text, len(tokens), (), True)
+                return Delta(text, tokens, offsets, (), None, "", 0, (), True)
+        return self._push_each(output)
+
+    def _push_each(self, output: Output) -> Delta:
         delta, parser = Delta("", output.tokens, [], output.logprobs or []), self._parser
         for token in output.tokens:
             delta.offsets.append(self._length)
@@ -98,6 +123,7 @@ class Detokenizer:
             delta.finish = "length" if parser.ends_in_call else "tool_calls"
         if not (delta.finish or delta.tool_calls or delta.logprobs):
             delta.is_plain = bool(delta.text) != bool(delta.reasoning)
+        self._is_between_characters = not self._opens_text and not self._utf8.getstate()[0]
         return delta
 
     def _add(self, delta: Delta, characters: str, *, final: bool = False) -> None:
@@ -110,7 +136,7 @@ class Detokenizer:
                 delta.reasoning += part.text
             else:
                 delta.text += self._stops.release()
-                delta.tool_calls.append(part)
+                delta.tool_calls = [*delta.tool_calls, part]
 
     def _characters(self, token: int) -> str:
         if token in self._labels and token not in self._stop_tokens:

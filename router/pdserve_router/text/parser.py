@@ -42,6 +42,7 @@ class ReplyParser:
         self._scanner = Scanner(controls)
         self._parts: list[Part] = []
         self._drops_call = False
+        self._reads_calls = False
         self._steps = self._reply()
 
     def push(self, text: str, *, final: bool = False) -> list[Part]:
@@ -55,6 +56,11 @@ class ReplyParser:
             self.ends_in_call = was_in_call and json_object("".join(self._arguments)) is None
         parts, self._parts = self._parts, []
         return parts
+
+    def passes(self, text: str) -> bool:
+        """Whether `push` would return all of the text, as reasoning or as text, and change nothing."""
+        openings = self._scanner.openings
+        return openings is not None and not self._reads_calls and openings.isdisjoint(text)
 
     def begin_call(self, name: str) -> None:
         self._scanner.consumed = None
@@ -106,8 +112,9 @@ class ReplyParser:
         scanner, syntax = self._scanner, self._layout.calls
         assert syntax is not None
         scanner.consumed = [scanner.last_marker]
+        self._reads_calls = True
         yield from syntax.read(scanner, self, self._layout.tools)
-        self._is_in_call = False
+        self._is_in_call = self._reads_calls = False
         consumed, scanner.consumed = scanner.consumed, None
         if consumed is None:
             yield from scanner.skip("\n ;" if syntax.is_bare else "\n ")

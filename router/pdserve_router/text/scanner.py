@@ -34,6 +34,8 @@ class Scanner:
         self._is_complete = False
         self.last_marker = ""  # as it was found, with the gap before it
         self.consumed: list[str] | None = None  # if set, it gets all that is consumed
+        # While `until` waits with no text: the characters that can begin a marker or its gap.
+        self.openings: frozenset[str] | None = None
 
     def add(self, text: str, *, final: bool) -> None:
         self._text += text
@@ -42,6 +44,7 @@ class Scanner:
     def until(self, markers: Sequence[str], emit: Emit, gap: str = "") -> Steps[str | None]:
         """Consumes through the first marker, or else to the end. `gap` characters before it are dropped."""
         prefixed = {self._controls.with_prefixes(marker): marker for marker in markers}
+        openings = frozenset(gap).union(each[0] for each in prefixed)
         while True:
             text = self._text
             found = [(start, each) for each in prefixed if (start := text.find(each)) >= 0]
@@ -58,7 +61,9 @@ class Scanner:
                 return prefixed[marker]
             if self._is_complete:
                 return None
+            self.openings = None if self._text else openings
             yield
+            self.openings = None
 
     def collect(self, markers: Sequence[str]) -> Steps[tuple[str, str | None]]:
         parts: list[str] = []

@@ -10,6 +10,11 @@ class StopStrings:
         self._stops = stops
         self._held = ""
         self.found = False
+        self._openings = frozenset(stop[0] for stop in stops)
+
+    def passes(self, text: str) -> bool:
+        """Whether `push` would return all of the text and change nothing, so that it can be left out."""
+        return not self._held and self._openings.isdisjoint(text)
 
     def push(self, text: str, *, counts: bool = True) -> str:
         """Returns the text that is now certain to precede any stop string.

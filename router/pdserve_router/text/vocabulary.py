@@ -28,12 +28,16 @@ class Vocabulary:
             for token, added in tokenizer.get_added_tokens_decoder().items()
             if added.special
         }
+        self.texts: dict[int, str] = {}  # of the tokens seen so far that are whole characters, and no marker
+        self._control_ids = frozenset(self.controls.ids.values())
         self._has_fallback_bytes = self._decode(["<0x41>"]) == "A"
         self._byte_alphabet = _byte_alphabet() if self._decode(["Ã", "©"]) == "é" else {}
 
     def __getitem__(self, token: int) -> TokenText:
         if (entry := self._entries.get(token)) is None:
             entry = self._entries[token] = _token_text(self._bytes(token), special=False)
+            if entry.data and entry.label.encode() == entry.data and token not in self._control_ids:
+                self.texts[token] = entry.label
         return entry
 
     def opening_bytes(self, token: int) -> bytes:

@@ -78,7 +78,7 @@ async def test_what_is_ignored_changes_nothing_that_a_worker_sees(rig):
         "verbosity": "medium",
         "use_beam_search": False,
     }
-    hints = METADATA_FIELDS - {"parallel_tool_calls"}
+    hints = METADATA_FIELDS - {"parallel_tool_calls", "priority"}
     for extra in ({}, noisy, *(dict.fromkeys(hints, value) for value in (True, "x" * 999, {"a": [1]}))):
         await rig.chat(extra_body=plain | extra)
     first, *others = (attempt.request for attempt in worker.attempts)

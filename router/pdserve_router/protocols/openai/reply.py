@@ -9,7 +9,8 @@ from pdserve_router.protocols.openai.schema import Body, StreamOptions, TextBody
 from pdserve_router.text.detokenizer import Delta
 
 DONE = b"data: [DONE]\n\n"
-_encode = msgspec.json.encode
+_encode = msgspec.json.Encoder().encode
+_HOLE = "\0"  # stands for the text in a template
 
 
 class Reply:
@@ -35,6 +36,9 @@ class Reply:
         # Only the document or first chunk has it. A chat's prompt ids are where vLLM puts them.
         with_ids = call.is_chat and body.return_token_ids
         self._once: Json = {"prompt_token_ids": job.requests[0].prompt} if with_ids else {}
+        # Whether a plain delta's chunk differs from the next only in its text.
+        self._is_regular = not (body.return_token_ids or self._options.continuous_usage_stats)
+        self._templates: dict[tuple[int, bool], tuple[bytes, bytes]] = {}
 
     def cost(self, updates: list[Update]) -> int:
         call, tokens = self._job.call, 0
@@ -56,16 +60,32 @@ class Reply:
         return b"".join([head, b',"choices":[', *choices, b'],"usage":', usage, b"}"])
 
     def events(self, updates: list[Update]) -> bytes:
-        events = []
-        for update in (part for whole in updates for part in one_call_each(whole)):
-            self._count(update)
-            if has_content(self._body, self._job, update):
-                chunk = self._head | self._once | {"choices": [self._choices.render(update)]}
-                if self._options.include_usage:
-                    chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
-                events.append(b"data: %b\n\n" % _encode(chunk))
-                self._once = {}
-        return b"".join(events)
+        choice, delta, prompt_info = updates[0]
+        if len(updates) > 1:
+            return b"".join([self.events([update]) for update in updates])
+        if not delta.is_plain or prompt_info or not self._is_regular:
+            return b"".join(map(self._event, one_call_each(updates[0])))
+        self._tokens += len(delta.tokens)
+        self._reasoning_tokens += delta.reasoning_tokens
+        key = choice, not delta.text
+        before, after = self._templates.get(key) or self._template(*key)
+        return before + _encode(delta.text or delta.reasoning) + after
+
+    def _template(self, choice: int, is_reasoning: bool) -> tuple[bytes, bytes]:
+        """Renders what stands before and after a plain delta's text."""
+        delta = Delta(reasoning=_HOLE) if is_reasoning else Delta(_HOLE)
+        before, _, after = self._event(Update(choice, delta, None)).rpartition(_encode(_HOLE))
+        return self._templates.setdefault((choice, is_reasoning), (before, after))
+
+    def _event(self, update: Update) -> bytes:
+        self._count(update)
+        if not has_content(self._body, self._job, update):
+            return b""
+        chunk = self._head | self._once | {"choices": [self._choices.render(update)]}
+        if self._options.include_usage:
+            chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
+        self._once = {}
+        return b"data: %b\n\n" % _encode(chunk)
 
     def closing_events(self) -> bytes:
         if not self._options.include_usage:
