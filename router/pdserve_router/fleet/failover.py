@@ -49,24 +49,21 @@ class Generation:
         open_ended: bool,
         movable: bool,
     ) -> None:
-        """`open_ended`: the client set no length, so a smaller replacement worker may shorten the reply.
-
-        `movable`: until its first output, it raises `ModelGoneError` rather than wait for its own model.
-        """
+        """`movable`: until its first output, it raises `ModelGoneError` rather than wait for its model."""
         self.statistics = Statistics()  # up to the latest output
         self.prompt_logprobs: list[Logprobs] | None = None  # set by the first output, if asked for
         self._request = request
         self._fleet = fleet
         self._metrics = metrics
         self._timeouts = timeouts
-        self._open_ended = open_ended
         self._movable = movable
         self._emitted: list[int] = []
         self._retries: _Retries | None = None
+        self._has_filled_pair = False  # the latest attempt ended because its workers hold no more
 
     async def run(self, receive: Receiver) -> None:
         """Needs a ready pair to start with. It ends with the last output that `receive` wants."""
-        pairs = self._fleet.ready_pairs(self._request.model)
+        pairs = self._with_room(self._fleet.ready_pairs(self._request.model)) or await self._wait_for_room()
         while True:
             failures = self._retries.failures if self._retries else Counter()
             keys = block_keys(self._request.prompt + self._emitted, self._request.cache_salt)
@@ -74,16 +71,16 @@ class Generation:
             pair = self._fleet.choose_pair(
                 pairs, len(self._request.prompt) + self._request.max_tokens, usable, failures
             )
-            if self._open_ended and len(self._emitted) >= max(1, self._room_on(pair)):
-                receive(Output(attempt=0, tokens=[], logprobs=None, finish="length"))
-                return
             cached = pair.prefiller.prefixes.tokens_of(usable)
             for worker in pair.workers:
                 worker.prefixes.remember(keys)
             self.statistics.workers |= {worker.url: worker.name for worker in reversed(pair.workers)}
-            if (failure := await self._attempt(pair, cached, receive)) is None:
+            if failure := await self._attempt(pair, cached, receive):
+                pairs = await self._wait_to_resume(self._note_failure(pair, failure), failure.detail)
+            elif self._has_filled_pair:
+                pairs = await self._wait_for_room()
+            else:
                 return
-            pairs = await self._wait_to_resume(self._note_failure(pair, failure), failure)
 
     async def _attempt(self, pair: Pair, cached: int, receive: Receiver) -> Failure | None:
         """Until its first output, the request counts towards the prefill worker's load."""
@@ -99,9 +96,12 @@ class Generation:
                 is_filling = False
                 count_as_filling(-1)
             self._note_output(output)
-            return receive(output)
+            if output.finish != "length" or len(self._emitted) >= self._request.max_tokens:
+                return receive(output)
+            self._has_filled_pair = receive(structs.replace(output, finish=None))
+            return False
 
-        prefill_url = pair.prefill.url if pair.prefill else None
+        prefill_url, self._has_filled_pair = pair.prefill.url if pair.prefill else None, False
         with pair.decode.attempt(self._request_for(pair), prefill_url, note_and_receive) as ending:
             count_as_filling(1)
             try:
@@ -122,10 +122,12 @@ class Generation:
     def _room_on(self, pair: Pair) -> int:
         return pair.max_length - len(self._request.prompt)
 
+    def _with_room(self, pairs: list[Pair]) -> list[Pair]:
+        return [pair for pair in pairs if self._room_on(pair) > len(self._emitted)]
+
     def _request_for(self, pair: Pair) -> Request:
-        max_tokens, room = self._request.max_tokens, self._room_on(pair)
-        if self._open_ended and len(self._emitted) < room < max_tokens:
-            max_tokens = room
+        """A pair that is too small takes the reply as far as it can, since most end before their limit."""
+        max_tokens = min(self._request.max_tokens, self._room_on(pair))
         return structs.replace(self._request, emitted=self._emitted, max_tokens=max_tokens)
 
     def _note_failure(self, pair: Pair, failure: Failure) -> _Retries:
@@ -159,12 +161,17 @@ class Generation:
             )
         return retries
 
-    async def _wait_to_resume(self, retries: _Retries, failure: Failure) -> list[Pair]:
+    async def _wait_for_room(self) -> list[Pair]:
+        retries = _Retries(asyncio.get_running_loop().time() + self._timeouts.resume)
+        return await self._wait_to_resume(retries, "its workers have left")
+
+    async def _wait_to_resume(self, retries: _Retries, detail: str) -> list[Pair]:
         await asyncio.sleep(retries.delay)
         fleet, model, deadline = self._fleet, self._request.model, retries.deadline
 
         def candidates() -> list[Pair]:
-            return fleet.resuming_pairs(model) or (fleet.ready_pairs() if self._movable else [])
+            others = [pair for pair in fleet.ready_pairs() if pair.model != model] if self._movable else []
+            return self._with_room(fleet.resuming_pairs(model)) or others
 
         if asyncio.get_running_loop().time() < deadline and (
             pairs := await fleet.wait_for(candidates, deadline)
@@ -172,8 +179,13 @@ class Generation:
             if pairs[0].model != model:
                 raise ModelGoneError
             return pairs
+        if (own := fleet.resuming_pairs(model)) and not self._with_room(own):
+            needed = len(self._request.prompt) + len(self._emitted) + 1
+            detail = (
+                f"it needs room for {needed} tokens, and they hold {max(each.max_length for each in own)}"
+            )
         raise ApiError(
-            f"no worker could resume this request within {self._timeouts.resume:g} s: {failure.detail}",
+            f"no worker could resume this request within {self._timeouts.resume:g} s: {detail}",
             status=503,
             code="resume_timeout",
         )

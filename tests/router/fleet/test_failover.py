@@ -162,20 +162,51 @@ async def test_an_invalid_request_is_a_400_and_is_not_retried(rig, stream):
     assert len(decode.attempts) == 1
 
 
-@pytest.mark.parametrize("emitted", [3, 110])
-async def test_an_open_ended_reply_shrinks_to_a_smaller_replacement(rig, emitted):
-    worker = await rig.add("colocated", manual=True)
-    call = rig.chat(logprobs=True, extra_body={"ignore_eos": True})
-    (await worker.next_attempt()).emit(emitted)
+async def on_a_smaller_replacement(rig, role, emitted, **options):
+    """Returns a call and its request, once its worker of that role is back with room for 100 tokens."""
+    prefill, decode = await rig.add_pair(manual=True)
+    call = rig.chat(logprobs=True, **options)
+    (first := await decode.next_attempt()).emit(emitted)
     await rig.wait_for_metric("completion_tokens_total", emitted)
+    small = prefill if role == "prefill" else decode
+    await prefill.kill(), await decode.kill()
+    small.pool_tokens, decode.on_attempt = 100, Attempt.finish
+    await prefill.start(), await decode.start()
+    for worker in (prefill, decode):
+        await rig.wait_for_state(worker, "ready")
+    return call, first.request
 
-    await worker.kill()
-    worker.pool_tokens, worker.on_attempt = 100, Attempt.finish
-    await worker.start()
+
+@pytest.mark.parametrize(
+    ("role", "emitted", "limit"), [("decode", 3, None), ("decode", 110, 150), ("prefill", 3, 150)]
+)
+async def test_a_reply_that_outgrows_a_replacement_waits_for_a_larger_one(rig, role, emitted, limit):
+    options = {"max_tokens": limit, "extra_body": {"ignore_eos": True}}
+    call, request = await on_a_smaller_replacement(rig, role, emitted, **options)
+    await rig.wait_for_metric("completion_tokens_total", max(emitted, 100 - len(request.prompt)))
+    assert not call.done()
+
+    await rig.add("colocated")
 
     reply = await call
-    assert reply.usage.total_tokens == max(100, reply.usage.prompt_tokens + emitted)
-    assert reply.choices[0].finish_reason == "length"
+    assert reply.usage.completion_tokens == request.max_tokens
+    options["max_tokens"] = request.max_tokens
+    for worker in [each for each in rig.workers if each.pool_tokens == 100]:
+        await worker.kill()
+        await rig.wait_for_state(worker, "unavailable")
+    assert reply.choices == (await rig.chat(logprobs=True, **options)).choices
+
+
+async def test_a_reply_that_ends_early_needs_no_larger_replacement(rig):
+    call, request = await on_a_smaller_replacement(rig, "decode", 3, max_tokens=150)
+    assert ((await call).choices[0].message.content, request.max_tokens) == (TEXT, 150)
+
+
+async def test_a_reply_that_no_replacement_can_hold_is_an_error(unstarted):
+    await unstarted.start(resume=0.5)
+    call, _ = await on_a_smaller_replacement(unstarted, "decode", 3, extra_body={"ignore_eos": True})
+    with pytest.raises(openai.InternalServerError, match="needs room for 101 tokens, and they hold 100"):
+        await call
 
 
 async def test_a_client_that_leaves_during_a_failover_is_not_resumed(rig):
