@@ -1,7 +1,9 @@
 """Reads the files that users name, whatever editor or shell wrote them."""
 
 import codecs
+import json
 from pathlib import Path
+from typing import Any
 
 from pdserve_api.errors import UserError
 
@@ -18,6 +20,17 @@ def read_bytes(path: Path, max_bytes: int = -1) -> bytes:
             return file.read(max_bytes)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads one of a checkpoint's JSON files, with or without a byte-order mark."""
+    try:
+        content = json.loads(read_bytes(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object")
+    return content
 
 
 def read_text(path: Path, max_bytes: int) -> str:

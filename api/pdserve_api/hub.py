@@ -1,78 +1,109 @@
-"""Finds a checkpoint: a folder as it is, or a Hugging Face hub id through the local cache."""
+"""Finds a checkpoint: a folder as it is, and a hub id or an S3 folder through a cache."""
 
 import contextlib
-import json
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from pdserve_api.checkpoint_files import (
+    LACKS_A_FILE,
+    UNWANTED_FILES,
+    WANTED_FILES,
+    Listing,
+    OnBytes,
+    is_wanted,
+)
+from pdserve_api.downloads import Progress
 from pdserve_api.errors import UserError
-from pdserve_api.families import DEEPSEEK_V4_ENCODER
-from pdserve_api.files import read_bytes
-from pdserve_api.locations import FOLDER_STARTS, hub_id, parse_url
+from pdserve_api.files import read_json as read_json
+from pdserve_api.locations import (
+    CHECKPOINTS_VARIABLE,
+    FOLDER_STARTS,
+    HubId,
+    S3Folder,
+    parse_url,
+    remote_source,
+)
+from pdserve_api.store import Store
 
-# A repository often holds the same weights in further formats, most of them in subfolders.
-_WANTED_FILES = ["*.json", "*.jinja", "*.safetensors", "tiktoken.model"]
-_UNWANTED_FILES = ["*/*", "consolidated*"]
-_WANTED_IN_SUBFOLDERS = ["additional_chat_templates/*.jinja", DEEPSEEK_V4_ENCODER]
-_LACKS_A_FILE = "lacks a file: a checkpoint needs config.json and safetensors"
+Result = TypeVar("Result")
+
 _SILENCE_SECONDS = 30
 _RETRY_SECONDS = (1, 4, 15)
 _ABANDONED_SECONDS = 3600
 
 
 def fetch_checkpoint(uri: str, revision: str | None = None) -> Path:
-    """Returns the checkpoint's folder. For a hub id that folder belongs to one commit."""
-    if _is_folder(uri):
+    """Returns the checkpoint's folder. For a hub id or a bucket, that folder belongs to one version."""
+    if is_folder(uri):
         return Path(uri)
-    uri, revision = hub_id(uri, revision)
-    _remove_abandoned_downloads(uri)
-    return _from_hub(lambda: _download(uri, revision or "main"), uri, revision)
+    source = remote_source(uri, revision)
+    if filled := _in_model_cache(source):
+        return filled
+    if isinstance(source, S3Folder):
+        return _from_bucket(source)
+    _remove_abandoned_downloads(source.name)
+    return _from_hub(lambda: _download(source.name, source.revision or "main"), *source)
 
 
 def commit_of(uri: str, folder: Path) -> str | None:
-    """Returns the hub commit that `fetch_checkpoint` gave as `folder`, or None if `uri` is a folder."""
-    return None if _is_folder(uri) else folder.name
+    """Returns the version that `fetch_checkpoint` gave as `folder`, or None if `uri` is a folder."""
+    return None if is_folder(uri) else folder.name
 
 
 def at_commit(uri: str, commit: str) -> str:
-    """Returns the address of a hub model's commit, whatever revision `uri` names. A folder stays as it is."""
-    return uri if _is_folder(uri) else f"hf://{hub_id(uri).name}@{commit}"
+    """Returns the address of one version, whatever revision `uri` names. A folder stays as it is."""
+    if is_folder(uri):
+        return uri
+    source = remote_source(uri)
+    return f"{'hf://' if isinstance(source, HubId) else ''}{source.name}@{commit}"
 
 
 def needs_download(uri: str, revision: str | None = None) -> bool:
-    """Tells whether the checkpoint is neither a folder nor wholly cached. It does not ask the hub."""
-    if _is_folder(uri):
+    """Tells whether the checkpoint is neither a folder nor wholly cached. It asks no server."""
+    if is_folder(uri) or _in_model_cache(source := remote_source(uri, revision)):
         return False
-    uri, revision = hub_id(uri, revision)
-    return _complete_cached_folder(uri, revision or "main") is None
+    if isinstance(source, S3Folder):
+        return _own_store(source).find(source.revision) is None
+    return _complete_cached_folder(source.name, source.revision or "main") is None
 
 
 def read_config(uri: str, revision: str | None = None) -> dict[str, Any]:
-    if _is_folder(uri):
+    if is_folder(uri):
         return read_json(Path(uri) / "config.json")
+    if isinstance(source := remote_source(uri, revision), S3Folder):
+        from pdserve_api.s3 import Bucket
+
+        with tempfile.TemporaryDirectory() as folder:
+            Bucket(source).download("config.json", Path(folder), lambda _: None)
+            return read_json(Path(folder, "config.json"))
     from huggingface_hub import hf_hub_download
 
-    uri, revision = hub_id(uri, revision)
-    path = _from_hub(lambda: Path(hf_hub_download(uri, "config.json", revision=revision)), uri, revision)
-    return read_json(path)
+    path = _from_hub(lambda: hf_hub_download(source.name, "config.json", revision=source.revision), *source)
+    return read_json(Path(path))
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Reads one of a checkpoint's JSON files, with or without a byte-order mark."""
-    try:
-        content = json.loads(read_bytes(path))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold a JSON object")
-    return content
+def list_checkpoint(source: HubId | S3Folder) -> Listing:
+    """Asks a hub or a bucket for the files that a worker needs."""
+    if isinstance(source, S3Folder):
+        from pdserve_api.s3 import Bucket
+
+        return Bucket(source).listing()
+    from pdserve_api.hub_files import list_files
+
+    name, revision = source
+    listing = _from_hub(lambda: list_files(name, *_commit_and_files(name, revision or "main")), *source)
+
+    def download(file: str, folder: Path, on_bytes: OnBytes) -> None:
+        _from_hub(lambda: listing.download(file, folder, on_bytes), name, revision)
+
+    return listing._replace(download=download)
 
 
-def _is_folder(uri: str) -> bool:
+def is_folder(uri: str) -> bool:
     if parse_url(uri):
         return False
     if os.path.isdir(uri):  # noqa: PTH112 (pathlib raises for a long name)
@@ -82,34 +113,64 @@ def _is_folder(uri: str) -> bool:
     return False
 
 
+def _in_model_cache(source: HubId | S3Folder) -> Path | None:
+    """Returns None without a `model.cache`. With one, a worker never downloads."""
+    if not (root := os.environ.get(CHECKPOINTS_VARIABLE)):
+        return None
+    if (folder := Store(Path(root), source.name).find(source.revision)) is None:
+        raise UserError(
+            f"model.cache lacks {source.name} at {source.revision or 'its default revision'}; "
+            "delete the Job in status.cache.job, and a new one will fill it"
+        )
+    return folder
+
+
+def _own_store(source: S3Folder) -> Store:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Store(caches / "pdserve" / "checkpoints", source.name)
+
+
+def _from_bucket(source: S3Folder) -> Path:
+    """A bucket has only its present files. If they are not the pinned ones, a worker's fingerprint tells."""
+    store = _own_store(source)
+    if pinned := store.whole(source.revision):
+        return pinned
+    listing = list_checkpoint(source)
+    shown = {} if store.whole(listing.version) else listing.sizes
+    with contextlib.closing(Progress(source.name, shown)) as progress:
+        return store.fill(listing, source.revision, progress)
+
+
 def _download(uri: str, revision: str) -> Path:
-    """Asks only for the model's info and for single files, since some mirrors do not list a tree."""
-    from huggingface_hub import errors, model_info
+    from huggingface_hub import errors
 
     from pdserve_api.hub_files import download_files, record_revision
 
     try:
-        info = model_info(uri, revision=revision)
+        commit, names = _commit_and_files(uri, revision)
+    except UserError:
+        raise
     except Exception as error:  # the network's failures come as several libraries' exceptions
         folder = _complete_cached_folder(uri, revision)
         if folder is None or (isinstance(error, errors.RevisionNotFoundError) and folder.name != revision):
             raise
         return folder
-    if not info.sha or info.siblings is None:
-        raise ValueError("its answer does not name the model's commit and files")
-    names = [file.rfilename for file in info.siblings if _is_wanted(file.rfilename)]
-    if "config.json" not in names:
-        raise UserError(f"{uri} {_LACKS_A_FILE}")
-    folder = download_files(uri, info.sha, names)
+    folder = download_files(uri, commit, names)
     record_revision(folder, revision)
     return folder
 
 
-def _is_wanted(name: str) -> bool:
-    def matches(patterns: list[str]) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in patterns)
+def _commit_and_files(uri: str, revision: str) -> tuple[str, list[str]]:
+    """Asks only for the model's info, since some mirrors do not list a tree."""
+    from huggingface_hub import model_info
 
-    return matches(_WANTED_IN_SUBFOLDERS) or (matches(_WANTED_FILES) and not matches(_UNWANTED_FILES))
+    info = model_info(uri, revision=revision)
+    if not info.sha or info.siblings is None:
+        raise ValueError("its answer does not name the model's commit and files")
+    names = [file.rfilename for file in info.siblings if is_wanted(file.rfilename)]
+    if "config.json" not in names:
+        raise UserError(f"{uri} {LACKS_A_FILE}")
+    return info.sha, names
 
 
 def _complete_cached_folder(uri: str, revision: str) -> Path | None:
@@ -120,8 +181,8 @@ def _complete_cached_folder(uri: str, revision: str) -> Path | None:
         cached = snapshot_download(
             uri,
             revision=revision,
-            allow_patterns=_WANTED_FILES,
-            ignore_patterns=_UNWANTED_FILES,
+            allow_patterns=WANTED_FILES,
+            ignore_patterns=UNWANTED_FILES,
             local_files_only=True,
         )
         index = (folder := Path(cached)) / "model.safetensors.index.json"
@@ -142,7 +203,7 @@ def _remove_abandoned_downloads(uri: str) -> None:
                 partial.unlink()
 
 
-def _from_hub(call: Callable[[], Path], uri: str, revision: str | None) -> Path:
+def _from_hub(call: Callable[[], Result], uri: str, revision: str | None) -> Result:
     """Calls the hub with a timeout and retries, which its client has for downloads but not for look-ups."""
     from huggingface_hub import get_session
 
@@ -186,7 +247,7 @@ def _hub_errors(uri: str, revision: str | None) -> Iterator[None]:
     except errors.RevisionNotFoundError:
         raise UserError(f"{uri} has no revision {revision}") from None
     except errors.RemoteEntryNotFoundError:
-        raise UserError(f"{uri} {_LACKS_A_FILE}") from None
+        raise UserError(f"{uri} {LACKS_A_FILE}") from None
     except Exception as error:  # the network's failures come as several libraries' exceptions
         if _status(error) == 401:
             raise UserError(

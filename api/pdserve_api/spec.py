@@ -56,11 +56,29 @@ class PullSecret(Section):
     name: Name = Field(description="A Secret in the deployment's namespace.")
 
 
+class ModelCache(Section):
+    size: Name | None = Field(None, description="The size of a claim that the operator makes, such as 2Ti.")
+    storage_class_name: Name | None = Field(
+        None, description="That claim's class, which must offer ReadWriteMany; by default, the cluster's."
+    )
+    claim_name: Name | None = Field(
+        None, description="In place of size: your own claim, which every worker's node can mount."
+    )
+
+
+class S3(Section):
+    endpoint: Location | None = Field(None, description="The URL of a store other than Amazon's.")
+    region: Name | None = Field(None, description="The bucket's region.")
+    secret_name: Name | None = Field(
+        None, description="A Secret with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any AWS_SESSION_TOKEN."
+    )
+
+
 class Model(Section):
     uri: Location = Field(
-        description="A Hugging Face hub id, also as hf://owner/name@revision or as its page's URL, or a "
-        "checkpoint's folder. A relative folder is relative to the manifest, or on a cluster to "
-        "model.volume, and wins over a hub id of the same name."
+        description="A Hugging Face hub id, also as hf://owner/name@revision or as its page's URL, an "
+        "s3://bucket/prefix, or a checkpoint's folder. A relative folder is relative to the manifest, or on "
+        "a cluster to model.volume, and wins over a hub id of the same name."
     )
     architecture: Name = Field(description="The model_type in the checkpoint's config.json.")
     revision: Name | None = Field(None, description="The hub branch, tag or commit; by default, main.")
@@ -88,6 +106,14 @@ class Model(Section):
         description="Cluster only: a volume source with the checkpoint, and perhaps the draft. It is "
         "mounted read-only at /models, or at uri if that is an absolute path elsewhere. User "
         "65532 must be able to read its files.",
+    )
+    cache: ModelCache | None = Field(
+        None,
+        description="Cluster only: a volume that one Job fills, and every worker reads. Compiled kernels are "
+        "kept there too. Without it, each pod downloads the checkpoint to its node's disk.",
+    )
+    s3: S3 | None = Field(
+        None, description="Cluster only: how to reach an s3:// address. Locally, set AWS's own variables."
     )
 
 
@@ -232,7 +258,11 @@ class Service(Section):
 
 
 class Router(Section):
-    replicas: Count = Field(1, description="Cluster only: how many routers. Locally there is one.")
+    replicas: Count = Field(
+        1,
+        description="Cluster only: how many routers. Leave it out to scale their Deployment instead, as with "
+        "an HPA. Locally there is one.",
+    )
     max_queue: int = Field(
         256,
         ge=1,

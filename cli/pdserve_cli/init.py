@@ -67,7 +67,7 @@ def init(
 
 def _describe(model: str, revision: str | None) -> str:
     from pdserve_api.hub import read_config
-    from pdserve_api.locations import hub_id
+    from pdserve_api.locations import remote_source
     from pdserve_api.quantisation import check_quantisation
     from pdserve_cli.sources import check_roles
 
@@ -76,9 +76,11 @@ def _describe(model: str, revision: str | None) -> str:
     if not isinstance(architecture, str):
         raise UserError(f"the config.json of {model} has no model_type, so it is not a model's checkpoint")
     # The manifest may be saved anywhere, and a relative folder would be relative to it.
-    uri, revision = (
-        (str(Path(model).resolve()), revision) if Path(model).is_dir() else hub_id(model, revision)
-    )
+    if Path(model).is_dir():
+        uri = str(Path(model).resolve())
+    else:
+        remote = remote_source(model, revision)
+        uri, revision = remote.name, remote.revision
     source = {"uri": uri, "architecture": architecture} | ({"revision": revision} if revision else {})
     manifest, spec = _manifest(_deployment_name(uri), source, _built_in_draft(config))
     check_quantisation(config, uri)

@@ -27,7 +27,7 @@ def revision_hash(spec: Spec, wire: str) -> str:
         exclude_defaults=True,
         include={"model", "transfer", "kv_cache", "device", "image"},
         exclude={
-            "model": {"served_name", "secret_ref", "max_context"},
+            "model": {"served_name", "secret_ref", "max_context", "cache", "s3"},
             "transfer": {"devices"},
             "kv_cache": {"share_across_keys"},
         },
@@ -52,7 +52,12 @@ def template_hash(spec: Spec, role: RoleName, revision: str) -> str:
     shared = spec.model_dump(
         exclude_defaults=True,
         include={
-            "model": {"secret_ref", "max_context"},
+            "model": {
+                "secret_ref": True,
+                "max_context": True,
+                "cache": {"claim_name", "storage_class_name"},
+                **({} if spec.model.cache else {"s3": True}),  # with a cache, only the Job reads the bucket
+            },
             "transfer": {"devices"},
             "rollout": {"drain_seconds"},
             "image_pull_secrets": True,

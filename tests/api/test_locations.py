@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdserve_api import UserError, admit
-from pdserve_api.locations import hub_id, may_be_on_hub
+from pdserve_api.locations import may_be_on_hub, remote_source
 from pdserve_api.quantities import parse_quantity
 from pdserve_api.spec_to_launch import served_name
 from tests.api.test_rules import MINIMAL
@@ -30,14 +30,16 @@ from tests.api.test_rules import MINIMAL
     ],
 )
 def test_a_hub_url_is_its_id_and_is_served_under_it(location, revision):
-    assert hub_id(location) == ("Org/Name-1.5", revision)
+    assert remote_source(location) == ("Org/Name-1.5", revision)
     assert served_name(admit(MINIMAL, [f"model.uri={location}"]).spec) == "Org/Name-1.5"
 
 
 @pytest.mark.parametrize(
     ("location", "cause"),
     [
-        ("s3://key:sesame@bucket/model", "s3://.*model.volume"),
+        ("s3://key:sesame@bucket/model", "s3://bucket/prefix"),
+        ("s3://bucket/model?token=sesame", "s3://bucket/prefix"),
+        ("s3://bucket/model/model.safetensors", "a folder in a bucket"),
         ("gs://bucket/model", "gs://.*model.volume"),
         ("oci://example.org/model:1", "oci://.*mount the image"),
         ("file:///models/a", "leave out file://"),
@@ -53,7 +55,7 @@ def test_a_hub_url_is_its_id_and_is_served_under_it(location, revision):
 )
 def test_any_other_address_is_refused_without_its_secrets(location, cause):
     with pytest.raises(UserError, match=cause) as refusal:
-        hub_id(location)
+        remote_source(location)
     assert "sesame" not in str(refusal.value)
 
 

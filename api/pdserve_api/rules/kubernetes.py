@@ -121,6 +121,12 @@ def _names(deployment: PDDeployment) -> Iterator[Breach]:
         if secret:
             names += [(f"spec.{field}.name", secret.name, _DOMAIN, f"a Secret's name, in {lower_case}")]
             names += [(f"spec.{field}.key", secret.key, r"[\w.-]+", "letters, digits, '-', '_' and '.'")]
+    objects = {
+        "cache.claimName": spec.model.cache and spec.model.cache.claim_name,
+        "cache.storageClassName": spec.model.cache and spec.model.cache.storage_class_name,
+        "s3.secretName": spec.model.s3 and spec.model.s3.secret_name,
+    }
+    names += [(f"spec.model.{field}", name, _DOMAIN, lower_case) for field, name in objects.items()]
     for field, name, pattern, form in names:
         if name is not None and not _matches(pattern, name):
             # Someone may have put the token itself in place of its Secret's name.
@@ -157,7 +163,7 @@ RULES = RuleTable(
         Rule(
             "kubernetes-name",
             "metadata",
-            when="The namespace, a label, or a Secret's name or key has a form that Kubernetes forbids.",
+            when="The namespace, a label, a Secret's key or another name has a form that Kubernetes forbids.",
             reason="Kubernetes allows no such name",
             fix="use the characters that the message lists",
             breaches=_names,

@@ -1,12 +1,17 @@
 """Rules for where the model and its draft come from."""
 
+import re
 from collections.abc import Iterator
 
-from pdserve_api.locations import FOLDER_STARTS, LocationError, hub_id, parse_url
+from pdserve_api.locations import FOLDER_STARTS, LocationError, parse_url, remote_source
+from pdserve_api.quantities import parse_quantity
 from pdserve_api.rules.rule import Breach, Rule, RuleTable
 from pdserve_api.spec import ROLES, PDDeployment, Spec
 
 RULES = RuleTable()
+
+_LEAST_CACHE_BYTES = 2**20
+_ENDPOINT = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-f:]+\])(?::(\d{1,5}))?(?:/[\w./-]*)?", re.ASCII)
 
 
 def locations(spec: Spec) -> dict[str, str]:
@@ -21,7 +26,7 @@ def _addresses(deployment: PDDeployment) -> Iterator[Breach]:
     for field, location in locations(deployment.spec).items():
         try:
             if parse_url(location) and field == "spec.model.uri":
-                hub_id(location, deployment.spec.model.revision)
+                remote_source(location, deployment.spec.model.revision)
         except LocationError as error:
             yield Breach(field, error.problem, error.fix)
 
@@ -30,10 +35,11 @@ RULES.append(
     Rule(
         "address",
         "spec.model.uri",
-        when="The model or the draft is a URL that names no model on the Hugging Face hub, such as one with "
-        "`s3://`, `gs://`, `pvc://` or `oci://`. Or the URL's revision is not `model.revision`.",
-        reason="a checkpoint is one revision of a hub model, or a folder",
-        fix="give a hub id, or put the checkpoint on model.volume and give its folder",
+        when="The model or the draft is a URL that names no model on the Hugging Face hub or in an S3 "
+        "bucket, such as one with `gs://`, `pvc://` or `oci://`. Or the URL's revision is not "
+        "`model.revision`.",
+        reason="a checkpoint is one revision of a hub model, or a folder in a bucket or on a disk",
+        fix="give a hub id or s3://bucket/prefix, or put the checkpoint on model.volume and give its folder",
         breaches=_addresses,
     )
 )
@@ -48,3 +54,35 @@ RULES.append(
 )
 def _folder_revision(spec: Spec) -> str | None:
     return "uri is a folder" if spec.model.revision and spec.model.uri.startswith(FOLDER_STARTS) else None
+
+
+@RULES.spec_rule(
+    "model-cache",
+    "spec.model.cache",
+    when="`model.cache` has both or neither of `size` and `claimName`, a class beside `claimName`, or a "
+    "size that is no quantity of 1Mi or more.",
+    reason="a cache is either a new claim or one of yours",
+    fix="give a size such as 2Ti and perhaps storageClassName, or only claimName",
+)
+def _model_cache(spec: Spec) -> str | None:
+    if (cache := spec.model.cache) is None:
+        return None
+    if cache.claim_name:
+        return "claimName is not alone" if cache.size or cache.storage_class_name else None
+    if cache.size is None:
+        return "it has neither size nor claimName"
+    return f"size is {cache.size!r}" if (parse_quantity(cache.size) or 0) < _LEAST_CACHE_BYTES else None
+
+
+@RULES.spec_rule(
+    "s3-endpoint",
+    "spec.model.s3.endpoint",
+    when="The endpoint is no plain `http` or `https` URL.",
+    reason="an endpoint is a host, perhaps with a port and a path",
+    fix="write it as https://host:port, and put credentials in the Secret that secretName names",
+)
+def _s3_endpoint(spec: Spec) -> str | None:
+    if spec.model.s3 is None or spec.model.s3.endpoint is None:
+        return None
+    found = _ENDPOINT.fullmatch(spec.model.s3.endpoint)
+    return None if found and 0 < int(found[1] or 1) < 2**16 else "it has another form"

@@ -78,9 +78,9 @@ spec:
                 properties:
                   uri:
                     type: string
-                    description: A Hugging Face hub id, also as hf://owner/name@revision or as its page's URL, or
-                      a checkpoint's folder. A relative folder is relative to the manifest, or on a cluster to model.volume,
-                      and wins over a hub id of the same name.
+                    description: A Hugging Face hub id, also as hf://owner/name@revision or as its page's URL, an
+                      s3://bucket/prefix, or a checkpoint's folder. A relative folder is relative to the manifest,
+                      or on a cluster to model.volume, and wins over a hub id of the same name.
                     maxLength: 4096
                     pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   architecture:
@@ -136,6 +136,45 @@ spec:
                       mounted read-only at /models, or at uri if that is an absolute path elsewhere. User 65532
                       must be able to read its files.'
                     x-kubernetes-preserve-unknown-fields: true
+                  cache:
+                    type: object
+                    description: 'Cluster only: a volume that one Job fills, and every worker reads. Compiled kernels
+                      are kept there too. Without it, each pod downloads the checkpoint to its node''s disk.'
+                    properties:
+                      size:
+                        type: string
+                        description: The size of a claim that the operator makes, such as 2Ti.
+                        maxLength: 253
+                        pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                      storageClassName:
+                        type: string
+                        description: That claim's class, which must offer ReadWriteMany; by default, the cluster's.
+                        maxLength: 253
+                        pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                      claimName:
+                        type: string
+                        description: 'In place of size: your own claim, which every worker''s node can mount.'
+                        maxLength: 253
+                        pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                  s3:
+                    type: object
+                    description: 'Cluster only: how to reach an s3:// address. Locally, set AWS''s own variables.'
+                    properties:
+                      endpoint:
+                        type: string
+                        description: The URL of a store other than Amazon's.
+                        maxLength: 4096
+                        pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                      region:
+                        type: string
+                        description: The bucket's region.
+                        maxLength: 253
+                        pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                      secretName:
+                        type: string
+                        description: A Secret with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any AWS_SESSION_TOKEN.
+                        maxLength: 253
+                        pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
               speculative:
                 type: object
                 description: Speculative decoding; off if left out.
@@ -450,7 +489,8 @@ spec:
                 properties:
                   replicas:
                     type: integer
-                    description: 'Cluster only: how many routers. Locally there is one. Default: 1.'
+                    description: 'Cluster only: how many routers. Leave it out to scale their Deployment instead,
+                      as with an HPA. Locally there is one. Default: 1.'
                     minimum: 1
                     maximum: 1024
                   maxQueue:
