@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from pdserve_api.wire import WIRE_VERSION, WorkerInfo
 
+FIRST_RELEASE_WIRE = 2  # later releases can still compute its fingerprints of weights
+
 
 class Pin(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
     """The fingerprints of a model and its draft, and the hub commits that they came from."""

@@ -8,7 +8,7 @@ import msgspec
 
 from pdserve_api.fleet_report import FleetReport
 from pdserve_api.identity import Compatibility, differences
-from pdserve_api.pin import Pin
+from pdserve_api.pin import FIRST_RELEASE_WIRE, Pin
 from pdserve_api.spec import ROLES
 from pdserve_operator.names import (
     REVISION_LABEL,
@@ -167,8 +167,19 @@ def _served_pins(workers: list[Object], report: FleetReport) -> Iterator[tuple[s
 
     partners = {kind(pod) for pod in workers if label(pod, ROLE_LABEL) == "prefill"}
     for pod in workers:
-        if (pin := report.pins.get(pod_ip(pod))) and kind(pod) in partners:
+        if kind(pod) in partners and (pin := report.pins.get(pod_ip(pod)) or _first_release_pin(pod, report)):
             yield label(pod, REVISION_LABEL), pin
+
+
+def _first_release_pin(worker: Object, report: FleetReport) -> Pin | None:
+    """Routers of release 0.1.0 report no pins and no commits, but they do report the fingerprints."""
+    if (place := report.ready.get(pod_ip(worker))) is None:
+        return None
+    found = report.compatibilities[place]
+    if found.get("wire_version") != FIRST_RELEASE_WIRE:
+        return None
+    weights, draft_weights = found["model"]["weights"], found.get("draft_weights")
+    return Pin(wire=FIRST_RELEASE_WIRE, weights=weights, tokenizer="", draft_weights=draft_weights)
 
 
 def _mixed_weights(workers: list[Object], report: FleetReport) -> Iterator[Problem]:

@@ -12,7 +12,8 @@ import msgspec
 from msgspec.structs import replace
 
 from pdserve_api.launch import LAUNCH_VARIABLE
-from pdserve_api.pin import Pin
+from pdserve_api.locations import may_be_on_hub
+from pdserve_api.pin import FIRST_RELEASE_WIRE, Pin
 from pdserve_operator.kube.children import Children
 from pdserve_operator.names import (
     PINS_SUFFIX,
@@ -55,7 +56,8 @@ def next_pins(recorded: Mapping[str, Pin], step: Step, served: Mapping[str, Pin]
     """Returns the pins by revision. Each lasts while its revision has a workload, even of no replicas."""
     pins = dict(recorded)
     for revision, pin in served.items():
-        if revision not in pins or pins[revision].inherited or pins[revision].wire != pin.wire:
+        is_held = revision in pins and pins[revision].wire == pin.wire != FIRST_RELEASE_WIRE
+        if not is_held or pins[revision].inherited:
             pins[revision] = pin
     if step.context.revision not in pins and (inherited := _inherited(pins, step)):
         pins[step.context.revision] = inherited
@@ -94,7 +96,8 @@ def _sources(workload: Object, pin: Pin) -> tuple[object, object]:
     mount = worker.get("workingDir", "/")
 
     def source(uri: str, commit: str | None) -> object:
-        if commit or (volume and PurePosixPath(mount, uri).is_relative_to(mount)):
+        is_on_hub = commit or (pin.wire == FIRST_RELEASE_WIRE and may_be_on_hub(uri))  # it has no commits
+        if is_on_hub or (volume and PurePosixPath(mount, uri).is_relative_to(mount)):
             return uri, volume
         # Any other folder comes with the image or the pod template, and so may change with them.
         return uri, worker["image"], volumes, pod["spec"].get("initContainers")

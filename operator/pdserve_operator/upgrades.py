@@ -24,6 +24,7 @@ from pdserve_operator.names import (
     pod_template,
 )
 from pdserve_operator.observed_state import ObservedState
+from pdserve_operator.problem import Problem
 from pdserve_operator.revisions import pinned_image, revision_hash
 from pdserve_operator.rollout import Counts, Plan, Workload, serving
 
@@ -41,14 +42,29 @@ def choose_wire(spec: Spec, wanted: Counts, running: Sequence[Object], routers: 
     is_pinned = any(image for _, image in pins)
     interrupts = 0 < min(wanted.values()) <= spec.rollout.max_unavailable
     for wire in dict.fromkeys(label(each, WIRE_LABEL) for each in running):
-        if not wire and served_name(spec) not in _names_of_unlabelled(routers):
-            continue  # their routers would give the old name to the new weights
+        if not wire and served_name(spec) not in _served_names(routers, wire):
+            continue  # these workers have no name, and their routers would give the old one to new weights
         own = [each for each in running if label(each, WIRE_LABEL) == wire]
         if pins <= {(label(each, ROLE_LABEL), image_of(each)) for each in own}:
             return wire
         if (is_pinned or interrupts) and revision_hash(spec, wire) in revisions:
             return wire
     return WIRE
+
+
+def refuse_renaming(spec: Spec, routers: Sequence[Object], observed: ObservedState) -> None:
+    """Refuses a name that the serving routers of an earlier wire version could never answer to.
+
+    A client cannot choose its router, so each name would get a 404 on some of its connections.
+    """
+    name = served_name(spec)
+    for other in set(observed.linked_wires.values()) - {WIRE}:
+        if (old := _served_names(routers, other)) and name not in old:
+            raise Problem(
+                "RenameDuringUpgrade",
+                f"routers of an earlier release serve {old[0]!r}, and cannot serve {name!r}; "
+                f"set model.servedName to {old[0]!r}, and rename once Progressing says Complete",
+            )
 
 
 def hand_over(before: Sequence[Workload], plan: Plan, observed: ObservedState) -> tuple[Plan, set[str]]:
@@ -71,12 +87,11 @@ def hand_over(before: Sequence[Workload], plan: Plan, observed: ObservedState) -
     return plan, needed | ({WIRE} if observed.has_strays else set())
 
 
-def _names_of_unlabelled(routers: Sequence[Object]) -> list[str]:
-    """Workers of release 0.1.0 have no name of their own, and serve that of their routers."""
+def _served_names(routers: Sequence[Object], wire: str) -> list[str]:
     return [
         json.loads(variable["value"])["served_name"]
         for each in routers
-        if not label(each, WIRE_LABEL)
+        if label(each, WIRE_LABEL) == wire
         for variable in container(pod_template(each), "router")["env"]
         if variable["name"] == LAUNCH_VARIABLE
     ]

@@ -26,7 +26,7 @@ from pdserve_operator.render.merge import merge
 from pdserve_operator.render.workloads import current_workload, recorded_workload
 from pdserve_operator.revisions import pinned_image
 from pdserve_operator.rollout import Counts, Plan, Workload, plan_rollout
-from pdserve_operator.upgrades import choose_wire, hand_over
+from pdserve_operator.upgrades import choose_wire, hand_over, refuse_renaming
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ def next_step(
     observed: ObservedState,
 ) -> Step:
     """`running` holds the workers' workloads, newest first, and `routers` the routers' Deployments."""
+    refuse_renaming(context.spec, routers, observed)
     context = replace(context, wire=choose_wire(context.spec, wanted, running, routers))
     reusable = running
     if _cannot_pull(observed, context.revision):  # it has no worker to spare, and gets the present defaults

@@ -1,6 +1,7 @@
 """`helm upgrade` from the last release, whose chart, operator, routers and workers come from git."""
 
 import io
+import json
 import subprocess
 import tarfile
 
@@ -79,11 +80,13 @@ def running(namespace, name):
 def test_an_upgrade_under_load_keeps_every_object_and_drops_no_stream(released):
     objects, old = stored(released), running(released, "demo")
     held = {name: running(released, name) for name in ("pinned", "tight")}
-    seen = []
+    seen, pins = [], []
 
     def is_upgraded():
         seen.append(set(running(released, "demo").values()))
         found = status(released)
+        stored_pins = released.get("configmaps", "demo-pinned-weights") or {}
+        pins.append(json.loads(stored_pins.get("data", {}).get(found["revision"], "{}")))
         return seen[-1] == {(NEW_WORKER, False), (NEW_ROUTER, False)} and (
             found["Progressing"]["reason"] == "Complete" and len(running(released, "demo")) == 3
         )
@@ -94,6 +97,8 @@ def test_an_upgrade_under_load_keeps_every_object_and_drops_no_stream(released):
         eventually(is_upgraded, "every pod to be of this release")
 
     assert stored(released) == objects
+    assert any(pin.get("inherited") and pin["wire"] == 2 and pin["draftWeights"] for pin in pins)
+    assert pins[-1]["wire"] == WIRE_VERSION
     # The old router served while the new workers loaded, and its workers stayed until it had drained.
     assert any({(OLD_ROUTER, False), (NEW_WORKER, False)} <= each for each in seen)
     assert any({(OLD_ROUTER, True), (OLD_WORKER, False)} <= each for each in seen)

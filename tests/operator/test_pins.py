@@ -5,6 +5,9 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
+import torch
+from safetensors.torch import save_file
+from xxhash import xxh3_128_hexdigest
 
 from pdserve_api import UserError
 from pdserve_api.pin import Pin
@@ -13,7 +16,7 @@ from pdserve_operator.observed_state import observe
 from pdserve_operator.pins import next_pins, record_pins
 from pdserve_operator.render.pods import worker_pod
 from pdserve_operator.workers import next_step
-from pdserve_worker.engine.pinning import check_pinned
+from pdserve_worker.engine.pinning import check_first_release_pin, check_pinned
 from tests.operator.examples import NOW, context, pod, report
 from tests.operator.test_render import variables
 from tests.operator.test_upgrades import workloads
@@ -108,6 +111,31 @@ def test_a_new_wire_version_keeps_the_commits_and_takes_new_fingerprints():
     pins = next_pins({earlier.revision: recorded}, step(OLD, earlier), {})
     assert pins == {earlier.revision: recorded, OLD.revision: inherited(recorded)} and len(pins) == 2
     assert next_pins(pins, step(OLD, OLD, earlier), {OLD.revision: FIRST})[OLD.revision] == FIRST
+
+
+@pytest.mark.parametrize("source", [["model.uri=owner/name"], VOLUME])
+def test_an_upgrade_from_the_first_release_inherits_the_fingerprints_that_it_served(source):
+    answer = report(p=16, d=16)
+    answer.compatibilities[0] |= {"wire_version": 2, "draft_weights": "d"}
+    pods = [pod("p", "prefill", wire=""), pod("d", "decode", wire=""), pod("r", "router", wire="")]
+    pin = observe(pods, {"r": answer}, NOW).pins["a"]
+    assert pin == Pin(wire=2, weights="w", tokenizer="", draft_weights="d")
+    old, new = replace(context(*source, DRAFT), wire=""), context(*source, DRAFT, PDSERVE_WORKER_IMAGE="w:2")
+    earlier = {old.revision: msgspec.structs.replace(pin, weights="before a restart")}
+    assert next_pins(earlier, step(new, old), {old.revision: pin})[new.revision] == inherited(pin)
+
+
+@pytest.mark.parametrize("part", ["weights", "draft_weights"])
+def test_a_worker_refuses_other_files_than_the_first_release_served(tmp_path, part):
+    (tmp_path / "config.json").write_text("{}")
+    save_file({"w": torch.arange(8.0)}, tmp_path / "model.safetensors")
+    tensors = xxh3_128_hexdigest(b"w F32 [8]" + torch.arange(8.0).numpy().tobytes())
+    recorded = xxh3_128_hexdigest(f'[{{}}, "{tensors}"]'.encode())
+    pin = Pin(**{"wire": 2, "weights": "", "tokenizer": "", part: recorded})
+    check_first_release_pin(pin, part, str(tmp_path), tmp_path)
+    save_file({"w": torch.ones(8)}, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match="changed after"):
+        check_first_release_pin(pin, part, str(tmp_path), tmp_path)
 
 
 async def test_damaged_and_unused_entries_are_removed_and_a_steady_state_writes_nothing():

@@ -8,8 +8,10 @@ import msgspec
 import pytest
 
 from pdserve_api.spec import ROLES
+from pdserve_api.spec_to_launch import served_name
 from pdserve_operator.names import WIRE, WIRE_LABEL, container, label, pod_template
 from pdserve_operator.observed_state import observe
+from pdserve_operator.problem import Problem
 from pdserve_operator.render.merge import merge
 from pdserve_operator.render.workloads import current_workload, held_router_deployment, router_deployment
 from pdserve_operator.workers import next_step
@@ -88,6 +90,18 @@ def test_a_pinned_image_that_knows_no_names_is_not_started_under_the_old_one(cha
     for workload in step.current.values():
         assert "served_name" in json.loads(container(pod_template(workload), "worker")["env"][0]["value"])
     assert "" in step.wires
+
+
+@pytest.mark.parametrize("change", ["model.uri=other/model", "model.servedName=other"])
+def test_no_router_gets_a_new_name_while_those_of_an_earlier_release_serve(old, change):
+    running, wanted = workloads(replace(context(), wire=old)), dict.fromkeys(ROLES, 1)
+    pods, routers = [*pods_of(running, ""), pod("old", "router", wire=old)], [routers_of(old)]
+    serving, broken = (observe(pods, {"old": each}, NOW) for each in (report(p=16, d=16), report(False)))
+    with pytest.raises(Problem, match="servedName to"):
+        next_step(context(change, **NEWER), wanted, running, routers, serving)
+    kept = context(change, f"model.servedName={served_name(context().spec)}", **NEWER)
+    assert next_step(kept, wanted, running, routers, serving).wires == {old, WIRE}
+    assert WIRE in next_step(context(change, **NEWER), wanted, running, routers, broken).wires
 
 
 def test_routers_leave_before_their_last_workers(old):

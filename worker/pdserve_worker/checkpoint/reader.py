@@ -181,9 +181,10 @@ class Checkpoint:
 
     def is_identified_by(self, recorded: object) -> bool:
         """Returns whether `fingerprint` gives this value, in this release or an earlier one."""
-        return recorded == self.fingerprint() or recorded == self._with_config(
-            first_release_fingerprint(self._stored)
-        )
+        return recorded == self.fingerprint() or recorded == self.first_release_fingerprint()
+
+    def first_release_fingerprint(self) -> str:
+        return self._with_config(first_release_fingerprint(self._stored))
 
     def _with_config(self, tensor_fingerprint: str) -> str:
         described = json.dumps([self.config, tensor_fingerprint], sort_keys=True)

@@ -31,7 +31,7 @@ from pdserve_worker.distributed.ops import sharded
 from pdserve_worker.engine.batch_limits import BatchLimits, batch_limits
 from pdserve_worker.engine.calibration import measure_step_costs, warm_up
 from pdserve_worker.engine.engine import Engine, verify_width
-from pdserve_worker.engine.pinning import at_pinned_commits, check_pinned, read_pin
+from pdserve_worker.engine.pinning import at_pinned_commits, check_first_release_pin, check_pinned, read_pin
 from pdserve_worker.engine.preflight import check_architecture, check_before_download
 from pdserve_worker.models import family_of, load_model
 from pdserve_worker.runner.grammar import Grammars
@@ -117,6 +117,8 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     check_before_download(launch)
     target = _load_target(launch, mesh)
     check_pinned(pin, "weights", target.checkpoint.fingerprint(), launch.model)
+    if mesh.world.rank == 0:
+        check_first_release_pin(pin, "weights", launch.model, target.checkpoint.folder)
     tokenizer = read_tokenizer_files(target.checkpoint.folder)
     check_pinned(pin, "tokenizer", tokenizer.fingerprint, launch.model)
     draft, draft_commit = _load_draft(launch, target, pin)
@@ -184,6 +186,7 @@ def _load_draft(launch: WorkerLaunch, target: Target, pin: Pin | None) -> tuple[
     folder = fetch_checkpoint(uri)
     draft = load_draft(replace(speculation, draft=str(folder)), target)
     check_pinned(pin, "draft_weights", draft.fingerprint, uri)
+    check_first_release_pin(pin, "draft_weights", uri, folder)
     return draft, commit_of(uri, folder)
 
 
