@@ -282,6 +282,12 @@ class Router(Section):
     )
 
 
+class Canary(Section):
+    percent: int = Field(
+        ge=0, le=100, description="The share of conversations that the new revision gets. 100 completes it."
+    )
+
+
 class Rollout(Section):
     max_surge: int = Field(1, ge=0, le=1024, description="Cluster only: extra workers per role in a rollout.")
     max_unavailable: int = Field(
@@ -289,6 +295,37 @@ class Rollout(Section):
     )
     drain_seconds: int = Field(
         120, ge=0, le=86400, description="How long a process that is stopping may finish its requests."
+    )
+    canary: Canary | None = Field(
+        None,
+        description="Cluster only: stops a new revision at a share of the requests, until the share is "
+        "raised or the field is removed.",
+    )
+
+
+class Autoscaling(Section):
+    ttft_seconds: float = Field(
+        2.0, ge=0.001, le=3600, description="The target for the time to a request's first token."
+    )
+    itl_seconds: float = Field(
+        0.05, ge=0.0001, le=60, description="The target for the mean time between a request's tokens."
+    )
+    min_replicas: int = Field(
+        1, ge=0, le=1024, description="Fewest workers of each role. With 0, an idle deployment sleeps."
+    )
+    max_gpus: int = Field(
+        alias="maxGPUs",
+        ge=1,
+        le=2**16,
+        description="Most GPUs for all roles together. Each rank of a worker counts as one, also on CPUs.",
+    )
+    scale_down_seconds: Annotated[int, Field(ge=1, le=86400)] | None = Field(
+        None,
+        description="How long a worker must have been spare before it goes. By default it is 300, or twice "
+        "the time that a worker takes to start if that is longer.",
+    )
+    idle_seconds: int = Field(
+        900, ge=1, le=604800, description="With minReplicas 0, how long after the last request it sleeps."
     )
 
 
@@ -315,6 +352,9 @@ class Spec(Section):
     decode: Workers = Field(Workers(), description="The workers that generate tokens.")
     router: Router = Field(Router(), description="The OpenAI-compatible front end.")
     rollout: Rollout = Field(Rollout(), description="How processes are replaced and stopped.")
+    autoscaling: Autoscaling | None = Field(
+        None, description="Cluster only: has the operator size the roles for these targets; off if left out."
+    )
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto",
         description="What workers compute on. With auto, it is a GPU if torch finds one. On a cluster, cuda "

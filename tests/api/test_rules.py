@@ -29,6 +29,13 @@ def tp(prefill, decode):
 
 # Each rule, with overrides that break it and similar ones that do not.
 CASES = [
+    ("autoscaling-replicas", ["autoscaling.maxGPUs=8", "decode.replicas=1"], ["autoscaling.maxGPUs=8"]),
+    ("autoscaling-gpus", ["autoscaling={maxGPUs: 1, minReplicas: 0}"], ["autoscaling.maxGPUs=2"]),
+    (
+        "autoscaling-gpus",
+        ["autoscaling={maxGPUs: 7, minReplicas: 2}", *tp(2, 2)],
+        ["autoscaling={maxGPUs: 8, minReplicas: 2, ttftSeconds: 1}", *tp(2, 2)],
+    ),
     ("speculative-method", ["decode.speculative.method=ngram"], [NGRAM, "decode.speculative.method=ngram"]),
     ("speculative-method", ["speculative.blockSize=3"], [NGRAM, "speculative.blockSize=3"]),
     ("speculative-draft", [DSPARK, "decode.speculative.draft=other/draft"], [DSPARK]),

@@ -1,6 +1,16 @@
 """Collects the rules that a manifest must pass, wherever it is to run."""
 
-from pdserve_api.rules import general, kubernetes, parallelism, pods, ranks, sources, speculation, unsupported
+from pdserve_api.rules import (
+    autoscaling,
+    general,
+    kubernetes,
+    parallelism,
+    pods,
+    ranks,
+    sources,
+    speculation,
+    unsupported,
+)
 from pdserve_api.rules.rule import Rule, Violation
 from pdserve_api.spec import PDDeployment
 
@@ -11,6 +21,7 @@ RULES: tuple[Rule, ...] = (
     *parallelism.RULES,
     *ranks.RULES,
     *general.RULES,
+    *autoscaling.RULES,
     *sources.RULES,
     *pods.RULES,
     *kubernetes.RULES,
