@@ -31,16 +31,22 @@ class Gpu(NamedTuple):
 
 
 def selected_gpu(workers: Workers) -> Gpu | None:
-    """A MIG slice or a shared GPU has less memory than its name implies, and is not recognised."""
     section: object = workers.pod_template
     for key in ("spec", "nodeSelector"):
         section = section.get(key) if isinstance(section, dict) else None
     for key, label in section.items() if isinstance(section, dict) else ():
-        name = str(label).lower()
-        if re.search("gpu|accelerator", key) and not re.search(r"\b(mig|shared)\b", name):
-            for pattern, memory in _GPUS.items():
-                if found := re.search(rf"\b({pattern})\b", name):
-                    return Gpu(found[0].upper(), memory * GIB)
+        if re.search("gpu|accelerator", key) and (gpu := named_gpu(str(label))):
+            return gpu
+    return None
+
+
+def named_gpu(name: str) -> Gpu | None:
+    """A MIG slice or a shared GPU has less memory than its name implies, and is not recognised."""
+    name = name.lower().replace(" ", "-")
+    if not re.search(r"\b(mig|shared)\b", name):
+        for pattern, memory in _GPUS.items():
+            if found := re.search(rf"\b({pattern})\b", name):
+                return Gpu(found[0].upper(), memory * GIB)
     return None
 
 

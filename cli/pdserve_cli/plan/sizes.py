@@ -16,12 +16,13 @@ from pdserve_api.manifest import load_manifest
 from pdserve_api.rules.parallelism import gpu_requests
 from pdserve_api.spec import ROLES, RoleName, Spec, Workers
 from pdserve_api.spec_to_launch import worker_launch, worker_roles
+from pdserve_api.wire import Role
 from pdserve_cli.plan.hardware import GIB, Gpu, memory_limit, selected_gpu
-from pdserve_cli.sources import check_roles, locate, read_model_config
+from pdserve_cli.sources import locate, read_model_config
 from pdserve_tools.plan.footprint import Footprint, measure_stages
-from pdserve_worker.cache.sizing import Memory, PoolSize, fit_streams, gpu_memory, measure_memory, size_pool
-from pdserve_worker.checkpoint.empty import EmptyCheckpoint
+from pdserve_worker.cache.sizing import Memory, PoolSize, gpu_memory, measure_memory
 from pdserve_worker.engine.batch_limits import batch_limits
+from pdserve_worker.engine.pool_size import worker_pool_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,49 +56,56 @@ class Plan:
     roles: dict[RoleName, RolePlan]
 
 
-def plan_deployment(manifest: Path, overrides: Sequence[str], gpu_gib: float | None) -> Plan:
+def plan_deployment(
+    manifest: Path, overrides: Sequence[str], gpu_gib: float | None, card: Gpu | None = None
+) -> Plan:
+    """`gpu_gib` wins over the memory of `card`, and both over the manifest's node selector."""
     spec = load_manifest(manifest, overrides).spec
-    gpu = Gpu("GPU", int(gpu_gib * GIB)) if gpu_gib else None
+    gpu = Gpu(card.name if card else "GPU", int(gpu_gib * GIB)) if gpu_gib else card
     if gpu and (spec.device == "cpu" or spec.model.quantization):
-        raise UserError("--gpu-memory does not apply, because spec.device is cpu or the weights are int8")
+        cause = "--gpu-memory" if gpu_gib else f"the {gpu.name}"
+        raise UserError(f"{cause} does not apply, because spec.device is cpu or the weights are int8")
     folder, draft_uri = manifest.absolute().parent, spec.speculation("decode").draft
-    model = EmptyCheckpoint(read_model_config(spec, locate(spec.model.uri, folder)), spec.model.uri)
-    draft = EmptyCheckpoint(read_config(locate(draft_uri, folder)), draft_uri) if draft_uri else None
-    check_roles(spec, ROLES, model.config, draft.config if draft else None)
-    launches = {role: worker_launch(spec, role, Listener(host="", port=0)) for role in ROLES}
+    config = read_model_config(spec, locate(spec.model.uri, folder))
+    draft_config = read_config(locate(draft_uri, folder)) if draft_uri else None
     page_size = default_page_size(on_gpu=all(_on_gpus(spec, spec.workers(role), gpu) for role in ROLES))
-    launches = {
-        role: structs.replace(each, page_size=each.page_size or page_size) for role, each in launches.items()
-    }
-    (whole,) = measure_stages(structs.replace(launches["decode"], ranks=ParallelConfig()), model, draft)
-    roles = {}
+    built: dict[object, list[Footprint]] = {}
+
+    def measure(launch: WorkerLaunch) -> list[Footprint]:
+        if (key := (launch.ranks, launch.speculation)) not in built:
+            paged = structs.replace(launch, page_size=launch.page_size or page_size)
+            built[key] = measure_stages(paged, config, draft_config)
+        return built[key]
+
+    roles, launches = {}, {role: launch_of(spec, role) for role in ROLES}
     for role, launch in launches.items():
-        stages = measure_stages(launch, model, draft)
+        stages = measure(launch)
         tables = sum(stage.weights["host"] for stage in stages)
         plans = [_plan_rank(spec, spec.workers(role), launch, stage, tables, gpu) for stage in stages]
         roles[role] = min(plans, key=lambda plan: (plan.pool.pages if plan.pool else 0, -plan.needed_bytes))
+    (whole,) = measure(structs.replace(launches["decode"], ranks=ParallelConfig()))
     return Plan(spec, whole, roles)
+
+
+def launch_of(spec: Spec, role: Role) -> WorkerLaunch:
+    return worker_launch(spec, role, Listener(host="", port=0))
 
 
 def _plan_rank(
     spec: Spec, workers: Workers, launch: WorkerLaunch, rank: Footprint, table_bytes: int, gpu: Gpu | None
 ) -> RolePlan:
-    weights, tokens = rank.device_bytes, workers.kv_cache_tokens
-    on_gpus = _on_gpus(spec, workers, gpu)
+    weights, on_gpus = rank.device_bytes, _on_gpus(spec, workers, gpu)
     requests = batch_limits(launch, rank.verify_width, on_gpu=on_gpus).streams
     if on_gpus:
         gpu = gpu or selected_gpu(workers)
         memory = gpu_memory(gpu.memory - weights, gpu.memory, requests=requests) if gpu else None
-        if memory and launch.role != "prefill":
-            requests, memory = fit_streams(rank.layout, memory, rank.stream_workspace, requests)
     else:
         memory = _host_memory(spec, workers, weights, table_bytes, requests)
     pool = None
     if memory is not None and memory.default > 0:
+        workspace = rank.stream_workspace if on_gpus else None
         with contextlib.suppress(UserError):
-            pool = size_pool(
-                rank.layout, memory, tokens=tokens, max_context=rank.max_context, requests=requests
-            )
+            pool = worker_pool_size(launch, rank.layout, memory, rank.max_context, requests, workspace)
     return RolePlan(
         workers=workers,
         rank=rank,

@@ -1,6 +1,5 @@
 """Measures what a model holds in memory, by building it on the meta device."""
 
-import copy
 import dataclasses
 import math
 from collections import Counter
@@ -17,11 +16,10 @@ from pdserve_kernels.cpu.int8 import GROUP_BYTES, GROUP_INPUTS
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import Matrix
 from pdserve_worker.cache.sizing import stream_workspace
-from pdserve_worker.checkpoint.empty import EmptyCheckpoint
-from pdserve_worker.distributed.mesh import Mesh
-from pdserve_worker.engine.assemble import assemble_draft, assemble_target
 from pdserve_worker.engine.engine import verify_width
+from pdserve_worker.engine.preflight import Config, build_stages
 from pdserve_worker.models.layers.weights import HostTable
+from pdserve_worker.speculation.interface import Draft, Target
 
 Kind = Literal["experts", "matrices", "other", "host"]
 
@@ -34,37 +32,27 @@ class Footprint(NamedTuple):
     max_context: int
     verify_width: int
     stream_workspace: int  # in bytes, on a GPU
+    target_bytes: int  # of the matrices and experts, as stored, without the draft
 
     @property
     def device_bytes(self) -> int:
         return self.weights.total() - self.weights["host"]
 
 
-def measure_stages(
-    launch: WorkerLaunch, checkpoint: EmptyCheckpoint, standalone_draft: EmptyCheckpoint | None
-) -> list[Footprint]:
-    """The first rank of each pipeline stage, which is as heavy as any other in it."""
-    ranks = launch.ranks
-    stages = [
-        _measure(launch, Mesh.of(ranks, rank), copy.copy(checkpoint), copy.copy(standalone_draft))
-        for rank in range(0, ranks.count, ranks.count // ranks.pp)
-    ]
+def measure_stages(launch: WorkerLaunch, config: Config, draft_config: Config | None) -> list[Footprint]:
+    """One rank of each pipeline stage. It refuses what a worker could not load."""
+    stages = [_measure(launch, *stage) for stage in build_stages(launch, config, draft_config)]
     # A page spans as many tokens on a stage that lacks the largest ratio.
     tokens = math.lcm(*(stage.layout.page_tokens for stage in stages))
     return [stage._replace(layout=structs.replace(stage.layout, page_size=tokens)) for stage in stages]
 
 
-def _measure(
-    launch: WorkerLaunch, mesh: Mesh, checkpoint: EmptyCheckpoint, standalone_draft: EmptyCheckpoint | None
-) -> Footprint:
-    meta = torch.device("meta")
-    with meta:
-        target = assemble_target(
-            checkpoint, meta, launch.dtype, launch.max_context, launch.cache_rounding, mesh
-        )
-        draft = assemble_draft(target, launch.speculation, standalone_draft) if launch.speculation else None
-    weights = Counter[Kind]()
-    for kind, size in _held([target.model, draft], set()):
+def _measure(launch: WorkerLaunch, target: Target, draft: Draft | None) -> Footprint:
+    weights, seen = Counter[Kind](), set[int]()
+    for kind, size in _held([target.model], seen):
+        weights[kind] += size
+    target_bytes = weights["matrices"] + weights["experts"]
+    for kind, size in _held([draft], seen):
         weights[kind] += size
     if launch.quantization:
         values = weights["matrices"] // getattr(torch, launch.dtype).itemsize
@@ -74,7 +62,7 @@ def _measure(
     model = target.model
     rows = verify_width(draft)
     workspace = stream_workspace(layout, rows, model.hidden_size, model.vocab_size, model.max_context)
-    return Footprint(weights, layout, model.max_context, rows, workspace)
+    return Footprint(weights, layout, model.max_context, rows, workspace, target_bytes)
 
 
 def _held(things: Iterable[object], seen: set[int]) -> Iterator[tuple[Kind, int]]:

@@ -10,6 +10,7 @@ from pdserve_api.launch import WorkerLaunch
 from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.distributed.mesh import Mesh
 from pdserve_worker.engine.assemble import assemble_draft, assemble_target
+from pdserve_worker.speculation.interface import Draft, Target
 
 Config = dict[str, Any]
 
@@ -24,20 +25,28 @@ def check_before_download(launch: WorkerLaunch) -> None:
 
 
 def check_configs(launch: WorkerLaunch, config: Config, draft_config: Config | None) -> None:
+    build_stages(launch, config, draft_config)
+
+
+def build_stages(
+    launch: WorkerLaunch, config: Config, draft_config: Config | None
+) -> list[tuple[Target, Draft | None]]:
     """Builds the model and its draft on the meta device, as one rank of each pipeline stage would."""
     check_architecture(launch, config)
     ranks, speculation, meta = launch.ranks, launch.speculation, torch.device("meta")
-    stage_ranks = ranks.count // ranks.pp
+    stage_ranks, stages = ranks.count // ranks.pp, []
     # Only a share that does not start at 0 can start inside a quantised block, so a stage's second is built.
     for rank in range(min(1, stage_ranks - 1), ranks.count, stage_ranks):
-        checkpoint, mesh = EmptyCheckpoint(config, launch.model), Mesh.of(ranks, rank)
+        checkpoint, mesh, draft = EmptyCheckpoint(config, launch.model), Mesh.of(ranks, rank), None
         with meta:
             target = assemble_target(
                 checkpoint, meta, launch.dtype, launch.max_context, launch.cache_rounding, mesh
             )
             if speculation:
                 own = None if draft_config is None else EmptyCheckpoint(draft_config, speculation.draft or "")
-                assemble_draft(target, speculation, own)
+                draft = assemble_draft(target, speculation, own)
+        stages.append((target, draft))
+    return stages
 
 
 def check_architecture(launch: WorkerLaunch, config: Config) -> None:
