@@ -583,6 +583,56 @@ spec:
                     description: 'How long a process that is stopping may finish its requests. Default: 120.'
                     minimum: 0
                     maximum: 86400
+                  canary:
+                    type: object
+                    description: 'Cluster only: stops a new revision at a share of the requests, until the share
+                      is raised or the field is removed.'
+                    required:
+                    - percent
+                    properties:
+                      percent:
+                        type: integer
+                        description: The share of conversations that the new revision gets. 100 completes it.
+                        minimum: 0
+                        maximum: 100
+              autoscaling:
+                type: object
+                description: 'Cluster only: has the operator size the roles for these targets; off if left out.'
+                required:
+                - maxGPUs
+                properties:
+                  ttftSeconds:
+                    type: number
+                    description: 'The target for the time to a request''s first token. Default: 2.0.'
+                    minimum: 0.001
+                    maximum: 3600
+                  itlSeconds:
+                    type: number
+                    description: 'The target for the mean time between a request''s tokens. Default: 0.05.'
+                    minimum: 0.0001
+                    maximum: 60
+                  minReplicas:
+                    type: integer
+                    description: 'Fewest workers of each role. With 0, an idle deployment sleeps. Default: 1.'
+                    minimum: 0
+                    maximum: 1024
+                  maxGPUs:
+                    type: integer
+                    description: Most GPUs for all roles together. Each rank of a worker counts as one, also on
+                      CPUs.
+                    minimum: 1
+                    maximum: 65536
+                  scaleDownSeconds:
+                    type: integer
+                    description: How long a worker must have been spare before it goes. By default it is 300, or
+                      twice the time that a worker takes to start if that is longer.
+                    minimum: 1
+                    maximum: 86400
+                  idleSeconds:
+                    type: integer
+                    description: 'With minReplicas 0, how long after the last request it sleeps. Default: 900.'
+                    minimum: 1
+                    maximum: 604800
               device:
                 type: string
                 description: 'What workers compute on. With auto, it is a GPU if torch finds one. On a cluster,

@@ -146,7 +146,7 @@ def _structural(node: Object, definitions: Object) -> Object:
     if reference := node.get("$ref"):
         node = definitions[reference.rpartition("/")[2]] | node
     schema = {keyword: node[keyword] for keyword in (*_KEPT, _ANYTHING) if keyword in node}
-    if isinstance(default := node.get("default"), str | int):
+    if isinstance(default := node.get("default"), str | int | float):
         schema["description"] += f" Default: {default if isinstance(default, str) else json.dumps(default)}."
     if "properties" in node:
         schema["properties"] = {

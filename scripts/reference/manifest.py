@@ -78,7 +78,7 @@ def _values(field: Schema, definitions: Schema) -> str:
         return ", ".join(f"`{value}`" for value in field.get("enum") or [field["const"]])
     if "properties" in field:
         return f"`{{{', '.join(field['properties'])}}}`"
-    if field["type"] == "integer":
+    if field["type"] in ("integer", "number"):
         return f"{field['minimum']:,} to {field['maximum']:,}"
     if field["type"] == "array":
         item = _values(_resolved(field["items"], definitions), definitions)
