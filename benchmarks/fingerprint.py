@@ -3,11 +3,13 @@
 import argparse
 import collections
 import json
+import mmap
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from pdserve_worker.checkpoint.fingerprint import Digests
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.checkpoint.weight_files import WeightFiles
 
@@ -60,14 +63,31 @@ def _read_and_hash(folder: Path, index: dict[str, str]) -> None:
     checkpoint.fingerprint()
 
 
+def _read_parts(folder: Path, index: dict[str, str], *, ranks: int, hashes: bool) -> None:
+    """Reads as one node's tensor-parallel ranks do, but in one process. A third of the cuts are columns."""
+    tensors = WeightFiles(folder, {}).tensors
+    digests = [Digests(tensors, ranks) for _ in range(ranks)]
+    for place, (name, stored) in enumerate(tensors.items()):
+        for rank, own in enumerate(digests):
+            if hashes:
+                own.note_part(name, rank, ranks)
+            part = stored.map(torch.bfloat16).chunk(ranks, dim=int(place % 3 == 2))[rank]
+            # New pages, as in a worker that starts. The heap would reuse those of the last round.
+            pages = mmap.mmap(-1, part.nbytes, flags=mmap.MAP_PRIVATE)
+            torch.frombuffer(pages, dtype=part.dtype).view(part.shape).copy_(part)
+    for own in digests:
+        own.wait()
+
+
 def _seconds(
     read: Callable[[Path, dict[str, str]], None], folder: Path, index: dict[str, str], cold: bool
-) -> float:
+) -> tuple[float, float]:
+    """Returns the time that passed, and the processor's."""
     if cold:
         _evict(folder)
-    started = time.perf_counter()
+    started, used = time.perf_counter(), time.process_time()
     read(folder, index)
-    return time.perf_counter() - started
+    return time.perf_counter() - started, time.process_time() - used
 
 
 def _summary(ratios: list[float]) -> str:
@@ -78,19 +98,35 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gib", type=int, default=3, help="the checkpoint's size")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--ranks", type=int, default=1, help="on one node, each reading a part of each tensor"
+    )
     options = parser.parse_args()
+    torch.set_num_threads(1)  # as in a worker
     with tempfile.TemporaryDirectory() as name:
         index = _write(folder := Path(name), options.gib)
-        readers = (_read_and_hash, _read_only, _read_by_library)
+        baselines: dict[str, Callable[[Path, dict[str, str]], None]]
+        measured: Callable[[Path, dict[str, str]], None]
+        if options.ranks > 1:
+            measured = partial(_read_parts, ranks=options.ranks, hashes=True)
+            baselines = {
+                "the same read without hashing": partial(_read_parts, ranks=options.ranks, hashes=False)
+            }
+        else:
+            measured = _read_and_hash
+            baselines = {
+                "the same read without hashing": _read_only,
+                "the safetensors library's": _read_by_library,
+            }
         for cold in (True, False):
+            readers = (measured, *baselines.values())
             rounds = [
                 [_seconds(read, folder, index, cold) for read in readers] for _ in range(options.rounds)
             ]
-            own, library = ([times[0] / times[place] for times in rounds] for place in (1, 2))
-            print(
-                f"{'cold' if cold else 'warm'}: {_summary(own)} of the same read without hashing, "
-                f"and {_summary(library)} of the safetensors library's"
-            )
+            for place, baseline in enumerate(baselines, start=1):
+                wall, used = ([times[0][kind] / times[place][kind] for times in rounds] for kind in (0, 1))
+                cache = "cold" if cold else "warm"
+                print(f"{cache}: {_summary(wall)} of {baseline}; processor time {_summary(used)}")
 
 
 if __name__ == "__main__":

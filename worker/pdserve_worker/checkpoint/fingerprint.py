@@ -55,12 +55,16 @@ class Digests:
         readers = min(parts, self._ranks_per_node)
         is_own = zlib.crc32(name.encode()) % readers == index % readers
         if is_own and name not in self._pending and not self._is_finished:
-            self._pending[name] = self._thread.submit(_digest, self._stored[name].chunks())
+            self._pending[name] = self._thread.submit(_digest, self._stored[name].mapped_chunks())
+
+    def wait(self) -> None:
+        """Waits for the digests that the background thread has been given."""
+        self._known = {name: future.result() for name, future in self._pending.items()} | self._known
 
     def finish(self, world: Group) -> str:
         """Hashes what is left, and returns the fingerprint. Every rank of `world` must call it."""
         names = sorted(self._stored)
-        self._known = {name: future.result() for name, future in self._pending.items()} | self._known
+        self.wait()
         self._is_finished = True
         self._thread.shutdown()
         if world.size > self._ranks_per_node:  # nodes may load different tensors, so compare samples too

@@ -15,6 +15,7 @@ from torch import Tensor
 from pdserve_api.errors import UserError
 
 _CHUNK_BYTES = 2**19  # fits a core's cache
+_WINDOW_BYTES = 2**24
 
 
 class StoredTensor(NamedTuple):
@@ -44,6 +45,14 @@ class StoredTensor(NamedTuple):
 
     def chunks(self) -> Iterator[bytes]:
         return self._bytes(range(self.start, self.end, _CHUNK_BYTES), _CHUNK_BYTES)
+
+    def mapped_chunks(self) -> Iterator[memoryview]:
+        """Yields pages of the file itself, which spares a copy."""
+        with self._open() as file:
+            for start in range(self.start, self.end, _WINDOW_BYTES):
+                lead, size = start % mmap.ALLOCATIONGRANULARITY, min(_WINDOW_BYTES, self.end - start)
+                pages = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=start - lead)
+                yield memoryview(pages)[lead:]
 
     def end_rows(self, count: int) -> Iterator[bytes]:
         """The first rows, and the last."""
