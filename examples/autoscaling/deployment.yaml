@@ -15,3 +15,6 @@ spec:
     kvCacheTokens: 32768
     resources:
       requests: {cpu: 2, memory: 2Gi}
+  router:
+    resources:
+      requests: {cpu: 1}

@@ -83,6 +83,14 @@ def _deployment_status() -> Object:
             draftFingerprint=_text("Of the draft's tensors and config."),
             draftCommit=_text("The draft's commit, if it comes from the hub."),
         ),
+        cache=_section(
+            "How far model.cache is filled.",
+            state=_text("Filling or Filled."),
+            claimName=_text("The PersistentVolumeClaim."),
+            job=_text("The Job that fills it."),
+            filledBytes=_number("How much of the model and its draft has arrived."),
+            totalBytes=_number("Their size, or 0 while it is not known."),
+        ),
         apiKeySecretRef=_section("Holds the API key.", name=_text("The Secret."), key=_text("Its key.")),
         **{part: _section(f"The {part} pods.", **counts) for part in PARTS},
     )

@@ -19,7 +19,16 @@ from pdserve_operator.observed_state import pod_ip, routers_to_poll
 from pdserve_operator.reconcile import Reconciler
 from pdserve_operator.settings import Settings
 
-_CHILD_KINDS = ("PDPool", "Deployment", "Pod", "Service", "PodDisruptionBudget", "NetworkPolicy")
+_CHILD_KINDS = (
+    "PDPool",
+    "Deployment",
+    "Pod",
+    "Service",
+    "PodDisruptionBudget",
+    "NetworkPolicy",
+    "Job",
+    "PersistentVolumeClaim",
+)
 WATCHED = {KIND: ""} | dict.fromkeys(_CHILD_KINDS, f"{MANAGER_LABEL}={MANAGER}")  # with their label selectors
 
 _CONCURRENT_RECONCILES = 8  # more would only keep admission reviews waiting

@@ -29,6 +29,8 @@ LWS_KIND = "LeaderWorkerSet"
 GROUP_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
 FOLLOWER = "follower"  # the role label of all of such a worker's pods but the first
 
+DOWNLOAD = "download"  # the role label of the Job that fills a cache or measures a model, and of its pod
+
 PINS_SUFFIX = "pinned-weights"  # of the ConfigMap that has a key for each revision
 TRAFFIC_SUFFIX = "traffic"  # of the ConfigMap from which a router learns, as it starts, where requests go
 TRAFFIC_KEY = "traffic"

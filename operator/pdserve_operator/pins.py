@@ -25,7 +25,7 @@ from pdserve_operator.names import (
     label,
     pod_template,
 )
-from pdserve_operator.render.pods import MODEL_VOLUME
+from pdserve_operator.render.checkpoints import MODEL_VOLUME
 from pdserve_operator.render.workloads import recorded_workload
 from pdserve_operator.workers import Step
 

@@ -11,6 +11,7 @@ from pdserve_api.manifest import ManifestError
 from pdserve_api.spec import API_VERSION, KIND, ROLES, RoleName
 from pdserve_operator.admission import admit_resource
 from pdserve_operator.credentials import internal_secrets, read_credentials, without_secrets
+from pdserve_operator.downloads import Downloads, held_back
 from pdserve_operator.events import events_of
 from pdserve_operator.kube.cache import Cache
 from pdserve_operator.kube.children import Children
@@ -53,6 +54,7 @@ class Reconciler:
         self._client = client
         self._children = Children(owner, client, cache)
         self._rollout = WorkerRollout(self._children)
+        self._downloads = Downloads(self._children, client, cache)
         self._secret_values: tuple[str, ...] = ()
         self._offered: tuple[str, ...] = ()
 
@@ -73,6 +75,7 @@ class Reconciler:
             problems = [Problem("RolloutBlocked", _BLOCKED)] if progress.plan.blocked else []
             current = {each.template for each in progress.plan.workloads if each.current}
             problems += [problem for template, problem in observed.mismatches.items() if template in current]
+            problems += progress.download.problems
         except Problem as problem:
             progress, problems = None, [problem]
         observed.pods, observed.draining = (
@@ -87,7 +90,8 @@ class Reconciler:
         await self._report(resource, next_status(resource, observed, progress, problems, now))
         if observed.awaits_links:
             return _LINK_WAIT_SECONDS
-        return _PROBLEM_WAIT_SECONDS if progress is None or observed.problems else _STEADY_WAIT_SECONDS
+        is_unsettled = progress is None or observed.problems or progress.download.waiting
+        return _PROBLEM_WAIT_SECONDS if is_unsettled else _STEADY_WAIT_SECONDS
 
     async def _converge(self, resource: Object, observed: ObservedState) -> Progress:
         try:
@@ -98,7 +102,8 @@ class Reconciler:
         credentials = await read_credentials(self.owner, spec, self._children, self._client)
         # A pod's last output may hold a value that has been rotated since.
         self._secret_values = tuple(dict.fromkeys(credentials.values + self._secret_values))[:_MAX_SECRETS]
-        context = Context(self.owner, spec, self._settings, credentials)
+        context = Context(self.owner, spec, self._settings, credentials, live_routers=self._live_routers())
+        context = self._downloads.with_size(context)
         for desired in supporting_objects(context):
             await self._children.apply(desired)
         if not spec.network_policy.enabled:
@@ -108,11 +113,17 @@ class Reconciler:
         running = await self._rollout.running(context)
         step = next_step(context, wanted, running, running_routers(self._children), observed)
         pin = await record_pins(self._children, step, observed.pins)  # before any new worker starts
+        download = await self._downloads.converge(step)
+        allowed = held_back(step) if download.waiting else step
         is_idle = not all(wanted.values())
-        routers = await roll_routers(self._children, context, step.wires, observed, is_idle=is_idle)
-        await self._rollout.apply(step, observed)
+        routers = await roll_routers(self._children, context, allowed.wires, observed, is_idle=is_idle)
+        await self._rollout.apply(allowed, observed)
         workers = observed.of("prefill") + observed.of("decode")
-        return Progress(step.context, wanted, step.plan, routers, workers, pin)
+        return Progress(step.context, wanted, step.plan, routers, workers, pin, download)
+
+    def _live_routers(self) -> int:
+        name, live = self.owner.child("router"), running_routers(self._children)
+        return next((each["spec"]["replicas"] for each in live if each["metadata"]["name"] == name), 1)
 
     async def _sync_pool(
         self, context: Context, role: RoleName, resource: Object, observed: ObservedState

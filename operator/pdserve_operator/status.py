@@ -1,12 +1,13 @@
 """Computes a deployment's status. Equal inputs give an equal status, so a steady state writes nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
 from pdserve_api.pin import Pin
 from pdserve_api.spec import ROLES
+from pdserve_operator.downloads import Download
 from pdserve_operator.names import (
     PARTS,
     TEMPLATE_LABEL,
@@ -39,6 +40,7 @@ class Progress:
     routers: list[Object]  # their Deployments
     workers: list[Object]  # pods that have not been told to stop; these lag behind the plan
     pin: Pin | None = None  # of the revision that the spec asks for, once it has served
+    download: Download = field(default_factory=Download)
 
     def updated(self, role: str) -> int:
         return sum(each.available for each in self.plan.workloads if each.current and each.role == role)
@@ -69,7 +71,7 @@ class Progress:
             not (self.has_old_workers or self.has_old_routers)
             and len(self.workers) == sum(self.wanted.values())
             and all(self.updated(role) == self.wanted[role] for role in ROLES)
-            and (is_idle or updated_routers(self.router) >= self.context.spec.router.replicas)
+            and (is_idle or updated_routers(self.router) >= self.context.router_replicas)
         )
 
     def images(self, part: Part) -> list[str]:
@@ -126,9 +128,11 @@ def next_status(
         status["endpoint"] = f"http://{context.owner.host('router')}:{context.spec.router.service.port}/v1"
         status["revision"] = context.revision
         status["weights"] = _weights(progress.pin)
+        if progress.download.cache or "cache" in status:
+            status["cache"] = progress.download.cache
         status["apiKeySecretRef"] = context.credentials.api_key
         for part in PARTS:
-            replicas = context.spec.router.replicas if part == "router" else progress.wanted[part]
+            replicas = context.router_replicas if part == "router" else progress.wanted[part]
             updated = updated_routers(progress.router) if part == "router" else progress.updated(part)
             status[part] |= {
                 "replicas": replicas,
@@ -169,6 +173,8 @@ def _progressing(
         return _ConditionState(
             False, problems[0].reason, "nothing changes until the cause in Degraded is mended"
         )
+    if progress.download.waiting:
+        return _ConditionState(True, *progress.download.waiting)
     if progress.is_complete:
         if observed.draining:
             return _ConditionState(
@@ -180,7 +186,7 @@ def _progressing(
             return _ConditionState(False, "Complete", "every pod is up to date; the routers wait for workers")
         return _ConditionState(False, "Complete", "every pod is up to date and ready")
     counts = [f"{role} {progress.updated(role)}/{progress.wanted[role]}" for role in ROLES]
-    counts.append(f"router {updated_routers(progress.router)}/{progress.context.spec.router.replicas}")
+    counts.append(f"router {updated_routers(progress.router)}/{progress.context.router_replicas}")
     ready = ", ".join(counts)
     if progress.has_old_workers or progress.has_old_routers or (observed.draining and not observed.can_serve):
         return _ConditionState(True, "RollingOut", f"replacing old pods; new ones ready so far: {ready}")

@@ -16,12 +16,13 @@ def serve_hub(files, port=0):
     """Each entry that a test adds to `faults`, a status or "silence", is the answer to one look-up.
 
     `commit` is what every branch stands for. The files in `withheld` can be looked up, but not downloaded.
+    A download of one in `stalled` gets no answer. `damage` lists, by file, the bytes of its next downloads.
     `history` maps earlier commits to their files.
     """
     with ThreadingHTTPServer(("127.0.0.1", port), _Hub) as server:
         server.files, server.faults, server.ended = files, [], threading.Event()
         server.commit, server.withheld, server.requests = "c" * 40, set(), []
-        server.history = {}
+        server.history, server.stalled, server.damage = {}, set(), {}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server
@@ -48,8 +49,13 @@ class _Hub(BaseHTTPRequestHandler):
             self.answer(200, json.dumps(info).encode())
         elif name in self.server.withheld and self.command == "GET":
             self.answer(403, b"")
+        elif name in self.server.stalled and self.command == "GET":
+            self.server.ended.wait()
         elif content := files.get(name):
-            self.answer(200, content, {"ETag": _etag(content), "X-Repo-Commit": commit})
+            wrong = self.server.damage.get(name) if self.command == "GET" else None
+            self.answer(
+                200, wrong.pop() if wrong else content, {"ETag": _etag(content), "X-Repo-Commit": commit}
+            )
         else:
             self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
 
@@ -68,7 +74,9 @@ class _Hub(BaseHTTPRequestHandler):
 
 
 def _etag(content):
-    return hashlib.sha1(content).hexdigest()
+    """As on the hub: git's hash for a small file, and SHA-256 for a large one."""
+    small = hashlib.sha1(b"blob %d\0" % len(content) + content)
+    return (small if len(content) < 2**16 else hashlib.sha256(content)).hexdigest()
 
 
 @contextlib.contextmanager

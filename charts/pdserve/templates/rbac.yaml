@@ -28,6 +28,11 @@ rules:
     resources: [{{ $resource }}]
     verbs: [get, list, watch, create, patch, delete]
   {{- end }}
+  {{- range $group, $resource := dict "batch" "jobs" "" "persistentvolumeclaims" }}
+  - apiGroups: [{{ quote $group }}] # for downloads and model.cache
+    resources: [{{ $resource }}]
+    verbs: [get, list, watch, create, patch, delete]
+  {{- end }}
   - apiGroups: [leaderworkerset.x-k8s.io] # for workers that span nodes
     resources: [leaderworkersets]
     verbs: [get, list, create, patch, delete]

@@ -27,6 +27,17 @@ class Context:
     settings: Settings
     credentials: Credentials
     wire: str = WIRE  # of the workers that the spec asks for
+    download_bytes: int | None = None  # of the model and its draft, once a Job has measured them
+    live_routers: int = 1  # the count in the routers' Deployment
+
+    @property
+    def leaves_router_count(self) -> bool:
+        """Whether an HPA or `kubectl scale` decides. A count of zero is never left as it is."""
+        return "replicas" not in self.spec.router.model_fields_set and self.live_routers > 0
+
+    @property
+    def router_replicas(self) -> int:
+        return self.live_routers if self.leaves_router_count else self.spec.router.replicas
 
     @property
     def revision(self) -> str:

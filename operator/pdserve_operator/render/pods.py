@@ -1,6 +1,6 @@
 """Renders the pod templates of workers and routers."""
 
-from pathlib import PurePosixPath
+import functools
 
 import msgspec
 
@@ -8,7 +8,6 @@ from pdserve_api.fleet_report import LIVE_PATH, READY_PATH
 from pdserve_api.launch import (
     API_KEY_FILE_VARIABLE,
     LAUNCH_VARIABLE,
-    PIN_VARIABLE,
     POD_IP_VARIABLE,
     REVISION_VARIABLE,
     ROUTER_MEMORY_MIB,
@@ -23,14 +22,26 @@ from pdserve_api.spec import GPU_RESOURCE, ROLES, Resources, RoleName, Spec
 from pdserve_api.spec_to_launch import router_launch, served_name, worker_launch
 from pdserve_operator import names
 from pdserve_operator.names import CONTROL_PORT, HTTP_PORT, MONITORED_LABEL, RANKS_PORT, Object, Part
+from pdserve_operator.render import checkpoints
 from pdserve_operator.render.context import Context
 from pdserve_operator.render.merge import merge
 
-MODEL_VOLUME = "pdserve-model"
+TERMINATION_LOG = "/dev/termination-log"
+# The part of a pod that holds the hub's and the compilers' caches, whatever user id the cluster assigns.
+HOME: Object = {
+    "spec": {
+        "containers": [
+            {
+                "name": "worker",
+                "env": [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "pdserve"}],
+                "volumeMounts": [{"name": checkpoints.TMP_VOLUME, "mountPath": "/tmp"}],
+            }
+        ],
+        "volumes": [{"name": checkpoints.TMP_VOLUME, "emptyDir": {}}],
+    }
+}
 
-_MODELS = "/models"
 _SECRETS = "/etc/pdserve"
-_TERMINATION_LOG = "/dev/termination-log"
 _LISTENER = Listener(port=HTTP_PORT)
 _ROUTER_REQUESTS = {"cpu": "100m", "memory": f"{ROUTER_MEMORY_MIB}Mi"}
 _WORKER_REQUESTS = {"cpu": "250m", "memory": "1Gi"}  # without any, a pod is the first to be evicted
@@ -41,39 +52,17 @@ _MAX_ROUTER_START_SECONDS = 300
 def worker_pod(context: Context, role: RoleName, image: str) -> Object:
     spec = context.spec
     resources = _worker_resources(spec, role)
-    # For the hub's and the compilers' caches, whatever user id the cluster assigns.
-    variables: list[Object] = [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "pdserve"}]
-    if token := context.credentials.hub_token:
-        variables.append(_secret_variable("HF_TOKEN", token))
-    pin = {"name": context.owner.child(names.PINS_SUFFIX), "key": context.revision, "optional": True}
-    variables.append({"name": PIN_VARIABLE, "valueFrom": {"configMapKeyRef": pin}})
-    variables.append({"name": REVISION_VARIABLE, "value": context.revision})
     container: Object = {
         "image": image,
-        "env": variables,
+        "env": [{"name": REVISION_VARIABLE, "value": context.revision}],
         "resources": resources,
-        "startupProbe": _probe("/health", "http", period=1, seconds=_MAX_LOAD_SECONDS),
-        "readinessProbe": _probe("/health", "http", period=2, seconds=10),
-        "livenessProbe": _probe("/metrics", "http", period=10, seconds=120),  # `/health` fails in a drain
-        "volumeMounts": [
-            {"name": "pdserve-tmp", "mountPath": "/tmp"},
-            {"name": "pdserve-shm", "mountPath": "/dev/shm"},
-        ],
+        "startupProbe": probe("/health", "http", period=1, seconds=_MAX_LOAD_SECONDS),
+        "readinessProbe": probe("/health", "http", period=2, seconds=10),
+        "livenessProbe": probe("/metrics", "http", period=10, seconds=120),  # `/health` fails in a drain
+        "volumeMounts": [{"name": "pdserve-shm", "mountPath": "/dev/shm"}],
     }
-    pod: Object = {
-        "volumes": [
-            {"name": "pdserve-tmp", "emptyDir": {}},
-            {"name": "pdserve-shm", "emptyDir": {"medium": "Memory"}},
-        ]
-    }
-    if spec.model.volume is not None:
-        folder = _model_mount(spec)
-        pod["volumes"].append(spec.model.volume | {"name": MODEL_VOLUME})
-        container["volumeMounts"].append({"name": MODEL_VOLUME, "mountPath": folder, "readOnly": True})
-        # Relative folders are then found on the volume. Python must not import from there.
-        container["workingDir"] = folder
-        variables.append({"name": "PYTHONSAFEPATH", "value": "1"})
-    launch = worker_launch(spec, role, _LISTENER, error_file=_TERMINATION_LOG)
+    pod: Object = {"volumes": [{"name": "pdserve-shm", "emptyDir": {"medium": "Memory"}}]}
+    launch = worker_launch(spec, role, _LISTENER, error_file=TERMINATION_LOG)
     if context.wire:  # an image of release 0.1.0 would refuse it
         launch = msgspec.structs.replace(launch, served_name=served_name(spec))
     if (nodes := spec.workers(role).nodes) > 1:
@@ -87,8 +76,11 @@ def worker_pod(context: Context, role: RoleName, image: str) -> Object:
         root = {"runAsUser": 0, "runAsNonRoot": False}
         container["securityContext"] = root | {"capabilities": {"add": ["IPC_LOCK"]}}
     own = {"spec": pod | {"containers": [container | {"name": "worker"}]}}
-    merged = _with_template(merge(_base(context, role, launch), own), spec.workers(role).pod_template)
-    return _with_default_requests(merged, "worker", _WORKER_REQUESTS)
+    files = checkpoints.cache_reader(context) if spec.model.cache else checkpoints.downloader(context)
+    parts = [HOME, files, checkpoints.pin_reader(context), own, checkpoints.volume_reader(spec)]
+    merged = functools.reduce(merge, parts, base_pod(context, role, launch))
+    requests = _WORKER_REQUESTS | checkpoints.disk_request(context, role)
+    return _with_default_requests(_with_template(merged, spec.workers(role).pod_template), "worker", requests)
 
 
 def router_pod(context: Context) -> Object:
@@ -97,7 +89,7 @@ def router_pod(context: Context) -> Object:
         worker_port=HTTP_PORT,
         control_port=CONTROL_PORT,
     )
-    launch = router_launch(context.spec, _LISTENER, [], cluster=cluster, error_file=_TERMINATION_LOG)
+    launch = router_launch(context.spec, _LISTENER, [], cluster=cluster, error_file=TERMINATION_LOG)
     traffic = {"name": context.owner.child(names.TRAFFIC_SUFFIX), "key": names.TRAFFIC_KEY, "optional": True}
     container = {
         "name": "router",
@@ -105,12 +97,12 @@ def router_pod(context: Context) -> Object:
         "env": [{"name": TRAFFIC_VARIABLE, "valueFrom": {"configMapKeyRef": traffic}}],
         "ports": [{"name": "control", "containerPort": CONTROL_PORT, "protocol": "TCP"}],
         "resources": _resources(context.spec.router.resources, {}),
-        "startupProbe": _probe(LIVE_PATH, "control", period=1, seconds=_MAX_ROUTER_START_SECONDS),
-        "readinessProbe": _probe(READY_PATH, "control", period=1, seconds=5),
-        "livenessProbe": _probe(LIVE_PATH, "control", period=10, seconds=60),
+        "startupProbe": probe(LIVE_PATH, "control", period=1, seconds=_MAX_ROUTER_START_SECONDS),
+        "readinessProbe": probe(READY_PATH, "control", period=1, seconds=5),
+        "livenessProbe": probe(LIVE_PATH, "control", period=10, seconds=60),
     }
     own = merge(api_key_file(context, optional=True), {"spec": {"containers": [container]}})
-    merged = _with_template(merge(_base(context, "router", launch), own), context.spec.router.pod_template)
+    merged = _with_template(merge(base_pod(context, "router", launch), own), context.spec.router.pod_template)
     return _with_default_requests(merged, "router", _ROUTER_REQUESTS)
 
 
@@ -143,7 +135,7 @@ def _with_template(pod: Object, template: Object | None) -> Object:
     return merged
 
 
-def _base(context: Context, part: Part, launch: ProcessLaunch) -> Object:
+def base_pod(context: Context, part: Part, launch: ProcessLaunch) -> Object:
     spec, program = context.spec, "router" if part == "router" else "worker"
     # The kubelet would expand `$(NAME)` in a user's text, even to a secret.
     record = msgspec.json.encode(launch.without_defaults()).decode().replace("$", r"\u0024")
@@ -193,11 +185,6 @@ def _resources(given: Resources, default_limits: Object) -> Object:
     return {name: section for name, section in (("requests", requests), ("limits", limits)) if section}
 
 
-def _model_mount(spec: Spec) -> str:
-    folder = PurePosixPath(spec.model.uri)
-    return str(folder) if folder.is_absolute() and not folder.is_relative_to(_MODELS) else _MODELS
-
-
 def _secret_file(container: str, variable: str, name: str, reference: Object) -> Object:
     """Part of a pod. The kubelet updates a mounted folder, but never a variable or a `subPath`."""
     volume, folder = f"pdserve-{name}", f"{_SECRETS}/{name}"
@@ -210,11 +197,7 @@ def _secret_file(container: str, variable: str, name: str, reference: Object) ->
     return {"spec": {"volumes": [{"name": volume, "secret": source}], "containers": [reader]}}
 
 
-def _secret_variable(name: str, reference: Object) -> Object:
-    return {"name": name, "valueFrom": {"secretKeyRef": reference}}
-
-
-def _probe(path: str, port: str, *, period: int, seconds: int) -> Object:
+def probe(path: str, port: str, *, period: int, seconds: int) -> Object:
     """It fails for good after `seconds`."""
     return {
         "httpGet": {"path": path, "port": port},

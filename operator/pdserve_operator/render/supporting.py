@@ -4,6 +4,7 @@ from pdserve_api.spec import ROLES, RoleName
 from pdserve_operator.names import (
     COMPONENT_LABEL,
     CONTROL_PORT,
+    DOWNLOAD,
     FOLLOWER,
     HTTP_PORT,
     NAME_LABEL,
@@ -12,9 +13,9 @@ from pdserve_operator.names import (
     Object,
     Part,
 )
+from pdserve_operator.render.checkpoints import download_ports, needs_disk
 from pdserve_operator.render.context import Context
 
-_HUB_PORT = 443
 _DNS_PORTS = (53, 5353)  # a policy sees the port behind the Service, which on OpenShift is 5353
 
 
@@ -84,7 +85,16 @@ def _policies(context: Context) -> list[Object]:
     }
     scrapers = settings.scraper_peers if context.spec.monitoring.enabled else []
     dns = {"ports": [{"port": port, "protocol": each} for port in _DNS_PORTS for each in ("UDP", "TCP")]}
+    downloads = {"ports": _tcp(*download_ports(context.spec))}
+    job = _policy(
+        owner.metadata(DOWNLOAD),
+        {"matchLabels": owner.selector() | {ROLE_LABEL: DOWNLOAD}},
+        ingress=[{"from": [operator], "ports": _tcp(HTTP_PORT)}],
+        egress=[dns, downloads],
+    )
+    has_job = context.spec.model.cache or any(needs_disk(context.spec, role) for role in ROLES)
     return [
+        *([job] if has_job else []),
         _policy(
             owner.metadata("workers"),
             workers,
@@ -92,7 +102,7 @@ def _policies(context: Context) -> list[Object]:
                 {"from": [{"podSelector": workers}]},  # every port: transfers and ranks use random ones
                 {"from": [{"podSelector": routers}, *scrapers], "ports": _tcp(HTTP_PORT)},
             ],
-            egress=[{"to": [{"podSelector": workers}]}, dns, {"ports": _tcp(_HUB_PORT)}],
+            egress=[{"to": [{"podSelector": workers}]}, dns, downloads],
         ),
         _policy(
             owner.metadata("router", "router"),
@@ -117,5 +127,5 @@ def _policy(metadata: Object, pods: Object, *, ingress: list[Object], egress: li
     }
 
 
-def _tcp(port: int) -> list[Object]:
-    return [{"port": port, "protocol": "TCP"}]
+def _tcp(*ports: int) -> list[Object]:
+    return [{"port": port, "protocol": "TCP"} for port in ports]

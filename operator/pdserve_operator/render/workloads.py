@@ -36,12 +36,13 @@ _LEADER_ONLY = dict.fromkeys(("ports", "startupProbe", "readinessProbe", "livene
 def router_deployment(context: Context, *, at_once: bool = False) -> Object:
     """With `at_once`, old pods go without waiting for new ones to be ready."""
     wire = {"labels": {WIRE_LABEL: WIRE}}
+    count = {} if context.leaves_router_count else {"replicas": context.router_replicas}
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
         "metadata": merge(context.owner.metadata("router", "router"), wire),
         "spec": {
-            "replicas": context.spec.router.replicas,
+            **count,
             "selector": {"matchLabels": context.owner.selector("router")},
             "strategy": _rolling(max_surge="25%", max_unavailable="100%" if at_once else 0),
             "revisionHistoryLimit": 1,
@@ -55,7 +56,11 @@ def interim_router_deployment(context: Context) -> Object:
     own = {TEMPLATE_LABEL: f"wire{WIRE}"}
     differences = {
         "metadata": {"name": context.owner.child(f"router-wire{WIRE}")},
-        "spec": {"selector": {"matchLabels": own}, "template": {"metadata": {"labels": own}}},
+        "spec": {
+            "replicas": context.router_replicas,
+            "selector": {"matchLabels": own},
+            "template": {"metadata": {"labels": own}},
+        },
     }
     return merge(router_deployment(context), differences)
 

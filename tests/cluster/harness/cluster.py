@@ -27,6 +27,7 @@ PATIENCE_SECONDS = 300  # generous, since a busy machine must not fail a test
 
 _GROUPS = {
     "apis/apps/v1": "deployments replicasets statefulsets controllerrevisions",
+    "apis/batch/v1": "jobs",
     "apis/pdserve.dev/v1alpha1": "pddeployments pdpools",
     "apis/discovery.k8s.io/v1": "endpointslices",
     "apis/networking.k8s.io/v1": "networkpolicies",

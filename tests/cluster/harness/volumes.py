@@ -34,6 +34,9 @@ class Volumes:
             if kind == "hostPath":
                 self._folders[name] = _existing(source["path"])
                 continue
+            if kind == "persistentVolumeClaim":
+                self._folders[name] = await self._claimed(source["claimName"])
+                continue
             folder = self._folders[name] = self._pod.scratch / f"volume-{name}"
             folder.mkdir(exist_ok=True)
             if kind == "emptyDir":
@@ -48,6 +51,21 @@ class Volumes:
             for path in self._written.get(name, set()) - files.keys():
                 path.unlink(missing_ok=True)
             self._written[name] = set(files)
+
+    async def _claimed(self, name):
+        """The folder of the hostPath volume that is bound to the claim, given to the pod's `fsGroup`."""
+        api = self._pod.api
+        claim = await api.call(
+            "GET", f"/api/v1/namespaces/{self._pod.namespace}/persistentvolumeclaims/{name}"
+        )
+        if claim is None:
+            raise MissingError(f"claim {name} not found")
+        volume = await api.call("GET", f"/api/v1/persistentvolumes/{claim['spec']['volumeName']}")
+        folder = _existing(volume["spec"]["hostPath"]["path"])
+        if self._group is not None:
+            os.chown(folder, -1, self._group)
+            folder.chmod(folder.stat().st_mode | 0o2070)
+        return folder
 
     async def _files(self, part):
         pod = self._pod

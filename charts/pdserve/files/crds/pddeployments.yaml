@@ -739,6 +739,25 @@ spec:
                   draftCommit:
                     type: string
                     description: The draft's commit, if it comes from the hub.
+              cache:
+                type: object
+                description: How far model.cache is filled.
+                properties:
+                  state:
+                    type: string
+                    description: Filling or Filled.
+                  claimName:
+                    type: string
+                    description: The PersistentVolumeClaim.
+                  job:
+                    type: string
+                    description: The Job that fills it.
+                  filledBytes:
+                    type: integer
+                    description: How much of the model and its draft has arrived.
+                  totalBytes:
+                    type: integer
+                    description: Their size, or 0 while it is not known.
               apiKeySecretRef:
                 type: object
                 description: Holds the API key.
