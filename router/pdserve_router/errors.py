@@ -17,10 +17,18 @@ class ApiError(UserError):
         self.code = code
 
 
-def context_overflow(max_length: int, detail: str, param: str | None = None) -> ApiError:
-    """Words the refusal of a prompt that does not fit. LiteLLM and LangChain know it by these phrases."""
-    return ApiError(
-        f"This model's maximum context length is {max_length} tokens, and the prompt is too long: {detail}",
-        param=param,
-        code="context_length_exceeded",
-    )
+class ContextOverflowError(ApiError):
+    """Refuses a prompt that does not fit. LiteLLM and LangChain know it by these phrases."""
+
+    def __init__(
+        self, max_length: int, detail: str, param: str | None = None, tokens: int | None = None
+    ) -> None:
+        super().__init__(
+            f"This model's maximum context length is {max_length} tokens, and the prompt is too long: "
+            f"{detail}",
+            param=param,
+            code="context_length_exceeded",
+        )
+        self.max_length = max_length
+        self.detail = detail
+        self.tokens = tokens  # of the prompt, if it was tokenised to its end

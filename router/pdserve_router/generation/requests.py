@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec import structs
 
 from pdserve_api.wire import GREEDY_BELOW, GenerationDefaults, Request, Sampling, WorkerInfo
-from pdserve_router.errors import ApiError, context_overflow
+from pdserve_router.errors import ApiError, ContextOverflowError
 from pdserve_router.generation.call import Call, SamplingParams
 from pdserve_router.text.codec import Codec
 
@@ -98,11 +98,12 @@ def _max_tokens(call: Call, prompt: list[int], model: BoundModel) -> int:
     check_token_ids(prompt, model.worker.vocab_size, field)
     room = model.max_length - len(prompt)
     if (needed := call.max_tokens or call.min_tokens or 1) > room:
-        raise context_overflow(
+        raise ContextOverflowError(
             model.max_length,
             f"it has {len(prompt)} tokens and the reply needs room for {needed}, but together they are "
             f"limited to {model.max_length} tokens (the least of the context length and the workers' caches)",
             field if room < 1 else call.max_tokens_field if call.max_tokens else "min_tokens",
+            len(prompt),
         )
     if call.max_tokens is not None:
         return needed

@@ -47,6 +47,8 @@ def json_object(text: str) -> Json | None:
 
 class Tool(NamedTuple):
     function: Json  # as the client sent it, since models are shown its keys in that order
+    is_custom: bool = False  # its calls reach the client as plain text
+    is_deferred: bool = False  # a message declares it, so the prompt's list of tools leaves it out
 
     @property
     def name(self) -> str:
@@ -103,6 +105,8 @@ class Chat:
     named_tool: str | None = None  # with `required`: exactly one call, of this tool
     parallel_calls: bool = True
     json_format: JsonFormat | None = None
+    thinking_is_hint: bool = False  # a format that cannot honour `thinking` or `effort` does not refuse them
+    system_in_place: bool = False  # later system messages keep their place, if need be as the user's
 
     @property
     def characters(self) -> int:

@@ -8,10 +8,11 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 from pdserve_api.families import DEEPSEEK_V4_PREVIEW
 from pdserve_api.wire import TokenizerFiles
-from pdserve_router.errors import ApiError, context_overflow
+from pdserve_router.errors import ApiError, ContextOverflowError
 from pdserve_router.text.chat import Chat
 from pdserve_router.text.formats.deepseek import DeepseekV4, DeepseekV4Preview, DeepseekV41
 from pdserve_router.text.formats.kimi import KimiK3
+from pdserve_router.text.in_place import keeps_system_in_place, render_in_place
 from pdserve_router.text.layout import ChatFormat, Layout
 from pdserve_router.text.pieces import encode_pieces
 from pdserve_router.text.template import TemplateFormat
@@ -54,6 +55,7 @@ class Codec:
         tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(_MARK, ""), *own])
         built_in = _BUILT_IN_FORMATS.get(files.architecture)
         self._format = built_in or TemplateFormat(files)
+        self._keeps_system = keeps_system_in_place(self._format)
         self.vocabulary = Vocabulary(tokenizer)
         self._marker = _marker_openings(tokenizer, None if built_in else self.vocabulary.controls.ids.keys())
         self._tokenizer = tokenizer
@@ -75,7 +77,9 @@ class Codec:
     def _encoded(self, chat: Chat, max_length: int) -> tuple[list[int], Layout]:
         """Only the format writes markers, so a message cannot end its turn or forge another."""
         self._refuse_if_too_long(chat.characters, max_length)
-        segments, layout = self._format.render(checked(chat), self._escape)
+        segments, layout = render_in_place(
+            self._format, checked(chat), self._escape, keeps_system=self._keeps_system
+        )
         characters = sum(len(segment) - len(_MARK) * segment.count(_MARK) for segment in segments)
         self._refuse_if_too_long(characters, max_length)
         tokenizer = self._tokenizer if any(_MARK in segment for segment in segments) else self._unmarked
@@ -89,7 +93,7 @@ class Codec:
             for ids in encode_pieces(tokenizer, text, add_special_tokens=add_special_tokens):
                 tokens += map(self._ids.setdefault, ids, ids)
                 if len(tokens) > most:
-                    raise context_overflow(max_length, f"it has more than {most} tokens")
+                    raise ContextOverflowError(max_length, f"it has more than {most} tokens")
         return tokens
 
     def _escape(self, text: str) -> str:
@@ -103,7 +107,7 @@ class Codec:
     def _refuse_if_too_long(self, characters: int, max_length: int) -> None:
         """Spares the seconds that it takes to tokenise megabytes."""
         if characters > max_length * self._longest_token:
-            raise context_overflow(max_length, f"it has {characters} characters")
+            raise ContextOverflowError(max_length, f"it has {characters} characters")
 
 
 def _load(files: TokenizerFiles) -> Tokenizer:

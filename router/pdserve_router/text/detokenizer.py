@@ -29,6 +29,7 @@ class Delta:
     reasoning_tokens: int = 0  # how many of the tokens are reasoning, or its markers
     tool_calls: Sequence[ToolCallDelta] = ()  # at most one for each call
     is_plain: bool = False  # it has either text or reasoning, and no call, logprobs or finish
+    stop_string: str = ""  # that ended the reply
 
     @staticmethod
     def join(deltas: Sequence["Delta"]) -> "Delta":
@@ -41,6 +42,7 @@ class Delta:
             "".join(delta.reasoning for delta in deltas),
             sum(delta.reasoning_tokens for delta in deltas),
             _merged(call for delta in deltas for call in delta.tool_calls),
+            stop_string=deltas[-1].stop_string,
         )
 
 
@@ -117,6 +119,7 @@ class Detokenizer:
         if (count := len(delta.offsets)) < len(delta.tokens):
             delta.tokens, delta.logprobs = delta.tokens[:count], delta.logprobs[:count]
         delta.finish = "stop" if self._stops.found else output.finish
+        delta.stop_string = self._stops.found
         if delta.tool_calls:
             delta.tool_calls = _merged(delta.tool_calls)
         if output.finish == "stop" and parser and parser.calls and not self._stops.found:

@@ -3,6 +3,7 @@
 import secrets
 from typing import NamedTuple
 
+from pdserve_router.text.calls.custom import CustomInput
 from pdserve_router.text.chat import json_object
 from pdserve_router.text.controls import Controls
 from pdserve_router.text.layout import Layout
@@ -20,6 +21,7 @@ class ToolCallDelta(NamedTuple):
     id: str
     name: str
     arguments: str
+    is_custom: bool = False  # then `arguments` is plain text
 
 
 Part = Reasoning | ToolCallDelta | str
@@ -37,6 +39,7 @@ class ReplyParser:
         self.ends_in_call = False  # whether the reply ended inside the arguments of one
         self._is_in_call = False
         self._arguments: list[str] = []  # of the latest call
+        self._custom: CustomInput | None = None  # while in a call of a custom tool
         self._layout = layout
         self._controls = controls
         self._scanner = Scanner(controls)
@@ -63,17 +66,31 @@ class ReplyParser:
         return openings is not None and not self._reads_calls and openings.isdisjoint(text)
 
     def begin_call(self, name: str) -> None:
+        self._end_call()
         self._scanner.consumed = None
         self._drops_call = self.calls == self._layout.max_calls
         if not self._drops_call:
-            self._parts.append(ToolCallDelta(self.calls, f"call_{secrets.token_hex(12)}", name, ""))
+            is_custom = any(tool.is_custom and tool.name == name for tool in self._layout.tools)
+            self._custom = CustomInput() if is_custom else None
+            self._parts.append(
+                ToolCallDelta(self.calls, f"call_{secrets.token_hex(12)}", name, "", is_custom)
+            )
             self.calls += 1
             self._is_in_call, self._arguments = True, []
 
     def add_arguments(self, text: str) -> None:
         if text and not self._drops_call:
-            self._parts.append(ToolCallDelta(self.calls - 1, "", "", text))
+            self._report(self._custom.push(text) if self._custom else text)
             self._arguments.append(text)
+
+    def _end_call(self) -> None:
+        if self._custom:
+            self._report(self._custom.release())
+            self._custom = None
+
+    def _report(self, arguments: str) -> None:
+        if arguments:
+            self._parts.append(ToolCallDelta(self.calls - 1, "", "", arguments, self._custom is not None))
 
     def _add_text(self, text: str) -> None:
         self._parts.append(text)
@@ -114,6 +131,7 @@ class ReplyParser:
         scanner.consumed = [scanner.last_marker]
         self._reads_calls = True
         yield from syntax.read(scanner, self, self._layout.tools)
+        self._end_call()
         self._is_in_call = self._reads_calls = False
         consumed, scanner.consumed = scanner.consumed, None
         if consumed is None:

@@ -9,7 +9,7 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.found = False
+        self.found = ""  # the one that ended the text
         self._openings = frozenset(stop[0] for stop in stops)
 
     def passes(self, text: str) -> bool:
@@ -24,10 +24,10 @@ class StopStrings:
         if not self._stops:
             return text
         held, text = len(self._held), self._held + text
-        found = (text.find(stop, max(0, held - len(stop) + 1)) for stop in self._stops)
-        if counts and (starts := [start for start in found if start >= 0]):
-            self.found, self._held = True, ""
-            return text[: min(starts)]
+        starts = ((text.find(stop, max(0, held - len(stop) + 1)), stop) for stop in self._stops)
+        if counts and (found := [each for each in starts if each[0] >= 0]):
+            (start, self.found), self._held = min(found), ""
+            return text[:start]
         certain = min(unfinished_match(text, stop) for stop in self._stops)
         self._held = text[certain:]
         return text[:certain]

@@ -72,12 +72,12 @@ class TemplateFormat:
         if chat.effort is not None:
             if "reasoning_effort" in known:
                 options["reasoning_effort"] = self._effort(chat.effort)
-            elif not switches:  # with one, an effort means no more than to think
+            elif not switches and not chat.thinking_is_hint:  # with a switch, it means only to think
                 raise unsupported_option("reasoning_effort", "reasoning_effort")
         if chat.thinking is not None:
             always_thinks = self._reasoning.opens
             is_met_anyway = chat.effort is not None or always_thinks if chat.thinking else not always_thinks
-            if not switches and not is_met_anyway:
+            if not (switches or is_met_anyway or chat.thinking_is_hint):
                 raise unsupported_option("thinking")
             options |= dict.fromkeys(switches, chat.thinking)
         return options

@@ -1,8 +1,10 @@
 """Checks a chat's tools, and pairs each result with its call."""
 
 from collections import Counter
+from collections.abc import Set
 from dataclasses import replace
 from itertools import groupby
+from typing import Literal
 
 from pdserve_router.errors import ApiError
 from pdserve_router.text.calls.syntax import is_name
@@ -27,14 +29,23 @@ def checked(chat: Chat) -> Chat:
     if chat.tool_choice == "required" and not names:
         raise ApiError("`tool_choice` asks for a call, but there are no `tools`", param="tool_choice")
     if chat.named_tool is not None and chat.named_tool not in names:
-        raise ApiError(
-            f"`tool_choice` names {chat.named_tool[:64]!r}, which is not in `tools`", param="tool_choice"
-        )
+        raise _not_in_tools(chat.named_tool)
     turns: list[Turn] = []
     for are_results, run in groupby(chat.turns, key=lambda turn: turn.role == "tool"):
         some = list(run)
         turns += _paired(turns[-1] if turns else None, some) if are_results else some
     return replace(chat, turns=turns)
+
+
+def allowing(chat: Chat, names: Set[str], mode: Literal["auto", "required"]) -> Chat:
+    """Returns the chat with only these of its tools."""
+    if unknown := names - {tool.name for tool in chat.tools}:
+        raise _not_in_tools(min(unknown))
+    return replace(chat, tools=[tool for tool in chat.tools if tool.name in names], tool_choice=mode)
+
+
+def _not_in_tools(name: str) -> ApiError:
+    return ApiError(f"`tool_choice` names {name[:64]!r}, which is not in `tools`", param="tool_choice")
 
 
 def _paired(asking: Turn | None, results: list[Turn]) -> list[Turn]:

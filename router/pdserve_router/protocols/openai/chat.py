@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from pdserve_router.errors import ApiError
+from pdserve_router.protocols.conversation import with_verbosity
 from pdserve_router.protocols.openai.fields import unsupported
 from pdserve_router.protocols.openai.schema import (
     REASONING_PARTS,
@@ -19,10 +20,13 @@ from pdserve_router.protocols.openai.schema import (
     Effort,
     Function,
     Message,
+    NamedTool,
     TokenizeBody,
 )
+from pdserve_router.text.calls.custom import custom_call, custom_tool
 from pdserve_router.text.chat import Chat, Option, Tool, ToolCall, Turn
 from pdserve_router.text.template import THINKING_SWITCHES
+from pdserve_router.text.tools import allowing
 
 Value = TypeVar("Value")
 
@@ -41,7 +45,7 @@ def read_chat(messages: list[Message], body: ChatBody | TokenizeBody) -> Chat:
     if thinking is None and effort is not None:
         thinking = effort != "none"
     chat = Chat(
-        [_turn(message) for message in messages],
+        with_verbosity([_turn(message) for message in messages], body.verbosity),
         thinking,
         effort if thinking and effort != "none" else None,
         options,
@@ -54,17 +58,15 @@ def read_chat(messages: list[Message], body: ChatBody | TokenizeBody) -> Chat:
 
 
 def _with_chosen(chat: Chat, choice: ChosenTools) -> Chat:
-    if choice.function is not None:
-        return replace(chat, tool_choice="required", named_tool=choice.function.name)
-    if choice.allowed_tools is None:
-        raise ApiError("`tool_choice` needs a `function` or `allowed_tools`", param="tool_choice")
-    names = {each.function.name for each in choice.allowed_tools.tools}
-    if unknown := names - {tool.name for tool in chat.tools}:
-        raise ApiError(
-            f"`tool_choice` names {min(unknown)[:64]!r}, which is not in `tools`", param="tool_choice"
-        )
-    tools = [tool for tool in chat.tools if tool.name in names]
-    return replace(chat, tools=tools, tool_choice=choice.allowed_tools.mode)
+    if choice.function or choice.custom or not (allowed := choice.allowed_tools):
+        return replace(chat, tool_choice="required", named_tool=_name(choice))
+    return allowing(chat, set(map(_name, allowed.tools)), allowed.mode)
+
+
+def _name(tool: NamedTool) -> str:
+    if not (named := tool.function or tool.custom):
+        raise ApiError("`tool_choice` needs a `function`, `custom` or `allowed_tools`", param="tool_choice")
+    return named.name
 
 
 def _switch(name: str, value: Option | None) -> bool | None:
@@ -91,6 +93,15 @@ def _agreed(what: str, *values: Value | None) -> Value | None:
 
 
 def _tool(declared: DeclaredTool) -> Tool:
+    if custom := declared.custom:
+        grammar = custom.format.grammar if custom.format else None
+        if custom.format and (custom.format.type == "grammar") != (grammar is not None):
+            raise ApiError("a tool's `grammar` and `type: grammar` go together", param="tools")
+        return custom_tool(
+            custom.name, custom.description, grammar and grammar.syntax, grammar and grammar.definition
+        )
+    if declared.function is None:
+        raise ApiError("a tool needs a `function` or `custom`", param="tools")
     try:
         msgspec.convert(declared.function, Function)
     except msgspec.ValidationError as error:
@@ -121,6 +132,10 @@ def _turn(message: Message) -> Turn:
 
 
 def _call(call: EarlierCall) -> ToolCall:
+    if call.custom:
+        return custom_call(call.id or "", call.custom.name, call.custom.input)
+    if call.function is None:
+        raise ApiError("a tool call needs a `function` or `custom`", param="messages")
     arguments = call.function.arguments
     text = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
     return ToolCall(call.id or "", call.function.name, text)

@@ -107,9 +107,13 @@ def _tool_calls(delta: Delta, *, numbered: bool) -> list[Json]:
     calls = []
     for part in delta.tool_calls:
         call: Json = {"index": part.index} if numbered else {}
-        function = {"arguments": part.arguments}
+        kind, called = (
+            ("custom", {"input": part.arguments})
+            if part.is_custom
+            else ("function", {"arguments": part.arguments})
+        )
         if part.id:
-            call |= {"id": part.id, "type": "function"}
-            function = {"name": part.name} | function
-        calls.append(call | {"function": function})
+            call |= {"id": part.id, "type": kind}
+            called = {"name": part.name} | called
+        calls.append(call | {kind: called})
     return calls

@@ -33,6 +33,8 @@ Biases = Annotated[
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolType = Literal["function", "custom"]
+Verbosity = Literal["low", "medium", "high"]
 OptionText = Annotated[str, Meta(max_length=MAX_OPTION_CHARACTERS)]
 # Decoded more loosely than the OpenAPI document says, so that a later check can word the refusal.
 Empty = Annotated[Any, Meta(extra_json_schema={"enum": [None, [], {}, ""]})]
@@ -103,12 +105,18 @@ class CalledFunction(Struct):
     arguments: str | dict[str, Any] | None = None
 
 
-class EarlierCall(Struct):
-    """A tool call of an earlier reply."""
+class CalledCustom(Struct):
+    name: str
+    input: str = ""
 
-    function: CalledFunction
+
+class EarlierCall(Struct):
+    """A tool call of an earlier reply. It has either `function` or `custom`."""
+
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
     id: str | None = None
-    type: Literal["function"] | None = None
+    type: ToolType | None = None
 
 
 class Message(Struct):
@@ -132,10 +140,31 @@ class Function(Struct):
     strict: bool | None = None
 
 
+class Grammar(Struct):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class CustomFormat(Struct):
+    type: Literal["text", "grammar"]
+    grammar: Grammar | None = None
+
+
+class Custom(Struct):
+    name: str
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
 class DeclaredTool(Struct):
+    """Either a `function` or a `custom` tool."""
+
     # A `Function`, kept as it came because the model is shown its keys in that order.
-    function: Annotated[dict[str, Any], Meta(extra_json_schema={"$ref": "#/components/schemas/Function"})]
-    type: Literal["function"] | None = None
+    function: (
+        Annotated[dict[str, Any], Meta(extra_json_schema={"$ref": "#/components/schemas/Function"})] | None
+    ) = None
+    custom: Custom | None = None
+    type: ToolType | None = None
 
 
 class FunctionName(Struct):
@@ -143,7 +172,8 @@ class FunctionName(Struct):
 
 
 class NamedTool(Struct):
-    function: FunctionName
+    function: FunctionName | None = None
+    custom: FunctionName | None = None
 
 
 class AllowedTools(Struct):
@@ -151,11 +181,10 @@ class AllowedTools(Struct):
     tools: list[NamedTool]
 
 
-class ChosenTools(Struct):
-    """Either one `function` that must be called, or the `allowed_tools`."""
+class ChosenTools(NamedTool):
+    """Either one tool that must be called, or the `allowed_tools`."""
 
-    type: Literal["function", "allowed_tools"] | None = None
-    function: FunctionName | None = None
+    type: Literal["function", "custom", "allowed_tools"] | None = None
     allowed_tools: AllowedTools | None = None
 
 
@@ -186,6 +215,7 @@ class ChatBody(Body, kw_only=True):
     parallel_tool_calls: bool = True
     thinking: Thinking | None = None
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity = "medium"
     chat_template_kwargs: ChatOptions = {}
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -210,6 +240,7 @@ class TokenizeBody(Struct, kw_only=True):
     tool_choice: ToolChoice = "auto"
     thinking: Thinking | None = None
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity = "medium"
     chat_template_kwargs: ChatOptions = {}
 
 

@@ -49,10 +49,16 @@ class FunctionCall(Struct):
     arguments: str
 
 
+class CustomCall(Struct):
+    name: str
+    input: str
+
+
 class ToolCall(Struct):
     id: str
-    type: Literal["function"]
-    function: FunctionCall
+    type: Literal["function", "custom"]
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
 
 
 class AssistantMessage(Struct):
