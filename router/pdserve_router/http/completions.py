@@ -71,7 +71,7 @@ class CompletionRoutes:
     ) -> web.StreamResponse:
         """Generates the reply. It changes model only once, so a request that crashes workers still ends."""
         log, parsed_bytes = request[LOG], account.size - size.working
-        log.reply_id = reply_id = f"{parsed.id_prefix}-{log.unique}"
+        log.reply_id = reply_id = f"{parsed.id_prefix}{log.unique}"
         for movable in (True, False):
             job = await self._admission.admit(parsed.call, reply_id, log.arrived, size.length)
             account.reserve(parsed_bytes + job_bytes(job) - account.size)

@@ -5,6 +5,7 @@ the wrong shape costs one scan. The decoder itself refuses NaN, infinities and l
 """
 
 import re
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
@@ -70,12 +71,13 @@ NEUTRAL_VALUES: dict[str, list[object]] = {
 }
 
 
-def decode_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
+def decode_body(data: bytes, kind: type[AnyBody], tolerates: Callable[[str], bool] | None = None) -> AnyBody:
+    """`tolerates` says which unknown fields to ignore. Without it, all are refused."""
     try:
         fields = msgspec.json.decode(data, type=dict[str, Raw])
         if len(fields) > _MAX_FIELDS:
             raise ApiError(f"the body has more than {_MAX_FIELDS} fields")
-        wanted = {name: value for name, value in fields.items() if _is_wanted(name, value, kind)}
+        wanted = {name: value for name, value in fields.items() if _is_wanted(name, value, kind, tolerates)}
         return msgspec.json.decode(msgspec.json.encode(wanted), type=kind)
     except msgspec.ValidationError as error:
         field = _FIELD_OF_ERROR.search(str(error))
@@ -88,7 +90,7 @@ def unsupported(message: str, param: str) -> ApiError:
     return ApiError(message, param=param, code="unsupported_parameter")
 
 
-def _is_wanted(name: str, value: Raw, kind: type[Struct]) -> bool:
+def _is_wanted(name: str, value: Raw, kind: type[Struct], tolerates: Callable[[str], bool] | None) -> bool:
     """False for a field that changes nothing. Raises for one that would have to be ignored."""
     if _is_one_of(value, [None]):
         return False
@@ -97,6 +99,8 @@ def _is_wanted(name: str, value: Raw, kind: type[Struct]) -> bool:
     if name in METADATA_FIELDS:
         return False
     if (neutral := NEUTRAL_VALUES.get(name)) is None:
+        if tolerates and tolerates(name):
+            return False
         raise ApiError(f"unknown parameter {name[:64]!r}", param=name[:64], code="unknown_parameter")
     if not _is_one_of(value, neutral):
         allowed = " or ".join(msgspec.json.encode(each).decode() for each in neutral)

@@ -39,7 +39,7 @@ def parse_chat(data: bytes) -> Parsed:
     _check(call, body, echo=False)
     if json_format is not None or chat.tool_choice == "required":
         call = _without_stops(call)
-    return Parsed(call, "chatcmpl", partial(Reply, body))
+    return Parsed(call, "chatcmpl-", partial(Reply, body))
 
 
 def parse_text(data: bytes) -> Parsed:
@@ -55,7 +55,7 @@ def parse_text(data: bytes) -> Parsed:
     _check(call, body, echo=body.echo)
     if call.json_format is not None:
         call = _without_stops(call)
-    return Parsed(call, "cmpl", partial(Reply, body))
+    return Parsed(call, "cmpl-", partial(Reply, body))
 
 
 def _without_stops(call: Call) -> Call:
