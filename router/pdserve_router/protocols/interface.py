@@ -1,8 +1,9 @@
-"""Defines what a protocol gives the HTTP layer: a parser for a request's body, and a reply's renderer."""
+"""Defines what a protocol gives the HTTP layer: a parser, a renderer and the shape of its errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
+from pdserve_router.errors import ApiError
 from pdserve_router.fleet.statistics import Statistics
 from pdserve_router.generation.call import Call
 from pdserve_router.generation.job import Job, Update
@@ -37,3 +38,19 @@ class Parsed(NamedTuple):
 
 
 Parser = Callable[[bytes], Parsed]  # raises `ApiError`
+
+
+class ErrorShape(NamedTuple):
+    """How a protocol words an error, whichever part of the router raised it."""
+
+    body: Callable[[ApiError, str], dict[str, object]]  # also takes the request's id
+    events: Callable[[ApiError, Renderer | None], bytes]  # that end a stream; also takes its renderer
+
+
+def renamed(error: ApiError, fields: Mapping[str, str]) -> ApiError:
+    """Returns the error with a protocol's own names for the fields of a chat completion."""
+    message = str(error)
+    for theirs, ours in fields.items():
+        message = message.replace(f"`{theirs}`", f"`{ours}`")
+    param = error.param if error.code == "unknown_parameter" else fields.get(error.param or "", error.param)
+    return ApiError(message, status=error.status, param=param, code=error.code)

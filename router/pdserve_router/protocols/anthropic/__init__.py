@@ -1,0 +1,1 @@
+"""Parses and renders Anthropic's Messages API."""

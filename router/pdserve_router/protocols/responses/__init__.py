@@ -1,0 +1,1 @@
+"""Parses and renders OpenAI's Responses API, without stored state."""
