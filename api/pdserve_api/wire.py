@@ -64,7 +64,12 @@ class Request(Struct, frozen=True, kw_only=True):
     min_tokens: int = 0  # no stop token is sampled before this many
     grammar: str | None = None  # in llguidance's format; the output must match it
     cache_salt: str = ""  # only requests with equal salts share a cached prefix
-    tenant: str = ""  # a digest of the API key; workers are shared fairly between tenants
+    # Workers are shared between tenants, then a tenant's addresses, then an address's users. All are digests.
+    tenant: str = ""
+    address: str = ""
+    user: str = ""
+    tenant_priority: int = 0  # higher is sooner
+    priority: int = 0  # within the tenant; lower is sooner, as in vLLM
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

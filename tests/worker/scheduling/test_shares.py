@@ -1,6 +1,7 @@
 """Whatever one request or tenant has sent, another gets a slot and a prefill chunk in the next step."""
 
 import random
+from collections import Counter
 
 import pytest
 from msgspec import structs
@@ -51,7 +52,43 @@ def test_tenants_share_the_slots_however_many_requests_they_send():
     assert len(step(scheduler, *(other := choices(9, tenant="b"))).intersection(other)) == 4
 
 
-def test_single_requests_of_one_tenant_wait_their_turn():
+def singles(count, **fields):
+    return [new_sequence(3, 1000, **fields) for _ in range(count)]
+
+
+@pytest.mark.parametrize("field", ["address", "user"])
+def test_a_client_s_many_single_requests_do_not_queue_another_client(field):
+    scheduler, _ = decode_scheduler(pages=1000, running=8)
+    step(scheduler, *singles(50, priority=-5, **{field: "a"}))
+    assert len(step(scheduler, *(other := singles(9, **{field: "b"}))).intersection(other)) == 4
+
+
+def test_more_names_gain_neither_an_address_nor_a_tenant_anything():
+    scheduler, _ = decode_scheduler(pages=1000, running=16)
+    many_users = [new_sequence(3, 1000, tenant="a", address="x", user=str(name)) for name in range(30)]
+    many_addresses = [new_sequence(3, 1000, tenant="b", address=str(name)) for name in range(30)]
+    step(scheduler, *many_users, *many_addresses)
+    batch = step(scheduler, *(plain := singles(30, tenant="a", address="y")))
+    assert [len(batch.intersection(each)) for each in (many_users, plain, many_addresses)] == [4, 4, 8]
+    assert step(scheduler) == batch
+
+
+def test_a_tenant_of_higher_priority_takes_what_it_needs():
+    scheduler, _ = decode_scheduler(pages=1000, running=8)
+    step(scheduler, *singles(20, tenant="a", priority=-9))
+    batch = step(scheduler, *(urgent := singles(7, tenant="b", tenant_priority=1, priority=9)))
+    assert batch > set(urgent) and step(scheduler) == batch
+
+
+@pytest.mark.parametrize(("later", "sooner", "address"), [(0, -1, ""), (5, 0, "other"), (5, 4, "other")])
+def test_a_request_s_priority_counts_only_within_its_tenant(later, sooner, address):
+    scheduler, _ = decode_scheduler(pages=1000, running=8)
+    step(scheduler, *singles(9, tenant="a", priority=later), *(apart := singles(9, tenant="b", priority=7)))
+    batch = step(scheduler, *(urgent := singles(9, tenant="a", priority=sooner, address=address)))
+    assert [len(batch.intersection(each)) for each in (urgent, apart)] == [4, 4]
+
+
+def test_single_requests_of_one_client_wait_their_turn():
     scheduler, _ = decode_scheduler(pages=1000, running=2)
     batch = step(scheduler, *choices(1), *choices(1))
     assert step(scheduler, *choices(1)) == batch
@@ -98,7 +135,9 @@ def test_every_request_of_any_size_and_tenant_ends(seed):
     scheduler, allocator = decode_scheduler(pages=120, running=rng.choice([2, 6, 30]))
     for _ in range(40):
         prompt = rng.choice([3, 3, 20, 50 * PAGE, 120 * PAGE - 20])
-        arriving = choices(rng.choice([0, 1, 1, 4]), prompt, rng.randint(2, 20), tenant=rng.choice("abc"))
+        owners = {"tenant": rng.choice("abc"), "address": rng.choice("xy"), "user": rng.choice("uuv")}
+        owners |= {"tenant_priority": rng.choice([0, 0, seed % 2]), "priority": rng.choice([-1, 0, 0, 1])}
+        arriving = choices(rng.choice([0, 1, 1, 4]), prompt, rng.randint(2, 20), **owners)
         sent += arriving
         step(scheduler, *arriving)
     while scheduler.running or scheduler.waiting:
@@ -121,8 +160,9 @@ def test_the_fills_of_one_request_do_not_hold_up_another():
         lambda: choices(1, prompt=2000),
         lambda: choices(100, prompt=10),
         lambda: [new_sequence(10, 1, tenant="other") for _ in range(100)],
+        lambda: [new_sequence(10, 1, user="other") for _ in range(100)],
     ],
-    ids=["long", "choices", "tenant"],
+    ids=["long", "choices", "tenant", "client"],
 )
 def test_a_short_prompt_is_prefilled_in_the_next_step_and_the_oldest_goes_on(earlier):
     scheduler, earlier = PrefillScheduler(PageAllocator(1000, PAGE), chunk_tokens=32), earlier()
@@ -139,3 +179,53 @@ def test_equal_prompts_are_prefilled_one_after_another():
         scheduler.add(sequence)
     order = [chunk.sequence for _ in range(9) for chunk in scheduler.begin_step().chunks]
     assert order == [sequence for sequence in sequences for _ in range(3)]
+
+
+# For each tenant: how many requests it keeps open, their choices, and the size of each.
+LOADS = {"flood": (60, 1, 40), "choices": (5, 6, 10), "few": (6, 1, 90), "short": (12, 1, 6)}
+
+
+def assert_equal_shares(tokens):
+    mean = tokens.total() / len(LOADS)
+    assert dict(tokens) == pytest.approx(dict.fromkeys(LOADS, mean), rel=0.1)
+
+
+@pytest.mark.parametrize(("running", "pages"), [(3, 1000), (16, 1000), (64, 80)])
+def test_under_overload_tenants_generate_equally_many_tokens(running, pages):
+    scheduler, _ = decode_scheduler(pages=pages, running=running)
+    rng, tokens, sent = random.Random(0), Counter(), {name: [] for name in LOADS}
+    for _ in range(1000):
+        arriving = []
+        for name, (count, n, size) in LOADS.items():
+            sent[name] = [request for request in sent[name] if any(each.remaining for each in request)]
+            while len(sent[name]) < count:
+                sent[name].append(choices(n, 3, rng.randint(size // 2, size), tenant=name))
+                arriving += sent[name][-1]
+        live = [each for requests in sent.values() for request in requests for each in request]
+        before = [each.emitted for each in live]
+        step(scheduler, *arriving)
+        for each, emitted in zip(live, before, strict=True):
+            tokens[each.request.tenant] += each.emitted - emitted
+        assert scheduler.waiting
+    assert_equal_shares(tokens)
+
+
+def test_under_overload_tenants_have_equally_many_tokens_prefilled_and_long_prompts_end():
+    scheduler = PrefillScheduler(PageAllocator(1000, PAGE), chunk_tokens=32)
+    rng, tokens, sent = random.Random(0), Counter(), Counter()
+    scheduler.add(long := new_sequence(400, 1, tenant="flood"))
+    for _ in range(300):
+        for name, (count, n, size) in LOADS.items():
+            while sent[name] < count * n:
+                sent[name] += n
+                for each in choices(n, rng.randint(size // 2, size), 1, tenant=name):
+                    scheduler.add(each)
+        for chunk in scheduler.begin_step().chunks:
+            tokens[chunk.sequence.request.tenant] += chunk.stop - chunk.start
+            if scheduler.commit(chunk, None):
+                scheduler.write_ended(chunk.sequence)
+        for outcome in scheduler.take_outcomes():
+            sent[outcome.sequence.request.tenant] -= 1
+            long = None if outcome.sequence is long else long
+    assert_equal_shares(tokens)
+    assert long is None

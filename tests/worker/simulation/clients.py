@@ -30,6 +30,7 @@ class Client:
         self.request = wire.Request(
             id=str(len(earlier)),
             tenant=rng.choice("aab"),
+            user="uuv"[len(earlier) % 3],
             arrived=arrived,
             model=world.model,
             prompt=prompt,

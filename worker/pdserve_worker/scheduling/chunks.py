@@ -1,7 +1,7 @@
 """Cuts contexts into chunks, from where the prefix cache leaves off."""
 
 from pdserve_worker.cache.allocator import PageAllocator
-from pdserve_worker.scheduling.shares import least_work_first
+from pdserve_worker.scheduling.shares import TokenLedger, prefill_orders
 from pdserve_worker.scheduling.snapshots import Snapshots
 from pdserve_worker.sequence import MAX_PROMPTS, Chunk, Sequence, Step
 
@@ -9,23 +9,23 @@ from pdserve_worker.sequence import MAX_PROMPTS, Chunk, Sequence, Step
 class ChunkQueue:
     """Hands out prefill chunks within a step's token budget.
 
-    The oldest sequences get at least half of it. Those with less work left may take the rest, so a short
-    prompt does not wait for another client's long ones.
+    The tenant that has been served the least goes first. Its oldest sequence gets at least half of the
+    budget. Those with less work left may take the rest, so a short prompt does not wait for long ones.
     """
 
     def __init__(self, allocator: PageAllocator, chunk_tokens: int) -> None:
         self._allocator = allocator
         self._chunk_tokens = chunk_tokens
+        self.ledger = TokenLedger(max_lead=2 * chunk_tokens)
         self._snapshots = Snapshots(allocator, chunk_tokens)
         self._next: dict[Sequence, int] = {}  # where each one's next chunk starts
         self._started: set[Sequence] = set()  # until the last chunk is committed
 
-    @property
-    def has_room(self) -> bool:
-        return sum(self.tokens_left().values()) < self._chunk_tokens
-
     def tokens_left(self) -> dict[Sequence, int]:
         return {each: each.context_length - start for each, start in self._next.items()}
+
+    def left_of(self, sequence: Sequence) -> int:
+        return sequence.context_length - self._next[sequence]
 
     def add(self, sequence: Sequence) -> None:
         self._next[sequence] = self._allocator.leases[sequence].shared * self._allocator.page_tokens
@@ -37,9 +37,9 @@ class ChunkQueue:
     def take(self, max_tokens: int | None = None) -> Step:
         """Each chunk must be committed, before its sequence is released."""
         step, budget, left = Step(), max_tokens or self._chunk_tokens, self.tokens_left()
-        by_age = sorted(left, key=Sequence.priority)
+        by_age, by_work = prefill_orders(left, self.ledger)
         if len(left) > 1 and sum(left.values()) > budget:
-            by_work, kept = least_work_first(left), min(left[by_age[0]], -(-budget // 2))
+            kept = min(left[by_age[0]], -(-budget // 2))
             budget = kept + self._add_chunks(step, by_work[: by_work.index(by_age[0])], budget - kept)
         taken = {chunk.sequence for chunk in step.chunks}
         self._add_chunks(step, [each for each in by_age if each not in taken], budget)
@@ -62,6 +62,7 @@ class ChunkQueue:
             whole = Chunk(sequence, start, min(start + budget, sequence.context_length))
             step.chunks.append(chunk := self._snapshots.plan(whole, step))
             budget -= chunk.stop - start
+            self.ledger.charge(sequence, chunk.stop - start)
             self._next[sequence] = chunk.stop
             if chunk.is_last:
                 del self._next[sequence]

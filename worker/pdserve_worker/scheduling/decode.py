@@ -4,7 +4,7 @@ import bisect
 from typing import Literal, NamedTuple
 
 from pdserve_worker.cache.allocator import PageAllocator
-from pdserve_worker.scheduling.shares import TenantUsage, WaitingQueue, request_of
+from pdserve_worker.scheduling.shares import TenantUsage, TokenLedger, WaitingQueue, client_of, request_of
 from pdserve_worker.sequence import Limits, Sample, Sequence
 
 MAX_PENDING_FILLS = 32
@@ -38,7 +38,7 @@ class DecodeScheduler:
         self.allocator = allocator
         self._limits = limits
         self._waiting = WaitingQueue()  # they own no pages
-        self._active = TenantUsage()  # those of `_filling` and `_running`
+        self._active = TenantUsage(TokenLedger(limits.tokens))  # those of `_filling` and `_running`
         self._next: Sequence | None = None  # to be admitted, until something changes
         self._retracted_for: Sequence | None = None  # it waits, and others have already made way for it
         self._passed: Sequence | None = None  # it waits for more pages than others owe it, so they may pass
@@ -60,6 +60,8 @@ class DecodeScheduler:
     def add(self, sequence: Sequence) -> None:
         self._waiting.add(sequence)
         self._next = None
+        if self._passed and sequence.request.tenant_priority > self._passed.request.tenant_priority:
+            self._passed, self._passers = None, set()  # or the newcomer would have to give way to it
 
     def cancel(self, sequence: Sequence) -> bool:
         """Returns whether a fill is under way, which the caller should ask to stop."""
@@ -94,8 +96,8 @@ class DecodeScheduler:
         if not self._may_fill(waiting):
             return None
         plan, victim = Plan([], [], []), self._active.victim_for(waiting)
-        if self._active.has_other_tenant(waiting) and not self._could_fit(waiting):
-            if self._passed is None and self._another_tenant_fits(waiting):
+        if self._active.has_other_client(waiting) and not self._could_fit(waiting):
+            if self._passed is None and self._another_client_fits(waiting):
                 self._passed, self._next = waiting, None
                 return plan
             return None
@@ -147,6 +149,8 @@ class DecodeScheduler:
         if sequence in self._cancelled:
             self._stop_running(sequence)
             return None
+        if self._waiting:  # tokens that nobody else wanted are free
+            self._active.ledger.charge(sequence, len(samples))
         for count, sample in enumerate(samples, start=1):
             if sample.fault:
                 self._stop_running(sequence)
@@ -171,19 +175,13 @@ class DecodeScheduler:
 
     def _choose(self) -> Sequence:
         if self._next is None:
-            heads = list(self._waiting.heads())
-            if (passed := self._passed) is not None:
-                heads = [each for each in heads if each.request.tenant != passed.request.tenant]
-                if not heads or self._could_fit(passed):
-                    return passed
-            self._next = min(
-                heads,
-                key=lambda each: (
-                    self._active.held_by(each),
-                    each is not self._retracted_for,
-                    each.priority(),
-                ),
-            )
+            passed = self._passed
+            if passed is not None and self._could_fit(passed):
+                return passed
+            chosen = self._waiting.choose(self._active, favoured=self._retracted_for, passed=passed)
+            if chosen is passed:
+                return chosen  # nobody is left to pass it
+            self._next = chosen
         return self._next
 
     def _stop_waiting(self, sequence: Sequence) -> None:
@@ -205,15 +203,15 @@ class DecodeScheduler:
         headroom = int(self.allocator.total * _HEADROOM) if staying else 0
         return taken + headroom + self._pages_to_step(waiting) <= self.allocator.total
 
-    def _another_tenant_fits(self, waiting: Sequence) -> bool:
-        others = (each for each in self._waiting.heads() if each.request.tenant != waiting.request.tenant)
+    def _another_client_fits(self, waiting: Sequence) -> bool:
+        others = (each for each in self._waiting.heads() if client_of(each) != client_of(waiting))
         return any(self._pages_to_step(each) <= self.allocator.available for each in others)
 
     def _may_fill(self, sequence: Sequence) -> bool:
         """Beyond the limit, a request may still start one fill, so that another's many do not delay it."""
         if len(self._filling) < MAX_PENDING_FILLS:
             return True
-        own = {request_of(each) for each in self._filling if each.request.tenant == sequence.request.tenant}
+        own = {request_of(each) for each in self._filling if client_of(each) == client_of(sequence)}
         return request_of(sequence) not in own and len(own) < MAX_PENDING_FILLS
 
     def _reserve(self, sequence: Sequence) -> bool:

@@ -1,12 +1,11 @@
 """Schedules prefill: a request waits, gets pages, is computed in chunks, and has whole pages sent."""
 
-import bisect
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pdserve_worker.cache.allocator import PageAllocator
 from pdserve_worker.scheduling.chunks import ChunkQueue
-from pdserve_worker.scheduling.shares import least_work_first
+from pdserve_worker.scheduling.shares import prefill_orders
 from pdserve_worker.sequence import Chunk, Sample, Sequence, Step
 
 
@@ -46,7 +45,7 @@ class PrefillScheduler:
 
     def __init__(self, allocator: PageAllocator, chunk_tokens: int) -> None:
         self.allocator = allocator
-        self._waiting: list[Sequence] = []  # by priority; they own no pages
+        self._waiting: list[Sequence] = []  # they own no pages
         self._chunk_tokens = chunk_tokens
         self._chunks = ChunkQueue(allocator, chunk_tokens)
         self._progress: dict[Sequence, _Progress] = {}
@@ -63,7 +62,7 @@ class PrefillScheduler:
     def add(self, sequence: Sequence, held: int = 0) -> None:
         """The sequence will have exactly one outcome. Its first `held` pages, never all, are not sent."""
         self._progress[sequence] = _Progress(held)
-        bisect.insort(self._waiting, sequence, key=Sequence.priority)
+        self._waiting.append(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
         self._progress[sequence].cancelled = True
@@ -74,10 +73,8 @@ class PrefillScheduler:
 
     def begin_step(self) -> Step:
         """Each chunk returned must be committed."""
-        while self._waiting and self._chunks.has_room and self._reserve(self._waiting[0]):
-            pass
-        if self._waiting and not self._chunks.has_room:  # else the oldest waits for pages, and is owed them
-            self._let_short_ones_pass()
+        if self._waiting:
+            self._admit()
         step = self._chunks.take()
         for chunk in step.chunks:
             self._progress[chunk.sequence].users += 1
@@ -104,16 +101,24 @@ class PrefillScheduler:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
-    def _let_short_ones_pass(self) -> None:
-        """Gives pages to those that `ChunkQueue` would put ahead. What decode holds is probably cached."""
+    def _admit(self) -> None:
+        """Gives pages to those that `ChunkQueue` would take next. What decode holds is probably cached."""
         left, page_tokens = self._chunks.tokens_left(), self.allocator.page_tokens
         for each in self._waiting:
             left[each] = each.context_length - self._progress[each].sent_pages * page_tokens
-        budget = self._chunk_tokens // 2
-        for sequence in least_work_first(left):
-            if budget <= 0 or not (sequence.pages or self._reserve(sequence)):
+        by_age, by_work = prefill_orders(left, self._chunks.ledger)
+        if self._admit_first(by_age, self._chunk_tokens):  # else that one is owed the next free pages
+            self._admit_first(by_work, self._chunk_tokens // 2)
+
+    def _admit_first(self, order: list[Sequence], budget: int) -> bool:
+        """Returns whether there were pages for enough of them to use up the budget."""
+        for sequence in order:
+            if budget <= 0:
                 break
-            budget -= left[sequence]
+            if not (sequence.pages or self._reserve(sequence)):
+                return False
+            budget -= self._chunks.left_of(sequence)
+        return True
 
     def _reserve(self, sequence: Sequence) -> bool:
         if not self.allocator.reserve(sequence, self.allocator.pages_for(sequence.context_length)):

@@ -1,117 +1,264 @@
-"""Shares a worker between tenants, and a tenant's part between its requests.
+"""Shares a worker between tenants, a tenant's part between its clients, and a client's between its requests.
 
+Each part is divided only among its own members, so no choice of `user` or `priority` enlarges it.
 A request with several choices arrives as several sequences. Together they count as one.
 """
 
 import bisect
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from pdserve_worker.sequence import Sequence
 
 RequestKey = tuple[str, float]  # the tenant, and when the request arrived
+
+_LEAD_PER_SEQUENCE = 16  # tokens
+
+
+class Owner(NamedTuple):
+    """One of those who divide a part. A lower rank takes all that it needs, and equal ranks share equally."""
+
+    rank: int
+    name: str | float
 
 
 def request_of(sequence: Sequence) -> RequestKey:
     return sequence.request.tenant, sequence.request.arrived
 
 
-def least_work_first(tokens: Mapping[Sequence, int]) -> list[Sequence]:
-    """Orders sequences by the tokens that their tenant has left to prefill, and then their request."""
-    tenants, requests = Counter[str](), Counter[RequestKey]()
-    for sequence, count in tokens.items():
-        tenants[sequence.request.tenant] += count
-        requests[request_of(sequence)] += count
-    return sorted(
-        tokens, key=lambda each: (tenants[each.request.tenant], requests[request_of(each)], each.priority())
+def client_of(sequence: Sequence) -> tuple[str, str, str]:
+    return sequence.request.tenant, sequence.request.address, sequence.request.user
+
+
+def owners_of(sequence: Sequence) -> tuple[Owner, ...]:
+    """From the tenant down to the request.
+
+    A request may put itself behind all of its tenant's others, but ahead of only its own client's.
+    """
+    request = sequence.request
+    return (
+        Owner(-request.tenant_priority, request.tenant),
+        Owner(max(request.priority, 0), ""),
+        Owner(0, request.address),
+        Owner(0, request.user),
+        Owner(request.priority, request.arrived),
     )
 
 
-class TenantUsage:
-    """A set of sequences, counted by tenant and request."""
+class TokenLedger:
+    """Counts how many tokens each tenant has been served ahead of the least served.
 
-    def __init__(self) -> None:
-        self._tenants = Counter[str]()
-        self._requests: dict[str, dict[float, set[Sequence]]] = defaultdict(dict)
+    A lead is capped, so a tenant that was alone for a while is not shut out when others come.
+    """
 
-    def add(self, sequence: Sequence) -> None:
-        tenant, arrived = request_of(sequence)
-        self._tenants[tenant] += 1
-        self._requests[tenant].setdefault(arrived, set()).add(sequence)
+    def __init__(self, max_lead: int) -> None:
+        self.leads = Counter[str]()
+        self._max_lead = max_lead
 
-    def remove(self, sequence: Sequence) -> None:
-        tenant, arrived = request_of(sequence)
-        self._tenants[tenant] -= 1
-        self._requests[tenant][arrived].remove(sequence)
-        if not self._requests[tenant][arrived]:
-            del self._requests[tenant][arrived]
-        if not self._tenants[tenant]:
-            del self._tenants[tenant], self._requests[tenant]
+    def charge(self, sequence: Sequence, tokens: int) -> None:
+        self.leads[sequence.request.tenant] += tokens
 
-    def held_by(self, sequence: Sequence) -> tuple[int, int]:
-        """How many its tenant has here, and how many its request."""
-        tenant, arrived = request_of(sequence)
-        count = self._tenants[tenant]
-        return count, len(self._requests[tenant].get(arrived, ())) if count else 0
-
-    def first_to_leave(self) -> Sequence:
-        """The youngest sequence of the largest request of the largest tenant."""
-        most = max(self._tenants.values())
-        return _youngest_of_largest(
-            [each for name, count in self._tenants.items() if count == most for each in self._of(name)]
+    def settle(self, tenants: Collection[Owner]) -> None:
+        """Counts from the least served of those who compete now."""
+        first = min(tenants, default=Owner(0, ""))
+        least = min((self.leads[str(name)] for rank, name in tenants if rank == first.rank), default=0)
+        self.leads = Counter(
+            {name: min(lead - least, self._max_lead) for name, lead in self.leads.items() if lead > least}
         )
 
-    def victim_for(self, waiting: Sequence) -> Sequence | None:
-        """One that should make way for `waiting`, since its owner would still hold no fewer."""
-        of_tenant, of_request = self.held_by(waiting)
-        if max(self._tenants.values(), default=0) > of_tenant + 1:
-            return self.first_to_leave()
-        own = self._of(waiting.request.tenant)
-        return _youngest_of_largest(own) if max(map(len, own), default=0) > of_request + 1 else None
 
-    def has_other_tenant(self, sequence: Sequence) -> bool:
-        return any(tenant != sequence.request.tenant for tenant in self._tenants)
+class PrefillOrders(NamedTuple):
+    by_age: list[Sequence]
+    by_work: list[Sequence]
+
+
+def prefill_orders(tokens: Mapping[Sequence, int], ledger: TokenLedger) -> PrefillOrders:
+    """Orders sequences twice: oldest first, and by the `tokens` that their owners have left to prefill.
+
+    Both orders start with the tenant that has been served the least.
+    """
+    work, paths = Counter[tuple[Owner, ...]](), {}
+    for sequence, count in tokens.items():
+        owners = owners_of(sequence)
+        paths[sequence] = [owners[: depth + 1] for depth in range(len(owners))]
+        for path in paths[sequence]:
+            work[path] += count
+    ledger.settle({path[0][0] for path in paths.values()})
+
+    def turn(sequence: Sequence) -> tuple[int, int]:
+        return -sequence.request.tenant_priority, ledger.leads[sequence.request.tenant]
+
+    by_age = sorted(tokens, key=lambda each: (turn(each), each.request.priority, each.priority()))
+    by_work = sorted(
+        by_age, key=lambda each: (turn(each), [(path[-1].rank, work[path]) for path in paths[each]])
+    )
+    return PrefillOrders(by_age, by_work)
+
+
+class _Part:
+    """The sequences of one owner, in order, and the parts into which they divide."""
+
+    def __init__(self) -> None:
+        self.sequences: list[Sequence] = []
+        self.parts: dict[Owner, _Part] = {}
+
+    def add(self, sequence: Sequence, order: Callable[[Sequence], tuple[Any, ...]]) -> None:
+        part = self
+        for owner in owners_of(sequence):
+            part = part.parts.get(owner) or part.parts.setdefault(owner, _Part())
+            bisect.insort(part.sequences, sequence, key=order)
+
+    def remove(self, sequence: Sequence) -> None:
+        for owner, own, siblings in self.path(sequence):
+            own.sequences.remove(sequence)
+            if not own.sequences:
+                del siblings[owner]
+
+    def path(self, sequence: Sequence) -> Iterator[tuple[Owner, "_Part", dict[Owner, "_Part"]]]:
+        """Each of its owners, with that owner's part and all the parts of that level."""
+        part = self
+        for owner in owners_of(sequence):
+            siblings, part = part.parts, part.parts.get(owner, _NOTHING)
+            yield owner, part, siblings
+
+
+_NOTHING = _Part()
+
+
+def _surplus(holder: Owner, held: int, waiter: Owner, waiter_holds: int) -> int:
+    """How many of its sequences `holder` has beyond its fair share, while `waiter` wants one more."""
+    if holder.rank == waiter.rank:
+        return max(0, held - waiter_holds - 1)
+    return held if holder.rank > waiter.rank else 0
+
+
+def _weight(part: _Part, lead: int) -> int:
+    """An owner that is ahead in tokens counts as holding more, up to twice, until the others catch up."""
+    return len(part.sequences) + min(len(part.sequences), lead // _LEAD_PER_SEQUENCE)
+
+
+def _youngest(part: _Part) -> tuple[float, str]:
+    return part.sequences[-1].age()
+
+
+def _last(parts: Mapping[Owner, _Part]) -> Owner:
+    """The owner that gives way first: of the latest rank, then the largest, then the youngest."""
+    return max(parts, key=lambda each: (each.rank, len(parts[each].sequences), _youngest(parts[each])))
+
+
+def _first_to_leave(part: _Part) -> Sequence:
+    return _first_to_leave(part.parts[_last(part.parts)]) if part.parts else part.sequences[-1]
+
+
+class TenantUsage:
+    """A set of sequences, counted by their owners."""
+
+    def __init__(self, ledger: TokenLedger) -> None:
+        self.whole = _Part()
+        self.ledger = ledger
+
+    def add(self, sequence: Sequence) -> None:
+        self.whole.add(sequence, Sequence.age)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.whole.remove(sequence)
+
+    def first_to_leave(self) -> Sequence:
+        """The one that gives up its pages when they run out."""
+        parts, leads = self.whole.parts, self.ledger.leads
+        last = max(
+            parts,
+            key=lambda each: (each.rank, _weight(parts[each], leads[str(each.name)]), _youngest(parts[each])),
+        )
+        return _first_to_leave(parts[last])
+
+    def has_other_client(self, sequence: Sequence) -> bool:
+        client = client_of(sequence)
+        return any(client_of(each) != client for part in self.whole.parts.values() for each in part.sequences)
+
+    def victim_for(self, waiting: Sequence) -> Sequence | None:
+        """The first that should make way for `waiting`."""
+        for owner, weight, siblings in self._levels(waiting):
+            if siblings:
+                last = _last(siblings)
+                if _surplus(last, len(siblings[last].sequences), owner, weight):
+                    return _first_to_leave(siblings[last])
+        return None
 
     def beyond_share(self, waiting: Sequence, leaving: set[Sequence]) -> set[Sequence]:
-        """The youngest of each owner that holds too many beside `waiting`, once `leaving` have left."""
-        of_tenant, of_request = self.held_by(waiting)
-        owners = [(each, of_request) for each in self._of(waiting.request.tenant)]
-        owners += [
-            (set().union(*self._of(tenant)), of_tenant)
-            for tenant in self._tenants
-            if tenant != waiting.request.tenant
-        ]
-        return {each for held, own in owners for each in sorted(held - leaving, key=Sequence.age)[own + 1 :]}
+        """All that should make way for `waiting`, once `leaving` have left."""
+        beyond = set[Sequence]()
+        for owner, weight, siblings in self._levels(waiting):
+            for other, part in siblings.items():
+                held = [each for each in part.sequences if each not in leaving] if leaving else part.sequences
+                if surplus := _surplus(other, len(held), owner, weight):
+                    beyond.update(held[-surplus:])
+        return beyond
 
-    def _of(self, tenant: str) -> list[set[Sequence]]:
-        return list(self._requests.get(tenant, {}).values())
+    def _levels(self, sequence: Sequence) -> Iterator[tuple[Owner, int, dict[Owner, _Part]]]:
+        lead = self.ledger.leads[sequence.request.tenant]
+        for owner, own, siblings in self.whole.path(sequence):
+            yield owner, _weight(own, lead if siblings is self.whole.parts else 0), siblings
+
+
+class _Claim(NamedTuple):
+    sequence: Sequence
+    is_owed: bool  # another holds more than its share beside it
 
 
 class WaitingQueue:
-    """Holds waiting sequences by request, so that finding the next one does not visit every choice."""
+    """Holds waiting sequences by their owners, so that finding the next one does not visit every choice."""
 
     def __init__(self) -> None:
-        self._requests: dict[RequestKey, list[Sequence]] = {}
+        self._whole = _Part()
         self._length = 0
 
     def __len__(self) -> int:
         return self._length
 
     def add(self, sequence: Sequence) -> None:
-        bisect.insort(self._requests.setdefault(request_of(sequence), []), sequence, key=Sequence.priority)
+        self._whole.add(sequence, Sequence.priority)
         self._length += 1
 
     def remove(self, sequence: Sequence) -> None:
-        self._requests[key := request_of(sequence)].remove(sequence)
+        self._whole.remove(sequence)
         self._length -= 1
-        if not self._requests[key]:
-            del self._requests[key]
 
-    def heads(self) -> Iterator[Sequence]:
+    def heads(self) -> list[Sequence]:
         """Each request's first sequence."""
-        return (sequences[0] for sequences in self._requests.values())
+        parts = list(self._whole.parts.values())
+        while parts and parts[0].parts:
+            parts = [inner for part in parts for inner in part.parts.values()]
+        return [part.sequences[0] for part in parts]
 
+    def choose(self, active: TenantUsage, *, favoured: Sequence | None, passed: Sequence | None) -> Sequence:
+        """The next to be admitted. At each level, the owner that is owed a place or holds least goes first.
 
-def _youngest_of_largest(requests: Iterable[set[Sequence]]) -> Sequence:
-    largest = max(requests, key=lambda each: (len(each), next(iter(each)).request.arrived))
-    return max(largest, key=Sequence.age)
+        Among tenants who hold equally many, it is the one that has been served the fewest tokens.
+        The client of `passed` is left out, unless no other waits.
+        """
+        active.ledger.settle(self._whole.parts)
+
+        def first(waiting: _Part, held: _Part, leads: Mapping[str, int]) -> _Claim | None:
+            if not waiting.parts:
+                head = waiting.sequences[0]
+                return None if passed and client_of(head) == client_of(passed) else _Claim(head, False)
+            last, claims = _last(held.parts) if held.parts else None, []
+            for owner, part in waiting.parts.items():
+                own = held.parts.get(owner, _NOTHING)
+                if (inner := first(part, own, {})) is not None:
+                    sequence, lead = inner.sequence, leads.get(inner.sequence.request.tenant, 0)
+                    count = _weight(own, lead)
+                    is_owed = inner.is_owed or bool(
+                        last and _surplus(last, len(held.parts[last].sequences), owner, count)
+                    )
+                    share = owner.rank, not is_owed, count, sequence is not favoured
+                    tie = lead, sequence.request.priority, sequence.priority()
+                    claims.append(((share, tie), _Claim(sequence, is_owed)))
+            return min(claims, key=lambda each: each[0])[1] if claims else None
+
+        claim = first(self._whole, active.whole, active.ledger.leads)
+        chosen = claim.sequence if claim else passed
+        assert chosen is not None
+        return chosen
