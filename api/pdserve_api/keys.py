@@ -11,6 +11,7 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pdserve_api.errors import UserError
 from pdserve_api.files import read_text
@@ -24,7 +25,19 @@ SAVE_SECONDS = 1.0  # that a program may take to rewrite a file in place
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _PRINTABLE = re.compile(r"[!-~]+")
+_NAME = re.compile(r"[A-Za-z0-9][\w.@-]{0,62}", re.ASCII)
+_NUMBER = re.compile(r"-?\d{1,13}", re.ASCII)
+_RANGES = {"maxRequests": (1, 10**6), "tokensPerMinute": (1, 10**12), "priority": (-1000, 1000)}
 _log = logging.getLogger(__name__)
+
+
+class TenantSettings(NamedTuple):
+    """What a key file says about a key's tenant."""
+
+    name: str | None = None  # without one, the key is a tenant of its own
+    max_requests: int | None = None
+    tokens_per_minute: int | None = None
+    priority: int = 0  # higher is sooner
 
 
 class KeyFile:
@@ -37,7 +50,7 @@ class KeyFile:
         self._path = path.absolute()
         self._most_keys = max_keys
         self._text = self._read()
-        self._keys = parse_keys(self._text, str(self._path), max_keys)
+        self.tenants = parse_key_file(self._text, str(self._path), max_keys)  # by key, as of the latest use
         self.changed_at = -math.inf  # when the latest change was noticed, on the monotonic clock
 
     def keys(self) -> Sequence[str]:
@@ -48,16 +61,16 @@ class KeyFile:
         if text != self._text:
             self._text, self.changed_at = text, time.monotonic()
             self._load(problem)
-        return self._keys
+        return tuple(self.tenants)
 
     def _load(self, problem: UserError | None) -> None:
         try:
-            self._keys = parse_keys(self._text, str(self._path), self._most_keys)
-            _log.info("%s has changed, and holds %d key(s)", self._path, len(self._keys))
+            self.tenants = parse_key_file(self._text, str(self._path), self._most_keys)
+            _log.info("%s has changed, and holds %d key(s)", self._path, len(self.tenants))
         except UserError as error:
-            lines = set(_lines(self._text))
-            self._keys = tuple(key for key in self._keys if key in lines)
-            _log.warning("%s; %d of its earlier keys stay valid", problem or error, len(self._keys))
+            shown = {words[0] for words in _lines(self._text) if words}
+            self.tenants = {key: tenant for key, tenant in self.tenants.items() if key in shown}
+            _log.warning("%s; %d of its earlier keys stay valid", problem or error, len(self.tenants))
 
     def _read(self) -> str:
         if os.path.exists(self._path) and not os.path.isfile(self._path):  # noqa: PTH110, PTH113 (never raise)
@@ -69,14 +82,38 @@ Keys = str | KeyFile  # one fixed key, or a file of them that may change
 
 
 def parse_keys(text: str, source: str, max_keys: int) -> tuple[str, ...]:
-    """One key a line. Blank lines, and comments that start with `#`, are ignored."""
-    lines = enumerate(_lines(text), start=1)
-    keys = tuple(dict.fromkeys(_checked(key, f"{source}, line {number}") for number, key in lines if key))
+    return tuple(parse_key_file(text, source, max_keys))
+
+
+def parse_key_file(text: str, source: str, max_keys: int) -> dict[str, TenantSettings]:
+    """Returns each key's tenant. Blank lines, and comments that start with `#`, are ignored.
+
+    A line is `KEY [name=NAME] [maxRequests=N] [tokensPerMinute=N] [priority=N]`.
+    """
+    keys: dict[str, dict[str, str]] = {}  # keys of one name share their options
+    named: dict[str, dict[str, str]] = {}
+    for number, words in enumerate(_lines(text), start=1):
+        if words:
+            where = f"{source}, line {number}"
+            key, given = _line_key(words[0], where), _options(words[1:], where)
+            options = named.setdefault(given["name"], {}) if "name" in given else given
+            if keys.setdefault(key, options) != options:
+                raise UserError(f"{where}: an earlier line has this key with other options")
+            for option, value in given.items():
+                if options.setdefault(option, value) != value:
+                    raise UserError(f"{where}: an earlier line gives this name another `{option}`")
+    if not named.keys().isdisjoint(keys):
+        raise UserError(f"{source}: a name must differ from every key, since logs and metrics show it")
     if not keys:
         raise UserError(f"{source} holds no key")
     if len(keys) > max_keys:
         raise UserError(f"{source} holds {len(keys)} keys, and the limit is {max_keys}")
-    return keys
+    return {key: _settings(options) for key, options in keys.items()}
+
+
+def tenants_of(keys: Keys) -> Mapping[str, TenantSettings]:
+    """Returns each key's tenant, as of the latest use of `keys`."""
+    return {keys: TenantSettings()} if isinstance(keys, str) else keys.tenants
 
 
 def api_keys() -> Keys | None:
@@ -104,12 +141,12 @@ def authorization(secret: Keys) -> dict[str, str]:
 
 
 def offered_api_key(headers: Mapping[str, str], keys: Keys) -> str | None:
-    """Returns the key that a request holds, if it is one of `keys`."""
-    return _offered(headers, keys, max_offered=1)
+    """Returns the key that a request holds, if it is one of `keys`. Anthropic's clients send `x-api-key`."""
+    return _first_match([*_bearer_tokens(headers, 1), headers.get("x-api-key", "").strip()], keys)
 
 
 def has_secret(headers: Mapping[str, str], secret: Keys) -> bool:
-    return _offered(headers, secret, max_offered=MAX_SECRETS) is not None
+    return _first_match(_bearer_tokens(headers, MAX_SECRETS), secret) is not None
 
 
 def may_be_half_saved(keys: Keys) -> bool:
@@ -117,15 +154,59 @@ def may_be_half_saved(keys: Keys) -> bool:
     return isinstance(keys, KeyFile) and time.monotonic() < keys.changed_at + SAVE_SECONDS
 
 
-def _offered(headers: Mapping[str, str], keys: Keys, *, max_offered: int) -> str | None:
+def _bearer_tokens(headers: Mapping[str, str], most: int) -> list[str]:
     scheme, *offered = headers.get("Authorization", "").split() or [""]
-    if scheme.lower() != "bearer" or len(offered) > max_offered or not all(map(str.isascii, offered)):
-        return None
-    return next((key for key in _each(keys) for token in offered if hmac.compare_digest(token, key)), None)
+    return offered if scheme.lower() == "bearer" and len(offered) <= most else []
 
 
-def _lines(text: str) -> list[str]:
-    return [_COMMENT.sub("", line).strip() for line in text.splitlines()]
+def _first_match(offered: list[str], keys: Keys) -> str | None:
+    valid, usable = _each(keys), [token for token in offered if token and token.isascii()]
+    return next((key for token in usable for key in valid if hmac.compare_digest(token, key)), None)
+
+
+def _lines(text: str) -> list[list[str]]:
+    return [_COMMENT.sub("", line).split() for line in text.splitlines()]
+
+
+def _line_key(word: str, where: str) -> str:
+    if word.startswith(tuple(f"{option}=" for option in ("name", *_RANGES))):
+        raise UserError(f"{where}: the key comes first, and then its options")
+    return _checked(word, where)
+
+
+def _options(words: list[str], where: str) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for word in words:
+        option, _, value = word.partition("=")
+        if option == "name":
+            if not _NAME.fullmatch(value):
+                raise UserError(
+                    f"{where}: write name=NAME, with a letter or digit and up to 62 more of those or _.@-"
+                )
+        elif option in _RANGES:
+            least, most = _RANGES[option]
+            if not (_NUMBER.fullmatch(value) and least <= int(value) <= most):
+                raise UserError(f"{where}: write {option}=N, with a whole number from {least} to {most}")
+            value = str(int(value))
+        else:
+            raise UserError(
+                f"{where}: a key must be printable ASCII without spaces, and only name=NAME, "
+                "maxRequests=N, tokensPerMinute=N and priority=N may follow it"
+            )
+        if option in options:
+            raise UserError(f"{where}: `{option}` is given twice")
+        options[option] = value
+    return options
+
+
+def _settings(options: Mapping[str, str]) -> TenantSettings:
+    numbers = {option: int(value) for option, value in options.items() if option in _RANGES}
+    return TenantSettings(
+        options.get("name"),
+        numbers.get("maxRequests"),
+        numbers.get("tokensPerMinute"),
+        numbers.get("priority", 0),
+    )
 
 
 def _each(keys: Keys) -> Sequence[str]:

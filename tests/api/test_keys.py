@@ -4,7 +4,15 @@ import os
 import pytest
 
 from pdserve_api import UserError
-from pdserve_api.keys import KeyFile, api_keys, authorization, client_api_key, has_secret, offered_api_key
+from pdserve_api.keys import (
+    KeyFile,
+    TenantSettings,
+    api_keys,
+    authorization,
+    client_api_key,
+    has_secret,
+    offered_api_key,
+)
 
 
 @pytest.fixture
@@ -44,8 +52,18 @@ def test_key_files_as_people_save_them(path, content):
         ("sesame" * 200, "at most 1,024 characters"),
         ("".join(f"sesame{number}\n" for number in range(257)), "the limit is 256"),
         ("sesame\n" * 10_000, "larger than 64 KiB"),
+        ("name=sesame maxRequests=1", "the key comes first"),
+        ("sesame maxrequests=1", "only name=NAME, maxRequests=N"),
+        ("sesame name = a", "write name=NAME"),
+        ('sesame name="a"', "write name=NAME"),
+        ("sesame maxRequests=0", "from 1 to 1000000"),
+        ("sesame tokensPerMinute=10k", "write tokensPerMinute=N"),
+        ("sesame priority=1 priority=2", "given twice"),
+        ("sesame name=a\nsesame name=b", "line 2: an earlier line has this key"),
+        ("sesame name=a priority=1\ngood name=a priority=2", "line 2: an earlier line gives this name"),
+        ("sesame name=sesame", "a name must differ from every key"),
     ],
-    ids=range(9),
+    ids=range(19),
 )
 def test_a_bad_file_stops_a_start_and_later_revokes_what_it_lacks(path, content, cause, caplog):
     path.write_text("first")
@@ -56,6 +74,17 @@ def test_a_bad_file_stops_a_start_and_later_revokes_what_it_lacks(path, content,
     assert [accepts(keys, token) for token in ("first", "sesame", "good", "")] == [False] * 4
     assert caplog.text.count(cause) == 1
     assert "sesame" not in str(refusal.value) + caplog.text
+
+
+def test_keys_of_one_name_share_their_options_and_a_bad_line_does_not_lift_them(path):
+    path.write_text(
+        "old name=a maxRequests=2  # Ann\nnew\tpriority=-1 name=a\nown== tokensPerMinute=9\nplain"
+    )
+    keys, named = api_keys(), TenantSettings("a", max_requests=2, priority=-1)
+    unnamed = {"own==": TenantSettings(tokens_per_minute=9), "plain": TenantSettings()}
+    assert keys.tenants == {"old": named, "new": named} | unnamed
+    path.write_text("old name=a maxRequests=many")
+    assert keys.keys() == ("old",) and keys.tenants["old"] == named
 
 
 def test_a_bad_line_spares_the_keys_that_stay(path):
@@ -109,7 +138,9 @@ def test_processes_link_while_their_files_share_a_secret(tmp_path):
 )
 def test_only_the_very_key_is_accepted(header):
     assert offered_api_key({"Authorization": "bearer  sesame "}, "sesame")
-    assert not offered_api_key({"Authorization": header}, "sesame")
+    assert not offered_api_key({"Authorization": header, "x-api-key": header}, "sesame")
+    assert offered_api_key({"Authorization": header, "x-api-key": "sesame"}, "sesame")
+    assert not has_secret({"x-api-key": "sesame"}, "sesame")
 
 
 def test_the_router_prefers_the_file_and_a_client_the_variable(path, monkeypatch):
