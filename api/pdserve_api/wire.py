@@ -52,6 +52,7 @@ class Request(Struct, frozen=True, kw_only=True):
     """All that a worker needs to start or resume a request. It travels whole every time."""
 
     id: str
+    client_id: str = ""  # the `X-Request-Id` of its reply, for logs
     arrived: float  # Unix time at the router; it orders requests, and is the same for all choices of one
     model: ModelIdentity
     prompt: list[int]

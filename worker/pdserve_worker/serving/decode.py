@@ -17,6 +17,7 @@ from pdserve_worker.sequence import Sample, Sequence, Step, StepResult
 from pdserve_worker.serving.fillers import Filler, FillListener
 from pdserve_worker.serving.masks import Masks
 from pdserve_worker.serving.metrics import Metrics
+from pdserve_worker.serving.request_log import log_arrival
 
 
 class RouterLink(Protocol):
@@ -65,6 +66,7 @@ class DecodeService:
         return bool(self._attempts)
 
     def generate(self, router: RouterLink, message: wire.Generate) -> None:
+        log_arrival(message.request)
         if error := self._worker.validate(message.request):
             router.send(wire.Returned(message.attempt, "invalid", error))
             return

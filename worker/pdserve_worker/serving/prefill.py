@@ -14,6 +14,7 @@ from pdserve_worker.sequence import Sequence, Step, StepResult
 from pdserve_worker.serving.fill_meter import FillMeter
 from pdserve_worker.serving.masks import Masks
 from pdserve_worker.serving.metrics import Metrics
+from pdserve_worker.serving.request_log import log_arrival
 
 
 @dataclass(eq=False)
@@ -111,6 +112,7 @@ class PrefillService:
         self._report_outcomes()
 
     def _add(self, peer: DecodePeer, fill: wire.Fill) -> None:
+        log_arrival(fill.request)
         if error := self._worker.validate(fill.request):
             peer.send(wire.Dropped(fill.attempt, error))
             return
