@@ -41,6 +41,7 @@ RESERVED_VARIABLES = (
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 ROUTER_MEMORY_MIB = 2048  # what a router's pod requests by default; the router's budget follows from it
+ROUTER_PROCESS_MIB = 1024  # on top of that, for each process after the first
 
 USER_ERROR_EXIT_CODE = 2  # the cause is in `error_file`, and starting again would not help
 
@@ -165,6 +166,15 @@ class ClusterRouting(Record, frozen=True, kw_only=True):
     control_port: int  # the router's own, for probes and the operator
 
 
+class Sibling(Record, frozen=True):
+    """What a router's first process gives each of its others: a number, and inherited descriptors."""
+
+    index: int
+    memory: int
+    messages: int
+    handover: int
+
+
 class RouterLaunch(ProcessLaunch, frozen=True, kw_only=True):
     """All the settings of one router."""
 
@@ -174,5 +184,7 @@ class RouterLaunch(ProcessLaunch, frozen=True, kw_only=True):
     share_across_keys: bool = False  # whether API keys share a prefix cache
     log_level: LogLevel = "info"
     memory_mib: int = ROUTER_MEMORY_MIB  # that its pod requests
+    processes: int = 1
+    sibling: Sibling | None = None  # None in the first process
     local: bool = False  # `/workers` shows process ids
     cluster: ClusterRouting | None = None

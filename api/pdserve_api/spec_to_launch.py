@@ -1,9 +1,11 @@
 """Turns an admitted spec into the records that launch its processes. Nothing here does I/O."""
 
+import math
 from collections.abc import Sequence
 
 from pdserve_api.launch import (
     ROUTER_MEMORY_MIB,
+    ROUTER_PROCESS_MIB,
     ClusterRouting,
     CoreShare,
     Listener,
@@ -21,6 +23,7 @@ from pdserve_api.spec import RoleName, Spec
 from pdserve_api.wire import Role
 
 _LEAST_ROUTER_MIB = 256  # with less, its budget would refuse ordinary requests
+_MAX_ROUTER_PROCESSES = 16
 
 
 def worker_roles(spec: Spec, *, colocated: bool = False) -> list[Role]:
@@ -87,7 +90,9 @@ def router_launch(
     local: bool = False,
     cluster: ClusterRouting | None = None,
     error_file: str | None = None,
+    default_cores: int = 1,
 ) -> RouterLaunch:
+    processes, memory_mib = _router_size(spec, default_cores)
     return RouterLaunch(
         listener=listener,
         drain_seconds=spec.rollout.drain_seconds,
@@ -97,17 +102,25 @@ def router_launch(
         max_queue=spec.router.max_queue,
         share_across_keys=spec.kv_cache.share_across_keys,
         log_level=spec.router.log_level,
-        memory_mib=_router_memory_mib(spec),
+        memory_mib=memory_mib,
+        processes=processes,
         local=local,
         cluster=cluster,
     )
 
 
-def _router_memory_mib(spec: Spec) -> int:
-    """Kubernetes takes a missing request from the limit."""
+def _router_size(spec: Spec, default_cores: int) -> tuple[int, int]:
+    """Returns its processes, one for each core that the memory allows, and that memory in MiB.
+
+    Kubernetes takes a missing request from the limit.
+    """
     resources = spec.router.resources
-    amount = parse_quantity((resources.limits | resources.requests).get("memory"))
-    return max(_LEAST_ROUTER_MIB, int(amount / 2**20)) if amount else ROUTER_MEMORY_MIB
+    cores = parse_quantity((resources.requests | resources.limits).get("cpu")) or default_cores
+    processes = max(1, min(math.ceil(cores), _MAX_ROUTER_PROCESSES))
+    if not (amount := parse_quantity((resources.limits | resources.requests).get("memory"))):
+        return processes, ROUTER_MEMORY_MIB + ROUTER_PROCESS_MIB * (processes - 1)
+    memory_mib = max(_LEAST_ROUTER_MIB, int(amount / 2**20))
+    return max(1, min(processes, memory_mib // ROUTER_PROCESS_MIB)), memory_mib
 
 
 def served_name(spec: Spec) -> str:

@@ -3,16 +3,20 @@
 from collections import defaultdict
 from typing import Protocol
 
+from pdserve_api.launch import ROUTER_PROCESS_MIB
 from pdserve_router.errors import ApiError
+from pdserve_router.shared import Shared
 
 # Of the pod's memory, for what does not grow with the load: the interpreter, two tokenizers during a
 # rollout, the working memory of the tokenising threads and the grammar compilers, and the allocator's slack.
 _SET_ASIDE_BYTES = 1280 << 20
 _SMALL_BYTES = 512 << 10  # a request that still gets in when large ones are refused
+_UNREPORTED_BYTES = 256 << 10  # by which a process's use may differ from what the others see
 
 
-def budget_bytes(pod_mib: int) -> int:
-    return max((pod_mib << 20) - _SET_ASIDE_BYTES, (pod_mib << 20) * 3 // 8)
+def budget_bytes(pod_mib: int, processes: int) -> int:
+    others = (processes - 1) * ROUTER_PROCESS_MIB << 20
+    return max((pod_mib << 20) - _SET_ASIDE_BYTES - others, (pod_mib << 20) * 3 // 8)
 
 
 class Holder(Protocol):
@@ -29,26 +33,41 @@ class Holder(Protocol):
 class Budget:
     """Refuses new work before the limit is reached, which leaves room for running replies to grow.
 
-    If they reach it all the same, it ends the largest holder of the tenant that holds the most.
+    If they reach it all the same, it ends the largest holder of the tenant that holds the most. A router's
+    processes have one budget. Each can end only its own holders, and does so if it has over its share.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, shared: Shared) -> None:
         self.limit = limit
         self.most_for_one = limit * 3 // 4
-        self.used = 0
+        self.used = 0  # by this process
+        self.low = self.high = 0  # outside these, `used` needs `settle`
         self.accounts: set[Account] = set()
+        self._reported = shared.tally("bytes")
+        self._share = limit // shared.processes
+
+    @property
+    def total(self) -> int:
+        return self.used + self._reported.elsewhere
 
     def make_room(self, account: "Account", count: int) -> None:
         is_small = account.size + count <= _SMALL_BYTES
-        while self.used + count > (self.limit * 7 // 8 if is_small else self.most_for_one):
+        while self.total + count > (self.limit * 7 // 8 if is_small else self.most_for_one):
             if (victim := self._victim_for(account, count, is_small=is_small)) is None:
                 raise _full()
             victim.evict(_full())
 
-    def shed(self) -> None:
-        while self.used > self.limit:
+    def settle(self) -> None:
+        """Ends holders until the rest fit, and tells the other processes what is in use here."""
+        room = max(self._share, self.limit - self._reported.elsewhere)
+        while self.used > room:
             victim = _largest(max(self._by_tenant().values(), key=_total))
             victim.evict(self.too_large(victim.size) if victim.size > self.most_for_one else _full())
+        self.report()
+        self.low, self.high = self.used - _UNREPORTED_BYTES, min(room, self.used + _UNREPORTED_BYTES)
+
+    def report(self) -> None:
+        self._reported.set_own(self.used)
 
     def too_large(self, size: int) -> ApiError:
         return ApiError(
@@ -110,8 +129,8 @@ class Account:
             budget = self._budget
             self.size += count
             budget.used += count
-            if budget.used > budget.limit:
-                budget.shed()
+            if not budget.low <= budget.used <= budget.high:
+                budget.settle()
 
     def refuse_if_too_large(self, count: int) -> None:
         if self.size + count > self._budget.most_for_one:
@@ -126,6 +145,7 @@ class Account:
         self._budget.accounts.discard(self)
         self._budget.used -= self.size
         self.size, self._is_open = 0, False
+        self._budget.report()
 
 
 def _total(accounts: list[Account]) -> int:

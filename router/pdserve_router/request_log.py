@@ -33,19 +33,19 @@ class RequestLog:
         self.statistics: list[Statistics] = []  # one for each choice
         self._route = route
         self._first_token: float | None = None
-        self._prompt_tokens = self._completion_tokens = 0
+        self._prompt_tokens = self.completion_tokens = 0
         self._finishes = Counter[str]()
 
     def begin(self, statistics: list[Statistics]) -> None:
         """A request that starts over on another model forgets what it had generated."""
         self.statistics, self._finishes = statistics, Counter()
-        self._prompt_tokens = self._completion_tokens = 0
+        self._prompt_tokens = self.completion_tokens = 0
 
     def count(self, delta: Delta, prompt_tokens: int) -> None:
         if self._first_token is None:
             self._first_token = self._elapsed()
         self._prompt_tokens += prompt_tokens
-        self._completion_tokens += len(delta.tokens)
+        self.completion_tokens += len(delta.tokens)
         if delta.finish:
             self._finishes[delta.finish] += 1
 
@@ -78,7 +78,7 @@ class RequestLog:
             "choices": len(self.statistics),
             "finish_reasons": self._finishes,
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
+            "completion_tokens": self.completion_tokens,
             "first_token_seconds": self._first_token,
             **{name: round(total, 4) for name, total in totals.items()},
             "acceptance_length": round(1 + totals["spec_accepted"] / steps, 3) if steps else None,

@@ -6,7 +6,7 @@ import gc
 import logging
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import get_args
@@ -36,7 +36,8 @@ from pdserve_router.http.shutdown import Shutdown
 from pdserve_router.http.status import StatusRoutes
 from pdserve_router.http.tokens import TokenRoutes
 from pdserve_router.metrics import Metrics
-from pdserve_router.shared import Shared
+from pdserve_router.processes import Processes
+from pdserve_router.scrape import Scraper
 from pdserve_router.timeouts import Timeouts
 
 _LAST_WRITES_SECONDS = 1.0  # after the drain, for replies that are still on their way out
@@ -57,7 +58,7 @@ class Router:
     budget: Budget
     shutdown: Shutdown
     app: web.Application
-    shared: Shared
+    processes: Processes
 
 
 async def serve(launch: RouterLaunch, secret: Keys) -> None:
@@ -69,11 +70,14 @@ async def serve(launch: RouterLaunch, secret: Keys) -> None:
     async with open_router(launch, secret, api_keys(), timeouts) as router:
         router.links.update(launch.workers)
         await terminated.wait()
-        logger.info("draining %d requests", router.gate.open_requests)
+        if router.processes.is_first:
+            logger.info("draining %d requests", router.gate.everywhere.total)
+        router.processes.ask_to_drain()
         seconds = launch.drain_seconds
         if launch.cluster:
             seconds = await router.shutdown.serve_late_requests(seconds)
         await router.gate.drain(seconds)
+        await router.processes.leave_together(launch.drain_seconds)
 
 
 @contextlib.asynccontextmanager
@@ -81,26 +85,21 @@ async def open_router(
     launch: RouterLaunch, secret: Keys, api_key: Keys | None, timeouts: Timeouts
 ) -> AsyncIterator[Router]:
     """A router that listens. Off a cluster, it knows no worker until its links are given addresses."""
-    shared = Shared()
-    budget = Budget(budget_bytes(launch.memory_mib))
-    connections = Connections(budget, timeouts, raise_open_files_limit())
-    fleet, gate, metrics = Fleet(launch.served_name), Gate(budget), Metrics()
-    shutdown, queue, bodies = (
-        Shutdown(gate, timeouts),
-        Queue(fleet, launch.max_queue),
-        BodyReader(fleet, timeouts),
-    )
-    metrics.open_requests.set_function(lambda: gate.open_requests)
-    metrics.open_connections.set_function(lambda: len(connections.open))
-    metrics.memory_usage.set_function(lambda: budget.used / budget.limit)
-    metrics.waiting.set_function(lambda: max(queue.length, fleet.load().waiting))
-    metrics.running.set_function(lambda: fleet.load().running)
-    metrics.kv_usage.set_function(lambda: fleet.load().kv_usage)
-    for role in get_args(Role):
-        metrics.ready_workers.labels(role).set_function(partial(fleet.count_ready, role))
+    shared = (processes := Processes(launch)).shared
+    budget = Budget(budget_bytes(launch.memory_mib, launch.processes), shared)
+    connections = Connections(budget, timeouts, raise_open_files_limit(), processes)
+    fleet, gate, metrics = Fleet(launch.served_name, shared), Gate(budget, shared), Metrics()
+    shutdown, queue = Shutdown(gate, timeouts), Queue(fleet, launch.max_queue, shared)
+    bodies = BodyReader(fleet, timeouts)
+    _connect_gauges(metrics, fleet, gate, queue, connections)
+
+    def tick() -> bool:
+        budget.settle()
+        return bool(fleet.ready_pairs())
 
     async with contextlib.AsyncExitStack() as stack:
-        listeners = [stack.enter_context(listening_socket(launch.listener))]
+        listeners = [stack.enter_context(listening_socket(launch.listener))] if processes.is_first else []
+        stack.callback(processes.close)
         links = await stack.enter_async_context(contextlib.aclosing(Links(fleet, secret, timeouts)))
         admission = Admission(fleet, timeouts, share_across_keys=launch.share_across_keys)
         stack.callback(admission.close)
@@ -108,9 +107,10 @@ async def open_router(
 
         if cluster := launch.cluster:
             stack.callback(asyncio.create_task(follow_dns(cluster, links, timeouts.discovery)).cancel)
+        if cluster and processes.is_first:
             control = listening_socket(Listener(host=launch.listener.host, port=cluster.control_port))
-            control_routes = control_app(fleet, links, timeouts, secret)
-            await _listen(stack, control_routes, [stack.enter_context(control)], connections)
+            server = await _set_up(stack, control_app(fleet, links, timeouts, secret))
+            await _listen(stack, connections.wrap(server, movable=False), stack.enter_context(control))
             with contextlib.suppress(UserError):  # `kubectl port-forward` dials the pod's loopback
                 loopback = Listener(host="127.0.0.1", port=launch.listener.port)
                 listeners.append(stack.enter_context(listening_socket(loopback)))
@@ -119,12 +119,29 @@ async def open_router(
         services = Services(fleet, metrics, timeouts, stack.enter_context(contextlib.closing(Lane("render"))))
         app.add_routes(CompletionRoutes(gate, queue, bodies, admission, services).routes())
         app.add_routes(TokenRoutes(gate, bodies, admission).routes())
-        app.add_routes(StatusRoutes(launch, fleet, links, gate, metrics).routes())
+        app.add_routes(StatusRoutes(launch, fleet, links, gate, Scraper(metrics.registry, shared)).routes())
         app.on_response_prepare.extend([shutdown.on_response, add_request_id])
+        make_protocol = connections.wrap(await _set_up(stack, app), movable=processes.is_first)
+        await processes.start(make_protocol, tick)
         for listener in listeners:
             _bound_slow_readers(listener, timeouts.reader)
-        await _listen(stack, app, listeners, connections)
-        yield Router(links, gate, budget, shutdown, app, shared)
+            await _listen(stack, make_protocol, listener)
+        yield Router(links, gate, budget, shutdown, app, processes)
+
+
+def _connect_gauges(
+    metrics: Metrics, fleet: Fleet, gate: Gate, queue: Queue, connections: Connections
+) -> None:
+    """Each counts over all of the router's processes."""
+    budget = connections.budget
+    metrics.open_requests.set_function(lambda: gate.everywhere.total)
+    metrics.open_connections.set_function(lambda: connections.processes.connections.total)
+    metrics.memory_usage.set_function(lambda: budget.total / budget.limit)
+    metrics.waiting.set_function(lambda: max(queue.length, fleet.load().waiting))
+    metrics.running.set_function(lambda: fleet.load().running)
+    metrics.kv_usage.set_function(lambda: fleet.load().kv_usage)
+    for role in get_args(Role):
+        metrics.ready_workers.labels(role).set_function(partial(fleet.count_ready, role))
 
 
 def _bound_slow_readers(listener: socket.socket, seconds: float) -> None:
@@ -134,12 +151,7 @@ def _bound_slow_readers(listener: socket.socket, seconds: float) -> None:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)
 
 
-async def _listen(
-    stack: contextlib.AsyncExitStack,
-    app: web.Application,
-    sockets: list[socket.socket],
-    connections: Connections,
-) -> None:
+async def _set_up(stack: contextlib.AsyncExitStack, app: web.Application) -> web.Server:
     runner = web.AppRunner(
         app,
         handler_cancellation=True,
@@ -150,6 +162,11 @@ async def _listen(
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     assert runner.server is not None
-    loop, make_protocol = asyncio.get_running_loop(), connections.wrap(runner.server)
-    for listener in sockets:
-        stack.callback((await loop.create_server(make_protocol, sock=listener, backlog=2048)).close)
+    return runner.server
+
+
+async def _listen(
+    stack: contextlib.AsyncExitStack, make_protocol: Callable[[], asyncio.Protocol], listener: socket.socket
+) -> None:
+    server = await asyncio.get_running_loop().create_server(make_protocol, sock=listener, backlog=2048)
+    stack.callback(server.close)

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import mmap
 import os
+import secrets
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -61,6 +62,10 @@ class Shared:
             self.descriptor = os.memfd_create("pdserve-router") if descriptor is None else descriptor
             os.ftruncate(self.descriptor, size := _SLOTS * (1 + processes) * _WORD_BYTES)
             self._words = memoryview(mmap.mmap(self.descriptor, size)).cast("q")
+        seed = self.tally("seed")
+        if index == 0:
+            seed.set_own(secrets.randbits(63))
+        self.secret = seed.total.to_bytes(_WORD_BYTES)  # for hashes that no client may predict
 
     def tally(self, name: str) -> Tally:
         """Returns the count of that name. A client must not be able to choose names, since none is freed."""

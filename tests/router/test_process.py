@@ -31,19 +31,20 @@ def environment(listener, workers=(), **options):
     }
 
 
-async def spawn(rig, worker, **options):
+async def spawn(rig, *workers, **options):
     with rig.bind() as bound:
         listener = Listener(host="127.0.0.1", port=rig.port, descriptor=bound.fileno())
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "pdserve_router"),
-            env=environment(listener, [worker.address], **options),
+            env=environment(listener, [each.address for each in workers], **options),
             pass_fds=[bound.fileno()],
             stderr=subprocess.PIPE,
         )
     rig.push_async_callback(process.wait)
     rig.callback(lambda: process.returncode is None and process.kill())
     await rig.open_clients("sesame")
-    await rig.wait_for_state(worker, "ready")
+    for worker in workers:
+        await rig.wait_for_state(worker, "ready")
     return process
 
 

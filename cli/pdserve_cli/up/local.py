@@ -36,6 +36,7 @@ from pdserve_cli.up.supervisor import Supervisor
 
 MAX_LOCAL_WORKERS = 64
 
+_CORES_FOR_A_ROUTER_PROCESS = 8  # the workers need the others
 _NOT_INHERITED = (API_KEY_VARIABLE, API_KEY_FILE_VARIABLE, PIN_VARIABLE)  # by workers
 
 
@@ -56,7 +57,8 @@ def serve_locally(manifest: Path, overrides: Sequence[str], *, port: int, coloca
         addresses = [
             WorkerAddress(role=role, url=w.url, name=w.name) for role, w in zip(roles, workers, strict=True)
         ]
-        launch = partial(router_launch, spec, workers=addresses, local=True)
+        cores = len(os.sched_getaffinity(0)) // _CORES_FOR_A_ROUTER_PROCESS
+        launch = partial(router_launch, spec, workers=addresses, local=True, default_cores=cores)
         router = Child("router", "pdserve_router", router_socket, launch, environment)
 
         async def announce_when_serving() -> None:

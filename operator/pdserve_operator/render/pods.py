@@ -10,7 +10,6 @@ from pdserve_api.launch import (
     LAUNCH_VARIABLE,
     POD_IP_VARIABLE,
     REVISION_VARIABLE,
-    ROUTER_MEMORY_MIB,
     SECRET_FILE_VARIABLE,
     TRAFFIC_VARIABLE,
     ClusterRouting,
@@ -43,7 +42,7 @@ HOME: Object = {
 
 _SECRETS = "/etc/pdserve"
 _LISTENER = Listener(port=HTTP_PORT)
-_ROUTER_REQUESTS = {"cpu": "100m", "memory": f"{ROUTER_MEMORY_MIB}Mi"}
+_ROUTER_CPU = "100m"
 _WORKER_REQUESTS = {"cpu": "250m", "memory": "1Gi"}  # without any, a pod is the first to be evicted
 _MAX_LOAD_SECONDS = 4 * 3600
 _MAX_ROUTER_START_SECONDS = 300
@@ -103,7 +102,7 @@ def router_pod(context: Context) -> Object:
     }
     own = merge(api_key_file(context, optional=True), {"spec": {"containers": [container]}})
     merged = _with_template(merge(base_pod(context, "router", launch), own), context.spec.router.pod_template)
-    return _with_default_requests(merged, "router", _ROUTER_REQUESTS)
+    return _with_default_requests(merged, "router", {"cpu": _ROUTER_CPU, "memory": f"{launch.memory_mib}Mi"})
 
 
 def api_key_file(context: Context, *, optional: bool) -> Object:

@@ -10,7 +10,6 @@ from msgspec import structs
 from pdserve_api.wire import Logprobs, Output, Request
 from pdserve_router.errors import ApiError
 from pdserve_router.fleet.fleet import Fleet, Pair
-from pdserve_router.fleet.prefixes import block_keys
 from pdserve_router.fleet.statistics import Statistics
 from pdserve_router.fleet.worker import Failure, Receiver, Worker
 from pdserve_router.metrics import DECODE_LOST, Metrics
@@ -66,14 +65,13 @@ class Generation:
         pairs = self._with_room(self._fleet.ready_pairs(self._request.model)) or await self._wait_for_room()
         while True:
             failures = self._retries.failures if self._retries else Counter()
-            keys = block_keys(self._request.prompt + self._emitted, self._request.cache_salt)
+            keys = self._fleet.block_keys(self._request.prompt + self._emitted, self._request.cache_salt)
             usable = [] if self._request.prompt_logprobs and not self._emitted else keys
             pair = self._fleet.choose_pair(
                 pairs, len(self._request.prompt) + self._request.max_tokens, usable, failures
             )
             cached = pair.prefiller.prefixes.tokens_of(usable)
-            for worker in pair.workers:
-                worker.prefixes.remember(keys)
+            self._fleet.remember(pair, keys)
             self.statistics.workers |= {worker.url: worker.name for worker in reversed(pair.workers)}
             if failure := await self._attempt(pair, cached, receive):
                 pairs = await self._wait_to_resume(self._note_failure(pair, failure), failure.detail)
@@ -87,11 +85,17 @@ class Generation:
         uncached, is_filling = len(self._request.prompt) + len(self._emitted) - cached, True
 
         def count_as_filling(sign: int) -> None:
-            pair.prefiller.prefill_tokens += sign * uncached
-            pair.decode.waiting += sign
+            pair.prefiller.prefill_tokens.add(sign * uncached)
+            pair.decode.waiting.add(sign)
+
+        statistics, emitted = self.statistics, self._emitted
 
         def note_and_receive(output: Output) -> bool:
             nonlocal is_filling
+            if not (is_filling or output.finish or output.fill or output.proposed or self._retries):
+                statistics.decode_seconds += output.seconds
+                emitted.extend(output.tokens)
+                return receive(output)
             if is_filling:
                 is_filling = False
                 count_as_filling(-1)

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from pdserve_api.identity import ModelIdentity, differences
 from pdserve_router.fleet.names import ServedNames
+from pdserve_router.fleet.prefixes import block_keys
 from pdserve_router.fleet.worker import Worker
+from pdserve_router.shared import Shared
 
 # Costs are in tokens to prefill. These two are estimates, for a model of any size.
 _REQUEST_COST = 256  # of sharing a decode worker with one more request
@@ -58,10 +60,15 @@ class Pair(NamedTuple):
         unsent = cached[self.decode] // _TOKENS_SENT_PER_COMPUTED if self.prefill else 0
         return (
             _REQUEST_COST * self.decode.running
-            + self.prefiller.prefill_tokens
+            + self.prefiller.prefill_tokens.total
             - cached[self.prefiller]
             - unsent
         )
+
+
+class _Sent(NamedTuple):
+    urls: list[str]
+    keys: list[int]
 
 
 class _Served(NamedTuple):
@@ -73,7 +80,8 @@ class _Served(NamedTuple):
 class Fleet:
     """Holds the linked workers and their pairs, and balances requests over them."""
 
-    def __init__(self, served_name: str) -> None:
+    def __init__(self, served_name: str, shared: Shared) -> None:
+        self.shared = shared
         self.names = ServedNames(served_name)
         self.workers: dict[str, Worker] = {}  # by URL
         self.longest_request = 0  # in tokens, on any worker so far
@@ -83,6 +91,7 @@ class Fleet:
         self._changed = asyncio.Event()
         self._choices_made = itertools.count(1)
         self._served_until = -math.inf  # infinite while a pair is ready
+        self._share_prompt = shared.channel("prompt", _Sent, self._remember)
 
     @property
     def last_served(self) -> float:
@@ -145,7 +154,7 @@ class Fleet:
 
     def load(self) -> Load:
         workers = [worker for worker in self.workers.values() if worker.info.role != "prefill"]
-        waiting = sum(min(worker.waiting, worker.running) for worker in workers)
+        waiting = sum(min(worker.waiting.total, worker.running) for worker in workers)
         usage = sum(worker.kv_usage for worker in workers) / max(1, len(workers))
         return Load(waiting, sum(worker.running for worker in workers) - waiting, usage)
 
@@ -167,6 +176,20 @@ class Fleet:
         for worker in chosen.workers:
             worker.last_chosen = turn
         return chosen
+
+    def block_keys(self, tokens: list[int], salt: str) -> list[int]:
+        """Returns keys that are the same in all of this router's processes."""
+        return block_keys(tokens, salt, self.shared.secret)
+
+    def remember(self, pair: Pair, keys: list[int]) -> None:
+        """Notes, in every process, that the pair was sent these blocks."""
+        if keys:
+            self._remember(sent := _Sent([worker.url for worker in pair.workers], keys))
+            self._share_prompt(sent)
+
+    def _remember(self, sent: _Sent) -> None:
+        for worker in filter(None, map(self.workers.get, sent.urls)):
+            worker.prefixes.remember(sent.keys)
 
     async def wait_for(self, find: Callable[[], list[Pair]], deadline: float) -> list[Pair]:
         """The first pairs that `find` returns; none if the loop's clock reaches `deadline` first."""

@@ -88,7 +88,7 @@ class Links:
             if not isinstance(hello, Hello) or hello.info.role != address.role:
                 raise UnusableWorkerError(f"it did not introduce itself as a {address.role} worker")
             codec = await self._codecs.get(hello.info.compatibility.model.tokenizer, address.url)
-            worker = Worker(address, link, hello, codec)
+            worker = Worker(address, link, hello, codec, self._fleet.shared)
             self._errors.pop(address, None)
             logger.info("linked to %s", worker)
             self._names[address] = worker.name

@@ -1,14 +1,15 @@
 """Estimates what each worker's prefix cache holds. A wrong estimate costs only time."""
 
+import hashlib
 from collections import OrderedDict
 
 BLOCK_TOKENS = 64
 _MAX_BLOCKS = 2**16  # for each worker
 
 
-def block_keys(tokens: list[int], salt: str) -> list[int]:
+def block_keys(tokens: list[int], salt: str, secret: bytes) -> list[int]:
     """Each stands for the salt and all tokens up to its block's end. The last token is never cached."""
-    keys, key = [], hash(salt)
+    keys, key = [], hash(tuple(hashlib.blake2b(salt.encode(), key=secret, digest_size=16).digest()))
     for stop in range(BLOCK_TOKENS, len(tokens), BLOCK_TOKENS):
         keys.append(key := hash((key, *tokens[stop - BLOCK_TOKENS : stop])))
     return keys

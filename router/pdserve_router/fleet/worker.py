@@ -21,6 +21,7 @@ from pdserve_api.wire import (
 )
 from pdserve_router.fleet.prefixes import PrefixIndex
 from pdserve_router.metrics import DECODE_LOST
+from pdserve_router.shared import Shared
 from pdserve_router.text.codec import Codec
 
 
@@ -44,14 +45,19 @@ def worker_name(address: WorkerAddress, pod: str = "") -> str:
 class Worker:
     """One worker process as the router sees it, for as long as its link lasts."""
 
-    def __init__(self, address: WorkerAddress, link: Link[ToRouter], hello: Hello, codec: Codec) -> None:
+    def __init__(
+        self, address: WorkerAddress, link: Link[ToRouter], hello: Hello, codec: Codec, shared: Shared
+    ) -> None:
         self.url = address.url
         self.name = worker_name(address, hello.info.pod)
         self.info = hello.info
         self.state = hello.state
         self.codec = codec
-        self.prefill_tokens = 0  # as a prefill worker: uncached tokens that this router is waiting for
-        self.waiting = 0  # as a decode worker: attempts that have no output yet
+        # Over all of this router's processes: the uncached tokens that a prefill worker owes it, and a decode
+        # worker's attempts, without an output yet and in all.
+        self.prefill_tokens = shared.tally(f"prefill tokens of {address.url}")
+        self.waiting = shared.tally(f"waiting on {address.url}")
+        self._running = shared.tally(f"running on {address.url}")
         self.kv_usage = 0.0  # as of its latest heartbeat
         self.prefixes = PrefixIndex(hello.info.prefix_tokens)
         self.last_chosen = 0  # breaks ties between equally loaded workers
@@ -64,7 +70,7 @@ class Worker:
 
     @property
     def running(self) -> int:
-        return len(self._attempts)
+        return self._running.total
 
     @property
     def max_length(self) -> int:
@@ -78,10 +84,12 @@ class Worker:
         number, ending = next(self._attempt_numbers), AttemptResult()
         self._link.send(Generate(attempt=number, request=request, prefill_url=prefill_url))
         self._attempts[number] = receive, ending
+        self._running.add(1)
         try:
             yield ending
         finally:
             if self._attempts.pop(number, None) is not None:
+                self._running.add(-1)
                 self._link.send(Cancel(number))
 
     async def listen(self, on_state_change: Callable[[], None]) -> None:
@@ -104,6 +112,7 @@ class Worker:
 
     def _fail(self, number: int, failure: Failure) -> None:
         _, ending = self._attempts.pop(number)
+        self._running.add(-1)
         if not ending.done():
             ending.set_result(failure)
 
@@ -114,6 +123,7 @@ class Worker:
             receive, ending = attempt
             if output.finish:
                 del self._attempts[output.attempt]
+                self._running.add(-1)
             try:
                 if not ending.done() and (not receive(output) or output.finish):
                     ending.set_result(None)

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 from pdserve_api.wire import Output
@@ -23,6 +24,8 @@ from pdserve_router.timeouts import Timeouts
 
 _MAX_UPDATES_AT_ONCE = 64  # so that a backlog takes turns with the other streams
 _PROMPT_TOKENS_AT_ONCE = 16_384  # of choices that are dispatched in one turn of the loop
+_TOKENS_COUNTED_AT_ONCE = 32
+_new_update: Callable[[tuple[int, Delta, PromptInfo | None]], Update] = partial(tuple.__new__, Update)
 
 # Takes an update in the middle of a choice at once, or returns False to have it queued. It runs in the link's
 # task, which spares each token a change of task, and must count whatever it keeps.
@@ -151,18 +154,21 @@ class Choices:
         prompt_tokens = 0 if request.sampling.choice else len(request.prompt)  # a prompt counts once
         meter = RequestMeter(self._services.metrics, self._log.started, prompt_tokens)
         per_token, log, account = token_bytes(job), self._log, self._account
-        only_scores, is_open = call.max_tokens == 0, False
+        only_scores, is_open, uncounted = call.max_tokens == 0, False, 0
 
         def receive(output: Output) -> bool:
-            nonlocal is_open
+            nonlocal is_open, uncounted
             delta = Delta(finish="length") if only_scores else text.push(output)
             tokens, goes_on = len(delta.tokens), delta.finish is None
             meter.record(time.perf_counter(), tokens, not goes_on)
-            log.count(delta, 0 if is_open else prompt_tokens)
-            update = Update(index, delta, None if is_open else self._open(index))
+            update = _new_update((index, delta, None if is_open else self._open(index)))
             if is_open and goes_on and (shortcut := self._shortcut) and shortcut(update):
-                account.add(INTEGER * tokens)  # a resume needs them
+                log.completion_tokens += tokens
+                if (uncounted := uncounted + tokens) >= _TOKENS_COUNTED_AT_ONCE:
+                    account.add(INTEGER * uncounted)  # a resume needs them
+                    uncounted = 0
                 return True
+            log.count(delta, 0 if is_open else prompt_tokens)
             is_open = True
             self._put(update)
             account.add(update_bytes(update, per_token))

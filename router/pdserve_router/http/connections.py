@@ -12,6 +12,7 @@ from aiohttp import StreamReader, web
 
 from pdserve_router.budget import Account, Budget
 from pdserve_router.errors import ApiError
+from pdserve_router.processes import Processes
 from pdserve_router.timeouts import Timeouts
 
 MAX_CONNECTIONS = 8192
@@ -34,7 +35,8 @@ def raise_open_files_limit() -> int:
 class Connections:
     """Holds the open connections. At the limit, the one that has been idle the longest makes way."""
 
-    def __init__(self, budget: Budget, timeouts: Timeouts, limit: int) -> None:
+    def __init__(self, budget: Budget, timeouts: Timeouts, limit: int, processes: Processes) -> None:
+        self.processes = processes
         self.budget = budget
         self.timeouts = timeouts
         self.open: set[Connection] = set()
@@ -42,8 +44,11 @@ class Connections:
         self._limit = limit
         self._abandoned = deque[asyncio.Transport]()
 
-    def wrap(self, make_protocol: Callable[[], asyncio.Protocol]) -> Callable[[], "Connection"]:
-        return lambda: Connection(self, make_protocol())
+    def wrap(
+        self, make_protocol: Callable[[], asyncio.Protocol], *, movable: bool
+    ) -> Callable[[], "Connection"]:
+        """`movable`: another of the router's processes may serve the connection."""
+        return lambda: Connection(self, make_protocol(), movable=movable)
 
     def enforce_limit(self) -> None:
         if len(self.open) > self._limit:
@@ -65,7 +70,8 @@ class Connections:
 class Connection(asyncio.Protocol):
     """Stands between a socket and aiohttp. It is idle until a request's headers are complete."""
 
-    def __init__(self, connections: Connections, inner: asyncio.Protocol) -> None:
+    def __init__(self, connections: Connections, inner: asyncio.Protocol, *, movable: bool) -> None:
+        self._is_movable, self._has_moved = movable, False
         self._connections = connections
         self._inner = inner
         self._body: StreamReader | None = None  # of the latest request, which counts those bytes itself
@@ -107,17 +113,24 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        processes = self._connections.processes
+        if self._is_movable and processes.hand_over(transport.get_extra_info("socket").fileno()):
+            self._has_moved = True
+            self.transport.close()  # only this process's descriptor; nothing has been read yet
+            return
         self.transport.set_write_buffer_limits(_UNSENT_BYTES)
         self._inner.connection_made(transport)
         self._account = Account(self._connections.budget, self, None)
         self._connections.open.add(self)
+        processes.connections.set_own(len(self._connections.open))
         self._start_idling(self._connections.timeouts.idle)
         self._connections.enforce_limit()
         self._settle()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._forget()
-        self._inner.connection_lost(exc)
+        if not self._has_moved:
+            self._forget()
+            self._inner.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         body = self._body
@@ -165,5 +178,6 @@ class Connection(asyncio.Protocol):
     def _forget(self) -> None:
         self._stop_idling()
         self._connections.open.discard(self)
+        self._connections.processes.connections.set_own(len(self._connections.open))
         self._account.close()
         self._body = None

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from aiohttp import HttpVersion11, web
 
+from pdserve_router.generation.choices import Shortcut
+from pdserve_router.generation.job import Update
 from pdserve_router.http.connections import Connection
 from pdserve_router.http.middleware import STREAM
 from pdserve_router.http.writing import SLICE_BYTES, write_slices
@@ -30,20 +32,25 @@ class EventStream:
         self.has_events = False
         self._request = request
         self._writing = asyncio.Lock()
-        self._connection = Connection.of(request)
-        self._transport = self._connection.transport
-        self._is_chunked = request.version >= HttpVersion11
         self._last_write = time.monotonic()
 
-    def can_send_now(self) -> bool:
-        """Whether the stream has begun, and its client keeps up."""
-        return self.has_events and not self._connection.is_paused and not self._transport.is_closing()
+    def shortcut(self, render: Callable[[list[Update]], bytes]) -> Shortcut:
+        """Returns a function that writes a small update at once, past aiohttp, whose writer is a coroutine.
 
-    def send_now(self, events: bytes) -> None:
-        """Writes past aiohttp, whose writer is a coroutine. No `send` may be in progress."""
-        if events:
-            self._transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._is_chunked else events)
-            self._last_write = time.monotonic()
+        It declines before the stream has begun, and while the client lags. No `send` may be in progress.
+        """
+        connection, is_chunked = Connection.of(self._request), self._request.version >= HttpVersion11
+        is_closing, write = connection.transport.is_closing, connection.transport.write
+
+        def write_now(update: Update) -> bool:
+            if not self.has_events or connection.is_paused or update.delta.logprobs or is_closing():
+                return False
+            if events := render([update]):
+                write(b"%x\r\n%b\r\n" % (len(events), events) if is_chunked else events)
+                self._last_write = time.monotonic()
+            return True
+
+        return write_now
 
     async def send(self, events: bytes) -> None:
         if self.has_events and 0 < len(events) <= SLICE_BYTES:  # one write needs no lock

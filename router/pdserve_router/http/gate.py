@@ -12,8 +12,9 @@ from pdserve_router.budget import Account, Budget
 from pdserve_router.errors import ApiError
 from pdserve_router.http.connections import STALL_SECONDS, Connection
 from pdserve_router.http.middleware import HEAD_BYTES, LOG, TENANT
+from pdserve_router.shared import Shared
 
-MAX_OPEN_REQUESTS = 4096
+MAX_OPEN_REQUESTS = 4096  # in each process
 
 _REQUEST_BYTES = 24 << 10  # its tasks, log and response
 
@@ -42,7 +43,8 @@ class _OpenRequest:
 class Gate:
     """Admits requests up to a limit, and none once the router drains."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, shared: Shared) -> None:
+        self.everywhere = shared.tally("open requests")
         self._budget = budget
         self._open: dict[_OpenRequest, None] = {}  # oldest first
         self._empty = asyncio.Event()
@@ -65,6 +67,7 @@ class Gate:
         if self.open_requests >= MAX_OPEN_REQUESTS:
             self._make_way(own.tenant)
         self._open[own] = None
+        self.everywhere.add(1)
         self._empty.clear()
         try:
             async with own.deadline:
@@ -79,6 +82,7 @@ class Gate:
             ) from None
         finally:
             del self._open[own]
+            self.everywhere.add(-1)
             if not self._open:
                 self._empty.set()
 

@@ -38,14 +38,7 @@ class ReplyWriter:
 
     async def stream(self, stream: EventStream) -> web.StreamResponse:
         account, per_token = self._account, sizes.token_bytes(self._job)
-        render, send = self._renderer.events, stream.send_now
-
-        def write(update: Update) -> bool:
-            if update.delta.logprobs or not stream.can_send_now():
-                return False
-            send(render([update]))
-            return True
-
+        write = stream.shortcut(self._renderer.events)
         async with contextlib.aclosing(self._choices.updates(write)) as batches:
             async for batch in batches:
                 events = await self._render(self._renderer.events, batch)

@@ -3,7 +3,7 @@
 import time
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from pdserve_api.launch import RouterLaunch, WorkerAddress
 from pdserve_api.pin import pin_of
@@ -12,21 +12,21 @@ from pdserve_router.fleet.links import Links
 from pdserve_router.generation.admission import no_workers_error
 from pdserve_router.http.gate import Gate
 from pdserve_router.http.middleware import json_response
-from pdserve_router.metrics import Metrics
 from pdserve_router.protocols.openai.openapi import openapi_document
+from pdserve_router.scrape import Scraper
 
 
 class StatusRoutes:
     """Serves health, metrics, the lists of models and workers, and the OpenAPI document."""
 
     def __init__(
-        self, launch: RouterLaunch, fleet: Fleet, links: Links, gate: Gate, metrics: Metrics
+        self, launch: RouterLaunch, fleet: Fleet, links: Links, gate: Gate, scraper: Scraper
     ) -> None:
         self._launch = launch
         self._fleet = fleet
         self._links = links
         self._gate = gate
-        self._metrics = metrics
+        self._scraper = scraper
         self._created = int(time.time())
 
     def routes(self) -> list[web.RouteDef]:
@@ -46,7 +46,7 @@ class StatusRoutes:
         return json_response({"status": "ok"})
 
     async def _scrape(self, request: web.Request) -> web.Response:
-        body = generate_latest(self._metrics.registry)
+        body = await self._scraper.scrape()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _workers(self, request: web.Request) -> web.Response:
