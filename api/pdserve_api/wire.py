@@ -154,6 +154,7 @@ class Heartbeat(Struct, tag=True, frozen=True):
     state: WorkerState = "ready"
     requests: int = 0  # decode to prefill: requests that may still need that prefill worker
     kv_usage: float = 0.0  # worker to router
+    is_overdue: bool = False  # worker to router: its drain is over, so move what can be moved
 
 
 class FillReport(Struct, frozen=True, kw_only=True, omit_defaults=True):

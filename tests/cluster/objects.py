@@ -5,14 +5,20 @@ from tests.cluster.harness.cluster import eventually, manifest
 CHILD_KINDS = ("pdpools", "deployments", "services", "secrets", "poddisruptionbudgets", "networkpolicies")
 INVALID = ("speculative={method: dspark, draft: draft}", "decode.speculative.blockSize=3")
 # Kubernetes looks at a terminating namespace again only after half of its pods' grace period.
-SHORT_DRAIN = "rollout.drainSeconds=1"
+SHORT_DRAIN = (
+    "rollout.drainSeconds=1",
+    *(
+        f"{part}.podTemplate.spec.terminationGracePeriodSeconds=16"
+        for part in ("prefill", "decode", "router")
+    ),
+)
 
 _NOWHERE = [f"{part}.podTemplate.spec.nodeSelector.pool=none" for part in ("prefill", "decode", "router")]
 
 
 def unscheduled(name, *overrides):
     """It gets all its children, but no node matches its pods, so no process starts."""
-    return manifest(name, SHORT_DRAIN, *_NOWHERE, *overrides)
+    return manifest(name, *SHORT_DRAIN, *_NOWHERE, *overrides)
 
 
 def wait_for_pods(namespace, name):

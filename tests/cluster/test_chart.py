@@ -16,7 +16,7 @@ NAME = "a" * MAX_NAME_LENGTH
 
 @pytest.fixture(scope="module")
 def serving(module_namespace, models):
-    module_namespace.apply(manifest(NAME, SHORT_DRAIN, f"model.volume.hostPath.path={models}"))
+    module_namespace.apply(manifest(NAME, *SHORT_DRAIN, f"model.volume.hostPath.path={models}"))
     module_namespace.wait(f"pdd/{NAME}")
     yield module_namespace
     module_namespace.cluster.install_chart("--reset-values")

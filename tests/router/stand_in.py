@@ -125,10 +125,10 @@ class StandIn:
         for transport in self._links.values():
             transport.abort()
 
-    def drain(self):
+    def drain(self, is_overdue=False):
         self.state = "draining"
         for link in self._links:
-            link.send(wire.Heartbeat(self.state))
+            link.send(wire.Heartbeat(self.state, is_overdue=is_overdue))
 
     async def next_attempt(self):
         return await asyncio.wait_for(self._unseen.get(), 30)

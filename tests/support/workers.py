@@ -141,6 +141,7 @@ class Pair:
 
     def __init__(self, link, decode, prefill):
         self.link, self.decode, self.prefill = link, decode, prefill
+        self.is_overdue = False
         self._replies = []
 
     def request(self, *args, **kwargs):
@@ -171,6 +172,8 @@ class Pair:
     async def listen(self):
         while True:
             match await self.link.receive():
+                case wire.Heartbeat(is_overdue=True):
+                    self.is_overdue = True
                 case wire.Outputs(items):
                     for output in items:
                         reply = self._replies[output.attempt]

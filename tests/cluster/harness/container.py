@@ -173,7 +173,7 @@ class Container:
             async for passes in probes.verdicts(self, probe):
                 if passes:
                     break
-                return await self._stop(self.pod.spec["terminationGracePeriodSeconds"])
+                return await self._stop(self._grace_after(probe))
         self._set(started=True, ready="readinessProbe" not in self.spec)
         await asyncio.gather(self._probe_readiness(), self._probe_liveness())
         return None
@@ -187,7 +187,10 @@ class Container:
         if probe := self.spec.get("livenessProbe"):
             async for passes in probes.verdicts(self, probe):
                 if not passes and not self.pod.deleted.is_set():
-                    await self._stop(self.pod.spec["terminationGracePeriodSeconds"])
+                    await self._stop(self._grace_after(probe))
+
+    def _grace_after(self, probe):
+        return (self.pod.spec | probe)["terminationGracePeriodSeconds"]
 
     async def _stop_when_deleted(self):
         await self.pod.deleted.wait()

@@ -53,6 +53,7 @@ class DecodeService:
         self.scheduler = DpSchedulers(
             DecodeScheduler(each, worker.engine.limits) for each in worker.allocators
         )
+        self.is_draining = False
         self._worker = worker
         self._metrics = metrics
         self._wake = wake

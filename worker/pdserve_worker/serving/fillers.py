@@ -16,6 +16,8 @@ class FillListener(Protocol):
     Each fill ends with exactly one of these calls, once nothing can write its pages any more.
     """
 
+    is_draining: bool
+
     def filled(self, sequence: Sequence, first_token: Sample | None, report: FillReport) -> None: ...
 
     def fill_failed(self, sequence: Sequence, cause: ReturnCause, detail: str) -> None: ...

@@ -26,6 +26,7 @@ class DecodePeer:
     write: Callable[[Write], None]  # each must get one `write_ended`, even once the peer is lost
     sequences: dict[int, Sequence] = field(default_factory=dict)  # by attempt
     requests: int = 0  # that may still need this worker, to start or to resume
+    is_draining: bool = False
     lost: bool = False  # it is told nothing more: it learns from the link's end, and fences
 
 
@@ -54,6 +55,11 @@ class PrefillService:
     def is_needed(self) -> bool:
         return bool(self._jobs) or any(peer.requests for peer in self._peers)
 
+    @property
+    def serves_draining_peer(self) -> bool:
+        """Whether it has requests of a decode worker that is leaving too, and so may have no other partner."""
+        return any(peer.requests and peer.is_draining for peer in self._peers)
+
     def join(self, peer: DecodePeer) -> None:
         self._peers.add(peer)
 
@@ -65,7 +71,7 @@ class PrefillService:
             case wire.Cancel(attempt) if attempt in peer.sequences:
                 self._cancel([peer.sequences[attempt]])
             case wire.Heartbeat():
-                peer.requests = message.requests
+                peer.requests, peer.is_draining = message.requests, message.state == "draining"
 
     def lose(self, peer: DecodePeer) -> None:
         if not peer.lost:

@@ -31,7 +31,8 @@ class PrefillPeer:
         return bool(self._fills)
 
     def heartbeat(self) -> wire.Heartbeat:
-        return wire.Heartbeat(requests=self._listener.requests_assigned_to(self.url))
+        requests = self._listener.requests_assigned_to(self.url)
+        return wire.Heartbeat("draining" if self._listener.is_draining else "ready", requests)
 
     def fill(self, sequence: Sequence) -> None:
         self._fills[attempt := next(self._attempts)] = sequence

@@ -34,6 +34,7 @@ class Routes:
         self._service = service
         self._secret = secret
         self._state: wire.WorkerState = "ready"
+        self.is_overdue = False
         self._routers: set[Link[wire.ToWorker]] = set()
         self.app = web.Application(middlewares=[self._authenticate, _refuse_other_wire_versions])
         self.app.router.add_get("/health", self._health)
@@ -51,7 +52,7 @@ class Routes:
         await asyncio.gather(*(router.flush() for router in self._routers))
 
     def _heartbeat(self) -> wire.Heartbeat:
-        return wire.Heartbeat(self._state, kv_usage=self._worker.kv_usage)
+        return wire.Heartbeat(self._state, kv_usage=self._worker.kv_usage, is_overdue=self.is_overdue)
 
     @web.middleware
     async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
