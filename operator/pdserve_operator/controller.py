@@ -8,14 +8,14 @@ from http import HTTPStatus
 import aiohttp
 import msgspec
 
-from pdserve_api.fleet_report import FLEET_PATH, FleetReport
+from pdserve_api.fleet_report import FLEET_PATH, TRAFFIC_PATH, FleetReport, Traffic
 from pdserve_api.launch import http_url
 from pdserve_api.spec import KIND
 from pdserve_operator.kube.cache import Cache, Key
 from pdserve_operator.kube.client import ApiError, Client
 from pdserve_operator.metrics import Metrics
 from pdserve_operator.names import CONTROL_PORT, MANAGER, MANAGER_LABEL, Object, Owner, is_terminating
-from pdserve_operator.observed_state import pod_ip, routers_to_poll
+from pdserve_operator.observed_state import pod_ip, routers_behind, routers_to_poll
 from pdserve_operator.reconcile import Reconciler
 from pdserve_operator.settings import Settings
 
@@ -123,7 +123,20 @@ class Controller:
             if addresses != [pod_ip(pod) for pod in routers_to_poll(pods)]:
                 return 0
             with self.metrics.reconcile_seconds.time():
-                return await reconciler.reconcile(resource, pods, reports)
+                wait = await reconciler.reconcile(resource, pods, reports)
+        if traffic := reconciler.traffic:
+            behind = routers_behind(pods, reports, traffic)
+            await asyncio.gather(*(self._send_traffic(pod_ip(pod), headers, traffic) for pod in behind))
+        return wait
+
+    async def _send_traffic(self, address: str, headers: dict[str, str], traffic: Traffic) -> None:
+        """A router that misses it says so in its next report."""
+        url, body = http_url(address, CONTROL_PORT) + TRAFFIC_PATH, msgspec.json.encode(traffic)
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            async with self._session.put(
+                url, data=body, headers=headers, timeout=_POLL_TIMEOUT, allow_redirects=False
+            ):
+                pass
 
     async def _fetch_report(self, address: str, headers: dict[str, str]) -> FleetReport | None:
         url = http_url(address, CONTROL_PORT) + FLEET_PATH

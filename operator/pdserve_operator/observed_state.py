@@ -6,7 +6,7 @@ from datetime import datetime
 
 import msgspec
 
-from pdserve_api.fleet_report import FleetReport
+from pdserve_api.fleet_report import FleetReport, Traffic
 from pdserve_api.identity import Compatibility, differences
 from pdserve_api.pin import FIRST_RELEASE_WIRE, Pin
 from pdserve_api.spec import ROLES
@@ -47,6 +47,8 @@ class ObservedState:
     has_strays: bool = False  # some ready worker is linked to none of the routers that answered
     mismatches: dict[str, Problem] = field(default_factory=dict)  # by template: no router has its version
     pins: dict[str, Pin] = field(default_factory=dict)  # by revision: what a pair of its workers serves
+    reports: list[FleetReport] = field(default_factory=list)  # of the routers that answered
+    served_seconds: dict[str, float] = field(default_factory=dict)  # by revision: since it has had each role
 
     def of(self, part: Part) -> list[Object]:
         return [pod for pod in self.pods if label(pod, ROLE_LABEL) == part]
@@ -65,9 +67,25 @@ def pod_ip(pod: Object) -> str:
 
 def routers_to_poll(pods: Sequence[Object]) -> list[Object]:
     """Those that get traffic. If none of a wire version does, its others can tell why."""
-    routers = [pod for pod in pods if label(pod, ROLE_LABEL) == "router" and _is_active(pod) and pod_ip(pod)]
+    routers = _active_routers(pods)
     serving = {label(pod, WIRE_LABEL) for pod in routers if is_ready(pod)}
     return [pod for pod in routers if is_ready(pod) or label(pod, WIRE_LABEL) not in serving]
+
+
+def routers_behind(
+    pods: Sequence[Object], reports: Mapping[str, FleetReport | None], traffic: Traffic
+) -> list[Object]:
+    """Those that follow other traffic, and those that were not asked, which may need it to get ready."""
+    return [
+        pod
+        for pod in _active_routers(pods)
+        if pod_ip(pod) not in reports
+        or ((report := reports[pod_ip(pod)]) and report.traffic not in (None, traffic))
+    ]
+
+
+def _active_routers(pods: Sequence[Object]) -> list[Object]:
+    return [pod for pod in pods if label(pod, ROLE_LABEL) == "router" and _is_active(pod) and pod_ip(pod)]
 
 
 def observe(
@@ -88,15 +106,37 @@ def observe(
         Problem("HandshakeRefused", message) for message in dict.fromkeys(refusals.values())
     ] or [problem for report in answers for problem in _mixed_weights(workers, report)][:1]
     observed.pins = dict(served for report in answers for served in _served_pins(workers, report))
+    observed.reports, observed.served_seconds = answers, _served_seconds(workers, now)
+    unproven = _unproven(observed)
     polled = [(router, reports.get(pod_ip(router))) for router in routers_to_poll(pods)]
     for pod in workers:
         own = _own_routers(observed, pod, polled)
-        if _is_linked(observed, pod, own, now) and pod_ip(pod) not in refusals:
+        is_usable = pod_ip(pod) not in refusals and label(pod, REVISION_LABEL) not in unproven
+        if _is_linked(observed, pod, own, now) and is_usable:
             observed.available.append(pod)
     observed.can_serve = any(
         _can_serve(reports.get(pod_ip(pod)), workers) for pod in observed.ready("router")
     )
     return observed
+
+
+def _unproven(observed: ObservedState) -> set[str]:
+    """Returns the revisions that have yet to answer some router's probe. `observed` gets the failures."""
+    causes = [each for report in observed.reports for each in report.unproven.items()]
+    observed.awaits_links |= any(not cause for _, cause in causes)
+    observed.problems += [
+        Problem("ProbeFailed", f"revision {revision} gets no traffic, as it failed a test request: {cause}")
+        for revision, cause in dict(each for each in causes if each[1]).items()
+    ]
+    return {revision for revision, _ in causes}
+
+
+def _served_seconds(workers: list[Object], now: datetime) -> dict[str, float]:
+    longest: dict[str, dict[str, float]] = {}
+    for pod in workers:
+        roles, role = longest.setdefault(label(pod, REVISION_LABEL), {}), label(pod, ROLE_LABEL)
+        roles[role] = max(roles.get(role, 0), _ready_seconds(pod, now))
+    return {revision: min(roles.values()) for revision, roles in longest.items()}
 
 
 def _own_routers(observed: ObservedState, worker: Object, polled: _Polled) -> _Polled:

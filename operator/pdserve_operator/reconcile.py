@@ -5,11 +5,13 @@ import logging
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from pdserve_api.fleet_report import FleetReport
+from pdserve_api.fleet_report import FleetReport, Traffic
 from pdserve_api.keys import MAX_SECRETS, authorization
 from pdserve_api.manifest import ManifestError
 from pdserve_api.spec import API_VERSION, KIND, ROLES, RoleName
 from pdserve_operator.admission import admit_resource
+from pdserve_operator.autoscaling.autoscaler import Autoscaler
+from pdserve_operator.autoscaling.decision import sample_seconds
 from pdserve_operator.credentials import internal_secrets, read_credentials, without_secrets
 from pdserve_operator.downloads import Downloads, held_back
 from pdserve_operator.events import events_of
@@ -25,13 +27,16 @@ from pdserve_operator.problem import Problem
 from pdserve_operator.render import workloads
 from pdserve_operator.render.context import Context
 from pdserve_operator.render.supporting import supporting_objects
+from pdserve_operator.rollout import Counts
 from pdserve_operator.routers import roll_routers, running_routers
 from pdserve_operator.settings import Settings
 from pdserve_operator.status import Progress, next_status, timestamp
+from pdserve_operator.traffic_record import TrafficRecord
 from pdserve_operator.workers import WorkerRollout, next_step
 
 # Until the next look, if no event comes first. Secrets and routers' links are not watched.
 _LINK_WAIT_SECONDS = 0.5
+_WATCH_WAIT_SECONDS = 2  # for a request that wakes the deployment, or a new revision's failures
 _PROBLEM_WAIT_SECONDS = 5
 _STEADY_WAIT_SECONDS = 30
 
@@ -50,11 +55,14 @@ class Reconciler:
 
     def __init__(self, owner: Owner, settings: Settings, client: Client, cache: Cache) -> None:
         self.owner = owner
+        self.traffic: Traffic | None = None  # for the routers to follow
         self._settings = settings
         self._client = client
         self._children = Children(owner, client, cache)
         self._rollout = WorkerRollout(self._children)
         self._downloads = Downloads(self._children, client, cache)
+        self._record = TrafficRecord(owner, self._children)
+        self._autoscaler: Autoscaler | None = None
         self._secret_values: tuple[str, ...] = ()
         self._offered: tuple[str, ...] = ()
 
@@ -73,6 +81,9 @@ class Reconciler:
         try:
             progress = await self._converge(resource, observed)
             problems = [Problem("RolloutBlocked", _BLOCKED)] if progress.plan.blocked else []
+            if rejection := progress.routing.rejection:
+                problems.insert(0, Problem("RevisionFailing", rejection.message))
+            problems += self._autoscaler.problems if self._autoscaler else []
             current = {each.template for each in progress.plan.workloads if each.current}
             problems += [problem for template, problem in observed.mismatches.items() if template in current]
             problems += progress.download.problems
@@ -88,10 +99,7 @@ class Reconciler:
             unfinished = {each.template for each in sets if each.available < each.replicas}
             problems = problems_of_deleted_pods(resource, unfinished, observed)
         await self._report(resource, next_status(resource, observed, progress, problems, now))
-        if observed.awaits_links:
-            return _LINK_WAIT_SECONDS
-        is_unsettled = progress is None or observed.problems or progress.download.waiting
-        return _PROBLEM_WAIT_SECONDS if is_unsettled else _STEADY_WAIT_SECONDS
+        return _wait_seconds(progress, observed)
 
     async def _converge(self, resource: Object, observed: ObservedState) -> Progress:
         try:
@@ -109,36 +117,54 @@ class Reconciler:
         if not spec.network_policy.enabled:
             for policy in self._children.owned("NetworkPolicy"):
                 await self._children.delete(policy)
-        wanted = {role: await self._sync_pool(context, role, resource, observed) for role in ROLES}
+        wanted = await self._sync_pools(context, resource, observed)
         running = await self._rollout.running(context)
-        step = next_step(context, wanted, running, running_routers(self._children), observed)
+        routing = await self._record.read()
+        step = next_step(context, wanted, running, running_routers(self._children), observed, routing)
         pin = await record_pins(self._children, step, observed.pins)  # before any new worker starts
         download = await self._downloads.converge(step)
         allowed = held_back(step) if download.waiting else step
-        is_idle = not all(wanted.values())
+        await self._record.write(step.routing)  # before any new router starts
+        self.traffic = step.routing.traffic
+        is_idle = not (all(wanted.values()) or self.traffic.asleep)
         routers = await roll_routers(self._children, context, allowed.wires, observed, is_idle=is_idle)
         await self._rollout.apply(allowed, observed)
         workers = observed.of("prefill") + observed.of("decode")
-        return Progress(step.context, wanted, step.plan, routers, workers, pin, download)
+        return Progress(step.context, wanted, step.plan, routers, workers, pin, download, step.routing)
 
     def _live_routers(self) -> int:
         name, live = self.owner.child("router"), running_routers(self._children)
         return next((each["spec"]["replicas"] for each in live if each["metadata"]["name"] == name), 1)
 
-    async def _sync_pool(
-        self, context: Context, role: RoleName, resource: Object, observed: ObservedState
-    ) -> int:
-        live = await self._children.find("PDPool", self.owner.child(role))
-        last: int = resource.get("status", {}).get(role, {}).get("replicas", 1)
-        count: int = live["spec"]["replicas"] if live else last
-        wanted = context.spec.workers(role).replicas or count
-        pool = await self._children.apply(workloads.pool(context, role, wanted), based_on=live)
-        if live and wanted == last != count:
-            message = (
-                f"set PDPool {self.owner.child(role)} back from {count} to {wanted}, which is "
-                f"spec.{role}.replicas; leave that field out to scale the pool"
-            )
-            await self._post_event("Warning", "ScaleReverted", message)
+    async def _sync_pools(self, context: Context, resource: Object, observed: ObservedState) -> Counts:
+        """Returns the counts that the spec fixes, the autoscaler decides, or else the pools hold."""
+        spec = context.spec
+        live = {role: await self._children.find("PDPool", self.owner.child(role)) for role in ROLES}
+        last = {role: resource.get("status", {}).get(role, {}).get("replicas", 1) for role in live}
+        counts = {role: pool["spec"]["replicas"] if pool else last[role] for role, pool in live.items()}
+        if spec.autoscaling:
+            self._autoscaler = self._autoscaler or Autoscaler()
+            decision = self._autoscaler.decide(spec, spec.autoscaling, counts, observed)
+            wanted, changes = decision.replicas, decision.changes
+        else:
+            self._autoscaler, changes = None, []
+            wanted = {role: spec.workers(role).replicas or count for role, count in counts.items()}
+        for role, count in wanted.items():
+            await self._write_pool(context, role, count, live[role], observed)
+            if not spec.autoscaling and count == last[role] != counts[role]:
+                message = (
+                    f"set PDPool {self.owner.child(role)} back from {counts[role]} to {count}, which is "
+                    f"spec.{role}.replicas; leave that field out to scale the pool"
+                )
+                await self._post_event("Warning", "ScaleReverted", message)
+        for reason, message in changes:
+            await self._post_event("Warning" if reason == "AtGPULimit" else "Normal", reason, message)
+        return wanted
+
+    async def _write_pool(
+        self, context: Context, role: RoleName, count: int, live: Object | None, observed: ObservedState
+    ) -> None:
+        pool = await self._children.apply(workloads.pool(context, role, count), based_on=live)
         status = {
             "replicas": len(observed.of(role)),
             "readyReplicas": len(observed.ready(role)),
@@ -146,7 +172,6 @@ class Reconciler:
         }
         if pool.get("status") != status:
             await self._children.patch(pool, {"status": status}, "/status")
-        return wanted
 
     async def _report(self, resource: Object, status: Object) -> None:
         if status == resource.get("status"):
@@ -174,3 +199,18 @@ class Reconciler:
         }
         with contextlib.suppress(ApiError):  # as in a namespace that is being deleted
             await self._client.create(event)
+
+
+def _wait_seconds(progress: Progress | None, observed: ObservedState) -> float:
+    if observed.awaits_links:
+        return _LINK_WAIT_SECONDS
+    if progress is None:
+        return _PROBLEM_WAIT_SECONDS
+    waits: list[float] = [
+        _PROBLEM_WAIT_SECONDS if observed.problems or progress.download.waiting else _STEADY_WAIT_SECONDS
+    ]
+    traffic, targets = progress.routing.traffic, progress.context.spec.autoscaling
+    is_behind = any(each.traffic not in (None, traffic) for each in observed.reports)
+    if is_behind or traffic.asleep or (traffic.candidate and not traffic.rejected):
+        waits.append(_WATCH_WAIT_SECONDS)
+    return min(*waits, sample_seconds(targets) if targets else _STEADY_WAIT_SECONDS)

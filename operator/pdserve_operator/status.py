@@ -25,6 +25,7 @@ from pdserve_operator.render.context import Context
 from pdserve_operator.revisions import pinned_image
 from pdserve_operator.rollout import Counts, Plan
 from pdserve_operator.routers import updated_routers
+from pdserve_operator.traffic import NO_ROUTING, Routing
 
 _MAX_PROBLEMS_SHOWN = 3
 _MAX_MESSAGE_CHARACTERS = 4096
@@ -41,6 +42,7 @@ class Progress:
     workers: list[Object]  # pods that have not been told to stop; these lag behind the plan
     pin: Pin | None = None  # of the revision that the spec asks for, once it has served
     download: Download = field(default_factory=Download)
+    routing: Routing = NO_ROUTING
 
     def updated(self, role: str) -> int:
         return sum(each.available for each in self.plan.workloads if each.current and each.role == role)
@@ -68,7 +70,7 @@ class Progress:
         """Whether the spec has rolled out. With a pool at zero, no router can get ready."""
         is_idle = not all(self.wanted.values())
         return (
-            not (self.has_old_workers or self.has_old_routers)
+            not (self.has_old_workers or self.has_old_routers or self.routing.keeps_stable)
             and len(self.workers) == sum(self.wanted.values())
             and all(self.updated(role) == self.wanted[role] for role in ROLES)
             and (is_idle or updated_routers(self.router) >= self.context.router_replicas)
@@ -111,8 +113,9 @@ def next_status(
     wanted = (
         progress.wanted if progress else {role: status.get(role, {}).get("replicas", 1) for role in ROLES}
     )
+    is_asleep = progress is not None and progress.routing.traffic.asleep
     states = {
-        "Ready": _ready(observed, wanted, is_rolled_out=rolled_out == generation),
+        "Ready": _ready(observed, wanted, is_rolled_out=rolled_out == generation, is_asleep=is_asleep),
         "Progressing": _progressing(observed, progress, problems, has_rolled_out=rolled_out > 0),
         "Degraded": _degraded(problems),
     }
@@ -149,13 +152,17 @@ def _weights(pin: Pin | None) -> dict[str, str]:
     return {key: value or "" for key, value in zip(keys, values, strict=True)}
 
 
-def _ready(observed: ObservedState, wanted: Counts, *, is_rolled_out: bool) -> _ConditionState:
+def _ready(
+    observed: ObservedState, wanted: Counts, *, is_rolled_out: bool, is_asleep: bool
+) -> _ConditionState:
     if observed.can_serve and is_rolled_out:
         return _ConditionState(True, "Serving", "the current spec has rolled out, and is serving")
     if observed.can_serve:
         return _ConditionState(
             True, "ServingDuringRollout", "requests are served while the current spec rolls out"
         )
+    if is_asleep and not any(wanted.values()):
+        return _ConditionState(False, "ScaledToZero", "the deployment sleeps, and a request will wake it")
     for role in ROLES:
         if not wanted[role]:
             return _ConditionState(False, "ScaledToZero", f"the {role} pool is scaled to zero")
@@ -169,12 +176,21 @@ def _ready(observed: ObservedState, wanted: Counts, *, is_rolled_out: bool) -> _
 def _progressing(
     observed: ObservedState, progress: Progress | None, problems: Sequence[Problem], *, has_rolled_out: bool
 ) -> _ConditionState:
-    if progress is None or progress.plan.blocked:
+    if progress is None or progress.plan.blocked or progress.routing.rejection:
         return _ConditionState(
             False, problems[0].reason, "nothing changes until the cause in Degraded is mended"
         )
     if progress.download.waiting:
         return _ConditionState(True, *progress.download.waiting)
+    traffic = progress.routing.traffic
+    has_each_role = all(progress.updated(role) or not count for role, count in progress.wanted.items())
+    if traffic.percent is not None and has_each_role:
+        shares = (
+            f"{traffic.candidate} gets {traffic.percent}% of conversations, and {traffic.stable} the rest"
+        )
+        return _ConditionState(
+            False, "CanaryHeld", f"revision {shares}; raise or remove rollout.canary to go on"
+        )
     if progress.is_complete:
         if observed.draining:
             return _ConditionState(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from pdserve_api.spec import ROLES, RoleName
+from pdserve_operator.canary import stable_templates
 from pdserve_operator.kube.children import Children
 from pdserve_operator.names import (
     GROUP_INDEX_LABEL,
@@ -25,7 +26,8 @@ from pdserve_operator.render.context import Context
 from pdserve_operator.render.merge import merge
 from pdserve_operator.render.workloads import current_workload, recorded_workload
 from pdserve_operator.revisions import pinned_image
-from pdserve_operator.rollout import Counts, Plan, Workload, plan_rollout
+from pdserve_operator.rollout import Counts, Plan, Workload
+from pdserve_operator.traffic import NO_ROUTING, Routing, next_routing, plan_workers
 from pdserve_operator.upgrades import choose_wire, hand_over, refuse_renaming
 
 
@@ -38,6 +40,7 @@ class Step:
     wires: set[str]  # that need routers
     live: dict[str, Object]  # workloads, by template
     current: dict[str, Object]  # the same, as rendered for the spec
+    routing: Routing = NO_ROUTING
 
 
 def next_step(
@@ -46,6 +49,7 @@ def next_step(
     running: Sequence[Object],
     routers: Sequence[Object],
     observed: ObservedState,
+    routing: Routing = NO_ROUTING,
 ) -> Step:
     """`running` holds the workers' workloads, newest first, and `routers` the routers' Deployments."""
     refuse_renaming(context.spec, routers, observed)
@@ -61,8 +65,9 @@ def next_step(
     before = [
         _summary(live.get(key) or current[key], key in current, observed, routed) for key in live | current
     ]
-    plan, wires = hand_over(before, plan_rollout(before, wanted, context.spec.rollout), observed)
-    return Step(context, plan, wires, live, current)
+    routing = next_routing(routing, context.spec, wanted, before, observed)
+    plan, wires = hand_over(before, plan_workers(routing, context.spec, wanted, before, observed), observed)
+    return Step(context, plan, wires, live, current, routing)
 
 
 class WorkerRollout:
@@ -74,11 +79,13 @@ class WorkerRollout:
         self._may_have_sets = True
 
     async def apply(self, step: Step, observed: ObservedState) -> None:
-        has_pods = {label(pod, TEMPLATE_LABEL) for pod in observed.pods + observed.draining}
+        kept = {label(pod, TEMPLATE_LABEL) for pod in observed.pods + observed.draining}
+        if step.routing.keeps_stable:  # even while the deployment sleeps
+            kept |= stable_templates(step.plan.workloads, step.routing.traffic.stable)
         # New ones first: if the API server refuses them, no old worker has been retired for nothing.
         for planned in sorted(step.plan.workloads, key=lambda each: not each.current):
             count, old = {"spec": {"replicas": planned.replicas}}, step.live.get(planned.template, {})
-            if not (planned.current or planned.replicas or planned.template in has_pods):
+            if not (planned.current or planned.replicas or planned.template in kept):
                 await self._children.delete(old)
             elif desired := step.current.get(planned.template) or recorded_workload(step.context, old):
                 await self._children.apply(merge(desired, count))

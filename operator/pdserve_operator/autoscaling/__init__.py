@@ -1,0 +1,1 @@
+"""Sizes the pools for `spec.autoscaling`."""
