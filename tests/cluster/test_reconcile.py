@@ -1,5 +1,6 @@
-"""Children, drift, scaling and upgrades. No pod is scheduled, so these cost little."""
+"""Children, drift, scaling and upgrades. No worker is scheduled, so these cost little."""
 
+import contextlib
 import json
 import re
 import time
@@ -217,6 +218,22 @@ def test_secrets_and_policies_follow_the_manifest(namespace):
     namespace.apply(unscheduled("demo", own_key, "networkPolicy.enabled=false"))
     assert status(namespace)["revision"] == found["revision"]
     assert templates() == first and not namespace.get("networkpolicies")
+
+    def answer_to(key):
+        """None until a router listens."""
+        for pod in pods(namespace, "router").values():
+            with contextlib.suppress(KeyError, requests.ConnectionError):
+                url = f"http://{pod['status']['podIP']}:8000/v1/models"
+                return requests.get(url, headers={"Authorization": f"Bearer {key}"}, timeout=60).status_code
+        return None
+
+    namespace.apply(unscheduled("demo", own_key, "router.podTemplate.spec.nodeSelector={}"))
+    eventually(lambda: answer_to("second") == 200, "a router to accept the key")
+    namespace.kubectl("delete", "secret", "mine")
+    eventually(lambda: answer_to("second") == 401, "the deleted Secret's key to be revoked")
+    set_key("third")
+    eventually(lambda: answer_to("third") == 200, "the new Secret's key")
+    assert answer_to("second") == 401
 
 
 @pytest.mark.parametrize(

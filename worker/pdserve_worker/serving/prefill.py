@@ -57,7 +57,7 @@ class PrefillService:
 
     @property
     def serves_draining_peer(self) -> bool:
-        """Whether it has requests of a decode worker that is leaving too, and so may have no other partner."""
+        """Whether a decode worker that is leaving too, and so may have no other partner, needs it."""
         return any(peer.requests and peer.is_draining for peer in self._peers)
 
     def join(self, peer: DecodePeer) -> None:
