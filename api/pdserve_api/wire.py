@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from pdserve_api.identity import Compatibility, ModelIdentity
 from pdserve_api.layout import StateLayout
+from pdserve_api.worker_load import WorkerLoad
 
 # Raise it in the first change, after a release, to a message or to what one means, such as how a
 # fingerprint is taken. It is in every path, so processes of two versions never link, and the operator
@@ -55,6 +56,7 @@ class Request(Struct, frozen=True, kw_only=True):
     client_id: str = ""  # the `X-Request-Id` of its reply, for logs
     arrived: float  # Unix time at the router; it orders requests, and is the same for all choices of one
     model: ModelIdentity
+    revision: str = ""  # that the router prefers for it
     prompt: list[int]
     emitted: list[int] = []  # the last of these is the boundary token, which has no KV yet
     max_tokens: int  # counts `emitted` too
@@ -110,6 +112,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     role: Role
     pid: int
     pod: str = ""  # on a cluster, for logs
+    revision: str = ""  # the deployment's, on a cluster; workers pair only within one
     incarnation: str  # names this run of the process; a restarted container has the same pid
     compatibility: Compatibility
     vocab_size: int
@@ -154,6 +157,7 @@ class Heartbeat(Struct, tag=True, frozen=True):
     state: WorkerState = "ready"
     requests: int = 0  # decode to prefill: requests that may still need that prefill worker
     kv_usage: float = 0.0  # worker to router
+    load: WorkerLoad | None = None  # the same
     is_overdue: bool = False  # worker to router: its drain is over, so move what can be moved
 
 

@@ -10,6 +10,7 @@ from typing import Protocol
 from msgspec import Struct, structs
 
 from pdserve_api import wire
+from pdserve_api.worker_load import WorkerLoad
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.scheduling.decode import DecodeScheduler, Emission, Plan
 from pdserve_worker.scheduling.dp_schedulers import DpSchedulers
@@ -65,6 +66,18 @@ class DecodeService:
     @property
     def is_needed(self) -> bool:
         return bool(self._attempts)
+
+    def with_requests(self, load: WorkerLoad) -> WorkerLoad:
+        """Adds the requests that this worker holds now."""
+        queued = [len(each.tokens) for each, attempt in self._attempts.items() if attempt.emitted_at is None]
+        running, places = (
+            self.scheduler.running,
+            self._worker.engine.limits.running * len(self._worker.allocators),
+        )
+        usage = max(self._worker.kv_usage, running / places)
+        return structs.replace(
+            load, usage=usage, running=running, queued=len(queued), queued_tokens=sum(queued)
+        )
 
     def generate(self, router: RouterLink, message: wire.Generate) -> None:
         log_arrival(message.request)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import os
 
 import msgspec
 from aiohttp import hdrs, web
@@ -11,9 +12,11 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 
 from pdserve_api import wire
 from pdserve_api.keys import Keys, has_secret
+from pdserve_api.launch import REVISION_VARIABLE
 from pdserve_api.link import Link, LinkError, accept, server_socket
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.serving.decode import DecodeService
+from pdserve_worker.serving.load_meter import LoadMeter
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.sender import Sender
 from pdserve_worker.transfer.interface import TransferError
@@ -28,11 +31,18 @@ class Routes:
     """Serves health, metrics, the tokenizer, and the links from routers and decode workers."""
 
     def __init__(
-        self, worker: Worker, service: DecodeService | Sender, metrics: Metrics, secret: Keys
+        self,
+        worker: Worker,
+        service: DecodeService | Sender,
+        metrics: Metrics,
+        meter: LoadMeter,
+        secret: Keys,
     ) -> None:
         self._worker = worker
         self._service = service
+        self._meter = meter
         self._secret = secret
+        self._info = msgspec.structs.replace(worker.info, revision=os.environ.get(REVISION_VARIABLE, ""))
         self._state: wire.WorkerState = "ready"
         self.is_overdue = False
         self._routers: set[Link[wire.ToWorker]] = set()
@@ -52,7 +62,12 @@ class Routes:
         await asyncio.gather(*(router.flush() for router in self._routers))
 
     def _heartbeat(self) -> wire.Heartbeat:
-        return wire.Heartbeat(self._state, kv_usage=self._worker.kv_usage, is_overdue=self.is_overdue)
+        load = self._meter.load()
+        if isinstance(self._service, DecodeService):
+            load = self._service.with_requests(load)
+        return wire.Heartbeat(
+            self._state, kv_usage=self._worker.kv_usage, load=load, is_overdue=self.is_overdue
+        )
 
     @web.middleware
     async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -70,7 +85,7 @@ class Routes:
     async def _router_link(self, request: web.Request) -> web.StreamResponse:
         async with accept(request, socket := server_socket(), wire.ToWorker) as router:
             self._routers.add(router)
-            router.send(wire.Hello(self._worker.info, self._state))
+            router.send(wire.Hello(self._info, self._state))
             router.start_heartbeats(self._heartbeat)
             try:
                 await self._receive_requests(router)

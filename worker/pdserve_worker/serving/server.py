@@ -57,7 +57,7 @@ async def serve_worker(
             if isinstance(service, PrefillService)
             else service
         )
-        routes = Routes(worker, handler, metrics, secret)
+        routes = Routes(worker, handler, metrics, step_loop.meter, secret)
         runner = web.AppRunner(routes.app, access_log=None, shutdown_timeout=_DRAIN_POLL_SECONDS)
         await runner.setup()
         await web.SockSite(runner, listener).start()

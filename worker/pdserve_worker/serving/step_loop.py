@@ -1,12 +1,14 @@
 """Runs the loop that takes a step from a scheduler, computes it, and commits its result."""
 
 import asyncio
+import time
 from typing import Protocol
 
 from pdserve_worker.engine.batch_limits import CPU_DEFAULTS, GPU_DEFAULTS
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.sequence import Step, StepResult
+from pdserve_worker.serving.load_meter import LoadMeter
 
 STALL_SECONDS = 120.0  # a chunk above the device's default size gets time in proportion
 
@@ -35,6 +37,7 @@ class StepLoop:
     """Runs steps while there is work, and sleeps until it is woken when there is none."""
 
     def __init__(self, worker: Worker, rank_group: RankGroup) -> None:
+        self.meter = LoadMeter()
         self._worker = worker
         self._rank_group = rank_group
         self._work = asyncio.Event()
@@ -48,6 +51,7 @@ class StepLoop:
         cores, stages = self._worker.cores, self._worker.mesh.pipeline.size
         timeout = stall_seconds(self._worker) * stages
         while True:
+            launched_at = time.monotonic()
             await source.settle()
             self._work.clear()
             step = source.begin_step()
@@ -63,4 +67,5 @@ class StepLoop:
             except TimeoutError:
                 raise StallError(f"a step has not ended in {timeout:g} s") from None
             self._in_flight -= 1
+            self.meter.record(step, result, launched_at)
             source.commit(step, result)
