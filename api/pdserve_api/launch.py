@@ -116,6 +116,7 @@ class ProcessLaunch(Record, frozen=True, kw_only=True):
 
     listener: Listener
     drain_seconds: float = 120
+    overtime_seconds: float = 0  # after the drain, for requests that no other process can take over
     error_file: str | None = None  # takes the message of a start-up error
 
 

@@ -248,7 +248,9 @@ def _is_active(pod: Object) -> bool:
 
 
 def _may_run(pod: Object, now: datetime) -> bool:
-    """A pod on a lost node stays terminating for good, but its grace period ends."""
+    """A pod on a lost node stays terminating for good, and its grace period is long."""
+    if condition(pod, "DisruptionTarget").get("reason") == "DeletionByTaintManager" and is_terminating(pod):
+        return is_ready(pod)
     deadline = pod["metadata"].get("deletionTimestamp")
     return now < datetime.fromisoformat(deadline) if deadline else _is_active(pod)
 

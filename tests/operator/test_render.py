@@ -146,6 +146,7 @@ def test_a_damaged_record_is_rendered_afresh(record):
 
 def test_a_record_leaves_out_defaults_and_an_older_image_refuses_what_it_does_not_know(monkeypatch):
     record = json.loads(variables(decode_pod())["PDSERVE_LAUNCH"])
+    del record["overtime_seconds"]
     assert record.keys() == {"listener", "error_file", "role", "model", "served_name", "architecture"}
     monkeypatch.setenv("PDSERVE_POD_IP", "fd00::7")
     monkeypatch.setenv("PDSERVE_LAUNCH", json.dumps(record))
@@ -311,6 +312,16 @@ def test_a_pod_on_the_hosts_network_still_finds_services(given, policy):
     pod = decode_pod("networkPolicy.enabled=false", f"decode.podTemplate.spec={{hostNetwork: true{given}}}")
     assert pod["spec"]["dnsPolicy"] == policy
     assert "dnsPolicy" not in decode_pod()["spec"]
+
+
+@pytest.mark.parametrize("part", ["decode", "router"])
+@pytest.mark.parametrize("grace", [None, 600])
+def test_a_process_may_finish_its_requests_for_all_of_its_grace_period(part, grace):
+    given = context(*([f"{part}.podTemplate.spec.terminationGracePeriodSeconds={grace}"] if grace else []))
+    pod = router_pod(given) if part == "router" else worker_pod(given, part, "image")
+    [own], total = pod["spec"]["containers"], pod["spec"]["terminationGracePeriodSeconds"]
+    assert total == (grace or 86_415) == 120 + json.loads(own["env"][0]["value"])["overtime_seconds"] + 15
+    assert {own[each]["terminationGracePeriodSeconds"] for each in ("startupProbe", "livenessProbe")} == {135}
 
 
 def test_removing_the_grace_period_leaves_too_little():

@@ -125,6 +125,9 @@ def test_routers_leave_before_their_last_workers(old):
     assert outcome(old_router, new_router) == ({WIRE}, 2)
     assert outcome(merge(old_router, deadline), new_router) == ({WIRE}, 2)
     assert outcome(merge(old_router, deadline), new_router, seconds=10) == ({WIRE}, 0)  # its node is lost
+    tainted = {"type": "DisruptionTarget", "status": "True", "reason": "DeletionByTaintManager"}
+    lost = merge(old_router, deadline) | {"status": {"conditions": [tainted]}}
+    assert outcome(lost, new_router) == ({WIRE}, 0)
     assert outcome(new_router) == ({WIRE}, 0)
 
 

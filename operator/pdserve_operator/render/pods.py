@@ -46,6 +46,8 @@ _ROUTER_CPU = "100m"
 _WORKER_REQUESTS = {"cpu": "250m", "memory": "1Gi"}  # without any, a pod is the first to be evicted
 _MAX_LOAD_SECONDS = 4 * 3600
 _MAX_ROUTER_START_SECONDS = 300
+_GRACE_SECONDS = 86_400 + EXIT_SECONDS  # a reply of a million tokens, at 12 a second
+_KUBERNETES_GRACE_SECONDS = 30
 
 
 def worker_pod(context: Context, role: RoleName, image: str) -> Object:
@@ -55,9 +57,10 @@ def worker_pod(context: Context, role: RoleName, image: str) -> Object:
         "image": image,
         "env": [{"name": REVISION_VARIABLE, "value": context.revision}],
         "resources": resources,
-        "startupProbe": probe("/health", "http", period=1, seconds=_MAX_LOAD_SECONDS),
+        "startupProbe": probe("/health", "http", period=1, seconds=_MAX_LOAD_SECONDS) | _hung(spec),
         "readinessProbe": probe("/health", "http", period=2, seconds=10),
-        "livenessProbe": probe("/metrics", "http", period=10, seconds=120),  # `/health` fails in a drain
+        # `/health` fails in a drain.
+        "livenessProbe": probe("/metrics", "http", period=10, seconds=120) | _hung(spec),
         "volumeMounts": [{"name": "pdserve-shm", "mountPath": "/dev/shm"}],
     }
     pod: Object = {"volumes": [{"name": "pdserve-shm", "emptyDir": {"medium": "Memory"}}]}
@@ -96,9 +99,10 @@ def router_pod(context: Context) -> Object:
         "env": [{"name": TRAFFIC_VARIABLE, "valueFrom": {"configMapKeyRef": traffic}}],
         "ports": [{"name": "control", "containerPort": CONTROL_PORT, "protocol": "TCP"}],
         "resources": _resources(context.spec.router.resources, {}),
-        "startupProbe": probe(LIVE_PATH, "control", period=1, seconds=_MAX_ROUTER_START_SECONDS),
+        "startupProbe": probe(LIVE_PATH, "control", period=1, seconds=_MAX_ROUTER_START_SECONDS)
+        | _hung(context.spec),
         "readinessProbe": probe(READY_PATH, "control", period=1, seconds=5),
-        "livenessProbe": probe(LIVE_PATH, "control", period=10, seconds=60),
+        "livenessProbe": probe(LIVE_PATH, "control", period=10, seconds=60) | _hung(context.spec),
     }
     own = merge(api_key_file(context, optional=True), {"spec": {"containers": [container]}})
     merged = _with_template(merge(base_pod(context, "router", launch), own), context.spec.router.pod_template)
@@ -136,6 +140,10 @@ def _with_template(pod: Object, template: Object | None) -> Object:
 
 def base_pod(context: Context, part: Part, launch: ProcessLaunch) -> Object:
     spec, program = context.spec, "router" if part == "router" else "worker"
+    grace = spec.rollout.drain_seconds + EXIT_SECONDS
+    if context.wire or part == "router":  # an image of release 0.1.0 would refuse it
+        launch = msgspec.structs.replace(launch, overtime_seconds=max(0, _grace_seconds(spec, part) - grace))
+        grace = _GRACE_SECONDS
     # The kubelet would expand `$(NAME)` in a user's text, even to a secret.
     record = msgspec.json.encode(launch.without_defaults()).decode().replace("$", r"\u0024")
     container = {
@@ -157,7 +165,7 @@ def base_pod(context: Context, part: Part, launch: ProcessLaunch) -> Object:
         "containers": [container],
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": spec.rollout.drain_seconds + EXIT_SECONDS,
+        "terminationGracePeriodSeconds": grace,
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
     }
     secrets = [each.name for each in spec.image_pull_secrets] + context.settings.image_pull_secrets.split(",")
@@ -166,6 +174,12 @@ def base_pod(context: Context, part: Part, launch: ProcessLaunch) -> Object:
     monitored = {MONITORED_LABEL: "true"} if spec.monitoring.enabled else {}
     secret = _secret_file(program, SECRET_FILE_VARIABLE, "internal", context.credentials.internal)
     return merge({"metadata": {"labels": context.owner.labels(part) | monitored}, "spec": pod}, secret)
+
+
+def _grace_seconds(spec: Spec, part: Part) -> float:
+    pod = (getattr(spec, part).pod_template or {}).get("spec", {})
+    given = pod.get("terminationGracePeriodSeconds", _GRACE_SECONDS)
+    return given if isinstance(given, int | float) else _KUBERNETES_GRACE_SECONDS
 
 
 def _worker_resources(spec: Spec, role: RoleName) -> Object:
@@ -194,6 +208,11 @@ def _secret_file(container: str, variable: str, name: str, reference: Object) ->
         "volumeMounts": [{"name": volume, "mountPath": folder, "readOnly": True}],
     }
     return {"spec": {"volumes": [{"name": volume, "secret": source}], "containers": [reader]}}
+
+
+def _hung(spec: Spec) -> Object:
+    """Part of a probe. A container that fails it does not get the pod's long grace period."""
+    return {"terminationGracePeriodSeconds": spec.rollout.drain_seconds + EXIT_SECONDS}
 
 
 def probe(path: str, port: str, *, period: int, seconds: int) -> Object:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec import structs
 
@@ -45,7 +46,6 @@ class Generation:
         metrics: Metrics,
         timeouts: Timeouts,
         *,
-        open_ended: bool,
         movable: bool,
     ) -> None:
         """`movable`: until its first output, it raises `ModelGoneError` rather than wait for its model."""
@@ -106,7 +106,8 @@ class Generation:
             return False
 
         prefill_url, self._has_filled_pair = pair.prefill.url if pair.prefill else None, False
-        with pair.decode.attempt(self._request_for(pair), prefill_url, note_and_receive) as ending:
+        request, can_move = self._request_for(pair), partial(self._can_leave, pair)
+        with pair.decode.attempt(request, prefill_url, note_and_receive, can_move) as ending:
             count_as_filling(1)
             try:
                 return await ending
@@ -125,6 +126,12 @@ class Generation:
 
     def _room_on(self, pair: Pair) -> int:
         return pair.max_length - len(self._request.prompt)
+
+    def _can_leave(self, pair: Pair) -> bool:
+        """Without any ready pair it leaves too, since the replacement may need this worker's GPU."""
+        room = min(self._request.max_tokens, self._room_on(pair))
+        others = self._fleet.resuming_pairs(self._request.model)
+        return any(self._room_on(other) >= room for other in others) or not self._fleet.ready_pairs()
 
     def _with_room(self, pairs: list[Pair]) -> list[Pair]:
         return [pair for pair in pairs if self._room_on(pair) > len(self._emitted)]

@@ -62,7 +62,7 @@ class Worker:
         self.prefixes = PrefixIndex(hello.info.prefix_tokens)
         self.last_chosen = 0  # breaks ties between equally loaded workers
         self._link = link
-        self._attempts: dict[int, tuple[Receiver, AttemptResult]] = {}
+        self._attempts: dict[int, tuple[Receiver, AttemptResult, Callable[[], bool]]] = {}
         self._attempt_numbers = itertools.count()
 
     def __str__(self) -> str:
@@ -78,12 +78,12 @@ class Worker:
 
     @contextlib.contextmanager
     def attempt(
-        self, request: Request, prefill_url: str | None, receive: Receiver
+        self, request: Request, prefill_url: str | None, receive: Receiver, can_move: Callable[[], bool]
     ) -> Iterator[AttemptResult]:
         """Leaving the block cancels the attempt, unless the worker has already ended it."""
         number, ending = next(self._attempt_numbers), AttemptResult()
         self._link.send(Generate(attempt=number, request=request, prefill_url=prefill_url))
-        self._attempts[number] = receive, ending
+        self._attempts[number] = receive, ending, can_move
         self._running.add(1)
         try:
             yield ending
@@ -101,17 +101,25 @@ class Worker:
                         self._deliver(items)
                     case Returned(number, cause, detail) if number in self._attempts:
                         self._fail(number, Failure(cause, detail))
-                    case Heartbeat(state, kv_usage=kv_usage):
+                    case Heartbeat(state, kv_usage=kv_usage, is_overdue=is_overdue):
                         self.kv_usage = kv_usage
                         if state != self.state:
                             self.state = state
                             on_state_change()
+                        if is_overdue:
+                            self._take_back()
         finally:
             for number in list(self._attempts):
                 self._fail(number, Failure(DECODE_LOST, f"the link to a {self.info.role} worker ended"))
 
+    def _take_back(self) -> None:
+        for number, (_, _, can_move) in list(self._attempts.items()):
+            if can_move():
+                self._link.send(Cancel(number))
+                self._fail(number, Failure("draining", "the worker is shutting down"))
+
     def _fail(self, number: int, failure: Failure) -> None:
-        _, ending = self._attempts.pop(number)
+        _, ending, _ = self._attempts.pop(number)
         self._running.add(-1)
         if not ending.done():
             ending.set_result(failure)
@@ -120,7 +128,7 @@ class Worker:
         for output in outputs:
             if (attempt := self._attempts.get(output.attempt)) is None:
                 continue  # it was cancelled
-            receive, ending = attempt
+            receive, ending, _ = attempt
             if output.finish:
                 del self._attempts[output.attempt]
                 self._running.add(-1)

@@ -117,7 +117,6 @@ class Choices:
             services.fleet,
             services.metrics,
             services.timeouts,
-            open_ended=self._job.call.max_tokens is None,
             movable=self._movable,
         )
 
