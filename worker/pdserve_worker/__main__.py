@@ -1,16 +1,20 @@
 """Runs a worker: `python -m pdserve_worker`, started with a `WorkerLaunch`."""
 
+import gc
 import logging
 import os
 
 from pdserve_api.signals import exit_on_sigterm
+from pdserve_worker.system import startup
 
 if __name__ == "__main__":
     exit_on_sigterm()  # before the imports and the model, which may take minutes
+    gc.disable()  # imports make many objects to walk, and little garbage
 
 from pdserve_api.keys import Keys
 from pdserve_api.launch import WorkerLaunch
 from pdserve_api.process import listening_socket, run_process, termination_event
+from pdserve_worker.checkpoint.compiler import share_kernels
 from pdserve_worker.ranks.follower_links import RankError
 from pdserve_worker.ranks.node import follow_from_node, leading, node_index
 from pdserve_worker.serving.server import serve_worker
@@ -18,13 +22,18 @@ from pdserve_worker.system import heap
 
 
 async def _serve(launch: WorkerLaunch, secret: Keys) -> None:
+    startup.end_phase("imports")
+    share_kernels()
     if node := node_index(launch):
         termination_event()  # this node must outlast the leader's drain
         await follow_from_node(launch, secret, node)
         return
     listener = listening_socket(launch.listener)
     async with leading(launch, secret) as (worker, transport, followers):
+        startup.end_phase("ranks")
         heap.freeze_and_trim()
+        startup.end_phase("heap")
+        startup.log_phases()
         stop = termination_event()
         await serve_worker(
             worker, transport, launch=launch, listener=listener, secret=secret, stop=stop, followers=followers
@@ -32,6 +41,8 @@ async def _serve(launch: WorkerLaunch, secret: Keys) -> None:
 
 
 def _main() -> int:
+    gc.freeze()
+    gc.enable()
     try:
         return run_process(WorkerLaunch, _serve)
     except RankError as error:

@@ -28,13 +28,13 @@ class _Progress(NamedTuple):
 class Digests:
     """Collects one rank's digests. The machine that loads a tensor is also the one that hashes it."""
 
-    def __init__(self, stored: Mapping[str, StoredTensor], ranks_per_node: int) -> None:
+    def __init__(self, stored: Mapping[str, StoredTensor], ranks_per_node: int, threads: int = 1) -> None:
         self._stored = stored
         self._ranks_per_node = ranks_per_node
         self._known: dict[str, bytes] = {}
         self._pending: dict[str, Future[bytes]] = {}
         self._needed: set[str] = set()
-        self._thread = ThreadPoolExecutor(1, "fingerprint")
+        self._threads = ThreadPoolExecutor(threads, "fingerprint")
         self._is_finished = False
 
     def read(self, name: str) -> Tensor:
@@ -54,8 +54,13 @@ class Digests:
         self._needed.add(name)
         readers = min(parts, self._ranks_per_node)
         is_own = zlib.crc32(name.encode()) % readers == index % readers
-        if is_own and name not in self._pending and not self._is_finished:
-            self._pending[name] = self._thread.submit(_digest, self._stored[name].mapped_chunks())
+        if is_own:
+            self.hash_meanwhile(name)
+
+    def hash_meanwhile(self, name: str) -> None:
+        """Hashes a tensor on another thread, which reads it again from the page cache."""
+        if name not in self._pending and not self._is_finished:
+            self._pending[name] = self._threads.submit(_digest, self._stored[name].mapped_chunks())
 
     def wait(self) -> None:
         """Waits for the digests that the background thread has been given."""
@@ -66,7 +71,7 @@ class Digests:
         names = sorted(self._stored)
         self.wait()
         self._is_finished = True
-        self._thread.shutdown()
+        self._threads.shutdown()
         if world.size > self._ranks_per_node:  # nodes may load different tensors, so compare samples too
             is_first = world.rank % self._ranks_per_node == 0
             _require_same(world.exchange(_sequential(self._stored, whole=False) if is_first else "", str))

@@ -24,11 +24,14 @@ from pdserve_worker.checkpoint.quantisation import FACTOR_NAME, NVFP4, Packing, 
 from pdserve_worker.checkpoint.shared_tables import shared_table
 from pdserve_worker.checkpoint.stored_tensors import StoredTensor
 from pdserve_worker.checkpoint.tokenizer import load_tokenizer
+from pdserve_worker.checkpoint.upload import Uploader
 from pdserve_worker.checkpoint.weight_files import WeightFiles
 from pdserve_worker.distributed.group import ALONE, Group
+from pdserve_worker.system.cores import usable_cores
 
 Config = TypeVar("Config")
 
+_MAX_THREADS = 8
 _SCALES = ("scale", "weight_scale_inv")  # DeepSeek's name, and transformers'
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _ELEMENTS: dict[str, Element] = {"F8_E4M3": "e4m3", "I8": "e2m1", "U8": "e2m1"}
@@ -67,14 +70,19 @@ def slices(part: Part, steps: tuple[int, ...] = (1, 1)) -> tuple[slice, ...]:
 
 
 class Checkpoint:
-    """Reads a folder's config and tensors, and checks each against what the model expects."""
+    """Reads a folder's config and tensors, and checks each against what the model expects.
 
-    def __init__(self, folder: Path, ranks_per_node: int = 1) -> None:
+    With a `gpu`, weights and their scales are read straight to it, and checked there.
+    """
+
+    def __init__(self, folder: Path, ranks_per_node: int = 1, gpu: torch.device | None = None) -> None:
         self.folder = folder
         self.config = read_json(folder / "config.json")
         self._files = WeightFiles(folder, self.config)
         self._stored = self._files.tensors
-        self._digests = Digests(self._stored, ranks_per_node)
+        threads = max(1, min(_MAX_THREADS, usable_cores() // ranks_per_node)) if gpu else 1
+        self._digests = Digests(self._stored, ranks_per_node, threads)
+        self._uploader = Uploader(gpu, threads) if gpu else None
         self._used: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
@@ -124,7 +132,7 @@ class Checkpoint:
     def tensor(self, name: str, *shape: int) -> Tensor:
         self._check_dtype(name, _TORCH_DTYPES)
         self._check_shape(name, shape)
-        return self._read(name)
+        return self._read(name).cpu()
 
     def weight(self, name: str, *shape: int, typical: Typical | None = None, part: Part = ()) -> Tensor:
         """Unquantised and finite, in float32 or bfloat16."""
@@ -168,7 +176,7 @@ class Checkpoint:
                 raise self._fault(name, "is damaged: it holds NaN")
             if not (scales.float().isfinite().all() if scales.is_floating_point() else scales.max() < 0xFF):
                 raise self._fault(scale, "is damaged: it holds NaN or infinity")
-        factor = self._scalar(f"{module}.{FACTOR_NAME}") if packing == NVFP4 else None
+        factor = self._scalar(f"{module}.{FACTOR_NAME}").to(values.device) if packing == NVFP4 else None
         return PackedMatrix(values, scales, element, block, factor)
 
     @functools.cached_property
@@ -245,12 +253,19 @@ class Checkpoint:
             [range(n)[s] for n, s in zip(stored.shape, where, strict=False)],
         )
         cuts = [(span, size) for span, size in zip(spans, stored.shape, strict=False) if len(span) < size]
+        if not cuts and self._uploader:
+            self._digests.hash_meanwhile(name)
+            return self._uploader.read(stored).view(dtype).view(stored.shape)
         if not cuts:
             return self._digests.read(name).view(dtype).view(stored.shape)
         span, size = cuts[0]
         share = max(len(span), 1)
         self._digests.note_part(name, span.start // share, -(-size // share))
-        return stored.map(dtype)[where].clone(memory_format=torch.contiguous_format)
+        if self._uploader and len(cuts) == 1 and 0 < len(spans[0]) < stored.shape[0]:
+            rows = stored.rows(spans[0])
+            return self._uploader.read(rows).view(dtype).view(rows.shape)
+        part = stored.map(dtype)[where].clone(memory_format=torch.contiguous_format)
+        return part.to(self._uploader.device) if self._uploader else part
 
     def _share(self, name: str, where: tuple[slice, ...] = ()) -> Tensor:
         stored = self._stored[name]

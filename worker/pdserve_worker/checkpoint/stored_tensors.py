@@ -43,6 +43,18 @@ class StoredTensor(NamedTuple):
                     raise changed_error(self.path)
                 yield chunk
 
+    def read_at(self, start: int, target: memoryview) -> None:
+        """Fills `target` with the tensor's bytes from `start` on."""
+        with self._open() as file:
+            file.seek(self.start + start)
+            if file.readinto(target) != len(target):
+                raise changed_error(self.path)
+
+    def rows(self, span: range) -> "StoredTensor":
+        row = self.size // self.shape[0]
+        first = self.start + span.start * row
+        return self._replace(shape=[len(span), *self.shape[1:]], start=first, end=first + len(span) * row)
+
     def chunks(self) -> Iterator[bytes]:
         return self._bytes(range(self.start, self.end, _CHUNK_BYTES), _CHUNK_BYTES)
 

@@ -1,5 +1,9 @@
 """Reads the tokenizer and chat template, which a worker hands to routers. It sees only ids itself."""
 
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -25,3 +29,21 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
     )
     fingerprint = xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(files, order="sorted"))
     return msgspec.structs.replace(files, fingerprint=fingerprint)
+
+
+def read_tokenizer_files_meanwhile(folder: Path) -> Callable[[], TokenizerFiles]:
+    """Reads them in another process, since the library holds the interpreter for most of a second."""
+    command, thread = [sys.executable, "-P", "-m", __name__, str(folder)], ThreadPoolExecutor(1, "tokenizer")
+    running = thread.submit(lambda: subprocess.run(command, capture_output=True, check=False))
+    thread.shutdown(wait=False)
+
+    def result() -> TokenizerFiles:
+        if (ended := running.result()).returncode:
+            return read_tokenizer_files(folder)  # which raises the error here
+        return msgspec.msgpack.decode(ended.stdout, type=TokenizerFiles)
+
+    return result
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(msgspec.msgpack.encode(read_tokenizer_files(Path(sys.argv[1]))))

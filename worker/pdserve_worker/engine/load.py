@@ -6,6 +6,7 @@ import secrets
 import socket
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -24,8 +25,9 @@ from pdserve_worker.cache.allocator import PageAllocator
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.cache.prefixes import plan_caching
 from pdserve_worker.cache.sizing import PoolSize, fit_streams, measure_memory, size_pool, stream_workspace
+from pdserve_worker.checkpoint.compiler import hash_compiler_meanwhile
 from pdserve_worker.checkpoint.reader import Checkpoint
-from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
+from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files, read_tokenizer_files_meanwhile
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
 from pdserve_worker.distributed.ops import sharded
 from pdserve_worker.engine.batch_limits import BatchLimits, batch_limits
@@ -41,6 +43,7 @@ from pdserve_worker.speculation.interface import Draft, Target
 from pdserve_worker.speculation.policy import StepCosts
 from pdserve_worker.system.cores import Cores, usable_cores
 from pdserve_worker.system.device import select_device, sharers, wait_for
+from pdserve_worker.system.startup import end_phase
 
 POISON_VARIABLE = "PDSERVE_POISON_PAGES"
 
@@ -115,22 +118,30 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     launch = at_pinned_commits(launch, pin := read_pin())
     _log.info("loading %s", launch.model)
     check_before_download(launch)
-    target = _load_target(launch, mesh)
+    device = select_device(launch.device, mesh.world.rank % launch.ranks.per_node, launch.ranks_before)
+    folder = fetch_checkpoint(launch.model, launch.revision)
+    reading = read_tokenizer_files_meanwhile(folder) if device.type == "cuda" else None  # its cores are idle
+    target = _load_target(launch, mesh, folder, device)
     check_pinned(pin, "weights", target.checkpoint.fingerprint(), launch.model)
     if mesh.world.rank == 0:
         check_first_release_pin(pin, "weights", launch.model, target.checkpoint.folder)
-    tokenizer = read_tokenizer_files(target.checkpoint.folder)
+    tokenizer = reading() if reading else read_tokenizer_files(folder)
     check_pinned(pin, "tokenizer", tokenizer.fingerprint, launch.model)
+    end_phase("tokenizer")
     draft, draft_commit = _load_draft(launch, target, pin)
     shares = _exchange_shares(launch, target, draft)
+    end_phase("draft")
     on_gpu = target.ops.device.type == "cuda"
     compatibility = _compatibility(launch, shares, tokenizer, draft, on_gpu=on_gpu)
     page_size = compatibility.layout.page_tokens  # even on a stage that lacks the largest ratio
     ranks = [RankLayout(group, StateLayout(page_size=page_size, components=own)) for group, own, *_ in shares]
     limits = batch_limits(launch, verify_width(draft), on_gpu=target.ops.device.type != "cpu")
     pool = _pool(launch, target, ranks[mesh.world.rank].layout, draft, cores, limits.streams)
+    end_phase("cache")
     grammars = Grammars(tokenizer)
+    end_phase("grammars")
     engine = _engine(launch, target, draft, pool, cores, grammars, limits.chunk_tokens)
+    end_phase("warm-up")
     if os.environ.get(POISON_VARIABLE) == "1":
         pool.poison_all()
         wait_for(target.ops.device)
@@ -157,23 +168,30 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     allocators = [
         PageAllocator(pool.pages, page_size, pool.requests.units, caching) for _ in range(mesh.data.size)
     ]
+    end_phase("cache")
     return Worker(info, tokenizer, limits, engine, pool, allocators, cores, mesh, ranks)
 
 
-def _load_target(launch: WorkerLaunch, mesh: Mesh) -> Target:
-    device = select_device(launch.device, mesh.world.rank % launch.ranks.per_node, launch.ranks_before)
-    checkpoint = Checkpoint(fetch_checkpoint(launch.model, launch.revision), launch.ranks.per_node)
+def _load_target(launch: WorkerLaunch, mesh: Mesh, folder: Path, device: torch.device) -> Target:
+    gpu = device if device.type == "cuda" else None
+    checkpoint = Checkpoint(folder, launch.ranks.per_node, gpu)
+    end_phase("files")
     check_architecture(launch, checkpoint.config)
     needs = family_of(checkpoint).attention_needs | {device_capability(device.type)}
     kernels = os.environ.get("PDSERVE_KERNELS") or select_backend(needs)
     try:
         ops = sharded(load_ops(kernels, device, getattr(torch, launch.quantization or launch.dtype)), mesh)
+        if gpu and kernels == "triton":
+            hash_compiler_meanwhile()
+        end_phase("kernels")
         model = load_model(
             checkpoint, ops, launch.dtype, launch.max_context, cache_rounding=launch.cache_rounding, mesh=mesh
         )
     except KernelError as error:
         raise UserError(str(error)) from None
+    end_phase("weights")
     checkpoint.hash_tensors(mesh.world)
+    end_phase("fingerprint")
     return Target(model, checkpoint, ops, launch.dtype, mesh)
 
 

@@ -13,6 +13,7 @@ from pdserve_worker.ranks.messages import Close, Open, Poison, Reply, Write
 from pdserve_worker.sequence import Step
 from pdserve_worker.system.device import select_device, use_device, use_own_stream, wait_for
 from pdserve_worker.system.heap import HeapTrimmer
+from pdserve_worker.system.startup import end_phase
 from pdserve_worker.transfer import load_transport, try_transport
 from pdserve_worker.transfer.interface import Channel, TransferError, Transport
 from pdserve_worker.transfer.plan import Route, plan_pieces, plan_routes
@@ -24,15 +25,19 @@ def load_rank(
     """`store` is where the ranks meet, if there are several."""
     host, mesh, transport = launch.listener.host, ONE_RANK, None
     use_device(device := select_device(launch.device, rank % launch.ranks.per_node, launch.ranks_before))
+    end_phase("device")
     if launch.role != "colocated":
         transport = load_transport(
             launch.transfer_backend, launch.transfer_protocol, host, launch.transfer_devices
         )
+    end_phase("transport")
     if store is not None:
         mesh = connect_mesh(launch.ranks, rank, store=store, host=host, device=device)
+    end_phase("ranks")
     worker = load_worker(launch, mesh)
     if transport is not None:
         try_transport(transport, worker.pool.memory)
+    end_phase("transport")
     return worker, transport
 
 
