@@ -1,7 +1,10 @@
 """Retraction, resuming and draining."""
 
+import asyncio
+
 import pytest
 
+from pdserve_api import link
 from pdserve_worker.serving.step_loop import StallError
 from tests.support.workers import colocated, disaggregated, random_prompt, until
 
@@ -90,6 +93,21 @@ async def test_at_the_drain_deadline_requests_are_handed_over(model):
         pair.decode.stop.set()
         await until(reply.ended.is_set)
         assert reply.returned.cause == "draining"
+
+
+async def test_an_overdue_pair_finishes_what_no_router_takes_back(model, monkeypatch):
+    monkeypatch.setattr(link, "HEARTBEAT_SECONDS", 0.02)
+    async with disaggregated(model, kv_cache_tokens=512, drain_seconds=0.3, overtime_seconds=60) as pair:
+        pair.decode.may_step.clear()
+        replies = [pair.start(random_prompt(8, seed), 300) for seed in range(3)]
+        await until(lambda: all(reply.tokens for reply in replies))
+        pair.prefill.stop.set(), pair.decode.stop.set()
+        await until(lambda: pair.is_overdue)
+        await asyncio.sleep(0.1)
+        pair.decode.may_step.set()
+        await until(lambda: pair.decode.task.done() and pair.prefill.task.done())
+        assert [(reply.finish, len(reply.tokens)) for reply in replies] == [("length", 300)] * 3
+        assert any(chunk.sequence.emitted for step in pair.prefill.steps for chunk in step.chunks)
 
 
 async def test_a_step_that_hangs_ends_the_worker(model, monkeypatch):

@@ -64,7 +64,7 @@ async def serve_worker(
         for _ in range(worker.mesh.pipeline.size):
             spawn(step_loop.run(service))
         await stop.wait()
-        await _drain(service, routes, launch.drain_seconds)
+        await _drain(service, routes, launch.drain_seconds, launch.overtime_seconds)
         await runner.cleanup()
 
 
@@ -86,13 +86,26 @@ def _service(
     return service
 
 
-async def _drain(service: DecodeService | PrefillService, routes: Routes, seconds: float) -> None:
+async def _drain(
+    service: DecodeService | PrefillService, routes: Routes, seconds: float, overtime: float
+) -> None:
+    """In the overtime, routers take back the requests that another worker can resume."""
     _log.info("draining")
     routes.start_draining()
+    if isinstance(service, DecodeService):
+        service.is_draining = True
+    await _wait_while(lambda: service.is_needed, seconds)
+    routes.is_overdue = True
+    if isinstance(service, DecodeService):
+        await _wait_while(lambda: service.is_needed, overtime)
+        service.hand_over()
+    else:
+        await _wait_while(lambda: service.serves_draining_peer, overtime)
+    await routes.flush()
+
+
+async def _wait_while(holds: Callable[[], bool], seconds: float) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            while service.is_needed:  # noqa: ASYNC110
+            while holds():  # noqa: ASYNC110
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
-    if isinstance(service, DecodeService):
-        service.hand_over()
-    await routes.flush()
