@@ -184,6 +184,7 @@ class RouterLaunch(ProcessLaunch, frozen=True, kw_only=True):
     max_queue: int = 256  # for each ready decode worker
     share_across_keys: bool = False  # whether API keys share a prefix cache
     log_level: LogLevel = "info"
+    tracing_endpoint: str | None = None  # of an OTLP/HTTP collector
     memory_mib: int = ROUTER_MEMORY_MIB  # that its pod requests
     processes: int = 1
     sibling: Sibling | None = None  # None in the first process

@@ -21,6 +21,8 @@ Verify = Literal["static", "adaptive"]
 
 # No control characters, and no space at either end.
 TEXT_PATTERN = r"^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$"
+_PORT = "([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
+_COLLECTOR_PATTERN = rf"^https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:{_PORT})?(/[A-Za-z0-9._~/-]*)?$"
 Name = Annotated[str, Field(max_length=253, pattern=TEXT_PATTERN)]
 Location = Annotated[str, Field(max_length=4096, pattern=TEXT_PATTERN)]
 Count = Annotated[int, Field(ge=1, le=1024)]
@@ -257,6 +259,15 @@ class Service(Section):
     annotations: dict[str, str] = Field({}, description="The Service's annotations.")
 
 
+class Tracing(Section):
+    endpoint: str = Field(
+        max_length=2048,
+        pattern=_COLLECTOR_PATTERN,
+        description="The URL of an OpenTelemetry collector's OTLP/HTTP port, such as "
+        "http://otel-collector:4318.",
+    )
+
+
 class Router(Section):
     replicas: Count = Field(
         1,
@@ -275,6 +286,7 @@ class Router(Section):
         "the operator generates one. Locally, set PDSERVE_API_KEY.",
     )
     log_level: LogLevel = Field("info", description="The least severe messages that a router logs.")
+    tracing: Tracing | None = Field(None, description="Sends a trace of each request to a collector.")
     resources: Resources = Field(Resources(), description="Cluster only: what each pod needs.")
     service: Service = Field(Service(), description="Cluster only: how clients reach the routers.")
     pod_template: KubernetesObject | None = Field(

@@ -102,6 +102,7 @@ def router_launch(
         max_queue=spec.router.max_queue,
         share_across_keys=spec.kv_cache.share_across_keys,
         log_level=spec.router.log_level,
+        tracing_endpoint=spec.router.tracing.endpoint if spec.router.tracing else None,
         memory_mib=memory_mib,
         processes=processes,
         local=local,

@@ -53,6 +53,18 @@ class Metrics:
         self.failovers = self._counter(
             "failovers_total", "Times that a choice had to resume because a worker failed or left.", "cause"
         )
+        self.tenant_requests = self._counter(
+            "tenant_requests_total", "Finished POST requests, by their key's name.", "tenant", "status"
+        )
+        self.tenant_tokens = self._counter(
+            "tenant_tokens_total",
+            "Tokens of finished requests: `prompt`, the `cached` among those, and `completion`.",
+            "tenant",
+            "kind",
+        )
+        self.prefix_misses = self._counter(
+            "prefix_misses_total", "Requests whose prompt was not wholly cached, by the cause.", "reason"
+        )
         self.time_to_first_token = self._histogram(
             "time_to_first_token_seconds",
             "From a request's arrival to each choice's first token.",

@@ -5,10 +5,13 @@ import re
 import time
 import uuid
 from collections import Counter
+from collections.abc import Mapping
 
 from pdserve_router.errors import ApiError
+from pdserve_router.fleet.misses import Miss, Precedent
 from pdserve_router.fleet.statistics import Statistics
 from pdserve_router.json_log import iso_time
+from pdserve_router.tenants import Tenant
 from pdserve_router.text.detokenizer import Delta
 
 ID_HEADER = "X-Request-Id"
@@ -17,7 +20,8 @@ _USABLE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 _BEFORE_QUOTING = re.compile(r"""(?:[^:'"]|(?<=\w)'(?=s ))*""")  # what follows may quote the request
 _CODES = {404: "not_found", 405: "method_not_allowed", 408: "request_timeout", 413: "request_too_large"}
 _SECONDS = ("queue_seconds", "prefill_seconds", "transfer_seconds", "decode_seconds")
-_COUNTS = ("cached_tokens", "spec_steps", "spec_accepted", "retractions", "failovers")
+_TRACE_HEADERS = ("traceparent", "tracestate")
+_COUNTS = ("spec_steps", "spec_accepted", "retractions", "failovers")
 
 logger = logging.getLogger("pdserve.requests")
 
@@ -25,29 +29,44 @@ logger = logging.getLogger("pdserve.requests")
 class RequestLog:
     """Collects one request's counts and times, and writes its log line."""
 
-    def __init__(self, route: str, given_id: str) -> None:
+    def __init__(self, route: str, headers: Mapping[str, str]) -> None:
+        given_id = headers.get(ID_HEADER, "")
         self.arrived, self.started = time.time(), time.perf_counter()
         self.unique = uuid.uuid4().hex  # a client may use one id twice
         self.request_id = given_id if _USABLE_ID.fullmatch(given_id) else self.unique
         self.reply_id: str | None = None
+        self.tenant: Tenant | None = None  # None until its key is accepted
+        self.trace_headers = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
+        self.trace_id: str | None = None
+        self.precedent: Precedent | None = None  # of its first prompt
+        self.choices_per_prompt = 1
         self.statistics: list[Statistics] = []  # one for each choice
-        self._route = route
-        self._first_token: float | None = None
-        self._prompt_tokens = self.completion_tokens = 0
-        self._finishes = Counter[str]()
+        self.route = route
+        self.first_token_seconds: float | None = None
+        self.prompt_tokens = self.completion_tokens = 0
+        self.finishes = Counter[str]()
 
     def begin(self, statistics: list[Statistics]) -> None:
         """A request that starts over on another model forgets what it had generated."""
-        self.statistics, self._finishes = statistics, Counter()
-        self._prompt_tokens = self.completion_tokens = 0
+        self.statistics, self.finishes = statistics, Counter()
+        self.prompt_tokens = self.completion_tokens = 0
 
     def count(self, delta: Delta, prompt_tokens: int) -> None:
-        if self._first_token is None:
-            self._first_token = self._elapsed()
-        self._prompt_tokens += prompt_tokens
+        if self.first_token_seconds is None:
+            self.first_token_seconds = self._elapsed()
+        self.prompt_tokens += prompt_tokens
         self.completion_tokens += len(delta.tokens)
         if delta.finish:
-            self._finishes[delta.finish] += 1
+            self.finishes[delta.finish] += 1
+
+    @property
+    def cached_tokens(self) -> int:
+        """A prompt counts once, as in a reply's usage."""
+        return sum(each.cached_tokens for each in self.statistics[:: self.choices_per_prompt])
+
+    @property
+    def miss(self) -> Miss | None:
+        return self.precedent.explain(self.statistics[0]) if self.precedent and self.statistics else None
 
     def write(self, status: int, error: ApiError | None, *, is_poll: bool) -> None:
         """Probes and other polls are logged only at the debug level, unless the client is at fault."""
@@ -59,9 +78,11 @@ class RequestLog:
             fields = {
                 "time": iso_time(self.arrived),
                 "request_id": self.request_id,
-                "route": self._route,
+                **({"trace_id": self.trace_id} if self.trace_id else {}),
+                "tenant": self.tenant.name if self.tenant else None,
+                "route": self.route,
                 "status": status,
-                "error": error and _code(error),
+                "error": error and error_code(error),
                 "seconds": self._elapsed(),
             }
             message = _summary(error) if error else "answered" if status < 400 else "the client left"
@@ -70,16 +91,19 @@ class RequestLog:
     def _work(self) -> dict[str, object]:
         totals = {name: sum(getattr(each, name) for each in self.statistics) for name in _SECONDS + _COUNTS}
         workers = {url: name for each in self.statistics for url, name in each.workers.items()}
-        steps = totals["spec_steps"]
+        steps, miss = totals["spec_steps"], self.miss
         return {
             "id": self.reply_id,
             "workers": list(workers),
             "worker_names": list(workers.values()),
             "choices": len(self.statistics),
-            "finish_reasons": self._finishes,
-            "prompt_tokens": self._prompt_tokens,
+            "finish_reasons": self.finishes,
+            "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
-            "first_token_seconds": self._first_token,
+            "cached_tokens": self.cached_tokens,
+            "prefix_miss": miss.reason if miss else None,
+            "changed_message": miss.message if miss else None,
+            "first_token_seconds": self.first_token_seconds,
             **{name: round(total, 4) for name, total in totals.items()},
             "acceptance_length": round(1 + totals["spec_accepted"] / steps, 3) if steps else None,
         }
@@ -88,7 +112,7 @@ class RequestLog:
         return round(time.perf_counter() - self.started, 4)
 
 
-def _code(error: ApiError) -> str:
+def error_code(error: ApiError) -> str:
     return error.code or _CODES.get(
         error.status, "internal_error" if error.status >= 500 else "invalid_request"
     )

@@ -24,6 +24,7 @@ from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.fleet.links import Links
 from pdserve_router.generation.admission import Admission
 from pdserve_router.generation.choices import Services
+from pdserve_router.generation.history import PromptHistory
 from pdserve_router.generation.lane import Lane
 from pdserve_router.generation.queue import Queue
 from pdserve_router.http.body import BodyReader
@@ -37,7 +38,9 @@ from pdserve_router.http.status import StatusRoutes
 from pdserve_router.http.tokens import TokenRoutes
 from pdserve_router.metrics import Metrics
 from pdserve_router.processes import Processes
+from pdserve_router.reports import Reports
 from pdserve_router.scrape import Scraper
+from pdserve_router.tenants import Limits
 from pdserve_router.timeouts import Timeouts
 
 _LAST_WRITES_SECONDS = 1.0  # after the drain, for replies that are still on their way out
@@ -115,9 +118,11 @@ async def open_router(
                 loopback = Listener(host="127.0.0.1", port=launch.listener.port)
                 listeners.append(stack.enter_context(listening_socket(loopback)))
 
-        app = web.Application(middlewares=[request_middleware(api_key, metrics)])
+        reports = stack.enter_context(contextlib.closing(Reports(metrics, api_key, launch.tracing_endpoint)))
+        app = web.Application(middlewares=[request_middleware(api_key, reports)])
         services = Services(fleet, metrics, timeouts, stack.enter_context(contextlib.closing(Lane("render"))))
-        app.add_routes(CompletionRoutes(gate, queue, bodies, admission, services).routes())
+        limits, history = Limits(shared), PromptHistory(fleet, shared)
+        app.add_routes(CompletionRoutes(gate, queue, bodies, admission, services, limits, history).routes())
         app.add_routes(TokenRoutes(gate, bodies, admission).routes())
         app.add_routes(StatusRoutes(launch, fleet, links, gate, Scraper(metrics.registry, shared)).routes())
         app.on_response_prepare.extend([shutdown.on_response, add_request_id])

@@ -37,6 +37,9 @@ def _violation(details: ErrorDetails, known: list[FieldPath]) -> Violation:
         return Violation("unknown-field", field, "there is no such field", _field_fix(path, known))
     if details["type"] == "missing":
         return Violation("missing-field", field, "it is required", "add it")
+    if path[-2:] == ("tracing", "endpoint"):
+        found = "must be an http or https URL, with no password or query"
+        return Violation("invalid-value", field, found, "write it as http://otel-collector:4318")
     message = details["msg"].replace("Input should", "must")
     expected = _EXPECTED.get(details["type"], message[0].lower() + message[1:])
     return Violation("invalid-value", field, f"{expected} ({_shown(details['input'])})", _value_fix(details))

@@ -1,5 +1,7 @@
 """Renders the objects that support the pods: Services, disruption budgets and NetworkPolicies."""
 
+from urllib.parse import urlsplit
+
 from pdserve_api.spec import ROLES, RoleName
 from pdserve_operator.names import (
     COMPONENT_LABEL,
@@ -108,9 +110,21 @@ def _policies(context: Context) -> list[Object]:
             owner.metadata("router", "router"),
             routers,
             ingress=[{"ports": _tcp(HTTP_PORT)}, {"from": [operator], "ports": _tcp(CONTROL_PORT)}],
-            egress=[{"to": [{"podSelector": workers}], "ports": _tcp(HTTP_PORT)}, dns],
+            egress=[
+                {"to": [{"podSelector": workers}], "ports": _tcp(HTTP_PORT)},
+                dns,
+                *_to_collector(context),
+            ],
         ),
     ]
+
+
+def _to_collector(context: Context) -> list[Object]:
+    """A policy cannot name a host, so it opens the collector's port."""
+    if (tracing := context.spec.router.tracing) is None:
+        return []
+    url = urlsplit(tracing.endpoint)
+    return [{"ports": _tcp(url.port or (443 if url.scheme == "https" else 80))}]
 
 
 def _policy(metadata: Object, pods: Object, *, ingress: list[Object], egress: list[Object]) -> Object:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
@@ -72,7 +73,6 @@ class Generation:
             )
             cached = pair.prefiller.prefixes.tokens_of(usable)
             self._fleet.remember(pair, keys)
-            self.statistics.workers |= {worker.url: worker.name for worker in reversed(pair.workers)}
             if failure := await self._attempt(pair, cached, receive):
                 pairs = await self._wait_to_resume(self._note_failure(pair, failure), failure.detail)
             elif self._has_filled_pair:
@@ -109,9 +109,11 @@ class Generation:
         request, can_move = self._request_for(pair), partial(self._can_leave, pair)
         with pair.decode.attempt(request, prefill_url, note_and_receive, can_move) as ending:
             count_as_filling(1)
+            record = self.statistics.begin_attempt(pair)
             try:
                 return await ending
             finally:
+                record.ended = time.perf_counter()
                 if is_filling:
                     count_as_filling(-1)
 
@@ -145,7 +147,7 @@ class Generation:
         if failure.cause == "invalid":
             raise ApiError(f"the worker refused the request: {failure.detail}")
         self._metrics.failovers.labels(failure.cause).inc()
-        self.statistics.failovers += 1
+        self.statistics.count_failover(failure.cause)
         deadline = asyncio.get_running_loop().time() + self._timeouts.resume
         failed_worker = pair.prefill if pair.prefill and failure.cause.startswith("prefill") else pair.decode
         if (retries := self._retries) is None:

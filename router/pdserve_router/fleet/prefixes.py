@@ -7,12 +7,26 @@ BLOCK_TOKENS = 64
 _MAX_BLOCKS = 2**16  # for each worker
 
 
-def block_keys(tokens: list[int], salt: str, secret: bytes) -> list[int]:
-    """Each stands for the salt and all tokens up to its block's end. The last token is never cached."""
-    keys, key = [], hash(tuple(hashlib.blake2b(salt.encode(), key=secret, digest_size=16).digest()))
+def stable_hash(data: bytes, secret: bytes) -> int:
+    """It is the same in all of a router's processes, and no client can predict it."""
+    return int.from_bytes(hashlib.blake2b(data, key=secret, digest_size=7).digest())
+
+
+def block_hashes(tokens: list[int], secret: bytes) -> list[int]:
+    """Each stands for all tokens up to its block's end. The last token is never cached."""
+    hashes, last = [], stable_hash(b"", secret)
     for stop in range(BLOCK_TOKENS, len(tokens), BLOCK_TOKENS):
-        keys.append(key := hash((key, *tokens[stop - BLOCK_TOKENS : stop])))
-    return keys
+        hashes.append(last := hash((last, *tokens[stop - BLOCK_TOKENS : stop])))
+    return hashes
+
+
+def salted(hashes: list[int], salt: str, secret: bytes) -> list[int]:
+    seed = stable_hash(salt.encode(), secret)
+    return [hash((seed, each)) for each in hashes]
+
+
+def block_keys(tokens: list[int], salt: str, secret: bytes) -> list[int]:
+    return salted(block_hashes(tokens, secret), salt, secret)
 
 
 class PrefixIndex:

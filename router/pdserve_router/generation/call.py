@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pdserve_router.tenants import Sender
 from pdserve_router.text.chat import Chat, JsonFormat
 
 TextPrompt = str | list[int]
@@ -42,13 +43,20 @@ class Call:
     prompt_logprobs: bool = False
     cache_salt: str = ""
     priority: int = 0  # lower is sooner, as in vLLM
-    tenant: str = ""  # set by the router, never by a protocol
+    user: str = ""  # whom the client says it acts for; it only divides the client's own share
+    # These two are set by the router, never by a protocol.
+    sender: Sender = field(default_factory=Sender)
+    request_id: str = ""
     # These two are for text prompts. A `Chat` has its own format and writes its own special tokens.
     json_format: JsonFormat | None = None
     add_special_tokens: bool = False
     # What the client's protocol calls these fields, for errors that are found later.
     prompt_field: str
     max_tokens_field: str
+
+    @property
+    def tenant(self) -> str:
+        return self.sender.tenant
 
     @property
     def is_chat(self) -> bool:

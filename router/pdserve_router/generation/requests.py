@@ -68,7 +68,12 @@ def build_requests(
                 min_tokens=call.min_tokens,
                 grammar=grammar,
                 cache_salt=call.cache_salt,
-                tenant=call.tenant,
+                client_id=call.request_id,
+                tenant=call.sender.tenant,
+                tenant_priority=call.sender.tenant_priority,
+                address=call.sender.address,
+                user=call.sender.user,
+                priority=call.priority,
             )
             for choice in range(call.n)
         ]

@@ -6,12 +6,14 @@ import re
 
 from aiohttp import hdrs, web
 
-from pdserve_api.keys import SAVE_SECONDS, Keys, may_be_half_saved, offered_api_key
+from pdserve_api.keys import SAVE_SECONDS, Keys, may_be_half_saved, offered_api_key, tenants_of
 from pdserve_api.launch import API_KEY_VARIABLE
 from pdserve_router.errors import ApiError
 from pdserve_router.protocols.openai.openapi import OPEN_ROUTES
+from pdserve_router.tenants import Sender, Tenant
 
 _POLL_SECONDS = 0.02
+_MAX_USER_CHARACTERS = 1024
 # Names that no DNS server can point at this machine.
 _LOCAL_HOST = r"(?:(?:[\w-]+\.)*localhost\.?|127(?:\.\d{1,3}){3}|0\.0\.0\.0|\[::1\])(?::\d+)?"
 _LOCAL_HEADERS = {
@@ -20,20 +22,35 @@ _LOCAL_HEADERS = {
 }
 
 
-async def identify(request: web.Request, route: str, keys: Keys | None) -> str:
-    """Returns the caller's tenant, which is empty where no key is needed. Raises if it may not call."""
+async def identify(request: web.Request, route: str, keys: Keys | None) -> Tenant:
+    """Returns the caller's tenant, whose id is empty where no key is needed. Raises if it may not call."""
     if keys is None:
         _refuse_web_pages(request)
-        return ""
+        return Tenant()
     if route in OPEN_ROUTES:
-        return ""
+        return Tenant()
     for _ in range(round(SAVE_SECONDS / _POLL_SECONDS)):
         if (key := offered_api_key(request.headers, keys)) is not None:
-            return hashlib.sha256(f"pdserve tenant:{key}".encode()).hexdigest()[:32]
+            return Tenant.of(key, tenants_of(keys)[key])
         if not may_be_half_saved(keys):
             break
         await asyncio.sleep(_POLL_SECONDS)
     raise ApiError("missing or wrong API key", status=401, code="invalid_api_key")
+
+
+def sender_of(request: web.Request, tenant: Tenant, user: str) -> Sender:
+    """A client can write any `user` or `X-Forwarded-For`, so they only divide its address's share."""
+    claimed = request.headers.get(hdrs.X_FORWARDED_FOR, ""), user[:_MAX_USER_CHARACTERS]
+    return Sender(
+        tenant.id,
+        tenant.settings.priority,
+        _digest(request.remote or ""),
+        _digest("\n".join(claimed)) if any(claimed) else "",
+    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def _refuse_web_pages(request: web.Request) -> None:

@@ -10,8 +10,11 @@ from pdserve_router.errors import ApiError
 from pdserve_router.fleet.failover import ModelGoneError
 from pdserve_router.generation.admission import Admission
 from pdserve_router.generation.choices import Choices, Services
+from pdserve_router.generation.history import PromptHistory
+from pdserve_router.generation.job import Job
 from pdserve_router.generation.queue import Queue, QueuePlaces
 from pdserve_router.generation.sizes import job_bytes
+from pdserve_router.http.access import sender_of
 from pdserve_router.http.body import BodyReader, BodySize
 from pdserve_router.http.events import EventStream
 from pdserve_router.http.gate import Gate
@@ -19,6 +22,10 @@ from pdserve_router.http.middleware import LOG, TENANT
 from pdserve_router.http.reply import ReplyWriter
 from pdserve_router.protocols.interface import Parsed, Parser
 from pdserve_router.protocols.openai.parse import parse_chat, parse_text
+from pdserve_router.request_log import RequestLog
+from pdserve_router.tenants import Allowance, Limits
+
+_BYTES_HASHED_ON_THE_LOOP = 32_768  # under a millisecond
 
 PARSERS: dict[str, Parser] = {"/v1/chat/completions": parse_chat, "/v1/completions": parse_text}
 
@@ -36,29 +43,35 @@ class CompletionRoutes:
         bodies: BodyReader,
         admission: Admission,
         services: Services,
+        limits: Limits,
+        history: PromptHistory,
     ) -> None:
         self._gate = gate
         self._queue = queue
         self._bodies = bodies
         self._admission = admission
         self._services = services
+        self._limits = limits
+        self._history = history
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post(path, partial(self._complete, parse)) for path, parse in PARSERS.items()]
 
     async def _complete(self, parse: Parser, request: web.Request) -> web.StreamResponse:
-        async with self._gate.admit(request) as account:
-            tenant = request[TENANT]
-            self._queue.refuse_if_full(tenant)  # before the body, so that a refusal costs next to nothing
-            parsed, size = await self._bodies.read(request, account, parse)
-            parsed = parsed._replace(call=replace(parsed.call, tenant=tenant))
-            with self._queue.enter(tenant, parsed.call.choices) as places:
-                answer = partial(self._answer, request, parsed, places, account, size)
-                if not parsed.call.stream:
-                    return await answer(None)
-                stream = EventStream(request)
-                async with stream.kept_alive(self._services.timeouts.keep_alive):
-                    return await answer(stream)
+        tenant, log = request[TENANT], request[LOG]
+        with self._limits.admit(tenant, lambda: log.completion_tokens) as allowance:
+            async with self._gate.admit(request) as account:
+                self._queue.refuse_unread(sender_of(request, tenant, ""), request.content_length)
+                parsed, size = await self._bodies.read(request, account, parse)
+                sender = sender_of(request, tenant, parsed.call.user)
+                parsed = parsed._replace(call=replace(parsed.call, sender=sender, request_id=log.request_id))
+                with self._queue.enter(sender, parsed.call.choices) as places:
+                    answer = partial(self._answer, request, parsed, places, account, allowance, size)
+                    if not parsed.call.stream:
+                        return await answer(None)
+                    stream = EventStream(request)
+                    async with stream.kept_alive(self._services.timeouts.keep_alive):
+                        return await answer(stream)
 
     async def _answer(
         self,
@@ -66,6 +79,7 @@ class CompletionRoutes:
         parsed: Parsed,
         places: QueuePlaces,
         account: Account,
+        allowance: Allowance,
         size: BodySize,
         stream: EventStream | None,
     ) -> web.StreamResponse:
@@ -75,6 +89,7 @@ class CompletionRoutes:
         for movable in (True, False):
             job = await self._admission.admit(parsed.call, reply_id, log.arrived, size.length)
             account.reserve(parsed_bytes + job_bytes(job) - account.size)
+            await self._note_prompts(job, log, allowance, size)
             choices = Choices(job, places, log, account, self._services, movable=movable)
             renderer = parsed.renderer(job, job.served_name, log.statistics)
             writer = ReplyWriter(job, choices, renderer, account, self._services.rendering)
@@ -84,3 +99,11 @@ class CompletionRoutes:
                 if stream and stream.has_events:
                     break
         raise ApiError("the workers of this request's model have left", status=503, code="no_workers")
+
+    async def _note_prompts(self, job: Job, log: RequestLog, allowance: Allowance, size: BodySize) -> None:
+        allowance.begin(sum(len(each.prompt) for each in job.requests[:: job.call.n]))
+        log.choices_per_prompt = job.call.n
+        if not job.call.prompt_logprobs:  # those never come from a cache
+            work, is_long = partial(self._history.hashes_of, job), size.length > _BYTES_HASHED_ON_THE_LOOP
+            hashes = await self._admission.offload(work, size.length) if is_long else work()
+            log.precedent = self._history.record(hashes)

@@ -23,7 +23,8 @@ class _OpenRequest:
     """Lets the gate and the budget end a request."""
 
     def __init__(self, request: web.Request) -> None:
-        self.tenant = request[TENANT]
+        self.tenant = request[TENANT].id
+        self.priority = request[TENANT].settings.priority
         self.deadline = asyncio.timeout(None)
         self.error: ApiError | None = None
         self._connection = Connection.of(request)
@@ -65,7 +66,7 @@ class Gate:
         self.refuse_if_draining()
         own = _OpenRequest(request)
         if self.open_requests >= MAX_OPEN_REQUESTS:
-            self._make_way(own.tenant)
+            self._make_way(own)
         self._open[own] = None
         self.everywhere.add(1)
         self._empty.clear()
@@ -95,8 +96,11 @@ class Gate:
                 each.deadline.reschedule(end)
         await self._empty.wait()
 
-    def _make_way(self, tenant: str) -> None:
-        """Ends a stalled request, or the newest of a tenant that has over twice as many. Else it refuses."""
+    def _make_way(self, own: _OpenRequest) -> None:
+        """Ends a stalled request, or the newest of a lower priority, or that of an equal with twice as many.
+
+        If there is none, it refuses.
+        """
         error = ApiError(
             f"the router is at its limit of {MAX_OPEN_REQUESTS} open requests",
             status=429,
@@ -104,8 +108,10 @@ class Gate:
         )
         running = [each for each in self._open if each.error is None]
         victim = next((each for each in running if each.is_stalled), None)
-        counts = Counter(each.tenant for each in running)
-        if victim is None and (most := max(counts.values(), default=0)) > 2 * (counts[tenant] + 1):
+        if victim is None and (lower := [each for each in reversed(running) if each.priority < own.priority]):
+            victim = min(lower, key=lambda each: each.priority)
+        counts = Counter(each.tenant for each in running if each.priority == own.priority)
+        if victim is None and (most := max(counts.values(), default=0)) > 2 * (counts[own.tenant] + 1):
             victim = next(each for each in reversed(running) if counts[each.tenant] == most)
         if victim is None:
             raise error

@@ -12,14 +12,15 @@ from pdserve_api.keys import Keys
 from pdserve_router.errors import ApiError
 from pdserve_router.http.access import identify
 from pdserve_router.http.connections import Connection
-from pdserve_router.metrics import Metrics
 from pdserve_router.protocols.openai.errors import error_body, error_events
+from pdserve_router.reports import Reports
 from pdserve_router.request_log import ID_HEADER, RequestLog
+from pdserve_router.tenants import OverLimitError, Tenant
 
 # The response whose headers have gone out. From then on, an error can only be an event in the stream.
 STREAM = web.RequestKey("stream", web.StreamResponse)
 LOG = web.RequestKey("log", RequestLog)
-TENANT = web.RequestKey("tenant", str)
+TENANT = web.RequestKey("tenant", Tenant)
 HEAD_BYTES = web.RequestKey("head_bytes", int)
 
 _CLIENT_LEFT = 499  # nginx's name for it; only the metrics and the log see this status
@@ -33,17 +34,17 @@ def json_response(value: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
 
 
-def request_middleware(api_key: Keys | None, metrics: Metrics) -> Middleware:
+def request_middleware(api_key: Keys | None, reports: Reports) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         resource = request.match_info.route.resource
         route = "other" if resource is None else resource.canonical
-        log = request[LOG] = RequestLog(route, request.headers.get(ID_HEADER, ""))
+        log = request[LOG] = RequestLog(route, request.headers)
         status, error, connection = _CLIENT_LEFT, None, None
         try:
             connection = Connection.of(request)
             request[HEAD_BYTES] = connection.begin_request(request)
-            request[TENANT] = await identify(request, route, api_key)
+            request[TENANT] = log.tenant = await identify(request, route, api_key)
             response = await handler(request)
             status = response.status
             return response
@@ -56,9 +57,8 @@ def request_middleware(api_key: Keys | None, metrics: Metrics) -> Middleware:
             return await _report(request, error)
         finally:
             if connection is not None:
-                connection.end_request(had_key=bool(request.get(TENANT)))
-            metrics.requests.labels(route, str(status)).inc()
-            log.write(status, error, is_poll=request.method != "POST")
+                connection.end_request(had_key=bool(log.tenant and log.tenant.id))
+            reports.finish(log, status, error, is_poll=request.method != "POST")
 
     return middleware
 
@@ -94,6 +94,8 @@ async def _report(request: web.Request, error: ApiError) -> web.StreamResponse:
         return stream
     response = json_response(error_body(error), error.status)
     response.headers.update(_ERROR_HEADERS.get(error.status, {}))
+    if isinstance(error, OverLimitError):
+        response.headers["Retry-After"] = str(error.retry_after)
     if isinstance(refusal := request.match_info.http_exception, web.HTTPMethodNotAllowed):
         response.headers["Allow"] = refusal.headers["Allow"]
     return response

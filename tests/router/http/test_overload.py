@@ -32,7 +32,7 @@ async def test_a_full_queue_refuses_until_a_first_token_frees_a_place(unstarted)
     with pytest.raises(openai.RateLimitError, match="all 3 places") as refused:
         await rig.chat(stream=True)
     assert (refused.value.code, refused.value.response.headers["Retry-After"]) == ("queue_full", "1")
-    reader, writer = await rig.post_by_hand(None)  # it is refused without its body
+    reader, writer = await rig.post_by_hand(None, length=2**18)  # a large one is refused without its body
     assert b" 429 " in await reader.readline()
     writer.close()
     assert (await rig.get("/health"))[0] == 200

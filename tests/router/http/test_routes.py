@@ -139,6 +139,9 @@ async def test_each_request_logs_one_record_without_its_text(rig, caplog):
     assert 0 < served.pop("first_token_seconds") <= served.pop("seconds")
     assert served.pop("time").endswith("+00:00")
     assert served == {
+        "tenant": None,
+        "prefix_miss": None,
+        "changed_message": None,
         "level": "info",
         "message": "answered",
         "request_id": "mine",

@@ -524,6 +524,17 @@ spec:
                     - info
                     - warning
                     - error
+                  tracing:
+                    type: object
+                    description: Sends a trace of each request to a collector.
+                    required:
+                    - endpoint
+                    properties:
+                      endpoint:
+                        type: string
+                        description: The URL of an OpenTelemetry collector's OTLP/HTTP port, such as http://otel-collector:4318.
+                        maxLength: 2048
+                        pattern: ^https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[A-Za-z0-9._~/-]*)?$
                   resources:
                     type: object
                     description: 'Cluster only: what each pod needs.'

@@ -87,6 +87,9 @@ def _call(body: Body, prompt: Chat | list[TextPrompt], prompt_field: str) -> Cal
         stop_token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
         cache_salt=body.cache_salt,
+        user=" ".join(
+            str(each) for each in (body.user, body.safety_identifier) if isinstance(each, str | int)
+        ),
         priority=body.priority,
         prompt_field=prompt_field,
         max_tokens_field="max_tokens",

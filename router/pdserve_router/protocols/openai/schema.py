@@ -90,6 +90,8 @@ class Body(Struct, kw_only=True):
     cache_salt: OptionText = ""
     return_token_ids: bool = False
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
+    user: Any = None  # of any type, since these two cannot change the reply
+    safety_identifier: Any = None
 
 
 class ContentPart(Struct, gc=False):
