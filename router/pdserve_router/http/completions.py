@@ -18,16 +18,14 @@ from pdserve_router.http.access import sender_of
 from pdserve_router.http.body import BodyReader, BodySize
 from pdserve_router.http.events import EventStream
 from pdserve_router.http.gate import Gate
-from pdserve_router.http.middleware import LOG, TENANT
+from pdserve_router.http.middleware import LOG, RENDERER, TENANT
 from pdserve_router.http.reply import ReplyWriter
 from pdserve_router.protocols.interface import Parsed, Parser
-from pdserve_router.protocols.openai.parse import parse_chat, parse_text
+from pdserve_router.protocols.routes import PARSERS
 from pdserve_router.request_log import RequestLog
 from pdserve_router.tenants import Allowance, Limits
 
 _BYTES_HASHED_ON_THE_LOOP = 32_768  # under a millisecond
-
-PARSERS: dict[str, Parser] = {"/v1/chat/completions": parse_chat, "/v1/completions": parse_text}
 
 
 class CompletionRoutes:
@@ -91,7 +89,7 @@ class CompletionRoutes:
             account.reserve(parsed_bytes + job_bytes(job) - account.size)
             await self._note_prompts(job, log, allowance, size)
             choices = Choices(job, places, log, account, self._services, movable=movable)
-            renderer = parsed.renderer(job, job.served_name, log.statistics)
+            renderer = request[RENDERER] = parsed.renderer(job, job.served_name, log.statistics)
             writer = ReplyWriter(job, choices, renderer, account, self._services.rendering)
             try:
                 return await (writer.stream(stream) if stream else writer.document(request))

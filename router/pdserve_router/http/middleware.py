@@ -12,7 +12,8 @@ from pdserve_api.keys import Keys
 from pdserve_router.errors import ApiError
 from pdserve_router.http.access import identify
 from pdserve_router.http.connections import Connection
-from pdserve_router.protocols.openai.errors import error_body, error_events
+from pdserve_router.protocols.interface import Renderer
+from pdserve_router.protocols.routes import error_shape
 from pdserve_router.reports import Reports
 from pdserve_router.request_log import ID_HEADER, RequestLog
 from pdserve_router.tenants import OverLimitError, Tenant
@@ -21,6 +22,7 @@ from pdserve_router.tenants import OverLimitError, Tenant
 STREAM = web.RequestKey("stream", web.StreamResponse)
 LOG = web.RequestKey("log", RequestLog)
 TENANT = web.RequestKey("tenant", Tenant)
+RENDERER = web.RequestKey[Renderer]("renderer")
 HEAD_BYTES = web.RequestKey("head_bytes", int)
 
 _CLIENT_LEFT = 499  # nginx's name for it; only the metrics and the log see this status
@@ -56,6 +58,7 @@ def request_middleware(api_key: Keys | None, reports: Reports) -> Middleware:
             status = error.status
             return await _report(request, error)
         finally:
+            request.pop(RENDERER, None)  # it holds the job, and the request may outlive its account
             if connection is not None:
                 connection.end_request(had_key=bool(log.tenant and log.tenant.id))
             reports.finish(log, status, error, is_poll=request.method != "POST")
@@ -66,6 +69,8 @@ def request_middleware(api_key: Keys | None, reports: Reports) -> Middleware:
 async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
     if LOG in request:
         response.headers[ID_HEADER] = request[LOG].request_id
+        if "anthropic-version" in request.headers:
+            response.headers["Request-Id"] = request[LOG].request_id
 
 
 def _as_api_error(request: web.Request, route: str, cause: Exception) -> ApiError:
@@ -85,14 +90,15 @@ def _free_locals(error: BaseException | None) -> None:
 
 
 async def _report(request: web.Request, error: ApiError) -> web.StreamResponse:
+    shape = error_shape(request.path, request.headers)
     if STREAM in request:
         stream = request[STREAM]
         try:
-            await stream.write_eof(error_events(error))
+            await stream.write_eof(shape.events(error, request.get(RENDERER)))
         except ConnectionError:
             raise asyncio.CancelledError from None
         return stream
-    response = json_response(error_body(error), error.status)
+    response = json_response(shape.body(error, request[LOG].request_id), error.status)
     response.headers.update(_ERROR_HEADERS.get(error.status, {}))
     if isinstance(error, OverLimitError):
         response.headers["Retry-After"] = str(error.retry_after)

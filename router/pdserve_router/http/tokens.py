@@ -1,4 +1,4 @@
-"""The tokenizer's routes, in vLLM's shapes."""
+"""The tokenizer's routes, in vLLM's shapes and Anthropic's."""
 
 from functools import partial
 
@@ -13,6 +13,7 @@ from pdserve_router.http.body import BodyReader
 from pdserve_router.http.gate import Gate
 from pdserve_router.http.middleware import json_response
 from pdserve_router.http.writing import send_json
+from pdserve_router.protocols.anthropic.parse import parse_count
 from pdserve_router.protocols.openai.chat import read_chat
 from pdserve_router.protocols.openai.echo import detokenize
 from pdserve_router.protocols.openai.fields import decode_body, unsupported
@@ -20,7 +21,7 @@ from pdserve_router.protocols.openai.schema import DetokenizeBody, TokenizeBody
 
 
 class TokenRoutes:
-    """Serves `/tokenize`, `/detokenize` and `/tokenizer_info`."""
+    """Serves `/tokenize`, `/detokenize`, `/tokenizer_info` and Anthropic's `count_tokens`."""
 
     def __init__(self, gate: Gate, bodies: BodyReader, admission: Admission) -> None:
         self._gate = gate
@@ -32,6 +33,7 @@ class TokenRoutes:
             web.post("/tokenize", self._tokenize),
             web.post("/detokenize", self._detokenize),
             web.get("/tokenizer_info", self._describe),
+            web.post("/v1/messages/count_tokens", self._count),
         ]
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
@@ -68,6 +70,15 @@ class TokenRoutes:
             )
             account.add(len(data) - size)
             return await send_json(request, data)
+
+    async def _count(self, request: web.Request) -> web.Response:
+        async with self._gate.admit(request) as account:
+            (name, chat), (length, _) = await self._bodies.read(request, account, parse_count)
+            model = await self._admission.bind(name)
+            tokens = await self._admission.offload(
+                partial(model.codec.encode_chat, chat, model.max_length), length
+            )
+            return json_response({"input_tokens": len(tokens)})
 
     async def _describe(self, request: web.Request) -> web.Response:
         """lm-eval asks for it before it uses the other two."""

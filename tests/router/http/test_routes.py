@@ -8,6 +8,7 @@ import pytest
 
 from pdserve_router.json_log import JsonFormatter
 from tests.router import models
+from tests.router.agents import MESSAGE_TOOLS, RESPONSE_TOOLS
 from tests.router.protocols.test_tool_calls import SCRIPT, TOOLS
 from tests.router.rig import HELLO, NAME, TEXT, eventually
 
@@ -72,6 +73,11 @@ async def test_the_openapi_document_describes_every_route_and_real_exchanges(rig
         ("/v1/completions", {"prompt": [[1, 2], [3]], "echo": True, "logprobs": 1, "model": NAME}, 200),
         ("/v1/completions", {"prompt": 7}, 400),
         ("/v1/completions", {"prompt": "a", "temprature": 1}, 400),
+        ("/v1/responses", {"input": HELLO, "tools": RESPONSE_TOOLS, "next_years_field": 1}, 200),
+        ("/v1/responses", {"input": 7}, 400),
+        ("/v1/messages", {"messages": HELLO, "tools": MESSAGE_TOOLS, "max_tokens": 99}, 200),
+        ("/v1/messages", {"messages": HELLO}, 400),
+        ("/v1/messages/count_tokens", {"messages": HELLO}, 200),
         ("/tokenize", {"prompt": "a"}, 200),
         ("/detokenize", {"tokens": [1]}, 200),
     ]:

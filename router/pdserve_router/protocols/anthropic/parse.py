@@ -32,6 +32,8 @@ def parse_messages(data: bytes) -> Parsed:
     body = decode_agent_body(data, MessagesBody, REFUSALS)
     chat = _chat(body)
     call = agent_call(body, chat, body.max_tokens, ("messages", "max_tokens"))
+    if body.metadata and body.metadata.user_id:
+        call = replace(call, user=body.metadata.user_id)
     if chat.json_format is None and chat.tool_choice != "required":  # a stop would cut the JSON
         call = replace(call, stops=[each for each in body.stop_sequences if each])
     return Parsed(call, "msg_", partial(MessageReply, body, bool(chat.thinking)))

@@ -5,7 +5,7 @@ A `type` is any string, so that a later check can word the refusal.
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from pdserve_router.protocols.agent_body import MAX_ITEMS, AgentBody
 from pdserve_router.protocols.openai.schema import MAX_STOP_STRINGS, Effort, Length, Stop
@@ -107,10 +107,10 @@ class CountBody(AgentBody, kw_only=True):
         list[InputMessage],
         Meta(min_length=1, max_length=MAX_ITEMS, examples=[[{"role": "user", "content": "Hi"}]]),
     ]
-    system: str | list[InputBlock] = []
+    system: str | list[InputBlock] = field(default_factory=list)
     max_tokens: Length | None = None
-    stop_sequences: Annotated[list[Stop], Meta(max_length=MAX_STOP_STRINGS)] = []
-    tools: list[MessagesTool] = []
+    stop_sequences: Annotated[list[Stop], Meta(max_length=MAX_STOP_STRINGS)] = field(default_factory=list)
+    tools: list[MessagesTool] = field(default_factory=list)
     tool_choice: MessagesToolChoice | None = None
     thinking: ThinkingOptions | None = None
     output_config: OutputConfig | None = None
@@ -118,7 +118,7 @@ class CountBody(AgentBody, kw_only=True):
     metadata: Metadata | None = None
     # These pass only while they ask for nothing that is missing here.
     context_management: ContextManagement | None = None
-    mcp_servers: list[Any] = []
+    mcp_servers: list[Any] = field(default_factory=list)
 
 
 class MessagesBody(CountBody, kw_only=True):

@@ -4,6 +4,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from pdserve_router.protocols.agent_body import AgentBody
+from pdserve_router.protocols.anthropic import shapes as anthropic
+from pdserve_router.protocols.anthropic.schema import CountBody, MessagesBody
 from pdserve_router.protocols.openai import shapes
 from pdserve_router.protocols.openai.fields import METADATA_FIELDS, NEUTRAL_VALUES
 from pdserve_router.protocols.openai.schema import (
@@ -14,6 +17,8 @@ from pdserve_router.protocols.openai.schema import (
     TextBody,
     TokenizeBody,
 )
+from pdserve_router.protocols.responses.schema import ResponseBody
+from pdserve_router.protocols.responses.shapes import Response
 
 Json = dict[str, Any]
 
@@ -25,7 +30,7 @@ _EVENT = {  # before OpenAPI 3.2, tools take a stream's schema for that of each 
     "schema": {
         "type": "object",
         "properties": {
-            "data": {"type": "string", "description": "A chunk or an error as JSON, or `[DONE]`."}
+            "data": {"type": "string", "description": "A chunk, event or error as JSON, or `[DONE]`."}
         },
     }
 }
@@ -35,11 +40,25 @@ class _Route(NamedTuple):
     summary: str
     reply: Any  # a type; None for plain text
     body: type | None = None
+    error: type = shapes.ErrorReply
 
 
 _ROUTES = {
     "/v1/chat/completions": _Route("Reply to a conversation", shapes.ChatCompletion, ChatBody),
     "/v1/completions": _Route("Continue one or more prompts", shapes.TextCompletion, TextBody),
+    "/v1/responses": _Route("Reply in OpenAI's Responses API, without stored state", Response, ResponseBody),
+    "/v1/messages": _Route(
+        "Reply in Anthropic's Messages API",
+        anthropic.OutputMessage,
+        MessagesBody,
+        anthropic.MessagesErrorReply,
+    ),
+    "/v1/messages/count_tokens": _Route(
+        "Count a message request's input tokens",
+        anthropic.TokenCount,
+        CountBody,
+        anthropic.MessagesErrorReply,
+    ),
     "/v1/models": _Route("List the served model", shapes.Models),
     "/v1/models/{name}": _Route("Describe the served model", shapes.Model),
     "/tokenize": _Route("Turn a prompt or a conversation into token ids", shapes.Tokens, TokenizeBody),
@@ -54,25 +73,29 @@ _ROUTES = {
 
 def openapi_document(served_name: str) -> Json:
     bodies = [route.body for route in _ROUTES.values() if route.body]
-    kinds = [*bodies, *(route.reply for route in _ROUTES.values()), *PromptForms, Function, shapes.ErrorReply]
+    replies = [kind for route in _ROUTES.values() for kind in (route.reply, route.error)]
+    kinds = [*bodies, *replies, *PromptForms, Function]
     found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(kinds, found, strict=True))
     components["TextBody"]["properties"]["prompt"] = {"anyOf": [schemas[form] for form in PromptForms]}
     for body in bodies:
-        _complete(components[body.__name__], served_name)
+        _complete(components[body.__name__], served_name, is_lenient=issubclass(body, AgentBody))
     return {
         "openapi": "3.1.0",
         "info": {"title": "pdserve", "version": "1"},
         "paths": {path: _path(path, route, schemas, served_name) for path, route in _ROUTES.items()},
         "components": {
             "schemas": components,
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer"},
+                "keyHeader": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
-        "security": [{"key": []}],
+        "security": [{"key": []}, {"keyHeader": []}],
     }
 
 
-def _complete(body: Json, served_name: str) -> None:
+def _complete(body: Json, served_name: str, *, is_lenient: bool) -> None:
     """Adds what `decode_body` accepts besides the type's own fields."""
     own = body["properties"] | {"model": {"const": served_name}}
     for name in own.keys() - set(body["required"]):
@@ -81,7 +104,7 @@ def _complete(body: Json, served_name: str) -> None:
     ignored = {name: {"description": "Has no effect."} for name in sorted(METADATA_FIELDS)}
     neutral = {name: {"enum": [*values, None]} for name, values in NEUTRAL_VALUES.items()}
     others = {name: schema for name, schema in (ignored | neutral).items() if name not in own}
-    body |= {"properties": own | others, "additionalProperties": _NULL}
+    body |= {"properties": own | others, "additionalProperties": is_lenient or _NULL}
 
 
 def _path(path: str, route: _Route, schemas: dict[Any, Json], served_name: str) -> Json:
@@ -89,11 +112,11 @@ def _path(path: str, route: _Route, schemas: dict[Any, Json], served_name: str) 
         return {"application/json": {"schema": schemas[kind]}}
 
     content: Json = {"text/plain": _TEXT} if route.reply is None else as_json(route.reply)
-    if route.body in (ChatBody, TextBody):
+    if route.body in (ChatBody, TextBody, ResponseBody, MessagesBody):
         content["text/event-stream"] = _EVENT
     responses = {
         "200": {"description": "Success.", "content": content},
-        "default": {"description": "An error.", "content": as_json(shapes.ErrorReply)},
+        "default": {"description": "An error.", "content": as_json(route.error)},
     }
     operation: Json = {"summary": route.summary, "responses": responses}
     if route.body:

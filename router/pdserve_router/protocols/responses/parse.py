@@ -31,7 +31,11 @@ def parse_response(data: bytes) -> Parsed:
     choice = body.tool_choice
     chat = replace(chat, tool_choice=choice) if isinstance(choice, str) else toolbox.with_choice(chat, choice)
     call = agent_call(body, with_options(chat, body), body.max_output_tokens, ("input", "max_output_tokens"))
-    return Parsed(call, "resp_", partial(ResponseReply, body, toolbox.origins))
+    return Parsed(
+        replace(call, user=body.safety_identifier or body.user),
+        "resp_",
+        partial(ResponseReply, body, toolbox.origins),
+    )
 
 
 def _check(body: ResponseBody) -> None:

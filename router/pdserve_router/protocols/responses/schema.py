@@ -5,7 +5,7 @@ A `type` is any string, so that a later check can word the refusal.
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from pdserve_router.protocols.agent_body import MAX_ITEMS, AgentBody
 from pdserve_router.protocols.openai.schema import Effort, Verbosity
@@ -84,16 +84,16 @@ class ResponseBody(AgentBody, kw_only=True):
     input: Annotated[str, Meta(examples=["Hi"])] | Annotated[list[InputItem], Meta(max_length=MAX_ITEMS)]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
-    tools: list[ResponseTool] = []
+    tools: list[ResponseTool] = field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | ResponseToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions | None = None
     text: TextOptions | None = None
-    metadata: dict[str, Any] = {}
+    metadata: dict[str, Any] = field(default_factory=dict)
     user: str = ""
     safety_identifier: str = ""
     # These pass only while they ask for nothing that is missing here.
     background: bool = False
-    context_management: list[Any] = []
-    include: list[str] = []
+    context_management: list[Any] = field(default_factory=list)
+    include: list[str] = field(default_factory=list)
     top_logprobs: int = 0
