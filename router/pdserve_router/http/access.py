@@ -9,7 +9,7 @@ from aiohttp import hdrs, web
 from pdserve_api.keys import SAVE_SECONDS, Keys, may_be_half_saved, offered_api_key, tenants_of
 from pdserve_api.launch import API_KEY_VARIABLE
 from pdserve_router.errors import ApiError
-from pdserve_router.protocols.openai.openapi import OPEN_ROUTES
+from pdserve_router.protocols.openapi import OPEN_ROUTES
 from pdserve_router.tenants import Sender, Tenant
 
 _POLL_SECONDS = 0.02

@@ -12,7 +12,7 @@ from pdserve_router.fleet.links import Links
 from pdserve_router.generation.admission import no_workers_error
 from pdserve_router.http.gate import Gate
 from pdserve_router.http.middleware import json_response
-from pdserve_router.protocols.openai.openapi import openapi_document
+from pdserve_router.protocols.openapi import openapi_document
 from pdserve_router.scrape import Scraper
 
 
