@@ -306,7 +306,11 @@ class Rollout(Section):
         0, ge=0, le=1024, description="Cluster only: workers per role that a rollout may take away."
     )
     drain_seconds: int = Field(
-        120, ge=0, le=86400, description="How long a process that is stopping may finish its requests."
+        120,
+        ge=0,
+        le=86400,
+        description="How long a stopping worker keeps requests that another could resume. Off a cluster, "
+        "it limits every drain.",
     )
     canary: Canary | None = Field(
         None,

@@ -78,9 +78,9 @@ async def serve(launch: RouterLaunch, secret: Keys) -> None:
         router.processes.ask_to_drain()
         seconds = launch.drain_seconds
         if launch.cluster:
-            seconds = await router.shutdown.serve_late_requests(seconds)
+            seconds = await router.shutdown.serve_late_requests(seconds, launch.overtime_seconds)
         await router.gate.drain(seconds)
-        await router.processes.leave_together(launch.drain_seconds)
+        await router.processes.leave_together(launch.drain_seconds + launch.overtime_seconds)
 
 
 @contextlib.asynccontextmanager

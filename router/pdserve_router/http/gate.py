@@ -56,6 +56,10 @@ class Gate:
     def open_requests(self) -> int:
         return len(self._open)
 
+    def snapshot(self) -> set[object]:
+        """The requests that are open now."""
+        return set(self._open)
+
     def refuse_if_draining(self) -> None:
         if self._draining:
             raise ApiError("the router is shutting down", status=503, code="draining")

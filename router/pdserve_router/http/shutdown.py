@@ -1,4 +1,4 @@
-"""Keeps serving for a short while after SIGTERM.
+"""Keeps serving after SIGTERM, until the running requests have ended.
 
 On a cluster, requests still come after SIGTERM: from proxies that lag, and on kept-alive connections.
 """
@@ -27,13 +27,19 @@ class Shutdown:
             response.force_close()
             response.headers[hdrs.CONNECTION] = "close"
 
-    async def serve_late_requests(self, seconds: float) -> float:
-        """Answers them, and closes their connections. Returns what is left of `seconds` once all is quiet."""
+    async def serve_late_requests(self, seconds: float, overtime: float) -> float:
+        """Answers them, and closes their connections. Returns what is left of both times once all is quiet.
+
+        Once the running requests have ended it waits only `seconds` more, so new ones cannot keep it.
+        """
         self._leaving = True
         await asyncio.sleep(self._timeouts.late_requests)
         now, quiet = asyncio.get_running_loop().time, 0
-        deadline = now() + seconds
+        end, running = now() + seconds + overtime, self._gate.snapshot()
+        while (running := running & self._gate.snapshot()) and now() < end:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        deadline = min(end, now() + seconds)
         while quiet < _QUIET_POLLS and now() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
             quiet = 0 if self._gate.open_requests else quiet + 1
-        return max(0, deadline - now())
+        return max(0, end - now())

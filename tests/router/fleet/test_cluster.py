@@ -5,6 +5,7 @@ import socket
 
 import aiohttp
 import msgspec
+import openai
 import pytest
 
 from pdserve_api.fleet_report import FleetReport
@@ -114,7 +115,7 @@ async def test_it_stays_ready_and_holds_requests_while_a_worker_is_replaced(pod)
 async def test_a_leaving_router_answers_late_requests_and_closes_their_connections(pod):
     await link(pod)
     stream, attempt = await pod.open_stream(pod.worker)
-    leaving = asyncio.create_task(pod.router.shutdown.serve_late_requests(600))
+    leaving = asyncio.create_task(pod.router.shutdown.serve_late_requests(600, 0))
 
     call = asyncio.create_task(
         pod.client.chat.completions.with_raw_response.create(model=NAME, messages=HELLO)
@@ -126,6 +127,47 @@ async def test_a_leaving_router_answers_late_requests_and_closes_their_connectio
     attempt.finish()
     assert await text_of(stream) == TEXT
     assert 0 < await leaving < 600
+
+
+@pytest.mark.parametrize("overtime", [0, 600])
+async def test_a_leaving_router_finishes_a_stream_that_outlasts_its_drain(pod, overtime):
+    await link(pod)
+    stream, attempt = await pod.open_stream(pod.worker)
+
+    async def leave():
+        await pod.router.gate.drain(await pod.router.shutdown.serve_late_requests(0.01, overtime))
+
+    leaving = asyncio.create_task(leave())
+    await asyncio.wait([leaving], timeout=0.3 if overtime else 30)
+    if overtime:
+        attempt.finish()
+        assert await text_of(stream) == TEXT
+    else:
+        with pytest.raises(openai.APIError, match="shut down before"):
+            await text_of(stream)
+    await asyncio.wait_for(leaving, 30)
+
+
+@pytest.mark.parametrize(
+    ("successor", "moves"),
+    [({}, True), (None, True), ({"weights": "b"}, False), ({"pool_tokens": 100}, False)],
+)
+async def test_an_overdue_worker_keeps_only_the_streams_that_would_be_lost(rig, successor, moves):
+    old = await rig.add("colocated", manual=True)
+    stream, attempt = await rig.open_stream(old)
+    if successor is not None:
+        await rig.add("colocated", **successor)
+
+    old.drain(is_overdue=True)
+
+    await rig.wait_for_state(old, "draining")
+    assert await rig.metric("failovers_total", cause="draining") == moves
+    if moves:
+        await asyncio.wait_for(attempt.cancelled.wait(), 30)
+        await rig.add("colocated")
+    else:
+        attempt.finish()
+    assert await text_of(stream) == TEXT
 
 
 @pytest.mark.parametrize("stream", [False, True])

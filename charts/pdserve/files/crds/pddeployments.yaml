@@ -591,7 +591,8 @@ spec:
                     maximum: 1024
                   drainSeconds:
                     type: integer
-                    description: 'How long a process that is stopping may finish its requests. Default: 120.'
+                    description: 'How long a stopping worker keeps requests that another could resume. Off a cluster,
+                      it limits every drain. Default: 120.'
                     minimum: 0
                     maximum: 86400
                   canary:
