@@ -17,6 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from pdserve_kernels.cuda.triton.launch import recording
@@ -60,7 +61,7 @@ def specialisations(launches, capability):
         key = (kernel.fn, str(specialisation), str(options))
         if key not in found:
             options, *source = kernel._pack_args(backend, launch.keywords, bound, specialisation, options)
-            found[key] = (ASTSource(kernel, *source), options)
+            found[key] = ((GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, *source), options)
     return list(found.values())
 
 
@@ -82,7 +83,8 @@ _PACKAGE = importlib.import_module("pdserve_kernels.cuda.triton")
 _PREFIX = f"{_PACKAGE.__name__}."
 KERNELS = _kernels_in(*(module.name for module in pkgutil.walk_packages(_PACKAGE.__path__, _PREFIX)))
 DENSE_KERNELS = _kernels_in(
-    *(_PREFIX + name for name in ("attention.paged", "attention.rope_and_cache", "rowwise", "sampling"))
+    *(f"{_PREFIX}attention.{name}" for name in ("paged_hopper", "paged_kernels", "rope_and_cache", "work")),
+    *(_PREFIX + name for name in ("dense", "rowwise", "sampling")),
 ) - {"layer_norm_kernel", "sigmoid_gate_kernel"}
 LARGE_FAMILY_KERNELS = KERNELS - DENSE_KERNELS
 

@@ -40,7 +40,7 @@ class Graphs:
         graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._is_capturing = True
         try:
-            # A first run compiles and loads the kernels, and gives cuBLAS its workspace on this stream.
+            # A first run compiles and loads the kernels.
             self._stream.wait_stream(caller)
             with torch.cuda.stream(self._stream):
                 function()

@@ -1,5 +1,6 @@
 """Puts the GPU's ops together, and chooses each weight's kernel."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -14,11 +15,12 @@ from pdserve_kernels.cuda.triton.attention.latent import LatentAttention
 from pdserve_kernels.cuda.triton.attention.paged import PagedAttention
 from pdserve_kernels.cuda.triton.attention.rope_and_cache import rope_and_cache
 from pdserve_kernels.cuda.triton.attention.sparse import SparseAttention
+from pdserve_kernels.cuda.triton.dense import DenseLinear, agreeing_tilings
+from pdserve_kernels.cuda.triton.dense_tilings import Tiling
 from pdserve_kernels.cuda.triton.linear import TritonLinear
 from pdserve_kernels.cuda.triton.moe.experts import Moe
 from pdserve_kernels.cuda.triton.recurrent import Recurrent
 from pdserve_kernels.cuda.triton.residual import Residual
-from pdserve_kernels.cuda.vendor.cublas import CublasLinear
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import Batch, KVCache, Matrix, Norm, Result, SamplingRows
 
@@ -37,7 +39,7 @@ class LinearKernel(Protocol):
 
 
 class TritonOps:
-    """The ops on a GPU. Dense products and plain copies are torch's; all else is a Triton kernel."""
+    """The ops on a GPU. Plain copies are torch's; all else is a Triton kernel."""
 
     name = "triton"
     pads_batches = True
@@ -71,14 +73,14 @@ class TritonOps:
             return Matrix(kernel, weight.outputs, weight.inputs, groups=groups)
         assert groups == 1
         outputs, inputs = weight.shape
-        return Matrix(CublasLinear(self._stacked(weight)), outputs, inputs)
+        return Matrix(self._dense(weight), outputs, inputs)
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
         outputs, inputs = gate.shape
-        return Matrix(CublasLinear(self._stacked(gate, up)), outputs, inputs)
+        return Matrix(self._dense(gate, up), outputs, inputs)
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
-        kernel: CublasLinear = table.data
+        kernel: DenseLinear = table.data
         return kernel.weight.index_select(0, ids).to(self.activation_dtype)
 
     def linear(
@@ -91,7 +93,8 @@ class TritonOps:
         return kernel.linear(x, addend)
 
     def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return rowwise.silu_gate(self.linear(x, weight))
+        kernel: DenseLinear = weight.data
+        return kernel.gated(x)
 
     def logits(self, x: Tensor, weight: Matrix, *, residual: Tensor | None = None) -> Tensor:
         kernel: LinearKernel = weight.data
@@ -133,10 +136,14 @@ class TritonOps:
     def accept(self, proposed: Tensor, sampled: Tensor) -> Tensor:
         return sampling.accept(proposed, sampled)
 
-    def _stacked(self, *weights: Tensor) -> Tensor:
-        """Copies each weight straight to its place, so that the device never holds it twice."""
-        heights = [len(weight) for weight in weights]
-        data = torch.empty(sum(heights), weights[0].shape[1], dtype=self._weight_dtype, device=self.device)
-        for place, weight in zip(torch.split(data, heights), weights, strict=True):
+    def _dense(self, *weights: Tensor) -> DenseLinear:
+        """Interleaves the weights' rows. Each goes straight to its place, so none is held twice."""
+        outputs, inputs = weights[0].shape
+        data = torch.empty(outputs, len(weights), inputs, dtype=self._weight_dtype, device=self.device)
+        for place, weight in zip(data.unbind(1), weights, strict=True):
             place.copy_(weight.detach())
-        return data
+        return DenseLinear(data.flatten(0, 1), self._tilings)
+
+    @functools.cached_property
+    def _tilings(self) -> tuple[Tiling, ...]:
+        return agreeing_tilings(self.device, self.activation_dtype)

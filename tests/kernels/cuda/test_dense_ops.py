@@ -10,6 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdserve_kernels.cuda.triton import sampling as triton_sampling
+from pdserve_kernels.cuda.triton.attention.softmax import segment_count, segment_start
+from pdserve_kernels.cuda.triton.dense import product
+from pdserve_kernels.cuda.triton.dense_tilings import tilings_for
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.interface import KVCache
 from pdserve_kernels.reference.sampling import gumbel_noise, splitmix64
@@ -18,7 +21,8 @@ from pdserve_tools.selftest.cases import dense, paged, sampling
 from pdserve_tools.selftest.cases.case import TOLERANCE, Draw
 from tests.kernels.ahead_of_time import DENSE_KERNELS, record
 from tests.kernels.cases import attend, ints, random_norm, rotary_table, sampling_rows
-from tests.kernels.cuda.interpreted import DTYPES, assert_matches_reference, interpreted_ops
+from tests.kernels.cuda.interpreted import DTYPES, assert_matches_reference, bounds_checked, interpreted_ops
+from tests.kernels.cuda.same_bits import assert_attention_keeps_its_bits
 
 CPU = torch.device("cpu")
 seeded = settings(derandomize=True, database=None, deadline=None)
@@ -35,13 +39,39 @@ def test_sampling_edge_cases(case):
     assert_matches_reference(case, torch.float32)
 
 
-def test_the_edge_cases_reach_every_kernel_and_every_tiling():
+def test_the_edge_cases_reach_every_kernel():
     launches = record(dense.EDGE_CASES + paged.EDGE_CASES + sampling.EDGE_CASES)
     assert {each.kernel.__name__ for each in launches} == DENSE_KERNELS
-    attention = [each for each in launches if each.kernel.__name__ == "attention_kernel"]
-    tile_lines = attention[0].kernel.arg_names.index("tile_lines")
-    assert {each.arguments[tile_lines] for each in attention} == {16, 64, 128}
-    assert {1, 2, 32} <= {each.grid[2] for each in attention}
+
+
+@pytest.mark.parametrize("tiling", tilings_for(torch.device("meta"), torch.bfloat16), ids=str)
+def test_each_tiling_of_a_product_covers_ragged_shapes(tiling):
+    x, weight = torch.randn(9 * tiling.rows + 1, 24), torch.randn(tiling.outputs + 6, 24)
+    with bounds_checked():
+        gated = product(x, weight, None, torch.float32, tiling, gated=True)
+    expected = torch.nn.functional.silu(x @ weight[::2].T) * (x @ weight[1::2].T)
+    torch.testing.assert_close(gated, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("per_doubling", [4, 8])
+def test_the_host_counts_the_segments_that_the_kernels_use(per_doubling):
+    starts = torch.empty(64, dtype=torch.int32)
+    launch(starts_kernel, (1,), starts, per_doubling, len(starts))
+    assert starts[0] == 0 and (starts.diff() >= 512).all() and (starts % 512 == 0).all()
+    for count, start in list(enumerate(starts.tolist()))[1:]:
+        assert (segment_count(start, per_doubling), segment_count(start + 1, per_doubling)) == (
+            count,
+            count + 1,
+        )
+
+
+@triton.jit
+def starts_kernel(starts, per_doubling: tl.constexpr, count: tl.constexpr):
+    tl.store(starts + tl.arange(0, count), segment_start(tl.arange(0, count), per_doubling))
+
+
+def test_attention_has_the_same_bits_split_whole_and_in_a_chunk(monkeypatch):
+    assert_attention_keeps_its_bits(interpreted_ops(torch.float32), paged.Heads(2, 1, 32), 1040, monkeypatch)
 
 
 @st.composite

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from pdserve_kernels.cuda.triton import launch
 from pdserve_tools.selftest.cases import dense, paged, sampling
 from tests.kernels.ahead_of_time import (
     DENSE_KERNELS,
@@ -15,17 +16,14 @@ from tests.kernels.cuda.miscompiles import assert_products_fill_their_operands
 
 CASES = dense.MODEL_CASES + paged.MODEL_CASES + sampling.MODEL_CASES
 MOST_SPILLED_BYTES = 64
-
-
-@pytest.fixture(scope="module")
-def launches():
-    return record(CASES)
+HOPPER = "hopper_attention_kernel"
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel_compiles_and_fits(launches, capability):
-    kernels = compile_all(launches, capability)
-    assert {kernel.name for kernel in kernels} == DENSE_KERNELS
+def test_every_kernel_compiles_and_fits(capability, monkeypatch):
+    monkeypatch.setattr(launch, "META_CAPABILITY", capability)
+    kernels = compile_all(record(CASES), capability)
+    assert {kernel.name for kernel in kernels} == DENSE_KERNELS - ({HOPPER} if capability != 90 else set())
     for kernel in kernels:
         assert f".target sm_{capability}" in kernel.ptx
         assert kernel.shared_bytes <= SHARED_BYTES[capability], kernel.name
@@ -33,33 +31,33 @@ def test_every_kernel_compiles_and_fits(launches, capability):
         assert ".f64" not in kernel.ptx, kernel.name
         assert_products_fill_their_operands(kernel.name, kernel.ttgir)
 
-    attention = [kernel for kernel in kernels if kernel.name == "attention_kernel"]
-    for kernel in attention:
+    products = [kernel for kernel in kernels if kernel.name in ("attention_kernel", "dense_kernel", HOPPER)]
+    for kernel in products:
         assert kernel.tensor_core_instructions
         assert ".bf16" in kernel.ptx and "tf32" not in kernel.ptx
         # Blackwell's instruction takes its types from a descriptor, and the older ones name them.
         assert all(
             word.endswith("kind::f16") or ".f32.bf16.bf16" in word for word in kernel.tensor_core_instructions
         )
-    families = {word.split(".")[0] for kernel in attention for word in kernel.tensor_core_instructions}
+    families = {word.split(".")[0] for kernel in products for word in kernel.tensor_core_instructions}
     assert families == {"mma", "wgmma" if capability == 90 else "tcgen05"}
 
 
 def test_the_largest_float32_attention_fits():
     case = paged.attention("prefill", paged.Heads(16, 8, 256), [(1024, 1024)])
-    (kernel,) = compile_all(record([case], torch.float32), 90)
-    assert kernel.shared_bytes <= SHARED_BYTES[90]
+    kernels = compile_all(record([case], torch.float32), 90)
+    assert max(kernel.shared_bytes for kernel in kernels) <= SHARED_BYTES[90]
 
 
 def test_a_new_batch_size_compiles_nothing_new():
     def variants(sizes):
-        heads = paged.Heads(32, 8, 128)
+        heads = paged.Heads(32, 8, 128, 64)
         cases = [
             case
             for size in sizes
             for case in (
                 dense.rms_norm(size, 4096),
-                dense.gated_linear(size, 4096, 12288),
+                dense.gated_linear(2048 + size, 4096, 12288),
                 paged.rope_and_cache("", heads, [(1, 100)] * size),
                 paged.attention("", heads, [(1, 600 + 16 * size)] * size),
                 sampling.sample("", size, 151936, {}),
@@ -69,4 +67,4 @@ def test_a_new_batch_size_compiles_nothing_new():
         ]
         return len(specialisations(record(cases), 90))
 
-    assert variants([1, 2, 15, 16, 17, 256]) == variants([3]) == len(DENSE_KERNELS)
+    assert variants([1, 2, 15, 16, 17, 256]) == variants([3]) == len(DENSE_KERNELS) - 1

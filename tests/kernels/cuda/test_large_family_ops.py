@@ -67,7 +67,7 @@ def test_the_edge_cases_reach_every_op_kernel_and_tiling():
         {case.op for case in cases.EDGE_CASES} == {case.op for case in cases.MODEL_CASES} == LARGE_FAMILY_OPS
     )
     launches = record(cases.EDGE_CASES)
-    assert {each.kernel.__name__ for each in launches} == LARGE_FAMILY_KERNELS | {"merge_splits_kernel"}
+    assert {each.kernel.__name__ for each in launches} == LARGE_FAMILY_KERNELS
     products = [each for each in launches if each.kernel.__name__ == "product_kernel"]
     tile_lines = products[0].kernel.arg_names.index("tile_lines")
     assert {each.arguments[tile_lines] for each in products} == {16, 64, 128}

@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 
+from pdserve_kernels.cuda.triton import dense_tilings
 from pdserve_kernels.cuda.triton.attention import indexer, sparse
 from pdserve_kernels.formats.rows import MXFP4, MXFP8, NVFP4
 from pdserve_kernels.interface import Blocks
@@ -14,9 +15,11 @@ from tests.kernels.cuda.miscompiles import checked_for_miscompiles
 
 
 @pytest.mark.parametrize("case", EDGE_CASES, ids=str)
-def test_edge_cases(case):
+def test_edge_cases(case, monkeypatch):
     with checked_for_miscompiles():
         for dtype in (torch.float32, torch.bfloat16):
+            on_a_gpu = dense_tilings.tilings_for(torch.device("meta"), dtype)
+            monkeypatch.setattr(dense_tilings, "_INTERPRETED", on_a_gpu)
             case.call(interpreted_ops(dtype), dtype).run()
 
 

@@ -61,7 +61,8 @@ KERNELS = {
 
 
 def test_some_model_runs_each_kernel():
-    assert {f"{name}_kernel" for names in KERNELS.values() for name in names} == LARGE_FAMILY_KERNELS
+    run = {f"{name}_kernel" for names in KERNELS.values() for name in names}
+    assert run == LARGE_FAMILY_KERNELS - {"merge_splits_kernel"}  # which takes a long context
 
 
 def test_the_self_tests_model_takes_its_familys_own_draft():

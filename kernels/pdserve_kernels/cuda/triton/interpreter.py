@@ -48,8 +48,10 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
     def create_fp_to_fp(self, source: Any, dtype: Any, rounding: Any) -> Any:
         return self.cast_impl(source, dtype)
 
-    def create_dot(self, left: Any, right: Any, *rest: Any) -> Any:
-        return super().create_dot(_widened(left), _widened(right), *rest)
+    def create_dot(self, left: Any, right: Any, addend: Any, *_: Any) -> Any:
+        """In float64, since BLAS rounds a row by its place in the matrix, and tensor cores do not."""
+        product = np.matmul(_widened(left).data, _widened(right).data, dtype=np.float64) + addend.data
+        return interpreter.TensorHandle(product.astype(addend.data.dtype), addend.dtype.scalar)
 
     def binary_op(self, left: Any, right: Any, operation: Any) -> Any:
         if left.dtype.scalar.name not in _NARROW:

@@ -1,5 +1,6 @@
 """Launches every kernel, in the way that suits the device of its tensors."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from pdserve_kernels.errors import KernelError
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)  # CUDA's limits
+META_CAPABILITY = 90  # the GPU that the meta device stands for
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,30 @@ def recording() -> Iterator[list[Launch]]:
         _recordings.pop()
 
 
+@functools.cache
+def _properties(device: torch.device) -> Any:
+    return torch.cuda.get_device_properties(device)
+
+
+@functools.cache
+def is_real_gpu(device: torch.device) -> bool:
+    """Tests that have no GPU give fake tensors its name."""
+    return device.type == "cuda" and torch.cuda.is_available()
+
+
+def capability(device: torch.device) -> int:
+    """As in `sm_90`. The interpreter has none."""
+    if is_real_gpu(device):
+        return 10 * int(_properties(device).major) + int(_properties(device).minor)
+    return 0 if device.type == "cpu" else META_CAPABILITY
+
+
+def multiprocessors(device: torch.device) -> int:
+    if is_real_gpu(device):
+        return int(_properties(device).multi_processor_count)
+    return 3 if device.type == "cpu" else 132
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **keywords: Any) -> None:
     tensors = [value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor)]
     device = tensors[0].device
@@ -45,6 +71,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **keywords: Any)
         raise KernelError(f"{kernel.__name__} needs a grid of {grid}, and the limit is {_LARGEST_GRID}")
     if 0 in grid:
         return
+    if "chained" in kernel.arg_names:
+        chained = capability(device) >= 90
+        keywords |= {"chained": chained, "launch_pdl": chained}
     for launches in _recordings:
         launches.append(Launch(kernel, grid, arguments, keywords))
     if device.type == "meta" or isinstance(tensors[0], FakeTensor):

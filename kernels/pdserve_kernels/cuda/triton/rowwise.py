@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.tiles import patches, span, whole_rows
 from pdserve_kernels.interface import Norm
@@ -20,25 +21,24 @@ def normalised(x, weight, eps, width):
 
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_kernel(
-    x, weight, result, x_stride, rows, width, eps, tile_rows: tl.constexpr, tile_width: tl.constexpr
+    x,
+    weight,
+    result,
+    x_stride,
+    rows,
+    width,
+    eps,
+    tile_rows: tl.constexpr,
+    tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
-    row = (tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows))[:, None]
-    column = tl.arange(0, tile_width)[None, :]
+    row, column = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
     inside = (row < rows) & (column < width)
-    values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
     scales = tl.load(weight + column, column < width, 0.0)
+    wait_for_previous(chained)
+    let_next_start(chained)
+    values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
     tl.store(result + row * width + column, normalised(values, scales, eps, width), inside)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def silu_gate_kernel(both, result, rows, width, tile_rows: tl.constexpr, tile_width: tl.constexpr):
-    row = (tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows))[:, None]
-    column = (tl.program_id(1) * tile_width + tl.arange(0, tile_width))[None, :]
-    inside = (row < rows) & (column < width)
-    gates = both + row * 2 * width + column
-    gate = tl.load(gates, inside, 0.0).to(tl.float32)
-    up = tl.load(gates + width, inside, 0.0).to(tl.float32)
-    tl.store(result + row * width + column, gate / (1 + tl.exp(-gate)) * up, inside)
 
 
 def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
@@ -52,17 +52,6 @@ def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
         *(x, norm.weight, result, x.stride(0), rows, width, float(norm.eps), tile_rows, tile_width),
         num_warps=4 if tile_width <= 4096 else 8,
     )
-    return result
-
-
-def silu_gate(both: Tensor) -> Tensor:
-    """Takes contiguous `[rows, 2 * width]`: gates, then what they multiply."""
-    rows, width = len(both), both.shape[1] // 2
-    result = both.new_empty(rows, width)
-    tile_width = min(_TILE, triton.next_power_of_2(width))
-    tile_rows = _TILE // tile_width
-    grid = (triton.cdiv(rows, tile_rows), triton.cdiv(width, tile_width))
-    launch(silu_gate_kernel, grid, both, result, rows, width, tile_rows, tile_width)
     return result
 
 

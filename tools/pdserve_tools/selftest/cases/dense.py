@@ -99,6 +99,8 @@ MODEL_CASES = [
     rms_norm(2048, 8192),
     linear(8, 4096, 6144, "bias"),
     linear(8, 12288, 4096, "residual"),
+    linear(250, 12288, 4096, "residual"),
+    gated_linear(1000, 4096, 12288),
     gated_linear(8, 4096, 12288),
     logits(8, 256, 151936),
     embed(2048, 8192, 4096),

@@ -138,12 +138,17 @@ EDGE_CASES = [
     attention("split decode", Heads(8, 2, 128), [(1, 700), (1, 256), (1, 257), (0, 0), (1, 1)]),
     attention("split verify", Heads(3, 1, 64, 128), [(6, 515), (6, 259), (6, 6)]),
     attention("split window", Heads(2, 1, 64), [(4, 900), (1, 3)], window=600),
+    attention("ragged", Heads(6, 2, 64, 64), [*_RAGGED, (70, 600), (2, 1030)]),
+    attention("window", Heads(4, 1, 128, 64), [(40, 700), (1, 1100), (3, 3)], window=130),
+    attention("many heads", Heads(71, 1, 64, 64), [(1, 520), (2, 2)]),
+    attention("growing segments", Heads(1, 1, 16, 64), [(1, 8200)]),
+    attention("block", Heads(4, 2, 128, 64), _BLOCKS, causal=False, window=20, anchored=True),
     attention("wide table", Heads(2, 1, 128), [(1, 40), (0, 0)], table_tokens=16384),
     attention("block", Heads(4, 2, 64), _BLOCKS, causal=False),
     attention("block with a window", Heads(4, 1, 64), _BLOCKS, causal=False, window=3),
     attention("anchored block", Heads(4, 1, 128), _BLOCKS, causal=False, window=20, anchored=True),
 ]
-_8B, _WIDE = Heads(32, 8, 128), Heads(16, 8, 256)
+_8B, _WIDE = Heads(32, 8, 128, 64), Heads(16, 8, 256, 64)
 MODEL_CASES = [
     rope_and_cache("2,048 rows", _8B, [(2048, 2048)], norms=True),
     rope_and_cache("2,048 rows", Heads(32, 8, 64), [(2048, 2048)]),
@@ -153,7 +158,7 @@ MODEL_CASES = [
     attention("draft 8 x 2,048", _8B, [(5, 2048)] * 8, causal=False, window=1024, anchored=True),
     attention("prefill 1,024 of 2,048", _8B, [(1024, 2048), (1, 1000), (6, 500)]),
     attention("decode 8 x 2,048", Heads(9, 3, 64), [(1, 2048)] * 8),
-    attention("prefill 1,024", Heads(9, 3, 64), [(1024, 1024)]),
+    attention("prefill 1,024", Heads(9, 3, 64, 64), [(1024, 1024)]),
     attention("decode 8 x 2,048", _WIDE, [(1, 2048)] * 8),
     attention("prefill 1,024", _WIDE, [(1024, 1024)], window=512),
 ]

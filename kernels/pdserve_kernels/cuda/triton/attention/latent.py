@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pdserve_kernels.cuda.triton.attention.paged import MOST_SPLITS, merge_splits
+from pdserve_kernels.cuda.triton.attention.splits import MOST_SPLITS, merge_splits
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.tiles import splits_for
 from pdserve_kernels.errors import KernelError

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.interface import Batch, KVCache, Norm
@@ -45,7 +46,10 @@ def rope_and_cache_kernel(
     half: tl.constexpr,
     tile_heads: tl.constexpr,
     tile_half: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     # The heads of all rows, back to back. A row has its queries, then its keys, then its values.
     unit = (tl.program_id(0) * tile_heads + tl.arange(0, tile_heads))[:, None]
     row, head = (unit // (heads + 2 * kv_heads)).to(tl.int64), unit % (heads + 2 * kv_heads)
@@ -54,6 +58,11 @@ def rope_and_cache_kernel(
     is_query, is_value = head < heads, head >= heads + kv_heads
     is_key = ~is_query & ~is_value
 
+    # Both indices are asked for at once, so that only one load waits for another.
+    position, location = (
+        tl.load(positions + row, row < rows, 0),
+        tl.load(cache_locations + row, row < rows, 0),
+    )
     source = qkv + row * qkv_stride + head * (2 * half) + column
     low = tl.load(source, inside, 0.0).to(tl.float32)
     high = tl.load(source + half, inside, 0.0).to(tl.float32)
@@ -62,14 +71,13 @@ def rope_and_cache_kernel(
     if key_weight is not None:
         low, high = _normalised(low, high, is_key, key_weight, key_eps, column, half)
 
-    angles = rotary + tl.load(positions + row, row < rows, 0).to(tl.int64) * rotary_stride + column
+    angles = rotary + position.to(tl.int64) * rotary_stride + column
     cos, sin = tl.load(angles, inside & ~is_value, 0.0), tl.load(angles + half, inside & ~is_value, 0.0)
     turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
 
     query = queries + (row * heads + head) * (2 * half) + column
     tl.store(query, turned_low, inside & is_query)
     tl.store(query + half, turned_high, inside & is_query)
-    location = tl.load(cache_locations + row, row < rows, 0)
     within = ((head - heads) % kv_heads * page_tokens + location % page_tokens) * (2 * half) + column
     place = (location // page_tokens).to(tl.int64) * page_stride + within
     tl.store(keys + place, turned_low, inside & is_key)

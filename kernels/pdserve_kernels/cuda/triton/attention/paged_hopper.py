@@ -1,0 +1,298 @@
+"""Paged attention for Hopper, in Gluon, the dialect of Triton that leaves the schedule to its author.
+
+One warpgroup only loads keys and values, into a ring in shared memory. One or two others compute 64 lines
+each. A tile's softmax runs while the tensor cores weigh the values of the tile before it.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+from pdserve_kernels.cuda.triton.attention.paged_kernels import CHANGING, load_queries, store_lines
+from pdserve_kernels.cuda.triton.attention.softmax import fold, visible_keys, weigh
+from pdserve_kernels.cuda.triton.attention.work import keys_of_segment, keys_of_tile, read_item, turn, turns
+from pdserve_kernels.cuda.triton.chain import wait_for_previous
+
+LINES = gl.constexpr(64)  # of one warpgroup
+_READER_REGISTERS, _LOADER_REGISTERS = gl.constexpr(232), gl.constexpr(40)
+
+
+@gluon.jit
+def _ring(descriptor, stages: gl.constexpr, readers: gl.constexpr):
+    """Tiles, and for each a barrier that says it is full and one that says it is free."""
+    shape: gl.constexpr = [stages, descriptor.block_shape[0], descriptor.block_shape[1]]
+    tiles = gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+    full = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(stages):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(free.index(stage), count=readers)
+    return tiles, full, free
+
+
+@gluon.jit
+def _claim(ring, count):
+    stages: gl.constexpr = ring[0].shape[0]
+    mbarrier.wait(ring[2].index(count % stages), (count // stages & 1) ^ 1)
+    return _tile(ring, count), ring[1].index(count % stages)
+
+
+@gluon.jit
+def _tile(ring, count):
+    return ring[0].index(count % ring[0].shape[0])
+
+
+@gluon.jit
+def _take(ring, count):
+    stages: gl.constexpr = ring[0].shape[0]
+    mbarrier.wait(ring[1].index(count % stages), count // stages & 1)
+    return _tile(ring, count)
+
+
+@gluon.jit
+def _release(ring, count):
+    mbarrier.arrive(ring[2].index(count % ring[0].shape[0]), count=1)
+
+
+@gluon.jit
+def _copy(descriptor, row, ring, count):
+    tile, full = _claim(ring, count)
+    mbarrier.expect(full, descriptor.block_type.nbytes)
+    tma.async_copy_global_to_shared(descriptor, [row, 0], full, tile)
+
+
+@gluon.jit
+def _copy_part(values, row, start, stop, ring, count):
+    """Rows outside `[start, stop)` may hold NaN, which a weight of zero would not hide, so they become 0."""
+    tile, full = _claim(ring, count)
+    width: gl.constexpr = tile.shape[1]
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // width, width // 8], [4, 1], [1, 0])
+    key = gl.arange(0, tile.shape[0], gl.SliceLayout(1, layout))[:, None]
+    column = gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
+    first = values + row.to(gl.int64) * width
+    async_copy.async_copy_global_to_shared(
+        tile, first + (key * width + column), (key >= start) & (key < stop)
+    )
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    hopper.fence_async_shared()
+    mbarrier.arrive(full, count=1)
+
+
+@gluon.jit
+def _load(rings, cache, items, masking, shape: gl.constexpr):
+    key_ring, value_ring = rings
+    key_tiles, value_tiles, values, page_table, table_stride, page_rows = cache
+    kv_heads: gl.constexpr = shape[0]
+    group: gl.constexpr = shape[1]
+    tile_lines: gl.constexpr = shape[3]
+    per_doubling: gl.constexpr = shape[4]
+    page_tokens: gl.constexpr = shape[2]
+    window, causal, anchored = masking
+    tile_keys: gl.constexpr = key_tiles.block_shape[0]
+    count = 0
+    for number in range(turns(gl.load(items) * kv_heads)):
+        item, kv_head = read_item(items, turn(number) // kv_heads), turn(number) % kv_heads
+        sequence, _, rows, length, first_line, first_segment, stop_segment, _ = item
+        seen = keys_of_tile(rows, length, first_line, tile_lines, group, window, causal, anchored)
+        low = keys_of_segment(first_segment, seen[0], seen[1], per_doubling, tile_keys)[0]
+        high = keys_of_segment(stop_segment - 1, seen[0], seen[1], per_doubling, tile_keys)[1]
+        pages = page_table + sequence.to(gl.int64) * table_stride
+        page = gl.load(pages + low // page_tokens, low < high, 0)
+        for key in range(low, high, tile_keys):
+            row = page * page_rows + kv_head * page_tokens + key % page_tokens
+            page = gl.load(pages + (key + tile_keys) // page_tokens, key + tile_keys < high, 0)
+            _copy(key_tiles, row, key_ring, count)
+            if (key >= seen[0]) & (key + tile_keys <= length):
+                _copy(value_tiles, row, value_ring, count)
+            else:
+                _copy_part(values, row, seen[0] - key, length - key, value_ring, count)
+            count += 1
+
+
+@gluon.jit
+def _masked(scores, first_key, lowest, beyond, seen):
+    tile_keys: gl.constexpr = scores.shape[1]
+    if (first_key < seen[2]) | (first_key + tile_keys > seen[3]):
+        key = gl.arange(0, tile_keys, gl.SliceLayout(0, scores.type.layout))[None, :]
+        is_seen = (key >= (lowest - first_key)[:, None]) & (key < (beyond - first_key)[:, None])
+        scores = gl.where(is_seen, scores, -float("inf"))
+    return scores
+
+
+@gluon.jit
+def _segment(query, key_ring, value_ring, count, low, high, lowest, beyond, seen, scale):
+    """One segment's online softmax. It has at least one tile."""
+    tile_keys: gl.constexpr = key_ring[0].shape[1]
+    head_dim: gl.constexpr = key_ring[0].shape[2]
+    dtype: gl.constexpr = key_ring[0].dtype
+    by_key: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tile_keys, 16])
+    by_column: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, head_dim, 16])
+    operand: gl.constexpr = gl.DotOperandLayout(0, by_column, 2)
+    by_line: gl.constexpr = gl.SliceLayout(1, by_column)
+    no_scores = gl.zeros([LINES, tile_keys], gl.float32, by_key)
+    peak = gl.full([LINES], -float("inf"), gl.float32, gl.SliceLayout(1, by_key))
+    total = gl.zeros([LINES], gl.float32, gl.SliceLayout(1, by_key))
+    mixed = gl.zeros([LINES, head_dim], gl.float32, by_column)
+
+    scoring = hopper.warpgroup_mma(
+        query, _take(key_ring, count).permute((1, 0)), no_scores, use_acc=False, is_async=True
+    )
+    scores = hopper.warpgroup_mma_wait(0, deps=[scoring])
+    _release(key_ring, count)
+    weights, decay, peak, total = weigh(_masked(scores, low, lowest, beyond, seen), scale, peak, total)
+    factors = gl.convert_layout(weights.to(dtype), operand)
+    _take(value_ring, count)
+    for key in range(low + tile_keys, high, tile_keys):
+        key_tile, value_tile = _take(key_ring, count + 1), _tile(value_ring, count)
+        scoring = hopper.warpgroup_mma(
+            query, key_tile.permute((1, 0)), no_scores, use_acc=False, is_async=True
+        )
+        mixing = hopper.warpgroup_mma(factors, value_tile, mixed, is_async=True)
+        scores = hopper.warpgroup_mma_wait(1, deps=[scoring])
+        _release(key_ring, count + 1)
+        weights, decay, peak, total = weigh(_masked(scores, key, lowest, beyond, seen), scale, peak, total)
+        # The assembler would wait for the product before the softmax, unless a branch lies between them.
+        weights = hopper.warpgroup_mma_wait(1, deps=[weights])
+        _take(value_ring, count + 1)
+        mixed, factors = hopper.warpgroup_mma_wait(0, deps=[mixing, factors])
+        _release(value_ring, count)
+        mixed *= gl.convert_layout(decay, by_line, assert_trivial=True)[:, None]
+        factors = gl.convert_layout(weights.to(dtype), operand)
+        count += 1
+    mixing = hopper.warpgroup_mma(factors, _tile(value_ring, count), mixed, is_async=True)
+    mixed, factors = hopper.warpgroup_mma_wait(0, deps=[mixing, factors])
+    _release(value_ring, count)
+    count += 1
+    return (
+        gl.convert_layout(peak, by_line, assert_trivial=True),
+        gl.convert_layout(total, by_line, assert_trivial=True),
+        mixed,
+        count,
+    )
+
+
+@gluon.jit
+def _compute(rings, all_folded, part: gl.constexpr, inputs, outputs, items, masking, shape: gl.constexpr):
+    key_ring, value_ring = rings
+    queries, query_stride, scale = inputs
+    folded = all_folded.index(part)
+    kv_heads: gl.constexpr = shape[0]
+    group: gl.constexpr = shape[1]
+    tile_lines: gl.constexpr = shape[3]
+    per_doubling: gl.constexpr = shape[4]
+    window, causal, anchored = masking
+    tile_keys: gl.constexpr = key_ring[0].shape[1]
+    head_dim: gl.constexpr = key_ring[0].shape[2]
+    by_key: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tile_keys, 16])
+    by_column: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, head_dim, 16])
+    operand: gl.constexpr = gl.DotOperandLayout(0, by_key, 2)
+    by_line: gl.constexpr = gl.SliceLayout(1, by_column)
+    count = 0
+    for number in range(turns(gl.load(items) * kv_heads)):
+        item, kv_head = read_item(items, turn(number) // kv_heads), turn(number) % kv_heads
+        _, first_row, rows, length, first_line, first_segment, stop_segment, _ = item
+        seen = keys_of_tile(rows, length, first_line, tile_lines, group, window, causal, anchored)
+        own_line = first_line + part * LINES
+        query = load_queries(
+            queries,
+            query_stride,
+            own_line + gl.arange(0, LINES, gl.SliceLayout(1, operand)),
+            gl.arange(0, head_dim, gl.SliceLayout(0, operand))[None, :],
+            first_row,
+            rows,
+            kv_head,
+            group,
+            head_dim,
+        )
+        step = (own_line + gl.arange(0, LINES, gl.SliceLayout(1, by_key))) // group
+        lowest, beyond = visible_keys(step, length - rows, length, window, causal, anchored)
+
+        peak, total = (
+            gl.full([LINES], -float("inf"), gl.float32, by_line),
+            gl.zeros([LINES], gl.float32, by_line),
+        )
+        folded.store(gl.zeros([LINES, head_dim], gl.float32, by_column))
+        for segment in range(first_segment, stop_segment):
+            low, high = keys_of_segment(segment, seen[0], seen[1], per_doubling, tile_keys)
+            if low < high:
+                part_peak, part_total, mixed, count = _segment(
+                    query, key_ring, value_ring, count, low, high, lowest, beyond, seen, scale
+                )
+                peak, total, mixed = fold(peak, total, folded.load(by_column), part_peak, part_total, mixed)
+                folded.store(mixed)
+        line, column = (
+            own_line + gl.arange(0, LINES, by_line),
+            gl.arange(0, head_dim, gl.SliceLayout(0, by_column))[None, :],
+        )
+        store_lines(
+            outputs,
+            (peak, total, folded.load(by_column)),
+            line,
+            column,
+            item,
+            kv_head,
+            kv_heads,
+            group,
+            head_dim,
+        )
+
+
+@gluon.jit(do_not_specialize=[*CHANGING, "page_rows"])
+def hopper_attention_kernel(
+    queries,
+    key_tiles,
+    value_tiles,
+    values,
+    result,
+    parts,
+    part_sums,
+    items,
+    page_table,
+    query_stride,
+    page_rows,  # from one page to the next, in rows of a head
+    table_stride,
+    most_segments,
+    scale,
+    window,
+    causal,
+    anchored,
+    kv_heads: gl.constexpr,
+    group: gl.constexpr,
+    page_tokens: gl.constexpr,
+    per_doubling: gl.constexpr,
+    tile_lines: gl.constexpr,
+    stages: gl.constexpr,
+    chained: gl.constexpr,
+):
+    readers: gl.constexpr = tile_lines // LINES
+    head_dim: gl.constexpr = key_tiles.block_shape[1]
+    key_ring, value_ring = _ring(key_tiles, stages, readers), _ring(value_tiles, stages, readers)
+    # The segments so far wait in shared memory, as the registers are full.
+    folded = gl.allocate_shared_memory(gl.float32, [readers, LINES, head_dim], gl.NVMMASharedLayout(128, 32))
+    hopper.fence_async_shared()
+    wait_for_previous(chained)
+    rings, masking = (key_ring, value_ring), (window, causal, anchored)
+    inputs, outputs = (queries, query_stride, scale), (result, parts, part_sums, most_segments)
+    cache = (key_tiles, value_tiles, values, page_table, table_stride, page_rows)
+    shape: gl.constexpr = (kv_heads, group, page_tokens, tile_lines, per_doubling)
+    if readers == 1:
+        gl.warp_specialize(
+            [
+                (_compute, (rings, folded, 0, inputs, outputs, items, masking, shape)),
+                (_load, (rings, cache, items, masking, shape)),
+            ],
+            [4],
+            [_LOADER_REGISTERS],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_compute, (rings, folded, 0, inputs, outputs, items, masking, shape)),
+                (_compute, (rings, folded, 1, inputs, outputs, items, masking, shape)),
+                (_load, (rings, cache, items, masking, shape)),
+            ],
+            [4, 4],
+            [_READER_REGISTERS, _LOADER_REGISTERS],
+        )

@@ -1,0 +1,52 @@
+"""On a GPU, a row of a dense layer has the same bits in every batch."""
+
+import pytest
+import torch
+
+from pdserve_kernels.cuda.triton.dense import agreeing_tilings
+from pdserve_kernels.cuda.triton.dense_tilings import tilings_for
+from pdserve_kernels.select import load_ops
+from pdserve_tools.selftest.cases.paged import Heads
+from tests.kernels.cuda.same_bits import assert_attention_keeps_its_bits
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+CUDA = torch.device("cuda", 0)
+BF16 = torch.bfloat16
+
+
+def test_no_tiling_is_dropped_at_start_up():
+    assert agreeing_tilings(CUDA, BF16) == tilings_for(CUDA, BF16)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(6144, 4096), (4096, 14336), (1000, 264)])
+@pytest.mark.parametrize("op", ["linear", "gated_linear", "logits"])
+def test_products(op, outputs, inputs):
+    ops = load_ops("triton", CUDA, BF16)
+    x, residual = (torch.randn(2100, width, device=CUDA).to(BF16) for width in (inputs, outputs))
+    weight, other = (torch.randn(2, outputs, inputs, device=CUDA) * inputs**-0.5).to(BF16)
+    matrix = ops.pack_gated(weight, other) if op == "gated_linear" else ops.pack(weight)
+
+    def run(rows):
+        addend = {"residual": residual[rows]} if op == "linear" else {}
+        return getattr(ops, op)(x[rows], matrix, **addend)
+
+    whole, exact = run(slice(None)), x.double() @ weight.double().T
+    if op == "linear":
+        exact += residual
+    if op == "gated_linear":
+        exact = torch.nn.functional.silu(exact) * (x.double() @ other.double().T)
+    torch.testing.assert_close(whole.double(), exact, rtol=2**-7, atol=1e-3)
+    for count in (1, 16, 17, 33, 64, 100, 129, 256, 500, 1024):
+        assert torch.equal(run(slice(7, 7 + count)), whole[7 : 7 + count]), count
+
+
+@pytest.mark.parametrize("window", [None, 700])
+@pytest.mark.parametrize(
+    "heads",
+    [Heads(32, 8, 128, 64), Heads(9, 3, 64, 256), Heads(32, 8, 128, 16), Heads(4, 2, 256, 64)],
+    ids=repr,
+)
+def test_attention(heads, window, monkeypatch):
+    ops = load_ops("triton", CUDA, BF16)
+    assert_attention_keeps_its_bits(ops, heads, 9001, monkeypatch, chunk=700, window=window)
