@@ -43,8 +43,9 @@ class Budget:
         self.used = 0  # by this process
         self.low = self.high = 0  # outside these, `used` needs `settle`
         self.accounts: set[Account] = set()
+        self.spare: Account | None = None  # a cache, which makes way before anything else
         self._reported = shared.tally("bytes")
-        self._share = limit // shared.processes
+        self.share = limit // shared.processes
 
     @property
     def total(self) -> int:
@@ -53,15 +54,15 @@ class Budget:
     def make_room(self, account: "Account", count: int) -> None:
         is_small = account.size + count <= _SMALL_BYTES
         while self.total + count > (self.limit * 7 // 8 if is_small else self.most_for_one):
-            if (victim := self._victim_for(account, count, is_small=is_small)) is None:
+            if (victim := self.spare or self._victim_for(account, count, is_small=is_small)) is None:
                 raise _full()
             victim.evict(_full())
 
     def settle(self) -> None:
         """Ends holders until the rest fit, and tells the other processes what is in use here."""
-        room = max(self._share, self.limit - self._reported.elsewhere)
+        room = max(self.share, self.limit - self._reported.elsewhere)
         while self.used > room:
-            victim = _largest(max(self._by_tenant().values(), key=_total))
+            victim = self.spare or _largest(max(self._by_tenant().values(), key=_total))
             victim.evict(self.too_large(victim.size) if victim.size > self.most_for_one else _full())
         self.report()
         self.low, self.high = self.used - _UNREPORTED_BYTES, min(room, self.used + _UNREPORTED_BYTES)

@@ -1,25 +1,32 @@
 """Binds a new request to one of the models being served, and tokenises it for that model."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from pdserve_router.budget import Budget
 from pdserve_router.errors import ApiError
 from pdserve_router.fleet.fleet import Fleet, Pair
 from pdserve_router.generation.call import Call, TextPrompt
 from pdserve_router.generation.job import Job
 from pdserve_router.generation.lane import Lane
 from pdserve_router.generation.requests import BoundModel, build_requests, check_total
+from pdserve_router.generation.reuse import Reuse
 from pdserve_router.text.chat import Chat
+from pdserve_router.text.codec import MAX_COUNTED_TOKENS
 from pdserve_router.text.compiler import GrammarCompiler
 from pdserve_router.text.grammar import needs_grammar
 from pdserve_router.text.grammar_job import GrammarJob
+from pdserve_router.text.memo import Shelf
 from pdserve_router.timeouts import Timeouts
 
 Result = TypeVar("Result")
 
+_TINY_BODY_BYTES = 2048  # about half a millisecond, which is what a thread would add
+_REST_FACTOR = 4  # after such work, the loop does no more for this many times as long
 _LONG_BODY_BYTES = 32_768
 _TOKENS_CHECKED_ON_THE_LOOP = 2**17  # about 2 ms
 
@@ -46,13 +53,15 @@ async def wait_for_pairs(fleet: Fleet, timeouts: Timeouts, name: str | None = No
 class Admission:
     """Turns a `Call` into a `Job`: it chooses the model, tokenises, and compiles the grammar."""
 
-    def __init__(self, fleet: Fleet, timeouts: Timeouts, *, share_across_keys: bool) -> None:
+    def __init__(self, fleet: Fleet, timeouts: Timeouts, budget: Budget, *, share_across_keys: bool) -> None:
         self._fleet = fleet
         self._share_across_keys = share_across_keys
         self._timeouts = timeouts
         # Tokenising stays off the loop, which streams need, and quick work does not queue behind slow work.
         self._short, self._long = Lane("short"), Lane("long")
         self._compiler = GrammarCompiler()
+        self._reuse = Reuse(budget)
+        self._rests_until = 0.0
 
     async def bind(self, model_name: str | None) -> BoundModel:
         pairs = await wait_for_pairs(self._fleet, self._timeouts, model_name)
@@ -65,27 +74,38 @@ class Admission:
         model = await self.bind(call.model)
         if not self._share_across_keys:  # all tenants have one length, so no salt can spell another
             call = replace(call, cache_salt=call.tenant + call.cache_salt)
-        codec, layout, grammar = model.codec, None, None
+        codec, layout, grammar_job, shelf = model.codec, None, None, self._reuse.shelf(call.cache_salt)
         if isinstance(chat := call.prompt, Chat):
-            prepare = partial(codec.prepare_chat, chat, model.max_length)
+            prepare = partial(codec.prepare_chat, chat, _most_tokens(call, model), shelf)
             prompt = await self.offload(prepare, body_bytes)
-            prompts, layout = [prompt.tokens], prompt.layout
+            prompts, layout = [_truncated(prompt.tokens, call, model)], prompt.layout
             if needs_grammar(chat):
-                grammar = await self._compiler.build(
-                    GrammarJob.of_chat(chat, layout, codec.vocabulary.controls)
-                )
+                grammar_job = GrammarJob.of_chat(chat, layout, codec.vocabulary.controls)
         else:
-            prompts = await self._tokenise(call, chat, model, body_bytes)
-            if call.json_format is not None:
-                grammar = await self._compiler.build(GrammarJob.of_format(call.json_format))
+            prompts = await self._tokenise(call, chat, model, shelf, body_bytes)
+            if call.json_format or call.pattern:
+                grammar_job = GrammarJob.of_format(call.json_format, call.pattern)
+        grammar = await self._compiler.build(grammar_job, shelf) if grammar_job else None
+        self._reuse.settle()
         build = partial(build_requests, call, prompts, grammar, model, reply_id=reply_id, arrived=arrived)
         is_long = sum(map(len, prompts)) > _TOKENS_CHECKED_ON_THE_LOOP
         requests = await self.offload(build, body_bytes) if is_long else build()
         return Job(reply_id, call, codec, requests, layout, model.served_name)
 
     async def offload(self, work: Callable[[], Result], body_bytes: int) -> Result:
-        """Runs `work` in a thread, apart from work for bodies of another size."""
-        return await (self._long if body_bytes > _LONG_BODY_BYTES else self._short).run(work, body_bytes)
+        """Runs `work` in a thread, apart from work for bodies of another size.
+
+        For a tiny body it runs at once, unless that would give such work over a fifth of the loop's time.
+        """
+        if body_bytes <= _TINY_BODY_BYTES and (started := time.monotonic()) >= self._rests_until:
+            try:
+                return work()
+            finally:
+                self._rests_until = started + (1 + _REST_FACTOR) * (time.monotonic() - started)
+        try:
+            return await (self._long if body_bytes > _LONG_BODY_BYTES else self._short).run(work, body_bytes)
+        finally:
+            self._reuse.settle()
 
     def close(self) -> None:
         self._compiler.close()
@@ -93,15 +113,30 @@ class Admission:
         self._long.close()
 
     async def _tokenise(
-        self, call: Call, prompts: list[TextPrompt], model: BoundModel, body_bytes: int
+        self, call: Call, prompts: list[TextPrompt], model: BoundModel, shelf: Shelf, body_bytes: int
     ) -> list[list[int]]:
         """The longest goes first, so that a list with one that is too long is soon refused."""
         texts = sorted({each for each in prompts if isinstance(each, str)}, key=len, reverse=True)
         tokens = dict[str, list[int]]()
         for text in texts:
-            encode = partial(model.codec.encode_text, text, model.max_length, call.add_special_tokens)
-            tokens[text] = await self.offload(encode, body_bytes)
+            encode = partial(
+                model.codec.encode_text, text, _most_tokens(call, model), call.add_special_tokens, shelf
+            )
+            tokens[text] = _truncated(await self.offload(encode, body_bytes), call, model)
             if len(tokens[text]) >= model.max_length:
                 return [tokens[text]]  # `build_requests` words the refusal
             check_total(call, sum(map(len, tokens.values())) * call.n, model.max_length)
-        return [tokens[each] if isinstance(each, str) else each for each in prompts]
+        return [tokens[each] if isinstance(each, str) else _truncated(each, call, model) for each in prompts]
+
+
+def _most_tokens(call: Call, model: BoundModel) -> int:
+    """Returns the length beyond which a prompt need not be tokenised to be refused."""
+    return model.max_length if call.truncate_to is None else max(model.max_length, MAX_COUNTED_TOKENS)
+
+
+def _truncated(tokens: list[int], call: Call, model: BoundModel) -> list[int]:
+    if call.truncate_to is None:
+        return tokens
+    room = max(1, model.max_length - (call.max_tokens or call.min_tokens or 1))
+    count = room if call.truncate_to == -1 else call.truncate_to
+    return tokens[:count] if call.keeps_start else tokens[-count:]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pdserve_router.tenants import Sender
-from pdserve_router.text.chat import Chat, JsonFormat
+from pdserve_router.text.chat import Chat, JsonFormat, Pattern
 
 TextPrompt = str | list[int]
 
@@ -39,6 +39,11 @@ class Call:
     stops: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    thinking_budget: int | None = None  # the most tokens of reasoning
+    separate_reasoning: bool = True  # or else it stays in the text, with its markers
+    truncate_to: int | None = None  # keeps this many of a prompt's tokens; -1: as many as fit
+    keeps_start: bool = False  # of a truncated prompt, and not its end
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     prompt_logprobs: bool = False
     cache_salt: str = ""
@@ -47,8 +52,9 @@ class Call:
     # These two are set by the router, never by a protocol.
     sender: Sender = field(default_factory=Sender)
     request_id: str = ""
-    # These two are for text prompts. A `Chat` has its own format and writes its own special tokens.
+    # These three are for text prompts. A `Chat` has its own format and writes its own special tokens.
     json_format: JsonFormat | None = None
+    pattern: Pattern | None = None
     add_special_tokens: bool = False
     # What the client's protocol calls these fields, for errors that are found later.
     prompt_field: str

@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Container
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
-from pdserve_api.wire import Output
+from pdserve_api.wire import Output, Request
 from pdserve_router.budget import Account
 from pdserve_router.fleet.failover import Generation, ModelGoneError
 from pdserve_router.fleet.fleet import Fleet
@@ -17,8 +17,10 @@ from pdserve_router.generation.job import Job, PromptInfo, Update
 from pdserve_router.generation.lane import Lane
 from pdserve_router.generation.queue import QueuePlaces
 from pdserve_router.generation.sizes import INTEGER, token_bytes, update_bytes
+from pdserve_router.generation.thinking_budget import ThinkingBudget
 from pdserve_router.metrics import Metrics, RequestMeter
 from pdserve_router.request_log import RequestLog
+from pdserve_router.text.chat import Chat
 from pdserve_router.text.detokenizer import Delta, Detokenizer
 from pdserve_router.timeouts import Timeouts
 
@@ -142,14 +144,7 @@ class Choices:
 
     async def _generate(self, index: int) -> None:
         job, call, request = self._job, self._job.call, self._job.requests[index]
-        text = Detokenizer(
-            job.codec.vocabulary,
-            call.stops,
-            request.stop_token_ids,
-            opens_text=call.is_chat,
-            layout=job.layout,
-            min_tokens=request.min_tokens,
-        )
+        text = _detokenizer(job, request)
         prompt_tokens = 0 if request.sampling.choice else len(request.prompt)  # a prompt counts once
         meter = RequestMeter(self._services.metrics, self._log.started, prompt_tokens)
         per_token, log, account = token_bytes(job), self._log, self._account
@@ -173,10 +168,31 @@ class Choices:
             account.add(update_bytes(update, per_token))
             return goes_on
 
-        await self._generations[index].run(receive)
+        rewrite = None
+        if call.thinking_budget is not None and job.layout and job.layout.may_reason:
+            rewrite = ThinkingBudget(call.thinking_budget, request, job.codec, job.layout).rewrite
+        await self._generations[index].run(receive, rewrite)
 
     def _open(self, index: int) -> PromptInfo:
         self._opened[index].set()
         self._places.leave(index)
         first = self._generations[index - self._job.requests[index].sampling.choice]
         return PromptInfo(self._generations[index].statistics.cached_tokens, first.prompt_logprobs or [])
+
+
+def _detokenizer(job: Job, request: Request) -> Detokenizer:
+    call, layout, vocabulary = job.call, job.layout, job.codec.vocabulary
+    shown: Container[int] = () if call.skip_special_tokens else range(2**31)
+    if layout and layout.may_reason and not call.separate_reasoning:
+        markers = layout.envelope.think_start + layout.envelope.think_end
+        shown = shown or {vocabulary.controls.ids[each] for each in vocabulary.controls.pieces(markers)[1::2]}
+        layout = layout.with_reasoning_as_text()
+    return Detokenizer(
+        vocabulary,
+        call.stops,
+        request.stop_token_ids,
+        opens_text=isinstance(call.prompt, Chat) and not call.prompt.continues,
+        layout=layout,
+        min_tokens=request.min_tokens,
+        shown=shown,
+    )

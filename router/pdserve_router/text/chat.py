@@ -90,6 +90,15 @@ class Turn(NamedTuple):
 
 class JsonFormat(NamedTuple):
     schema: Json | None = None  # None is `json_object`
+    param: str = "response_format"  # the client's field, for errors
+
+
+class Pattern(NamedTuple):
+    """A form for a reply's text, other than JSON."""
+
+    kind: str  # regex, choice or grammar
+    texts: list[str]  # the choices, or else one text
+    param: str
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,8 @@ class Chat:
     named_tool: str | None = None  # with `required`: exactly one call, of this tool
     parallel_calls: bool = True
     json_format: JsonFormat | None = None
+    pattern: Pattern | None = None  # never beside `json_format`
+    continues: bool = False  # the reply goes on with the last turn, which is the assistant's
     thinking_is_hint: bool = False  # a format that cannot honour `thinking` or `effort` does not refuse them
     system_in_place: bool = False  # later system messages keep their place, if need be as the user's
 
@@ -115,6 +126,10 @@ class Chat:
             len(turn.name) + sum(map(len, turn.parts)) + sum(len(call.arguments) for call in turn.tool_calls)
             for turn in self.turns
         )
+
+    @property
+    def constraint(self) -> JsonFormat | Pattern | None:
+        return self.json_format or self.pattern
 
     @property
     def callable_tools(self) -> list[Tool]:

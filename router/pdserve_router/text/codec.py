@@ -1,7 +1,8 @@
 """Tokenises prompts and chats for one model."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from functools import partial
 from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer, normalizers
@@ -10,11 +11,13 @@ from pdserve_api.families import DEEPSEEK_V4_PREVIEW
 from pdserve_api.wire import TokenizerFiles
 from pdserve_router.errors import ApiError, ContextOverflowError
 from pdserve_router.text.chat import Chat
+from pdserve_router.text.continuation import render_open
 from pdserve_router.text.formats.deepseek import DeepseekV4, DeepseekV4Preview, DeepseekV41
 from pdserve_router.text.formats.kimi import KimiK3
 from pdserve_router.text.in_place import keeps_system_in_place, render_in_place
 from pdserve_router.text.layout import ChatFormat, Layout
-from pdserve_router.text.pieces import encode_pieces
+from pdserve_router.text.memo import Shelf
+from pdserve_router.text.pieces import PIECE_CHARACTERS, encode_pieces
 from pdserve_router.text.template import TemplateFormat
 from pdserve_router.text.tools import checked
 from pdserve_router.text.vocabulary import Vocabulary
@@ -60,38 +63,52 @@ class Codec:
         self._marker = _marker_openings(tokenizer, None if built_in else self.vocabulary.controls.ids.keys())
         self._tokenizer = tokenizer
         self._longest_token = max(map(len, tokenizer.get_vocab()))
-        self._ids: dict[int, int] = {}  # one object for each id, so that a prompt takes 8 bytes a token
+        self._ids: dict[int, int] = {}
         self.files = files
 
-    def encode_text(self, text: str, max_length: int, add_special_tokens: bool = True) -> list[int]:
+    def encode_text(
+        self, text: str, max_length: int, add_special_tokens: bool = True, shelf: Shelf | None = None
+    ) -> list[int]:
         self._refuse_if_too_long(len(text), max_length)
-        return self._tokens(self._unmarked, [text], max_length, add_special_tokens=add_special_tokens)
+        return self._tokens(self._unmarked, [text], max_length, shelf, add_special_tokens=add_special_tokens)
 
-    def encode_chat(self, chat: Chat, max_length: int) -> list[int]:
-        return self._encoded(chat, max_length)[0]
+    def encode_marker(self, marker: str) -> list[int]:
+        return self._tokens(self._unmarked, [marker], len(marker), None, add_special_tokens=False)
 
-    def prepare_chat(self, chat: Chat, max_length: int) -> Prompt:
-        tokens, layout = self._encoded(chat, max_length)
-        return Prompt(tokens, layout)
+    def encode_chat(self, chat: Chat, max_length: int, shelf: Shelf | None = None) -> list[int]:
+        return self.prepare_chat(chat, max_length, shelf).tokens
 
-    def _encoded(self, chat: Chat, max_length: int) -> tuple[list[int], Layout]:
+    def prepare_chat(self, chat: Chat, max_length: int, shelf: Shelf | None = None) -> Prompt:
         """Only the format writes markers, so a message cannot end its turn or forge another."""
         self._refuse_if_too_long(chat.characters, max_length)
-        segments, layout = render_in_place(
-            self._format, checked(chat), self._escape, keeps_system=self._keeps_system
-        )
-        characters = sum(len(segment) - len(_MARK) * segment.count(_MARK) for segment in segments)
-        self._refuse_if_too_long(characters, max_length)
-        tokenizer = self._tokenizer if any(_MARK in segment for segment in segments) else self._unmarked
-        return self._tokens(tokenizer, segments, max_length, add_special_tokens=False), layout
+        render = partial(render_in_place, self._format, escape=self._escape, keeps_system=self._keeps_system)
+        segments, layout = render_open(render, checked(chat)) if chat.continues else render(checked(chat))
+        marks = sum(segment.count(_MARK) for segment in segments)
+        self._refuse_if_too_long(sum(map(len, segments)) - len(_MARK) * marks, max_length)
+        tokenizer = self._tokenizer if marks else self._unmarked
+        return Prompt(self._tokens(tokenizer, segments, max_length, shelf, add_special_tokens=False), layout)
 
     def _tokens(
-        self, tokenizer: Tokenizer, texts: Iterable[str], max_length: int, *, add_special_tokens: bool
+        self,
+        tokenizer: Tokenizer,
+        texts: list[str],
+        max_length: int,
+        shelf: Shelf | None,
+        *,
+        add_special_tokens: bool,
     ) -> list[int]:
         tokens, most = list[int](), max(max_length, MAX_COUNTED_TOKENS)
+        is_kept = sum(map(len, texts)) > PIECE_CHARACTERS
+        shelf = (
+            shelf.within(f"{self.files.fingerprint} {tokenizer is self._unmarked}")
+            if shelf and is_kept
+            else None
+        )
         for text in texts:
-            for ids in encode_pieces(tokenizer, text, add_special_tokens=add_special_tokens):
-                tokens += map(self._ids.setdefault, ids, ids)
+            for ids in encode_pieces(
+                tokenizer, text, add_special_tokens=add_special_tokens, known_ids=self._ids, shelf=shelf
+            ):
+                tokens += ids
                 if len(tokens) > most:
                     raise ContextOverflowError(max_length, f"it has more than {most} tokens")
         return tokens

@@ -10,6 +10,7 @@ import msgspec
 from pdserve_router.errors import ApiError
 from pdserve_router.text.compiler_process import MAX_BYTES, Outcome, read_frame, write_frame
 from pdserve_router.text.grammar_job import GrammarJob
+from pdserve_router.text.memo import Shelf
 
 QUICK_SECONDS = 0.05
 MAX_SECONDS = 2.0
@@ -24,8 +25,17 @@ class GrammarCompiler:
     def __init__(self) -> None:
         self._lanes = _Lane(QUICK_SECONDS), _Lane(MAX_SECONDS)
 
-    async def build(self, work: GrammarJob) -> str:
+    async def build(self, work: GrammarJob, shelf: Shelf | None = None) -> str:
         """Returns the grammar, or raises the refusal that its client gets."""
+        if shelf is None:
+            return await self._compile(work)
+        key = shelf.within("grammars").digest(msgspec.json.encode(work))
+        if (grammar := shelf.memo.get(key)) is None:
+            grammar = await self._compile(work)
+            shelf.memo.put(key, grammar, sys.getsizeof(grammar))
+        return str(grammar)
+
+    async def _compile(self, work: GrammarJob) -> str:
         for lane in self._lanes:
             if (outcome := await lane.run(work)) is not None:
                 if outcome.grammar is None:

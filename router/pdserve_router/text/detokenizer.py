@@ -1,7 +1,7 @@
 """Turns a request's outputs into text."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
@@ -58,10 +58,12 @@ class Detokenizer:
         opens_text: bool,
         layout: Layout | None = None,
         min_tokens: int = 0,
+        shown: Container[int] = (),
     ) -> None:
         """`opens_text`: the reply is a text of its own, not the continuation of the prompt.
 
         Stop strings count only in the text, not in reasoning or calls, and only after `min_tokens`.
+        Special tokens are left out of the text, unless they are `shown`.
         """
         controls, markers = vocabulary.controls, layout.markers if layout else []
         self._parser = ReplyParser(layout, controls) if layout and markers else None
@@ -76,9 +78,19 @@ class Detokenizer:
         self._utf8 = _Utf8Decoder(errors="replace")
         self._length = 0
         self._tokens_before_stops = min_tokens
+        self._shown = shown
         self._has_stops = bool(stops)
         self._texts = vocabulary.texts
         self._is_between_characters = False  # and the text has begun
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._parser is not None and self._parser.is_reasoning
+
+    @property
+    def is_at_a_boundary(self) -> bool:
+        """Whether the tokens so far end neither inside a character nor inside a marker."""
+        return not self._utf8.getstate()[0] and not (self._parser and self._parser.is_in_marker)
 
     def push(self, output: Output) -> Delta:
         """Drops the tokens after the one that completes a stop string.
@@ -152,11 +164,11 @@ class Detokenizer:
 
     def _bytes(self, token: int) -> bytes:
         data, _, special = self._vocabulary[token]
-        if special or not data or token in self._stop_tokens:
+        if (special and token not in self._shown) or not data or token in self._stop_tokens:
             return b""
         if self._opens_text:
             self._opens_text = False
-            return self._vocabulary.opening_bytes(token)
+            return data if special else self._vocabulary.opening_bytes(token)
         return data
 
 

@@ -11,16 +11,16 @@ from pdserve_router.text.controls import Controls
 from pdserve_router.text.lark import ANY_TEXT, Lark, literal, one_of
 from pdserve_router.text.layout import Layout
 from pdserve_router.text.narrowing import narrowed
+from pdserve_router.text.patterns import pattern_expression
 from pdserve_router.text.schemas import check_limits, moved
 
-_FORMAT = "the schema of `response_format`"
 _LINE_BREAKS = r"/\n{1,2}/?"
 _TEXT_THAT_IS_NO_OBJECT = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"
 
 
 def needs_grammar(chat: Chat) -> bool:
-    """False if the reply is free: it need not be JSON or a call, and no tool is strict."""
-    is_bound = chat.tool_choice == "required" or chat.json_format is not None
+    """False if the reply is free: it need not have a form or be a call, and no tool is strict."""
+    is_bound = chat.tool_choice == "required" or chat.constraint is not None
     return is_bound or any(tool.is_strict for tool in chat.callable_tools)
 
 
@@ -54,33 +54,29 @@ def _enforceable(tool: Tool, layout: Layout, controls: Controls) -> Tool:
 
 def _reply_grammar(chat: Chat, layout: Layout, controls: Controls) -> str:
     calls = layout.calls if chat.callable_tools else None
-    json_format = None if chat.tool_choice == "required" else chat.json_format
-    lark, envelope = Lark(controls, "tools" if calls else "response_format"), layout.envelope
-    schema = None if json_format is None else _format_schema(lark, json_format)
-    if schema is not None and calls and calls.is_bare:
-        schema, calls = _or_bare_call(lark, schema, layout.tools), None
-    text_end = lark.marker(envelope.text_end)
-    answers = [] if schema is None else [f"{_json(lark, schema)} {text_end}"]
+    form = None if chat.tool_choice == "required" else chat.constraint
+    lark, envelope = Lark(controls, "tools" if calls or not form else form.param), layout.envelope
+    text_end, answers = lark.marker(envelope.text_end), []
+    if isinstance(form, JsonFormat):
+        with lark.attributed_to(f"the schema of `{form.param}`", form.param):
+            schema = {"type": "object"} if form.schema is None else form.schema
+            check_limits(schema)
+            schema = narrowed(schema, strict=True)
+            if calls and calls.is_bare:
+                schema, calls = _or_bare_call(lark, schema, layout.tools), None
+            answers.append(f"{lark.json(schema, strict=True)} {text_end}")
+    elif form is not None:
+        if calls and calls.is_bare:
+            raise ApiError(f"this model's tool calls cannot be told from `{form.param}`", param=form.param)
+        answers.append(f"{pattern_expression(lark, form)} {text_end}")
     if calls:
         rest = calls.grammar(lark, layout.tools, many=layout.max_calls != 1)
-        if chat.tool_choice == "auto" and schema is None:
+        if chat.tool_choice == "auto" and form is None:
             answers += _text_and_calls(lark, calls, rest, envelope.text_end)
         else:
             lead = "" if layout.thinking == "begun" else literal(calls.lead)
             answers.append(f"{text_end} {lead} {lark.marker(calls.opener)} {rest}")
     return lark.finish(f"{_thinking(lark, layout)} {one_of(answers)} {lark.marker(envelope.reply_end)}")
-
-
-def _json(lark: Lark, schema: Json) -> str:
-    with lark.attributed_to(_FORMAT, "response_format"):
-        return lark.json(schema, strict=True)
-
-
-def _format_schema(lark: Lark, json_format: JsonFormat) -> Json:
-    schema = {"type": "object"} if json_format.schema is None else json_format.schema
-    with lark.attributed_to(_FORMAT, "response_format"):
-        check_limits(schema)
-        return narrowed(schema, strict=True)
 
 
 def _or_bare_call(lark: Lark, schema: Json, tools: Sequence[Tool]) -> Json:

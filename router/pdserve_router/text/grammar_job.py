@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from pdserve_router.text.calls import in_json, tagged
 from pdserve_router.text.calls.syntax import CallSyntax
-from pdserve_router.text.chat import Chat, JsonFormat
+from pdserve_router.text.chat import Chat, JsonFormat, Pattern
 from pdserve_router.text.controls import Controls
 from pdserve_router.text.grammar import reply_grammar
 from pdserve_router.text.layout import Envelope, Layout, Thinking
@@ -37,13 +37,14 @@ class GrammarJob(Struct, frozen=True):
         return GrammarJob(replace(chat, turns=[]), controls.ids, layout.thinking, layout.envelope, syntax)
 
     @staticmethod
-    def of_format(json_format: JsonFormat) -> "GrammarJob":
-        return GrammarJob(Chat([], json_format=json_format), {})
+    def of_format(json_format: JsonFormat | None, pattern: Pattern | None = None) -> "GrammarJob":
+        return GrammarJob(Chat([], json_format=json_format, pattern=pattern), {})
 
     @property
     def param(self) -> str:
         """The field to blame if it costs too much."""
-        return "tools" if self.chat.callable_tools else "response_format"
+        form = self.chat.constraint
+        return "tools" if self.chat.callable_tools or not form else form.param
 
     def build(self) -> str:
         calls = _SYNTAXES[self.syntax[0]](*self.syntax[1:]) if self.syntax else None

@@ -123,7 +123,7 @@ class Lark:
                 param=self._source[1],
             )
         self._lines.append(line)
-        self._sources.append(self._source)
+        self._sources += [self._source] * (1 + line.count("\n"))
 
     def _refusal(self, error: str) -> ApiError:
         (subject, param), why = self._source, _QUOTED_SOURCE.sub("", error)

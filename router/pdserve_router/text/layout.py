@@ -1,7 +1,7 @@
 """Describes how one reply is laid out: what its parser looks for, and what its grammar demands."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
 from pdserve_router.text.calls.syntax import CallSyntax
@@ -41,11 +41,15 @@ class Layout:
             return Layout(thinking, envelope)
         is_single = calls.is_single or not chat.parallel_calls or chat.named_tool is not None
         max_calls = 0 if chat.tool_choice == "none" else 1 if is_single else None
-        return Layout(thinking, envelope, calls, chat.callable_tools, max_calls, chat.json_format is not None)
+        return Layout(thinking, envelope, calls, chat.callable_tools, max_calls, chat.constraint is not None)
 
     @property
     def may_reason(self) -> bool:
         return self.thinking != "off"
+
+    def with_reasoning_as_text(self) -> "Layout":
+        """A call may then follow text, which is the reasoning."""
+        return replace(self, thinking="off", is_json=False) if self.may_reason else self
 
     @property
     def markers(self) -> list[str]:

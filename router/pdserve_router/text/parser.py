@@ -60,6 +60,10 @@ class ReplyParser:
         parts, self._parts = self._parts, []
         return parts
 
+    @property
+    def is_in_marker(self) -> bool:
+        return self._scanner.holds_control
+
     def passes(self, text: str) -> bool:
         """Whether `push` would return all of the text, as reasoning or as text, and change nothing."""
         openings = self._scanner.openings

@@ -37,6 +37,10 @@ class Scanner:
         # While `until` waits with no text: the characters that can begin a marker or its gap.
         self.openings: frozenset[str] | None = None
 
+    @property
+    def holds_control(self) -> bool:
+        return CONTROL_PREFIX in self._text
+
     def add(self, text: str, *, final: bool) -> None:
         self._text += text
         self._is_complete = final

@@ -63,10 +63,10 @@ def prepending():
     ],
 )
 def test_pieces_add_up_to_the_whole(load, monkeypatch):
-    monkeypatch.setattr(pieces, "_PIECE_CHARACTERS", 256)
+    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 256)
     tokenizer, text = load(), "".join(random.Random(0).choices(PARTS, [10] * 22 + [1] * 3, k=8000))
     for special in (True, False):
-        parts = list(pieces.encode_pieces(tokenizer, text, add_special_tokens=special))
+        parts = list(pieces.encode_pieces(tokenizer, text, add_special_tokens=special, known_ids={}))
         assert [token for part in parts for token in part] == tokenizer.encode(
             text, add_special_tokens=special
         ).ids

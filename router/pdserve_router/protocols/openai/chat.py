@@ -44,12 +44,18 @@ def read_chat(messages: list[Message], body: ChatBody | TokenizeBody) -> Chat:
     )
     if thinking is None and effort is not None:
         thinking = effort != "none"
+    if body.add_generation_prompt == body.continue_final_message:
+        raise unsupported(
+            "`add_generation_prompt` must be the opposite of `continue_final_message`, or left out",
+            "add_generation_prompt",
+        )
     chat = Chat(
         with_verbosity([_turn(message) for message in messages], body.verbosity),
         thinking,
         effort if thinking and effort != "none" else None,
         options,
         tools=[_tool(each) for each in body.tools],
+        continues=body.continue_final_message,
     )
     choice = body.tool_choice
     return (

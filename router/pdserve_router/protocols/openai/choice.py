@@ -6,15 +6,23 @@ from pdserve_api.wire import Logprobs
 from pdserve_router.generation.job import Job, Update
 from pdserve_router.protocols.openai.echo import echo
 from pdserve_router.protocols.openai.logprobs import chat_logprobs, text_logprobs
-from pdserve_router.protocols.openai.schema import Body, TextBody
+from pdserve_router.protocols.openai.schema import Body, ChatBody, TextBody
 from pdserve_router.text.detokenizer import Delta
 
 Json = dict[str, object]
 
 
+def hides_reasoning(body: Body, job: Job) -> bool:
+    """Then token ids and logprobs are left out too, as in vLLM, since they would spell it."""
+    may_reason = job.layout is not None and job.layout.may_reason
+    return may_reason and isinstance(body, ChatBody) and not body.include_reasoning
+
+
 def has_content(body: Body, job: Job, update: Update) -> bool:
     """Whether it holds anything that the client asked for."""
     delta, call = update.delta, job.call
+    if hides_reasoning(body, job):
+        return bool(delta.text or delta.tool_calls or delta.finish or update.prompt_info)
     has_text = delta.text or delta.reasoning or delta.tool_calls
     return bool(
         has_text or delta.finish or update.prompt_info or call.logprobs is not None or body.return_token_ids
@@ -46,16 +54,19 @@ class ChatChoices:
     def __init__(self, body: Body, job: Job) -> None:
         self._body = body
         self._job = job
-        self._may_reason = job.layout is not None and job.layout.may_reason
+        self._may_reason = job.layout is not None and job.layout.may_reason and job.call.separate_reasoning
+        self._hides_reasoning = hides_reasoning(body, job)
 
     def render(self, update: Update) -> Json:
         delta, call = update.delta, self._job.call
         choice = _shared(self._body, update)
-        if call.logprobs is not None:
+        if self._hides_reasoning:
+            choice.pop("token_ids", None)
+        elif call.logprobs is not None:
             choice["logprobs"] = chat_logprobs(delta, self._job.codec.vocabulary)
         message: Json = {"role": "assistant"} if update.prompt_info else {}
         message["content"] = delta.text
-        if delta.reasoning or (update.prompt_info and self._may_reason):
+        if not self._hides_reasoning and (delta.reasoning or (update.prompt_info and self._may_reason)):
             message["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
             message["tool_calls"] = _tool_calls(delta, numbered=call.stream)
@@ -86,7 +97,8 @@ class TextChoices:
         if prompt_info and self._body.return_token_ids:
             choice["prompt_token_ids"] = prompt
         if prompt_info and self._body.echo and isinstance(call.prompt, list):
-            text, offsets = echo(call.prompt[index // call.n], prompt, vocabulary)
+            sent = call.prompt[index // call.n] if call.truncate_to is None else prompt
+            text, offsets = echo(sent, prompt, vocabulary)
             choice["text"], self._echoed[index] = text + delta.text, len(text)
             tokens, entries = prompt + tokens, [None, *prompt_info.prompt_logprobs, *entries]
         if call.logprobs is not None:

@@ -22,6 +22,7 @@ _FIELD_OF_ERROR = re.compile(r"`\$\.(\w+)|required field `(\w+)`$")
 # Where a route does not implement these, they do not bear on its reply, whatever they hold.
 METADATA_FIELDS = frozenset(
     {
+        "guided_decoding_backend",
         "metadata",
         "parallel_tool_calls",
         "prediction",
@@ -57,11 +58,14 @@ NEUTRAL_VALUES: dict[str, list[object]] = {
     "length_penalty": [1],
     "modalities": [["text"]],
     "moderation": [],
+    "no_stop_trim": [False],
     "prompt_logprobs": [],
     "reasoning_effort": [],
     "return_tokens_as_token_ids": [False],
+    "separate_reasoning": [True],
     "skip_special_tokens": [True],
     "spaces_between_special_tokens": [True],
+    "stream_reasoning": [True],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],

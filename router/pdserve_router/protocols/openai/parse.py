@@ -11,6 +11,7 @@ from pdserve_router.errors import ApiError
 from pdserve_router.generation.call import Call, SamplingParams, TextPrompt
 from pdserve_router.protocols.interface import Parsed
 from pdserve_router.protocols.openai.chat import read_chat
+from pdserve_router.protocols.openai.constraints import read_constraint
 from pdserve_router.protocols.openai.fields import decode_body
 from pdserve_router.protocols.openai.reply import Reply
 from pdserve_router.protocols.openai.schema import (
@@ -18,10 +19,9 @@ from pdserve_router.protocols.openai.schema import (
     Body,
     ChatBody,
     PromptForms,
-    ResponseFormat,
     TextBody,
 )
-from pdserve_router.text.chat import Chat, JsonFormat
+from pdserve_router.text.chat import Chat
 
 _PROMPT_DECODERS = [msgspec.json.Decoder(form) for form in PromptForms]
 _DEFAULT_TEXT_TOKENS = 16
@@ -31,11 +31,21 @@ def parse_chat(data: bytes) -> Parsed:
     body = decode_body(data, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs: true`", param="top_logprobs")
-    json_format = _json_format(body.response_format)
+    json_format, pattern = read_constraint(body)
     chat = replace(
-        read_chat(body.messages, body), parallel_calls=body.parallel_tool_calls, json_format=json_format
+        read_chat(body.messages, body),
+        parallel_calls=body.parallel_tool_calls,
+        json_format=json_format,
+        pattern=pattern,
     )
-    call = replace(_call(body, chat, "messages"), logprobs=body.top_logprobs if body.logprobs else None)
+    call = replace(
+        _call(body, chat, "messages"),
+        logprobs=body.top_logprobs if body.logprobs else None,
+        thinking_budget=None if body.thinking_token_budget == -1 else body.thinking_token_budget,
+        separate_reasoning=body.separate_reasoning,
+    )
+    if not (body.include_reasoning or body.separate_reasoning):
+        raise ApiError("reasoning must be separated to be left out", param="separate_reasoning")
     _check(call, body, echo=False)
     if json_format is not None or chat.tool_choice == "required":
         call = _without_stops(call)
@@ -44,12 +54,14 @@ def parse_chat(data: bytes) -> Parsed:
 
 def parse_text(data: bytes) -> Parsed:
     body = decode_body(data, TextBody)
+    json_format, pattern = read_constraint(body)
     call = replace(
         _call(body, _prompts(body.prompt), "prompt"),
         default_max_tokens=_DEFAULT_TEXT_TOKENS,
         logprobs=None if body.logprobs is False else body.logprobs,
         prompt_logprobs=body.echo and body.logprobs is not False,
-        json_format=_json_format(body.response_format),
+        json_format=json_format,
+        pattern=pattern,
         add_special_tokens=body.add_special_tokens,
     )
     _check(call, body, echo=body.echo)
@@ -91,6 +103,9 @@ def _call(body: Body, prompt: Chat | list[TextPrompt], prompt_field: str) -> Cal
             str(each) for each in (body.user, body.safety_identifier) if isinstance(each, str | int)
         ),
         priority=body.priority,
+        skip_special_tokens=body.skip_special_tokens,
+        truncate_to=body.truncate_prompt_tokens,
+        keeps_start=body.truncation_side == "right",
         prompt_field=prompt_field,
         max_tokens_field="max_tokens",
     )
@@ -104,22 +119,10 @@ def _check(call: Call, body: Body, *, echo: bool) -> None:
         raise ApiError(f"`{name}` must be 1 or more, unless `echo` is on", param=name)
     if call.max_tokens is not None and body.min_tokens > call.max_tokens:
         raise ApiError("`min_tokens` is above `max_tokens`", param="min_tokens")
+    if call.truncate_to == 0:
+        raise ApiError("`truncate_prompt_tokens` must be 1 or more, or -1", param="truncate_prompt_tokens")
     if body.seed is not None and not -(2**63) <= body.seed < 2**64:
         raise ApiError("`seed` must fit in 64 bits", param="seed")
-
-
-def _json_format(wanted: ResponseFormat | None) -> JsonFormat | None:
-    if wanted is None:
-        return None
-    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
-        raise ApiError("`json_schema` and `type: json_schema` go together", param="response_format")
-    if wanted.schema is not None:
-        raise ApiError("a schema belongs in `json_schema.schema`", param="response_format")
-    if wanted.json_schema is not None:
-        if wanted.json_schema.schema is None and (wanted.json_schema.properties or wanted.json_schema.type):
-            raise ApiError("a schema belongs in `json_schema.schema`", param="response_format")
-        return JsonFormat(wanted.json_schema.schema or {})
-    return JsonFormat() if wanted.type == "json_object" else None
 
 
 def _prompts(value: Raw) -> list[TextPrompt]:

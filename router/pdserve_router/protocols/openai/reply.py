@@ -69,10 +69,10 @@ class Reply:
         self._reasoning_tokens += delta.reasoning_tokens
         key = choice, not delta.text
         before, after = self._templates.get(key) or self._template(*key)
-        return before + _encode(delta.text or delta.reasoning) + after
+        return before and before + _encode(delta.text or delta.reasoning) + after
 
     def _template(self, choice: int, is_reasoning: bool) -> tuple[bytes, bytes]:
-        """Renders what stands before and after a plain delta's text."""
+        """Renders what stands before and after a plain delta's text, or nothing if it is hidden."""
         delta = Delta(reasoning=_HOLE) if is_reasoning else Delta(_HOLE)
         before, _, after = self._event(Update(choice, delta, None)).rpartition(_encode(_HOLE))
         return self._templates.setdefault((choice, is_reasoning), (before, after))
@@ -106,7 +106,7 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
         details = {}
-        if self._job.layout is not None and self._job.layout.may_reason:
+        if self._job.layout is not None and self._job.layout.may_reason and self._job.call.separate_reasoning:
             details["reasoning_tokens"] = self._reasoning_tokens
         if steps := sum(each.spec_steps for each in self._statistics):
             details["speculative_steps"] = steps

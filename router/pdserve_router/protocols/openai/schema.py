@@ -17,6 +17,8 @@ MAX_STOP_CHARACTERS = 256
 MAX_LISTED_TOKENS = 1024
 MAX_CHAT_OPTIONS = 16
 MAX_OPTION_CHARACTERS = 1024
+MAX_PATTERN_CHARACTERS = 65_536
+MAX_PATTERN_CHOICES = 4096
 
 TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
@@ -36,8 +38,13 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolType = Literal["function", "custom"]
 Verbosity = Literal["low", "medium", "high"]
 OptionText = Annotated[str, Meta(max_length=MAX_OPTION_CHARACTERS)]
+PatternText = Annotated[str, Meta(min_length=1, max_length=MAX_PATTERN_CHARACTERS)]
+PatternChoices = Annotated[list[str], Meta(min_length=1, max_length=MAX_PATTERN_CHOICES)]
+Schema = dict[str, Any] | str
+LengthOrUnlimited = Annotated[int, Meta(ge=-1, lt=2**31)]
 # Decoded more loosely than the OpenAPI document says, so that a later check can word the refusal.
 Empty = Annotated[Any, Meta(extra_json_schema={"enum": [None, [], {}, ""]})]
+Off = Annotated[Any, Meta(extra_json_schema={"enum": [None, False]})]
 PartType = Annotated[str, Meta(extra_json_schema={"enum": [*TEXT_PARTS, *REASONING_PARTS, "refusal"]})]
 ChatOption = bool | int | float | OptionText | None
 
@@ -61,6 +68,20 @@ class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     schema: Annotated[Any, Meta(extra_json_schema={"type": "null"})] = None  # where some servers take it
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    """vLLM's constraint. Exactly one of the first five is given."""
+
+    json: Schema | None = None
+    json_object: bool | None = None
+    regex: PatternText | None = None
+    choice: PatternChoices | None = None
+    grammar: PatternText | None = None
+    structural_tag: Empty = None
+    whitespace_pattern: Empty = None
+    disable_any_whitespace: Off = None
+    disable_additional_properties: Off = None
 
 
 class Body(Struct, kw_only=True):
@@ -87,6 +108,18 @@ class Body(Struct, kw_only=True):
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_LISTED_TOKENS)] = []
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    # vLLM's earlier names for it, and then SGLang's.
+    guided_json: Schema | None = None
+    guided_regex: PatternText | None = None
+    guided_choice: PatternChoices | None = None
+    guided_grammar: PatternText | None = None
+    json_schema: Schema | None = None
+    regex: PatternText | None = None
+    ebnf: PatternText | None = None
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: LengthOrUnlimited | None = None
+    truncation_side: Literal["left", "right"] = "left"
     cache_salt: OptionText = ""
     return_token_ids: bool = False
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
@@ -221,6 +254,11 @@ class ChatBody(Body, kw_only=True):
     chat_template_kwargs: ChatOptions = {}
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    include_reasoning: bool = True
+    separate_reasoning: bool = True
+    thinking_token_budget: LengthOrUnlimited | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
 
 class TextBody(Body, kw_only=True):
@@ -238,6 +276,8 @@ class TokenizeBody(Struct, kw_only=True):
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
     messages: Messages | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
     tools: list[DeclaredTool] = []
     tool_choice: ToolChoice = "auto"
     thinking: Thinking | None = None
