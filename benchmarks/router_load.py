@@ -2,12 +2,13 @@
 
 The stand-in and the clients share the other core. `tokens` gives every stream one token in each step, and
 waits until half of the previous step's have arrived, so that the router cannot gain by joining tokens into
-one write. `latency` sends one request at a time.
+one write. `latency` sends one request at a time. `turns` times the tokenising of a conversation that grows.
 """
 
 import argparse
 import asyncio
 import contextlib
+import inspect
 import json
 import os
 import re
@@ -15,7 +16,9 @@ import socket
 import statistics
 import subprocess
 import sys
+import tarfile
 import time
+import typing
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +34,9 @@ from pdserve_api.hub import fetch_checkpoint
 from pdserve_api.identity import Compatibility, ModelIdentity
 from pdserve_api.launch import LAUNCH_VARIABLE, SECRET_VARIABLE, Listener, RouterLaunch, WorkerAddress
 from pdserve_api.layout import StateLayout
+from pdserve_router.text.chat import Chat, Turn
+from pdserve_router.text.codec import Codec
+from pdserve_router.text.memo import Memo, Shelf
 from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,6 +44,8 @@ _SENTENCE = " The quick brown fox jumps over the lazy dog again today"  # each t
 _CONTEXT = 2**20
 _ROUNDS = 5
 _LONE_REQUESTS = 300
+_SOURCES = (argparse, inspect, tarfile, typing, subprocess)
+_TURNS, _TURN_CHARACTERS = 197, 2000
 
 
 class _Route(NamedTuple):
@@ -53,6 +61,8 @@ _ROUTES = {
     "chat": _Route("/v1/chat/completions", "messages", b'"content":" ', {}),
     "chat-with-tools": _Route("/v1/chat/completions", "messages", b'"content":" ', {"tools": _TOOLS}),
     "completions": _Route("/v1/completions", "prompt", b'"text":" ', _LENGTH),
+    "responses": _Route("/v1/responses", "input", b'"delta":" ', {}),
+    "messages": _Route("/v1/messages", "messages", b'"text":" ', _LENGTH),
 }
 
 
@@ -61,7 +71,7 @@ class StandIn:
 
     def __init__(self, files: wire.TokenizerFiles) -> None:
         self.attempts: list[int] = []
-        self.arrivals = asyncio.Queue[None]()
+        self.arrivals = asyncio.Queue[float]()
         self.words = Tokenizer.from_str(files.tokenizer_json).encode(_SENTENCE).ids
         self.app = web.Application()
         self.app.router.add_get(wire.ROUTER_LINK_PATH, self._serve_link)
@@ -72,7 +82,7 @@ class StandIn:
         self._link.send(wire.Outputs([wire.Output(each, [token], None, None) for each in self.attempts]))
 
     def finish(self) -> None:
-        self._link.send(wire.Outputs([wire.Output(each, [], None, "length") for each in self.attempts]))
+        self._link.send(wire.Outputs([wire.Output(each, [], None, "stop") for each in self.attempts]))
         self.attempts.clear()
 
     async def _serve_tokenizer(self, request: web.Request) -> web.Response:
@@ -101,7 +111,7 @@ class StandIn:
                 while True:
                     if isinstance(message := await self._link.receive(), wire.Generate):
                         self.attempts.append(message.attempt)
-                        self.arrivals.put_nowait(None)
+                        self.arrivals.put_nowait(time.perf_counter())
         return websocket
 
 
@@ -179,11 +189,11 @@ async def _router(worker: StandIn, core: int) -> AsyncIterator[tuple[psutil.Proc
 async def _cost(route: _Route, files: wire.TokenizerFiles, core: int, streams: int, steps: int) -> float:
     """Returns the router's CPU time for each token, in microseconds."""
     worker, clients = StandIn(files), Clients(route)
-    async with _router(worker, core) as (router, port), asyncio.timeout(300):
+    async with _router(worker, core) as (router, port):
         for _ in range(streams):
             await clients.connect(port)
             clients.ask("Hi")
-            await worker.arrivals.get()
+            await asyncio.wait_for(worker.arrivals.get(), 20)
         sent, costs = 0, []
         for _ in range(_ROUNDS):
             used = sum(router.cpu_times()[:2])
@@ -213,16 +223,16 @@ def _cost_of(checkout: Path, streams: int, tokens: int) -> float:
 async def _latency(route: _Route, files: wire.TokenizerFiles, core: int) -> tuple[float, float]:
     """Returns the median milliseconds from the client to the worker, and from there to the client."""
     worker, clients, times = StandIn(files), Clients(route), []
-    async with _router(worker, core) as (_, port), asyncio.timeout(300):
+    async with _router(worker, core) as (_, port):
         await clients.connect(port)
         for count in range(1, _LONE_REQUESTS + 1):
             sent = time.perf_counter()
             clients.ask(f"{count} " + _SENTENCE * 9)
-            await worker.arrivals.get()
-            arrived = time.perf_counter()
+            arrived = await asyncio.wait_for(worker.arrivals.get(), 20)
+            stepped = time.perf_counter()
             worker.step(worker.words[0])
             await clients.wait_for(clients.events + 1)
-            times.append((arrived - sent, time.perf_counter() - arrived))
+            times.append((arrived - sent, time.perf_counter() - stepped))
             worker.finish()
             await asyncio.sleep(0.01)
         clients.close()
@@ -230,9 +240,32 @@ async def _latency(route: _Route, files: wire.TokenizerFiles, core: int) -> tupl
     return inward, outward
 
 
+def _turns(files: wire.TokenizerFiles) -> None:
+    """The conversation is this interpreter's own library source, as a coding agent's would be."""
+    source = "".join(Path(module.__file__ or "").read_text("utf-8") for module in _SOURCES)
+    turns = [
+        Turn(("user", "assistant")[index % 2], [source[start : start + _TURN_CHARACTERS]])
+        for index, start in enumerate(range(0, len(source), _TURN_CHARACTERS))
+    ]
+    codec, firsts, laters = Codec(files), [], []
+    for _ in range(_ROUNDS):
+        shelf, times = Shelf(Memo(2**30)), []
+        for count in range(_TURNS, _TURNS + 12, 2):
+            started = time.process_time()
+            tokens = codec.encode_chat(Chat(turns[:count]), _CONTEXT, shelf)
+            times.append(1e3 * (time.process_time() - started))
+        if tokens != codec.encode_chat(Chat(turns[:count]), _CONTEXT):
+            raise RuntimeError("the ids differ")
+        firsts, laters = [*firsts, times[0]], laters + times[1:]
+    first, later = statistics.median(firsts), statistics.median(laters)
+    print(
+        f"{len(tokens):,} tokens: {first:.0f} ms at first, and {later:.1f} ms a turn, or {later / first:.1%}"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", nargs="?", choices=["tokens", "latency"], default="tokens")
+    parser.add_argument("what", nargs="?", choices=["tokens", "latency", "turns"], default="tokens")
     parser.add_argument("--routes", nargs="+", choices=_ROUTES, default=list(_ROUTES))
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--tokens", type=int, default=60_000, help="in each round")
@@ -242,6 +275,9 @@ def main() -> None:
     if len(cores) < 2 or not 1 <= streams <= min(4096, arguments.tokens):
         parser.error("it needs two cores, and 1 to 4,096 streams with a token each")
     files = read_tokenizer_files(fetch_checkpoint(_MODEL))
+    if arguments.what == "turns":
+        _turns(files)
+        return
     if other := arguments.against and _cost_of(arguments.against, streams, arguments.tokens):
         print(f"{arguments.against}: {other:.1f} us of the router's CPU a token")
     os.sched_setaffinity(0, {cores[1]})

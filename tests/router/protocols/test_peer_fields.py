@@ -67,7 +67,11 @@ def test_the_other_names_of_a_schema_mean_the_same(fields, same):
         ({"ebnf": 'start: "a"\n}\nmore: %lark {\nstart: "b"'}, "ebnf", "cannot be enforced"),
         ({"ebnf": "start: some\nsome[max_tokens=3]: /a+/"}, "ebnf", "max_tokens"),
         ({"continue_final_message": True}, "continue_final_message", "assistant's message"),
-        ({"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt", "opposite"),
+        (
+            {"continue_final_message": True, "add_generation_prompt": True},
+            "add_generation_prompt",
+            "opposite",
+        ),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "1 or more"),
         ({"include_reasoning": False, "separate_reasoning": False}, "separate_reasoning", "left out"),
     ],
@@ -138,7 +142,9 @@ async def parts(rig, stream, **fields):
     reply = await rig.chat(stream=stream, extra_body={"return_token_ids": True} | fields)
     choices = [chunk.choices[0] async for chunk in reply] if stream else reply.choices
     messages = [(each.delta if stream else each.message).to_dict() for each in choices]
-    reasoning, text = ("".join(each.get(key, "") for each in messages) for key in ("reasoning_content", "content"))
+    reasoning, text = (
+        "".join(each.get(key, "") for each in messages) for key in ("reasoning_content", "content")
+    )
     return reasoning, text, [token for each in choices for token in each.to_dict().get("token_ids", [])]
 
 
@@ -168,12 +174,18 @@ def answer_after_reasoning(worker):
     ("budget", "reasoning", "attempts"),
     [(0, "", 2), (2, "ab", 2), (3, "ab世", 2), (5, "ab世", 2), (8, "ab世cd", 1), (-1, "ab世cd", 1)],
 )
-async def test_a_budget_ends_reasoning_at_one_place_however_tokens_come(rig, group, budget, reasoning, attempts):
+async def test_a_budget_ends_reasoning_at_one_place_however_tokens_come(
+    rig, group, budget, reasoning, attempts
+):
     worker = await rig.add("colocated", model=models.tiny("qwen3"), text="<think>ab世cd</think>answer")
     worker.group = group
     answer_after_reasoning(worker)
     tokens = [*worker.model.encode(f"<think>{reasoning}</think>answer"), worker.model.eos]
-    assert await parts(rig, True, thinking_token_budget=budget, logprobs=True) == (reasoning, "answer", tokens)
+    assert await parts(rig, True, thinking_token_budget=budget, logprobs=True) == (
+        reasoning,
+        "answer",
+        tokens,
+    )
     assert len(worker.attempts) == attempts
 
 

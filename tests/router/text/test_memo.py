@@ -41,7 +41,9 @@ async def test_only_the_same_key_and_salt_reuse_tokens_and_requests_displace_the
     rig, seen, ids = unstarted, [], pieces._ids
     await rig.start(api_key="one", memory_mib=64)
     monkeypatch.setattr("pdserve_router.http.access.offered_api_key", lambda headers, keys: key)
-    monkeypatch.setattr(pieces, "_ids", lambda tokenizer, text: seen.append(len(text)) or ids(tokenizer, text))
+    monkeypatch.setattr(
+        pieces, "_ids", lambda tokenizer, text: seen.append(len(text)) or ids(tokenizer, text)
+    )
     key, chance = "one", random.Random(0)
     worker = await rig.add("colocated", model=models.smollm2(), max_context=10**6, pool_tokens=10**6)
     turns = [
