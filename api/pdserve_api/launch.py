@@ -186,6 +186,7 @@ class RouterLaunch(ProcessLaunch, frozen=True, kw_only=True):
     log_level: LogLevel = "info"
     tracing_endpoint: str | None = None  # of an OTLP/HTTP collector
     memory_mib: int = ROUTER_MEMORY_MIB  # that its pod requests
+    cors_origins: list[str] = []
     processes: int = 1
     sibling: Sibling | None = None  # None in the first process
     local: bool = False  # `/workers` shows process ids

@@ -23,8 +23,11 @@ Verify = Literal["static", "adaptive"]
 TEXT_PATTERN = r"^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$"
 _PORT = "([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
 _COLLECTOR_PATTERN = rf"^https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:{_PORT})?(/[A-Za-z0-9._~/-]*)?$"
+# As a browser sends it.
+ORIGIN_PATTERN = r"^[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?$"
 Name = Annotated[str, Field(max_length=253, pattern=TEXT_PATTERN)]
 Location = Annotated[str, Field(max_length=4096, pattern=TEXT_PATTERN)]
+Origin = Annotated[str, Field(max_length=253, pattern=ORIGIN_PATTERN)]
 Count = Annotated[int, Field(ge=1, le=1024)]
 BlockSize = Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)]
 KubernetesObject = Annotated[
@@ -284,6 +287,12 @@ class Router(Section):
         None,
         description="Cluster only: the Secret with the API key, and its key if it has several. By default, "
         "the operator generates one. Locally, set PDSERVE_API_KEY.",
+    )
+    cors_origins: list[Origin] = Field(
+        [],
+        max_length=64,
+        description="The origins of web pages that may call the router from a browser, such as "
+        "https://chat.example.com: in lower case, and without a path or a default port.",
     )
     log_level: LogLevel = Field("info", description="The least severe messages that a router logs.")
     tracing: Tracing | None = Field(None, description="Sends a trace of each request to a collector.")

@@ -105,6 +105,7 @@ def router_launch(
         tracing_endpoint=spec.router.tracing.endpoint if spec.router.tracing else None,
         memory_mib=memory_mib,
         processes=processes,
+        cors_origins=spec.router.cors_origins,
         local=local,
         cluster=cluster,
     )

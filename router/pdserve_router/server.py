@@ -31,6 +31,7 @@ from pdserve_router.http.body import BodyReader
 from pdserve_router.http.completions import CompletionRoutes
 from pdserve_router.http.connections import Connections, raise_open_files_limit
 from pdserve_router.http.control import control_app
+from pdserve_router.http.cors import allow_origins
 from pdserve_router.http.gate import Gate
 from pdserve_router.http.middleware import add_request_id, request_middleware
 from pdserve_router.http.shutdown import Shutdown
@@ -104,7 +105,7 @@ async def open_router(
         listeners = [stack.enter_context(listening_socket(launch.listener))] if processes.is_first else []
         stack.callback(processes.close)
         links = await stack.enter_async_context(contextlib.aclosing(Links(fleet, secret, timeouts)))
-        admission = Admission(fleet, timeouts, share_across_keys=launch.share_across_keys)
+        admission = Admission(fleet, timeouts, budget, share_across_keys=launch.share_across_keys)
         stack.callback(admission.close)
         stack.callback(bodies.close)
 
@@ -126,6 +127,7 @@ async def open_router(
         app.add_routes(TokenRoutes(gate, bodies, admission).routes())
         app.add_routes(StatusRoutes(launch, fleet, links, gate, Scraper(metrics.registry, shared)).routes())
         app.on_response_prepare.extend([shutdown.on_response, add_request_id])
+        allow_origins(app, launch.cors_origins)
         make_protocol = connections.wrap(await _set_up(stack, app), movable=processes.is_first)
         await processes.start(make_protocol, tick)
         for listener in listeners:

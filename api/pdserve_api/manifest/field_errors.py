@@ -40,6 +40,9 @@ def _violation(details: ErrorDetails, known: list[FieldPath]) -> Violation:
     if path[-2:] == ("tracing", "endpoint"):
         found = "must be an http or https URL, with no password or query"
         return Violation("invalid-value", field, found, "write it as http://otel-collector:4318")
+    if path[-2:-1] == ("corsOrigins",):
+        found = f"must be an origin, in lower case and without a path ({_shown(details['input'])})"
+        return Violation("invalid-value", field, found, "write it as https://chat.example.com")
     message = details["msg"].replace("Input should", "must")
     expected = _EXPECTED.get(details["type"], message[0].lower() + message[1:])
     return Violation("invalid-value", field, f"{expected} ({_shown(details['input'])})", _value_fix(details))

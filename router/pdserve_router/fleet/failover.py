@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -19,6 +20,9 @@ from pdserve_router.timeouts import Timeouts
 
 MAX_CRASHES = 3
 MAX_LOSSES = 10  # also of workers that came back, in case the request is what stalls them
+
+# Returns what replaces an output, if anything. The request then resumes after the replacement.
+Rewrite = Callable[[Output], Output | None]
 
 logger = logging.getLogger(__name__)
 
@@ -59,9 +63,9 @@ class Generation:
         self._movable = movable
         self._emitted: list[int] = []
         self._retries: _Retries | None = None
-        self._has_filled_pair = False  # the latest attempt ended because its workers hold no more
+        self._goes_on = False  # the latest attempt ended without a fault, and before the request's end
 
-    async def run(self, receive: Receiver) -> None:
+    async def run(self, receive: Receiver, rewrite: Rewrite | None = None) -> None:
         """Needs a ready pair to start with. It ends with the last output that `receive` wants."""
         pairs = self._with_room(self._fleet.ready_pairs(self._request.model)) or await self._wait_for_room()
         while True:
@@ -73,14 +77,16 @@ class Generation:
             )
             cached = pair.prefiller.prefixes.tokens_of(usable)
             self._fleet.remember(pair, keys)
-            if failure := await self._attempt(pair, cached, receive):
+            if failure := await self._attempt(pair, cached, receive, rewrite):
                 pairs = await self._wait_to_resume(self._note_failure(pair, failure), failure.detail)
-            elif self._has_filled_pair:
+            elif self._goes_on:
                 pairs = await self._wait_for_room()
             else:
                 return
 
-    async def _attempt(self, pair: Pair, cached: int, receive: Receiver) -> Failure | None:
+    async def _attempt(
+        self, pair: Pair, cached: int, receive: Receiver, rewrite: Rewrite | None
+    ) -> Failure | None:
         """Until its first output, the request counts towards the prefill worker's load."""
         uncached, is_filling = len(self._request.prompt) + len(self._emitted) - cached, True
 
@@ -102,12 +108,19 @@ class Generation:
             self._note_output(output)
             if output.finish != "length" or len(self._emitted) >= self._request.max_tokens:
                 return receive(output)
-            self._has_filled_pair = receive(structs.replace(output, finish=None))
+            self._goes_on = receive(structs.replace(output, finish=None))
             return False
 
-        prefill_url, self._has_filled_pair = pair.prefill.url if pair.prefill else None, False
+        def rewrite_and_receive(output: Output) -> bool:
+            if rewrite is None or (replacement := rewrite(output)) is None:
+                return note_and_receive(output)
+            self._goes_on = note_and_receive(replacement)
+            return False
+
+        deliver = rewrite_and_receive if rewrite else note_and_receive
+        prefill_url, self._goes_on = pair.prefill.url if pair.prefill else None, False
         request, can_move = self._request_for(pair), partial(self._can_leave, pair)
-        with pair.decode.attempt(request, prefill_url, note_and_receive, can_move) as ending:
+        with pair.decode.attempt(request, prefill_url, deliver, can_move) as ending:
             count_as_filling(1)
             record = self.statistics.begin_attempt(pair)
             try:

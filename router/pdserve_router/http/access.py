@@ -12,6 +12,8 @@ from pdserve_router.errors import ApiError
 from pdserve_router.protocols.openapi import OPEN_ROUTES
 from pdserve_router.tenants import Sender, Tenant
 
+IS_LISTED_ORIGIN = web.RequestKey("is_listed_origin", bool)
+
 _POLL_SECONDS = 0.02
 _MAX_USER_CHARACTERS = 1024
 # Names that no DNS server can point at this machine.
@@ -56,7 +58,8 @@ def _digest(text: str) -> str:
 def _refuse_web_pages(request: web.Request) -> None:
     """Any page in the user's browser can send to the loopback address, and with DNS rebinding read too."""
     for name, local in _LOCAL_HEADERS.items():
-        if name in request.headers and not local.fullmatch(request.headers[name]):
+        is_allowed = name == hdrs.ORIGIN and request.get(IS_LISTED_ORIGIN)
+        if name in request.headers and not is_allowed and not local.fullmatch(request.headers[name]):
             raise ApiError(
                 f"without an API key, the {name} header must name localhost; set {API_KEY_VARIABLE} "
                 "to answer others",

@@ -76,6 +76,9 @@ async def add_request_id(request: web.Request, response: web.StreamResponse) -> 
 def _as_api_error(request: web.Request, route: str, cause: Exception) -> ApiError:
     if isinstance(cause, ApiError):
         return cause
+    if isinstance(cause, web.HTTPNotFound):
+        routes = ", ".join(sorted({each.canonical for each in request.app.router.resources()}))
+        return ApiError(f"Not Found: {request.path[:64]!r} is not one of the routes {routes}", status=404)
     if isinstance(cause, web.HTTPException):
         return ApiError(f"{cause.reason}: {request.method} {request.path!r}", status=cause.status)
     logger.error("a request to %s failed", route, exc_info=cause)

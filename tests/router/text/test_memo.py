@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pdserve_api.keys import KeyFile
 from pdserve_router.text import pieces
 from pdserve_router.text.memo import Memo, Shelf
 from tests.router import models
@@ -37,10 +38,12 @@ def test_a_text_that_grows_shrinks_or_changes_gets_the_ids_of_the_whole(load, mo
     assert 0 < shelf.memo.size <= 200_000
 
 
-async def test_only_the_same_key_and_salt_reuse_tokens_and_requests_displace_them(unstarted, monkeypatch):
+async def test_only_the_same_key_and_salt_reuse_tokens_and_requests_displace_them(
+    unstarted, monkeypatch, tmp_path
+):
     rig, seen, ids = unstarted, [], pieces._ids
-    await rig.start(api_key="one", memory_mib=64)
-    monkeypatch.setattr("pdserve_router.http.access.offered_api_key", lambda headers, keys: key)
+    (tmp_path / "keys").write_text("one\ntwo\n")
+    await rig.start(api_key=KeyFile(tmp_path / "keys", 2), memory_mib=64)
     monkeypatch.setattr(
         pieces, "_ids", lambda tokenizer, text: seen.append(len(text)) or ids(tokenizer, text)
     )
@@ -53,7 +56,8 @@ async def test_only_the_same_key_and_salt_reuse_tokens_and_requests_displace_the
 
     async def tokenised(messages, **fields):
         seen.clear()
-        await rig.client.chat.completions.create(model=NAME, messages=messages, extra_body=fields)
+        client = rig.client.with_options(api_key=key)
+        await client.chat.completions.create(model=NAME, messages=messages, extra_body=fields)
         assert worker.attempts[-1].request.prompt == worker.model.chat_prompt(messages)
         return sum(seen)
 

@@ -516,6 +516,15 @@ spec:
                         description: The Secret's key; may be left out if it has only one.
                         maxLength: 253
                         pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                  corsOrigins:
+                    type: array
+                    description: 'The origins of web pages that may call the router from a browser, such as https://chat.example.com:
+                      in lower case, and without a path or a default port.'
+                    maxItems: 64
+                    items:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?$
                   logLevel:
                     type: string
                     description: 'The least severe messages that a router logs. Default: info.'
