@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve_kernels.cuda.triton import sort_keys
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.sort_keys import (
     ABOVE_ALL,
@@ -41,62 +42,151 @@ def gumbel_noise(stream, token_id):
 
 
 @triton.jit
+def _scores(row, first, columns, token_ids, floor, peak, temperature, min_p, stream, tile):
+    """A tile's weights, its noisy scores if they are from `floor` up and kept by min-p, and its sort keys."""
+    logit, sort_key = read(row, first, columns, tile)
+    token_id = first + tl.arange(0, tile)
+    if token_ids is not None:
+        token_id = tl.load(token_ids + token_id, token_id < columns, 0)
+    scaled = (logit - peak) / temperature
+    weight = tl.exp(scaled)
+    is_kept = (sort_key >= floor) & (weight >= min_p)
+    return weight, tl.where(is_kept, scaled + gumbel_noise(stream, token_id), -float("inf")), sort_key
+
+
+@triton.jit
+def _leader(scores, sort_keys):
+    return tl.max(tl.where(scores == tl.max(scores), sort_keys, BELOW_ALL))
+
+
+@triton.jit
 def _draw(row, columns, token_ids, floor, best, temperature, min_p, stream, tile):
     """The sort key that wins the Gumbel-max among those from `floor` up."""
-    peak = logit_of(best)
     lead = tl.full([tile], -float("inf"), tl.float32)
     leader = tl.zeros([tile], tl.int64) + best
     for first in range(0, columns, tile):
-        logit, sort_key = read(row, first, columns, tile)
-        token_id = first + tl.arange(0, tile)
-        if token_ids is not None:
-            token_id = tl.load(token_ids + token_id, token_id < columns, 0)
-        scaled = (logit - peak) / temperature
-        score = scaled + gumbel_noise(stream, token_id)
-        is_ahead = (sort_key >= floor) & (tl.exp(scaled) >= min_p) & (score > lead)
-        lead, leader = tl.where(is_ahead, score, lead), tl.where(is_ahead, sort_key, leader)
-    return tl.max(tl.where(lead == tl.max(lead), leader, BELOW_ALL))
+        _, score, sort_key = _scores(
+            row, first, columns, token_ids, floor, logit_of(best), temperature, min_p, stream, tile
+        )
+        lead, leader = tl.maximum(score, lead), tl.where(score > lead, sort_key, leader)
+    return _leader(lead, leader)
 
 
-@triton.jit(do_not_specialize=["temperatures", "top_ks", "top_ps", "min_ps", "seeds", "positions"])
-def sample_kernel(
+@triton.jit
+def _of_pieces(values, pieces, other, tile_pieces):
+    piece = tl.arange(0, tile_pieces)
+    return tl.load(values + tl.program_id(0) * pieces + piece, piece < pieces, other)
+
+
+@triton.jit
+def _settings(bests, settings, pieces, columns, tile_pieces):
+    """The row's best sort key, whether it draws and has a top-k, and its temperature, min-p and noise."""
+    temperatures, top_ks, min_ps, seeds, positions = settings
+    index, best = tl.program_id(0), tl.max(_of_pieces(bests, pieces, BELOW_ALL, tile_pieces))
+    temperature, top_k = tl.load(temperatures + index), tl.load(top_ks + index)
+    draws = (temperature > 0) & (tl.abs(logit_of(best)) < float("inf"))
+    seed = tl.load(seeds + index).to(tl.uint64, bitcast=True)
+    stream = _splitmix64(_splitmix64(seed, tl.full([], 0, tl.int32)), tl.load(positions + index))
+    temperature = tl.clamp(temperature, 1e-30, 1e30)  # so that a division gives no NaN
+    return best, draws, (top_k > 0) & (top_k < columns), temperature, tl.load(min_ps + index), stream
+
+
+@triton.jit
+def best_of_piece_kernel(logits, bests, logit_stride, columns, tile: tl.constexpr, chained: tl.constexpr):
+    wait_for_previous(chained)
+    let_next_start(chained)
+    index, piece = tl.program_id(0), tl.program_id(1)
+    _, sort_key = read(logits + index.to(tl.int64) * logit_stride, piece * tile, columns, tile)
+    tl.store(bests + index * tl.num_programs(1) + piece, tl.max(sort_key))
+
+
+_SETTINGS = ["temperatures", "top_ks", "min_ps", "seeds", "positions"]
+
+
+@triton.jit(do_not_specialize=_SETTINGS)
+def draw_in_piece_kernel(
     logits,
-    tokens,
+    bests,
+    leaders,
+    leads,
+    weights,
     token_ids,
     temperatures,
     top_ks,
-    top_ps,
     min_ps,
     seeds,
     positions,
     logit_stride,
     columns,
     tile: tl.constexpr,
+    tile_pieces: tl.constexpr,
+    chained: tl.constexpr,
 ):
-    index = tl.program_id(0)
+    """The first draw of a row without a top-k, which is most of a sampler's work."""
+    wait_for_previous(chained)
+    index, piece, pieces = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    settings = (temperatures, top_ks, min_ps, seeds, positions)
+    best, draws, has_top_k, temperature, min_p, stream = _settings(
+        bests, settings, pieces, columns, tile_pieces
+    )
+    if draws & ~has_top_k:
+        row = logits + index.to(tl.int64) * logit_stride
+        weight, score, sort_key = _scores(
+            row, piece * tile, columns, token_ids, BELOW_ALL, logit_of(best), temperature, min_p, stream, tile
+        )
+        tl.store(leaders + index * pieces + piece, _leader(score, sort_key))
+        tl.store(leads + index * pieces + piece, tl.max(score))
+        tl.store(weights + index * pieces + piece, tl.sum(weight))
+
+
+@triton.jit(do_not_specialize=[*_SETTINGS, "top_ps"])
+def sample_kernel(
+    logits,
+    bests,
+    leaders,
+    leads,
+    weights,
+    token_ids,
+    temperatures,
+    top_ks,
+    min_ps,
+    seeds,
+    positions,
+    logit_stride,
+    columns,
+    top_ps,
+    tokens,
+    tile: tl.constexpr,
+    tile_pieces: tl.constexpr,
+    chained: tl.constexpr,
+):
+    wait_for_previous(chained)
+    index, pieces = tl.program_id(0), tl.cdiv(columns, tile)
     row = logits + index.to(tl.int64) * logit_stride
-    lane_best = best_in_lanes(row, columns, ABOVE_ALL, tile)
-    best = tl.max(lane_best)
-    winner, peak, temperature = best, logit_of(best), tl.load(temperatures + index)
-    if (temperature > 0) & (tl.abs(peak) < float("inf")):
-        temperature = tl.clamp(temperature, 1e-30, 1e30)  # so that a division gives no NaN
-        top_k, top_p, min_p = tl.load(top_ks + index), tl.load(top_ps + index), tl.load(min_ps + index)
-        seed = tl.load(seeds + index).to(tl.uint64, bitcast=True)
-        stream = _splitmix64(_splitmix64(seed, tl.full([], 0, tl.int32)), tl.load(positions + index))
-        floor = tl.full([], BELOW_ALL, tl.int64)
-        if (top_k > 0) & (top_k < columns):
-            floor = floor_of_best(row, columns, top_k, lane_best, tile)
-        nucleus = float("inf")
-        if top_p < 1:
-            nucleus = top_p * weight_from(row, columns, floor, peak, temperature, tile)
-        # If the tokens above the winner fill the nucleus, they draw again with the same noise.
-        is_outside = tl.full([], True, tl.int1)
-        while is_outside:
+    settings = (temperatures, top_ks, min_ps, seeds, positions)
+    best, draws, has_top_k, temperature, min_p, stream = _settings(
+        bests, settings, pieces, columns, tile_pieces
+    )
+    winner, peak = best, logit_of(best)
+    if draws:
+        top_p, total = tl.load(top_ps + index), 0.0
+        if has_top_k:
+            lane_best = best_in_lanes(row, columns, ABOVE_ALL, tile)
+            floor = floor_of_best(row, columns, tl.load(top_ks + index), lane_best, tile)
             winner = _draw(row, columns, token_ids, floor, best, temperature, min_p, stream, tile)
-            floor = winner + 1
-            is_outside = (top_p < 1) & (winner != best)
-            if is_outside:
-                is_outside = weight_from(row, columns, floor, peak, temperature, tile) >= nucleus
+            if top_p < 1:
+                total = weight_from(row, columns, floor, peak, temperature, tile)
+        else:
+            scores = _of_pieces(leads, pieces, -float("inf"), tile_pieces)
+            winner = _leader(scores, _of_pieces(leaders, pieces, BELOW_ALL, tile_pieces))
+            total = tl.sum(_of_pieces(weights, pieces, 0.0, tile_pieces))
+        # If the tokens above the winner fill the nucleus, they draw again with the same noise.
+        may_be_outside = (top_p < 1) & (winner != best)
+        while may_be_outside:
+            may_be_outside = weight_from(row, columns, winner + 1, peak, temperature, tile) >= top_p * total
+            if may_be_outside:
+                winner = _draw(row, columns, token_ids, winner + 1, best, temperature, min_p, stream, tile)
+                may_be_outside = winner != best
     token = column_of(winner)
     if token_ids is not None:
         token = tl.load(token_ids + token)
@@ -139,13 +229,23 @@ def sample(logits: Tensor, rows: SamplingRows, token_ids: Tensor | None) -> Tens
     if not columns:
         raise ValueError("cannot sample from no columns")
     tokens = logits.new_empty(count, dtype=torch.int32)
+    # A row is cut into pieces by its columns alone, so that a few rows fill the GPU and keep their bits.
+    tiling = sort_keys.tiling(columns)
+    pieces = triton.cdiv(columns, tiling["tile"])
+    bests, leaders = (logits.new_empty(count, pieces, dtype=torch.int64) for _ in range(2))
+    leads, weights = (logits.new_empty(count, pieces) for _ in range(2))
+    sizes = (logits.stride(0), columns)
+    launch(best_of_piece_kernel, (count, pieces), logits, bests, *sizes, tiling["tile"])
+    settings = (rows.temperature, rows.top_k, rows.min_p, rows.seed, rows.position)
+    arguments = (logits, bests, leaders, leads, weights, token_ids, *settings, *sizes)
+    tiling["tile_pieces"] = triton.next_power_of_2(pieces)
     launch(
-        sample_kernel,
-        (count,),
-        *(logits, tokens, token_ids, rows.temperature, rows.top_k, rows.top_p, rows.min_p),
-        *(rows.seed, rows.position, logits.stride(0), columns),
-        **sort_keys.tiling(columns),
+        draw_in_piece_kernel,
+        (count, pieces),
+        *arguments,
+        **tiling | {"num_warps": min(8, tiling["num_warps"])},
     )
+    launch(sample_kernel, (count,), *arguments, rows.top_p, tokens, **tiling)
     return tokens
 
 
