@@ -15,6 +15,8 @@ class Timeouts:
     new_request: float = 5  # for a pair, before a 503
     replacement: float = 60  # the same, counted from the moment when the last pair was lost
     resume: float = 600  # for a pair that can continue a request: covers a model load
+    wake: float = 1800  # for the workers of a sleeping deployment: covers a new node and a model load
+    probe: float = 60  # for a new revision's answer to a test request
     reconnect: float = 0.25  # between two tries to reach a worker
     unusable_worker: float = 5  # the same, when it answered but cannot be used
     first_retry: float = 0.1  # between dispatches that bring no token; doubles each time

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pdserve_api.identity import ModelIdentity, differences
 from pdserve_router.fleet.names import ServedNames
 from pdserve_router.fleet.prefixes import block_keys
+from pdserve_router.fleet.revisions import Revisions
 from pdserve_router.fleet.worker import Worker
 from pdserve_router.shared import Shared
 
@@ -42,6 +43,10 @@ class Pair(NamedTuple):
     @property
     def model(self) -> ModelIdentity:
         return self.decode.info.compatibility.model
+
+    @property
+    def revision(self) -> str:
+        return self.decode.info.revision
 
     @property
     def max_length(self) -> int:
@@ -83,6 +88,8 @@ class Fleet:
     def __init__(self, served_name: str, shared: Shared) -> None:
         self.shared = shared
         self.names = ServedNames(served_name)
+        self.revisions = Revisions(shared, self.announce_change)
+        self.unproven_pairs: list[Pair] = []  # ready, but their revision has yet to answer a probe
         self.workers: dict[str, Worker] = {}  # by URL
         self.longest_request = 0  # in tokens, on any worker so far
         self._pairs: list[Pair] = []  # compatible, in any state
@@ -103,7 +110,7 @@ class Fleet:
             self._pairs.append(Pair(worker, None))
         for other in self.workers.values():
             by_role = {each.info.role: each for each in (worker, other)}
-            if by_role.keys() == {"prefill", "decode"}:
+            if by_role.keys() == {"prefill", "decode"} and other.info.revision == worker.info.revision:
                 self._pair_if_compatible(by_role["prefill"], by_role["decode"])
         self.workers[worker.url] = worker
         self.longest_request = max(self.longest_request, worker.max_length)
@@ -116,11 +123,15 @@ class Fleet:
         self.announce_change()
 
     def announce_change(self) -> None:
-        self._ready, self._by_model = [pair for pair in self._pairs if pair.is_ready], {}
-        resuming = [pair for pair in self._pairs if pair.decode.state == "ready"]
+        proven = [pair for pair in self._pairs if self.revisions.is_proven(pair.revision)]
+        self.unproven_pairs = [
+            pair for pair in self._pairs if not self.revisions.is_proven(pair.revision) and pair.is_ready
+        ]
+        self._ready, self._by_model = self._unless_rejected([pair for pair in proven if pair.is_ready]), {}
+        resuming, taking = [pair for pair in proven if pair.decode.state == "ready"], set(self._ready)
         for model in {pair.model for pair in resuming}:
-            own = [pair for pair in resuming if pair.model == model]
-            ready = [pair for pair in own if pair.is_ready]
+            own = self._unless_rejected([pair for pair in resuming if pair.model == model])
+            ready = [pair for pair in own if pair in taking]
             self._by_model[model] = _Served(ready, own, min(pair.max_length for pair in own))
         ready_workers = [worker for worker in self.workers.values() if worker.state == "ready"]
         self.names.update(ready_workers, serving={pair.decode for pair in self._ready})
@@ -135,6 +146,13 @@ class Fleet:
     def pairs_named(self, name: str) -> list[Pair]:
         """The ready pairs whose weights were given that name."""
         return [pair for pair in self._ready if self.names.of(pair.decode) == name]
+
+    def on_side_of(self, conversation: str, pairs: list[Pair]) -> list[Pair]:
+        """Those of `pairs` that a canary gives the conversation, or all of them if that side has none."""
+        if (traffic := self.revisions.traffic).percent is None:
+            return pairs
+        is_new = self.revisions.goes_to_candidate(conversation)
+        return [pair for pair in pairs if (pair.revision == traffic.candidate) == is_new] or pairs
 
     def resuming_pairs(self, model: ModelIdentity) -> list[Pair]:
         """A draining prefill worker still serves resumes."""
@@ -159,7 +177,12 @@ class Fleet:
         return Load(waiting, sum(worker.running for worker in workers) - waiting, usage)
 
     def choose_pair(
-        self, pairs: list[Pair], tokens: int, keys: list[int], failures: Counter[Worker | Pair]
+        self,
+        pairs: list[Pair],
+        tokens: int,
+        keys: list[int],
+        failures: Counter[Worker | Pair],
+        revision: str = "",
     ) -> Pair:
         """The cheapest pair among those that suit a request of `tokens` best. `keys` are its context's."""
         workers = {worker for worker in itertools.chain(*pairs) if worker is not None}
@@ -169,7 +192,12 @@ class Fleet:
 
         def preference(pair: Pair) -> tuple[int, ...]:
             failed = (sum(failures[worker] for worker in pair.workers), failures[pair]) if failures else ()
-            fitness = not small.isdisjoint(pair), *failed, not draining.isdisjoint(pair)
+            fitness = (
+                not small.isdisjoint(pair),
+                *failed,
+                not draining.isdisjoint(pair),
+                pair.revision != revision,
+            )
             return *fitness, pair.cost(cached), pair.decode.last_chosen, pair.prefiller.last_chosen
 
         chosen, turn = min(pairs, key=preference), next(self._choices_made)
@@ -193,13 +221,26 @@ class Fleet:
 
     async def wait_for(self, find: Callable[[], list[Pair]], deadline: float) -> list[Pair]:
         """The first pairs that `find` returns; none if the loop's clock reaches `deadline` first."""
+        self.revisions.note_request()
+        if pairs := find():
+            return pairs
+        self.revisions.held.add(1)
         try:
             async with asyncio.timeout_at(deadline):
                 while not (pairs := find()):
-                    await self._changed.wait()
+                    await self.changed()
         except TimeoutError:
             return []
+        finally:
+            self.revisions.held.add(-1)
         return pairs
+
+    async def changed(self) -> None:
+        await self._changed.wait()
+
+    def _unless_rejected(self, pairs: list[Pair]) -> list[Pair]:
+        """A rejected revision is still better than none."""
+        return [pair for pair in pairs if not self.revisions.is_rejected(pair.revision)] or pairs
 
     def _served(self, model: ModelIdentity) -> _Served:
         return self._by_model.get(model) or _Served([], [], 0)

@@ -12,6 +12,7 @@ from pdserve_api.link import LinkError, WireVersionError, connect
 from pdserve_api.wire import ROUTER_LINK_PATH, Hello, ToRouter
 from pdserve_router.fleet.codecs import Codecs, UnusableWorkerError
 from pdserve_router.fleet.fleet import Fleet
+from pdserve_router.fleet.probe import Prober
 from pdserve_router.fleet.worker import Worker, worker_name
 from pdserve_router.timeouts import Timeouts
 
@@ -22,6 +23,8 @@ class Links:
     """Connects to each address that discovery passes to `update`, and reconnects when a link ends."""
 
     def __init__(self, fleet: Fleet, secret: Keys, timeouts: Timeouts) -> None:
+        self.prober = Prober(fleet, timeouts)
+        self._probing = asyncio.create_task(self.prober.run())
         self._fleet = fleet
         self._secret = secret
         self._timeouts = timeouts
@@ -62,7 +65,8 @@ class Links:
             self._errors.pop(address, None)
 
     async def aclose(self) -> None:
-        tasks = list(self._tasks.values())
+        tasks = [self._probing, *self._tasks.values()]
+        self._probing.cancel()
         self.update([])
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._session.close()

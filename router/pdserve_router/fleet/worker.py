@@ -19,6 +19,7 @@ from pdserve_api.wire import (
     Returned,
     ToRouter,
 )
+from pdserve_api.worker_load import WorkerLoad
 from pdserve_router.fleet.prefixes import PrefixIndex
 from pdserve_router.metrics import DECODE_LOST
 from pdserve_router.shared import Shared
@@ -59,6 +60,7 @@ class Worker:
         self.waiting = shared.tally(f"waiting on {address.url}")
         self._running = shared.tally(f"running on {address.url}")
         self.kv_usage = 0.0  # as of its latest heartbeat
+        self.load: WorkerLoad | None = None  # the same
         self.prefixes = PrefixIndex(hello.info.prefix_tokens)
         self.last_chosen = 0  # breaks ties between equally loaded workers
         self._link = link
@@ -101,7 +103,8 @@ class Worker:
                         self._deliver(items)
                     case Returned(number, cause, detail) if number in self._attempts:
                         self._fail(number, Failure(cause, detail))
-                    case Heartbeat(state, kv_usage=kv_usage, is_overdue=is_overdue):
+                    case Heartbeat(state, kv_usage=kv_usage, is_overdue=is_overdue, load=load):
+                        self.load = load
                         self.kv_usage = kv_usage
                         if state != self.state:
                             self.state = state

@@ -11,6 +11,7 @@ from pdserve_router.budget import Budget
 from pdserve_router.errors import ApiError
 from pdserve_router.fleet.fleet import Fleet, Pair
 from pdserve_router.generation.call import Call, TextPrompt
+from pdserve_router.generation.conversation import conversation_of
 from pdserve_router.generation.job import Job
 from pdserve_router.generation.lane import Lane
 from pdserve_router.generation.requests import BoundModel, build_requests, check_total
@@ -45,7 +46,10 @@ async def wait_for_pairs(fleet: Fleet, timeouts: Timeouts, name: str | None = No
         find, last_served = partial(fleet.pairs_named, name), fleet.names.last_served(name)
     now = asyncio.get_running_loop().time()
     deadline = max(now + timeouts.new_request, last_served + timeouts.replacement)
-    if not (pairs := await fleet.wait_for(find, deadline)):
+    pairs = await fleet.wait_for(find, deadline)
+    if not pairs and fleet.revisions.traffic.asleep:  # the operator sees it wait, and starts workers
+        pairs = await fleet.wait_for(find, now + timeouts.wake)
+    if not pairs:
         raise no_workers_error()
     return pairs
 
@@ -63,15 +67,30 @@ class Admission:
         self._reuse = Reuse(budget)
         self._rests_until = 0.0
 
-    async def bind(self, model_name: str | None) -> BoundModel:
-        pairs = await wait_for_pairs(self._fleet, self._timeouts, model_name)
-        # During a rollout, the least busy decode worker decides the model. The pair is chosen later.
+    async def bind(self, model_name: str | None, conversation: str = "") -> BoundModel:
+        pairs = self._fleet.on_side_of(
+            conversation, await wait_for_pairs(self._fleet, self._timeouts, model_name)
+        )
+        # During a rollout, the least busy decode worker decides the revision. The pair is chosen later.
         pair = min(pairs, key=lambda pair: (pair.decode.running, pair.decode.last_chosen))
         name, max_length = self._fleet.names.of(pair.decode), self._fleet.max_length(pair.model)
         return BoundModel(pair.decode.info, pair.decode.codec, max_length, name)
 
     async def admit(self, call: Call, reply_id: str, arrived: float, body_bytes: int) -> Job:
-        model = await self.bind(call.model)
+        revisions = self._fleet.revisions
+        conversation = conversation_of(call)
+        model = await self.bind(call.model, conversation)
+        try:
+            return await self._prepare(call, model, reply_id, arrived, body_bytes)
+        except ApiError as error:
+            if error.status != 429:  # the message may quote the request, and the status is not private
+                cause = f"status {error.status} ({error.code or 'invalid_request'}) before any worker had it"
+                revisions.note_refusal(model.worker.revision, conversation, cause)
+            raise
+
+    async def _prepare(
+        self, call: Call, model: BoundModel, reply_id: str, arrived: float, body_bytes: int
+    ) -> Job:
         if not self._share_across_keys:  # all tenants have one length, so no salt can spell another
             call = replace(call, cache_salt=call.tenant + call.cache_salt)
         codec, layout, grammar_job, shelf = model.codec, None, None, self._reuse.shelf(call.cache_salt)

@@ -3,9 +3,10 @@
 import asyncio
 from urllib.parse import urlsplit
 
+import msgspec
 from aiohttp import web
 
-from pdserve_api.fleet_report import FLEET_PATH, LIVE_PATH, READY_PATH, FleetReport
+from pdserve_api.fleet_report import FLEET_PATH, LIVE_PATH, READY_PATH, TRAFFIC_PATH, FleetReport, Traffic
 from pdserve_api.keys import Keys, has_secret
 from pdserve_api.pin import pin_of
 from pdserve_router.fleet.fleet import Fleet
@@ -19,13 +20,25 @@ def control_app(fleet: Fleet, links: Links, timeouts: Timeouts, secret: Keys) ->
         return web.Response()
 
     async def ready(request: web.Request) -> web.Response:
-        """Unlike `/health`, it stays up while requests wait for a replacement worker."""
+        """Unlike `/health`, it stays up while requests wait for a replacement worker, or for a wake-up."""
         is_ready = asyncio.get_running_loop().time() < fleet.last_served + timeouts.replacement
-        return web.Response(status=200 if is_ready else 503)
+        return web.Response(status=200 if is_ready or fleet.revisions.traffic.asleep else 503)
 
-    async def report(request: web.Request) -> web.Response:
+    def authenticate(request: web.Request) -> None:
         if not has_secret(request.headers, secret):
             raise web.HTTPUnauthorized(text="this route needs the deployment's internal secret")
+
+    async def follow(request: web.Request) -> web.Response:
+        authenticate(request)
+        try:
+            fleet.revisions.follow(msgspec.json.decode(await request.read(), type=Traffic))
+        except msgspec.DecodeError as error:
+            raise web.HTTPBadRequest(text=str(error)) from None
+        return web.Response()
+
+    async def report(request: web.Request) -> web.Response:
+        authenticate(request)
+        candidate, others = fleet.revisions.outcomes()
         workers = [worker for worker in fleet.workers.values() if worker.state == "ready"]
         distinct = list(dict.fromkeys(worker.info.compatibility for worker in workers))
         return json_response(
@@ -36,11 +49,19 @@ def control_app(fleet: Fleet, links: Links, timeouts: Timeouts, secret: Keys) ->
                 problems={_host(address.url): problem for address, problem in links.problems.items()},
                 other_wire=[_host(address.url) for address in links.other_wire],
                 pins={_host(each.url): pin_of(each.info) for each in workers if each.info.role == "decode"},
+                loads={_host(each.url): each.load for each in fleet.workers.values() if each.load},
+                traffic=fleet.revisions.traffic,
+                unproven=links.prober.unproven,
+                candidate=candidate,
+                others=others,
+                held=fleet.revisions.held.total,
+                idle_seconds=fleet.revisions.idle_seconds,
             )
         )
 
     app = web.Application()
     app.add_routes([web.get(LIVE_PATH, live), web.get(READY_PATH, ready), web.get(FLEET_PATH, report)])
+    app.add_routes([web.put(TRAFFIC_PATH, follow)])
     return app
 
 
