@@ -56,6 +56,9 @@ class Metrics:
         self.tenant_requests = self._counter(
             "tenant_requests_total", "Finished POST requests, by their key's name.", "tenant", "status"
         )
+        self.tenant_limited = self._counter(
+            "tenant_limited_total", "Requests that got 429 for a limit of their own tenant.", "tenant"
+        )
         self.tenant_tokens = self._counter(
             "tenant_tokens_total",
             "Tokens of finished requests: `prompt`, the `cached` among those, and `completion`.",

@@ -1,12 +1,13 @@
 """Reports each finished request: in the metrics, in a trace and in the log."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from pdserve_api.keys import Keys, tenants_of
 from pdserve_router.errors import ApiError
+from pdserve_router.fleet.misses import Miss, Reason
 from pdserve_router.metrics import Metrics
 from pdserve_router.request_log import RequestLog
-from pdserve_router.tenants import UNNAMED
+from pdserve_router.tenants import UNNAMED, OverLimitError
 
 if TYPE_CHECKING:
     from pdserve_router.tracing import Tracer
@@ -30,13 +31,15 @@ class Reports:
 
             self._tracer = tracing.Tracer(tracing_endpoint)
         self._declare_tenants()
+        for reason in get_args(Reason):
+            metrics.prefix_misses.labels(Miss(reason).public_reason)
 
     def finish(self, log: RequestLog, status: int, error: ApiError | None, *, is_poll: bool) -> None:
         self._metrics.requests.labels(log.route, str(status)).inc()
         if log.route == "/metrics":
             self._declare_tenants()
         if log.tenant is not None and not is_poll:
-            self._count(log, self._label(log.tenant.settings.name), status)
+            self._count(log, self._label(log.tenant.settings.name), status, error)
             if self._tracer is not None:
                 log.trace_id = self._tracer.record(log, status, error)
         log.write(status, error, is_poll=is_poll)
@@ -45,8 +48,10 @@ class Reports:
         if self._tracer is not None:
             self._tracer.close()
 
-    def _count(self, log: RequestLog, tenant: str, status: int) -> None:
+    def _count(self, log: RequestLog, tenant: str, status: int, error: ApiError | None) -> None:
         self._metrics.tenant_requests.labels(tenant, str(status)).inc()
+        if isinstance(error, OverLimitError):
+            self._metrics.tenant_limited.labels(tenant).inc()
         counts = log.prompt_tokens, log.cached_tokens, log.completion_tokens
         for kind, count in zip(_TOKEN_KINDS, counts, strict=True):
             self._metrics.tenant_tokens.labels(tenant, kind).inc(count)
@@ -64,6 +69,7 @@ class Reports:
             if len(self._labels) >= MAX_TENANT_LABELS:
                 return _OTHER
             self._labels.add(label)
+            self._metrics.tenant_limited.labels(label)
             for status in ("200", "429"):
                 self._metrics.tenant_requests.labels(label, status)
             for kind in _TOKEN_KINDS:

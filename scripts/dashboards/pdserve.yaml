@@ -6,7 +6,7 @@ macros:
   routers: namespace="$namespace", deployment="$deployment", component="router"
   workers: namespace="$namespace", deployment="$deployment", revision=~"$revision", pod=~"$pod"
   rate: $__rate_interval
-  completions: route=~"/v1/(chat/)?completions"
+  completions: route=~"/v1/(completions|chat/completions|responses|messages)"
 
 variables:
   - name: namespace
@@ -144,13 +144,41 @@ rows:
       queries:
         "{{status}}": sum by (status) (rate(pdserve_router_requests_total{<routers>, <completions>}[<rate>]))
     - title: Refused for overload
-      about: The share of completions that got 429, for all revisions and pods. Queue time shows which role is short.
+      about: The share of completions that got 429, apart from tenants' own limits. Queue time shows which role is short.
       unit: percentunit
       max: 1
       queries:
         refused: >-
-          sum(rate(pdserve_router_requests_total{<routers>, <completions>, status="429"}[<rate>]))
+          (sum(rate(pdserve_router_requests_total{<routers>, <completions>, status="429"}[<rate>]))
+          - sum(rate(pdserve_router_tenant_limited_total{<routers>}[<rate>])))
           / (sum(rate(pdserve_router_requests_total{<routers>, <completions>}[<rate>])) > 0)
+
+  Tenants, for all revisions and pods:
+    - title: Tokens by tenant
+      kind: bargauge
+      about: Of requests that ended in the time range. The cached ones are among the prompt's.
+      unit: short
+      queries:
+        "{{tenant}} {{kind}}": sum by (tenant, kind) (increase(pdserve_router_tenant_tokens_total{<routers>}[$__range]))
+    - title: Shares of generated tokens
+      about: Under overload, tenants of equal priority who want more get equal shares.
+      unit: percentunit
+      max: 1
+      queries:
+        "{{tenant}}": >-
+          sum by (tenant) (rate(pdserve_router_tenant_tokens_total{<routers>, kind="completion"}[<rate>]))
+          / on () group_left ()
+          (sum(rate(pdserve_router_tenant_tokens_total{<routers>, kind="completion"}[<rate>])) > 0)
+    - title: Requests by tenant
+      about: Finished requests, with any status.
+      unit: reqps
+      queries:
+        "{{tenant}}": sum by (tenant) (rate(pdserve_router_tenant_requests_total{<routers>}[<rate>]))
+    - title: Refused for a tenant's limit
+      about: Requests that got 429 for their key's maxRequests or tokensPerMinute.
+      unit: reqps
+      queries:
+        "{{tenant}}": sum by (tenant) (rate(pdserve_router_tenant_limited_total{<routers>}[<rate>]))
 
   Queues:
     - title: Waiting requests
@@ -204,6 +232,11 @@ rows:
       unit: short
       queries:
         "{{pod}}": max by (pod) (pdserve_prefix_cache_tokens{<workers>})
+    - title: Why prefixes missed
+      about: Requests whose prompt was not wholly cached, by the cause, for all revisions and pods.
+      unit: reqps
+      queries:
+        "{{reason}}": sum by (reason) (rate(pdserve_router_prefix_misses_total{<routers>}[<rate>]))
 
   Transfers:
     - title: Transfer rate

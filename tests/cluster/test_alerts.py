@@ -3,12 +3,13 @@
 import json
 import re
 import subprocess
+from string import Template
 
 import pytest
 import yaml
 
 from tests.cluster.harness.cluster import CHART, TOOLS
-from tests.monitoring.queries import ALERTS, DASHBOARDS, RULES_FILE
+from tests.monitoring.queries import ALERTS, DASHBOARDS, RULES_FILE, targets
 
 DEMO = {"namespace": "team", "deployment": "demo"}
 MINUTES = 60
@@ -35,6 +36,10 @@ def requests(failing, status="503", route="/v1/chat/completions"):
         series(name, 100, route="/v1/completions", status="200"),
         series(name, failing, route=route, status=status),
     ]
+
+
+def limited(count):
+    return [series("pdserve_router_tenant_limited_total", count, tenant="a")]
 
 
 def acceptance(steps, accepted, revision="new"):
@@ -91,8 +96,9 @@ def operator(name, values, **labels):
 CASES = {
     "PDServeRequestsFailing": (
         DEMO,
-        [requests(6), requests(6, "429") + condition("Ready", steady(1))],
+        [requests(6), requests(6, "429") + condition("Ready", steady(1)), requests(50, "429") + limited(40)],
         [
+            requests(50, "429") + limited(50),
             requests(5),
             requests(50, "400"),
             requests(50, "499"),
@@ -213,3 +219,48 @@ def test_by_default_the_chart_needs_none_of_the_prometheus_operators_crds():
     result = helm_template()
     assert result.returncode == 0
     assert "monitoring.coreos.com" not in result.stdout
+
+
+def test_the_tenants_panels_add_up_over_routers_and_leave_out_other_deployments(tmp_path):
+    def router(name, each_minute, **labels):
+        return [
+            series(f"pdserve_router_{name}_total", each_minute, component="router", pod=pod, **labels | more)
+            for pod, more in [("one", {}), ("two", {}), ("three", {"deployment": "other"})]
+        ]
+
+    inputs = [
+        *router("tenant_tokens", 90, tenant="a", kind="completion"),
+        *router("tenant_tokens", 30, tenant="b", kind="completion"),
+        *router("tenant_tokens", 600, tenant="b", kind="prompt"),
+        *router("tenant_requests", 45, tenant="a", status="200"),
+        *router("tenant_requests", 15, tenant="a", status="429"),
+        *router("requests", 30, route="/v1/messages", status="200"),
+        *router("requests", 30, route="/v1/responses", status="429"),
+        *router("tenant_limited", 15, tenant="a"),
+        *router("prefix_misses", 30, reason="evicted"),
+    ]
+    expected = {
+        "Tokens by tenant": {
+            'tenant="a",kind="completion"': 1800,
+            'tenant="b",kind="completion"': 600,
+            'tenant="b",kind="prompt"': 12000,
+        },
+        "Shares of generated tokens": {'tenant="a"': 0.75, 'tenant="b"': 0.25},
+        "Requests by tenant": {'tenant="a"': 2},
+        "Refused for a tenant's limit": {'tenant="a"': 0.5},
+        "Refused for overload": {"": 0.25},
+        "Why prefixes missed": {'reason="evicted"': 1},
+    }
+    queries = {title: target["expr"] for title, target in targets("pdserve")}
+    variables = DEMO | {"__rate_interval": "5m", "__range": "10m"}
+    checks = [
+        {
+            "expr": f"round({Template(queries[title]).substitute(variables)}, 0.25)",
+            "eval_time": "30m",
+            "exp_samples": [{"labels": f"{{{labels}}}", "value": value} for labels, value in samples.items()],
+        }
+        for title, samples in expected.items()
+    ]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
+    (path := tmp_path / "test.yaml").write_text(json.dumps({"tests": [test]}))
+    promtool("test", "rules", path)

@@ -5,16 +5,18 @@ groups:
     rules:
       - alert: PDServeRequestsFailing
         expr: |
-          sum by (namespace, deployment) (
-            rate(pdserve_router_requests_total{route=~"/v1/(chat/)?completions", status=~"5..|429"}[5m]))
+          (sum by (namespace, deployment) (
+            rate(pdserve_router_requests_total{route=~"/v1/(completions|chat/completions|responses|messages)", status=~"5..|429"}[5m]))
+          - sum by (namespace, deployment) (
+            rate(pdserve_router_tenant_limited_total[5m]) or 0 * rate(pdserve_router_requests_total[5m])))
           / sum by (namespace, deployment) (
-            rate(pdserve_router_requests_total{route=~"/v1/(chat/)?completions"}[5m])) > 0.05
+            rate(pdserve_router_requests_total{route=~"/v1/(completions|chat/completions|responses|messages)"}[5m])) > 0.05
           unless on (namespace, deployment) label_replace(
             pdserve_operator_condition{reason="ScaledToZero"}, "namespace", "$1", "deployment_namespace", "(.*)")
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Over 5% of completions end with a 5xx or 429.
+          summary: Over 5% of completions end with a 5xx or 429, apart from tenants' own limits.
           description: "Clients of {{ $labels.namespace }}/{{ $labels.deployment }} are getting errors."
 
       - alert: PDServeAcceptanceLow

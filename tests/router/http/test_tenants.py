@@ -66,6 +66,7 @@ async def test_keys_of_one_name_share_a_cache_and_a_limit_on_requests(start):
     with pytest.raises(openai.RateLimitError, match="2 requests at once") as refused:
         await rig.chat(**key("new"))
     assert (refused.value.code, refused.value.response.headers["Retry-After"]) == ("rate_limit_exceeded", "1")
+    await rig.wait_for_metric("tenant_limited_total", 1, tenant="a")
 
     worker.on_attempt = Attempt.finish
     await rig.chat(**key("plain"))
