@@ -1,8 +1,10 @@
 """Renders a checkpoint's chat template, in the Jinja environment that such templates are written for."""
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import NoReturn
 
 import jinja2
@@ -12,7 +14,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pdserve_api.errors import UserError
+from pdserve_api.files import read_text
 
+_FIELD = "spec.model.chatTemplate"
+_MAX_GIVEN_BYTES = 48 << 10  # it travels in a variable of the environment
 _CONVERSATION = {"tools": None, "documents": None, "add_generation_prompt": True}
 
 
@@ -59,6 +64,30 @@ class ChatTemplate:
             return self._template.render({**options, **self._fixed, "messages": messages, "tools": tools})
         except Exception as error:  # a template is a program from the checkpoint, and may raise anything
             raise UserError(f"the chat template refused these messages: {error}") from None
+
+
+def is_inline(value: str) -> bool:
+    """Whether the manifest's value is a template, and not the name of a file."""
+    return "{{" in value or "{%" in value
+
+
+def read_given_template(value: str, folder: Path) -> str:
+    """Returns the template that a manifest holds or names, if it compiles and reads the messages."""
+    source = value
+    if not is_inline(value):
+        if not value.isprintable():
+            raise UserError(f"{_FIELD} is neither a Jinja template nor the name of a file")
+        try:
+            source = read_text(folder / os.path.expanduser(value), _MAX_GIVEN_BYTES)  # noqa: PTH111
+        except UserError as error:
+            raise UserError(f"{_FIELD}: {error}") from None
+    if len(source.encode()) > _MAX_GIVEN_BYTES:
+        raise UserError(f"{_FIELD} is larger than {_MAX_GIVEN_BYTES >> 10} KiB")
+    if problem := ChatTemplate(source, {}).problem:
+        raise UserError(f"{_FIELD}: {problem}")
+    if "messages" not in meta.find_undeclared_variables(_environment().parse(source)):
+        raise UserError(f"{_FIELD} is no chat template, since it never reads `messages`")
+    return source
 
 
 class _GenerationBlock(Extension):

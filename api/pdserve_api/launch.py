@@ -127,6 +127,8 @@ class WorkerLaunch(ProcessLaunch, frozen=True, kw_only=True):
     model: str  # a hub id or an absolute folder
     revision: str | None = None
     served_name: str | None = None  # on a cluster, where workers with several names may share routers
+    aliases: list[str] = []
+    chat_template: str | None = None  # the template itself, or its file
     architecture: str
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     quantization: Literal["int8"] | None = None
@@ -180,6 +182,7 @@ class RouterLaunch(ProcessLaunch, frozen=True, kw_only=True):
     """All the settings of one router."""
 
     served_name: str  # that the spec asks for; a worker that has a name of its own serves only that
+    aliases: list[str] = []  # the same
     workers: list[WorkerAddress]  # a restarted worker comes back at the same URL
     max_queue: int = 256  # for each ready decode worker
     share_across_keys: bool = False  # whether API keys share a prefix cache

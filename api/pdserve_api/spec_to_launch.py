@@ -43,11 +43,12 @@ def worker_launch(
     *,
     model_folder: str | None = None,
     draft_folder: str | None = None,
+    chat_template: str | None = None,
     cores: CoreShare | None = None,
     error_file: str | None = None,
     neighbours: tuple[Sequence[Role], Sequence[Role]] | None = None,
 ) -> WorkerLaunch:
-    """The folders, if given, hold what the spec names, already fetched.
+    """The folders and the template, if given, hold what the spec names, already fetched.
 
     A colocated worker has decode's settings, but cuts prompts into chunks as prefill would.
     `neighbours` are the workers before and after this one, if they share a machine's GPUs.
@@ -61,6 +62,8 @@ def worker_launch(
         role=role,
         model=model_folder or spec.model.uri,
         revision=None if model_folder else spec.model.revision,
+        aliases=spec.model.aliases,
+        chat_template=chat_template or spec.model.chat_template,
         architecture=spec.model.architecture,
         dtype=spec.model.dtype,
         quantization=spec.model.quantization,
@@ -98,6 +101,7 @@ def router_launch(
         drain_seconds=spec.rollout.drain_seconds,
         error_file=error_file,
         served_name=served_name(spec),
+        aliases=spec.model.aliases,
         workers=list(workers),
         max_queue=spec.router.max_queue,
         share_across_keys=spec.kv_cache.share_across_keys,

@@ -104,6 +104,7 @@ class TokenizerFiles(Struct, frozen=True, kw_only=True):
     eos_token_ids: list[int]
     architecture: str = ""  # some families' chats are encoded by the router itself, with no template
     generation_defaults: GenerationDefaults = GenerationDefaults()
+    overrides_format: bool = False  # the template is the manifest's, and counts for those families too
 
 
 class WorkerInfo(Struct, frozen=True, kw_only=True):
@@ -120,6 +121,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     pool_tokens: int
     prefix_tokens: int = 0  # about how many its prefix cache can keep
     served_name: str | None = None  # the name that its weights were given; None: the router's own
+    aliases: list[str] = []
     commit: str | None = None  # on the hub, of the model; None for a folder
     draft_commit: str | None = None
 

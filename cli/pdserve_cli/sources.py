@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from pdserve_api.chat_template import is_inline, read_given_template
 from pdserve_api.errors import UserError
 from pdserve_api.hub import read_config
 from pdserve_api.launch import Listener
@@ -33,11 +34,14 @@ def locate(uri: str, manifest_folder: Path) -> str:
 
 
 def check_offline(spec: Spec, manifest_folder: Path) -> None:
-    """Refuses a malformed hub id, and a model beside the manifest whose config cannot be served.
+    """Refuses a malformed hub id or chat template, and a model beside the manifest whose config cannot be served.
 
     Folders that may be on a cluster's volume or in an image are left to the workers.
     """
-    if spec.model.volume is not None or any(spec.workers(role).pod_template for role in ROLES):
+    has_mounts = spec.model.volume is not None or any(spec.workers(role).pod_template for role in ROLES)
+    if (given := spec.model.chat_template) and (is_inline(given) or not (has_mounts or given.startswith("/"))):
+        read_given_template(given, manifest_folder)
+    if has_mounts:
         return
     for uri in locations(spec).values():
         if not uri.startswith(FOLDER_STARTS):

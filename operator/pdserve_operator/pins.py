@@ -81,17 +81,23 @@ def _inherited(pins: Mapping[str, Pin], step: Step) -> Pin | None:
             continue
         if not draft or draft != old_draft:
             pin = replace(pin, draft_weights=None, draft_commit=None)
-        if image_of(old) != image_of(new):  # its libraries may write the same tokenizer differently
+        # Another image's libraries may write the same tokenizer differently.
+        if image_of(old) != image_of(new) or _launch(old).get("chat_template") != _launch(new).get("chat_template"):
             pin = replace(pin, tokenizer="")
         return replace(pin, inherited=True)
     return None
+
+
+def _launch(workload: Object) -> Object:
+    variables = container(pod_template(workload), "worker")["env"]
+    return next(json.loads(each["value"]) for each in variables if each["name"] == LAUNCH_VARIABLE)
 
 
 def _sources(workload: Object, pin: Pin) -> tuple[object, object]:
     """Returns what names a workload's model, and what names its draft if that has files of its own."""
     pod = pod_template(workload)
     worker, volumes = container(pod, "worker"), pod["spec"]["volumes"]
-    launch = next(json.loads(each["value"]) for each in worker["env"] if each["name"] == LAUNCH_VARIABLE)
+    launch = _launch(workload)
     volume = [each for each in volumes if each["name"] == MODEL_VOLUME]
     mount = worker.get("workingDir", "/")
 

@@ -56,6 +56,7 @@ class Rig(contextlib.AsyncExitStack):
             max_queue=max_queue,
             memory_mib=memory_mib,
             tracing_endpoint=timeouts.pop("tracing_endpoint", None),
+            aliases=timeouts.pop("aliases", []),
             cors_origins=timeouts.pop("cors_origins", []),
             share_across_keys=share_across_keys,
         )

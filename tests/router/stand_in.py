@@ -82,7 +82,7 @@ class StandIn:
     def __init__(
         self, role, model, script, *, weights="a", name=None, page_size=16, max_context=512, pool_tokens=4096
     ):
-        self.name = name
+        self.name, self.aliases = name, []
         self.role, self.model, self.script = role, model, script
         self.max_context, self.pool_tokens = max_context, pool_tokens
         self.compatibility = Compatibility(
@@ -171,6 +171,7 @@ class StandIn:
         return wire.WorkerInfo(
             role=self.role,
             served_name=self.name,
+            aliases=self.aliases,
             pid=self.pid,
             incarnation=str(self.pid),
             compatibility=self.compatibility,

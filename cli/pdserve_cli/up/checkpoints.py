@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from pdserve_api.chat_template import read_given_template
 from pdserve_api.errors import UserError
 from pdserve_api.hub import fetch_checkpoint, needs_download, read_config
 from pdserve_api.spec import ROLES, Spec
@@ -17,13 +18,15 @@ from pdserve_cli.up.log import log
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """The absolute folders of the model and its draft."""
+    """The absolute folders of the model and its draft, and the manifest's chat template."""
 
     model: str
     draft: str | None
+    chat_template: str | None
 
 
 def fetch_checkpoints(spec: Spec, manifest_folder: Path, roles: Sequence[Role] = ROLES) -> Checkpoints:
+    template = spec.model.chat_template and read_given_template(spec.model.chat_template, manifest_folder)
     if not Path(model := locate(spec.model.uri, manifest_folder)).is_absolute():
         log("up", f"fetching {model}, unless it is cached")
     config, draft_uri = read_model_config(spec, model), spec.speculation("decode").draft
@@ -32,7 +35,7 @@ def fetch_checkpoints(spec: Spec, manifest_folder: Path, roles: Sequence[Role] =
     if needs_download(model, spec.model.revision) or (draft and needs_download(draft)):
         _in_a_child(partial(check_roles, spec, set(roles), config, read_config(draft) if draft else None))
     draft_folder = str(fetch_checkpoint(draft)) if draft else None
-    return Checkpoints(str(fetch_checkpoint(model, spec.model.revision)), draft_folder)
+    return Checkpoints(str(fetch_checkpoint(model, spec.model.revision)), draft_folder, template)
 
 
 def _in_a_child(check: Callable[[], None]) -> None:

@@ -92,6 +92,7 @@ def _workers(spec: Spec, roles: list[Role], checkpoints: Checkpoints, first: Fir
             role,
             model_folder=checkpoints.model,
             draft_folder=checkpoints.draft,
+            chat_template=checkpoints.chat_template,
             cores=CoreShare(board=board.path, index=index),
             neighbours=(roles[:index], roles[index + 1 :]),
         )

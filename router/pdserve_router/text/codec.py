@@ -56,7 +56,7 @@ class Codec:
         self._unmarked = _load(files) if _pads_markers(tokenizer) else tokenizer
         own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(_MARK, ""), *own])
-        built_in = _BUILT_IN_FORMATS.get(files.architecture)
+        built_in = None if files.overrides_format else _BUILT_IN_FORMATS.get(files.architecture)
         self._format = built_in or TemplateFormat(files)
         self._keeps_system = keeps_system_in_place(self._format)
         self.vocabulary = Vocabulary(tokenizer)

@@ -73,3 +73,25 @@ async def test_a_stream_resumes_on_the_same_weights_under_their_new_name(rig):
     await old.kill()
 
     assert (await text_of(stream), len(renamed.attempts)) == (TEXT, 1)
+
+
+async def test_an_alias_goes_with_the_workers_that_have_it(unstarted):
+    rig = unstarted
+    await rig.start(aliases=["chat", "new"], new_request=0.05)
+
+    async def ask(name):
+        return (await rig.client.chat.completions.create(model=name, messages=HELLO)).model
+
+    async def add(name, aliases, weights):
+        worker = await rig.start_worker("colocated", name=name, weights=weights)
+        worker.aliases = aliases
+        rig.router.links.update(each.address for each in rig.workers)
+        await rig.wait_for_state(worker, "ready")
+
+    await add("old", ["chat"], "a")
+    assert await ask("chat") == "old"
+    with pytest.raises(openai.InternalServerError, match="no compatible workers"):
+        await ask("new")
+    await add(NAME, ["chat", "new"], "b")
+    assert [await ask("new") for _ in range(2)] == [NAME] * 2
+    assert [model.id async for model in rig.client.models.list()] == [NAME, "chat", "new", "old"]

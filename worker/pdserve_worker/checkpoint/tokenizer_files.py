@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
+from pdserve_api.chat_template import read_given_template
 from pdserve_api.wire import TokenizerFiles
 from pdserve_worker.checkpoint.chat_files import chat_architecture, read_chat_template
 from pdserve_worker.checkpoint.generation_config import read_generation_config
@@ -27,6 +28,18 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
         architecture=chat_architecture(folder),
         generation_defaults=defaults,
     )
+    return _with_fingerprint(files)
+
+
+def with_template(files: TokenizerFiles, given: str | None) -> TokenizerFiles:
+    """Returns the files with the manifest's chat template, if it has one."""
+    if given is None:
+        return files
+    source = read_given_template(given, Path.cwd())  # on a cluster, that is the model's volume
+    return _with_fingerprint(msgspec.structs.replace(files, chat_template=source, overrides_format=True))
+
+
+def _with_fingerprint(files: TokenizerFiles) -> TokenizerFiles:
     fingerprint = xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(files, order="sorted"))
     return msgspec.structs.replace(files, fingerprint=fingerprint)
 
