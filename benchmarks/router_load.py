@@ -70,7 +70,7 @@ class StandIn:
     """Plays a worker whose steps take no time."""
 
     def __init__(self, files: wire.TokenizerFiles) -> None:
-        self.attempts: list[int] = []
+        self.attempts: dict[link.Link[wire.ToWorker], list[int]] = {}  # each process has its own link
         self.arrivals = asyncio.Queue[float]()
         self.words = Tokenizer.from_str(files.tokenizer_json).encode(_SENTENCE).ids
         self.app = web.Application()
@@ -79,11 +79,13 @@ class StandIn:
         self._files = files
 
     def step(self, token: int) -> None:
-        self._link.send(wire.Outputs([wire.Output(each, [token], None, None) for each in self.attempts]))
+        for own, attempts in self.attempts.items():
+            own.send(wire.Outputs([wire.Output(each, [token], None, None) for each in attempts]))
 
     def finish(self) -> None:
-        self._link.send(wire.Outputs([wire.Output(each, [], None, "stop") for each in self.attempts]))
-        self.attempts.clear()
+        for own, attempts in self.attempts.items():
+            own.send(wire.Outputs([wire.Output(each, [], None, "stop") for each in attempts]))
+            attempts.clear()
 
     async def _serve_tokenizer(self, request: web.Request) -> web.Response:
         return web.Response(body=msgspec.msgpack.encode(self._files))
@@ -104,13 +106,14 @@ class StandIn:
             max_context=_CONTEXT,
             pool_tokens=_CONTEXT,
         )
-        async with link.accept(request, websocket := link.server_socket(), wire.ToWorker) as self._link:
-            self._link.send(wire.Hello(info, "ready"))
-            self._link.start_heartbeats()
+        async with link.accept(request, websocket := link.server_socket(), wire.ToWorker) as own:
+            own.send(wire.Hello(info, "ready"))
+            own.start_heartbeats()
+            attempts = self.attempts[own] = []
             with contextlib.suppress(link.LinkError):
                 while True:
-                    if isinstance(message := await self._link.receive(), wire.Generate):
-                        self.attempts.append(message.attempt)
+                    if isinstance(message := await own.receive(), wire.Generate):
+                        attempts.append(message.attempt)
                         self.arrivals.put_nowait(time.perf_counter())
         return websocket
 
@@ -153,8 +156,8 @@ class Clients(asyncio.Protocol):
 
 
 @contextlib.asynccontextmanager
-async def _router(worker: StandIn, core: int) -> AsyncIterator[tuple[psutil.Process, int]]:
-    """Starts a router on one core, and yields it with its port."""
+async def _router(worker: StandIn, cores: list[int]) -> AsyncIterator[tuple[psutil.Process, int]]:
+    """Starts a router with a process for each of `cores`, and yields it with its port."""
     front, back = (socket.create_server(("127.0.0.1", 0), backlog=2048) for _ in range(2))
     await (runner := web.AppRunner(worker.app, access_log=None, shutdown_timeout=0.01)).setup()
     await web.SockSite(runner, back).start()
@@ -164,6 +167,7 @@ async def _router(worker: StandIn, core: int) -> AsyncIterator[tuple[psutil.Proc
         served_name=_MODEL,
         workers=[WorkerAddress(role="colocated", url=f"http://127.0.0.1:{back.getsockname()[1]}")],
         max_queue=4096,
+        processes=len(cores),
     )
     environment = {
         LAUNCH_VARIABLE: msgspec.json.encode(launch).decode(),
@@ -177,7 +181,11 @@ async def _router(worker: StandIn, core: int) -> AsyncIterator[tuple[psutil.Proc
         stderr=subprocess.DEVNULL,
     )
     try:
-        os.sched_setaffinity(process.pid, {core})
+        os.sched_setaffinity(process.pid, cores)
+        async with asyncio.timeout(60):
+            while len(worker.attempts) < len(cores):  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+        await asyncio.sleep(1)  # for their tokenizers
         yield psutil.Process(process.pid), port
     finally:
         process.kill()
@@ -186,24 +194,28 @@ async def _router(worker: StandIn, core: int) -> AsyncIterator[tuple[psutil.Proc
         front.close()
 
 
-async def _cost(route: _Route, files: wire.TokenizerFiles, core: int, streams: int, steps: int) -> float:
-    """Returns the router's CPU time for each token, in microseconds."""
+async def _cost(
+    route: _Route, files: wire.TokenizerFiles, cores: list[int], streams: int, steps: int
+) -> tuple[float, float]:
+    """Returns the router's CPU time for each token, and that of its busiest process, in microseconds."""
     worker, clients = StandIn(files), Clients(route)
-    async with _router(worker, core) as (router, port):
+    async with _router(worker, cores) as (router, port):
         for _ in range(streams):
             await clients.connect(port)
             clients.ask("Hi")
             await asyncio.wait_for(worker.arrivals.get(), 20)
-        sent, costs = 0, []
+        sent, costs, processes = 0, [], [router, *router.children()]
         for _ in range(_ROUNDS):
-            used = sum(router.cpu_times()[:2])
+            before = [sum(each.cpu_times()[:2]) for each in processes]
             for step in range(steps):
                 worker.step(worker.words[step % len(worker.words)])
                 sent += streams
                 await clients.wait_for(sent - streams // 2 if step + 1 < steps else sent)
-            costs.append(1e6 * (sum(router.cpu_times()[:2]) - used) / (streams * steps))
+            used = [sum(each.cpu_times()[:2]) - then for each, then in zip(processes, before, strict=True)]
+            costs.append((sum(used), max(used)))
         clients.close()
-    return statistics.median(costs)
+    whole, busiest = (1e6 * statistics.median(each) / (streams * steps) for each in zip(*costs, strict=True))
+    return whole, busiest
 
 
 def _cost_of(checkout: Path, streams: int, tokens: int) -> float:
@@ -223,7 +235,7 @@ def _cost_of(checkout: Path, streams: int, tokens: int) -> float:
 async def _latency(route: _Route, files: wire.TokenizerFiles, core: int) -> tuple[float, float]:
     """Returns the median milliseconds from the client to the worker, and from there to the client."""
     worker, clients, times = StandIn(files), Clients(route), []
-    async with _router(worker, core) as (_, port):
+    async with _router(worker, [core]) as (_, port):
         await clients.connect(port)
         for count in range(1, _LONE_REQUESTS + 1):
             sent = time.perf_counter()
@@ -269,6 +281,7 @@ def main() -> None:
     parser.add_argument("--routes", nargs="+", choices=_ROUTES, default=list(_ROUTES))
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--tokens", type=int, default=60_000, help="in each round")
+    parser.add_argument("--processes", type=int, choices=range(1, 17), default=1, metavar="N")
     parser.add_argument("--against", type=Path, help="a checkout with its own .venv, to measure first")
     arguments = parser.parse_args()
     streams, cores = arguments.streams, sorted(os.sched_getaffinity(0))
@@ -280,15 +293,18 @@ def main() -> None:
         return
     if other := arguments.against and _cost_of(arguments.against, streams, arguments.tokens):
         print(f"{arguments.against}: {other:.1f} us of the router's CPU a token")
-    os.sched_setaffinity(0, {cores[1]})
+    os.sched_setaffinity(0, {cores.pop()})
+    cores = (cores * arguments.processes)[: arguments.processes]
     for name in arguments.routes:
         if arguments.what == "latency":
             inward, outward = uvloop.run(_latency(_ROUTES[name], files, cores[0]))
             print(f"{name}: {inward:.2f} ms to the worker, and {outward:.2f} ms back with the first token")
             continue
-        cost = uvloop.run(_cost(_ROUTES[name], files, cores[0], streams, arguments.tokens // streams))
+        cost, busiest = uvloop.run(_cost(_ROUTES[name], files, cores, streams, arguments.tokens // streams))
         ratio = f", {other / cost:.2f} times as many" if other else ""
-        print(f"{name}: {cost:.1f} us of the router's CPU a token, or {1e6 / cost:,.0f} tokens/s{ratio}")
+        print(f"{name}: {cost:.1f} us of the router's CPU a token, or {1e6 / cost:,.0f} a CPU second{ratio}")
+        if arguments.processes > 1:
+            print(f"{name}: the busiest process took {busiest / cost:.0%} of that")
 
 
 if __name__ == "__main__":

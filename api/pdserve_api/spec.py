@@ -95,9 +95,9 @@ class Model(Section):
     )
     chat_template: Annotated[str, Field(min_length=1, max_length=2**15)] | None = Field(
         None,
-        description="A Jinja template in place of the checkpoint's chat format: the template itself, of up to "
-        "32,768 characters in any number of lines, or a file. A relative file is relative to the manifest, or "
-        "on a cluster to model.volume.",
+        description="A Jinja template in place of the checkpoint's chat format: the template itself, of "
+        "up to 32,768 characters in any number of lines, or a file. A relative file is relative to the "
+        "manifest, or on a cluster to model.volume.",
     )
     dtype: Literal["bfloat16", "float32"] = Field(
         "bfloat16", description="The data type of the weights and the cache."

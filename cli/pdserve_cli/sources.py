@@ -34,12 +34,14 @@ def locate(uri: str, manifest_folder: Path) -> str:
 
 
 def check_offline(spec: Spec, manifest_folder: Path) -> None:
-    """Refuses a malformed hub id or chat template, and a model beside the manifest whose config cannot be served.
+    """Refuses a malformed hub id or chat template, and a local model whose config cannot be served.
 
     Folders that may be on a cluster's volume or in an image are left to the workers.
     """
     has_mounts = spec.model.volume is not None or any(spec.workers(role).pod_template for role in ROLES)
-    if (given := spec.model.chat_template) and (is_inline(given) or not (has_mounts or given.startswith("/"))):
+    if (given := spec.model.chat_template) and (
+        is_inline(given) or not (has_mounts or given.startswith("/"))
+    ):
         read_given_template(given, manifest_folder)
     if has_mounts:
         return

@@ -82,7 +82,9 @@ def _inherited(pins: Mapping[str, Pin], step: Step) -> Pin | None:
         if not draft or draft != old_draft:
             pin = replace(pin, draft_weights=None, draft_commit=None)
         # Another image's libraries may write the same tokenizer differently.
-        if image_of(old) != image_of(new) or _launch(old).get("chat_template") != _launch(new).get("chat_template"):
+        if image_of(old) != image_of(new) or _launch(old).get("chat_template") != _launch(new).get(
+            "chat_template"
+        ):
             pin = replace(pin, tokenizer="")
         return replace(pin, inherited=True)
     return None

@@ -71,6 +71,8 @@ def test_a_new_model_starts_unpinned_and_the_old_pin_goes_with_its_workloads():
         ([DRAFT], HUB, "model.servedName=other", inherited(HUB)),
         ([DRAFT], HUB, "speculative.blockSize=3", inherited(HUB)),
         ([DRAFT], HUB, "image=worker:2", inherited(HUB, tokenizer="")),
+        ([DRAFT], HUB, "model.aliases=[chat]", inherited(HUB)),
+        ([DRAFT], HUB, "model.chatTemplate=/chat.jinja", inherited(HUB, tokenizer="")),
         ([DRAFT], HUB, "speculative.draft=owner/other", inherited(FIRST)),
         ([DRAFT], HUB, "speculative=null", inherited(FIRST)),
         ([DRAFT], HUB, "model.uri=owner/other", None),

@@ -2,9 +2,10 @@
 
 import codecs
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
+
+from msgspec import Struct
 
 from pdserve_api.wire import Logprobs, Output
 from pdserve_router.text.controls import CONTROL_PREFIX
@@ -16,13 +17,12 @@ from pdserve_router.text.vocabulary import Vocabulary
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(Struct, gc=False):
     """The next part of a reply. Its text can lag behind its tokens, by what is being held back."""
 
     text: str = ""
-    tokens: list[int] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)  # where each token starts in the whole text
+    tokens: list[int] = []
+    offsets: list[int] = []  # where each token starts in the whole text
     logprobs: Sequence[Logprobs] = ()  # empty unless they were asked for
     finish: Literal["stop", "length", "tool_calls"] | None = None
     reasoning: str = ""  # comes before the text
@@ -99,21 +99,30 @@ class Detokenizer:
         """
         if self._is_between_characters and not (output.finish or output.logprobs):
             tokens, parser = output.tokens, self._parser
-            text, offsets, length = "", [], self._length
-            for token in tokens:
-                if (piece := self._texts.get(token)) is None or token in self._stop_tokens:
-                    return self._push_each(output)
-                offsets.append(length + len(text))
-                text += piece
+            if len(tokens) == 1 and tokens[0] not in self._stop_tokens:
+                text, offsets = self._texts.get(tokens[0]), [self._length]
+            else:
+                text, offsets = self._whole_characters(tokens)
+            if not text:
+                return self._push_each(output)
             is_reasoning = parser is not None and parser.is_reasoning
             is_certain = is_reasoning or not self._has_stops or self._stops.passes(text)
-            if text and is_certain and (parser is None or parser.passes(text)):
+            if is_certain and (parser is None or parser.passes(text)):
                 self._length += len(text)
                 self._tokens_before_stops -= len(tokens)
                 if is_reasoning:
                     return Delta("", tokens, offsets, (), None, text, len(tokens), (), True)
                 return Delta(text, tokens, offsets, (), None, "", 0, (), True)
         return self._push_each(output)
+
+    def _whole_characters(self, tokens: list[int]) -> tuple[str | None, list[int]]:
+        text, offsets = "", []
+        for token in tokens:
+            if (piece := self._texts.get(token)) is None or token in self._stop_tokens:
+                return None, []
+            offsets.append(self._length + len(text))
+            text += piece
+        return text, offsets
 
     def _push_each(self, output: Output) -> Delta:
         delta, parser = Delta("", output.tokens, [], output.logprobs or []), self._parser

@@ -3,13 +3,15 @@
 import itertools
 
 import pytest
+from msgspec import structs
 from transformers import AutoTokenizer, GenerationConfig
 
+from pdserve_api.chat_template import read_given_template
 from pdserve_api.errors import UserError
 from pdserve_api.wire import GenerationDefaults
 from pdserve_router.errors import ApiError
 from pdserve_router.text.codec import Codec
-from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
+from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files, with_template
 from tests.router.models import chat_of, published_template
 from tests.router.tool_rig import HELLO, TOOLS, asking, result
 from tests.worker.checkpoint.test_tokenizers import write
@@ -168,3 +170,35 @@ def test_what_is_not_computed_is_refused_by_name(tmp_path, setting):
         UserError, match=rf"generation_config\.json is not supported: .*{next(iter(setting))}"
     ):
         generation_of(tmp_path, {}, setting)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "deepseek_v4"])
+def test_the_manifest_s_template_replaces_any_format_and_changes_the_fingerprint(
+    tmp_path, monkeypatch, architecture
+):
+    folder = write(tmp_path, settings={"chat_template": "stale"})
+    files = structs.replace(read_tokenizer_files(folder), architecture=architecture)
+    (tmp_path / "own.jinja").write_bytes(DEFAULT.replace("\n", "\r\n").encode("utf-8-sig"))
+    monkeypatch.chdir(tmp_path)
+    from_file, inline = with_template(files, "own.jinja"), with_template(files, DEFAULT)
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        HELLO, chat_template=DEFAULT, add_generation_prompt=True, return_dict=False
+    )
+    assert Codec(from_file).encode_chat(chat_of(HELLO), 4096) == expected
+    assert from_file == inline and inline.fingerprint != files.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("missing.jinja", "cannot read"),
+        ("{% for m in messages %}", "does not compile"),
+        ("{{ prompt }}", "never reads `messages`"),
+        ("two\nlines", "neither"),
+        ("{{ messages }}" + "世" * 20_000, "larger than 48 KiB"),
+    ],
+    ids=range(5),
+)
+def test_a_template_that_cannot_work_is_refused_at_the_start(tmp_path, given, cause):
+    with pytest.raises(UserError, match=f"spec.model.chatTemplate.*{cause}"):
+        read_given_template(given, tmp_path)

@@ -49,18 +49,17 @@ def read_chat(messages: list[Message], body: ChatBody | TokenizeBody) -> Chat:
             "`add_generation_prompt` must be the opposite of `continue_final_message`, or left out",
             "add_generation_prompt",
         )
+    choice = body.tool_choice
     chat = Chat(
         with_verbosity([_turn(message) for message in messages], body.verbosity),
         thinking,
         effort if thinking and effort != "none" else None,
         options,
         tools=[_tool(each) for each in body.tools],
+        tool_choice="auto" if isinstance(choice, ChosenTools) else choice,
         continues=body.continue_final_message,
     )
-    choice = body.tool_choice
-    return (
-        _with_chosen(chat, choice) if isinstance(choice, ChosenTools) else replace(chat, tool_choice=choice)
-    )
+    return _with_chosen(chat, choice) if isinstance(choice, ChosenTools) else chat
 
 
 def _with_chosen(chat: Chat, choice: ChosenTools) -> Chat:
@@ -82,6 +81,8 @@ def _switch(name: str, value: Option | None) -> bool | None:
 
 
 def _effort(value: Option | None) -> str | int | None:
+    if value is None:
+        return None
     try:
         effort: str | int | None = msgspec.convert(value, Effort | Annotated[int, Meta(ge=1, le=100)] | None)
     except msgspec.ValidationError:

@@ -1,6 +1,6 @@
 """Renders one entry of a reply's `choices`, whole or as a stream's deltas."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from pdserve_api.wire import Logprobs
 from pdserve_router.generation.job import Job, Update

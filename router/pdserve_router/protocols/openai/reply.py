@@ -38,7 +38,7 @@ class Reply:
         self._once: Json = {"prompt_token_ids": job.requests[0].prompt} if with_ids else {}
         # Whether a plain delta's chunk differs from the next only in its text.
         self._is_regular = not (body.return_token_ids or self._options.continuous_usage_stats)
-        self._templates: dict[tuple[int, bool], tuple[bytes, bytes]] = {}
+        self._templates: dict[int, bytes] = {}  # by choice, or for reasoning by its complement
 
     def cost(self, updates: list[Update]) -> int:
         call, tokens = self._job.call, 0
@@ -67,15 +67,16 @@ class Reply:
             return b"".join(map(self._event, one_call_each(updates[0])))
         self._tokens += len(delta.tokens)
         self._reasoning_tokens += delta.reasoning_tokens
-        key = choice, not delta.text
-        before, after = self._templates.get(key) or self._template(*key)
-        return before and before + _encode(delta.text or delta.reasoning) + after
+        key = choice if delta.text else ~choice
+        if (template := self._templates.get(key)) is None:
+            template = self._templates[key] = self._template(choice, is_reasoning=not delta.text)
+        return template and template % _encode(delta.text or delta.reasoning)
 
-    def _template(self, choice: int, is_reasoning: bool) -> tuple[bytes, bytes]:
-        """Renders what stands before and after a plain delta's text, or nothing if it is hidden."""
+    def _template(self, choice: int, *, is_reasoning: bool) -> bytes:
+        """Renders a plain delta with `%b` for its text, or nothing if it is hidden."""
         delta = Delta(reasoning=_HOLE) if is_reasoning else Delta(_HOLE)
-        before, _, after = self._event(Update(choice, delta, None)).rpartition(_encode(_HOLE))
-        return self._templates.setdefault((choice, is_reasoning), (before, after))
+        event = self._event(Update(choice, delta, None)).replace(b"%", b"%%")
+        return b"%b".join(event.rsplit(_encode(_HOLE), 1))
 
     def _event(self, update: Update) -> bytes:
         self._count(update)
