@@ -22,6 +22,7 @@ from pdserve_router.budget import Budget, budget_bytes
 from pdserve_router.fleet.discovery import follow_dns
 from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.fleet.links import Links
+from pdserve_router.fleet.names import ServedNames
 from pdserve_router.generation.admission import Admission
 from pdserve_router.generation.choices import Services
 from pdserve_router.generation.history import PromptHistory
@@ -92,7 +93,11 @@ async def open_router(
     shared = (processes := Processes(launch)).shared
     budget = Budget(budget_bytes(launch.memory_mib, launch.processes), shared)
     connections = Connections(budget, timeouts, raise_open_files_limit(), processes)
-    fleet, gate, metrics = Fleet(launch.served_name, shared), Gate(budget, shared), Metrics()
+    fleet, gate, metrics = (
+        Fleet(ServedNames(launch.served_name, launch.aliases), shared),
+        Gate(budget, shared),
+        Metrics(),
+    )
     shutdown, queue = Shutdown(gate, timeouts), Queue(fleet, launch.max_queue, shared)
     bodies = BodyReader(fleet, timeouts)
     _connect_gauges(metrics, fleet, gate, queue, connections)

@@ -85,9 +85,9 @@ class _Served(NamedTuple):
 class Fleet:
     """Holds the linked workers and their pairs, and balances requests over them."""
 
-    def __init__(self, served_name: str, shared: Shared) -> None:
+    def __init__(self, names: ServedNames, shared: Shared) -> None:
         self.shared = shared
-        self.names = ServedNames(served_name)
+        self.names = names
         self.revisions = Revisions(shared, self.announce_change)
         self.unproven_pairs: list[Pair] = []  # ready, but their revision has yet to answer a probe
         self.workers: dict[str, Worker] = {}  # by URL
@@ -145,7 +145,7 @@ class Fleet:
 
     def pairs_named(self, name: str) -> list[Pair]:
         """The ready pairs whose weights were given that name."""
-        return [pair for pair in self._ready if self.names.of(pair.decode) == name]
+        return [pair for pair in self._ready if name in self.names.all_of(pair.decode)]
 
     def on_side_of(self, conversation: str, pairs: list[Pair]) -> list[Pair]:
         """Those of `pairs` that a canary gives the conversation, or all of them if that side has none."""

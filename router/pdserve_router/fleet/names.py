@@ -16,7 +16,7 @@ from pdserve_router.fleet.worker import Worker
 class ServedNames:
     """Knows which names are served, which are waiting for workers, and which have gone."""
 
-    def __init__(self, wanted: str, aliases: Sequence[str] = ()) -> None:
+    def __init__(self, wanted: str, aliases: Sequence[str]) -> None:
         self.wanted = wanted  # by the spec; its workers may not have loaded yet
         self._all_wanted = [wanted, *aliases]
         # On the loop's clock; infinite while a pair is ready.

@@ -98,6 +98,20 @@ spec:
                     description: The name that clients use; by default, uri, or the hub id in it if it is a URL.
                     maxLength: 253
                     pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                  aliases:
+                    type: array
+                    description: More names that clients may use. Replies have servedName.
+                    maxItems: 16
+                    items:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                  chatTemplate:
+                    type: string
+                    description: 'A Jinja template in place of the checkpoint''s chat format: the template itself,
+                      of up to 32,768 characters in any number of lines, or a file. A relative file is relative
+                      to the manifest, or on a cluster to model.volume.'
+                    maxLength: 32768
                   dtype:
                     type: string
                     description: 'The data type of the weights and the cache. Default: bfloat16.'
