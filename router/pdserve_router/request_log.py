@@ -88,6 +88,11 @@ class RequestLog:
             message = _summary(error) if error else "answered" if status < 400 else "the client left"
             logger.log(level, message, extra={"fields": fields | self._work() if self.statistics else fields})
 
+    @property
+    def revision(self) -> str:
+        """The revision that has, or last had, the first choice. It is empty off a cluster."""
+        return self.statistics[0].revision if self.statistics else ""
+
     def _work(self) -> dict[str, object]:
         totals = {name: sum(getattr(each, name) for each in self.statistics) for name in _SECONDS + _COUNTS}
         workers = {url: name for each in self.statistics for url, name in each.workers.items()}
@@ -96,6 +101,7 @@ class RequestLog:
             "id": self.reply_id,
             "workers": list(workers),
             "worker_names": list(workers.values()),
+            **({"revision": self.revision} if self.revision else {}),
             "choices": len(self.statistics),
             "finish_reasons": self.finishes,
             "prompt_tokens": self.prompt_tokens,

@@ -73,8 +73,13 @@ class Generation:
             keys = self._fleet.block_keys(self._request.prompt + self._emitted, self._request.cache_salt)
             usable = [] if self._request.prompt_logprobs and not self._emitted else keys
             pair = self._fleet.choose_pair(
-                pairs, len(self._request.prompt) + self._request.max_tokens, usable, failures
+                pairs,
+                len(self._request.prompt) + self._request.max_tokens,
+                usable,
+                failures,
+                self._request.revision,
             )
+            self.statistics.revision = pair.revision
             cached = pair.prefiller.prefixes.tokens_of(usable)
             self._fleet.remember(pair, keys)
             if failure := await self._attempt(pair, cached, receive, rewrite):
@@ -127,6 +132,9 @@ class Generation:
                 return await ending
             finally:
                 record.ended = time.perf_counter()
+                # Here, since the task is often cancelled between the last output and its own next turn.
+                if ending.done() and not (ending.cancelled() or ending.exception() or ending.result()):
+                    self._fleet.revisions.note_success(pair.revision)
                 if is_filling:
                     count_as_filling(-1)
 
@@ -157,12 +165,18 @@ class Generation:
         return structs.replace(self._request, emitted=self._emitted, max_tokens=max_tokens)
 
     def _note_failure(self, pair: Pair, failure: Failure) -> _Retries:
-        if failure.cause == "invalid":
+        if failure.cause == "invalid":  # its detail may quote the request
+            self._fleet.revisions.note_refusal(
+                pair.revision, repr(self._request.prompt[-256:]), "a worker refused it"
+            )
             raise ApiError(f"the worker refused the request: {failure.detail}")
         self._metrics.failovers.labels(failure.cause).inc()
         self.statistics.count_failover(failure.cause)
         deadline = asyncio.get_running_loop().time() + self._timeouts.resume
         failed_worker = pair.prefill if pair.prefill and failure.cause.startswith("prefill") else pair.decode
+        if failure.cause != "draining" and failed_worker.state == "ready":
+            cause = f"{failure.cause} on {failed_worker.name}: {failure.detail}"
+            self._fleet.revisions.note_fault(pair.revision, failed_worker.info.incarnation, cause)
         if (retries := self._retries) is None:
             retries = self._retries = _Retries(deadline)
             logger.info(

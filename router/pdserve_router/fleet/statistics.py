@@ -51,6 +51,7 @@ class Statistics:
     spec_accepted: int = 0
     retractions: int = 0
     failovers: int = 0
+    revision: str = ""  # of the latest attempt
     workers: dict[str, str] = field(default_factory=dict)  # names by URL, in the order of their first use
     attempts: list[Attempt] = field(default_factory=list)
 

@@ -59,6 +59,7 @@ def build_requests(
                 id=reply_id if call.choices == 1 else f"{reply_id}-{len(requests) + choice:03}",
                 arrived=arrived,
                 model=model.worker.compatibility.model,
+                revision=model.worker.revision,
                 prompt=prompt,
                 max_tokens=max_tokens,
                 sampling=structs.replace(sampling, choice=choice),

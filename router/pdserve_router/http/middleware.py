@@ -25,6 +25,8 @@ TENANT = web.RequestKey("tenant", Tenant)
 RENDERER = web.RequestKey[Renderer]("renderer")
 HEAD_BYTES = web.RequestKey("head_bytes", int)
 
+REVISION_HEADER = "Pdserve-Revision"
+
 _CLIENT_LEFT = 499  # nginx's name for it; only the metrics and the log see this status
 _RETRY = {"Retry-After": "1"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
@@ -71,6 +73,8 @@ async def add_request_id(request: web.Request, response: web.StreamResponse) -> 
         response.headers[ID_HEADER] = request[LOG].request_id
         if "anthropic-version" in request.headers:
             response.headers["Request-Id"] = request[LOG].request_id
+        if revision := request[LOG].revision:
+            response.headers[REVISION_HEADER] = revision
 
 
 def _as_api_error(request: web.Request, route: str, cause: Exception) -> ApiError:

@@ -41,9 +41,11 @@ class StatusRoutes:
 
     async def _health(self, request: web.Request) -> web.Response:
         self._gate.refuse_if_draining()
-        if not self._fleet.ready_pairs():
-            raise no_workers_error()
-        return json_response({"status": "ok"})
+        if self._fleet.ready_pairs():
+            return json_response({"status": "ok"})
+        if self._fleet.revisions.traffic.asleep:  # a load balancer must still send the request that wakes it
+            return json_response({"status": "asleep"})
+        raise no_workers_error()
 
     async def _scrape(self, request: web.Request) -> web.Response:
         body = await self._scraper.scrape()
@@ -77,4 +79,5 @@ class StatusRoutes:
         if (worker := self._fleet.workers.get(address.url)) is None:
             return entry | {"state": "unavailable", "detail": self._links.problems.get(address, "connecting")}
         local = {"pid": worker.info.pid, "pin": pin_of(worker.info), "cache_tokens": worker.info.pool_tokens}
-        return entry | {"state": worker.state} | (local if self._launch.local else {})
+        revision = {"revision": worker.info.revision} if worker.info.revision else {}
+        return entry | {"state": worker.state} | revision | (local if self._launch.local else {})
