@@ -1,6 +1,6 @@
 # DeepSeek V4.1-Flash on two workers of four H200s, with the DSpark draft inside its checkpoint.
 # `pdserve plan examples/deepseek-v4.1.yaml` sizes it.
-# Each pod downloads 510 GB onto its node's disk. With a model.volume, leave out ephemeral-storage.
+# One Job downloads its 510 GB to a volume that every worker reads. Name a class that offers ReadWriteMany.
 apiVersion: pdserve.dev/v1alpha1
 kind: PDDeployment
 metadata:
@@ -9,6 +9,7 @@ spec:
   model:
     uri: deepseek-ai/DeepSeek-V4.1-Flash
     architecture: deepseek_v41
+    cache: {size: 550Gi, storageClassName: shared}
   speculative:
     method: dspark
     blockSize: 5
@@ -20,7 +21,6 @@ spec:
     parallelism: {tp: 4}
     maxBatchTokens: 8192
     resources:
-      requests: {ephemeral-storage: 550Gi}
       # The Engram tables stay in host memory, and take 189 GiB.
       limits: {nvidia.com/gpu: 4, memory: 256Gi}
     podTemplate:
@@ -30,7 +30,6 @@ spec:
     parallelism: {tp: 4}
     maxBatchTokens: 1536  # 256 requests, each verifying 6 tokens
     resources:
-      requests: {ephemeral-storage: 550Gi}
       limits: {nvidia.com/gpu: 4, memory: 256Gi}
     podTemplate:
       spec:

@@ -1,6 +1,6 @@
 # GLM-5.2 with NVFP4 experts on two workers of four B200s: a pipelined prefill, and the checkpoint's MTP layer.
 # `pdserve plan examples/glm-5.2.yaml` sizes it.
-# Each pod downloads 465 GB onto its node's disk. With a model.volume, leave out ephemeral-storage.
+# One Job downloads its 465 GB to a volume that every worker reads. Name a class that offers ReadWriteMany.
 apiVersion: pdserve.dev/v1alpha1
 kind: PDDeployment
 metadata:
@@ -10,6 +10,7 @@ spec:
     uri: nvidia/GLM-5.2-NVFP4
     architecture: glm_moe_dsa
     maxContext: 262144
+    cache: {size: 500Gi, storageClassName: shared}
   speculative:
     method: mtp
     blockSize: 3
@@ -20,7 +21,6 @@ spec:
     parallelism: {pp: 4}
     maxBatchTokens: 8192
     resources:
-      requests: {ephemeral-storage: 500Gi}
       limits: {nvidia.com/gpu: 4}
     podTemplate:
       spec:
@@ -29,7 +29,6 @@ spec:
     parallelism: {tp: 4}
     maxBatchTokens: 1024  # 256 requests, each verifying 4 tokens
     resources:
-      requests: {ephemeral-storage: 500Gi}
       limits: {nvidia.com/gpu: 4}
     podTemplate:
       spec:

@@ -1,6 +1,6 @@
 # Kimi K3's text model on two workers of eight B300s, with a Qwen3 sliding-window DSpark draft.
 # `pdserve plan examples/kimi-k3.yaml` sizes it.
-# Each pod downloads 1.56 TB onto its node's disk. With a model.volume, leave out ephemeral-storage.
+# One Job downloads its 1.56 TB to a volume that every worker reads. Name a class that offers ReadWriteMany.
 apiVersion: pdserve.dev/v1alpha1
 kind: PDDeployment
 metadata:
@@ -10,6 +10,7 @@ spec:
     uri: moonshotai/Kimi-K3
     architecture: kimi_k3
     maxContext: 262144
+    cache: {size: 1600Gi, storageClassName: shared}
   speculative:
     method: dspark
     draft: RedHatAI/Kimi-K3-speculator.dspark
@@ -22,7 +23,6 @@ spec:
     parallelism: {tp: 8}
     maxBatchTokens: 4096
     resources:
-      requests: {ephemeral-storage: 1600Gi}
       limits: {nvidia.com/gpu: 8}
     podTemplate:
       spec:
@@ -31,7 +31,6 @@ spec:
     parallelism: {tp: 8}
     maxBatchTokens: 1152  # 128 requests, each verifying 9 tokens
     resources:
-      requests: {ephemeral-storage: 1600Gi}
       limits: {nvidia.com/gpu: 8}
     podTemplate:
       spec:

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs the programs that the cluster tests run, into FOLDER/bin: a Kubernetes control plane,
-# kubectl, helm and Prometheus from conda-forge, and promtool, which conda-forge lacks, from Debian.
+# kubectl, helm, Prometheus, an S3 server and actionlint from conda-forge, and promtool from Debian.
 # usage: install-cluster-tools.sh FOLDER
 set -eu
 
@@ -23,7 +23,8 @@ need apt-get "promtool is unpacked from the prometheus package of Debian or Ubun
 need ip "It is in the iproute2 package."
 
 micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
-    'kubernetes-server=1.34' 'kubernetes-client=1.34' 'kubernetes-helm=4' 'etcd>=3.4' 'prometheus>=2.34'
+    'kubernetes-server=1.34' 'kubernetes-client=1.34' 'kubernetes-helm=4' 'etcd>=3.4' 'prometheus>=2.34' \
+    'seaweedfs=4' 'actionlint>=1.7'
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

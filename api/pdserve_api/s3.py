@@ -72,11 +72,17 @@ class Bucket:
         )
 
     def _part_size(self, name: str, number: int) -> int:
-        return int(self._head(name, PartNumber=number)["ContentLength"])
-
-    def _head(self, name: str, **options: int) -> Any:
+        """It asks with GET, since some servers answer a HEAD for a part with the size of the whole."""
         with self._errors():
-            return self._client.head_object(Bucket=self._folder.bucket, Key=self._folder.key(name), **options)
+            part = self._client.get_object(
+                Bucket=self._folder.bucket, Key=self._folder.key(name), PartNumber=number
+            )
+            part["Body"].close()
+        return int(part["ContentLength"])
+
+    def _head(self, name: str) -> Any:
+        with self._errors():
+            return self._client.head_object(Bucket=self._folder.bucket, Key=self._folder.key(name))
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:

@@ -78,6 +78,12 @@ CHANGES = [
     ([], "prefill.kvCacheTokens=64", {"prefill"}),
     ([], "decode.resources.limits.memory=1Gi", {"decode"}),
     ([], "decode.podTemplate.spec.nodeSelector.a=b", {"decode"}),
+    ([], "model.cache.size=1Ti", {*ROLES}),
+    (["model.cache.size=1Ti"], "model.cache.size=2Ti", set()),
+    (["model.cache.size=1Ti"], "model.cache.storageClassName=fast", {*ROLES}),
+    (["model.cache.claimName=a"], "model.cache.claimName=b", {*ROLES}),
+    (["model.cache.size=1Ti"], "model.s3.secretName=keys", set()),
+    ([], "model.s3.secretName=keys", {*ROLES}),
     ([], "model.maxContext=64", {*ROLES}),
     ([], "model.secretRef={name: hub, key: token}", {*ROLES}),
     (["transfer.protocol=rdma"], "transfer.devices=[mlx5_0]", {*ROLES}),
@@ -219,13 +225,9 @@ def test_no_pod_is_best_effort_and_no_default_exceeds_a_limit(override, requests
 
 
 @pytest.mark.parametrize(("name", "gigabytes"), [("deepseek-v4.1", 510), ("glm-5.2", 465), ("kimi-k3", 1560)])
-def test_the_large_examples_ask_for_the_disk_that_their_downloads_take(name, gigabytes):
+def test_the_large_examples_have_a_cache_that_fits_their_downloads(name, gigabytes):
     spec = admit(yaml.safe_load((ROOT / f"examples/{name}.yaml").read_text())).spec
-    for role in ROLES:
-        requests = container(worker_pod(replace(context(), spec=spec), role, "image"))["resources"][
-            "requests"
-        ]
-        assert int(requests["ephemeral-storage"].removesuffix("Gi")) * 2**30 > gigabytes * 1e9
+    assert int(spec.model.cache.size.removesuffix("Gi")) * 2**30 > gigabytes * 1e9
 
 
 def test_children_inherit_no_label_that_a_tool_acts_on():
@@ -416,6 +418,15 @@ def test_the_autoscaling_examples_target_the_pools_of_their_manifest():
     for name in ("keda", "hpa"):
         targets = [each["spec"]["scaleTargetRef"] for each in files[name]]
         assert [(each["kind"], each["name"]) for each in targets] == [("PDPool", f"demo-{r}") for r in ROLES]
+
+
+def test_the_gateway_example_selects_the_routers_and_no_worker():
+    pool, route = yaml.safe_load_all((ROOT / "examples/gateway/inference-pool.yaml").read_text())
+    selector, router = pool["spec"]["selector"]["matchLabels"].items(), router_pod(context())
+    assert selector <= router["metadata"]["labels"].items()
+    assert not selector <= decode_pod()["metadata"]["labels"].items()
+    assert pool["spec"]["targetPorts"] == [{"number": container(router)["ports"][0]["containerPort"]}]
+    assert route["spec"]["rules"][0]["backendRefs"][0]["name"] == pool["metadata"]["name"]
 
 
 def test_bad_settings_are_named():
