@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import random
+import re
 from itertools import pairwise
 
 import pytest
@@ -10,9 +12,9 @@ from pdserve_router.protocols.anthropic.parse import parse_messages
 from pdserve_router.protocols.responses.parse import parse_response
 from pdserve_router.text.codec import Codec
 from tests.router import models
-from tests.router.agents import CITY, LOOPS, MESSAGE_TOOLS, QUESTION, RESPONSE_TOOLS, hermes
+from tests.router.agents import CITY, LOOPS, MESSAGE_TOOLS, QUESTION, RESPONSE_TOOLS, hermes, respond
 from tests.router.rig import NAME
-from tests.router.tool_rig import FAMILIES, family
+from tests.router.tool_rig import FAMILIES, TOOLS, asking, family
 
 SCRIPTS = [
     '<think>\nA "city" 🙂\n</think>\n\nLet me see.\n'
@@ -73,6 +75,25 @@ async def test_a_worker_killed_in_mid_stream_changes_nothing(rig, protocol, cut)
         cut,
         len(heir.attempts[0].script),
     )
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm_moe_dsa"])
+async def test_broken_markup_still_makes_well_formed_streams(rig, name):
+    model, draw = family(name), random.Random(name)
+    worker = await rig.add("colocated", **LARGE | {"model": model.model})
+    calls = asking([("weather", {"city": "é"}), ("patch", {"input": 'a"'})], content="Hi")
+    whole = model.model.encode(model.reply_in_history(calls, tools=TOOLS, reasoning_effort="none"))
+    tools = [*RESPONSE_TOOLS, {"type": "custom", "name": "patch"}]
+    for _ in range(25):
+        cuts = [sorted(draw.sample(range(len(whole)), 2)) for _ in range(2)]
+        worker.script = [*whole[: cuts[0][1]], *whole[cuts[1][0] :], *whole[: cuts[0][0]], model.model.eos]
+        worker.group = draw.choice([1, 5, 50])
+        await respond(rig.client, True, model=NAME, input="hi", tools=tools, reasoning={"effort": "none"})
+        body = {"messages": [QUESTION], "tools": MESSAGE_TOOLS, "max_tokens": 999, "stream": True}
+        async with rig.http.post("/v1/messages", json=body) as response:
+            lines = (await response.text()).split("\n")
+        kinds = "".join(line.rpartition("_")[2] + " " for line in lines if line.startswith("event: "))
+        assert re.fullmatch("start (start (delta )*stop )+delta stop ", kinds)
 
 
 def messages_request(turns):

@@ -125,6 +125,22 @@ async def test_the_stop_reason_says_what_ended_the_reply(rig, client, stream):
     assert reply.usage.input_tokens + reply.usage.output_tokens == worker.max_context
 
 
+async def test_a_last_message_of_the_assistant_is_continued(rig, client):
+    worker = await qwen(rig, " two")
+    reply = await message(
+        client, False, model=NAME, messages=[*HELLO, {"role": "assistant", "content": "One,"}]
+    )
+    assert (last_prompt(worker).endswith("One,"), reply.content[0].text) == (True, " two")
+
+
+async def test_a_budget_ends_the_thinking(rig, client):
+    await qwen(rig, f"<think>{'a' * 99}")
+    thinking = {"type": "enabled", "budget_tokens": 8}
+    reply = await message(client, True, model=NAME, messages=HELLO, thinking=thinking)
+    assert [block.type for block in reply.content] == ["thinking", "text"]
+    assert 6 <= len(reply.content[0].thinking) <= 8
+
+
 async def test_structured_output_and_a_named_tool_become_grammars(rig, client):
     worker = await qwen(rig, '{"ok": true}')
     reply = await client.messages.parse(model=NAME, max_tokens=99, messages=HELLO, output_format=Answer)

@@ -32,6 +32,8 @@ def parse_messages(data: bytes) -> Parsed:
     body = decode_agent_body(data, MessagesBody, REFUSALS)
     chat = _chat(body)
     call = agent_call(body, chat, body.max_tokens, ("messages", "max_tokens"))
+    if body.thinking:
+        call = replace(call, thinking_budget=body.thinking.budget_tokens)
     if body.metadata and body.metadata.user_id:
         call = replace(call, user=body.metadata.user_id)
     if chat.json_format is None and chat.tool_choice != "required":  # a stop would cut the JSON
@@ -61,9 +63,7 @@ def _chat(body: CountBody) -> Chat:
         parallel_calls=not choice.disable_parallel_tool_use,
         json_format=wanted and JsonFormat(wanted.schema),
     )
-    if chat.turns[-1].role == "assistant":
-        raise unsupported("the last message must not be the assistant's", "messages")
-    return with_options(chat, body)
+    return with_options(replace(chat, continues=chat.turns[-1].role == "assistant"), body)
 
 
 def _check(body: CountBody) -> None:
