@@ -24,7 +24,7 @@ help:
 	@echo 'make test-gpu      run the tests that need a GPU; takes ARGS'
 	@echo 'make test-cluster  test the chart and the operator on a local control plane; needs root and micromamba'
 	@echo 'make test-images   build the operator and CPU worker images, and run them; needs the same'
-	@echo 'make test-clients  run lm-eval, guidellm, schemathesis, LiteLLM and LangChain against pdserve'
+	@echo 'make test-clients  run coding agents, gateways, lm-eval, guidellm and schemathesis against pdserve; needs npm'
 	@echo 'make lint          run ruff, mypy and import-linter'
 	@echo 'make format        apply what ruff can fix'
 	@echo 'make docs          generate the reference pages and the CRDs from the code'
@@ -50,7 +50,7 @@ test-images: setup-dev $(DONE)/image-tools
 	PATH="$$PATH:$(abspath $(VENV))/image-tools/bin" $(BIN)/python -m pytest $(or $(ARGS),tests/images/build_cpu.py)
 
 test-clients: setup-dev $(DONE)/clients
-	$(BIN)/python -m pytest $(or $(ARGS),tests/clients/run_clients.py tests/clients/run_gateways.py)
+	$(BIN)/python -m pytest $(or $(ARGS),$(wildcard tests/clients/run_*.py))
 
 lint: $(DONE)/dev
 	$(BIN)/ruff check .

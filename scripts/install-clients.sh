@@ -20,3 +20,8 @@ gateways() {
 }
 gateways current 'litellm==1.115.1' 'langchain-openai==1.8.11' 'pydantic==2.14.4'
 gateways older 'litellm==1.61.20' 'langchain-openai==0.2.14' 'pydantic==2.7.4'
+
+"$python" -m venv "$folder/agents"
+"$folder/agents/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile 'openai-agents==0.30.0'
+npm install --silent --no-audit --no-fund --prefix "$folder/node" \
+    '@openai/codex@0.177.3' '@anthropic-ai/claude-code@2.1.358'
