@@ -68,6 +68,12 @@ class Metrics:
         self.prefix_misses = self._counter(
             "prefix_misses_total", "Requests whose prompt was not wholly cached, by the cause.", "reason"
         )
+        self.revision_attempts = self._counter(
+            "revision_attempts_total",
+            "Choices that a revision finished (ok), or refused or lost (failed). Only on a cluster.",
+            "revision",
+            "result",
+        )
         self.time_to_first_token = self._histogram(
             "time_to_first_token_seconds",
             "From a request's arrival to each choice's first token.",
@@ -94,6 +100,10 @@ class Metrics:
             self.failovers.labels(cause)  # so that `rate` sees the first one
         for route, status in itertools.product(_COMPLETION_ROUTES, _WATCHED_STATUSES):
             self.requests.labels(route, status)
+
+    def count_attempt(self, revision: str, result: str) -> None:
+        self.revision_attempts.labels(revision, "failed")  # so that `rate` sees the first one
+        self.revision_attempts.labels(revision, result).inc()
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(_PREFIX + name, description, labels, registry=self.registry)

@@ -152,6 +152,7 @@ def _connect_gauges(
     metrics.waiting.set_function(lambda: max(queue.length, fleet.load().waiting))
     metrics.running.set_function(lambda: fleet.load().running)
     metrics.kv_usage.set_function(lambda: fleet.load().kv_usage)
+    fleet.revisions.on_outcome = metrics.count_attempt
     for role in get_args(Role):
         metrics.ready_workers.labels(role).set_function(partial(fleet.count_ready, role))
 

@@ -256,6 +256,22 @@ rows:
         "refused, on {{component}}": >-
           sum by (component) (rate(pdserve_handshakes_total{<workers>, result="refused"}[<rate>]))
 
+  Revisions, at the routers:
+    - title: Traffic by revision
+      about: Each revision's share of the finished choices. A canary's should be near its percentage.
+      unit: percentunit
+      queries:
+        "{{revision}}": >-
+          sum by (revision) (rate(pdserve_router_revision_attempts_total{<routers>, result="ok"}[<rate>]))
+          / on () group_left () (sum(rate(pdserve_router_revision_attempts_total{<routers>, result="ok"}[<rate>])) > 0)
+    - title: Failures by revision
+      about: The share of its choices that a revision refused or lost, even if another then finished them.
+      unit: percentunit
+      queries:
+        "{{revision}}": >-
+          sum by (revision) (rate(pdserve_router_revision_attempts_total{<routers>, result="failed"}[<rate>]))
+          / (sum by (revision) (rate(pdserve_router_revision_attempts_total{<routers>}[<rate>])) > 0)
+
   Failovers, for all revisions and pods:
     - title: Failovers by cause
       about: Attempts that a worker did not finish. The router resumes each on another worker.

@@ -174,6 +174,7 @@ async def test_a_sleeping_router_stays_ready_and_holds_a_request(rig, control):
     await control.until(lambda report: report.held == 1)
     await asyncio.sleep(0.2)  # past the time for which a router that is awake would hold it
     await add(rig, "colocated", "old")
+    assert (await rig.chat()).system_fingerprint == "old"
     assert (await call, (await control.report()).held) == ("old", 0)
 
 

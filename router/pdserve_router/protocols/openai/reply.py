@@ -33,6 +33,8 @@ class Reply:
             "created": int(job.requests[0].arrived),
             "model": served_name,
         }
+        if revision := job.requests[0].revision:  # a stream that was held has sent its headers without it
+            self._head["system_fingerprint"] = revision
         # Only the document or first chunk has it. A chat's prompt ids are where vLLM puts them.
         with_ids = call.is_chat and body.return_token_ids
         self._once: Json = {"prompt_token_ids": job.requests[0].prompt} if with_ids else {}
