@@ -11,7 +11,7 @@ from pdserve_cli.bench import bench, compare
 from pdserve_cli.chat import chat
 from pdserve_cli.check import check
 from pdserve_cli.init import init
-from pdserve_cli.plan import plan
+from pdserve_cli.plan import plan, profile
 from pdserve_cli.selftest import selftest
 from pdserve_cli.train_draft import train_draft
 from pdserve_cli.up import up
@@ -20,7 +20,7 @@ from pdserve_cli.up import up
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (init, check, plan, up, chat, bench, compare, train_draft, selftest):
+for command in (init, check, plan, profile, up, chat, bench, compare, train_draft, selftest):
     app.command()(command)
 
 

@@ -1,10 +1,12 @@
-"""Reads a role's GPU model and memory limit from its manifest."""
+"""Reads a role's GPU model and memory limit from its manifest, a card's name or a profile."""
 
 import re
 from typing import NamedTuple
 
+from pdserve_api.errors import UserError
 from pdserve_api.quantities import parse_quantity
 from pdserve_api.spec import Workers
+from pdserve_tools.plan.profile import Profile
 
 GIB = 2**30
 
@@ -48,6 +50,18 @@ def named_gpu(name: str) -> Gpu | None:
             if found := re.search(rf"\b({pattern})\b", name):
                 return Gpu(found[0].upper(), memory * GIB)
     return None
+
+
+def known_gpu(name: str, gib: float | None) -> Gpu:
+    if gpu := named_gpu(name):
+        return gpu
+    if gib is None:
+        raise UserError(f"the memory of a {name!r} is not known; give --gpu-memory")
+    return Gpu(name, int(gib * GIB))
+
+
+def profiled_gpu(profile: Profile) -> Gpu | None:
+    return Gpu(profile.card, profile.gpu_bytes) if profile.gpu_bytes else None
 
 
 def memory_limit(workers: Workers) -> int | None:

@@ -1,1 +1,1 @@
-"""Estimates the memory that a model needs, for `pdserve plan`."""
+"""Estimates a deployment's memory and simulates its fleet, for `pdserve plan` and `pdserve profile`."""

@@ -1,0 +1,148 @@
+"""Serves a manifest in each topology, and writes its profile."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+import uvloop
+from msgspec import structs
+
+from pdserve_api.errors import UserError
+from pdserve_api.keys import client_api_key
+from pdserve_api.manifest import load_manifest
+from pdserve_cli.endpoint import Endpoint
+from pdserve_cli.outputs import earlier_results, make_room
+from pdserve_cli.plan.hardware import Gpu, known_gpu, named_gpu
+from pdserve_cli.plan.setups import model_shape, worker_size
+from pdserve_cli.plan.sizes import Plan, plan_deployment
+from pdserve_tools.plan import probes
+from pdserve_tools.plan.client import Client
+from pdserve_tools.plan.profile import FILE_START, TOPOLOGIES, Profile, Topology
+from pdserve_worker.system.cores import usable_cores
+
+# One worker of each role, without speculation: random prompts would show none of its gain.
+PLAIN = [
+    f"{field}=null"
+    for field in (
+        *("speculative", "prefill.speculative", "decode.speculative"),
+        *("autoscaling", "prefill.replicas", "decode.replicas"),
+    )
+]
+UP_OPTIONS: dict[Topology, list[str]] = {
+    "colocated": ["--colocated"],
+    "paired": ["--set=topology=paired"],
+    "split": [],
+}
+
+_READY = re.compile(r"Ready at (\S+)/v1")
+
+
+def read_topologies(options: Sequence[str]) -> dict[Topology, str | None]:
+    """Returns each topology's URL, or None if it is to be started here. Colocated comes first."""
+    given = {name: url for option in options for name, _, url in [option.partition("=")]}
+    if len(given) < len(options) or "colocated" not in given or given.keys() - set(TOPOLOGIES):
+        raise UserError("--measure takes colocated, and perhaps split and paired, each once")
+    return {name: Endpoint(given[name]).url if given[name] else None for name in TOPOLOGIES if name in given}
+
+
+def write_profile(
+    manifest: Path,
+    overrides: Sequence[str],
+    urls: Mapping[Topology, str | None],
+    card: str | None,
+    gpu_gib: float | None,
+    output: Path,
+) -> Profile:
+    """The file is written after each topology, so one that fails loses nothing of the others."""
+    if card is None and any(urls.values()):
+        raise UserError("with a URL, --card must name the deployment's GPU, or be cpu")
+    earlier_results({output: FILE_START})
+    if output.is_dir() or not os.access(output.absolute().parent, os.W_OK):
+        raise UserError(f"cannot write {output}: it must be a file in a folder that you can write to")
+    overrides = [*overrides, *PLAIN]
+    gpu = (
+        _local_gpu(manifest, overrides)
+        if card is None
+        else None
+        if card == "cpu"
+        else known_gpu(card, gpu_gib)
+    )
+    plan, profile = plan_deployment(manifest, overrides, gpu_gib, gpu), None
+    if not gpu and any(role.on_gpus for role in plan.roles.values()):
+        raise UserError("the manifest or --gpu-memory asks for GPUs, but this profile would be of a CPU")
+    for topology, given in urls.items():
+        print(f"Measuring {topology}", file=sys.stderr, flush=True)
+        with contextlib.nullcontext(given) if given else _served(manifest, overrides, topology) as url:
+            if profile is None:
+                name = gpu.name if gpu else "a CPU" if given else f"a CPU with {usable_cores()} cores"
+                profile = uvloop.run(_measure_colocated(url, plan, name))
+                make_room({output: FILE_START})
+            else:
+                profile = uvloop.run(_add_handoff(url, profile, topology))
+            output.write_bytes(profile.encode())
+    assert profile is not None
+    return profile
+
+
+async def _measure_colocated(url: str, plan: Plan, card: str) -> Profile:
+    size, gpu = worker_size(plan, "colocated"), plan.roles["decode"].gpu
+    async with Client.open(url, client_api_key()) as client:
+        await probes.check_deployment(client, "colocated")
+        round_trip = await probes.time_round_trip(client)
+        prompts = await probes.time_prompts(client, 2 * size.chunk_tokens, [])
+        decode, mixed = await probes.time_steps(client, size, on_gpu=gpu is not None)
+        return Profile(
+            profile=1,
+            card=card,
+            gpu_bytes=gpu.memory if gpu else 0,
+            model=model_shape(plan),
+            round_trip=round_trip,
+            chunk_tokens=size.chunk_tokens,
+            prompts={"colocated": prompts},
+            decode=decode,
+            long_decode=await probes.time_long_step(client, size, on_gpu=gpu is not None),
+            mixed=mixed,
+        )
+
+
+async def _add_handoff(url: str, profile: Profile, topology: Topology) -> Profile:
+    async with Client.open(url, client_api_key()) as client:
+        prefill_urls = await probes.check_deployment(client, topology)
+        prompts = await probes.time_prompts(client, profile.chunk_tokens, prefill_urls)
+    return structs.replace(profile, prompts=profile.prompts | {topology: prompts})
+
+
+def _local_gpu(manifest: Path, overrides: Sequence[str]) -> Gpu | None:
+    spec = load_manifest(manifest, overrides).spec
+    if spec.device == "cpu" or spec.model.quantization == "int8" or not torch.cuda.is_available():
+        return None
+    card = torch.cuda.get_device_properties(0)
+    return named_gpu(card.name) or Gpu(card.name, card.total_memory)
+
+
+@contextlib.contextmanager
+def _served(manifest: Path, overrides: Sequence[str], topology: Topology) -> Iterator[str]:
+    command = [sys.executable, "-m", "pdserve_cli", "up", str(manifest.absolute()), "--port=0"]
+    command += [*(f"--set={override}" for override in overrides), *UP_OPTIONS[topology]]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the deployment is stopped too
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, text=True
+        ) as up,
+    ):
+        try:
+            if not (ready := next(filter(None, map(_READY.match, up.stdout or ())), None)):
+                log.seek(0)
+                raise UserError(f"the {topology} deployment did not start:\n{log.read()[-2000:]}")
+            yield ready[1]
+        finally:
+            up.terminate()
+            up.communicate()
