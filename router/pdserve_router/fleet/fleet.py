@@ -79,7 +79,7 @@ class _Sent(NamedTuple):
 class _Served(NamedTuple):
     ready: list[Pair]
     resuming: list[Pair]
-    max_length: int
+    max_lengths: dict[str, int]  # by revision
 
 
 class Fleet:
@@ -132,7 +132,10 @@ class Fleet:
         for model in {pair.model for pair in resuming}:
             own = self._unless_rejected([pair for pair in resuming if pair.model == model])
             ready = [pair for pair in own if pair in taking]
-            self._by_model[model] = _Served(ready, own, min(pair.max_length for pair in own))
+            shortest_last = sorted(own, key=lambda pair: -pair.max_length)
+            self._by_model[model] = _Served(
+                ready, own, {pair.revision: pair.max_length for pair in shortest_last}
+            )
         ready_workers = [worker for worker in self.workers.values() if worker.state == "ready"]
         self.names.update(ready_workers, serving={pair.decode for pair in self._ready})
         self._served_until = math.inf if self.ready_pairs() else self.last_served
@@ -158,9 +161,9 @@ class Fleet:
         """A draining prefill worker still serves resumes."""
         return self._served(model).resuming
 
-    def max_length(self, model: ModelIdentity) -> int:
-        """The longest request that can resume wherever it may be sent."""
-        return self._served(model).max_length
+    def max_length(self, pair: Pair) -> int:
+        """The longest request that can resume anywhere in a ready pair's revision."""
+        return self._served(pair.model).max_lengths[pair.revision]
 
     def has_returned(self, worker: Worker) -> bool:
         """Whether the same process has linked again, so that it was only frozen or cut off."""
@@ -243,7 +246,7 @@ class Fleet:
         return [pair for pair in pairs if not self.revisions.is_rejected(pair.revision)] or pairs
 
     def _served(self, model: ModelIdentity) -> _Served:
-        return self._by_model.get(model) or _Served([], [], 0)
+        return self._by_model.get(model) or _Served([], [], {})
 
     def _pair_if_compatible(self, prefill: Worker, decode: Worker) -> None:
         if lines := differences(prefill.info.compatibility, decode.info.compatibility):

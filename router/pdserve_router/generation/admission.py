@@ -73,7 +73,7 @@ class Admission:
         )
         # During a rollout, the least busy decode worker decides the revision. The pair is chosen later.
         pair = min(pairs, key=lambda pair: (pair.decode.running, pair.decode.last_chosen))
-        name, max_length = self._fleet.names.of(pair.decode), self._fleet.max_length(pair.model)
+        name, max_length = self._fleet.names.of(pair.decode), self._fleet.max_length(pair)
         return BoundModel(pair.decode.info, pair.decode.codec, max_length, name)
 
     async def admit(self, call: Call, reply_id: str, arrived: float, body_bytes: int) -> Job:

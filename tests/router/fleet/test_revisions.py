@@ -126,6 +126,14 @@ async def test_a_canary_gets_its_share_and_keeps_its_conversations(rig, control,
     assert await on_canary(0) == set()
 
 
+async def test_a_canarys_lower_limit_binds_only_its_own_side(rig, control):
+    await control.send(**ROLLOUT, percent=0)
+    await add(rig, "colocated", "old")
+    await add(rig, "colocated", "new", max_context=24)
+    await control.until(lambda report: not report.unproven)
+    assert (await rig.chat(max_tokens=100)).system_fingerprint == "old"
+
+
 async def test_a_rejected_revision_answers_only_if_no_other_can(rig, control, both):
     await control.send(**ROLLOUT, percent=100, rejected=True)
     assert {await revision_of(rig, opening(number)) for number in range(4)} == {"old"}
