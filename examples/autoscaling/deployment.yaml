@@ -1,5 +1,6 @@
 # Neither role sets `replicas`, so the pools demo-prefill and demo-decode belong to an autoscaler.
-# Apply this with keda.yaml or with hpa.yaml, and not with both.
+# Apply this with keda.yaml or with hpa.yaml, and not with both. Or use neither, and add
+# `autoscaling: {maxGPUs: 8}` to the spec, so that the operator sizes the pools.
 apiVersion: pdserve.dev/v1alpha1
 kind: PDDeployment
 metadata:

@@ -1,0 +1,1 @@
+"""Compares the autoscaler with fixed fleets and with KEDA, on simulated days."""
