@@ -434,3 +434,22 @@ def test_bad_settings_are_named():
         UserError, match=r"PDSERVE_POD_IP: Field required; PDSERVE_SCRAPER_PEERS: Invalid JSON"
     ):
         read_settings(ENVIRONMENT | {"PDSERVE_POD_IP": "", "PDSERVE_SCRAPER_PEERS": "["})
+
+
+@pytest.mark.parametrize(("endpoint", "port"), [("http://collector:4318", 4318), ("https://[::1]/otlp", 443)])
+def test_a_router_is_given_its_collector_and_may_reach_it(endpoint, port):
+    def may_send(given):
+        policies = [each for each in supporting_objects(given) if each["kind"] == "NetworkPolicy"]
+        router = "team", router_pod(given)["metadata"]["labels"]
+        return _lets(policies, router, "egress", ("monitoring", {}), port)
+
+    traced = context(f'router.tracing.endpoint="{endpoint}"')
+    assert may_send(traced) and not may_send(context())
+    [own] = router_pod(traced)["spec"]["containers"]
+    assert json.loads(own["env"][0]["value"])["tracing_endpoint"] == endpoint
+
+
+@pytest.mark.parametrize("endpoint", ["collector:4318", "http://collector:99999", "http://me:word@collector"])
+def test_a_collector_needs_a_plain_url(endpoint):
+    with pytest.raises(UserError, match="must be an http or https URL"):
+        context(f"router.tracing.endpoint={endpoint}")

@@ -1,14 +1,21 @@
 """Why a prefix missed. Each stand-in has the workers' real prefix cache, which decides what is cached."""
 
 import logging
+import os
 import random
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from pdserve_api.keys import KeyFile
+from pdserve_router.generation.history import PromptHistory
+from pdserve_router.shared import Shared
+from pdserve_router.text.codec import Codec
 from pdserve_worker.cache.allocator import PageAllocator
 from pdserve_worker.cache.prefixes import Caching
 from pdserve_worker.sequence import Sequence
+from tests.support.workers import make_request
 
 PAGE, PAGES = 16, 128
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog"]
@@ -105,3 +112,27 @@ async def test_only_the_log_tells_that_another_tenant_sent_it(served):
     async with served.rig.http.get("/metrics") as response:
         assert "other_tenant" not in await response.text()
     assert await served.rig.metric("prefix_misses_total", reason="new") == 3
+
+
+async def test_equal_messages_that_are_rendered_anew_have_changed(served, monkeypatch):
+    await served.why(chat(0, 1))
+    await served.why(chat(0, 1, 2, 3))
+    prepare = Codec.prepare_chat
+
+    def drop_from_the_reply(codec, given, *rest):
+        """As a template does with the reasoning of earlier turns."""
+        turns = [*given.turns[:2], given.turns[2]._replace(parts=["the dog"]), *given.turns[3:]]
+        return prepare(codec, replace(given, turns=turns), *rest)
+
+    monkeypatch.setattr(Codec, "prepare_chat", drop_from_the_reply)
+    assert await served.why(chat(0, 1, 2, 3, 4, 5)) == ("changed", 2)
+
+
+def test_the_processes_of_a_router_have_one_history():
+    one = Shared(2)
+    other = Shared(2, 1, one.descriptor)
+    one.send = other.deliver
+    first, second = (PromptHistory(SimpleNamespace(workers={}), each) for each in (one, other))
+    job = SimpleNamespace(requests=[make_request(list(range(200)), 1)], call=SimpleNamespace(prompt=[]))
+    assert [each.record(each.hashes_of(job)).own for each in (first, second)] == [0, 192]
+    os.close(one.descriptor)

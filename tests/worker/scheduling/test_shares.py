@@ -229,3 +229,20 @@ def test_under_overload_tenants_have_equally_many_tokens_prefilled_and_long_prom
             long = None if outcome.sequence is long else long
     assert_equal_shares(tokens)
     assert long is None
+
+
+def test_a_large_request_of_a_low_priority_never_displaces_a_higher_one_that_passed_it():
+    scheduler, _ = decode_scheduler(pages=200, running=64)
+    step(scheduler, *(new_sequence(3, 6, tenant="a") for _ in range(2)))
+    step(scheduler, large := new_sequence(199 * PAGE, 2, tenant="b"), new_sequence(3, 6, tenant="c"))
+    scheduler.add(urgent := new_sequence(3, 30, tenant="d", tenant_priority=1))
+    assert all(urgent in step(scheduler) for _ in range(29))
+    assert any(large in step(scheduler) for _ in range(3))
+
+
+def test_prefill_takes_a_higher_tenant_first_and_then_a_tenant_s_sooner_request():
+    scheduler = PrefillScheduler(PageAllocator(1000, PAGE), chunk_tokens=32)
+    owners = [{"priority": 1}, {}, {"priority": -1}, {"tenant": "b", "tenant_priority": 1, "priority": 9}]
+    for sequence in (sequences := [new_sequence(32, 1, **each) for each in owners]):
+        scheduler.add(sequence)
+    assert [chunk.sequence for _ in owners for chunk in scheduler.begin_step().chunks] == sequences[::-1]

@@ -5,7 +5,7 @@ A request with several choices arrives as several sequences. Together they count
 """
 
 import bisect
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -78,21 +78,34 @@ def prefill_orders(tokens: Mapping[Sequence, int], ledger: TokenLedger) -> Prefi
 
     Both orders start with the tenant that has been served the least.
     """
-    work, paths = Counter[tuple[Owner, ...]](), {}
-    for sequence, count in tokens.items():
-        owners = owners_of(sequence)
-        paths[sequence] = [owners[: depth + 1] for depth in range(len(owners))]
-        for path in paths[sequence]:
-            work[path] += count
-    ledger.settle({path[0][0] for path in paths.values()})
-
-    def turn(sequence: Sequence) -> tuple[int, int]:
-        return -sequence.request.tenant_priority, ledger.leads[sequence.request.tenant]
-
-    by_age = sorted(tokens, key=lambda each: (turn(each), each.request.priority, each.priority()))
-    by_work = sorted(
-        by_age, key=lambda each: (turn(each), [(path[-1].rank, work[path]) for path in paths[each]])
-    )
+    by_sender = defaultdict[tuple[object, ...], list[Sequence]](
+        list
+    )  # they have all owners but the last alike
+    for each in tokens:
+        request = each.request
+        by_sender[
+            request.tenant, request.tenant_priority, request.address, request.user, request.priority
+        ].append(each)
+    paths = {owners_of(group[0]): group for group in by_sender.values()}
+    ledger.settle({owners[0] for owners in paths})
+    work, requests = Counter[tuple[Owner, ...]](), Counter[float]()
+    for owners, group in paths.items():
+        for each in group:
+            requests[each.request.arrived] += tokens[each]
+        total = sum(map(tokens.__getitem__, group))
+        for depth in range(1, len(owners)):
+            work[owners[:depth]] += total
+    ages, sizes = {}, {}
+    for owners, group in paths.items():
+        turn = owners[0].rank, ledger.leads[group[0].request.tenant]
+        shares = [
+            number for at in range(len(owners) - 1) for number in (owners[at].rank, work[owners[: at + 1]])
+        ]
+        for each in group:
+            ages[each] = *turn, owners[-1].rank, *each.priority()
+            sizes[each] = *turn, *shares, owners[-1].rank, requests[each.request.arrived]
+    by_age = sorted(tokens, key=ages.__getitem__)
+    by_work = sorted(by_age, key=sizes.__getitem__)
     return PrefillOrders(by_age, by_work)
 
 
@@ -202,6 +215,18 @@ class TenantUsage:
             yield owner, _weight(own, lead if siblings is self.whole.parts else 0), siblings
 
 
+def _contenders(waiting: _Part, held: _Part, favoured: Sequence | None) -> Mapping[Owner, _Part]:
+    """Of a client's many requests, only the oldest of the first rank that holds nothing can be next."""
+    if next(iter(waiting.parts.values())).parts or len(waiting.parts) == 1:
+        return waiting.parts
+    rank = min(waiting.parts).rank
+    for each in waiting.sequences:
+        if each.request.priority == rank and (oldest := Owner(rank, each.request.arrived)) not in held.parts:
+            owners = [oldest, owners_of(favoured)[-1]] if favoured else [oldest]
+            return {owner: waiting.parts[owner] for owner in owners if owner in waiting.parts}
+    return waiting.parts
+
+
 class _Claim(NamedTuple):
     sequence: Sequence
     is_owed: bool  # another holds more than its share beside it
@@ -245,7 +270,7 @@ class WaitingQueue:
                 head = waiting.sequences[0]
                 return None if passed and client_of(head) == client_of(passed) else _Claim(head, False)
             last, claims = _last(held.parts) if held.parts else None, []
-            for owner, part in waiting.parts.items():
+            for owner, part in _contenders(waiting, held, favoured).items():
                 own = held.parts.get(owner, _NOTHING)
                 if (inner := first(part, own, {})) is not None:
                     sequence, lead = inner.sequence, leads.get(inner.sequence.request.tenant, 0)
