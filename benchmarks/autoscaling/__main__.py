@@ -68,7 +68,9 @@ def main() -> None:
     parser.add_argument("--start-seconds", type=int, default=120, help="that a worker takes to start")
     options = parser.parse_args()
     print(
-        "| simulated day | policy | within targets | GPU hours | changes | reversals |\n|---|---|---|---|---|---|"
+        "| simulated day | policy | within targets | GPU hours | changes | reversals |",
+        "|---" * 6 + "|",
+        sep="\n",
     )
     for seed in options.seeds:
         for name, each in _rows(draw_day(seed), options.start_seconds):

@@ -17,8 +17,9 @@ _MIN_SAMPLE_SECONDS = 1.5  # above the time between two heartbeats
 _SMOOTH_SECONDS = 20.0
 _TREND_SECONDS = 240.0
 _SCALE_DOWN_SECONDS = 300.0
-_HEADROOM = 1.1
-_SCALE_DOWN_MARGIN = 1.05  # so that a need near a whole number does not cross it back and forth
+_HEADROOM_PER_SECOND = 1 / 3600  # of a start: the longer it takes, the more can come unforeseen
+_MAX_HEADROOM = 0.25
+_SCALE_DOWN_MARGIN = 1.15  # so that a need near a whole number does not cross it back and forth
 _MOVE_MARGIN = 1.25  # the same, for GPUs that pools compete for
 
 
@@ -128,7 +129,8 @@ def _sampled(
         once, twice = tracks[name].trend or (need, need)
         once += _share(seconds, span) * (need - once)
         twice += _share(seconds, span) * (once - twice)
-        need = _HEADROOM * (need + min(need, max(0, once - twice) / span * pool.start_seconds))
+        need += min(need, max(0, once - twice) / span * pool.start_seconds)
+        need *= 1 + min(_MAX_HEADROOM, _HEADROOM_PER_SECOND * pool.start_seconds)
         delay = targets.scale_down_seconds or max(_SCALE_DOWN_SECONDS, 2 * pool.start_seconds)
         peak = (now, _SCALE_DOWN_MARGIN * need)
         peaks = [each for each in tracks[name].peaks if each[1] > peak[1] and now - each[0] < delay]
