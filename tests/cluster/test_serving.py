@@ -108,7 +108,7 @@ def test_a_block_size_change_survives_the_operators_death(demo, traffic):
         {revision_of(pod) for pod in pods(demo).values()} == {revision} != set(map(revision_of, old.values()))
     )
     [decode] = pods(demo, "decode").values()
-    eventually(lambda: tokens(decode), "the new decode worker to serve")
+    eventually(lambda: tokens(decode) >= 200, "the new decode worker to serve more than probes")
     assert system.get("pods")[0]["status"]["containerStatuses"][0]["restartCount"] > 0
     assert pods(demo, "router").keys() == routers.keys()
     eventually(
