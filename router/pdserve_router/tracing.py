@@ -1,6 +1,7 @@
 """Turns a finished request's times into OpenTelemetry spans. They hold no part of a prompt or a reply."""
 
 import os
+import threading
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from pdserve_router.request_log import RequestLog, error_code
 MAX_SPANS = 64  # of one request, which may have many choices and resumes; each takes the loop some time
 
 _TRACES_PATH = "/v1/traces"
-_EXPORT_SECONDS = 3.0  # also what a collector that is down adds to a shutdown
+_EXPORT_SECONDS = 3.0  # for one batch, and for all that is left at a shutdown
 _QUEUED_SPANS = 8192  # more are dropped
 
 _Attributes = Mapping[str, str | int | float | list[str] | None]
@@ -66,7 +67,10 @@ class Tracer:
         return format_trace_id(root.get_span_context().trace_id)
 
     def close(self) -> None:
-        self._provider.shutdown()
+        """With a collector that is down, the SDK would try for 30 s, which is longer than a pod may take."""
+        flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
+        flushing.start()
+        flushing.join(_EXPORT_SECONDS)
 
     def _add(self, parent: Span, phases: list[_Phase], common: _Attributes, epoch: float, room: int) -> int:
         """Returns how many more spans the request may have."""

@@ -5,6 +5,7 @@ import logging
 import socket
 import subprocess
 import sys
+import threading
 
 import openai
 import pytest
@@ -16,7 +17,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from pdserve_api import wire
-from pdserve_router.tracing import MAX_SPANS
+from pdserve_router import tracing
 from tests.router.rig import eventually
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -116,7 +117,7 @@ async def test_what_is_traced_and_how_much(traced):
     root = await collector.root()
     assert (root.name, root.parent_span_id) == ("POST /v1/completions", b"")
     assert attributes(root)["pdserve.prefix_miss"] == "new"
-    assert len(collector.spans) == MAX_SPANS - 1
+    assert len(collector.spans) == tracing.MAX_SPANS - 1
     assert {each.name for each in collector.spans} == {"queue", "prefill", "decode"}
 
     worker.on_attempt = lambda attempt: attempt.give_back("invalid")
@@ -125,6 +126,15 @@ async def test_what_is_traced_and_how_much(traced):
     root = await collector.root()
     assert (attributes(root)["error.type"], root.status.code) == ("invalid_request", Status.STATUS_CODE_UNSET)
     assert [each.name for each in collector.children(root)] == ["queue"]
+
+
+def test_a_collector_that_takes_nothing_does_not_hold_up_a_shutdown(monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(tracing, "_EXPORT_SECONDS", 0.05)
+    monkeypatch.setattr(tracing.TracerProvider, "shutdown", lambda _: released.wait(30) or released.set())
+    tracing.Tracer("http://127.0.0.1:4318").close()  # it has no span to send
+    assert not released.is_set()
+    released.set()
 
 
 def test_without_an_endpoint_the_sdk_is_never_loaded():
