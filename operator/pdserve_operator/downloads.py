@@ -65,6 +65,7 @@ class Downloads:
     async def converge(self, step: Step) -> Download:
         """The revision's pin must have been recorded, since the Job reads it."""
         context = step.context
+        job: Object | None
         if context.spec.model.cache:
             claim, problems = await self._claim(context)
             if is_terminating(claim):  # the Job's pod would keep it

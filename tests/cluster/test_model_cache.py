@@ -39,7 +39,7 @@ def test_a_killed_job_resumes_and_workers_then_start_without_the_hub(cluster, mo
         offer_volume(namespace, volume)
         with serve_hub(files, HUB_PORT) as hub:
             hub.stalled.add("model.safetensors")
-            namespace.apply(manifest("demo", "model.uri=owner/model", cached, SHORT_DRAIN))
+            namespace.apply(manifest("demo", "model.uri=owner/model", cached, *SHORT_DRAIN))
             small = total - len(files["model.safetensors"])
             eventually(lambda: status(namespace).get("cache", {}).get("filledBytes") == small, "progress")
             filling = wait_for_reason(namespace, "Progressing", "FillingCache")["cache"]

@@ -121,10 +121,11 @@ def _names(deployment: PDDeployment) -> Iterator[Breach]:
         if secret:
             names += [(f"spec.{field}.name", secret.name, _DOMAIN, f"a Secret's name, in {lower_case}")]
             names += [(f"spec.{field}.key", secret.key, r"[\w.-]+", "letters, digits, '-', '_' and '.'")]
+    cache, s3 = spec.model.cache, spec.model.s3
     objects = {
-        "cache.claimName": spec.model.cache and spec.model.cache.claim_name,
-        "cache.storageClassName": spec.model.cache and spec.model.cache.storage_class_name,
-        "s3.secretName": spec.model.s3 and spec.model.s3.secret_name,
+        "cache.claimName": cache.claim_name if cache else None,
+        "cache.storageClassName": cache.storage_class_name if cache else None,
+        "s3.secretName": s3.secret_name if s3 else None,
     }
     names += [(f"spec.model.{field}", name, _DOMAIN, lower_case) for field, name in objects.items()]
     for field, name, pattern, form in names:

@@ -21,7 +21,7 @@ _DIGEST_BYTES = 16
 _log = logging.getLogger(__name__)
 
 
-class SharedKernels(RemoteCacheBackend):
+class SharedKernels(RemoteCacheBackend):  # type: ignore[misc]
     """Holds the files of one `key`, which covers the source, the compiler and the card."""
 
     def __init__(self, key: str) -> None:
