@@ -51,6 +51,7 @@ def test_a_slow_handoff_speaks_against_disaggregating_and_a_fast_one_for_it(plan
 
 def test_paired_pods_win_where_pauses_count_and_the_network_is_slow(plan):
     text = plan(*TRAFFIC, "--pause=0.02", "--gpus=2", split=1e-4, paired=1e-7).stdout
+    assert re.search(r"colocated fleet needs prefill.maxBatchTokens: (256|512)\.", text)
     assert "Disaggregate within each pod: run 1 paired pod on 2 GPUs" in text
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pdserve_api.errors import UserError
 from pdserve_cli.plan.question import Question
-from pdserve_cli.plan.setups import choose_profile, setup_of
+from pdserve_cli.plan.setups import choose_profile, setup_of, with_max_batch_tokens
 from pdserve_cli.plan.sizes import Plan
 from pdserve_tools.plan.costs import Costs
 from pdserve_tools.plan.fleet import Counts, Setup
@@ -23,6 +23,7 @@ class Option(NamedTuple):
 
     setup: Setup
     delivery: Delivery
+    max_batch_tokens: int | None  # if the manifest should set it
 
     @property
     def gpus(self) -> int:
@@ -63,19 +64,48 @@ def best_fleet(plan: Plan, profile: Profile, topology: Topology, question: Quest
     least = Counts(topology != "colocated", 1)
     if question.gpus and question.gpus < setup.gpus(least):
         return f"it needs at least {setup.gpus(least)} ranks"
-    trials = Trials(setup, traffic, question.targets)
-    if (idle := trials.idle()).attainment < ATTAINMENT:
+    if (idle := Trials(setup, traffic, question.targets).idle()).attainment < ATTAINMENT:
         return (
             f"even alone, only {idle.attainment:.0%} of requests meet the targets; the 95th percentile is "
             f"{_ms(idle.ttft.p95)} ms to the first token and {_ms(idle.itl.p95)} ms between tokens"
         )
-    if question.gpus:
-        found = highest_rate(trials, question.gpus)
-    else:
-        found = smallest_fleet(trials, question.rate or 0)
-    if found is None:
+    chunks = _smaller_chunks(plan, setup, question) if topology == "colocated" else []
+    searches = [(setup, None), *((with_max_batch_tokens(plan, setup, each), each) for each in chunks)]
+    options = [Option(each, found, chunk) for each, chunk in searches if (found := _search(each, question))]
+    if not options:
         return f"it meets the targets only when nearly idle, or with over {MAX_WORKERS:,} workers"
-    return Option(setup, found)
+    return _best(options, question)
+
+
+def _search(setup: Setup, question: Question) -> Delivery | None:
+    trials = Trials(setup, question.traffic, question.targets)
+    return (
+        highest_rate(trials, question.gpus) if question.gpus else smallest_fleet(trials, question.rate or 0)
+    )
+
+
+def _smaller_chunks(plan: Plan, setup: Setup, question: Question) -> list[int]:
+    """Smaller chunks may meet a colocated worker's target for pauses. Returns the two likeliest sizes."""
+    prompt, pause, default = (
+        question.traffic.prompt.most,
+        question.targets.pause,
+        setup.decode.mixed_chunk_tokens,
+    )
+
+    def seconds(chunk: int) -> float:
+        return setup.costs.mixed(1, prompt, [(max(0, prompt - chunk), prompt)])
+
+    if plan.spec.prefill.max_batch_tokens or 2 * seconds(default) <= pause:
+        return []
+    return [chunk for shift in range(1, 5) if seconds(chunk := default >> shift) <= pause][:2]
+
+
+def _best(options: list[Option], question: Question) -> Option:
+    """Among equals, the first wins."""
+    if question.gpus:
+        highest = max(each.delivery.rate for each in options)
+        return next(each for each in options if each.delivery.rate * PRECISION >= highest)
+    return min(options, key=lambda each: each.gpus)
 
 
 def _describe(question: Question) -> Iterator[str]:
@@ -105,6 +135,9 @@ def _table(options: list[Option], unit: str) -> Iterator[str]:
 def _remarks(plan: Plan, profile: Profile, question: Question, options: list[Option]) -> Iterator[str]:
     if options:
         yield "Latencies are in ms, as the median / the 95th percentile."
+    for option in options:
+        if option.max_batch_tokens:
+            yield f"The colocated fleet needs prefill.maxBatchTokens: {option.max_batch_tokens}."
     if question.handoff:
         yield f"The split fleet's handoff is assumed to move {question.handoff:g} GB/s for each rank."
     elif "split" in profile.prompts and (per_token := Costs(profile, "split").handoff.per_token):
@@ -118,12 +151,7 @@ def _remarks(plan: Plan, profile: Profile, question: Question, options: list[Opt
 
 
 def _verdict(options: list[Option], question: Question, unit: str) -> str:
-    """Among equals, the simplest topology wins."""
-    if question.gpus:
-        highest = max(each.delivery.rate for each in options)
-        best = next(each for each in options if each.delivery.rate * PRECISION >= highest)
-    else:
-        best = min(options, key=lambda each: each.gpus)
+    best = _best(options, question)
     (prefill, decode), rate = best.delivery.counts, best.delivery.rate
     fleet = {
         "colocated": f"Do not disaggregate: run {_count(decode, 'colocated worker')}",

@@ -1,5 +1,7 @@
 """Joins a manifest's memory plan and a profile into what the simulation needs."""
 
+from dataclasses import replace
+
 from pdserve_api.errors import UserError
 from pdserve_api.spec import ROLES, RoleName
 from pdserve_api.wire import Role
@@ -75,3 +77,10 @@ def setup_of(plan: Plan, profile: Profile, topology: Topology, handoff_gbps: flo
     prefill = decode if topology == "colocated" else worker_size(plan, "prefill")
     ranks = Counts(*(plan.spec.workers(role).parallelism.ranks for role in ROLES))
     return Setup(topology, Costs(profile, topology, handoff), prefill, decode, ranks)
+
+
+def with_max_batch_tokens(plan: Plan, colocated: Setup, tokens: int) -> Setup:
+    """The setup that the manifest would give with that `prefill.maxBatchTokens`."""
+    prefill = plan.spec.prefill.model_copy(update={"max_batch_tokens": tokens})
+    size = worker_size(replace(plan, spec=plan.spec.model_copy(update={"prefill": prefill})), "colocated")
+    return colocated._replace(prefill=size, decode=size)

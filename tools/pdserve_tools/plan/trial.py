@@ -39,14 +39,13 @@ class Delivery(NamedTuple):
 
 
 class Trials:
-    """Simulates fleets of one topology under one kind of traffic: a slice of each, unless `whole` is set."""
+    """Simulates fleets of one topology under one kind of traffic."""
 
-    def __init__(self, setup: Setup, traffic: Traffic, targets: Targets, *, whole: bool = False) -> None:
+    def __init__(self, setup: Setup, traffic: Traffic, targets: Targets) -> None:
         self.setup = setup
         self.estimate = estimate(setup, traffic, targets)
         self._traffic = traffic
         self._targets = targets
-        self._whole = whole
 
     def run(self, counts: Counts, rate: float) -> Delivery | None:
         """Returns None as soon as the fleet has missed the targets too often, or has fallen behind."""
@@ -54,7 +53,6 @@ class Trials:
             return None
         streams = rate * self.estimate.lifetime / counts.decode  # on one worker, at most
         decode = max(1, min(counts.decode, _SLICE_WORKERS, int(_SLICE_STREAMS / streams)))
-        decode = counts.decode if self._whole else decode
         waits = min(_MOST_FOR_WAITS, _TTFT_TARGETS * self._targets.ttft * rate * decode / counts.decode)
         measured = math.ceil(max(_LEAST_REQUESTS, _MEASURED * streams * decode, waits))
         part = FleetSlice(self.setup, counts, decode, self._traffic, rate)
