@@ -161,16 +161,19 @@ def test_the_acceptance_panels_agree_with_the_streams(run):
     accepted = accepted_by_step(run.streams)
     assert sum(accepted) > 100
     [(_, length)] = panel(run, "Acceptance length")
-    assert length == pytest.approx(1 + sum(accepted) / len(accepted))
+    # `increase` extrapolates a counter back to zero, which adds the router's probe.
+    assert length == pytest.approx(1 + sum(accepted) / len(accepted), abs=0.002)
     by_position = {int(labels["position"]): share for labels, share in panel(run, "Acceptance by position")}
     assert by_position == pytest.approx(
-        {n: sum(count >= n for count in accepted) / len(accepted) for n in range(1, BLOCK_SIZE + 1)}
+        {n: sum(count >= n for count in accepted) / len(accepted) for n in range(1, BLOCK_SIZE + 1)},
+        abs=0.002,
     )
 
 
 def test_the_retraction_panels_agree_with_what_the_cache_forced(run):
     assert panel(run, "Retractions") == [({}, pytest.approx(PAIRS, rel=0.01))]
-    assert panel(run, "Retractions per request") == [({}, pytest.approx(PAIRS / len(run.streams)))]
+    [(_, each)] = panel(run, "Retractions per request")
+    assert len(run.streams) - 0.01 <= PAIRS / each <= len(run.streams) + 1.01  # with at most the probe
     retracting = {labels["pod"] for labels, rate in panel(run, "Retractions by pod") if rate}
     assert retracting == {run.demo.pod("decode")["metadata"]["name"]}
     assert max(share for _, share in panel(run, "Prefill spent on resumes")) > 0.9
