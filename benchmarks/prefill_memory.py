@@ -20,6 +20,7 @@ from pdserve_worker.cache.pool import Pool
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.engine.assemble import assemble_target
 from pdserve_worker.runner.model_runner import Runner
+from pdserve_worker.runner.shapes import Shapes
 from pdserve_worker.sequence import Span
 
 # Few layers and index heads, because scoring takes time as the square of the prompt.
@@ -48,7 +49,7 @@ def measure(folder: Path, tokens: int, chunk: int) -> tuple[int, int]:
     layout = StateLayout(page_size=16, components=model.components)
     pool = Pool(layout, layout.pages_for(tokens), ops.device)
     pool.poison_all()  # which makes it resident
-    runner = Runner(model, ops, pool, max_rows=chunk, max_sequences=1)
+    runner = Runner(model, ops, pool, Shapes(chunk_tokens=chunk, streams=1, context=model.max_context))
     prompt, pages = random.Random(0).choices(range(model.vocab_size), k=tokens), list(range(pool.pages))
     runner.forward([Span(pages, 0, prompt[:chunk], 1)])  # loads torch's own code
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak

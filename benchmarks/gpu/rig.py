@@ -14,7 +14,7 @@ from pdserve_kernels.select import load_ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.engine.engine import Engine
-from pdserve_worker.models import load_model
+from pdserve_worker.models import family_of, load_model
 from pdserve_worker.sequence import Chunk, Sequence, Step
 
 _MOST_OUTPUT = 64
@@ -36,7 +36,8 @@ class Rig:
         self._layout = StateLayout(page_size=GPU_PAGE_SIZE, components=self._model.components)
         pages = max(row.streams * self._pages_for(row) for row in rows)
         self._pool = Pool(self._layout, pages, device, max(row.streams for row in rows))
-        self._engine = Engine(self._model, None, ops, self._pool, self._chunk, "padded")
+        is_sparse = "sparse" in family_of(checkpoint).attention_needs
+        self._engine = Engine(self._model, None, ops, self._pool, self._chunk, "padded", is_sparse=is_sparse)
 
     def prepare(self, row: StepRow, *, same_context: bool = False) -> Callable[[], None]:
         """Computes the row's context, and returns a call of its steps. That is valid until the next row.

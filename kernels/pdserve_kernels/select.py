@@ -8,9 +8,10 @@ import torch
 from pdserve_kernels.cpu import Library, NativeOps
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.interface import Ops
-from pdserve_kernels.reference import ReferenceOps
+from pdserve_kernels.interface.requests import RequestOps
+from pdserve_kernels.reference import ReferenceOps, requests
 
-__all__ = ["KernelError", "load_ops"]
+__all__ = ["KernelError", "load_ops", "load_request_ops"]
 
 
 def load_ops(name: str | None, device: torch.device, dtype: torch.dtype) -> Ops:
@@ -32,6 +33,15 @@ def load_ops(name: str | None, device: torch.device, dtype: torch.dtype) -> Ops:
             f"the native kernels need a CPU, not {device.type}: set PDSERVE_KERNELS to triton or reference"
         )
     return NativeOps(Library(os.environ.get("PDSERVE_CPU_ISA")), dtype)
+
+
+def load_request_ops(ops: Ops) -> RequestOps:
+    """Returns the ops on the request table that go with `ops`. Off the CPU, only Triton has them."""
+    if ops.device.type == "cpu" and ops.name != "triton":
+        return requests.RequestOps()
+    from pdserve_kernels.cuda.triton.requests import RequestOps as TritonRequestOps
+
+    return TritonRequestOps()
 
 
 def _load_triton(device: torch.device, dtype: torch.dtype) -> Ops:

@@ -27,7 +27,7 @@ if "pdserve_worker" in sys.orig_argv:
     from pdserve_kernels.cuda.triton import interpreter
     from pdserve_worker.speculation.dspark.draft import DSparkProposer
 
-    seen, interpret, block = set(), interpreter.interpret, DSparkProposer.block
+    seen, interpret, block = set(), interpreter.interpret, DSparkProposer.__call__
 
     def observed_interpret(launch):
         interpret(launch)
@@ -35,14 +35,17 @@ if "pdserve_worker" in sys.orig_argv:
             seen.add(name)
             print("ran", name, file=sys.stderr, flush=True)
 
-    def observed_block(self, sequences):
-        result = block(self, sequences)
-        for row, sequence in enumerate(sequences):
-            name = f"{sequence.request.sampling.seed}-{len(sequence.tokens)}.pt"
-            torch.save(torch.stack([step[row] for step in result.logits]), os.environ["LOGITS"] + "/" + name)
+    def observed_block(self, shape):
+        result, sampling = block(self, shape), self._inputs.buffers.sampling
+        for row in range(shape.sequences):
+            name = f"{sampling.seed[row]}-{sampling.position[row]}.pt"
+            if sampling.position[row] > 1:  # or it is padding
+                logits = torch.stack([step[row] for step in result.logits])
+                torch.save(logits, os.environ["LOGITS"] + "/" + name)
         return result
 
-    interpreter.interpret, DSparkProposer.block = observed_interpret, observed_block
+    interpreter.interpret, DSparkProposer.__call__ = observed_interpret, observed_block
+    DSparkProposer.keeps_logits = True
 """
 
 

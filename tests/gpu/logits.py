@@ -11,8 +11,9 @@ from pdserve_api.layout import whole_layout
 from pdserve_kernels.reference import ReferenceOps
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.checkpoint.reader import Checkpoint
-from pdserve_worker.models import load_model
+from pdserve_worker.models import family_of, load_model
 from pdserve_worker.runner.model_runner import Runner
+from pdserve_worker.runner.shapes import Shapes
 from pdserve_worker.sequence import Span
 
 _PAGE_SIZE = 16
@@ -54,7 +55,7 @@ def served_logits(folder, ops, workload, *, rounding):
         chunk = itertools.groupby(rows[start : start + workload.chunk], key=lambda row: row[0])
         batch.advance({request: len(list(own)) for request, own in chunk})
     for _ in range(workload.steps):
-        batch.advance(dict.fromkeys(range(len(workload.prompts)), 1), decoding=True)
+        batch.advance(dict.fromkeys(range(len(workload.prompts)), 1))
     return batch.logits()
 
 
@@ -79,20 +80,20 @@ class _Requests:
         pool.poison_all()
         pages = random.Random(0).sample(range(pool.pages), pool.pages)
         self._pages = [pages[request::count] for request in range(count)]
-        self._runner = Runner(
-            model, ops, pool, max_rows=sum(map(len, texts)), max_sequences=2 * count, replay="padded"
-        )
+        is_sparse = "sparse" in family_of(Checkpoint(folder)).attention_needs
+        sizes = {"chunk_tokens": sum(map(len, texts)), "streams": count, "context": longest}
+        self._runner = Runner(model, ops, pool, Shapes(**sizes, replay="padded", is_sparse=is_sparse))
         self._ops, self._head, self._texts = ops, model.head, texts
         self._logits = [[] for _ in texts]
 
-    def advance(self, rows, *, decoding=False):
+    def advance(self, rows):
         """Runs one step, with so many more rows of each of these requests."""
         spans = []
         for request, count in rows.items():
             start = sum(map(len, self._logits[request]))
             tokens = self._texts[request][start : start + count]
             spans.append(Span(self._pages[request], start, tokens, count, request))
-        logits = self._ops.logits(self._runner.forward(spans, decoding=decoding).hidden, self._head).cpu()
+        logits = self._ops.logits(self._runner.forward(spans).hidden, self._head).cpu()
         for request, own in zip(rows, logits.split(list(rows.values())), strict=True):
             self._logits[request].append(own)
 

@@ -86,7 +86,8 @@ DENSE_KERNELS = _kernels_in(
     *(f"{_PREFIX}attention.{name}" for name in ("paged_hopper", "paged_kernels", "rope_and_cache", "work")),
     *(_PREFIX + name for name in ("dense", "rowwise", "sampling")),
 ) - {"layer_norm_kernel", "sigmoid_gate_kernel"}
-LARGE_FAMILY_KERNELS = KERNELS - DENSE_KERNELS
+REQUEST_KERNELS = _kernels_in(_PREFIX + "requests")
+LARGE_FAMILY_KERNELS = KERNELS - DENSE_KERNELS - REQUEST_KERNELS
 
 
 def _compile(source, options, capability):

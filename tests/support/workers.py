@@ -76,15 +76,18 @@ class Served:
         self.steps = []
         self.threads = None
         self.task = None
-        engine_step = worker.engine.step
+        engine, encode = worker.engine, worker.engine.codec.encode
 
-        def step(work, threads):
-            self.steps.append(work)
-            self.may_step.wait()
-            with _ONE_STEP_AT_A_TIME:
-                return engine_step(work, self.threads or threads)
+        def held(run):
+            def call(*arguments):
+                self.may_step.wait()
+                with _ONE_STEP_AT_A_TIME:
+                    return run(*arguments[:1], *(self.threads or threads for threads in arguments[1:]))
 
-        worker.engine.step = step
+            return call
+
+        engine.codec.encode = lambda step: self.steps.append(step) or encode(step)
+        engine.draft, engine.launch, engine.finish = map(held, (engine.draft, engine.launch, engine.finish))
 
     async def metric(self, name, **labels):
         async with self.session.get(f"{self.url}/metrics") as response:

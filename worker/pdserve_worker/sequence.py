@@ -33,7 +33,7 @@ class Mask(NamedTuple):
 class Sequence:
     """Holds one request's tokens, pages and state slot.
 
-    Only the event loop changes it, and never while the engine is reading it.
+    Only the event loop changes it. While steps are in flight, the device's table is ahead of it.
     """
 
     def __init__(self, request: Request) -> None:
@@ -45,6 +45,9 @@ class Sequence:
         self.slot = 0  # of its request-scoped state; its own only while it has pages
         self.prompt_logprobs: list[Logprobs] = []  # so far, if `scores_prompt`; none for the first token
         self.mask: Mask | None = None  # the latest, if it has a grammar
+        self.is_mask_late = False  # it sits out until the next one arrives
+        self.steps = 0  # that decode it, and are planned but not committed
+        self._last_length = len(request.prompt) + request.max_tokens
         self._packed = bytearray()
 
     def packed_tokens(self) -> bytearray:
@@ -69,7 +72,7 @@ class Sequence:
 
     @property
     def remaining(self) -> int:
-        return self.request.max_tokens - self.emitted
+        return self._last_length - len(self.tokens)
 
     @property
     def context_length(self) -> int:
@@ -86,11 +89,6 @@ class Sequence:
     def priority(self) -> tuple[bool, float, str]:
         """Orders a queue: resumes before new requests, and then the oldest first."""
         return not self.emitted, *self.age()
-
-    def decoding_span(self, following: list[int]) -> "Span":
-        """The boundary token, which has no state yet, and guesses at what follows it."""
-        tokens = [self.tokens[-1], *following]
-        return Span(self.pages, len(self.tokens) - 1, tokens, len(tokens), self.slot)
 
     def resumable_request(self) -> Request:
         return msgspec.structs.replace(self.request, emitted=self.output)
@@ -131,13 +129,24 @@ class Span(NamedTuple):
     start: int
     tokens: list[int]
     sampled: int
-    slot: int = 0
+    slot: int = 0  # no two spans of a pass share one
+
+
+class Guess(NamedTuple):
+    """The drafts that a sequence verifies in a step."""
+
+    drafts: int
+    start: int = 0  # the position of `tokens[0]`
+    tokens: list[int] = []  # noqa: RUF012 (empty: they are the draft model's, on the device)
+
+
+NO_GUESS = Guess(0)
 
 
 class Decoded(NamedTuple):
     """What one step generated for one sequence."""
 
-    samples: list[Sample]  # the accepted proposals, then the target's own token
+    samples: list[Sample]  # the accepted proposals, then the target's own token; none if its mask was late
     proposed: int
 
 
@@ -147,7 +156,6 @@ class StepResult:
 
     decoded: list[Decoded]  # one for each decoding sequence
     first_tokens: list[Sample | None]  # one for each chunk; only a new request's last chunk samples
-    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by chunk, where asked for
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +166,10 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     restores: list[SlotCopy] = field(default_factory=list)  # from snapshots, before the step
     saves: list[SlotCopy] = field(default_factory=list)  # to snapshots, after it
+    guesses: dict[Sequence, Guess] = field(default_factory=dict)  # added by the speculator
+
+    def __bool__(self) -> bool:
+        return bool(self.decoding or self.chunks)
 
     @staticmethod
     def joined(steps: list["Step"]) -> "Step":
@@ -175,19 +187,14 @@ class Step:
             [chunk for chunk in self.chunks if chunk.sequence.group == group],
             [copy for copy in self.restores if copy.group == group],
             [copy for copy in self.saves if copy.group == group],
+            self.guesses,
         )
 
     def merge(self, results: list[StepResult]) -> StepResult:
         """`results` has that of each DP group's share."""
         decoded = [iter(result.decoded) for result in results]
         first_tokens = [iter(result.first_tokens) for result in results]
-        scores = [
-            iter([result.prompt_logprobs.get(index) for index in range(len(result.first_tokens))])
-            for result in results
-        ]
-        by_chunk = [next(scores[chunk.sequence.group]) for chunk in self.chunks]
         return StepResult(
             [next(decoded[sequence.group]) for sequence in self.decoding],
             [next(first_tokens[chunk.sequence.group]) for chunk in self.chunks],
-            {index: each for index, each in enumerate(by_chunk) if each},
         )

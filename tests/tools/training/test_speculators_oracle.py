@@ -23,6 +23,7 @@ from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.speculation.dspark.config import read_dspark_config
 from pdserve_worker.speculation.dspark.heads import Heads
 from tests.support.checkpoints import write_tiny_draft, write_tiny_model
+from tests.support.drafts import draft_block
 from tests.support.workers import random_prompt
 from tests.tools.training.runs import prefilled, serving_worker
 
@@ -106,14 +107,14 @@ def check_serving(oracle, model, draft, prompt):
         return base_logits[-1]
 
     with mock.patch.object(Heads, "base_logits", spy):
-        block = worker.engine.proposer.block([sequence])
-    proposals = torch.cat(block.tokens).long()
+        block = draft_block(worker, sequence)
+    proposals = block.tokens.long()
 
     tokens = torch.tensor([*sequence.tokens, *proposals, 0])
     expected = oracle(tokens, oracle.taps(tokens), torch.tensor([len(prompt)]))
     assert_close(base_logits[-1], expected.base_logits[0])
     assert_close(torch.cat(block.logits), expected.logits[0, first:])
-    assert_close(torch.cat(block.confidence_logits)[:, 0], expected.confidence_logits[0, first:])
+    assert_close(block.confidence, expected.confidence_logits[0, first:].sigmoid())
     best = expected.logits[0, first:].argmax(1)
     assert (
         proposals.tolist() == (best if oracle.draft.d2t is None else best + oracle.draft.d2t[best]).tolist()

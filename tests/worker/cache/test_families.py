@@ -6,6 +6,7 @@ import torch
 from pdserve_api.launch import ParallelConfig, Speculation
 from pdserve_tools.tiny import write_tiny
 from tests.support.checkpoints import write_tiny_draft, write_tiny_model
+from tests.support.drafts import intercept_drafts
 from tests.support.workers import colocated, disaggregated, random_prompt
 
 TEXT = random_prompt(45)
@@ -45,15 +46,13 @@ def write_model(architecture, method, folder):
 
 
 def record_draft_logits(worker):
-    proposer, recorded = worker.engine.proposer, []
-    real = proposer.block
+    recorded = {}
 
-    def block(sequences):
-        result = real(sequences)
-        recorded.append(torch.cat(result.logits))
-        return result
+    def record(sequence, length, block):
+        if length < len(sequence.request.prompt) + sequence.request.max_tokens - 1:  # not a step too many
+            recorded[*sequence.request.prompt, -length] = torch.stack(block.logits)
 
-    proposer.block = block
+    intercept_drafts(worker, record)
     return recorded
 
 

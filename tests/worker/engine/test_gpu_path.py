@@ -18,9 +18,10 @@ from pdserve_worker import transfer
 from pdserve_worker.cache.sizing import gpu_memory, size_pool
 from pdserve_worker.engine.calibration import warm_up
 from pdserve_worker.engine.load import load_worker
-from pdserve_worker.runner.graphs import bucket
+from pdserve_worker.runner.shapes import Need, Shapes, bucket, buckets
 from pdserve_worker.sequence import Chunk, Sequence, Step
 from pdserve_worker.system.device import select_device, sharers
+from tests.kernels.ahead_of_time import specialisations
 from tests.support.workers import colocated, disaggregated, launch_for, make_request, random_prompt
 from tests.worker.speculation.test_speculation import REQUESTS, dspark, record_draft_logits
 
@@ -31,24 +32,22 @@ DRAFTED.append(("deepseek_v4", "dspark"))
 
 
 class Traffic(TorchDispatchMode):
-    """Lets tensors cross between host and device only by explicit copies, and lists those.
+    """Lets tensors cross between host and device only by explicit copies, and counts those.
 
     Any other read of a meta tensor's values raises by itself.
     """
 
     def __init__(self):
         super().__init__()
-        self.uploads, self.downloads = set(), []
+        self.uploads, self.downloads = 0, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if func is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
-            self.downloads.append(tuple(args[0].shape))
-            return torch.zeros(args[0].shape, dtype=args[0].dtype)
-        if func is aten.copy_.default and args[0].is_meta and not args[1].is_meta:
-            assert args[2:] == (True,), "an upload must not block"
-            self.uploads.add(args[1].untyped_storage().data_ptr())
-            return args[0]
+        if func is aten.copy_.default and args[0].is_meta != args[1].is_meta:
+            assert args[2:] == (True,), "a copy must not block"
+            self.uploads += args[0].is_meta
+            self.downloads += args[1].is_meta
+            return args[0] if args[0].is_meta else args[0].zero_()
         result = func(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
         assert len({tensor.device for tensor in tensors if tensor.dim()}) <= 1, f"{func} mixes devices"
@@ -60,11 +59,11 @@ def on_meta(monkeypatch, tmp_path):
     monkeypatch.setenv("PDSERVE_KERNELS", "triton")
     monkeypatch.setattr("pdserve_worker.engine.load.select_device", lambda *wanted: torch.device("meta"))
 
-    def load(architecture, method):
+    def load(architecture, method, **settings):
         folder = write_tiny(architecture, tmp_path / architecture, method=method)
         draft = str(folder / "draft") if (folder / "draft").exists() else None
         speculation = Speculation(method=method, draft=draft) if method else None
-        return load_worker(launch_for(folder, architecture=architecture, speculation=speculation))
+        return load_worker(launch_for(folder, architecture=architecture, speculation=speculation, **settings))
 
     return load
 
@@ -80,33 +79,18 @@ def running(worker, count, **settings):
 
 
 @pytest.mark.parametrize(("architecture", "method"), [(name, None) for name in ARCHITECTURES] + DRAFTED)
-def test_a_step_mixes_no_devices_and_copies_once_to_the_host(on_meta, architecture, method):
-    worker = on_meta(architecture, method)
-    sequences = running(worker, 5, temperature=0.7, top_p=0.9)
-    with Traffic() as first, recording() as launches:
-        assert len(worker.engine.step(Step(sequences), 1).decoded) == 5
-    assert first.downloads == [(5, 7) if method else (5,)]
-    assert any("attention" in launch.kernel.__name__ for launch in launches)
-
-    with Traffic() as second:
-        worker.engine.step(Step(sequences[:3]), 1)
-    assert len(second.downloads) == 1
-    assert second.uploads == first.uploads != set()
-
-
-@pytest.mark.parametrize(("architecture", "method"), DRAFTED)
-def test_a_chunk_in_mid_prompt_copies_nothing_to_the_host_but_awaits_the_device(
-    on_meta, monkeypatch, architecture, method
+def test_a_step_mixes_no_devices_and_copies_once_each_way_and_so_does_its_draft(
+    on_meta, architecture, method
 ):
     worker = on_meta(architecture, method)
-    (sequence,), launched_before_wait = running(worker, 1), []
-    with Traffic() as traffic, recording() as launches:
-        monkeypatch.setattr(
-            "pdserve_worker.engine.engine.wait_for", lambda device: launched_before_wait.append(len(launches))
-        )
-        worker.engine.step(Step(chunks=[Chunk(sequence, 0, 19)]), 1)
-    assert traffic.downloads == []
-    assert launched_before_wait == [len(launches)] != [0]
+    sequences = running(worker, 3, temperature=0.7, top_p=0.9)
+    sequences += running(worker, 2, repetition_penalty=1.1, logit_bias={3: 1.0}, min_tokens=9, logprobs=2)
+    (prompt,) = running(worker, 1)
+    for step in (Step(sequences), Step(sequences[:3], [Chunk(prompt, 0, 19)])):
+        with Traffic() as traffic, recording() as launches:
+            assert len(worker.engine.step(step, 1).decoded) == len(step.decoding)
+        assert traffic.uploads == traffic.downloads == 1 + bool(method)
+        assert any("attention" in launch.kernel.__name__ for launch in launches)
 
 
 def test_the_watch_sees_mixed_devices_and_reads():
@@ -120,61 +104,77 @@ def test_the_watch_sees_mixed_devices_and_reads():
             fault()
 
 
-def test_after_warming_up_no_static_step_records_a_graph(on_meta, monkeypatch):
-    worker, recorded = on_meta("llama", "dspark"), []
-    monkeypatch.setattr(worker.engine.ops, "capture", lambda function: recorded.append(1) or function)
-    assert worker.engine.limits.running == 512  # one for each page
-    with Traffic():
-        warm_up(worker.engine, worker.pool, "colocated")
-        assert len(recorded) == 3 * len({bucket(count) for count in range(1, 513)})
-        warmed, sequences = len(recorded), running(worker, 256)
-        for count in (1, 5, 7, 33, 256):
-            worker.engine.step(Step(sequences[:count]), 1)
-            worker.engine.compute(Step(sequences[:count]), [[]] * count)
-    assert len(recorded) == warmed
+@pytest.mark.parametrize(("architecture", "method"), [("llama", "dspark"), ("glm_moe_dsa", "mtp")])
+def test_after_warming_up_no_step_records_a_graph_or_compiles_a_kernel(
+    on_meta, monkeypatch, architecture, method
+):
+    worker, recorded = on_meta(architecture, method, kv_cache_tokens=64 * 16, max_batch_tokens=300), []
+    engine = worker.engine
+    monkeypatch.setattr(engine.ops, "capture", lambda function: recorded.append(1) or function)
+    with Traffic(), recording() as launches:
+        warm_up(engine, worker.pool)
+        graphs, kernels = len(recorded), len(specialisations(launches, 90))
+        sequences = running(worker, 20) + running(worker, 5, logprobs=7, frequency_penalty=1.0)
+        prompt = Sequence(make_request(random_prompt(300), prompt_logprobs=True))
+        worker.allocators[0].reserve(prompt, 1)
+        for count, rows in ((1, 0), (5, 0), (25, 0), (0, 1), (0, 17), (7, 33), (25, 300)):
+            engine.step(Step(sequences[-count:] if count else [], [Chunk(prompt, 0, rows)][: bool(rows)]), 1)
+    assert len(recorded) == graphs > len(engine.runner.shapes.graphs)
+    assert len(specialisations(launches, 90)) == kernels
 
 
 def test_buckets_are_few_and_mostly_full():
-    assert sorted({bucket(count) for count in range(1, 33)}) == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
-    assert all(count <= bucket(count) == bucket(bucket(count)) < 1.5 * count for count in range(1, 600))
+    assert buckets(128) == [1, 2, 4, 8, 16, 32, 48, 64, 96, 128]
+    assert all(count <= bucket(count) == bucket(bucket(count)) < 1.5 * count for count in range(32, 3000))
+    shapes = Shapes(chunk_tokens=8192, streams=2000, context=2**17, replay="padded")
+    assert len(shapes.graphs) <= 40
+    prompt, mixed, long = (
+        shapes.fit([Need(*need, 64)]) for need in ((1024, 1, 1024), (1280, 257, 1024), (8191, 1, 8191))
+    )
+    assert [(each.rows, each.is_graph) for each in (prompt, mixed, long)] == [
+        (1024, True),
+        (1280, True),
+        (8192, False),
+    ]
 
 
 @pytest.mark.parametrize(
     "speculate", [lambda draft: None, dspark, lambda draft: Speculation(method="ngram", block_size=7)]
 )
 @pytest.mark.parametrize("page_size", [2, 16])
-async def test_padded_replay_changes_no_token_logprob_or_draft_logit(model, draft, speculate, page_size):
+async def test_overlapped_and_padded_steps_change_no_token_logprob_or_draft_logit(
+    model, draft, speculate, page_size
+):
     speculation = speculate(draft)
     settings = {"speculation": speculation, "page_size": page_size, "max_context": 128}
-    unpenalised = [request for request in REQUESTS if "penalty" not in "".join(request)]
     to_the_end = {"prompt": random_prompt(100), "max_tokens": 28, "seed": 50}
 
     async def run(start, **more):
         async with start(model, **settings, **more) as pair:
-            engine, on_device = pair.decode.worker.engine, []
+            codec, ahead = pair.decode.worker.engine.codec, []
             logits = record_draft_logits(pair) if speculate is dspark else {}
-            accept = engine.ops.accept
-            engine.ops.accept = lambda *tokens: on_device.append(1) or accept(*tokens)
-            replies = await pair.generate_all([*unpenalised[:5], to_the_end])
+            encode = codec.encode
+            codec.encode = lambda step: (
+                ahead.extend(each for each in step.decoding if each.steps > 1) or encode(step)
+            )
+            replies = await pair.generate_all([*REQUESTS[:5], to_the_end])
             logits_so_far = dict(logits)
             replies += await pair.generate_all(REQUESTS[:11])
-            counts = [await pair.decode.metric(f"spec_{n}_tokens_total") for n in ("proposed", "accepted")]
-            scratch = pair.decode.worker.pool.paged.memory[-1]
-            seen = {"padding": scratch.ne(0xFF).any(), "on_device": on_device}
-            return replies, counts, logits_so_far, seen, await pair.decode.metric("retractions_total")
+            seen = {"padding": pair.decode.worker.pool.paged.memory[-1].ne(0xFF).any(), "overlap": ahead}
+            seen["retraction"] = await pair.decode.metric("retractions_total")
+            return replies, await pair.decode.metric("spec_accepted_tokens_total"), logits_so_far, seen
 
-    replies, counts, logits, seen, _ = await run(colocated, replay=False)
+    replies, accepted, logits, seen = await run(colocated, replay=False)
     assert not any(seen.values())
-    padded = await run(disaggregated, pad_batches=True, decode={"kv_cache_tokens": 500})
-    assert padded[:2] == (replies, counts)
-    assert padded[3]["padding"]
-    assert padded[4] > 0
-    if speculate is dspark:
-        assert padded[3]["on_device"]
-        assert counts[1] > 0
+    for start, more in ((colocated, {"max_batch_tokens": 100}), (disaggregated, {})):
+        padded = await run(start, pad_batches=True, kv_cache_tokens=500, **more)
+        assert padded[0] == replies
+        assert all(padded[3].values())
+        assert padded[1] >= 0.7 * accepted >= bool(speculation)
         # Two requests share each seed, so only lengths that one of them reaches can be compared.
-        assert (shared := [key for key in logits if key[0] == 50])
+        shared = [key for key in logits.keys() & padded[2].keys() if key[0] == 50]
         assert [padded[2][key] for key in shared] == [logits[key] for key in shared]
+        assert shared or speculate is not dspark
 
 
 def test_a_gpus_pool_takes_what_is_free_less_a_reserve():

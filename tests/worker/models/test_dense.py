@@ -15,6 +15,7 @@ from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.engine.load import load_worker
 from pdserve_worker.models import load_model
 from pdserve_worker.runner.model_runner import Runner
+from pdserve_worker.runner.shapes import Shapes
 from pdserve_worker.sequence import Span
 from tests.support.checkpoints import write_tiny_model
 from tests.support.workers import launch_for, random_prompt
@@ -43,9 +44,10 @@ VARIANTS = {
 def load(folder, kernels="native", device="cpu"):
     ops = load_ops(kernels, torch.device(device), torch.float32)
     model = load_model(Checkpoint(folder), ops, "float32")
-    pool = Pool(StateLayout(page_size=8, components=model.components), 16, ops.device)
+    pool = Pool(StateLayout(page_size=8, components=model.components), 16, ops.device, 2)
     pool.poison_all()
-    return model, ops, Runner(model, ops, pool, max_rows=64, max_sequences=2, taps=(0, 2))
+    shapes = Shapes(chunk_tokens=64, streams=2, context=model.max_context)
+    return model, ops, Runner(model, ops, pool, shapes, taps=(0, 2))
 
 
 def chunked_logits(folder, tokens, kernels="native"):
@@ -93,7 +95,7 @@ def test_taps_are_the_residual_stream(model):
 def test_the_forward_pass_reads_no_value_on_the_host(model):
     """Meta tensors have no values to read, and refuse to mix with the CPU's."""
     loaded, ops, runner = load(model, "reference", "meta")
-    hidden = runner.forward([Span([0, 1], 0, random_prompt(12), 1), Span([2], 5, [4], 1)]).hidden
+    hidden = runner.forward([Span([0, 1], 0, random_prompt(12), 1), Span([2], 5, [4], 1, 1)]).hidden
     logits = ops.logits(hidden, loaded.head)
     assert (logits.device.type, logits.shape) == ("meta", (2, loaded.vocab_size))
 

@@ -2,7 +2,6 @@ import pytest
 
 from pdserve_api.errors import UserError
 from pdserve_api.launch import ParallelConfig, Speculation
-from pdserve_worker.ranks.rank_group import RankGroup
 from tests.support.checkpoints import write_tiny_draft, write_tiny_model
 from tests.support.ranks import REQUESTS, assert_alike
 from tests.support.workers import colocated, disaggregated, random_prompt, served, until
@@ -34,21 +33,15 @@ async def test_many_ranks_answer_as_one_does(model, prefill, decode, backend):
         assert sent == taken == copies * 19 * pair.decode.worker.info.compatibility.layout.page_bytes
 
 
-async def test_a_pipeline_has_a_chunk_in_each_stage_and_survives_a_cancel(model, monkeypatch):
+async def test_a_pipeline_has_a_chunk_in_each_stage_and_survives_a_cancel(model):
     request = {"prompt": random_prompt(200), "max_tokens": 4}
     async with colocated(model) as pair:
         expected = await pair.generate(**request)
-    begun, step = [], RankGroup.step
-    monkeypatch.setattr(
-        RankGroup,
-        "step",
-        lambda rank_group, work, threads: begun.append(work) or step(rank_group, work, threads),
-    )
     async with disaggregated(model, prefill={"ranks": ParallelConfig(pp=3), "max_batch_tokens": 16}) as pair:
         pair.prefill.may_step.clear()
         cancelled = pair.start(random_prompt(300, 1))
-        await until(lambda: len(begun) >= 3)
-        assert [work.chunks[0].start for work in begun] == [0, 16, 32]
+        await until(lambda: len(pair.prefill.steps) >= 3)
+        assert [work.chunks[0].start for work in pair.prefill.steps] == [0, 16, 32]
         pair.cancel(cancelled)
         pair.prefill.may_step.set()
         assert await pair.generate(**request) == expected  # stages add nothing up, so every bit is equal

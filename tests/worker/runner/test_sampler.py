@@ -1,11 +1,17 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from scipy.stats import chisquare
 from transformers import generation
 
+from pdserve_api.layout import Component, StateLayout
 from pdserve_kernels.select import load_ops
-from pdserve_worker.runner.sampler import Sampler, SampleRow
-from pdserve_worker.sequence import Sequence
+from pdserve_worker.cache.pool import Pool
+from pdserve_worker.engine.engine import Engine
+from pdserve_worker.runner.sampler import read_logprobs
+from pdserve_worker.sequence import Guess, Sample, Sequence, Step
+from pdserve_worker.speculation.interface import Draft
 from tests.support.workers import make_request
 
 VOCABULARY = 32
@@ -13,14 +19,29 @@ LOGITS = torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(0)) * 1
 PROMPT, EMITTED, DRAFTED = [1, 2, 3, 3, 7], [4, 4, 9], (9, 4, 20)
 
 
-def sample(draws):
+def sample(sequences):
+    """Returns what each samples after `DRAFTED`, from a model whose logits are always `LOGITS`."""
     ops = load_ops("native", torch.device("cpu"), torch.float32)
-    head = ops.pack(LOGITS[:, None])  # so that a hidden state of 1 gives `LOGITS`
-    return Sampler(ops, head, len(draws)).sample(torch.ones(len(draws), 1), draws)
+    sizes = {"vocab_size": VOCABULARY, "max_context": 16, "head": ops.pack(LOGITS[:, None])}
+    model = SimpleNamespace(forward=lambda token_ids, *_: (torch.ones(len(token_ids), 1), []), **sizes)
+    layout = StateLayout(
+        page_size=16, components=(Component(name="keys", layer=0, width=4, row_format="float32"),)
+    )
+    engine = Engine(model, Draft(len(DRAFTED)), ops, Pool(layout, 1, ops.device, len(sequences)), 16, "off")
+    for slot, sequence in enumerate(sequences):
+        sequence.slot, sequence.pages = slot, [0]
+    guess = Guess(len(DRAFTED), len(PROMPT + EMITTED), list(DRAFTED))
+    (work,) = engine.codec.encode(Step(sequences, guesses=dict.fromkeys(sequences, guess))).works
+    engine.launch(work, 1)
+    results = engine.sampler.sample(work.samples, work.top)[len(DRAFTED) :: 1 + len(DRAFTED)].numpy()
+    return [
+        Sample(row[0], None if (top := each.request.logprobs) is None else read_logprobs(row[None], top)[0])
+        for each, row in zip(sequences, results, strict=True)
+    ]
 
 
 def draw(**settings):
-    return SampleRow(Sequence(make_request(PROMPT, emitted=EMITTED, **settings)), DRAFTED)
+    return Sequence(make_request(PROMPT, emitted=EMITTED, **settings))
 
 
 def exact_probabilities(

@@ -64,14 +64,14 @@ async def test_nothing_is_kept_of_requests_that_were_cancelled_after_a_retractio
 async def test_a_void_token_ends_its_request_after_the_tokens_before_it(model):
     async with disaggregated(model) as pair:
         engine = pair.decode.worker.engine
-        real = engine.compute
+        real = engine.codec.decode
 
-        def compute(step, proposals):
-            result = real(step, proposals)
+        def decode(encoded, outputs):
+            result = real(encoded, outputs)
             result.decoded[0] = Decoded([Sample(9), Sample(0, None, "the grammar is too complex")], 1)
             return result
 
-        engine.compute = compute
+        engine.codec.decode = decode
         reply = await pair.generate(random_prompt(8), logprobs=None)
         assert reply.tokens[1:] == [9]
         assert (reply.returned.cause, reply.returned.detail) == ("invalid", "the grammar is too complex")

@@ -41,13 +41,14 @@ class Client:
             cache_salt="other" * (rng.random() < 0.15),
         )
         first = len(self.request.cache_salt)
-        states = list(itertools.accumulate(self.tokens, lambda *pair: hash(pair), initial=first))
+        self._sampled = self.tokens + [0] * MOST_TOKENS
+        states = list(itertools.accumulate(self._sampled, lambda *pair: hash(pair), initial=first))
         self.states = states[1 + world.looks_ahead :]
         self.emitted, self.endings, self.attempt = [], [], None
 
     def sample(self, position):
         is_void = self.ending == "invalid" and position >= len(self.request.prompt) + len(self.expected)
-        return Sample(self.tokens[position], None, "the grammar failed" if is_void else None)
+        return Sample(self._sampled[position], None, "the grammar failed" if is_void else None)
 
     def check(self):
         assert len(self.endings) == 1, f"it ended {len(self.endings)} times"

@@ -1,6 +1,7 @@
 """A worker with the real services, schedulers and allocators, around an engine that only checks memory.
 
 A row holds a hash of the salt and the tokens that it depends on, and so does a slot. Freed memory is wiped.
+As on a GPU, a step may be launched before the last has run, and is committed some time after it has.
 """
 
 import dataclasses
@@ -22,6 +23,7 @@ from pdserve_worker.serving.fillers import LocalFiller
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.prefill import PrefillService
 from pdserve_worker.serving.remote_filler import RemoteFiller
+from pdserve_worker.speculation.speculator import Speculator
 from tests.worker.simulation.clock import Pipe
 
 MOST_TOKENS = 24
@@ -103,14 +105,17 @@ class Node:
         parts = {"info": info, "pool": self.pool, "allocators": allocators, "ranks": ranks}
         parts["limits"] = BatchLimits(self.limits.chunk_tokens, self.limits.chunk_tokens // 2, slots)
         self.service = self._service(Worker(**_NO_FIELDS | parts | {"engine": self}))
-        self._asleep = rng.choice([1, 1, 3]) if role == "prefill" else 1  # a loop for each pipeline stage
-        self._steps = Pipe(world.clock, self._end_step)
+        self._speculator = Speculator(self.limits.lookahead, self.limits, has_model=True)
+        self._depth = rng.choice([1, 2, 2, 4] if role == "prefill" else [1, 2, 2])
+        self._in_flight, self._is_asleep = 0, True
+        self._lengths = {}  # the device's table, by group and slot
+        self._steps, self._results = Pipe(world.clock, self._run_step), Pipe(world.clock, self._commit)
 
     def wake(self):
         """As in `StepLoop`, a loop that found no work sleeps until this is called."""
-        for _ in range(self._asleep):
-            self.world.clock.later(self._begin_step)
-        self._asleep, self._woken = 0, True
+        if self._is_asleep:
+            self._is_asleep = False
+            self.world.clock.later(self._launch)
 
     def check_idle(self):
         assert (self.service.scheduler.running, self.service.scheduler.waiting) == (0, 0), "stuck"
@@ -127,33 +132,40 @@ class Node:
             worker, _METRICS, self.wake, lambda own: RemoteFiller(own, worker, _METRICS, dial)
         )
 
-    def _begin_step(self):
-        if not self.alive:
-            return
-        self._woken = False
-        step = self.service.begin_step()
-        if not step.decoding and not step.chunks:
-            self._asleep += 1
-            if self._woken:
-                self.wake()
-        else:
+    def _launch(self):
+        self._is_asleep = True
+        while self.alive and self._in_flight < self._depth and (step := self.service.begin_step()):
+            self.world.counts["steps launched ahead"] += any(each.steps > 1 for each in step.decoding)
+            self._in_flight += 1
+            drafts = self._speculator.begin(step.decoding, 1).most
+            known = {each: len(each.tokens) for each in step.decoding if each.steps == 1}
             sequences = step.decoding + [chunk.sequence for chunk in step.chunks]
-            self._steps.send((step, [(each, self._lives(each)) for each in sequences]))
+            lives = {each: self._lives(each, len(each.pages)) for each in sequences}
+            self._steps.send((step, drafts, known, lives))
 
-    def _end_step(self, work):
+    def _run_step(self, work):
+        """The device knows only the pages that a sequence had at the launch."""
         if not self.alive:
             return
-        step, lives = work
-        assert all(each.pages and self._lives(each) == was for each, was in lives), "released during a step"
+        step, drafts, known, lives = work
+        for each, was in lives.items():
+            assert each.pages and self._lives(each, len(was[0])) == was, "released during a step"
+        self._lengths |= {(each.group, each.slot): length for each, length in known.items()}
         self._copy(step.restores)
-        result = StepResult(list(map(self._decode, step.decoding)), list(map(self._prefill, step.chunks)))
+        decoded = [self._decode(each, drafts.get(each, 0), len(lives[each][0])) for each in step.decoding]
+        result = StepResult(decoded, list(map(self._prefill, step.chunks)))
         self._copy(step.saves)
         self.world.counts["restores"] += len(step.restores)
-        self.service.commit(step, result)
-        self._begin_step()
+        self._results.send((step, result))
 
-    def _lives(self, sequence):
-        return self.memories[sequence.group].lives(sequence.pages, sequence.slot)
+    def _commit(self, work):
+        if self.alive:
+            self._in_flight -= 1
+            self.service.commit(*work)
+            self._launch()
+
+    def _lives(self, sequence, pages):
+        return self.memories[sequence.group].lives(sequence.pages[:pages], sequence.slot)
 
     def _copy(self, copies):
         for group, source, target in copies:
@@ -167,11 +179,13 @@ class Node:
             sequence.prompt_logprobs[start:] = [_LOGPROBS] * len(sequence.tokens[start + 1 : stop + 1])
         return client.sample(stop) if chunk.is_last and not sequence.emitted else None
 
-    def _decode(self, sequence):
-        start, has_room = sequence.context_length, len(sequence.tokens) + self.limits.lookahead <= MOST_TOKENS
-        proposed = min(self.limits.lookahead, sequence.remaining - 1) if has_room else 0
+    def _decode(self, sequence, proposed, pages):
+        """A step that was launched ahead may run past the request's end, where it samples junk."""
+        start = self._lengths[place := (sequence.group, sequence.slot)] - 1
         kept = start + 1 + self.world.clock.rng.randint(0, proposed)
-        client = self._compute(sequence, start, kept, start + 1 + self.limits.lookahead * has_room)
+        stop = start + 1 + self.limits.lookahead * bool(proposed)
+        assert stop <= min(MOST_TOKENS, pages * self.world.page_tokens), "a row has no page"
+        client, self._lengths[place] = self._compute(sequence, start, kept, stop), kept + 1
         return Decoded([client.sample(position + 1) for position in range(start, kept)], proposed)
 
     def _compute(self, sequence, start, kept, stop):

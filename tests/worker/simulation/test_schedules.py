@@ -6,6 +6,7 @@ import pytest
 
 from pdserve_worker.cache import allocator, prefixes
 from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.scheduling.decode import DecodeScheduler
 from pdserve_worker.scheduling.prefill import PrefillScheduler
 from pdserve_worker.scheduling.snapshots import Snapshots
 from pdserve_worker.sequence import Step
@@ -16,7 +17,7 @@ from tests.worker.simulation.world import World
 
 SCHEDULES = 10_000
 EVENTS = [
-    *("cancels", "retractions", "hits", "restores", "pages not sent", "draining"),
+    *("cancels", "retractions", "hits", "restores", "pages not sent", "draining", "steps launched ahead"),
     *("prefill deaths", "decode deaths", "colocated deaths", "prefill_lost", "prefill_unavailable"),
     *("failed writes", "short writes", "writes fenced off", "writes after the link's end"),
 ]
@@ -95,6 +96,14 @@ def trust_any_byte_count(patch):
     patch(PrefillPeer, "_check", lambda peer, filled, sequence: None)
 
 
+def free_at_the_last_token(patch):
+    patch(DecodeScheduler, "_end", DecodeScheduler._stop_running)
+
+
+def reserve_for_one_step_only(patch):
+    patch(DecodeScheduler, "_missing", lambda own, each: max(0, own._pages_to_step(each) - len(each.pages)))
+
+
 def drop_a_failed_fill(patch):
     def silent(service, sequence, cause, detail):
         service.scheduler[sequence].fill_failed(sequence)
@@ -113,6 +122,8 @@ def drop_a_failed_fill(patch):
         (ignore_the_token_after_a_page, "a wrong row is read"),
         (cache_the_boundary_token, "a cached page is written|a wrong row is read"),
         (trust_any_byte_count, "a wrong row is read"),
+        (free_at_the_last_token, "released during a step"),
+        (reserve_for_one_step_only, "a row has no page"),
         (drop_a_failed_fill, "ended 0 times"),
     ],
 )

@@ -8,8 +8,9 @@ from pdserve_api.errors import UserError
 from pdserve_api.launch import Speculation
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.engine.load import load_worker
-from pdserve_worker.speculation.interface import Proposal
+from pdserve_worker.speculation.policy import StepCosts
 from tests.support.checkpoints import write_tiny_draft
+from tests.support.drafts import intercept_drafts, replace_drafts
 from tests.support.workers import colocated, disaggregated, launch_for, random_prompt
 
 SAMPLINGS = [
@@ -31,36 +32,29 @@ def dspark(draft, **settings):
 
 def record_draft_logits(pair):
     """Fills a dict with every block's logits and confidences, by the request's seed and length."""
-    proposer, recorded = pair.decode.worker.engine.proposer, {}
-    run = proposer.block
+    recorded = {}
 
-    def block(sequences):
-        result = run(sequences)
-        values = torch.cat([*result.logits, *result.confidence_logits], dim=1)
+    def record(sequence, length, block):
+        values = torch.cat([*block.logits, block.confidence])
         assert values.isfinite().all()
-        for sequence, row in zip(sequences, values.tolist(), strict=True):
-            recorded[sequence.request.sampling.seed, len(sequence.tokens)] = row
-        return result
+        recorded[sequence.request.sampling.seed, length] = values.tolist()
 
-    proposer.block = block
+    intercept_drafts(pair.decode.worker, record)
     return recorded
 
 
 def propose_right_for(pair, truth, correct):
-    """Replaces the draft by one that knows the answer, and errs after `correct` tokens."""
+    """Replaces the draft by one that knows the answer, and errs after `correct` tokens.
 
-    def propose(sequences):
-        proposals = []
-        for sequence in sequences:
-            tokens = [*truth, *[0] * 5][sequence.emitted :][:5]
-            if correct < 5:
-                tokens[correct] ^= 1  # those after it are right again, and must not be kept
-            proposals.append(Proposal(tokens, [1.0] * 5))
-        return proposals
-
-    pair.decode.worker.engine.proposer = propose
+    Those after the error are right again, and must not be kept.
+    """
+    replace_drafts(
+        pair.decode.worker,
+        lambda _, emitted: [token ^ (index == correct) for index, token in enumerate(truth[emitted:])],
+    )
 
 
+@pytest.mark.parametrize("overlapped", [False, True])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -73,11 +67,12 @@ def propose_right_for(pair, truth, correct):
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),
 )
-async def test_speculation_changes_no_token_and_no_logprob(model, draft, settings):
+async def test_speculation_changes_no_token_and_no_logprob(model, draft, settings, overlapped):
     async with colocated(model) as pair:
         expected = await pair.generate_all(REQUESTS)
     speculation = Speculation(draft=str(draft) if settings["method"] == "dspark" else None, **settings)
-    async with disaggregated(model, speculation=speculation, prefill={"max_batch_tokens": 19}) as pair:
+    roles = {"prefill": {"max_batch_tokens": 19}, "decode": {"pad_batches": overlapped}}
+    async with disaggregated(model, speculation=speculation, **roles) as pair:
         if speculation.verify == "adaptive":
             use_costs_that_favour_drafting(pair)
         assert await pair.generate_all(REQUESTS) == expected
@@ -88,11 +83,12 @@ async def test_speculation_changes_no_token_and_no_logprob(model, draft, setting
 
 def use_costs_that_favour_drafting(pair):
     """What start-up measured depends on the machine's load, so it may never draft at all."""
-    for costs in pair.decode.worker.engine.policy._costs.values():
+    measured = pair.decode.worker.engine.speculator.policy._costs
+    for threads, costs in measured.items():
         assert costs.verify == sorted(costs.verify)
         assert costs.verify[1] > 0
-        costs.verify[:] = [1 + 0.01 * rows for rows in range(len(costs.verify))]
-        costs.draft[:] = [0.0] * len(costs.draft)
+        verify = [1 + 0.01 * rows for rows in range(len(costs.verify))]
+        measured[threads] = StepCosts(verify, [0.0] * len(costs.draft))
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
@@ -249,7 +245,7 @@ async def test_while_drafting_is_off_repeats_are_still_verified(model, draft):
     async with colocated(model, speculation=dspark(draft, verify="adaptive")) as pair:
         use_costs_that_favour_drafting(pair)
         engine = pair.decode.worker.engine
-        engine.policy.should_draft = lambda sequences, threads: False
-        engine.proposer = lambda sequences: pytest.fail("the draft ran")
+        engine.speculator.policy.should_draft = lambda load: False
+        engine.proposer = lambda shape: pytest.fail("the draft ran")
         assert (await pair.generate(**request)).tokens == [9] * 50
         assert await pair.decode.metric("spec_accepted_tokens_total") > 30

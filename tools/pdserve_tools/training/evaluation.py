@@ -16,7 +16,7 @@ from pdserve_kernels.interface import Ops
 from pdserve_tools.training.answers import StoredAnswer
 from pdserve_tools.training.backbone import Rows
 from pdserve_tools.training.model import DraftModel
-from pdserve_worker.runner.buffers import SamplingBuffers
+from pdserve_worker.runner.request_table import sampling_rows
 
 _CALIBRATION_BINS = 10
 
@@ -48,9 +48,8 @@ def replay(model: DraftModel, ops: Ops, stored: StoredAnswer) -> Replay:
     rows = Rows.of_blocks(anchors, anchors[:, None] + torch.arange(block_size) <= anchors[-1])
     output = model(answer.tokens, answer.taps, rows)
     count, token_ids = len(rows.offsets), model.spaces.token_ids.int()
-    sampling = SamplingBuffers(ops.device, count)
-    sampling.load([stored.sampling] * count, (rows.positions + 1).tolist())
-    proposals = ops.sample(model.logits(output), sampling.rows(0, count), token_ids=token_ids)
+    sampling = sampling_rows([stored.sampling] * count, (rows.positions + 1).tolist(), ops.device)
+    proposals = ops.sample(model.logits(output), sampling, token_ids=token_ids)
     matches = proposals == answer.tokens[rows.positions + 1]
 
     reached: list[int] = []

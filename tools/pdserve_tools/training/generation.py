@@ -15,8 +15,9 @@ from pdserve_tools.training.prompts import Job, shared_opening
 from pdserve_worker.cache.allocator import PageAllocator
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.models.interface import Model
-from pdserve_worker.runner.buffers import SamplingBuffers
 from pdserve_worker.runner.model_runner import Runner
+from pdserve_worker.runner.request_table import sampling_rows
+from pdserve_worker.runner.shapes import Shapes
 from pdserve_worker.sequence import Span
 
 _BATCH = 96  # enough rows to be limited by arithmetic, not by reading weights
@@ -62,12 +63,10 @@ class Generator:
         self._answer_tokens = answer_tokens
         self._stop_ids = stop_ids
         layout = StateLayout(page_size=_PAGE_TOKENS, components=model.components)
-        self._pool = Pool(layout, (_BATCH + 1) * layout.pages_for(model.max_context), ops.device)
+        self._pool = Pool(layout, (_BATCH + 1) * layout.pages_for(model.max_context), ops.device, _BATCH)
         self._allocator = PageAllocator(self._pool.pages, self._pool.page_tokens)
-        self._runner = Runner(
-            model, ops, self._pool, max_rows=max(model.max_context, _BATCH), max_sequences=_BATCH, taps=taps
-        )
-        self._sampling = SamplingBuffers(ops.device, _BATCH)
+        shapes = Shapes(chunk_tokens=model.max_context, streams=_BATCH, context=model.max_context)
+        self._runner = Runner(model, ops, self._pool, shapes, taps=taps)
 
     def answer(self, jobs: Sequence[Job], folder: Path) -> Iterator[int]:
         """Writes every answer to `jobs`. Yields the length of each when it is on disk."""
@@ -115,7 +114,9 @@ class Generator:
 
     def _decode(self, streams: list[_Stream]) -> None:
         contexts = [stream.context for stream in streams]
-        hidden, taps = self._forward([Span(c.pages, len(c.tokens) - 1, c.tokens[-1:], 1) for c in contexts])
+        hidden, taps = self._forward(
+            [Span(c.pages, len(c.tokens) - 1, c.tokens[-1:], 1, slot) for slot, c in enumerate(contexts)]
+        )
         for row, stream in enumerate(streams):
             stream.hidden = hidden[row]
             stream.context.taps.append(taps[row : row + 1])
@@ -126,12 +127,13 @@ class Generator:
         return hidden.clone(), torch.cat(taps, dim=1).to("cpu", torch.bfloat16)
 
     def _sample(self, streams: list[_Stream]) -> None:
-        self._sampling.load(
+        sampling = sampling_rows(
             [stream.destination.sampling for stream in streams],
             [len(stream.context.tokens) for stream in streams],
+            self._ops.device,
         )
         logits = self._ops.logits(torch.stack([stream.hidden for stream in streams]), self._head)
-        tokens = self._ops.sample(logits, self._sampling.rows(0, len(streams)))
+        tokens = self._ops.sample(logits, sampling)
         _, top_ids, top_logprobs = self._ops.logprobs(logits, tokens, self._top)
         for stream, token, ids, logprobs in zip(
             streams, tokens.tolist(), top_ids.cpu(), top_logprobs.cpu(), strict=True

@@ -38,6 +38,12 @@ class Group:
         self.backend._allgather_base(gathered, x.contiguous().view(-1)).wait()
         return gathered.view(self.size, *x.shape)
 
+    def swap(self, x: Tensor) -> Tensor:
+        """Sends each rank its even share of the rows. Returns `[size, rows / size, ...]`, by sender."""
+        received = torch.empty_like(x := x.contiguous())
+        self.backend.alltoall_base(received, x, [], []).wait()
+        return received.view(self.size, -1, *x.shape[1:])
+
     def sum(self, x: Tensor) -> Tensor:
         """May overwrite `x`. On a CPU it adds in rank order, so no value depends on the tensor's size."""
         if self.size == 1:

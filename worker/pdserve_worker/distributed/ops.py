@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.interface import Matrix, Ops, Result
+from pdserve_worker.distributed.group import Group
 from pdserve_worker.distributed.mesh import Mesh
 
 
@@ -25,6 +26,13 @@ class VocabularyShare(Matrix):
 
 def sharded(ops: Ops, mesh: Mesh) -> Ops:
     return ops if mesh.world.size == 1 else cast(Ops, _ShardedOps(ops, mesh))
+
+
+def logits_of_own_rows(ops: Ops, group: Group, x: Tensor, head: Matrix) -> Tensor:
+    """Returns the logits of this rank's even share of the rows. No rank receives those of the others."""
+    if not isinstance(head, VocabularyShare):
+        return ops.logits(x, head)
+    return group.swap(ops.logits(x, head.own)).transpose(0, 1).flatten(1)[:, : head.outputs]
 
 
 class _ShardedOps:

@@ -1,6 +1,6 @@
 """Runs made-up steps at start-up: to warm a GPU up, and to learn what steps cost on this machine.
 
-They write to the pool, so no request may own any of it yet.
+They write to the pool, so no request may own any of it yet. Every rank runs the same ones.
 """
 
 import functools
@@ -8,72 +8,132 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+from msgspec import structs
 
 from pdserve_api.identity import ModelIdentity
-from pdserve_api.layout import MAX_BLOCK_SIZE
-from pdserve_api.wire import Request, Role, Sampling
+from pdserve_api.wire import Request, Sampling
 from pdserve_worker.cache.pool import Pool
+from pdserve_worker.distributed.mesh import Mesh
 from pdserve_worker.engine.engine import Engine
-from pdserve_worker.runner.graphs import bucket
-from pdserve_worker.sequence import Chunk, Sequence, Step
+from pdserve_worker.runner.copies import reserve_pinned
+from pdserve_worker.runner.shapes import Shape, bucket
+from pdserve_worker.runner.work import Work, WorkBuilder
+from pdserve_worker.sequence import Chunk, Guess, Sequence, Step
 from pdserve_worker.speculation.policy import StepCosts
-from pdserve_worker.system.device import wait_for
 
-_VERIFY_ROWS = (1, 2, 4, 6, 8, 12, 24)
-_DRAFT_SEQUENCES = (1, 2, 8)
+_LONG_ROWS = 2064  # above the last bucket, and no multiple of a tile
+_PINNED_VALUES, _PINNED_COPIES = 2**21, 6
+
+_CPU_SIZES = (1, 2, 4, 6, 8, 12, 24, 48, 96)
+_GPU_SIZES = (1, 8, 32, 64, 128, 192, 256, 384, 512, 1024)
+_LONGEST_SECONDS = 0.04  # no larger size is measured after one that takes so long
+_LONG_STEP = {"cpu": (4, 1024), "cuda": (32, 4096)}  # sequences, and the context of each
 _ROUNDS = 3  # the fastest counts, since other workers may be loading
 
 
-def warm_up(engine: Engine, pool: Pool, role: Role) -> None:
+def warm_up(engine: Engine, pool: Pool) -> None:
     """Compiles kernels and records graphs: no request waits for that, and a lack of memory shows now."""
-    limits = engine.limits
-    if role != "decode":
-        prompt = _dummy_sequence(pool, min(limits.chunk_tokens, limits.tokens))
-        engine.step(Step(chunks=[Chunk(prompt, 0, len(prompt.tokens))]), 1)
-    if role != "prefill":
-        # The largest graph goes first, so that the others fit into its memory.
-        for count in sorted({bucket(count) for count in range(1, limits.running + 1)}, reverse=True):
-            step = Step([_dummy_sequence(pool)] * min(count, limits.running))
-            engine.step(step, 1)
-            # Whatever the draft just proposed, a step may verify a whole block or nothing.
-            for width in sorted({1, min(engine.verify_width, limits.tokens)}, reverse=True):
-                engine.compute(step, [[0] * (width - 1)] * len(step.decoding))
-                wait_for(engine.ops.device)
+    shapes, blocks = engine.runner.shapes, engine.blocks
+
+    def padding(shape: Shape, *, in_blocks: bool = False) -> Work:
+        return WorkBuilder(engine.runner.requests.geometry, {}).finish(shape, in_blocks=in_blocks)
+
+    reserve_pinned(engine.ops.device, _PINNED_VALUES, _PINNED_COPIES)
+    # The largest graph goes first, so that the others fit into its memory.
+    for shape in [*reversed(shapes.graphs), *shapes.eager] if shapes.replay == "padded" else ():
+        engine.launch(padding(shape), 1)
+        engine.finish()
+    for shape in reversed(blocks.padded) if engine.proposer is not None else ():
+        engine.draft(padding(shape, in_blocks=True), 1)
+    if engine.samples:
+        engine.sampler.warm_up()
+
+    dummies, longest = _Dummies(engine, pool, 1), min(shapes.chunk_tokens, engine.limits.tokens)
+    for rows in {min(rows, longest) for rows in (2, _LONG_ROWS, longest) if longest}:
+        dummies.prefill(rows)
+    for count in {1, shapes.streams} if shapes.streams else ():
+        for width in {1, min(engine.verify_width, engine.limits.tokens)}:
+            dummies.decode([width] * count)
 
 
-def measure_step_costs(engine: Engine, pool: Pool, threads: int) -> StepCosts:
-    limits = engine.limits
-    most_rows = limits.running * engine.verify_width
-    row_counts = [rows for rows in _VERIFY_ROWS if rows <= min(most_rows, limits.tokens)]
-    sequence_counts = [count for count in _DRAFT_SEQUENCES if count <= limits.running]
-    sequence, width = _dummy_sequence(pool), engine.verify_width
+def measure_step_costs(engine: Engine, pool: Pool, mesh: Mesh, threads: int) -> StepCosts:
+    """Times steps of many sizes without a context, and then a few with a long one."""
+    limits, width, dummies = engine.limits, engine.verify_width, _Dummies(engine, pool, threads)
+    on_cpu = engine.ops.device.type == "cpu"
+
+    def seconds(run: Callable[[], None]) -> float:
+        return max(mesh.world.exchange(min(_time(run) for _ in range(_ROUNDS)), float))
+
+    def curve(run: Callable[[int], None], last: int) -> list[float]:
+        measured: dict[int, float] = {}
+        for size in _CPU_SIZES if on_cpu else _GPU_SIZES:
+            measured[min(size, last)] = seconds(functools.partial(run, min(size, last)))
+            if size >= last or (size > 2 * width and max(measured.values()) > _LONGEST_SECONDS):
+                break
+        return _curve(measured, last, is_padded=engine.runner.shapes.replay == "padded")
 
     def verify(rows: int) -> None:
-        counts = [min(width, rows - start) for start in range(0, rows, width)]
-        engine.compute(Step([sequence] * len(counts)), [[0] * (count - 1) for count in counts])
-        wait_for(engine.ops.device)
+        dummies.decode([min(width, rows - start) for start in range(0, rows, width)])
 
-    def draft(count: int) -> None:
-        if engine.proposer is not None and limits.tokens > limits.lookahead:
-            engine.proposer([sequence] * count)
+    if limits.tokens <= limits.lookahead:  # nothing will ever be proposed
+        return StepCosts([1.0] * (limits.running + 1), [0.0] * (limits.running + 1))
+    curves = curve(verify, limits.running * width), curve(dummies.draft, limits.running)
+    count, context = _LONG_STEP["cpu" if on_cpu else "cuda"]
+    count = min(count, limits.running)
+    context = min(context, limits.tokens - limits.lookahead)
+    if pool.requests.unit_bytes:  # slots cannot be made up, and such models attend to few keys
+        return StepCosts(*curves)
 
-    engine.ops.set_threads(threads)
-    runs = [functools.partial(verify, rows) for rows in row_counts]
-    runs += [functools.partial(draft, count) for count in sequence_counts]
-    seconds = np.min([[_time(run) for run in runs] for _ in range(_ROUNDS)], axis=0).tolist()
-    return StepCosts(
-        verify=_curve(row_counts, seconds[: len(row_counts)], most_rows),
-        draft=_curve(sequence_counts, seconds[len(row_counts) :], limits.running),
-    )
+    def per_key(run: Callable[[int], None]) -> float:
+        long, short = (seconds(functools.partial(run, length)) for length in (context, 1))
+        return max(0.0, long - short) / (count * context)
+
+    plain, wide = (per_key(functools.partial(dummies.decode, [rows] * count)) for rows in (1, width))
+    drafted_row = max(0.0, wide - plain) / (width - 1)
+    return StepCosts(*curves, plain, drafted_row, per_key(functools.partial(dummies.draft, count)))
 
 
-def _dummy_sequence(pool: Pool, length: int = 1) -> Sequence:
-    nobody = ModelIdentity(weights="", tokenizer="", dtype="")
-    greedy = Sampling(seed=0, temperature=0)
-    request = Request(id="", arrived=0, model=nobody, prompt=[0] * length, max_tokens=2**31, sampling=greedy)
-    sequence = Sequence(request)
-    sequence.pages = list(range(min(pool.pages, length + MAX_BLOCK_SIZE)))
-    return sequence
+class _Dummies:
+    """Runs steps for made-up sequences, and waits for each."""
+
+    def __init__(self, engine: Engine, pool: Pool, threads: int) -> None:
+        self._engine = engine
+        self._pool = pool
+        self._threads = threads
+        self._sequences = functools.cache(self._new_sequences)  # so that no admission is timed
+
+    def prefill(self, rows: int) -> None:
+        """Takes the rare paths too: a penalty, logprobs, and for a short prompt, its scores."""
+        sampling = Sampling(seed=0, presence_penalty=1, logit_bias={0: 1})
+        sequences = self._new_sequences(1, rows, sampling=sampling, logprobs=0, prompt_logprobs=rows <= 2)
+        self._run(Step(chunks=[Chunk(each, 0, rows) for each in sequences]))
+
+    def decode(self, rows: list[int], context: int = 1) -> None:
+        sequences = self._sequences(len(rows), context)
+        guesses = {each: Guess(rows[each.slot] - 1) for each in sequences}
+        self._run(Step(sequences, guesses=guesses))
+
+    def draft(self, count: int, context: int = 1) -> None:
+        if (engine := self._engine).proposer is not None:
+            works = engine.codec.encode_draft(self._sequences(count, context))
+            engine.draft(works[engine.group], self._threads).collect()
+
+    def _run(self, step: Step) -> None:
+        self._engine.launch(self._engine.codec.encode(step).works[self._engine.group], self._threads)
+        self._engine.finish().collect()
+
+    def _new_sequences(self, count: int, length: int, **options: object) -> list[Sequence]:
+        nobody = ModelIdentity(weights="", tokenizer="", dtype="")
+        request = Request(
+            id="", arrived=0, model=nobody, prompt=[0] * length, max_tokens=2**31, sampling=Sampling(seed=0)
+        )
+        pages = self._pool.layout.pages_for(length + self._engine.limits.lookahead)
+        sequences = []
+        for slot in range(count):  # all in the first data-parallel group, whose shape the others take
+            sequences.append(sequence := Sequence(structs.replace(request, **options)))
+            sequence.slot = slot
+            sequence.pages = [(slot * pages + page) % self._pool.pages for page in range(pages)]
+        return sequences
 
 
 def _time(run: Callable[[], None]) -> float:
@@ -82,11 +142,12 @@ def _time(run: Callable[[], None]) -> float:
     return time.perf_counter() - start
 
 
-def _curve(sizes: list[int], seconds: list[float], last: int) -> list[float]:
-    """The cost of every size up to `last`. Past the largest measured size, its slope goes on."""
-    rising = np.minimum.accumulate(seconds[::-1])[::-1]  # noise only ever adds time
+def _curve(measured: dict[int, float], last: int, *, is_padded: bool) -> list[float]:
+    """Returns the cost of every size up to `last`. Past the largest measured size, its slope goes on."""
+    sizes = list(measured)
+    rising = np.minimum.accumulate([*measured.values()][::-1])[::-1]  # noise only ever adds time
     slope = (rising[-1] - rising[-2]) / (sizes[-1] - sizes[-2]) if len(sizes) > 1 else rising[-1]
-    wanted = np.arange(last + 1)
+    wanted = np.array([bucket(size) if is_padded else size for size in range(last + 1)])
     curve: list[float] = (
         np.interp(wanted, sizes, rising) + slope * np.maximum(wanted - sizes[-1], 0)
     ).tolist()

@@ -37,10 +37,10 @@ from pdserve_worker.engine.pinning import at_pinned_commits, check_first_release
 from pdserve_worker.engine.preflight import check_architecture, check_before_download
 from pdserve_worker.models import family_of, load_model
 from pdserve_worker.runner.grammar import Grammars
-from pdserve_worker.runner.graphs import Replay
+from pdserve_worker.runner.shapes import Replay
 from pdserve_worker.speculation import load_draft
 from pdserve_worker.speculation.interface import Draft, Target
-from pdserve_worker.speculation.policy import StepCosts
+from pdserve_worker.speculation.policy import AdaptivePolicy
 from pdserve_worker.system.cores import Cores, usable_cores
 from pdserve_worker.system.device import select_device, sharers, wait_for
 from pdserve_worker.system.startup import end_phase
@@ -162,7 +162,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     )
     _log.info(
         "loaded in %.1f s: %s kernels on %s, %d graphs, a cache of %d tokens for %d streams",
-        *(time.monotonic() - started, target.ops.name, target.ops.device, engine.runner.graph_count),
+        *(time.monotonic() - started, target.ops.name, target.ops.device, engine.runner.graphs.count),
         *(pool.tokens, engine.limits.running),
     )
     allocators = [
@@ -251,12 +251,16 @@ def _engine(
     chunk_tokens: int,
 ) -> Engine:
     replay, mesh = _replay(launch, target), target.mesh
-    engine = Engine(target.model, draft, target.ops, pool, chunk_tokens, replay, mesh, grammars)
+    is_sparse = "sparse" in family_of(target.checkpoint).attention_needs
+    parts = target.model, draft, target.ops, pool, chunk_tokens, replay, mesh, grammars
+    engine = Engine(*parts, role=launch.role, is_sparse=is_sparse)
     if target.ops.device.type == "cuda":
-        warm_up(engine, pool, launch.role)
+        warm_up(engine, pool)
     if launch.speculation and launch.speculation.verify == "adaptive" and launch.role != "prefill":
-        costs = {threads: measure_step_costs(engine, pool, threads) for threads in sorted(cores.extremes)}
-        engine.adapt(mesh.world.exchange(costs, dict[int, StepCosts])[0])  # ranks must decide alike
+        costs = {
+            threads: measure_step_costs(engine, pool, mesh, threads) for threads in sorted(cores.extremes)
+        }
+        engine.speculator.policy = AdaptivePolicy(costs, sees_proposals=not engine.overlaps)
     return engine
 
 

@@ -17,8 +17,7 @@ from pdserve_api.link import Link, LinkError, connect
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks import messages
 from pdserve_worker.ranks.follower_links import shared_settings
-from pdserve_worker.ranks.messages import Call, Compute, Poison, Reply
-from pdserve_worker.ranks.mirror import StepReader
+from pdserve_worker.ranks.messages import Call, Finish, Launch, Poison, Propose, Reply
 from pdserve_worker.ranks.rank import RankExecutor, load_rank
 from pdserve_worker.system.tasks import Spawn, background, in_daemon_thread
 from pdserve_worker.transfer.interface import Transport
@@ -72,7 +71,6 @@ class _CommandHandler:
     def __init__(self, link: LeaderLink, spawn: Spawn) -> None:
         self._link = link
         self._spawn = spawn
-        self._steps = StepReader()
         self._rank: RankExecutor | None = None
 
     async def load(self, load: Callable[[], tuple[Worker, Transport | None]]) -> None:
@@ -90,8 +88,8 @@ class _CommandHandler:
     def execute(self, call: Call) -> None:
         assert self._rank is not None, "the leader waits for `Loaded`"
         match command := call.command:
-            case Compute():
-                self._spawn(self._reply(call, self._rank.compute(self._steps.read(command), command.threads)))
+            case Propose() | Launch() | Finish():
+                self._spawn(self._reply(call, self._rank.compute(command)))
             case Poison():
                 self._rank.poison(command)
                 self._link.send(Reply(call.number))

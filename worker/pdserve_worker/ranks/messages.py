@@ -3,8 +3,9 @@
 from msgspec import Struct
 
 from pdserve_api.launch import WorkerLaunch
-from pdserve_api.wire import WIRE_PREFIX, Heartbeat, Inbox, Request
-from pdserve_worker.sequence import Mask, SlotCopy, StepResult
+from pdserve_api.wire import WIRE_PREFIX, Heartbeat, Inbox
+from pdserve_worker.runner.sampler import StepMasks
+from pdserve_worker.runner.work import Work
 
 RANK_LINK_PATH = f"{WIRE_PREFIX}/rank"
 
@@ -28,24 +29,28 @@ class Failed(Struct, tag=True, frozen=True):
     message: str
 
 
-class Update(Struct, frozen=True, array_like=True):
-    """What a sequence has gained since the previous step. One that was not in it comes whole."""
+class Propose(Struct, tag=True, frozen=True):
+    """Runs the draft model."""
 
-    key: int
-    request: Request | None
-    tokens: list[int]
-    pages: list[int]
-    slot: int
-    group: int
-    mask: Mask | None  # without bits if they are those of the previous step
-
-
-class Compute(Struct, tag=True, frozen=True):
-    decoding: list[Update]
-    chunks: list[tuple[Update, int, int]]
-    restores: list[SlotCopy]
-    saves: list[SlotCopy]
+    work: Work
     threads: int
+
+
+class Finish(Struct, tag=True, frozen=True):
+    """Samples for the step that was launched last."""
+
+    masks: StepMasks | None
+
+
+class Launch(Struct, tag=True, frozen=True):
+    """Starts a step. If it has no `finish`, the next of these three commands is one."""
+
+    work: Work
+    threads: int
+    finish: Finish | None
+
+
+Compute = Propose | Launch | Finish
 
 
 class Open(Struct, tag=True, frozen=True):
@@ -78,7 +83,7 @@ class Call(Struct, tag=True, frozen=True):
 
 class Reply(Struct, tag=True, frozen=True, omit_defaults=True):
     number: int = 0
-    result: StepResult | None = None
+    output: bytes | None = None  # from one rank of each data-parallel group
     inbox: Inbox | None = None
     bytes_written: int = 0
     transfer_error: str | None = None

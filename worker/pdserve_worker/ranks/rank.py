@@ -2,15 +2,16 @@
 
 import asyncio
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from pdserve_api.launch import WorkerLaunch
 from pdserve_api.wire import Inbox, Region
 from pdserve_worker.distributed.backends import connect_mesh
 from pdserve_worker.distributed.mesh import ONE_RANK
 from pdserve_worker.engine.load import Worker, load_worker
-from pdserve_worker.ranks.messages import Close, Open, Poison, Reply, Write
-from pdserve_worker.sequence import Step
+from pdserve_worker.ranks.messages import Close, Compute, Finish, Launch, Open, Poison, Propose, Reply, Write
+from pdserve_worker.runner.copies import Download
 from pdserve_worker.system.device import select_device, use_device, use_own_stream, wait_for
 from pdserve_worker.system.heap import HeapTrimmer
 from pdserve_worker.system.startup import end_phase
@@ -41,6 +42,14 @@ def load_rank(
     return worker, transport
 
 
+@contextlib.contextmanager
+def _failing(reply: Future[Reply]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reply.set_exception(error)
+
+
 class RankExecutor:
     """Runs this process's engine on a thread of its own, and its transfer channels."""
 
@@ -52,19 +61,30 @@ class RankExecutor:
         self._routes: dict[int, list[Route]] = {}
         # Steps have their own thread, so that cancels and heartbeats never wait for one.
         self._engine_thread = ThreadPoolExecutor(1, "engine", use_own_stream, (self._device,))
+        self._collector = ThreadPoolExecutor(1, "collector", use_device, (self._device,))
         self._trimmer = HeapTrimmer()
         use_device(self._device)
 
-    def compute(self, step: Step, threads: int) -> asyncio.Future[Reply]:
-        """Steps run in the order of these calls. A DP group with no share in one still joins the others."""
-        mesh = self._worker.mesh
+    def compute(self, command: Compute) -> asyncio.Future[Reply]:
+        """Commands run in the order of these calls. Each is launched without waiting for the one before."""
+        reply = Future[Reply]()
+        reply.set_running_or_notify_cancel()
 
-        def run() -> Reply:
-            result = self._worker.engine.step(step.of_group(mesh.data.rank), threads)
-            self._trimmer.trim_if_due()
-            return Reply(result=result if mesh.reports_results else None)
+        def collect(download: Download | None) -> None:
+            with _failing(reply):
+                output = download.collect() if download else None
+                reply.set_result(Reply(output=output if self._worker.mesh.reports_results else None))
 
-        return asyncio.get_running_loop().run_in_executor(self._engine_thread, run)
+        def launch() -> None:
+            with _failing(reply):
+                if (download := self._launch(command)) and download.is_pending:
+                    self._collector.submit(collect, download)
+                else:
+                    collect(download)
+                self._trimmer.trim_if_due()
+
+        self._engine_thread.submit(launch)
+        return asyncio.wrap_future(reply)
 
     async def execute(self, command: Open | Write | Close) -> Reply:
         try:
@@ -85,6 +105,17 @@ class RankExecutor:
     def poison(self, command: Poison) -> None:
         self._worker.pool.poison(command.pages, command.slots)
         wait_for(self._device)  # a peer may write there next
+
+    def _launch(self, command: Compute) -> Download | None:
+        engine = self._worker.engine
+        match command:
+            case Propose(work, threads):
+                return engine.draft(work, threads)
+            case Launch(work, threads, finish):
+                engine.launch(work, threads)
+                return None if finish is None else engine.finish(finish.masks)
+            case Finish(masks):
+                return engine.finish(masks)
 
     async def _open(self, command: Open) -> Inbox:
         assert self._transport is not None, "a colocated worker has no peers"

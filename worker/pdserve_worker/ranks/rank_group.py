@@ -8,11 +8,30 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from pdserve_api.wire import Inbox
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks.follower_links import FollowerLink
-from pdserve_worker.ranks.messages import Close, Open, Poison, Reply, Write
-from pdserve_worker.ranks.mirror import StepWriter
+from pdserve_worker.ranks.messages import Close, Compute, Finish, Launch, Open, Poison, Propose, Reply, Write
 from pdserve_worker.ranks.rank import RankExecutor
-from pdserve_worker.sequence import Step, StepResult
+from pdserve_worker.runner.sampler import StepMasks
+from pdserve_worker.runner.work import Work
 from pdserve_worker.transfer.interface import TransferError, Transport
+
+
+class Replies:
+    """Every rank's answer to one command. The next command never waits for them."""
+
+    def __init__(self, futures: list[asyncio.Future[Reply]]) -> None:
+        self._futures = futures
+
+    @property
+    def are_in(self) -> bool:
+        return all(future.done() for future in self._futures)
+
+    def notify(self, wake: Callable[[], None]) -> None:
+        for future in self._futures:
+            future.add_done_callback(lambda _: wake())
+
+    async def outputs(self) -> list[bytes]:
+        """Returns each data-parallel group's, once the command has ended on every rank."""
+        return [output for future in self._futures if (output := (await future).output) is not None]
 
 
 class RankGroup:
@@ -24,23 +43,20 @@ class RankGroup:
         self._leader = RankExecutor(worker, transport)
         self._followers = followers  # by rank, from 1
         self._groups = [rank.group for rank in worker.ranks]
-        self._steps = StepWriter()
         self._channels = itertools.count()
         self._poisoning: list[asyncio.Future[Reply]] = []
         self._poisoned: asyncio.Future[list[Reply | BaseException]] | None = None
 
-    async def step(self, step: Step, threads: int) -> StepResult:
-        """Returns when every rank has finished. Steps that overlap end in order."""
-        if not self._followers:
-            replies = [await self._leader.compute(step, threads)]
-        else:
-            command = self._steps.write(step, threads)
-            calls = [follower.call(command) for follower in self._followers]
-            replies = await asyncio.gather(self._leader.compute(step, threads), *calls)
-        result = step.merge([reply.result for reply in replies if reply.result is not None])
-        for index, scores in result.prompt_logprobs.items():
-            step.chunks[index].sequence.prompt_logprobs[step.chunks[index].start :] = scores
-        return result
+    def draft(self, works: list[Work], threads: int) -> Replies:
+        return self._compute([Propose(work, threads) for work in works])
+
+    def launch(self, works: list[Work], threads: int, masks: list[StepMasks | None] | None = None) -> Replies:
+        """Without `masks` it starts only the forward pass, and `finish` must follow."""
+        ends = [None] * len(works) if masks is None else list(map(Finish, masks))
+        return self._compute([Launch(work, threads, end) for work, end in zip(works, ends, strict=True)])
+
+    def finish(self, masks: list[StepMasks | None]) -> Replies:
+        return self._compute(list(map(Finish, masks)))
 
     @contextlib.asynccontextmanager
     async def channel(self, receivers: Iterable[Inbox] = ()) -> AsyncIterator[tuple[int, list[Inbox]]]:
@@ -72,6 +88,11 @@ class RankGroup:
             action()
         else:
             self._poisoned.add_done_callback(lambda _: action())
+
+    def _compute(self, by_group: Sequence[Compute]) -> Replies:
+        pairs = zip(self._followers, self._groups[1:], strict=True)
+        calls = [follower.call(by_group[group]) for follower, group in pairs]
+        return Replies([self._leader.compute(by_group[0]), *calls])
 
     async def _broadcast(self, command: Open | Write | Close, group: int | None = None) -> list[Reply]:
         calls = [follower.call(command) for follower in self._members(group)]

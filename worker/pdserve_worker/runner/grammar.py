@@ -20,8 +20,6 @@ from pdserve_worker.sequence import Mask, Sequence
 
 Result = TypeVar("Result")
 
-WAIT_SECONDS = 0.005  # the longest that a step waits for masks, before it and again for its drafts
-
 _TURN_SECONDS = 0.002
 _SLOW_SECONDS = 0.01  # a request with a recent task that took longer leaves the threads of the quick ones
 _DECAY = 0.9
@@ -133,7 +131,6 @@ class Grammars:
         self._large = LargeLexers()
         self._lanes = weakref.WeakValueDictionary[tuple[str, float, str], _Lane]()
         self._matchers = weakref.WeakKeyDictionary[Sequence, tuple[_Lane, Matcher]]()
-        self._lock = threading.Lock()  # the loop asks for masks, and the engine for those of drafts
 
     def next_mask(self, sequence: Sequence) -> Future[Mask]:
         length, output = len(sequence.tokens), sequence.output
@@ -154,35 +151,22 @@ class Grammars:
         """Whether its next mask is worth waiting for."""
         return sequence in self._matchers and self._matchers[sequence][0].pace == "quick"
 
-    def start_drafts(self, proposals: dict[Sequence, list[int]]) -> dict[Sequence, Future[list[bytes]]]:
-        """Starts on the masks after each drafted token, so that they overlap with the forward pass."""
-
-        def start(sequence: Sequence, drafted: list[int]) -> Future[list[bytes]]:
-            (lane, matcher), output = self._matcher(sequence), sequence.output
-            return lane.submit(lambda: matcher.draft_masks(output, drafted))
-
-        return {sequence: start(sequence, drafted) for sequence, drafted in proposals.items()}
-
-    def collect_drafts(self, started: dict[Sequence, Future[list[bytes]]]) -> list[list[bytes]]:
-        """Returns no masks for a sequence that is late. That costs it a draft, and changes no token."""
-        futures.wait([future for each, future in started.items() if self.is_quick(each)], WAIT_SECONDS)
-        return [
-            [] if future.cancel() or not future.done() or future.exception() else future.result()
-            for future in started.values()
-        ]
+    def draft_masks(self, sequence: Sequence, drafted: list[int]) -> Future[list[bytes]]:
+        """Starts on the masks after each drafted token."""
+        (lane, matcher), output = self._matcher(sequence), sequence.output
+        return lane.submit(lambda: matcher.draft_masks(output, drafted))
 
     def _matcher(self, sequence: Sequence) -> tuple[_Lane, Matcher]:
         request = sequence.request
         assert request.grammar is not None
         assert not isinstance(self._tokenizer, str), "a sequence with a fault is given no draft"
-        with self._lock:
-            if sequence not in self._matchers:
-                key = request.tenant, request.arrived, request.grammar
-                if (lane := self._lanes.get(key)) is None:
-                    compiled = Compiled(self._tokenizer, request.grammar, request.tenant, self._large)
-                    lane = self._lanes[key] = _Lane(compiled, request.tenant, self._pools)
-                self._matchers[sequence] = lane, Matcher(lane.compiled)
-            return self._matchers[sequence]
+        if sequence not in self._matchers:
+            key = request.tenant, request.arrived, request.grammar
+            if (lane := self._lanes.get(key)) is None:
+                compiled = Compiled(self._tokenizer, request.grammar, request.tenant, self._large)
+                lane = self._lanes[key] = _Lane(compiled, request.tenant, self._pools)
+            self._matchers[sequence] = lane, Matcher(lane.compiled)
+        return self._matchers[sequence]
 
 
 def _load_tokenizer(files: TokenizerFiles) -> LLTokenizer | str:

@@ -1,6 +1,11 @@
-"""Samples tokens from hidden states. Penalties follow from a sequence's tokens alone."""
+"""Turns hidden states into tokens and logprobs.
 
-import math
+A result has an int32 row for each sample: the token, and with logprobs also its own, the best ids, and their
+values. Tensor-parallel ranks share the rows out, so that none holds the logits of all.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,134 +13,121 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pdserve_api.wire import Logprobs, Request
+from pdserve_api.wire import MAX_TOP_LOGPROBS, Logprobs
 from pdserve_kernels.interface import Matrix, Ops
-from pdserve_worker.runner.buffers import SamplingBuffers
-from pdserve_worker.runner.penalties import Penalties
-from pdserve_worker.sequence import Sample, Sequence
+from pdserve_worker.distributed.group import ALONE, Group
+from pdserve_worker.distributed.ops import logits_of_own_rows
+from pdserve_worker.runner.copies import upload
+from pdserve_worker.runner.request_table import Inputs
+from pdserve_worker.runner.shapes import Replay, bucket, buckets, round_up
+
+TOPS = (1, 5, MAX_TOP_LOGPROBS)  # the numbers of alternatives that are computed
 
 # Rows at once, which bounds the memory of logits whatever the batch.
 _CPU_GROUP_ROWS = 48
 _GPU_GROUP_ROWS = 512
+_MOST_GRAPH_SAMPLES = 2048
 
 
-class SampleRow(NamedTuple):
-    """Asks for the token that follows a sequence's tokens and then `drafted`."""
+class StepMasks(NamedTuple):
+    """The grammars' masks of one step, as int32."""
 
-    sequence: Sequence
-    drafted: tuple[int, ...] = ()
-    allowed: bytes | None = None  # the grammar's mask after `drafted`, if that is not empty
+    rows: bytes  # each sample's mask, or `NO_MASK` or `VOID`
+    bits: bytes  # `mask_words` for each mask
 
 
-class DeviceSamples(NamedTuple):
-    """Sampled tokens that are still on the device."""
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
 
-    tokens: Tensor
-    logprobs: tuple[Tensor, ...]  # as `Ops.logprobs` gives them; empty if no request wants any
-    faults: dict[int, str]  # by row
 
-    def samples(self, draws: list[SampleRow], tokens: list[int]) -> list[Sample]:
-        """`tokens` is the host's copy."""
-        if not self.logprobs:
-            return [Sample(token, None, self.faults.get(row)) for row, token in enumerate(tokens)]
-        wanted = [draw.sequence.request.logprobs for draw in draws]
-        reported = zip(wanted, tokens, *(part.cpu().tolist() for part in self.logprobs), strict=True)
-        return [
-            Sample(token, None if top is None else Logprobs(own, ids[:top], best[:top]), self.faults.get(row))
-            for row, (top, token, own, ids, best) in enumerate(reported)
-        ]
+def result_width(top: int | None) -> int:
+    return 1 if top is None else 2 + 2 * top
+
+
+def read_logprobs(result: NDArray[np.int32], wanted: int) -> list[Logprobs]:
+    """Returns the logprobs in some rows of a result, each with up to `wanted` alternatives."""
+    top, floats = result.shape[1] // 2 - 1, result.view(np.float32)
+    ids, values = result[:, 2 : 2 + top][:, :wanted], floats[:, 2 + top :][:, :wanted]
+    return list(map(Logprobs, floats[:, 1].tolist(), ids.tolist(), values.tolist()))
 
 
 class Sampler:
-    """Computes logits, applies penalties and grammar masks, and draws one token for each row."""
+    """Computes logits, adjusts them, and draws a token for each sampled row of the latest batch."""
 
-    def __init__(self, ops: Ops, head: Matrix, max_rows: int) -> None:
+    def __init__(
+        self, ops: Ops, head: Matrix, inputs: Inputs, most: int, replay: Replay = "off", group: Group = ALONE
+    ) -> None:
+        """`most` samples are in any step."""
+        self.head = head
         self._ops = ops
-        self._head = head
-        self._penalties = Penalties()
-        self._group_rows = _CPU_GROUP_ROWS if ops.device.type == "cpu" else _GPU_GROUP_ROWS
-        self._buffers = SamplingBuffers(ops.device, max_rows)
-
-    def sample(self, hidden: Tensor, draws: list[SampleRow]) -> list[Sample]:
-        if not draws:
-            return []
-        drawn = self.draw(hidden, draws)
-        return drawn.samples(draws, drawn.tokens.cpu().tolist())
-
-    def draw(self, hidden: Tensor, draws: list[SampleRow]) -> DeviceSamples:
-        """`hidden` has one row for each draw."""
-        requests = [draw.sequence.request for draw in draws]
-        self._buffers.load(
-            [request.sampling for request in requests],
-            [len(sequence.tokens) + len(drafted) for sequence, drafted, _ in draws],
+        self._inputs = inputs
+        self._most = most
+        self._group = group
+        self._pads = replay == "padded"
+        self._records = self._pads and ops.pads_batches
+        at_once = _CPU_GROUP_ROWS if ops.device.type == "cpu" else _GPU_GROUP_ROWS
+        self._group_rows = round_up(at_once, group.size)
+        rows = self._padded(max(most, self._group_rows))
+        # A graph's result cannot be the input of another, so the rows are copied here.
+        self._hidden = torch.zeros(rows, head.inputs, dtype=ops.activation_dtype, device=ops.device)
+        self._targets = torch.zeros(rows, dtype=torch.int32, device=ops.device)
+        self._masks = torch.empty(most, mask_words(head.outputs), dtype=torch.int32, device=ops.device)
+        self._graph: Callable[[int], Callable[[], Tensor]] = functools.cache(
+            lambda count: ops.capture(lambda: self._sample(count, None))
         )
-        top = max((request.logprobs for request in requests if request.logprobs is not None), default=None)
-        groups = []
-        faults: dict[int, str] = {}
-        for start in range(0, len(draws), self._group_rows):
-            stop = min(start + self._group_rows, len(draws))
-            logits = self._ops.logits(hidden[start:stop], self._head)
-            rows = [row for row in range(start, stop) if _adjusts(draws[row])]
-            # Logprobs report the model's own distribution.
-            adjusted = logits.clone(memory_format=torch.contiguous_format) if rows else logits
-            self._penalties.apply(
-                adjusted, [(row - start, draws[row].sequence, draws[row].drafted) for row in rows]
-            )
-            for row in rows:
-                if (mask := draws[row].sequence.mask) is not None and mask.fault:
-                    faults[row] = mask.fault
-                else:
-                    _adjust(adjusted[row - start], draws[row], _allowed(draws[row], logits.shape[1]))
-            tokens = self._ops.sample(adjusted, self._buffers.rows(start, stop))
-            reported = () if top is None else self._ops.logprobs(logits, tokens, min(top, logits.shape[1]))
-            groups.append((tokens, *reported))
-        tokens, *logprobs = groups[0] if len(groups) == 1 else map(torch.cat, zip(*groups, strict=True))
-        return DeviceSamples(tokens, tuple(logprobs), faults)
 
-    def score(self, hidden: Tensor, following: list[int], top: int) -> list[Logprobs]:
-        """The logprob of the given token after each row of `hidden`."""
-        scores = []
-        for start in range(0, len(following), self._group_rows):
-            group = following[start : start + self._group_rows]
-            logits = self._ops.logits(hidden[start : start + len(group)], self._head)
-            tokens = torch.tensor(group, dtype=torch.int32, device=logits.device)
-            parts = self._ops.logprobs(logits, tokens, min(max(top, 1), logits.shape[1]))
-            reported = zip(*(part.cpu().tolist() for part in parts), strict=True)
-            scores += [Logprobs(own, ids[:top], best[:top]) for own, ids, best in reported]
-        return scores
+    def take(self, hidden: Tensor, count: int) -> None:
+        """Keeps the rows of a forward pass that `sample` will need."""
+        torch.index_select(hidden, 0, self._inputs.buffers.sample_rows[:count], out=self._hidden[:count])
 
+    def sample(self, count: int, top: int | None, masks: StepMasks | None = None) -> Tensor:
+        """Padding reads an earlier step's inputs. The result is valid until the next graph runs."""
+        if masks is not None:
+            upload(masks.rows, self._inputs.buffers.sample_masks)
+            upload(masks.bits, self._masks.view(-1))
+        padded = self._padded(count)
+        is_graph = self._records and top is None and padded <= _MOST_GRAPH_SAMPLES
+        return (self._graph(padded)() if is_graph else self._sample(padded, top))[:count]
 
-def _allowed(draw: SampleRow, vocab_size: int) -> NDArray[np.bool_] | None:
-    sequence = draw.sequence
-    assert sequence.has_mask, "a constrained sequence sits out until it has its mask"
-    bits = draw.allowed if draw.drafted or sequence.mask is None else sequence.mask.bits
-    if bits is None:
-        return None
-    return np.unpackbits(np.frombuffer(bits, np.uint8), count=vocab_size, bitorder="little").view(np.bool_)
+    def score(self, hidden: Tensor, following: Tensor, top: int) -> list[Tensor]:
+        """Returns results for the given token after each row. Call it before `take`."""
+        results = []
+        for start in range(0, len(hidden), self._group_rows):
+            count = len(rows := hidden[start : start + self._group_rows])
+            self._hidden[:count], self._targets[:count] = rows, following[start : start + count]
+            logits, own = self._logits(0, self._padded(count))
+            results.append(self._result(logits, self._targets[own], top)[:count])
+        return results
 
+    def warm_up(self) -> None:
+        """Records every graph, the largest first, and compiles the kernels for logprobs."""
+        for count in reversed(buckets(min(self._most, _MOST_GRAPH_SAMPLES))):
+            self.sample(count, None)
+            for top in TOPS if count <= self._group_rows else ():
+                self.sample(count, min(top, self.head.outputs))
 
-def reads_draft(request: Request) -> bool:
-    """Then a row's logits depend on the tokens drafted before it, which the host must know."""
-    sampling = request.sampling
-    penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-    return bool(penalised) or request.grammar is not None
+    def _padded(self, count: int) -> int:
+        return round_up(bucket(count) if self._pads else count, self._group.size)
 
+    def _sample(self, count: int, top: int | None) -> Tensor:
+        requests, results = self._inputs.requests, []
+        for start in range(0, count, self._group_rows):
+            logits, own = self._logits(start, min(start + self._group_rows, count))
+            adjusted = logits if top is None else logits.clone()  # logprobs are the model's own
+            requests.ops.adjust_logits(adjusted, requests.table, self._inputs.buffers, self._masks, own.start)
+            tokens = self._ops.sample(adjusted, self._inputs.sampling(own.start, own.stop))
+            results.append(self._result(logits, tokens, top))
+        return results[0] if len(results) == 1 else torch.cat(results)
 
-def _adjusts(draw: SampleRow) -> bool:
-    request = draw.sequence.request
-    return reads_draft(request) or bool(request.sampling.logit_bias) or _is_too_early_to_stop(draw)
+    def _logits(self, start: int, stop: int) -> tuple[Tensor, slice]:
+        """Returns the logits of this rank's share of these rows, and which rows those are."""
+        logits = logits_of_own_rows(self._ops, self._group, self._hidden[start:stop], self.head)
+        first = start + self._group.rank * len(logits)
+        return logits, slice(first, first + len(logits))
 
-
-def _is_too_early_to_stop(draw: SampleRow) -> bool:
-    return draw.sequence.emitted + len(draw.drafted) < draw.sequence.request.min_tokens
-
-
-def _adjust(logits: Tensor, draw: SampleRow, allowed: NDArray[np.bool_] | None) -> None:
-    """Applies a grammar's mask, and `min_tokens` as far as the grammar leaves a choice."""
-    if allowed is None:
-        return
-    stops = draw.sequence.request.stop_token_ids if _is_too_early_to_stop(draw) else []
-    going_on = allowed.copy()
-    going_on[[token for token in stops if 0 <= token < len(logits)]] = False
-    forbidden = ~(going_on if going_on.any() else allowed)  # a finished grammar outranks `min_tokens`
-    logits.masked_fill_(torch.from_numpy(forbidden).to(logits.device), -math.inf)
+    def _result(self, logits: Tensor, tokens: Tensor, top: int | None) -> Tensor:
+        result = tokens[:, None]
+        if top is not None:
+            chosen, ids, values = self._ops.logprobs(logits, tokens, top)
+            result = torch.cat([result, chosen[:, None].view(torch.int32), ids, values.view(torch.int32)], 1)
+        return result if self._group.size == 1 else self._group.gather(result).flatten(0, 1)

@@ -31,7 +31,8 @@ class DecodeScheduler:
     """Admits requests, chooses each step's batch, and retracts sequences when the batch or the cache is full.
 
     Whoever runs the fewest sequences is admitted first, and whoever runs the most is retracted first.
-    A fill or a step may still write a cancelled request's pages, so they are freed when that ends.
+    A step may begin before earlier ones are committed. So a fill or a step may still write the pages of a
+    cancelled or finished request, and they are offered and freed only when the last of those has ended.
     """
 
     def __init__(self, allocator: PageAllocator, limits: Limits) -> None:
@@ -45,8 +46,9 @@ class DecodeScheduler:
         self._passers: set[Sequence] = set()  # admitted meanwhile; they give way as soon as that lets it in
         self._filling: set[Sequence] = set()
         self._running: list[Sequence] = []  # oldest first
-        self._stepping: set[Sequence] = set()  # those of `_running` that the engine has now
-        self._cancelled: set[Sequence] = set()  # those of `_filling` and `_stepping` that nobody wants
+        self._uncommitted = 0  # the sum of their `steps`
+        self._needs_drain = False  # one of them must be retracted, so no step begins until that sum is 0
+        self._cancelled: set[Sequence] = set()  # nobody wants more of them, but a fill or a step has them
         self._recalled: set[Sequence] = set()  # those of `_filling` whose pages another request needs
 
     @property
@@ -57,6 +59,10 @@ class DecodeScheduler:
     def running(self) -> int:
         return len(self._running)
 
+    @property
+    def is_decoding(self) -> bool:
+        return self._uncommitted > 0
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.add(sequence)
         self._next = None
@@ -65,7 +71,7 @@ class DecodeScheduler:
 
     def cancel(self, sequence: Sequence) -> bool:
         """Returns whether a fill is under way, which the caller should ask to stop."""
-        if sequence in self._filling or sequence in self._stepping:
+        if sequence in self._filling or sequence.steps:
             self._cancelled.add(sequence)
         elif sequence.pages:
             self._stop_running(sequence)
@@ -88,7 +94,7 @@ class DecodeScheduler:
     def retract_for_fairness(self) -> Plan | None:
         """Makes one sequence give way to the next in line, if its owner has more than a fair share.
 
-        Call it between steps, after `admit`, and both again for as long as it returns a plan.
+        Call it before `begin_step`, after `admit`, and both again for as long as it returns a plan.
         """
         if not self._waiting or self._recalled or self._cancelled:
             return None
@@ -104,6 +110,9 @@ class DecodeScheduler:
         if waiting is self._passed:
             victim = max(self._giving_way(waiting), key=Sequence.age, default=None)
         if victim is None:
+            return None
+        if victim.steps:
+            self._needs_drain = True
             return None
         self._retracted_for = waiting
         self._evict(victim, plan)
@@ -127,40 +136,63 @@ class DecodeScheduler:
         return waits_again
 
     def begin_step(self) -> Plan:
-        """Where running sequences need more pages than are free, it retracts some."""
+        """Where running sequences need more pages than are free, it retracts some, once none is in a step."""
         plan = Plan([], [], [])
-        for sequence in [each for each in self._running if each.has_mask]:
-            while sequence.pages and self._missing(sequence) > self.allocator.available:
-                if self._recalled or self._cancelled:
-                    break  # it sits this step out, since a fill is about to give pages back
-                self._evict(self._active.first_to_leave(), plan)
-            if sequence.pages and (missing := self._missing(sequence)) <= self.allocator.available:
-                sequence.pages += self.allocator.allocate(missing)
-                plan.decoding.append(sequence)
-        self._stepping = set(plan.decoding)
+        if self._needs_drain and self._uncommitted:
+            return plan
+        self._needs_drain = False
+        # A step in flight gives a token at least, so none is launched for a sequence that it will finish.
+        for sequence in [each for each in self._running if each.remaining > each.steps]:
+            if sequence.is_mask_late or sequence in self._cancelled:
+                continue
+            if self._missing(sequence) and not self._grow(sequence, plan):
+                if self._uncommitted:
+                    return Plan([], [], [])
+                continue
+            plan.decoding.append(sequence)
+        for sequence in plan.decoding:
+            sequence.steps += 1
+        self._uncommitted += len(plan.decoding)
         return plan
 
     def commit(self, sequence: Sequence, samples: list[Sample]) -> Emission | None:
         """Rolling back is free: rows past the sequence's new length are simply never read."""
-        self._stepping.remove(sequence)
+        sequence.steps -= 1
+        self._uncommitted -= 1
         return self._advance(sequence, samples)
+
+    def _grow(self, sequence: Sequence, plan: Plan) -> bool:
+        """Returns false if it sits this step out, since pages are about to come back, or is retracted."""
+        while sequence.pages and self._missing(sequence) > self.allocator.available:
+            if self._uncommitted or self._recalled or self._cancelled:
+                return False
+            self._evict(self._active.first_to_leave(), plan)
+        if sequence.pages:
+            sequence.pages += self.allocator.allocate(self._missing(sequence))
+        return bool(sequence.pages)
 
     def _advance(self, sequence: Sequence, samples: list[Sample]) -> Emission | None:
         if sequence in self._cancelled:
-            self._stop_running(sequence)
+            self._end(sequence)
             return None
         if self._waiting:  # tokens that nobody else wanted are free
             self._active.ledger.charge(sequence, len(samples))
         for count, sample in enumerate(samples, start=1):
             if sample.fault:
-                self._stop_running(sequence)
+                self._end(sequence)
                 return Emission(samples[: count - 1], None, sample.fault)
             sequence.tokens.append(sample.token)
             stopped = sample.token in sequence.request.stop_token_ids
             if stopped or not sequence.remaining:
-                self._stop_running(sequence)
+                self._end(sequence)
                 return Emission(samples[:count], "stop" if stopped else "length")
         return Emission(samples, None) if samples else None
+
+    def _end(self, sequence: Sequence) -> None:
+        if sequence.steps:
+            self._cancelled.add(sequence)
+        else:
+            self._stop_running(sequence)
 
     def _evict(self, sequence: Sequence, plan: Plan) -> None:
         if sequence in self._filling:
@@ -222,7 +254,12 @@ class DecodeScheduler:
         return self.allocator.reserve(sequence, self._pages_to_step(sequence), spare=headroom + promised)
 
     def _missing(self, sequence: Sequence) -> int:
-        return self._pages_to_step(sequence) - len(sequence.pages)
+        """Counts the pages that its next step lacks, if the steps in flight keep all that they may."""
+        limits, size = self._limits, self.allocator.page_tokens
+        tokens = len(sequence.tokens) + limits.lookahead + sequence.steps * (1 + limits.lookahead)
+        if tokens <= len(sequence.pages) * size:
+            return 0
+        return self.allocator.pages_for(min(tokens, limits.tokens)) - len(sequence.pages)
 
     def _pages_to_step(self, sequence: Sequence) -> int:
         tokens = sequence.context_length + 1 + self._limits.lookahead

@@ -59,7 +59,7 @@ class DecodeService:
         self._metrics = metrics
         self._wake = wake
         self._filler = filler(self)
-        self._masks = Masks(worker, wake)
+        self.masks = Masks(worker, wake)
         self._attempts: dict[Sequence, _Attempt] = {}  # those that a router still waits for
         self._sequences: dict[tuple[RouterLink, int], Sequence] = {}
 
@@ -87,7 +87,7 @@ class DecodeService:
         sequence = self._sequences[router, message.attempt] = Sequence(message.request)
         now = time.monotonic()
         self._attempts[sequence] = _Attempt(router, message.attempt, message.prefill_url or "", now, now)
-        self._masks.hold(sequence, partial(self._enqueue, sequence))
+        self.masks.hold(sequence, partial(self._enqueue, sequence))
 
     def cancel(self, router: RouterLink, attempt: int) -> None:
         if sequence := self._sequences.get((router, attempt)):
@@ -101,9 +101,6 @@ class DecodeService:
             attempt.router.send(wire.Returned(attempt.number, "draining", "the worker is shutting down"))
         self._cancel(list(self._attempts))
 
-    async def settle(self) -> None:
-        await self._masks.settle()
-
     def begin_step(self) -> Step:
         decoding: list[Sequence] = []
         self._admit()
@@ -114,7 +111,8 @@ class DecodeService:
             self._note_evictions(plan := scheduler.begin_step())
             decoding += plan.decoding
         self._admit()
-        return Step.joined([Step(decoding), *self._filler.begin_step(with_decodes=bool(decoding))])
+        with_decodes = any(scheduler.is_decoding for scheduler in self.scheduler)
+        return Step.joined([Step(decoding), *self._filler.begin_step(with_decodes=with_decodes)])
 
     def commit(self, step: Step, result: StepResult) -> None:
         emissions = {}
@@ -171,7 +169,7 @@ class DecodeService:
     def _cancel(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             attempt = self._forget(sequence)
-            if not self._masks.drop(sequence) and self.scheduler[sequence].cancel(sequence):
+            if not self.masks.drop(sequence) and self.scheduler[sequence].cancel(sequence):
                 self._filler.cancel(sequence, attempt.prefill_url)
         self._wake()
 
@@ -201,7 +199,7 @@ class DecodeService:
                 attempt = self._forget(sequence)
                 attempt.router.send(wire.Returned(attempt.number, "invalid", emission.fault))
             elif not emission.finish:
-                self._masks.request(sequence)
+                self.masks.request(sequence)
 
     def _forget(self, sequence: Sequence) -> _Attempt:
         attempt = self._attempts.pop(sequence)

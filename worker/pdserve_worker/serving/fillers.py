@@ -1,5 +1,6 @@
 """Fills reserved pages with a context's KV, from a prefill worker or from this worker's own engine."""
 
+from collections import Counter
 from typing import Protocol
 
 from pdserve_api.wire import FillReport, ReturnCause
@@ -47,7 +48,7 @@ class LocalFiller:
         self._queues = [ChunkQueue(each, worker.engine.limits.chunk_tokens) for each in worker.allocators]
         self._mixed_chunk_tokens = worker.limits.mixed_chunk_tokens
         self._meters: dict[Sequence, FillMeter] = {}
-        self._stepping: set[Sequence] = set()  # the engine has a chunk of theirs now
+        self._stepping = Counter[Sequence]()  # their chunks that are not committed
         self._cancelled: set[Sequence] = set()  # those of `_stepping` that nobody wants
 
     def start(self, sequence: Sequence, prefill_url: str) -> None:
@@ -64,7 +65,7 @@ class LocalFiller:
     def begin_step(self, *, with_decodes: bool) -> list[Step]:
         steps = [queue.take(self._mixed_chunk_tokens if with_decodes else None) for queue in self._queues]
         for chunk in (chunk for step in steps for chunk in step.chunks):
-            self._stepping.add(chunk.sequence)
+            self._stepping[chunk.sequence] += 1
             self._meters[chunk.sequence].begin(chunk)
         return steps
 
@@ -73,7 +74,10 @@ class LocalFiller:
             sequence = chunk.sequence
             self._meters[sequence].commit(chunk)
             self._queues[sequence.group].commit(chunk)
-            self._stepping.remove(sequence)
+            self._stepping[sequence] -= 1
+            if self._stepping[sequence]:
+                continue
+            del self._stepping[sequence]
             if sequence in self._cancelled:
                 self._cancelled.remove(sequence)
                 self._give_up(sequence)

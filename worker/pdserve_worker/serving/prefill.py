@@ -47,7 +47,7 @@ class PrefillService:
         self._worker = worker
         self._metrics = metrics
         self._wake = wake
-        self._masks = Masks(worker, wake)
+        self.masks = Masks(worker, wake)
         self._peers: set[DecodePeer] = set()
         self._jobs: dict[Sequence, _Job] = {}
 
@@ -79,9 +79,6 @@ class PrefillService:
             self._peers.remove(peer)
             self._metrics.transfer_failures.inc(len(peer.sequences))
             self._cancel(list(peer.sequences.values()))
-
-    async def settle(self) -> None:
-        """Waits for nothing, since a sequence is scheduled here only once it has its mask."""
 
     def begin_step(self) -> Step:
         step = Step.joined([scheduler.begin_step() for scheduler in self.scheduler])
@@ -134,7 +131,7 @@ class PrefillService:
         if sequence.emitted:  # a resume samples nothing here
             self._enqueue(sequence)
         else:
-            self._masks.hold(sequence, partial(self._enqueue, sequence))
+            self.masks.hold(sequence, partial(self._enqueue, sequence))
 
     def _enqueue(self, sequence: Sequence) -> None:
         self.scheduler.place(sequence).add(sequence, self._jobs[sequence].fill.held)
@@ -142,7 +139,7 @@ class PrefillService:
 
     def _cancel(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            if self._masks.drop(sequence):
+            if self.masks.drop(sequence):
                 self._enqueue(sequence)  # only to get its outcome
             self.scheduler[sequence].cancel(sequence)
         self._wake()  # another may have been waiting for their prefix

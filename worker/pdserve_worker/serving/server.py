@@ -61,8 +61,7 @@ async def serve_worker(
         runner = web.AppRunner(routes.app, access_log=None, shutdown_timeout=_DRAIN_POLL_SECONDS)
         await runner.setup()
         await web.SockSite(runner, listener).start()
-        for _ in range(worker.mesh.pipeline.size):
-            spawn(step_loop.run(service))
+        spawn(step_loop.run(service))
         await stop.wait()
         await _drain(service, routes, launch.drain_seconds, launch.overtime_seconds)
         await runner.cleanup()

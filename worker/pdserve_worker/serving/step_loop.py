@@ -1,23 +1,27 @@
-"""Runs the loop that takes a step from a scheduler, computes it, and commits its result."""
+"""Runs the loop that takes steps from a scheduler, launches them, and commits their results in order."""
 
 import asyncio
 import time
+from collections import deque
+from dataclasses import dataclass
 from typing import Protocol
 
 from pdserve_worker.engine.batch_limits import CPU_DEFAULTS, GPU_DEFAULTS
+from pdserve_worker.engine.codec import Encoded
 from pdserve_worker.engine.load import Worker
-from pdserve_worker.ranks.rank_group import RankGroup
-from pdserve_worker.sequence import Step, StepResult
+from pdserve_worker.ranks.rank_group import RankGroup, Replies
+from pdserve_worker.sequence import Sequence, Step, StepResult
 from pdserve_worker.serving.load_meter import LoadMeter
+from pdserve_worker.serving.masks import Masks
+from pdserve_worker.speculation.speculator import Guessing
 
 STALL_SECONDS = 120.0  # a chunk above the device's default size gets time in proportion
 
 
 class StepSource(Protocol):
-    """Schedules steps, and takes their results."""
+    """Schedules steps, and takes their results. A step may begin before earlier ones are committed."""
 
-    async def settle(self) -> None:
-        """Waits briefly for what the next step needs."""
+    masks: Masks
 
     def begin_step(self) -> Step: ...
 
@@ -33,39 +37,101 @@ def stall_seconds(worker: Worker) -> float:
     return STALL_SECONDS * max(1, worker.limits.chunk_tokens / defaults.chunk_tokens)
 
 
+@dataclass(frozen=True, slots=True)
+class _Flight:
+    """A step that is launched and not yet committed."""
+
+    encoded: Encoded
+    guessing: Guessing
+    drafts: Replies | None
+    replies: Replies
+    launched_at: float
+
+
 class StepLoop:
-    """Runs steps while there is work, and sleeps until it is woken when there is none."""
+    """Runs steps while there is work, and sleeps until it is woken when there is none.
+
+    It keeps a step in each pipeline stage, and where the engine overlaps, one more queued behind them.
+    """
 
     def __init__(self, worker: Worker, rank_group: RankGroup) -> None:
         self.meter = LoadMeter()
         self._worker = worker
-        self._rank_group = rank_group
+        self._engine = worker.engine
+        self._ranks = rank_group
         self._work = asyncio.Event()
-        self._in_flight = 0
+        self._flights: deque[_Flight] = deque()
 
     def wake(self) -> None:
         self._work.set()
 
     async def run(self, source: StepSource) -> None:
-        """Keeps one step in flight. A pipeline runs it once for each stage."""
-        cores, stages = self._worker.cores, self._worker.mesh.pipeline.size
-        timeout = stall_seconds(self._worker) * stages
-        while True:
-            launched_at = time.monotonic()
-            await source.settle()
-            self._work.clear()
-            step = source.begin_step()
-            if not step.decoding and not step.chunks:
-                if not self._in_flight:
-                    cores.release()
-                await self._work.wait()
-                continue
-            self._in_flight += 1
-            try:
-                async with asyncio.timeout(timeout):
-                    result = await self._rank_group.step(step, cores.claim())
-            except TimeoutError:
-                raise StallError(f"a step has not ended in {timeout:g} s") from None
-            self._in_flight -= 1
-            self.meter.record(step, result, launched_at)
-            source.commit(step, result)
+        stages, now = self._worker.mesh.pipeline.size, asyncio.get_running_loop().time
+        depth, patience = stages + self._engine.overlaps, stall_seconds(self._worker) * stages
+        try:
+            async with asyncio.timeout(None) as stall:
+                while True:
+                    self._work.clear()
+                    if self._flights and self._flights[0].replies.are_in:
+                        await self._commit_oldest(source)
+                        stall.reschedule(now() + patience if self._flights else None)
+                    elif len(self._flights) < depth and (step := source.begin_step()):
+                        stall.reschedule(stall.when() or now() + patience)
+                        await self._launch(source, step)
+                    else:
+                        if not self._flights:
+                            self._worker.cores.release()
+                        await self._work.wait()
+        except TimeoutError:
+            raise StallError(f"a step has not ended in {patience:g} s") from None
+
+    async def _launch(self, source: StepSource, step: Step) -> None:
+        codec, speculator = self._engine.codec, self._engine.speculator
+        launched_at, threads = time.monotonic(), self._worker.cores.claim()
+        guessing, drafts = speculator.begin(step.decoding, threads), None
+        if guessing.drafting:
+            drafts = self._ranks.draft(codec.encode_draft(guessing.drafting), threads)
+            if not self._engine.overlaps:
+                await self._collect_drafts(guessing, drafts)
+        step.guesses.update(speculator.choose(guessing))
+        encoded = codec.encode(step)
+        if constrained := encoded.constrained_decoding():
+            forward = self._ranks.launch(encoded.works, threads)
+            masks = await self._masks_during(forward, source, step, constrained, guessing, drafts)
+            replies = self._ranks.finish(codec.encode_masks(encoded, masks))
+        else:
+            replies = self._ranks.launch(encoded.works, threads, codec.encode_masks(encoded, {}))
+        replies.notify(self.wake)
+        self._flights.append(_Flight(encoded, guessing, drafts, replies, launched_at))
+
+    async def _masks_during(
+        self,
+        forward: Replies,
+        source: StepSource,
+        step: Step,
+        constrained: list[Sequence],
+        guessing: Guessing,
+        drafts: Replies | None,
+    ) -> dict[Sequence, list[bytes]]:
+        """Masks follow from the tokens of the step before, so they are computed while the model runs."""
+        while self._flights:
+            await self._commit_oldest(source)
+        await self._collect_drafts(guessing, drafts)
+        started = source.masks.start_drafts(self._engine.speculator.guessed_tokens(guessing, step))
+        await forward.outputs()
+        return await source.masks.collect(constrained, started)
+
+    async def _collect_drafts(self, guessing: Guessing, drafts: Replies | None) -> None:
+        if drafts is not None and guessing.drafted is None:
+            outputs, block = await drafts.outputs(), self._engine.verify_width - 1
+            guessing.drafted = self._engine.codec.decode_draft(guessing.drafting, outputs, block)
+
+    async def _commit_oldest(self, source: StepSource) -> None:
+        flight, speculator = self._flights.popleft(), self._engine.speculator
+        step, outputs = flight.encoded.step, await flight.replies.outputs()
+        if speculator.policy is not None:
+            await self._collect_drafts(flight.guessing, flight.drafts)
+        result = self._engine.codec.decode(flight.encoded, outputs)
+        speculator.learn(flight.guessing, step, result)
+        self.meter.record(step, result, flight.launched_at)
+        source.commit(step, result)

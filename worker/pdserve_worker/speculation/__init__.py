@@ -10,14 +10,13 @@ from pdserve_worker.speculation.dspark.deepseek import DeepSeekDraft
 from pdserve_worker.speculation.dspark.draft import DSparkDraft
 from pdserve_worker.speculation.interface import Draft, Target
 from pdserve_worker.speculation.mtp.draft import load_mtp
-from pdserve_worker.speculation.ngram import NgramDraft
 
 _log = logging.getLogger(__name__)
 
 
 def load_draft(speculation: Speculation, target: Target) -> Draft:
     if speculation.method == "ngram":
-        return NgramDraft(speculation.block_size)
+        return Draft(speculation.block_size)
     if speculation.method == "mtp":
         return load_mtp(target, speculation.block_size)
     if isinstance(target.model, DeepSeek) and not speculation.draft:

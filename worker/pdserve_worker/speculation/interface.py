@@ -1,9 +1,7 @@
 """The types through which the engine runs a draft."""
 
-import itertools
-import operator
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -13,9 +11,8 @@ from pdserve_worker.cache.pool import Pool
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
 from pdserve_worker.models.interface import Model
-from pdserve_worker.runner.graphs import Replay
-from pdserve_worker.runner.model_runner import Runner
-from pdserve_worker.sequence import Sequence
+from pdserve_worker.runner.request_table import Inputs
+from pdserve_worker.runner.shapes import Shape
 
 
 class Target(NamedTuple):
@@ -34,45 +31,51 @@ class Proposal(NamedTuple):
     tokens: list[int]
     confidence: list[float]  # each token's chance of acceptance, if those before it are accepted
 
-    @property
-    def survival(self) -> list[float]:
-        """Each token's chance of being kept."""
-        return list(itertools.accumulate(self.confidence, operator.mul))
+
+class Block(NamedTuple):
+    """What a draft model proposes for a batch, on the device."""
+
+    tokens: Tensor  # int32 [sequences, block]
+    confidence: Tensor  # float32, the same
+    logits: list[Tensor]  # of each token that this pass drew, if `Proposer.keeps_logits`
 
 
-Proposer = Callable[[list[Sequence]], list[Proposal]]
+class Proposer(Protocol):
+    """Runs a draft model on the batch in its inputs, where each sequence has `Draft.block_rows` rows."""
 
-# Runs a draft over a step's rows once the target's samples are known. It takes the step's sequences, the
-# taps, the token after each row, and each sequence's last row that is kept, counted from its first.
-DraftExtend = Callable[[list[Sequence], list[Tensor], list[int] | Tensor, list[int] | Tensor], None]
+    keeps_logits: bool  # off, since a graph holds its results for ever
+
+    def __call__(self, shape: Shape) -> Block: ...
 
 
-@runtime_checkable
-class DeviceProposer(Protocol):
-    """A `Proposer` that can also leave its tokens on the device."""
+class DraftExtend(Protocol):
+    """Runs a draft over the rows of the target's batch, once their samples are known."""
 
-    def on_device(self, sequences: list[Sequence]) -> Tensor:
-        """A whole block for each sequence, as int32 `[sequences, block]` that the host has not read."""
+    def take(self, taps: list[Tensor]) -> None:
+        """Copies the taps, which do not outlive the start of another graph."""
+
+    def __call__(self, shape: Shape) -> None: ...
 
 
 class Draft:
-    """The base of all drafts. By itself it holds and does nothing, as on a stage that hosts no draft."""
+    """The base of all drafts. By itself it has no model, as with n-grams or on a stage that hosts none."""
 
     components: tuple[Component, ...] = ()  # its caches, which share the target's pages and slots
     taps: tuple[int, ...] = ()
     fingerprint: str | None = None  # of weights that the target's fingerprint may not cover
+    block_rows = 0  # of each sequence in its proposer's batch: the newest token, then masks
+    mask_token_id = 0
+    # Sees every row that the target computes, inside its pass. Rejected rows are overwritten later.
+    absorber: Callable[[list[Tensor], Batch, Pool], None] | None = None
 
     def __init__(self, block_size: int, lookahead: int = 0) -> None:
         self.block_size = block_size  # the most tokens in a proposal
         # Positions past the newest token that drafting or verifying may write.
         self.lookahead = max(block_size, lookahead)
 
-    def absorb(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
-        """Sees every row that the target computes, inside its pass. Rejected rows are overwritten later."""
-
-    def proposer(self, pool: Pool, max_sequences: int, replay: Replay) -> Proposer | None:
+    def proposer(self, pool: Pool, inputs: Inputs) -> Proposer | None:
         return None
 
-    def extender(self, pool: Pool, runner: Runner) -> DraftExtend | None:
+    def extender(self, pool: Pool, inputs: Inputs) -> DraftExtend | None:
         """For a draft whose rows depend on the target's samples, so that it cannot absorb them."""
         return None

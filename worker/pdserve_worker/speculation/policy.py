@@ -1,99 +1,148 @@
 """Decides how many proposed tokens to verify. No choice made here can change a request's tokens."""
 
 import itertools
+import operator
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple
 
 from pdserve_worker.speculation.interface import Proposal
 
 _REMEMBERED_PROPOSALS = 48
 _STEPS_PER_DECISION = 8
-_STEPS_PER_PROBE = 64  # while drafting is off, one step in this many looks whether it would pay again
+_PROBING_SHARE = 0.005  # of the time, at most, goes to drafts that only look whether drafting would pay again
 _TOLERATED_LOSS = 0.01  # keeps a draft that costs next to nothing switched on
+_DECAY = 0.995  # for each token judged
+_PRIOR_TOKENS = 2.0
 
 
-class Policy(Protocol):
-    """Decides whether to draft, and how much of each proposal to verify.
+class Load(NamedTuple):
+    """What a step decodes, and with how many threads."""
 
-    `drafted` is false for proposals that cost nothing, made while drafting is off.
-    """
-
-    def should_draft(self, sequences: int, threads: int) -> bool: ...
-
-    def lengths(self, proposals: list[Proposal], threads: int, *, drafted: bool = True) -> list[int]: ...
-
-
-class StaticPolicy:
-    def should_draft(self, sequences: int, threads: int) -> bool:
-        return True
-
-    def lengths(self, proposals: list[Proposal], threads: int, *, drafted: bool = True) -> list[int]:
-        return [len(proposal.tokens) for proposal in proposals]
+    sequences: int
+    keys: int  # the tokens of all their contexts
+    threads: int
 
 
 @dataclass(frozen=True)
 class StepCosts:
-    verify: list[float]  # seconds, by the number of rows
-    draft: list[float]  # seconds, by the number of sequences
+    """What the parts of a step take, in seconds."""
+
+    verify: list[float]  # without contexts, by the number of rows
+    draft: list[float]  # the same, by the number of sequences
+    key: float = 0.0  # for each token of context
+    drafted_row_key: float = 0.0  # and for each drafted row that attends to it
+    draft_key: float = 0.0  # in the draft's own attention
+
+    def of_verifying(self, load: Load, drafts: int) -> float:
+        per_key = self.key + self.drafted_row_key * drafts / load.sequences
+        return self.verify[load.sequences + drafts] + load.keys * per_key
+
+    def of_drafting(self, load: Load, sequences: int) -> float:
+        return (
+            self.draft[sequences] + load.keys * self.draft_key * sequences / load.sequences
+            if sequences
+            else 0
+        )
+
+
+class Record:
+    """Follows how one source of proposals fares, and corrects its confidences by that."""
+
+    def __init__(self) -> None:
+        self.recent: deque[list[float]] = deque(maxlen=_REMEMBERED_PROPOSALS)  # their confidences
+        self._right = self._expected = 0.0
+
+    @property
+    def trust(self) -> float:
+        return (self._right + _PRIOR_TOKENS) / (self._expected + _PRIOR_TOKENS)
+
+    def observe(self, proposal: Proposal, sampled: list[int]) -> None:
+        self.recent.append(proposal.confidence)
+        for guess, confidence, token in zip(*proposal, sampled, strict=False):
+            self._right = self._right * _DECAY + (guess == token)
+            self._expected = self._expected * _DECAY + confidence
+            if guess != token:
+                break
+
+    def survival(self, confidence: list[float]) -> list[float]:
+        """Returns each token's chance of being kept."""
+        trust = self.trust
+        return list(itertools.accumulate((min(1.0, each * trust) for each in confidence), operator.mul))
+
+    def typical(self) -> list[float]:
+        """Returns the mean survival of recent proposals."""
+        return [sum(each) / len(each) for each in zip(*map(self.survival, self.recent), strict=True)]
 
 
 class AdaptivePolicy:
     """Maximises the step's expected tokens per second."""
 
-    def __init__(self, costs: Mapping[int, StepCosts]) -> None:
-        """`costs` is by thread count."""
+    def __init__(self, costs: Mapping[int, StepCosts], *, sees_proposals: bool = True) -> None:
+        """`costs` is by thread count. If it never sees a step's own proposals, all get about one length."""
+        self.drafts = Record()
+        self.repeats = Record()
         self._costs = costs
-        self._recent: deque[list[float]] = deque(maxlen=_REMEMBERED_PROPOSALS)
+        self._sees_proposals = sees_proposals
         self._decisions: dict[tuple[int, int], bool] = {}
         self._steps = 0
+        self._undrafted = 0.0  # seconds since the last draft
 
-    def should_draft(self, sequences: int, threads: int) -> bool:
+    def should_draft(self, load: Load) -> bool:
+        costs, key = self._costs_at(load.threads), (load.sequences, load.threads)
         self._steps += 1
         if self._steps % _STEPS_PER_DECISION == 0:
             self._decisions.clear()
-        if len(self._recent) < _STEPS_PER_DECISION or self._steps % _STEPS_PER_PROBE == 0:
-            return True
-        if (sequences, threads) not in self._decisions:
-            self._decisions[sequences, threads] = self._would_pay(sequences, self._costs_at(threads))
-        return self._decisions[sequences, threads]
+        is_probe = self._undrafted * _PROBING_SHARE >= costs.of_drafting(load, load.sequences)
+        if len(self.drafts.recent) >= _STEPS_PER_DECISION and not is_probe:
+            if key not in self._decisions:
+                self._decisions[key] = self._would_pay(load, costs)
+            if not self._decisions[key]:
+                self._undrafted += costs.of_verifying(load, 0)
+                return False
+        self._undrafted = 0.0
+        return True
 
-    def lengths(self, proposals: list[Proposal], threads: int, *, drafted: bool = True) -> list[int]:
-        survivals = [proposal.survival for proposal in proposals]
-        if drafted:
-            self._recent.extend(survivals)
+    def lengths(self, survivals: list[list[float]], load: Load, *, drafted: int = 0) -> list[int]:
+        """Returns how much of each proposal to verify, after the draft model ran for `drafted` sequences."""
         # Survival only falls along a proposal, so the best candidates always form prefixes.
         candidates = sorted(
             ((chance, index) for index, survival in enumerate(survivals) for chance in survival), reverse=True
         )
-        costs, sequences = self._costs_at(threads), len(proposals)
-        drafting = costs.draft[sequences] if drafted else 0
-        count, _ = _best_count([chance for chance, _ in candidates], sequences, costs.verify, drafting)
-        lengths = [0] * len(proposals)
+        count, _ = _best_count(
+            [chance for chance, _ in candidates], load, self._costs_at(load.threads), drafted
+        )
+        lengths = [0] * len(survivals)
         for _, index in candidates[:count]:
             lengths[index] += 1
         return lengths
 
-    def _would_pay(self, sequences: int, costs: StepCosts) -> bool:
+    def _would_pay(self, load: Load, costs: StepCosts) -> bool:
         """Judges by a typical batch, drawn evenly from the recent proposals' tokens."""
-        chances = sorted(itertools.chain.from_iterable(self._recent), reverse=True)
-        stride = len(self._recent) / sequences
+        recent = (
+            list(map(self.drafts.survival, self.drafts.recent))
+            if self._sees_proposals
+            else [self.drafts.typical()]
+        )
+        chances = sorted(itertools.chain.from_iterable(recent), reverse=True)
+        stride = len(recent) / load.sequences
         typical = [chances[int((index + 0.5) * stride)] for index in range(int(len(chances) / stride))]
-        _, rate = _best_count(typical, sequences, costs.verify, costs.draft[sequences])
-        return rate >= (1 - _TOLERATED_LOSS) * sequences / costs.verify[sequences]
+        _, rate = _best_count(typical, load, costs, load.sequences)
+        return rate >= (1 - _TOLERATED_LOSS) * load.sequences / costs.of_verifying(load, 0)
 
     def _costs_at(self, threads: int) -> StepCosts:
         return self._costs[min(self._costs, key=lambda measured: abs(measured - threads))]
 
 
-def _best_count(
-    chances: list[float], sequences: int, verify: list[float], drafting: float
-) -> tuple[int, float]:
-    """How many of the descending `chances` to verify, and the expected tokens per second."""
-    expected = itertools.accumulate(chances, initial=float(sequences))
+def _best_count(chances: list[float], load: Load, costs: StepCosts, drafted: int) -> tuple[int, float]:
+    """Returns how many of the descending `chances` to verify, and the expected tokens per second."""
+    fixed = costs.of_drafting(load, drafted) + load.keys * costs.key
+    per_draft = load.keys * costs.drafted_row_key / load.sequences
+    expected = itertools.accumulate(chances, initial=float(load.sequences))
     rates = [
-        tokens / (drafting + seconds) for tokens, seconds in zip(expected, verify[sequences:], strict=False)
+        tokens / (fixed + count * per_draft + seconds)
+        for count, (tokens, seconds) in enumerate(zip(expected, costs.verify[load.sequences :], strict=False))
     ]
     best = max(rates)
     return rates.index(best), best

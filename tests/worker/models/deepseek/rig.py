@@ -6,6 +6,7 @@ import torch
 
 from pdserve_api.launch import Speculation
 from pdserve_worker.sequence import Sequence, Span
+from tests.support.drafts import draft_block, intercept_drafts
 from tests.support.workers import launch_for, make_request, poisoned_worker
 
 DSPARK = Speculation(method="dspark", block_size=5)
@@ -31,7 +32,7 @@ def chunked_logits(worker, tokens, cuts):
     sequence, engine, parts = placed(worker, tokens), worker.engine, []
     for start, stop in zip([0, *cuts], [*cuts, len(tokens)], strict=True):
         span = Span(sequence.pages, start, tokens[start:stop], stop - start, sequence.slot)
-        parts.append(engine.ops.logits(engine.runner.forward([span]).hidden, engine.sampler._head))
+        parts.append(engine.ops.logits(engine.runner.forward([span]).hidden, engine.sampler.head))
     return torch.cat(parts)
 
 
@@ -43,16 +44,14 @@ def edit_config(folder, **changes):
 
 def record_draft_logits(worker):
     """Returns a dict that fills with each block's logits, by the request's seed and tokens."""
-    proposer, recorded = worker.engine.proposer, {}
-    real = proposer.block
+    recorded = {}
 
-    def block(sequences):
-        result = real(sequences)
-        for sequence, logits in zip(sequences, torch.stack(result.logits, dim=1), strict=True):
-            recorded.setdefault((sequence.request.sampling.seed, *sequence.tokens), []).append(logits)
-        return result
+    def record(sequence, length, block):
+        # While steps overlap, the host does not have the tokens yet.
+        tokens = [*sequence.request.prompt, -length] if worker.engine.overlaps else sequence.tokens
+        recorded.setdefault((sequence.request.sampling.seed, *tokens), []).append(torch.stack(block.logits))
 
-    proposer.block = block
+    intercept_drafts(worker, record)
     return recorded
 
 
@@ -60,4 +59,4 @@ def fresh_draft_logits(worker, tokens, **sampling):
     """From one pass over the whole context: no chunks, rollback, retraction or transfer."""
     sequence = placed(worker, tokens, **sampling)
     worker.engine.runner.forward([Span(sequence.pages, 0, list(tokens[:-1]), 0, sequence.slot)])
-    return torch.cat(worker.engine.proposer.block([sequence]).logits)
+    return torch.cat(draft_block(worker, sequence).logits)

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from pdserve_tools.tiny import write_tiny
 from pdserve_worker.models.deepseek.engram import compress_vocabulary
+from tests.support.drafts import draft_block
 from tests.support.workers import random_prompt
 from tests.worker.models.deepseek import oracles
 from tests.worker.models.deepseek.rig import DSPARK, chunked_logits, edit_config, load, placed
@@ -24,7 +25,7 @@ def assert_close(found, expected):
 def assert_draft_matches(folder, worker, tokens, taps):
     """`worker` has computed `tokens`. Its rings must also serve a slightly shorter context."""
     for count in (len(tokens), len(tokens) - 5):
-        block = worker.engine.proposer.block([placed(worker, [*tokens[:count], 77])])
+        block = draft_block(worker, placed(worker, [*tokens[:count], 77]))
         assert_close(block.logits, oracles.mlx_vlm_draft(folder, [tap[:count] for tap in taps], 77))
 
 

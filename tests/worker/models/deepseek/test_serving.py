@@ -7,7 +7,7 @@ import torch
 from pdserve_api.launch import Speculation
 from pdserve_tools.tiny import write_tiny
 from pdserve_worker.scheduling.decode import DecodeScheduler
-from pdserve_worker.speculation.interface import Proposal
+from tests.support.drafts import replace_drafts
 from tests.support.workers import colocated, disaggregated, random_prompt
 from tests.worker.models.deepseek.rig import (
     DSPARK,
@@ -88,24 +88,13 @@ async def test_every_accepted_length_rolls_back_exactly(folder, length, max_toke
     prompt = random_prompt(length)
     (expected,) = await plain_replies(folder, [{"prompt": prompt, "max_tokens": max_tokens + 11, **SAMPLED}])
     async with disaggregated(folder, **settings_for(folder, speculation=DSPARK)) as pair:
-        engine, drafted = pair.decode.worker.engine, record_draft_logits(pair.decode.worker)
-        real = engine.proposer
+        drafted = record_draft_logits(pair.decode.worker)
 
-        def right_for_k_tokens(sequences):
-            real(sequences)
-            return [
-                Proposal(
-                    [
-                        token ^ (index == each.request.max_tokens - max_tokens)
-                        for index, token in enumerate(truth)
-                    ],
-                    [1.0] * 5,
-                )
-                for each in sequences
-                for truth in [expected.tokens[each.emitted :][:5]]
-            ]
+        def right_for_k_tokens(sequence, emitted):
+            k = sequence.request.max_tokens - max_tokens
+            return [token ^ (index == k) for index, token in enumerate(expected.tokens[emitted:])]
 
-        engine.proposer = right_for_k_tokens
+        replace_drafts(pair.decode.worker, right_for_k_tokens)
         counts = [max_tokens + k for k in range(6)]
         replies = await pair.generate_all([{"prompt": prompt, "max_tokens": n, **SAMPLED} for n in counts])
         for k, (count, reply) in enumerate(zip(counts, replies, strict=True)):

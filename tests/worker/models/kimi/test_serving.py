@@ -7,7 +7,7 @@ import torch
 
 from pdserve_api.errors import UserError
 from pdserve_api.launch import ParallelConfig
-from pdserve_worker.speculation.interface import Proposal
+from tests.support.drafts import replace_drafts
 from tests.support.ranks import REQUESTS, assert_alike
 from tests.support.workers import disaggregated, random_prompt
 from tests.worker.models.deepseek.rig import fresh_draft_logits, load, record_draft_logits
@@ -38,24 +38,19 @@ async def test_every_accepted_length_rolls_back_exactly(folder, length, sampling
     prompt, least = random_prompt(length), 22
     (expected,) = await plain_replies(folder, [{"prompt": prompt, "max_tokens": least + 11, **sampling}])
     async with disaggregated(folder, speculation=dspark(folder), pad_batches=pad_batches, **KIMI) as pair:
-        engine, drafted = pair.decode.worker.engine, record_draft_logits(pair.decode.worker)
-        real = engine.proposer
+        drafted = record_draft_logits(pair.decode.worker)
 
-        def right_for_k_tokens(sequences):
-            real(sequences)
-            return [
-                Proposal([token ^ (index == k) for index, token in enumerate(truth)], [1.0] * 5)
-                for each in sequences
-                for k, truth in [(each.request.max_tokens - least, expected.tokens[each.emitted :][:5])]
-            ]
+        def right_for_k_tokens(sequence, emitted):
+            k = sequence.request.max_tokens - least
+            return [token ^ (index == k) for index, token in enumerate(expected.tokens[emitted:])]
 
-        engine.proposer = right_for_k_tokens
+        replace_drafts(pair.decode.worker, right_for_k_tokens)
         counts = [least + k for k in range(6)]
         replies = await pair.generate_all([{"prompt": prompt, "max_tokens": n, **sampling} for n in counts])
         verified = [each.request.max_tokens for step in pair.decode.steps for each in step.decoding]
     for k, (count, reply) in enumerate(zip(counts, replies, strict=True)):
         assert (reply.tokens, reply.logprobs) == (expected.tokens[:count], expected.logprobs[:count])
-        assert verified.count(count) == -(-(count - 1) // (k + 1))
+        assert 0 <= verified.count(count) + -(count - 1) // (k + 1) <= pad_batches  # one was launched ahead
     shared = [blocks for blocks in drafted.values() if len(blocks) > 1]
     assert len(shared) > 4
     assert all(torch.equal(block, blocks[0]) for blocks in shared for block in blocks)

@@ -5,6 +5,7 @@ import json
 import torch
 
 from pdserve_api.launch import Speculation
+from tests.support.drafts import intercept_drafts
 from tests.support.workers import random_prompt
 
 # A random draft agrees with its model only where their shared noise decides, so most temperatures are high.
@@ -26,18 +27,14 @@ def exact(folder, **settings):
 
 def record_drafts(worker):
     """Fills a dict with each block's tokens, confidences and logits, by the request's seed and length."""
-    proposer, recorded = worker.engine.proposer, {}
-    real = proposer.block
+    recorded = {}
 
-    def block(sequences):
-        result = real(sequences)
-        if sequences:
-            values = torch.cat([result.tokens, result.confidence, *result.logits], dim=1)
-            for sequence, row in zip(sequences, values, strict=True):
-                recorded[sequence.request.sampling.seed, len(sequence.tokens)] = row
-        return result
+    def record(sequence, length, block):
+        recorded[sequence.request.sampling.seed, length] = torch.cat(
+            [block.tokens, block.confidence, *block.logits]
+        )
 
-    proposer.block = block
+    intercept_drafts(worker, record)
     return recorded
 
 

@@ -45,7 +45,7 @@ def test_four_steps_match_the_oracle(tmp_path, monkeypatch, architecture, oracle
     for start, stop in ((0, 1), (1, 33), (33, 40)):
         logits.clear()
         worker.engine.step(Step(chunks=[Chunk(sequence, start, stop)]), 1)
-    (proposal,) = worker.engine.proposer([sequence])
+    (proposal,) = worker.engine.propose([sequence], 1)
 
     expected = oracle(folder, sequence.tokens, 4)
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)

@@ -7,7 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from pdserve_api.launch import ParallelConfig
-from pdserve_worker.speculation.interface import Proposal
+from pdserve_worker.speculation.policy import AdaptivePolicy, StepCosts
+from tests.support.drafts import replace_drafts
 from tests.support.ranks import assert_alike
 from tests.support.workers import colocated, disaggregated, random_prompt
 from tests.worker.models.deepseek.test_handoff import ForgetfulTransport
@@ -74,7 +75,7 @@ async def test_chunks_transfer_and_retraction_change_no_token_or_draft_logit(fol
         assert await pair.generate_all(REQUESTS) == replies
         assert await speculation_counts(pair) == counts
         assert await pair.decode.metric("retractions_total") > 0
-    # On the device, even a request with one token to go gets a proposal.
+    # A step that is launched ahead may draft for a request that turns out to have ended.
     assert_same_drafts({key: found[key] for key in drafts}, drafts)
 
 
@@ -86,20 +87,17 @@ async def test_the_draft_recovers_from_every_accepted_length(folders, steps):
         {"prompt": random_prompt(30), "max_tokens": 40, "temperature": 0},
     )
     async with colocated(folder, **exact(folder, speculation=mtp(steps))) as pair:
-        engine, drafts = pair.decode.worker.engine, record_drafts(pair.decode.worker)
-        real, lengths = engine.proposer, iter([16, 0, 3, 1, *[16] * 40])
-        engine.proposer = None
-        truth = await pair.generate(**request)
+        truth, lengths = await pair.generate(**request), [16, 0, 3, 1, *[16] * 40]
+        drafts, accepted = record_drafts(pair.decode.worker), (await speculation_counts(pair))[1]
 
-        def partly_right(sequences):
-            real(sequences)
-            right = truth.tokens[sequences[0].emitted :][: next(lengths)]
-            return [Proposal((right + [2] * steps)[:steps], [1.0] * steps)]
+        def partly_right(sequence, emitted):
+            return truth.tokens[emitted:][: lengths.pop(0)] + [2] * steps if lengths else []
 
-        engine.proposer = partly_right
+        replace_drafts(pair.decode.worker, partly_right)
         assert await pair.generate(**request) == truth
-        assert (await speculation_counts(pair))[1] >= 18
-        rolled_back, engine.proposer = dict(drafts), real
+        assert (await speculation_counts(pair))[1] - accepted >= 18
+        rolled_back = dict(drafts)
+        lengths.clear()
         for _, length in list(rolled_back)[:5]:
             emitted = truth.tokens[: length - 30]
             await pair.generate(**request | {"emitted": emitted, "max_tokens": len(emitted) + 2})
@@ -113,7 +111,8 @@ async def test_the_draft_stays_up_to_date_while_a_policy_has_it_off(folders, one
     async with colocated(folder, **exact(folder, speculation=mtp())) as pair:
         engine, found = pair.decode.worker.engine, record_drafts(pair.decode.worker)
         choices = iter([False, False, True] * 20)
-        engine.policy.should_draft = lambda sequences, threads: next(choices)
+        engine.speculator.policy = AdaptivePolicy({1: StepCosts([1.0] * 1000, [0.0] * 1000)})
+        engine.speculator.policy.should_draft = lambda load: next(choices)
         assert await pair.generate_all(REQUESTS) == replies
     shared = found.keys() & drafts.keys()
     assert_same_drafts({key: found[key] for key in shared}, {key: drafts[key] for key in shared})
@@ -195,21 +194,20 @@ async def test_an_absent_seed_stands_for_the_latest_positions_on_every_rank(fold
     async with disaggregated(folder, decode={"ranks": ParallelConfig(tp=2)}, **settings) as pair:
         worker, found = pair.prefill.worker, record_drafts(pair.decode.worker)
         (component,) = (each for each in worker.pool.layout.components if each.name == "dsa_topk_indices")
-        step, seeds = worker.engine.step, {}
+        decode, seeds = worker.engine.codec.decode, {}
 
-        def replacing(*arguments):
-            result = step(*arguments)
-            for sequence, _, _ in arguments[0].chunks:
+        def replacing(encoded, outputs):
+            for sequence, _, _ in encoded.step.chunks:
                 if (seed := seeds.get(len(sequence.tokens))) is not None:
                     worker.pool[component][sequence.slot, 0, 0].numpy()[:] = seed
-            return result
+            return decode(encoded, outputs)
 
         async def first_drafts(replaced):
             seeds.update(replaced)
             assert (await pair.generate_all([short, long]))[1].tokens == replies[0].tokens[:3]
             return found[99, 8], found[16, 17]
 
-        worker.engine.step = replacing
+        worker.engine.codec.decode = replacing
         present, absent, latest = [
             await first_drafts(each) for each in ({}, {7: -1, 16: -1}, {16: range(8, 16)})
         ]

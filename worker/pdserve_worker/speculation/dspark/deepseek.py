@@ -14,7 +14,7 @@ from pdserve_worker.models.deepseek.model import DeepSeek, load_layer
 from pdserve_worker.models.deepseek.residual import StreamResidual
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.weights import Weights
-from pdserve_worker.runner.graphs import Replay
+from pdserve_worker.runner.request_table import Inputs
 from pdserve_worker.speculation.dspark.draft import ops_of_backend
 from pdserve_worker.speculation.dspark.proposer import BlockModel, DSparkProposer
 from pdserve_worker.speculation.interface import Draft, Target
@@ -38,10 +38,12 @@ class DeepSeekDraft(Draft):
             preferred=target.ops.name,
         )
         attention_ops = ops_of_backend(self.attention_backend, target)
-        self._can_replay = attention_ops is target.ops  # a recording holds the calls of one set of ops only
+        self._can_replay = attention_ops is target.ops
+        self.block_rows, self.mask_token_id = config.dspark_block_size, config.dspark_noise_token_id
+        self.absorber = self._absorb
         self._ops = target.ops
         self._model = model
-        self._shared = shared = replace(model.shared, attention=attention_ops.sparse_attention)
+        shared = replace(model.shared, attention=attention_ops.sparse_attention)
 
         weights = Weights(target.checkpoint, target.ops, target.dtype, mesh=target.mesh)
         plans = config.draft_plans()
@@ -53,24 +55,22 @@ class DeepSeekDraft(Draft):
         self._heads = _Heads(stages[-1], config, model.head)
         self.components = tuple(each for layer in self._layers for each in layer.components)
 
-    def absorb(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
+    def _absorb(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
         ops, context = self._ops, ForwardContext(batch, pool)
         fused = ops.rms_norm(ops.linear(ops.concat(taps), self._fuse), self._context_norm)
         for layer in self._layers:
             assert isinstance(layer.mixer, Attention)
             layer.mixer.store(fused, context)
 
-    def proposer(self, pool: Pool, max_sequences: int, replay: Replay) -> DSparkProposer:
+    def proposer(self, pool: Pool, inputs: Inputs) -> DSparkProposer:
         model = BlockModel(
             ops=self._ops,
             backbone=self._backbone,
             heads=self._heads,
-            rows=self._shared.config.dspark_block_size,
-            mask_token_id=self._shared.config.dspark_noise_token_id,
             proposals=self.block_size,
-            max_context=self._model.max_context,
+            can_replay=self._can_replay,
         )
-        return DSparkProposer(model, pool, max_sequences, replay if self._can_replay else "off")
+        return DSparkProposer(model, pool, inputs)
 
     def _backbone(self, token_ids: Tensor, batch: Batch, pool: Pool) -> Tensor:
         context = ForwardContext(batch, pool, token_ids)

@@ -1,16 +1,15 @@
 """Loads a standalone DSpark draft, and checks it against its target."""
 
 import torch
-from torch import Tensor
 
 from pdserve_api.attention_backends import select_backend
 from pdserve_api.errors import UserError
-from pdserve_kernels.interface import Batch, Ops
+from pdserve_kernels.interface import Ops
 from pdserve_kernels.select import load_ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.models.layers.weights import Weights
-from pdserve_worker.runner.graphs import Replay
+from pdserve_worker.runner.request_table import Inputs
 from pdserve_worker.speculation.dspark.backbone import Backbone, attention_needs
 from pdserve_worker.speculation.dspark.config import DSparkConfig, read_dspark_config, target_mismatches
 from pdserve_worker.speculation.dspark.heads import Heads
@@ -27,6 +26,7 @@ class DSparkDraft(Draft):
         # A shorter proposal still runs the whole block, because that is what the draft was trained on.
         super().__init__(block_size, lookahead=config.settings.block_size - 1)
         self.taps = config.taps
+        self.block_rows, self.mask_token_id = config.settings.block_size, config.settings.mask_token_id
         self.ops = target.ops
         self.max_context = target.model.max_context
         self.attention_backend = select_backend(
@@ -41,24 +41,19 @@ class DSparkDraft(Draft):
         self.backbone = Backbone(weights, config, embedding, self.max_context, self.attention_ops)
         self.heads = Heads(weights, config, target.model.head)
         self.components = self.backbone.components
+        self.absorber = self.backbone.inject
         self.fingerprint = checkpoint.fingerprint()
 
-    def absorb(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
-        self.backbone.inject(taps, batch, pool)
-
-    def proposer(self, pool: Pool, max_sequences: int, replay: Replay) -> DSparkProposer:
+    def proposer(self, pool: Pool, inputs: Inputs) -> DSparkProposer:
         model = BlockModel(
             ops=self.ops,
             backbone=self.backbone,
             heads=self.heads,
-            rows=self.config.settings.block_size,
-            mask_token_id=self.config.settings.mask_token_id,
             first_predicting_row=self.config.first_predicting_row,
             proposals=self.block_size,
-            max_context=self.max_context,
+            can_replay=self.attention_ops is self.ops,
         )
-        # A recording holds the calls of one set of ops only.
-        return DSparkProposer(model, pool, max_sequences, replay if self.attention_ops is self.ops else "off")
+        return DSparkProposer(model, pool, inputs)
 
 
 def _check_fit(checkpoint: Checkpoint, config: DSparkConfig, target: Target, block_size: int) -> None:

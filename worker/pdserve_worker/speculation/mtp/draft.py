@@ -7,8 +7,7 @@ from pdserve_worker.cache.pool import Pool
 from pdserve_worker.models.deepseek.model import DeepSeek
 from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.models.mla.model import Mla
-from pdserve_worker.runner.graphs import Replay
-from pdserve_worker.runner.model_runner import Runner
+from pdserve_worker.runner.request_table import Inputs
 from pdserve_worker.speculation.interface import Draft, Target
 from pdserve_worker.speculation.mtp.deepseek import DeepSeekMtp
 from pdserve_worker.speculation.mtp.extend import MtpExtend
@@ -42,10 +41,11 @@ class MtpDraft(Draft):
         super().__init__(block_size)
         self.components = predictor.layer.components + predictor.carried.components
         self.taps = (predictor.layer.tap,)
+        self.block_rows = max(1, block_size - 1)  # even without a step, a row says where the sequence is
         self._predictor = predictor
 
-    def proposer(self, pool: Pool, max_sequences: int, replay: Replay) -> MtpProposer:
-        return MtpProposer(self._predictor, pool, self.block_size, max_sequences, replay)
+    def proposer(self, pool: Pool, inputs: Inputs) -> MtpProposer:
+        return MtpProposer(self._predictor, pool, self.block_size, inputs)
 
-    def extender(self, pool: Pool, runner: Runner) -> MtpExtend:
-        return MtpExtend(self._predictor, pool, runner)
+    def extender(self, pool: Pool, inputs: Inputs) -> MtpExtend:
+        return MtpExtend(self._predictor, pool, inputs)

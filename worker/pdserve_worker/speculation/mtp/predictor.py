@@ -13,8 +13,6 @@ class Predictor:
         self.layer = layer
         self.carried = CarriedState(layer, target.model.layer_count)
         self.ops = target.ops
-        self.max_context = target.model.max_context
-        self.lockstep = target.mesh.data
         self._head = target.model.head
 
     def draw(self, state: Tensor, sampling: SamplingRows) -> tuple[Tensor, Tensor, Tensor]:
