@@ -259,7 +259,7 @@ def _turns(files: wire.TokenizerFiles) -> None:
         Turn(("user", "assistant")[index % 2], [source[start : start + _TURN_CHARACTERS]])
         for index, start in enumerate(range(0, len(source), _TURN_CHARACTERS))
     ]
-    codec, firsts, laters = Codec(files), [], []
+    codec, firsts, laters = Codec(files), list[float](), list[float]()
     for _ in range(_ROUNDS):
         shelf, times = Shelf(Memo(2**30)), []
         for count in range(_TURNS, _TURNS + 12, 2):

@@ -92,7 +92,8 @@ def _inherited(pins: Mapping[str, Pin], step: Step) -> Pin | None:
 
 def _launch(workload: Object) -> Object:
     variables = container(pod_template(workload), "worker")["env"]
-    return next(json.loads(each["value"]) for each in variables if each["name"] == LAUNCH_VARIABLE)
+    launch: Object = next(json.loads(each["value"]) for each in variables if each["name"] == LAUNCH_VARIABLE)
+    return launch
 
 
 def _sources(workload: Object, pin: Pin) -> tuple[object, object]:

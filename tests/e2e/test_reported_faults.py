@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -22,7 +23,9 @@ FLAG = {
 
 @pytest.fixture(scope="module")
 def reference():
-    with Deployment(EXAMPLE, PLAIN, "model.maxContext=512", colocated=True) as deployment:
+    with Deployment(
+        EXAMPLE, PLAIN, "model.maxContext=512", "model.aliases=[chat]", colocated=True
+    ) as deployment:
         yield deployment
 
 
@@ -165,3 +168,8 @@ def test_the_router_prints_a_line_of_json_for_a_request(served):
     assert min(record[f"{stage}_seconds"] for stage in ("prefill", "transfer", "decode")) > 0
     assert record["acceptance_length"] > 2
     assert "green" not in served.output
+
+
+def test_a_worker_answers_to_its_alias_and_keeps_to_a_regular_expression(reference):
+    reply = reference.client.completions.create(model="chat", prompt="Call", extra_body={"regex": r" \d{3}"})
+    assert re.fullmatch(r" \d{3}", reply.choices[0].text) and reply.model != "chat"

@@ -27,7 +27,11 @@ from pdserve_worker.cache.prefixes import plan_caching
 from pdserve_worker.cache.sizing import PoolSize, fit_streams, measure_memory, size_pool, stream_workspace
 from pdserve_worker.checkpoint.compiler import hash_compiler_meanwhile
 from pdserve_worker.checkpoint.reader import Checkpoint
-from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files, read_tokenizer_files_meanwhile
+from pdserve_worker.checkpoint.tokenizer_files import (
+    read_tokenizer_files,
+    read_tokenizer_files_meanwhile,
+    with_template,
+)
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
 from pdserve_worker.distributed.ops import sharded
 from pdserve_worker.engine.batch_limits import BatchLimits, batch_limits
@@ -125,7 +129,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     check_pinned(pin, "weights", target.checkpoint.fingerprint(), launch.model)
     if mesh.world.rank == 0:
         check_first_release_pin(pin, "weights", launch.model, target.checkpoint.folder)
-    tokenizer = reading() if reading else read_tokenizer_files(folder)
+    tokenizer = with_template(reading() if reading else read_tokenizer_files(folder), launch.chat_template)
     check_pinned(pin, "tokenizer", tokenizer.fingerprint, launch.model)
     end_phase("tokenizer")
     draft, draft_commit = _load_draft(launch, target, pin)
@@ -151,6 +155,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
         pid=os.getpid(),
         pod=socket.gethostname() if POD_IP_VARIABLE in os.environ else "",
         served_name=launch.served_name,
+        aliases=launch.aliases,
         incarnation=secrets.token_hex(8),
         compatibility=compatibility,
         vocab_size=target.model.vocab_size,

@@ -104,9 +104,8 @@ def _tool(declared: DeclaredTool) -> Tool:
         grammar = custom.format.grammar if custom.format else None
         if custom.format and (custom.format.type == "grammar") != (grammar is not None):
             raise ApiError("a tool's `grammar` and `type: grammar` go together", param="tools")
-        return custom_tool(
-            custom.name, custom.description, grammar and grammar.syntax, grammar and grammar.definition
-        )
+        syntax, definition = (grammar.syntax, grammar.definition) if grammar else (None, None)
+        return custom_tool(custom.name, custom.description, syntax, definition)
     if declared.function is None:
         raise ApiError("a tool needs a `function` or `custom`", param="tools")
     try:
