@@ -30,7 +30,7 @@ class Block:
 
     @property
     def string(self) -> msgspec.Raw:
-        return msgspec.Raw(b'"%b"' % self.escaped)
+        return msgspec.Raw(b'"%b"' % bytes(self.escaped))
 
     @property
     def text(self) -> str:

@@ -61,7 +61,7 @@ def _chat(body: CountBody) -> Chat:
         tool_choice=_CHOICES[choice.type],
         named_tool=choice.name,
         parallel_calls=not choice.disable_parallel_tool_use,
-        json_format=wanted and JsonFormat(wanted.schema),
+        json_format=JsonFormat(wanted.schema) if wanted else None,
     )
     return with_options(replace(chat, continues=chat.turns[-1].role == "assistant"), body)
 

@@ -36,7 +36,7 @@ class MessageReply(BlockReply):
         return {**self._head, "content": content, **self._ending(), "usage": self._usage()}
 
     def begun(self) -> bytes:
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
         return event("message_start", {"message": {**self._head, **empty}})
 
     def opened(self, block: Block) -> bytes:

@@ -18,7 +18,8 @@ from pdserve_router.text.chat import Chat, JsonFormat
 def parse_response(data: bytes) -> Parsed:
     body = decode_agent_body(data, ResponseBody, REFUSALS)
     _check(body)
-    toolbox, text, effort = Toolbox(), body.text or TextOptions(), body.reasoning and body.reasoning.effort
+    toolbox, text = Toolbox(), body.text or TextOptions()
+    effort = body.reasoning.effort if body.reasoning else None
     toolbox.declare(body.tools)
     chat = Chat(
         with_verbosity(read_turns(body, toolbox), text.verbosity),
