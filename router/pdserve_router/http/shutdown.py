@@ -41,5 +41,5 @@ class Shutdown:
         deadline = min(end, now() + seconds)
         while quiet < _QUIET_POLLS and now() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
-            quiet = 0 if self._gate.open_requests else quiet + 1
+            quiet = 0 if self._gate.everywhere.total else quiet + 1
         return max(0, end - now())
