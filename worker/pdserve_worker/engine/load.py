@@ -24,7 +24,7 @@ from pdserve_kernels.select import KernelError, load_ops
 from pdserve_worker.cache.allocator import PageAllocator
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.cache.prefixes import plan_caching
-from pdserve_worker.cache.sizing import PoolSize, fit_streams, measure_memory, size_pool, stream_workspace
+from pdserve_worker.cache.sizing import PoolSize, measure_memory, stream_workspace
 from pdserve_worker.checkpoint.compiler import hash_compiler_meanwhile
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.checkpoint.tokenizer_files import (
@@ -38,6 +38,7 @@ from pdserve_worker.engine.batch_limits import BatchLimits, batch_limits
 from pdserve_worker.engine.calibration import measure_step_costs, warm_up
 from pdserve_worker.engine.engine import Engine, verify_width
 from pdserve_worker.engine.pinning import at_pinned_commits, check_first_release_pin, check_pinned, read_pin
+from pdserve_worker.engine.pool_size import worker_pool_size
 from pdserve_worker.engine.preflight import check_architecture, check_before_download
 from pdserve_worker.models import family_of, load_model
 from pdserve_worker.runner.grammar import Grammars
@@ -236,12 +237,9 @@ def _pool(
     on_gpu, hosted = device.type == "cuda", cores.workers * launch.ranks.per_node
     workers = sharers(device, launch.machine_ranks) if on_gpu else hosted
     memory = measure_memory(device, workers=workers, requests=requests)
-    if on_gpu and launch.role != "prefill":
-        sizes = target.model.hidden_size, target.model.vocab_size, context
-        workspace = stream_workspace(layout, verify_width(draft), *sizes)
-        requests, memory = fit_streams(layout, memory, workspace, requests)
-    tokens = launch.kv_cache_tokens or launch.earlier_cache_tokens
-    own = size_pool(layout, memory, tokens=tokens, max_context=context, requests=requests)
+    sizes = target.model.hidden_size, target.model.vocab_size, context
+    workspace = stream_workspace(layout, verify_width(draft), *sizes) if on_gpu else None
+    own = worker_pool_size(launch, layout, memory, context, requests, workspace)
     pages, slots = map(min, zip(*target.mesh.world.exchange(own, PoolSize), strict=True))
     return Pool(layout, pages, device, slots)
 
