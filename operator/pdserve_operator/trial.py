@@ -11,7 +11,7 @@ _MIN_FAULT_SHARE = 0.1
 _CHANCE = 1e-4  # that a revision as good as the old one looks so bad; small, since we look again and again
 _MAX_COMPARED = 2000  # requests of each side, which bounds the cost of the test
 
-_TRIAL_REQUESTS = 10  # and as many more for each fault that the old revision would not have had
+_TRIAL_REQUESTS = 5  # and as many more for each fault that the old revision would not have had
 _TRIAL_SECONDS = 60
 _SUSPECT_TRIAL_SECONDS = 600
 _QUIET_SECONDS = 30  # without a request for this long, there is nothing to wait for

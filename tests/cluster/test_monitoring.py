@@ -176,7 +176,7 @@ def test_the_retraction_panels_agree_with_what_the_cache_forced(run):
     assert len(run.streams) - 0.01 <= PAIRS / each <= len(run.streams) + 1.01  # with at most the probe
     retracting = {labels["pod"] for labels, rate in panel(run, "Retractions by pod") if rate}
     assert retracting == {run.demo.pod("decode")["metadata"]["name"]}
-    assert max(share for _, share in panel(run, "Prefill spent on resumes")) > 0.9
+    assert max(share for _, share in panel(run, "Prefill spent on resumes")) > 0.8  # the probe has 44 tokens
 
 
 def test_the_failover_panel_shows_the_crash_and_nothing_before_it(run):
