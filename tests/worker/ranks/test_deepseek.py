@@ -80,7 +80,7 @@ async def test_many_ranks_answer_as_one_does(folders, one_rank, architecture, ba
         await pair.wait_idle()
         if decode.dp > 1:  # alone, a request leaves the other group idle
             assert_alike([await pair.generate(**REQUESTS[1])], one_rank[architecture][1:2])
-            assert {len(step.decoding) for step in pair.decode.steps} >= {1, 3}  # of five, in the first group
+            assert {len(step.of_group(0).decoding) for step in pair.decode.steps} >= {1, 3}  # of five
 
 
 async def test_dp_groups_pad_to_one_replayed_shape(folders):
@@ -121,7 +121,7 @@ async def test_v41_at_tp4_with_dspark_and_retraction_equals_the_same_ranks_coloc
         assert await pair.decode.metric("spec_accepted_tokens_total") > 0
         retracted = dict(logits)
         assert await pair.generate(**requests[1]) == expected[1]
-    assert logits == retracted
+    assert {key: logits[key] for key in retracted} == retracted  # a step launched ahead may add one
 
 
 @pytest.mark.parametrize(

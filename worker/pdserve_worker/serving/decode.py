@@ -115,12 +115,15 @@ class DecodeService:
         return Step.joined([Step(decoding), *self._filler.begin_step(with_decodes=with_decodes)])
 
     def commit(self, step: Step, result: StepResult) -> None:
-        emissions = {}
+        emissions, schedulers, all_proposed, accepted = {}, list(self.scheduler), 0, []
         for sequence, (samples, proposed) in zip(step.decoding, result.decoded, strict=True):
-            if emission := self.scheduler[sequence].commit(sequence, samples):
+            if emission := schedulers[sequence.group].commit(sequence, samples):
                 emissions[sequence] = emission, proposed
                 if proposed and emission.samples:
-                    self._metrics.count_verification(proposed, accepted=len(emission.samples) - 1)
+                    all_proposed += proposed
+                    accepted.append(len(emission.samples) - 1)
+        if accepted:
+            self._metrics.count_verifications(all_proposed, accepted)
         self._emit(emissions)
         self._filler.commit(step.chunks, result.first_tokens)
 
@@ -175,30 +178,38 @@ class DecodeService:
 
     def _emit(self, emissions: dict[Sequence, tuple[Emission, int]]) -> None:
         """Each emission comes with the number of tokens that were proposed for it."""
-        now = time.monotonic()
+        now, generated = time.monotonic(), 0
         outputs: dict[RouterLink, list[wire.Output]] = defaultdict(list)
-        for sequence, ((samples, finish, _), proposed) in emissions.items():
+        gaps: dict[float, int] = defaultdict(int)  # most sequences last emitted in the same step
+        constrained = []
+        for sequence, ((samples, finish, fault), proposed) in emissions.items():
+            request = sequence.request
+            if not finish and (fault or request.grammar is not None):
+                constrained.append((sequence, fault))
             if not samples:
                 continue
             attempt = self._forget(sequence) if finish else self._attempts[sequence]
-            logprobs = [sample.logprobs for sample in samples if sample.logprobs is not None] or None
-            tokens = [sample.token for sample in samples]
-            seconds = now - attempt.decoding_since
+            logprobs = None
+            if request.logprobs is not None:
+                logprobs = [sample.logprobs for sample in samples if sample.logprobs is not None] or None
+            tokens, seconds = sequence.tokens[-len(samples) :], now - attempt.decoding_since
             output = wire.Output(attempt.number, tokens, logprobs, finish, proposed, seconds, attempt.report)
             outputs[attempt.router].append(output)
+            generated += len(tokens)
             if attempt.emitted_at is not None:
-                self._metrics.inter_token_latency.observe(now - attempt.emitted_at)
-            elif not sequence.request.emitted:
+                gaps[now - attempt.emitted_at] += 1
+            elif not request.emitted:
                 self._metrics.time_to_first_token.observe(now - attempt.arrived_at)
             attempt.emitted_at, attempt.decoding_since, attempt.report = now, now, None
-        self._metrics.generated_tokens.inc(sum(len(each.samples) for each, _ in emissions.values()))
         for router, items in outputs.items():
             router.send(wire.Outputs(items))
-        for sequence, (emission, _) in emissions.items():
-            if emission.fault:
+        self._metrics.inter_token_latency.observe_each(gaps)
+        self._metrics.generated_tokens.inc(generated)
+        for sequence, fault in constrained:
+            if fault:
                 attempt = self._forget(sequence)
-                attempt.router.send(wire.Returned(attempt.number, "invalid", emission.fault))
-            elif not emission.finish:
+                attempt.router.send(wire.Returned(attempt.number, "invalid", fault))
+            else:
                 self.masks.request(sequence)
 
     def _forget(self, sequence: Sequence) -> _Attempt:

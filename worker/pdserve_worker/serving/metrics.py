@@ -1,8 +1,20 @@
 """A worker's Prometheus metrics."""
 
+import bisect
+from collections.abc import Mapping
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
+
+
+class Seconds(Histogram):
+    """A histogram that can take the same time for a whole batch at once."""
+
+    def observe_each(self, counts: Mapping[float, int]) -> None:
+        for seconds, count in counts.items():
+            self._sum.inc(seconds * count)
+            self._buckets[bisect.bisect_left(_SECONDS, seconds)].inc(count)
 
 
 class Metrics:
@@ -18,8 +30,8 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"pdserve_{name}_total", meaning, labels, registry=registry)
 
-        def seconds(name: str, meaning: str) -> Histogram:
-            return Histogram(f"pdserve_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+        def seconds(name: str, meaning: str) -> Seconds:
+            return Seconds(f"pdserve_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
 
         self.running = gauge("requests_running", "Requests being computed.")
         self.waiting = gauge("requests_waiting", "Requests waiting for pages, or for prefill to fill them.")
@@ -67,12 +79,14 @@ class Metrics:
         for result in ("accepted", "refused"):
             self.handshakes.labels(result)
 
-    def count_verification(self, proposed: int, accepted: int) -> None:
-        self.spec_steps.inc()
+    def count_verifications(self, proposed: int, accepted: list[int]) -> None:
+        """Counts a step's: all the tokens that were proposed, and how many each sequence kept."""
+        self.spec_steps.inc(len(accepted))
         self.spec_proposed.inc(proposed)
-        self.spec_accepted.inc(accepted)
-        for position in self._accepted_at[:accepted]:
-            position.inc()
+        self.spec_accepted.inc(sum(accepted))
+        accepted = sorted(accepted)
+        for before, position in enumerate(self._accepted_at[: accepted[-1]]):
+            position.inc(len(accepted) - bisect.bisect_right(accepted, before))
 
     def count_prefill(self, tokens: int, *, resumed: bool) -> None:
         self.prompt_tokens.inc(tokens)

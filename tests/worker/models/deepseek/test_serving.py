@@ -6,7 +6,7 @@ import torch
 
 from pdserve_api.launch import Speculation
 from pdserve_tools.tiny import write_tiny
-from pdserve_worker.scheduling.decode import DecodeScheduler
+from pdserve_worker.scheduling.decode import DecodeScheduler, Plan
 from tests.support.drafts import replace_drafts
 from tests.support.workers import colocated, disaggregated, random_prompt
 from tests.worker.models.deepseek.rig import (
@@ -44,6 +44,8 @@ def retract_each_request_once(monkeypatch):
 
     def begin_step(scheduler):
         due = [each for each in scheduler._running if each.emitted >= 3 and each not in retracted]
+        if due and scheduler.is_decoding:  # as the scheduler itself does, it waits for the steps in flight
+            return Plan([], [], [])
         for sequence in due:
             scheduler._stop_running(sequence)
             scheduler.add(sequence)
