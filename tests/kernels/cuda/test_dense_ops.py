@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdserve_kernels.cuda.triton import sampling as triton_sampling
+from pdserve_kernels.cuda.triton import sort_keys
 from pdserve_kernels.cuda.triton.attention.softmax import segment_count, segment_start
 from pdserve_kernels.cuda.triton.dense import product
 from pdserve_kernels.cuda.triton.dense_tilings import tilings_for
@@ -185,3 +186,12 @@ def test_top_k_when_the_best_tokens_share_a_lane():
     logits[:, [7, 4103, 8199, 100]] = torch.tensor([1.0, 1.1, 0.9, 0.8])
     tokens = interpreted_ops(torch.float32).sample(logits, sampling_rows(16, temperature=9, top_k=3))
     assert set(tokens.tolist()) == {7, 4103, 8199}
+
+
+@pytest.mark.parametrize("filters", [{"top_p": 0.3}, {"top_k": 9, "top_p": 0.5}, {"top_k": 1}], ids=str)
+def test_redrawing_only_some_pieces_gives_the_references_tokens(filters, monkeypatch):
+    monkeypatch.setattr(sort_keys, "tiling", lambda columns: {"tile": 32, "num_warps": 1})
+    logits = torch.randn(8, 150, generator=torch.Generator().manual_seed(0))
+    rows = sampling_rows(len(logits), temperature=2, **filters)
+    expected = load_ops("reference", CPU, torch.float32).sample(logits, rows)
+    assert torch.equal(interpreted_ops(torch.float32).sample(logits, rows), expected)

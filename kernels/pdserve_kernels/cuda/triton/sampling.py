@@ -60,16 +60,22 @@ def _leader(scores, sort_keys):
 
 
 @triton.jit
-def _draw(row, columns, token_ids, floor, best, temperature, min_p, stream, tile):
-    """The sort key that wins the Gumbel-max among those from `floor` up."""
-    lead = tl.full([tile], -float("inf"), tl.float32)
-    leader = tl.zeros([tile], tl.int64) + best
-    for first in range(0, columns, tile):
+def _draw(row, columns, token_ids, floor, draw, leads, leaders, tile):
+    """The sort key that wins the Gumbel-max among those from `floor` up, and each piece's lead and leader.
+
+    A higher floor can only lower a piece's lead. So a piece is drawn again only if it seems to win.
+    """
+    peak, temperature, min_p, stream = draw
+    pieces, winner = tl.arange(0, leads.shape[0]), _leader(leads, leaders)
+    while winner < floor:
+        piece = tl.max(tl.where((leads == tl.max(leads)) & (leaders == winner), pieces, 0))
         _, score, sort_key = _scores(
-            row, first, columns, token_ids, floor, logit_of(best), temperature, min_p, stream, tile
+            row, piece * tile, columns, token_ids, floor, peak, temperature, min_p, stream, tile
         )
-        lead, leader = tl.maximum(score, lead), tl.where(score > lead, sort_key, leader)
-    return _leader(lead, leader)
+        leads = tl.where(pieces == piece, tl.max(score), leads)
+        leaders = tl.where(pieces == piece, _leader(score, sort_key), leaders)
+        winner = _leader(leads, leaders)
+    return winner, leads, leaders
 
 
 @triton.jit
@@ -169,23 +175,25 @@ def sample_kernel(
     )
     winner, peak = best, logit_of(best)
     if draws:
-        top_p, total = tl.load(top_ps + index), 0.0
+        top_p, draw = tl.load(top_ps + index), (peak, temperature, min_p, stream)
         if has_top_k:
             lane_best = best_in_lanes(row, columns, ABOVE_ALL, tile)
             floor = floor_of_best(row, columns, tl.load(top_ks + index), lane_best, tile)
-            winner = _draw(row, columns, token_ids, floor, best, temperature, min_p, stream, tile)
-            if top_p < 1:
-                total = weight_from(row, columns, floor, peak, temperature, tile)
+            may_win = _of_pieces(bests, pieces, BELOW_ALL, tile_pieces) >= floor
+            lead = tl.where(may_win, float("inf"), -float("inf"))
+            leader = tl.full([tile_pieces], BELOW_ALL, tl.int64)
+            winner, lead, leader = _draw(row, columns, token_ids, floor, draw, lead, leader, tile)
+            total = weight_from(row, columns, floor, peak, temperature, tile) if top_p < 1 else 0.0
         else:
-            scores = _of_pieces(leads, pieces, -float("inf"), tile_pieces)
-            winner = _leader(scores, _of_pieces(leaders, pieces, BELOW_ALL, tile_pieces))
-            total = tl.sum(_of_pieces(weights, pieces, 0.0, tile_pieces))
+            lead = _of_pieces(leads, pieces, -float("inf"), tile_pieces)
+            leader = _of_pieces(leaders, pieces, BELOW_ALL, tile_pieces)
+            winner, total = _leader(lead, leader), tl.sum(_of_pieces(weights, pieces, 0.0, tile_pieces))
         # If the tokens above the winner fill the nucleus, they draw again with the same noise.
         may_be_outside = (top_p < 1) & (winner != best)
         while may_be_outside:
             may_be_outside = weight_from(row, columns, winner + 1, peak, temperature, tile) >= top_p * total
             if may_be_outside:
-                winner = _draw(row, columns, token_ids, winner + 1, best, temperature, min_p, stream, tile)
+                winner, lead, leader = _draw(row, columns, token_ids, winner + 1, draw, lead, leader, tile)
                 may_be_outside = winner != best
     token = column_of(winner)
     if token_ids is not None:
