@@ -103,7 +103,8 @@ async def test_a_warm_cache_changes_no_bit(tmp_path, architecture, method, roles
             drafts.clear()
             reply = await pair.generate(PROMPTS[index], 3, seed=index, temperature=4.0, cache_salt=salt)
             assert reply.finish == "length", reply.returned
-            assert (logits := torch.cat(list(drafts.values()))).isfinite().all()
+            logits = torch.cat(list(drafts.values()))
+            assert logits.isfinite().all()
             return reply, logits.tolist()
 
         warm = [await run(index, "") for index in range(len(PROMPTS))]
