@@ -5,21 +5,33 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Element = Literal["e4m3", "e2m1", "int4"]
+Element = Literal["e4m3", "e2m1", "int4", "int8"]
 
-BITS: dict[Element, int] = {"e4m3": 8, "e2m1": 4, "int4": 4}
-LARGEST: dict[Element, float] = {"e4m3": 448.0, "e2m1": 6.0, "int4": 7.0}
+BITS: dict[Element, int] = {"e4m3": 8, "e2m1": 4, "int4": 4, "int8": 8}
+LARGEST: dict[Element, float] = {"e4m3": 448.0, "e2m1": 6.0, "int4": 7.0, "int8": 127.0}
+ZERO: dict[Element, int] = {"int4": 8, "int8": 128}  # the code of an integer's zero
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_NIBBLE_VALUES = {"e2m1": (*_E2M1, *(-value for value in _E2M1)), "int4": tuple(range(-8, 8))}
 
 
 def encode(x: Tensor, element: Element) -> Tensor:
     """Two 4-bit codes share a byte, the even one in the low nibble. A float's zero keeps its sign."""
     if element == "e4m3":
         return x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-    codes = _e2m1_codes(x) if element == "e2m1" else (x.round().clamp(-8, 7) + 8).to(torch.uint8)
-    return codes[..., 0::2] | codes[..., 1::2] << 4
+    if element == "e2m1":
+        return pack(_e2m1_codes(x), element)
+    zero = ZERO[element]
+    return pack((x.round() + zero).clamp(0, 2 * zero - 1).to(torch.uint8), element)
+
+
+def pack(codes: Tensor, element: Element) -> Tensor:
+    """Takes a byte for each code."""
+    return codes if BITS[element] == 8 else codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def unpack(codes: Tensor, element: Element) -> Tensor:
+    """Gives each code a byte."""
+    return codes if BITS[element] == 8 else torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
 
 
 def _e2m1_codes(x: Tensor) -> Tensor:
@@ -33,8 +45,10 @@ def _e2m1_codes(x: Tensor) -> Tensor:
 def decode(codes: Tensor, element: Element) -> Tensor:
     if element == "e4m3":
         return codes.view(torch.float8_e4m3fn).float()
-    values = torch.tensor(_NIBBLE_VALUES[element], dtype=torch.float32, device=codes.device)
-    return values[torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).int()]
+    if element in ZERO:
+        return unpack(codes, element).float() - ZERO[element]
+    values = torch.tensor((*_E2M1, *(-value for value in _E2M1)), dtype=torch.float32, device=codes.device)
+    return values[unpack(codes, element).int()]
 
 
 def covering_e8m0(largest: Tensor, element: Element) -> Tensor:

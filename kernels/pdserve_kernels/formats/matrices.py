@@ -1,8 +1,8 @@
-"""Matrices that stay in memory as checkpoints store them."""
+"""Quantised matrices. Every checkpoint's layout is brought to this one, with no value changed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -13,20 +13,22 @@ from pdserve_kernels.formats.elements import Element
 MXFP4_BLOCK = (1, 32)
 NVFP4_BLOCK = (1, 16)
 
-Scale = Literal["e8m0", "e4m3", "bfloat16", "float32"]
+Scale = Literal["e8m0", "e4m3", "bfloat16", "float16", "float32"]
 
 SCALE_DTYPES: dict[Scale, torch.dtype] = {
     "e8m0": torch.uint8,
     "e4m3": torch.float8_e4m3fn,
     "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
     "float32": torch.float32,
 }
 _SCALES = {dtype: name for name, dtype in SCALE_DTYPES.items()}
+_PARTS = ("values", "scales", "factor", "zeros", "input_groups")
 
 
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
-    """Holds a weight in its checkpoint's format.
+    """Holds a weight with its checkpoint's codes and scales.
 
     `[outputs, inputs]`, or a stack of experts `[experts, outputs, inputs]`, in row-major order.
 
@@ -39,6 +41,9 @@ class PackedMatrix:
     element: Element | None = None
     block: tuple[int, int] = (1, 1)
     factor: Tensor | None = None  # float32 `[]`, or `[experts]`; it goes with e4m3 scales, as in NVFP4
+    zeros: Tensor | None = None  # uint8, one for each scale: the code of zero, if not `elements.ZERO`
+    input_groups: Tensor | None = None  # int32 `[inputs]`, in the place of `i // block[1]`: act-order
+    fp8_inputs: bool = False  # a kernel may round its inputs with `quantise_inputs`
 
     @property
     def outputs(self) -> int:
@@ -53,10 +58,17 @@ class PackedMatrix:
         return None if self.scales is None else _SCALES[self.scales.dtype]
 
     @property
+    def by_row(self) -> bool:
+        """Whether each output has one scale."""
+        return self.element is not None and self.block == (1, self.inputs)
+
+    @property
     def format(self) -> str:
         if self.scales is None:
             return str(self.values.dtype).removeprefix("torch.")
-        return f"{self.element} with {self.scale} scales for {self.block[0]}x{self.block[1]} blocks"
+        blocks = f"{self.element} with {self.scale} scales for {self.block[0]}x{self.block[1]} blocks"
+        extras = {"zero points": self.zeros, "act-order": self.input_groups}
+        return " and ".join([blocks, *(name for name, part in extras.items() if part is not None)])
 
     @property
     def nbytes(self) -> int:
@@ -67,7 +79,7 @@ class PackedMatrix:
 
         None makes a stack of one.
         """
-        assert index is None or self.values.dim() == 3 or (self.block[0] == 1 and self.factor is None)
+        assert index is None or self.values.dim() == 3 or (self.block[0] == 1 and self.input_groups is None)
         return self._with_each(lambda part: part[index])
 
     def __setitem__(self, expert: int, matrix: "PackedMatrix") -> None:
@@ -86,16 +98,22 @@ class PackedMatrix:
         if self.element is None or self.scales is None:
             return self.values.float()
         values = elements.decode(self.values, self.element)
-        values = values * _spread(self.scales, self.block, self.outputs, self.inputs)
+        if self.zeros is not None:
+            values += elements.ZERO[self.element] - self._of_each_entry(self.zeros.float())
+        values *= self._of_each_entry(decode_scales(self.scales))
         return values if self.factor is None else values * self.factor[..., None, None]
 
+    def _of_each_entry(self, by_block: Tensor) -> Tensor:
+        if self.input_groups is None:
+            return _spread(by_block, self.block, self.outputs, self.inputs)
+        return by_block.take_along_dim(self.input_groups.long()[..., None, :], dim=-1)
+
     def _parts(self) -> dict[str, Tensor]:
-        parts = {"values": self.values, "scales": self.scales, "factor": self.factor}
-        return {name: part for name, part in parts.items() if part is not None}
+        return {name: part for name in _PARTS if (part := getattr(self, name)) is not None}
 
     def _with_each(self, change: Callable[[Tensor], Tensor]) -> Self:
-        scales, factor = (None if part is None else change(part) for part in (self.scales, self.factor))
-        return replace(self, values=change(self.values), scales=scales, factor=factor)
+        changed: dict[str, Any] = {name: change(part) for name, part in self._parts().items()}
+        return replace(self, **changed)
 
 
 def quantise(
@@ -114,12 +132,19 @@ def quantise(
         factor = wanted.max() / elements.LARGEST["e4m3"]
         weight, wanted = weight.float() / factor, (wanted / factor).clamp(2**-9, elements.LARGEST["e4m3"])
     scales = elements.covering_e8m0(largest, element) if scale == "e8m0" else wanted.to(SCALE_DTYPES[scale])
-    codes = elements.encode(weight.float() / _spread(scales, block, outputs, inputs), element)
+    codes = elements.encode(weight.float() / _spread(decode_scales(scales), block, outputs, inputs), element)
     return PackedMatrix(codes, scales, element, block, factor)
 
 
-def _spread(scales: Tensor, block: tuple[int, int], outputs: int, inputs: int) -> Tensor:
-    """Each entry's scale, in float32."""
-    decoded = elements.decode_e8m0(scales) if scales.dtype == torch.uint8 else scales.float()
-    across = decoded.repeat_interleave(block[1], dim=-1)[..., :inputs]
+def quantise_inputs(x: Tensor, weight: PackedMatrix) -> PackedMatrix:
+    """Rounds `[rows, inputs]` to FP8. A row has a float32 scale for each of the weight's blocks of inputs."""
+    return quantise(x, "e4m3", (1, weight.block[1]), scale="float32")
+
+
+def decode_scales(scales: Tensor) -> Tensor:
+    return elements.decode_e8m0(scales) if scales.dtype == torch.uint8 else scales.float()
+
+
+def _spread(by_block: Tensor, block: tuple[int, int], outputs: int, inputs: int) -> Tensor:
+    across = by_block.repeat_interleave(block[1], dim=-1)[..., :inputs]
     return across.repeat_interleave(block[0], dim=-2)[..., :outputs, :]
