@@ -87,7 +87,8 @@ DENSE_KERNELS = _kernels_in(
     *(_PREFIX + name for name in ("dense", "rowwise", "sampling")),
 ) - {"layer_norm_kernel", "sigmoid_gate_kernel"}
 REQUEST_KERNELS = _kernels_in(_PREFIX + "requests")
-LARGE_FAMILY_KERNELS = KERNELS - DENSE_KERNELS - REQUEST_KERNELS
+DECODER_KERNELS = _kernels_in(_PREFIX + "attention.kv_ring")
+LARGE_FAMILY_KERNELS = KERNELS - DENSE_KERNELS - REQUEST_KERNELS - DECODER_KERNELS
 
 
 def _compile(source, options, capability):

@@ -165,12 +165,20 @@ def attend(ops, queries, cache, batch, **options):
 def op_names(*protocols):
     """Those that compute something."""
     names = {name for protocol in protocols for name in vars(protocol) if not name.startswith("_")}
-    return names - {"pack", "pack_gated", "map_table"}
+    return names - {"pack", "pack_gated", "map_table", "rope_and_stage"}  # the last is part of a ring's case
 
 
-DENSE_OPS = op_names(LinearOps, RowwiseOps, KVCacheOps, SamplingOps) - {"layer_norm", "sigmoid_gate"} | {
-    "attention"
-}
+DECODER_OPS = {"add", "write_kv_ring"}
+DENSE_OPS = op_names(LinearOps, RowwiseOps, KVCacheOps, SamplingOps) - {
+    "layer_norm",
+    "sigmoid_gate",
+    *DECODER_OPS,
+} | {"attention"}
 LARGE_FAMILY_OPS = op_names(
     CacheOps, IndexerOps, MoeOps, RecurrentOps, RowwiseOps, ResidualOps
-) - DENSE_OPS | {"packed_linear", "latent_attention", "combine_topk_swa_indices", "sparse_attention"}
+) - DENSE_OPS - DECODER_OPS | {
+    "packed_linear",
+    "latent_attention",
+    "combine_topk_swa_indices",
+    "sparse_attention",
+}

@@ -26,13 +26,16 @@ class PagedAttention:
         window: int | None = None,
         causal: bool = True,
         anchored: bool = False,
+        sinks: Tensor | None = None,
+        staged: KVCache | None = None,
     ) -> Tensor:
         if window is not None and window < 1:
             raise ValueError(f"a window must be at least 1, not {window}")
         cache_fields = commands.cache(cache)
         _, kv_heads, _, head_dim = cache.keys.shape
         count, heads = queries.shape[0], queries.shape[1] // (kv_heads * head_dim) * kv_heads
-        sequences, table_width = plan.page_table.shape
+        table = plan.page_table if staged is None else plan.request_slots[:, None]
+        sequences, table_width = table.shape
         out = self._runner.empty(count, heads * head_dim)
         self._runner.run(
             Opcode.ATTENTION,
@@ -40,9 +43,11 @@ class PagedAttention:
             *commands.rows(queries, count, heads * head_dim),
             commands.vector(plan.row_starts, sequences + 1, torch.int32),
             commands.vector(plan.lengths, sequences, torch.int32),
-            *commands.rows(plan.page_table, sequences, table_width, torch.int32),
+            *commands.rows(table, sequences, table_width, torch.int32),
             *(table_width, sequences, count, heads),
             *cache_fields,
             *(float(scale), window or 0, causal, anchored),
+            commands.vector(sinks, heads, torch.float32),
+            *commands.staged(staged, cache, count),
         )
         return out

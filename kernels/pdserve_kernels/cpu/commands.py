@@ -10,6 +10,7 @@ from pdserve_kernels.errors import KernelError
 from pdserve_kernels.interface import KVCache, Norm
 
 _MAX_HEAD_DIM = 256
+ACTIVATIONS = (None, "silu", "gelu", "swigluoai")  # by `Activation`
 
 # A tensor stands for its address, and None for a null pointer.
 Field = Tensor | int | float | None
@@ -25,6 +26,10 @@ class Opcode(IntEnum):
     ATTENTION = 6
     SAMPLE = 7
     LOGPROBS = 8
+    ADD = 9
+    WRITE_RING = 10
+    ROUTE = 11
+    EXPERTS = 12
 
 
 def encode(opcode: Opcode, fields: tuple[Field, ...]) -> bytes:
@@ -71,6 +76,16 @@ def cache(value: KVCache) -> tuple[Field, ...]:
             raise _mismatch(pool, "keys and values alike, in float32 or bfloat16, with contiguous pages")
     is_bf16 = dtype == torch.bfloat16
     return value.keys, value.values, is_bf16, page_stride, pages, kv_heads, page_tokens, head_dim
+
+
+def staged(value: KVCache | None, ring: KVCache, count: int) -> tuple[Field, Field]:
+    if value is None:
+        return None, None
+    _, kv_heads, _, head_dim = ring.keys.shape
+    for part in (value.keys, value.values):
+        if not (_is(part, (count, kv_heads, 1, head_dim), ring.keys.dtype) and part.is_contiguous()):
+            raise _mismatch(part, f"{count} staged rows like the ring's")
+    return value.keys, value.values
 
 
 def _is(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> bool:

@@ -8,17 +8,15 @@ from torch import Tensor
 
 from pdserve_kernels.cpu import commands
 from pdserve_kernels.cpu.attention import PagedAttention
-from pdserve_kernels.cpu.commands import Field, Opcode
-from pdserve_kernels.cpu.int8 import GROUP_BYTES, GROUP_INPUTS, pack_int8
+from pdserve_kernels.cpu.commands import Opcode
 from pdserve_kernels.cpu.library import Library
-from pdserve_kernels.cpu.memory import WeightMemory
+from pdserve_kernels.cpu.moe import Moe
+from pdserve_kernels.cpu.packing import Packer
 from pdserve_kernels.cpu.runner import Runner
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface import Batch, KVCache, Matrix, Norm, Result, SamplingRows
+from pdserve_kernels.interface import Activation, Batch, KVCache, Matrix, Norm, Result, SamplingRows
 from pdserve_kernels.reference import sampling
-
-_WEIGHT_FORMATS = (torch.float32, torch.bfloat16, torch.int8)  # by `WeightFormat`
 
 
 def _missing() -> NoReturn:
@@ -26,7 +24,7 @@ def _missing() -> NoReturn:
 
 
 class NativeOps:
-    """The ops that dense models need. On a CPU, the other families use the reference."""
+    """The ops of unquantised models with grouped-query attention. On a CPU, others use the reference."""
 
     name = "native"
     pads_batches = False
@@ -35,10 +33,10 @@ class NativeOps:
         self.device = torch.device("cpu")
         self.activation_dtype = torch.float32
         self._library = library
-        self._weight_dtype = dtype
-        self._weights = WeightMemory()
         self._runner = Runner(library)
         self.paged_attention = PagedAttention(self._runner)
+        self._packer = Packer(library, self._runner, dtype)
+        self.moe = Moe(self._runner, self._packer)
 
     @property
     def latent_attention(self) -> NoReturn:
@@ -54,10 +52,6 @@ class NativeOps:
 
     @property
     def indexer(self) -> NoReturn:
-        _missing()
-
-    @property
-    def moe(self) -> NoReturn:
         _missing()
 
     @property
@@ -78,10 +72,10 @@ class NativeOps:
         if isinstance(weight, PackedMatrix):
             _missing()
         assert groups == 1
-        return self._pack([weight])
+        return self._packer.pack([weight])
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return self._pack([gate, up])
+        return self._packer.pack([gate, up])
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         count = ids.shape[0]
@@ -91,20 +85,20 @@ class NativeOps:
             *(out, table.inputs),
             commands.vector(ids, count, torch.int32),
             count,
-            *self._matrix(table, parts=1),
+            *self._packer.fields(table, parts=1),
         )
         return out
 
     def linear(
         self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        return self._linear(x, weight, bias, residual, is_gated=False)
+        return self._linear(x, weight, bias, residual)
 
-    def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return self._linear(x, weight, None, None, is_gated=True)
+    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation = "silu") -> Tensor:
+        return self._linear(x, weight, None, None, activation)
 
     def logits(self, x: Tensor, weight: Matrix, *, residual: Tensor | None = None) -> Tensor:
-        return self._linear(x, weight, None, residual, is_gated=False)
+        return self._linear(x, weight, None, residual, soft_cap=weight.soft_cap)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         count, width = x.shape
@@ -121,8 +115,15 @@ class NativeOps:
     def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
         _missing()
 
-    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
         _missing()
+
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        count, width = x.shape
+        out = self._runner.empty(count, width)
+        terms = (*commands.rows(x, count, width), *commands.rows(y, count, width))
+        self._runner.run(Opcode.ADD, out, width, *terms, count, width, float(scale))
+        return out
 
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         out = self._runner.empty(index.shape[0], x.shape[1])
@@ -147,22 +148,59 @@ class NativeOps:
         *,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
+    ) -> Tensor:
+        return self._rope(
+            qkv, rotary, cache, batch.positions, batch.cache_locations, query_norm, key_norm, value_norm
+        )
+
+    def rope_and_stage(
+        self, qkv: Tensor, rotary: Tensor, ring: KVCache, batch: Batch, **norms: Norm | None
+    ) -> tuple[Tensor, KVCache]:
+        _, kv_heads, _, head_dim = ring.keys.shape
+        count = len(qkv)
+        both = self._runner.empty(2, max(count, 1), kv_heads, 1, head_dim, dtype=ring.keys.dtype)
+        queries = self._rope(qkv, rotary, KVCache(both[0], both[1]), batch.positions, None, **norms)
+        return queries, KVCache(both[0, :count], both[1, :count])
+
+    def write_kv_ring(self, staged: KVCache, ring: KVCache, batch: Batch) -> None:
+        count, sequences = len(batch.positions), len(batch.lengths)
+        self._runner.run(
+            Opcode.WRITE_RING,
+            *commands.staged(staged, ring, count),
+            *(commands.vector(each, count, torch.int32) for each in (batch.positions, batch.row_sequences)),
+            *(commands.vector(each, sequences, torch.int32) for each in (batch.lengths, batch.request_slots)),
+            *(count, sequences, *commands.cache(ring)),
+        )
+
+    def _rope(
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: KVCache,
+        positions: Tensor,
+        cache_locations: Tensor | None,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
     ) -> Tensor:
         cache_fields = commands.cache(cache)
         _, kv_heads, _, head_dim = cache.keys.shape
         count, heads = qkv.shape[0], max(0, qkv.shape[1] // head_dim - 2 * kv_heads)
+        rotated = min(rotary.shape[1] // 2 * 2, head_dim)
         out = self._runner.empty(count, heads * head_dim)
         self._runner.run(
             Opcode.ROPE_AND_CACHE,
             *(out, heads * head_dim),
             *commands.rows(qkv, count, (heads + 2 * kv_heads) * head_dim),
-            *commands.rows(rotary, rotary.shape[0], head_dim),
-            commands.vector(batch.positions, count, torch.int32),
-            commands.vector(batch.cache_locations, count, torch.int32),
-            *(count, heads, rotary.shape[0]),
+            *commands.rows(rotary, rotary.shape[0], rotated),
+            commands.vector(positions, count, torch.int32),
+            commands.vector(cache_locations, count, torch.int32),
+            *(count, heads, rotary.shape[0], rotated),
             *cache_fields,
             *commands.norm(query_norm, head_dim),
             *commands.norm(key_norm, head_dim),
+            *commands.norm(value_norm, head_dim),
         )
         return out
 
@@ -204,39 +242,14 @@ class NativeOps:
         self._runner.refuse_capture("accept")
         return sampling.accept(proposed, sampled)
 
-    def _pack(self, parts: list[Tensor]) -> Matrix:
-        outputs, inputs = parts[0].shape
-        data = self._weights.zeros(self._packed_length(outputs, inputs, len(parts)), self._weight_dtype)
-        matrix = Matrix(data, outputs, inputs)
-        if self._weight_dtype == torch.int8:
-            pack_int8(data, parts, self._library.panel_width)
-            return matrix
-        for index, part in enumerate(parts):
-            is_bf16 = part.dtype == torch.bfloat16
-            source = part.detach().to("cpu", torch.bfloat16 if is_bf16 else torch.float32)
-            source = source if source.stride(1) == 1 else source.contiguous()
-            self._runner.run(
-                Opcode.PACK,
-                *self._matrix(matrix, parts=len(parts)),
-                *commands.rows(source, outputs, inputs, source.dtype),
-                *(is_bf16, index, len(parts)),
-            )
-        return matrix
-
-    def _packed_length(self, outputs: int, inputs: int, parts: int) -> int:
-        padded_outputs = outputs + -outputs % (self._library.panel_width // parts)
-        if self._weight_dtype == torch.int8:
-            return parts * padded_outputs * -(-inputs // GROUP_INPUTS) * GROUP_BYTES
-        padded_inputs = inputs + inputs % 2 if self._weight_dtype == torch.bfloat16 else inputs
-        return parts * padded_outputs * padded_inputs
-
-    def _matrix(self, matrix: Matrix, *, parts: int) -> tuple[Field, ...]:
-        length = self._packed_length(matrix.outputs, matrix.inputs, parts)
-        data = commands.vector(matrix.data, length, self._weight_dtype)
-        return data, _WEIGHT_FORMATS.index(self._weight_dtype), matrix.outputs, matrix.inputs
-
     def _linear(
-        self, x: Tensor, weight: Matrix, bias: Tensor | None, residual: Tensor | None, *, is_gated: bool
+        self,
+        x: Tensor,
+        weight: Matrix,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        activation: Activation | None = None,
+        soft_cap: float = 0.0,
     ) -> Tensor:
         count = x.shape[0]
         out = self._runner.empty(count, weight.outputs)
@@ -246,8 +259,8 @@ class NativeOps:
             *commands.rows(x, count, weight.inputs),
             *commands.rows(residual, count, weight.outputs),
             commands.vector(bias, weight.outputs, torch.float32),
-            *(count, is_gated),
-            *self._matrix(weight, parts=2 if is_gated else 1),
+            *(count, commands.ACTIVATIONS.index(activation), float(soft_cap)),
+            *self._packer.fields(weight, parts=2 if activation else 1),
         )
         return out
 

@@ -11,6 +11,7 @@ from pdserve_kernels.cuda.graphs import Graphs
 from pdserve_kernels.cuda.triton import rowwise, sampling
 from pdserve_kernels.cuda.triton.attention.caches import Caches
 from pdserve_kernels.cuda.triton.attention.indexer import Indexer
+from pdserve_kernels.cuda.triton.attention.kv_ring import write_kv_ring
 from pdserve_kernels.cuda.triton.attention.latent import LatentAttention
 from pdserve_kernels.cuda.triton.attention.paged import PagedAttention
 from pdserve_kernels.cuda.triton.attention.rope_and_cache import rope_and_cache
@@ -22,7 +23,7 @@ from pdserve_kernels.cuda.triton.moe.experts import Moe
 from pdserve_kernels.cuda.triton.recurrent import Recurrent
 from pdserve_kernels.cuda.triton.residual import Residual
 from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface import Batch, KVCache, Matrix, Norm, Result, SamplingRows
+from pdserve_kernels.interface import Activation, Batch, KVCache, Matrix, Norm, Result, SamplingRows
 
 
 class LinearKernel(Protocol):
@@ -39,7 +40,7 @@ class LinearKernel(Protocol):
 
 
 class TritonOps:
-    """The ops on a GPU. Plain copies are torch's; all else is a Triton kernel."""
+    """The ops on a GPU. Copies and simple sums are torch's; all else is a Triton kernel."""
 
     name = "triton"
     pads_batches = True
@@ -92,13 +93,14 @@ class TritonOps:
         kernel: LinearKernel = weight.data
         return kernel.linear(x, addend)
 
-    def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation = "silu") -> Tensor:
         kernel: DenseLinear = weight.data
-        return kernel.gated(x)
+        return kernel.gated(x, activation)
 
     def logits(self, x: Tensor, weight: Matrix, *, residual: Tensor | None = None) -> Tensor:
         kernel: LinearKernel = weight.data
-        return kernel.logits(x, residual)
+        result, cap = kernel.logits(x, residual), weight.soft_cap
+        return result.div_(cap).tanh_().mul_(cap) if cap else result
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.rms_norm(x, norm, self.activation_dtype)
@@ -106,8 +108,13 @@ class TritonOps:
     def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
         return rowwise.layer_norm(x, norm, bias, self.activation_dtype)
 
-    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        return rowwise.sigmoid_gate(x, gates, self.activation_dtype)
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
+        return rowwise.sigmoid_gate(x, gates, self.activation_dtype, silu=silu)
+
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        if y is None:
+            return x * scale
+        return x + y if scale == 1 else (x + y).mul_(scale)
 
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         return x.index_select(0, index)
@@ -124,8 +131,21 @@ class TritonOps:
         *,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
     ) -> Tensor:
-        return rope_and_cache(qkv, rotary, cache, batch, query_norm, key_norm, self.activation_dtype)
+        places, norms = (batch.positions, batch.cache_locations), (query_norm, key_norm, value_norm)
+        return rope_and_cache(qkv, rotary, cache, *places, self.activation_dtype, *norms)
+
+    def rope_and_stage(
+        self, qkv: Tensor, rotary: Tensor, ring: KVCache, batch: Batch, **norms: Norm | None
+    ) -> tuple[Tensor, KVCache]:
+        _, kv_heads, _, head_dim = ring.keys.shape
+        staged = KVCache(*ring.keys.new_empty(2, len(qkv), kv_heads, 1, head_dim))
+        queries = rope_and_cache(qkv, rotary, staged, batch.positions, None, self.activation_dtype, **norms)
+        return queries, staged
+
+    def write_kv_ring(self, staged: KVCache, ring: KVCache, batch: Batch) -> None:
+        write_kv_ring(staged, ring, batch)
 
     def sample(self, logits: Tensor, rows: SamplingRows, *, token_ids: Tensor | None = None) -> Tensor:
         return sampling.sample(logits, rows, token_ids)

@@ -5,7 +5,7 @@ from pdserve_kernels.interface.batch import Batch
 from pdserve_kernels.interface.caches import CacheOps, Pooling, RowCache
 from pdserve_kernels.interface.indexer import Blocks, Candidates, IndexerOps
 from pdserve_kernels.interface.latent_attention import LatentAttention
-from pdserve_kernels.interface.linear import LinearOps, Matrix
+from pdserve_kernels.interface.linear import Activation, LinearOps, Matrix
 from pdserve_kernels.interface.moe import ONE_GROUP, ExpertGroups, Experts, MoeOps, Routing, Scoring
 from pdserve_kernels.interface.ops import Ops, Result
 from pdserve_kernels.interface.recurrent import RecurrentOps
@@ -16,6 +16,7 @@ from pdserve_kernels.interface.sparse_attention import Selection, SparseAttentio
 
 __all__ = [
     "ONE_GROUP",
+    "Activation",
     "Batch",
     "Blocks",
     "CacheOps",

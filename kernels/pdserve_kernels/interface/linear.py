@@ -1,11 +1,15 @@
 """Linear layers, for weights in every format. Inputs are not quantised."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix
+
+# How a gate `g` opens `u`: `silu(g) * u`, `gelu(g) * u` with tanh's approximation, or as in gpt-oss,
+# `g * sigmoid(1.702 * g) * (u + 1)`, which only experts have.
+Activation = Literal["silu", "gelu", "swigluoai"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +20,7 @@ class Matrix:
     outputs: int
     inputs: int  # of each group
     groups: int = field(default=1, kw_only=True)
+    soft_cap: float = field(default=0.0, kw_only=True)  # of `logits`, unless it is 0
 
 
 class LinearOps(Protocol):
@@ -38,8 +43,11 @@ class LinearOps(Protocol):
     ) -> Tensor:
         """`x @ weight.T + bias + residual`. The bias is float32."""
 
-    def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """`silu(x @ gate.T) * (x @ up.T)`."""
+    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation = "silu") -> Tensor:
+        """`activation(x @ gate.T) * (x @ up.T)`."""
 
     def logits(self, x: Tensor, weight: Matrix, *, residual: Tensor | None = None) -> Tensor:
-        """Like `linear`, but the result and the residual are float32."""
+        """Like `linear`, but the result and the residual are float32.
+
+        A weight's soft cap `c` turns the result `y` into `c * tanh(y / c)`.
+        """

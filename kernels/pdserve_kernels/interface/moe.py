@@ -1,13 +1,14 @@
 """Ops of a mixture of experts: routing, and experts whose weights stay in the checkpoint's formats."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.interface.linear import Activation
 
-Scoring = Literal["sqrtsoftplus", "sigmoid"]
+Scoring = Literal["sqrtsoftplus", "sigmoid", "softmax"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,8 @@ class Experts:
     down: PackedMatrix  # [experts, hidden, width]
     limit: float  # may be infinite
     soft_limits: tuple[float, float] | None = None  # of the gate and of the up projection
+    activation: Activation = "silu"
+    biases: tuple[Tensor, Tensor, Tensor] | None = None  # of gate, up and down: float32 [experts, outputs]
 
 
 class ExpertGroups(NamedTuple):
@@ -45,24 +48,32 @@ class MoeOps(Protocol):
         scale: float,
         scoring: Scoring = "sqrtsoftplus",
         groups: ExpertGroups = ONE_GROUP,
+        normalise: bool = True,
+        expert_scales: Tensor | None = None,
     ) -> Routing:
         """Scores float32 `[rows, experts]` by that function, and picks the best `score + bias`.
 
         It picks only within the best groups. A group rates as the sum of its two best `score + bias`.
-        The weights are the picked scores, divided by their sum plus 1e-20, times `scale`.
+        The weights are the picked scores, divided by their sum plus 1e-20 if `normalise`, times `scale`
+        and their float32 `expert_scales`.
+
+        With softmax, the bias is instead part of the logits, and the best of those are picked.
         """
 
     def route_by_token(self, logits: Tensor, table: Tensor, token_ids: Tensor, *, scale: float) -> Routing:
         """Like `route`, but picks `table[token id]`. Each row of the `[vocabulary, top]` table ascends."""
 
+    def pack(self, experts: Experts) -> Any:
+        """Returns the weights in the form that `experts` takes."""
+
     def experts(
-        self, x: Tensor, experts: Experts, routing: Routing | None = None, *, residual: Tensor | None = None
+        self, x: Tensor, experts: Any, routing: Routing | None = None, *, residual: Tensor | None = None
     ) -> Tensor:
         """The weighted sum of each row's experts, in their order, plus `residual`.
 
-        An expert computes `down(silu(min(gate(x), limit)) * clamp(up(x), -limit, limit))`. Without
-        `routing` the stack holds one expert, which every row takes with weight 1. An index outside the
-        stack adds nothing.
+        An expert computes `down(activation(min(gate(x), limit), clamp(up(x), -limit, limit)))`.
+        Without `routing` the stack holds one expert, which every row takes with weight 1. An index outside
+        the stack adds nothing.
 
         With `soft_limits` `(a, b)`, of the clamped `g` and `u` it computes
         `down(a * tanh(g / a) * sigmoid(g) * b * tanh(u / b))`.

@@ -1,4 +1,4 @@
-"""Ops that keep a recurrent state in place of a cache: Kimi Delta Attention (KDA)."""
+"""Ops that keep a recurrent state in place of a cache: the delta rules of Kimi (KDA) and Gated DeltaNet."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -22,7 +22,7 @@ class DeltaRule:
     filters: Tensor  # [3, taps, heads, width]: of queries, keys and values, the oldest position's first
     decay_rates: Tensor  # [heads]
     decay_bias: Tensor  # [heads, width]
-    decay_floor: float  # the least logarithm of a decay
+    decay_floor: float | None  # KDA's least logarithm of a decay; None for Gated DeltaNet
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +54,12 @@ class RecurrentOps(Protocol):
 
             S *= exp(decay_floor * sigmoid(decay_rate * (decays + decay_bias)))    for each key column
             S += sigmoid(strength) * outer(v - S @ k, k)
+
+        Gated DeltaNet has only one decay for each head, `[rows, heads]`, and its first line is
+
+            S *= exp(-decay_rate * softplus(decay + decay_bias))
+
+        `qkv` may have fewer heads of queries and keys than of values. Neighbouring heads then share them.
 
         The result, `[rows, heads * width]`, is `S @ q / sqrt(width)`.
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import Batch, RowCache
+from pdserve_kernels.interface import Activation, Batch, RowCache
 
 VALUES_AT_ONCE = 1 << 20  # in any float64 temporary that would otherwise grow with the context
 
@@ -15,6 +15,16 @@ def tiles(count: int, values_each: int) -> list[slice]:
 
 def rms(x: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def activate(gates: Tensor, ups: Tensor, activation: Activation) -> Tensor:
+    match activation:
+        case "silu":
+            return torch.nn.functional.silu(gates) * ups
+        case "gelu":
+            return torch.nn.functional.gelu(gates, approximate="tanh") * ups
+        case "swigluoai":
+            return gates * (1.702 * gates).sigmoid() * (ups + 1)
 
 
 def read_entries(cache: RowCache, pages: Tensor, entries: Tensor) -> Tensor:

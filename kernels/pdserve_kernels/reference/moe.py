@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Experts, Routing, Scoring
-from pdserve_kernels.reference.common import best, tiles
+from pdserve_kernels.reference.common import activate, best, tiles
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,22 @@ class Moe:
         scale: float,
         scoring: Scoring = "sqrtsoftplus",
         groups: ExpertGroups = ONE_GROUP,
+        normalise: bool = True,
+        expert_scales: Tensor | None = None,
     ) -> Routing:
-        scores = logits.double().sigmoid() if scoring == "sigmoid" else _scores(logits)
-        allowed = _in_best_groups(scores + bias, groups) if groups.kept < groups.total else None
-        return _weigh(scores, best(scores + bias, top, allowed), scale)
+        if scoring == "softmax":
+            ratings = logits + bias
+            scores = ratings.double().softmax(1)
+        else:
+            scores = logits.double().sigmoid() if scoring == "sigmoid" else _scores(logits)
+            ratings = scores + bias
+        allowed = _in_best_groups(ratings, groups) if groups.kept < groups.total else None
+        chosen = best(ratings, top, allowed)
+        scales = scale if expert_scales is None else scale * expert_scales[chosen].double()
+        return _weigh(scores, chosen, scales, normalise=normalise)
+
+    def pack(self, experts: Experts) -> Experts:
+        return experts
 
     def route_by_token(self, logits: Tensor, table: Tensor, token_ids: Tensor, *, scale: float) -> Routing:
         return _weigh(_scores(logits), table.index_select(0, token_ids), scale)
@@ -51,9 +63,10 @@ def _in_best_groups(ratings: Tensor, groups: ExpertGroups) -> Tensor:
     return is_kept.repeat_interleave(grouped.shape[2], dim=1)
 
 
-def _weigh(scores: Tensor, experts: Tensor, scale: float) -> Routing:
+def _weigh(scores: Tensor, experts: Tensor, scale: float | Tensor, *, normalise: bool = True) -> Routing:
     picked = scores.gather(1, experts.long())
-    return Routing(experts, (picked / (picked.sum(1, keepdim=True) + 1e-20) * scale).float())
+    total = picked.sum(1, keepdim=True) + 1e-20 if normalise else 1
+    return Routing(experts, (picked / total * scale).float())
 
 
 def _run_routed(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
@@ -76,8 +89,13 @@ def _run(x: Tensor, experts: Experts, which: Tensor | None) -> Tensor:
         for stack in (experts.gate, experts.up, experts.down)
     )
     wide, limit = x.double(), experts.limit
-    gates, ups = (wide @ gate).clamp(max=limit), (wide @ up).clamp(-limit, limit)
+    gate_bias, up_bias, down_bias = (
+        [(each if which is None else each[which])[:, None] for each in experts.biases]
+        if experts.biases
+        else [0.0] * 3
+    )
+    gates, ups = (wide @ gate + gate_bias).clamp(max=limit), (wide @ up + up_bias).clamp(-limit, limit)
     if experts.soft_limits is None:
-        return torch.nn.functional.silu(gates) * ups @ down
+        return activate(gates, ups, experts.activation) @ down + down_bias
     a, b = experts.soft_limits
-    return a * (gates / a).tanh() * gates.sigmoid() * b * (ups / b).tanh() @ down
+    return a * (gates / a).tanh() * gates.sigmoid() * b * (ups / b).tanh() @ down + down_bias

@@ -5,14 +5,16 @@ rounding then drops, unless a value falls within about 1e-16 of a rounding bound
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface import Batch, KVCache, Matrix, Norm, Result, SamplingRows
+from pdserve_kernels.interface import Activation, Batch, KVCache, Matrix, Norm, Result, SamplingRows
 from pdserve_kernels.reference import moe, recurrent, residual, sampling
 from pdserve_kernels.reference.attention import caches, indexer, latent, paged, sparse
+from pdserve_kernels.reference.common import activate
 
 _WEIGHTS_AT_ONCE = 1 << 19  # widened to float64 together
 
@@ -63,12 +65,13 @@ class ReferenceOps:
     ) -> Tensor:
         return _affine(x, weight, bias, residual).to(self.activation_dtype)
 
-    def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation = "silu") -> Tensor:
         gate, up = _affine(x, weight).chunk(2, dim=1)
-        return (torch.nn.functional.silu(gate) * up).to(self.activation_dtype)
+        return activate(gate, up, activation).to(self.activation_dtype)
 
     def logits(self, x: Tensor, weight: Matrix, *, residual: Tensor | None = None) -> Tensor:
-        return _affine(x, weight, residual).float()
+        result, cap = _affine(x, weight, residual), weight.soft_cap
+        return (cap * (result / cap).tanh() if cap else result).float()
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return _normalise(x.double(), norm).to(self.activation_dtype)
@@ -77,8 +80,11 @@ class ReferenceOps:
         centred = x.double() - x.double().mean(-1, keepdim=True)
         return (_normalise(centred, norm) + bias).to(self.activation_dtype)
 
-    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        return (x.double() * gates.double().sigmoid()).to(self.activation_dtype)
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
+        return (x.double() * gates.double().sigmoid() * (gates if silu else 1)).to(self.activation_dtype)
+
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        return ((x.double() if y is None else x.double() + y) * scale).to(self.activation_dtype)
 
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         return x.index_select(0, index)
@@ -95,6 +101,7 @@ class ReferenceOps:
         *,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
     ) -> Tensor:
         _, kv_heads, page_tokens, head_dim = cache.keys.shape
         heads = torch.unflatten(qkv.double(), 1, (-1, head_dim))
@@ -102,8 +109,20 @@ class ReferenceOps:
         angles = rotary.index_select(0, batch.positions).double()[:, None]
         pages, offsets = batch.cache_locations // page_tokens, batch.cache_locations % page_tokens
         cache.keys[pages, :, offsets] = _rotate(_normalise(keys, key_norm), angles).to(cache.keys.dtype)
-        cache.values[pages, :, offsets] = values.to(cache.values.dtype)
+        cache.values[pages, :, offsets] = _normalise(values, value_norm).to(cache.values.dtype)
         return _rotate(_normalise(queries, query_norm), angles).flatten(1).to(self.activation_dtype)
+
+    def rope_and_stage(
+        self, qkv: Tensor, rotary: Tensor, ring: KVCache, batch: Batch, **norms: Norm | None
+    ) -> tuple[Tensor, KVCache]:
+        _, kv_heads, _, head_dim = ring.keys.shape
+        staged = KVCache(*ring.keys.new_empty(2, len(qkv), kv_heads, 1, head_dim))
+        by_row = replace(batch, cache_locations=torch.arange(len(qkv), device=qkv.device))
+        return self.rope_and_cache(qkv, rotary, staged, by_row, **norms), staged
+
+    def write_kv_ring(self, staged: KVCache, ring: KVCache, batch: Batch) -> None:
+        for own, pool in ((staged.keys, ring.keys), (staged.values, ring.values)):
+            self.caches.write_ring(own[:, :, 0], pool.transpose(1, 2), batch)
 
     def sample(self, logits: Tensor, rows: SamplingRows, *, token_ids: Tensor | None = None) -> Tensor:
         return sampling.sample(logits, rows, token_ids)
@@ -139,5 +158,6 @@ def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    (low, high), (cos, sin) = heads.chunk(2, dim=-1), angles.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    cos, sin = angles.chunk(2, dim=-1)
+    low, high, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)

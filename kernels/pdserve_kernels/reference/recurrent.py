@@ -19,7 +19,12 @@ class Recurrent:
         self, qkv: Tensor, decays: Tensor, strengths: Tensor, rule: DeltaRule, state: DeltaState, batch: Batch
     ) -> Tensor:
         heads, width = rule.decay_bias.shape
-        parts = (*qkv.chunk(3, dim=1), decays, strengths)
+        shared, values = qkv.tensor_split([-heads * width], dim=1)
+        by_head = torch.unflatten(shared, 1, (2, -1, width))
+        queries, keys = by_head.repeat_interleave(heads // by_head.shape[2], dim=2).flatten(2).unbind(1)
+        if rule.decay_floor is None:
+            decays = decays.repeat_interleave(width, dim=1)
+        parts = (queries, keys, values, decays, strengths)
         records = torch.cat([torch.unflatten(part, 1, (heads, -1)) for part in parts], 2).to(state.ring.dtype)
         result = qkv.new_empty(len(qkv), heads, width, dtype=self.activation_dtype)
         starts = batch.row_starts.tolist()
@@ -65,6 +70,10 @@ def _terms(records: Tensor, rule: DeltaRule) -> list[Tensor]:
         for part, weights in zip(unfiltered, rule.filters, strict=True)
     )
     queries, keys = (x * torch.rsqrt(x.square().sum(2, keepdim=True) + UNIT_EPS) for x in (queries, keys))
-    logits = rule.decay_rates[:, None] * (decays[taps - 1 :] + rule.decay_bias)
-    decays, strengths = (rule.decay_floor * logits.sigmoid()).exp(), strengths[taps - 1 :].sigmoid()
+    rates, biased = rule.decay_rates[:, None], decays[taps - 1 :] + rule.decay_bias
+    if rule.decay_floor is None:
+        decays = (-rates * torch.nn.functional.softplus(biased, threshold=40)).exp()
+    else:
+        decays = (rule.decay_floor * (rates * biased).sigmoid()).exp()
+    strengths = strengths[taps - 1 :].sigmoid()
     return [each[..., None] for each in (queries * width**-0.5, keys, values, decays, strengths)]

@@ -93,4 +93,4 @@ def test_a_new_batch_size_or_context_compiles_nothing_new():
             ]
         return len(specialisations(record(listed, torch.bfloat16), 90))
 
-    assert variants([1, 2, 3, 15, 16]) == variants([1, 3])  # one row's experts split their inputs
+    assert variants([1, 2, 3, 15, 16]) == variants([3])

@@ -6,10 +6,11 @@
 enum { TILE_ROWS = 6, PANEL_WIDTH = PANEL_VECTORS * LANES };
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "logprobs.h"
 #include "rowwise.h"
 #include "sample.h"
 
 #define KERNELS(name) \
-  { name, is_supported, PANEL_WIDTH, linear, rms_norm, rope_and_cache, attention, sample, logprobs }
+  { name, is_supported, PANEL_WIDTH, linear, rms_norm, rope_and_cache, attention, sample, logprobs, experts }

@@ -4,6 +4,8 @@
 // A key that a query cannot see gets a weight of exactly 0, and a tile of such keys rescales by
 // exactly 1. So a query's bits do not depend on which others are in its block.
 #pragma once
+#include <math.h>
+
 #include "attention_tile.h"
 
 enum { QUERY_BLOCK = 16 * TILE_ROWS };
@@ -50,11 +52,25 @@ static Span visible_keys(const Attention *op, int64_t sequence, int64_t row) {
 
 static int64_t value_bytes(const Cache *cache) { return cache->is_bf16 ? sizeof(bf16) : sizeof(float); }
 
-// Finds the tile that holds `position`, the first that the block needs of it.
-static void locate_tile(TileRows *tile, const Attention *op, Block block, int64_t position) {
+static void locate_in_ring(TileRows *tile, const Attention *op, Block block) {
+  const Cache ring = op->cache;
+  const int64_t row_bytes = ring.head_dim * value_bytes(&ring), first_row = op->row_starts[block.sequence];
+  const int64_t row_of_start = op->row_starts[block.sequence + 1] - op->lengths[block.sequence] + tile->start;
+  const int64_t slot = op->page_table[block.sequence * op->table_stride] * ring.page_stride * value_bytes(&ring);
+  for (int64_t key = tile->span.first; key < tile->span.end; key++) {
+    const bool is_staged = row_of_start + key >= first_row;
+    const int64_t within = block.kv_head * ring.page_tokens + (tile->start + key) % ring.page_tokens;
+    const int64_t staged = (row_of_start + key) * ring.kv_heads + block.kv_head;
+    const int64_t at = is_staged ? staged * row_bytes : slot + within * row_bytes;
+    tile->keys[key] = (is_staged ? op->staged_keys : ring.keys) + at;
+    tile->values[key] = (is_staged ? op->staged_values : ring.values) + at;
+  }
+}
+
+static void locate_in_pages(TileRows *tile, const Attention *op, Block block) {
   const Cache cache = op->cache;
-  const int64_t row_bytes = cache.head_dim * value_bytes(&cache), start = position / KEY_TILE * KEY_TILE;
-  const Span span = {position - start, min(block.keys.end - start, KEY_TILE)};
+  const Span span = tile->span;
+  const int64_t row_bytes = cache.head_dim * value_bytes(&cache), position = tile->start + span.first;
   const int32_t *page = op->page_table + block.sequence * op->table_stride + position / cache.page_tokens;
   for (int64_t key = span.first, offset = position % cache.page_tokens; key < span.end; page++, offset = 0) {
     int64_t at = *page * cache.page_stride * value_bytes(&cache);
@@ -64,12 +80,17 @@ static void locate_tile(TileRows *tile, const Attention *op, Block block, int64_
       tile->values[key] = cache.values + at;
     }
   }
+}
+
+// Finds the tile that holds `position`, the first that the block needs of it.
+static void locate_tile(TileRows *tile, const Attention *op, Block block, int64_t position) {
+  tile->start = position / KEY_TILE * KEY_TILE;
+  const Span span = tile->span = (Span){position - tile->start, min(block.keys.end - tile->start, KEY_TILE)};
+  (op->staged_keys ? locate_in_ring : locate_in_pages)(tile, op, block);
   for (int64_t key = span.end; key < span.first + KEY_TILE; key++) {
     tile->keys[key % KEY_TILE] = tile->keys[span.first];
     tile->values[key % KEY_TILE] = tile->values[span.first];
   }
-  tile->start = start;
-  tile->span = span;
 }
 
 // Turns each query's scores into weights relative to its highest score so far.
@@ -132,9 +153,13 @@ static int64_t row_of(const Attention *op, Block block, int64_t query) {
   return op->row_starts[block.sequence] + (block.first_query + query) / (op->heads / op->cache.kv_heads);
 }
 
-static float *head_of(const Attention *op, Rows rows, Block block, int64_t query) {
+static int64_t head_number(const Attention *op, Block block, int64_t query) {
   int64_t group = op->heads / op->cache.kv_heads;
-  int64_t head = block.kv_head * group + (block.first_query + query) % group;
+  return block.kv_head * group + (block.first_query + query) % group;
+}
+
+static float *head_of(const Attention *op, Rows rows, Block block, int64_t query) {
+  int64_t head = head_number(op, block, query);
   return rows.data + row_of(op, block, query) * rows.stride + head * op->cache.head_dim;
 }
 
@@ -176,7 +201,9 @@ static void attention_task(const void *argument, int64_t index, int thread) {
   }
 
   for (int64_t q = 0; q < block.queries; q++) {
-    float *out = head_of(op, op->out, block, q), inverse = 1 / vec_sum(w->total[q]);
+    float total = vec_sum(w->total[q]);
+    if (op->sinks) total += expf(op->sinks[head_number(op, block, q)] - w->peak[q]);
+    float *out = head_of(op, op->out, block, q), inverse = 1 / total;
     const float *mixed = w->mixed + q * head_dim;
     int64_t dim = 0;
     for (; op->cache.is_bf16 && dim + 2 * LANES <= head_dim; dim += 2 * LANES)
@@ -193,9 +220,9 @@ static Status check_batch(const Attention *op) {
   for (int64_t s = 0; s < op->sequences; s++) {
     int64_t rows = (int64_t)op->row_starts[s + 1] - op->row_starts[s];
     if (rows == 0) continue;
-    int64_t end_page = divide_up(op->lengths[s], op->cache.page_tokens);
+    int64_t end_page = op->staged_keys ? 1 : divide_up(op->lengths[s], op->cache.page_tokens);
     if (rows < 0 || rows > op->lengths[s] || end_page > op->table_width) return BAD_BATCH;
-    int64_t first_page = visible_keys(op, s, op->row_starts[s]).first / op->cache.page_tokens;
+    int64_t first_page = op->staged_keys ? 0 : visible_keys(op, s, op->row_starts[s]).first / op->cache.page_tokens;
     const int32_t *pages = op->page_table + s * op->table_stride + first_page;
     if (!all_below(pages, end_page - first_page, op->cache.pages)) return BAD_INDEX;
   }

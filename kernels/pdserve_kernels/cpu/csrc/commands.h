@@ -15,6 +15,10 @@ typedef enum {
   OP_ATTENTION,
   OP_SAMPLE,
   OP_LOGPROBS,
+  OP_ADD,
+  OP_WRITE_RING,
+  OP_ROUTE,
+  OP_EXPERTS,
 } Opcode;
 
 // A command list is a run of these, each followed by its arguments.
@@ -73,10 +77,13 @@ typedef struct {
   int64_t rows, source_rows, width;
 } CopyRows;
 
+typedef enum { NO_GATE, SILU, GELU, SWIGLU_OAI } Activation;
+
 typedef struct {
   Rows out, x, residual;
   const float *bias;
-  int64_t rows, is_gated;
+  int64_t rows, activation;
+  double soft_cap;  // 0 for none
   Matrix weight;
 } Linear;
 
@@ -88,10 +95,10 @@ typedef struct {
 
 typedef struct {
   Rows out, qkv, rotary;
-  const int32_t *positions, *cache_locations;
-  int64_t rows, heads, max_positions;
+  const int32_t *positions, *cache_locations;  // without locations, a row's is its number
+  int64_t rows, heads, max_positions, rotated;
   Cache cache;
-  Norm query_norm, key_norm;
+  Norm query_norm, key_norm, value_norm;
 } RopeAndCache;
 
 typedef struct {
@@ -101,7 +108,47 @@ typedef struct {
   Cache cache;
   double scale;
   int64_t window, is_causal, is_anchored;  // a window of 0 hides nothing
+  const float *sinks;                      // optional
+  // With these the cache is a ring, and the page table has only each sequence's slot.
+  const char *staged_keys, *staged_values;
 } Attention;
+
+typedef struct {
+  const char *staged_keys, *staged_values;
+  const int32_t *positions, *row_sequences, *lengths, *slots;
+  int64_t rows, sequences;
+  Cache ring;
+} WriteRing;
+
+typedef struct {
+  Rows out, x, y;  // y is optional
+  int64_t rows, width;
+  double scale;
+} Add;
+
+typedef enum { SQRT_SOFTPLUS, SIGMOID, SOFTMAX } Scoring;
+
+typedef struct {
+  int32_t *chosen;
+  float *weights;
+  Rows logits;
+  const float *bias, *expert_scales;  // the scales are optional
+  int64_t rows, experts, top, scoring, groups, kept_groups, normalise;
+  double scale;
+} Route;
+
+// Each matrix is the first expert's, and the others' follow it. A gate's outputs come before up's.
+typedef struct {
+  Rows out, x, residual;
+  const int32_t *chosen;  // [rows][top]; without it, each row takes the only expert
+  const float *weights;
+  int64_t rows, top, count;
+  Matrix gate_up, down;
+  int64_t gate_up_bytes, down_bytes;
+  const float *gate_up_bias, *down_bias;  // optional
+  int64_t activation;
+  double limit;
+} Experts;
 
 typedef struct {
   int32_t *out;

@@ -1,4 +1,4 @@
-// Ops that only move values: into the packed layout (see Matrix), out of it, and between rows.
+// Ops that only move or add values: into the packed layout (see Matrix), out of it, and between rows.
 #include "kernels.h"
 
 // Where a column starts, in elements.
@@ -63,6 +63,34 @@ Status copy_rows(const CopyRows *op) {
   for (int64_t row = 0; row < op->rows && op->width; row++) {
     const float *source = op->x.data + (op->index ? op->index[row] : row) * op->x.stride;
     memcpy(op->out.data + row * op->out.stride, source, op->width * sizeof(float));
+  }
+  return OK;
+}
+
+Status write_ring(const WriteRing *op) {
+  const Cache ring = op->ring;
+  if (!all_below(op->row_sequences, op->rows, op->sequences)) return BAD_INDEX;
+  const int64_t value_bytes = ring.is_bf16 ? sizeof(bf16) : sizeof(float), bytes = ring.head_dim * value_bytes;
+  for (int64_t row = 0; row < op->rows; row++) {
+    const int64_t sequence = op->row_sequences[row], position = op->positions[row], slot = op->slots[sequence];
+    if (slot < 0 || slot >= ring.pages || position < 0) return BAD_INDEX;
+    if (position < op->lengths[sequence] - ring.page_tokens) continue;
+    for (int64_t head = 0; head < ring.kv_heads; head++) {
+      int64_t to = slot * ring.page_stride * value_bytes, from = (row * ring.kv_heads + head) * bytes;
+      to += (head * ring.page_tokens + position % ring.page_tokens) * bytes;
+      memcpy(ring.keys + to, op->staged_keys + from, bytes);
+      memcpy(ring.values + to, op->staged_values + from, bytes);
+    }
+  }
+  return OK;
+}
+
+Status add(const Add *op) {
+  const float scale = op->scale;
+  for (int64_t row = 0; row < op->rows; row++) {
+    float *out = op->out.data + row * op->out.stride;
+    const float *x = op->x.data + row * op->x.stride, *y = op->y.data ? op->y.data + row * op->y.stride : NULL;
+    for (int64_t i = 0; i < op->width; i++) out[i] = (y ? x[i] + y[i] : x[i]) * scale;
   }
   return OK;
 }

@@ -1,4 +1,4 @@
-// What each instruction set provides, and the ops that only move data.
+// What each instruction set provides, and the ops that need none.
 #pragma once
 #include "commands.h"
 #include "pool.h"
@@ -16,6 +16,7 @@ typedef struct {
   Status (*attention)(Pool *, const Attention *);
   Status (*sample)(Pool *, const Sample *);
   Status (*logprobs)(Pool *, const Logprobs *);
+  Status (*experts)(Pool *, const Experts *);
 } Kernels;
 
 extern const Kernels avx512_bf16_kernels, avx512_kernels, avx2_kernels, portable_kernels;
@@ -23,3 +24,6 @@ extern const Kernels avx512_bf16_kernels, avx512_kernels, avx2_kernels, portable
 Status pack(const Pack *op, int64_t panel_width);
 Status embed(const Embed *op, int64_t panel_width);
 Status copy_rows(const CopyRows *op);
+Status write_ring(const WriteRing *op);
+Status add(const Add *op);
+Status route(Pool *pool, const Route *op);

@@ -60,6 +60,10 @@ static Status run_command(const Kernels *kernels, Pool *pool, Opcode opcode, con
     case OP_ATTENTION: return kernels->attention(pool, op);
     case OP_SAMPLE: return kernels->sample(pool, op);
     case OP_LOGPROBS: return kernels->logprobs(pool, op);
+    case OP_ADD: return add(op);
+    case OP_WRITE_RING: return write_ring(op);
+    case OP_ROUTE: return route(pool, op);
+    case OP_EXPERTS: return kernels->experts(pool, op);
   }
   abort();
 }

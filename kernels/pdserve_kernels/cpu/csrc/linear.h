@@ -1,5 +1,7 @@
 // linear, gated_linear and logits: cuts the product into tasks and tiles, and finishes each tile.
 #pragma once
+#include <math.h>
+
 #include "linear_int8.h"
 #include "linear_tile.h"
 
@@ -28,18 +30,26 @@ typedef struct {
   int64_t panels_per_task, tasks_per_block, block_rows;
 } LinearJob;
 
-INLINE vec vec_silu(vec x) {
-  x = vec_max(vec_splat(-88), x);
-  return x / (1.0f + vec_exp(-x));
+INLINE vec activate(vec gate, vec up, Activation activation) {
+  gate = vec_max(vec_splat(-88), gate);
+  vec opening = gate;
+  if (activation == GELU) opening *= 1.5957691216f + 0.0713548163f * gate * gate;
+  if (activation == SWIGLU_OAI) opening *= 1.702f, up += 1.0f;
+  return gate / (1.0f + vec_exp(-vec_max(vec_splat(-88), opening))) * up;
+}
+
+static vec softly_capped(vec x, float cap) {
+  for (int i = 0; i < LANES; i++) x[i] = cap * tanhf(x[i] / cap);
+  return x;
 }
 
 INLINE void store_panel(const Linear *op, const vec *sums, int64_t row, int64_t panel) {
   float *out = op->out.data + row * op->out.stride;
   const int64_t outputs = op->weight.outputs;
-  if (op->is_gated) {
+  if (op->activation) {
     for (int v = 0; v < PANEL_VECTORS / 2; v++) {
       int64_t at = panel * PANEL_WIDTH / 2 + v * LANES;
-      vec_store_some(out + at, vec_silu(sums[v]) * sums[v + PANEL_VECTORS / 2], outputs - at);
+      vec_store_some(out + at, activate(sums[v], sums[v + PANEL_VECTORS / 2], op->activation), outputs - at);
     }
     return;
   }
@@ -49,6 +59,7 @@ INLINE void store_panel(const Linear *op, const vec *sums, int64_t row, int64_t 
     if (op->bias) sum += vec_load_some(op->bias + at, outputs - at, 0);
     if (op->residual.data)
       sum += vec_load_some(op->residual.data + row * op->residual.stride + at, outputs - at, 0);
+    if (op->soft_cap) sum = softly_capped(sum, op->soft_cap);
     vec_store_some(out + at, sum, outputs - at);
   }
 }
@@ -78,54 +89,74 @@ static void linear_task(const void *argument, int64_t index, int thread) {
   }
 }
 
-// Makes a row whole pairs, as bfloat16 weights are, and rounds it if the CPU multiplies those.
-static void pair_row_task(const void *argument, int64_t row, int thread) {
-  const LinearJob *job = argument;
-  const float *x = job->op->x.data + row * job->op->x.stride;
-  const int64_t inputs = job->op->weight.inputs;
-#if HAS_BF16_DOT
-  bf16 *paired = (bf16 *)(job->x.data + row * job->x.stride);
-  for (int64_t i = 0; i < inputs; i++) paired[i] = to_bf16(x[i]);
-#else
-  float *paired = memcpy(job->x.data + row * job->x.stride, x, inputs * sizeof(float));
-#endif
-  if (inputs % 2) paired[inputs] = 0;
+static int64_t steps_of(const Matrix *weight) {
+  const int64_t format = weight->format;
+  return divide_up(weight->inputs, format == WEIGHTS_INT8 ? GROUP_INPUTS : format == WEIGHTS_BF16 ? 2 : 1);
 }
 
-static void group_row_task(const void *argument, int64_t row, int thread) {
+// The floats that `prepare_row` fills.
+static int64_t prepared_stride(const Matrix *weight) {
+  const bool is_int8 = weight->format == WEIGHTS_INT8, is_wide = weight->format == WEIGHTS_BF16 && !HAS_BF16_DOT;
+  return round_up(steps_of(weight) * (is_int8 ? sizeof(RowGroup) / sizeof(float) : 1 + is_wide), LANES);
+}
+
+// Copies a row in the form that the tiles need: groups for int8 weights, and whole pairs for bfloat16 ones,
+// rounded if the CPU multiplies those.
+static void prepare_row(float *out, const float *x, const Matrix *weight) {
+  const int64_t inputs = weight->inputs;
+  if (weight->format == WEIGHTS_INT8) {
+    for (int64_t i = 0; i < inputs; i += GROUP_INPUTS)
+      round_group((RowGroup *)out + i / GROUP_INPUTS, x + i, inputs - i);
+  } else if (weight->format == WEIGHTS_BF16 && HAS_BF16_DOT) {
+    for (int64_t i = 0; i < inputs; i++) ((bf16 *)out)[i] = to_bf16(x[i]);
+    if (inputs % 2) ((bf16 *)out)[inputs] = 0;
+  } else {
+    memcpy(out, x, inputs * sizeof(float));
+    if (weight->format == WEIGHTS_BF16 && inputs % 2) out[inputs] = 0;
+  }
+}
+
+static void prepare_row_task(const void *argument, int64_t row, int thread) {
   const LinearJob *job = argument;
-  const float *x = job->op->x.data + row * job->op->x.stride;
-  RowGroup *groups = (RowGroup *)(job->x.data + row * job->x.stride);
-  for (int64_t i = 0; i < job->steps; i++)
-    round_group(&groups[i], x + i * GROUP_INPUTS, job->op->weight.inputs - i * GROUP_INPUTS);
+  prepare_row(job->x.data + row * job->x.stride, job->op->x.data + row * job->op->x.stride, &job->op->weight);
+}
+
+static LinearJob plan_linear(const Linear *op) {
+  const Matrix *weight = &op->weight;
+  LinearJob job = {
+      .op = op,
+      .x = op->x,
+      .panels = divide_up(weight->outputs, op->activation ? PANEL_WIDTH / 2 : PANEL_WIDTH),
+      .steps = steps_of(weight),
+      .step_bytes = weight->format == WEIGHTS_INT8 ? sizeof(WeightGroup) : STEP_BYTES,
+      // Two narrow panels give a few rows enough sums to hide an FMA's latency.
+      .panels_per_task = PANEL_VECTORS < 4 && op->rows <= TILE_ROWS / 2 ? 2 : 1,
+  };
+  int64_t most_rows = max(8 * TILE_ROWS, BLOCK_BYTES / (weight->inputs * sizeof(float)));
+  job.block_rows = round_up(divide_up(op->rows, divide_up(op->rows, most_rows)), TILE_ROWS);
+  job.tasks_per_block = divide_up(job.panels, job.panels_per_task);
+  return job;
+}
+
+static int64_t tasks_of(const LinearJob *job) {
+  return divide_up(job->op->rows, job->block_rows) * job->tasks_per_block;
+}
+
+// Reading a weight costs about as much as TILE_ROWS uses of it.
+static int64_t cost_of(const Linear *op) {
+  return max(op->rows, TILE_ROWS) * op->weight.inputs * op->weight.outputs;
 }
 
 static Status linear(Pool *pool, const Linear *op) {
   if (!op->rows) return OK;
   const Matrix *weight = &op->weight;
-  const bool is_bf16 = weight->format == WEIGHTS_BF16, is_int8 = weight->format == WEIGHTS_INT8;
-  const int64_t steps = divide_up(weight->inputs, is_int8 ? GROUP_INPUTS : is_bf16 ? 2 : 1);
-  LinearJob job = {
-      .op = op,
-      .x = op->x,
-      .panels = divide_up(weight->outputs, op->is_gated ? PANEL_WIDTH / 2 : PANEL_WIDTH),
-      .steps = steps,
-      .step_bytes = is_int8 ? sizeof(WeightGroup) : STEP_BYTES,
-      // Two narrow panels give a few rows enough sums to hide an FMA's latency.
-      .panels_per_task = PANEL_VECTORS < 4 && op->rows <= TILE_ROWS / 2 ? 2 : 1,
-  };
-  if (is_int8 || (is_bf16 && (HAS_BF16_DOT || weight->inputs % 2))) {
-    int64_t floats_per_step = is_int8 ? sizeof(RowGroup) / sizeof(float) : HAS_BF16_DOT ? 1 : 2;
-    job.x.stride = round_up(steps * floats_per_step, LANES);
+  LinearJob job = plan_linear(op);
+  if (weight->format == WEIGHTS_INT8 || (weight->format == WEIGHTS_BF16 && (HAS_BF16_DOT || weight->inputs % 2))) {
+    job.x.stride = prepared_stride(weight);
     job.x.data = pool_scratch(pool, op->rows * job.x.stride * sizeof(float));
     if (!job.x.data) return NO_MEMORY;
-    pool_run(pool, is_int8 ? group_row_task : pair_row_task, &job, op->rows, op->rows * weight->inputs * 4);
+    pool_run(pool, prepare_row_task, &job, op->rows, op->rows * weight->inputs * 4);
   }
-  int64_t most_rows = max(8 * TILE_ROWS, BLOCK_BYTES / (weight->inputs * sizeof(float)));
-  job.block_rows = round_up(divide_up(op->rows, divide_up(op->rows, most_rows)), TILE_ROWS);
-  job.tasks_per_block = divide_up(job.panels, job.panels_per_task);
-  int64_t tasks = divide_up(op->rows, job.block_rows) * job.tasks_per_block;
-  // Reading a weight costs about as much as TILE_ROWS uses of it.
-  pool_run(pool, linear_task, &job, tasks, max(op->rows, TILE_ROWS) * weight->inputs * weight->outputs);
+  pool_run(pool, linear_task, &job, tasks_of(&job), cost_of(op));
   return OK;
 }

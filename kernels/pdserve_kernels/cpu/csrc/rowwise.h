@@ -23,14 +23,15 @@ static Status rms_norm(Pool *pool, const RmsNorm *op) {
   return OK;
 }
 
-static void rotate_head(float *restrict out, const float *head, const float *angles, int64_t head_dim,
-                        Norm norm) {
+static void rotate_head(float *restrict out, const float *head, const float *angles,
+                        const RopeAndCache *op, Norm norm) {
+  const int64_t head_dim = op->cache.head_dim, half = op->rotated / 2;
   float normalised[MAX_HEAD_DIM];
   if (norm.weight) {
     normalise(normalised, head, head_dim, norm);
     head = normalised;
   }
-  int64_t half = head_dim / 2;
+  for (int64_t i = op->rotated; i < head_dim; i++) out[i] = head[i];
   for (int64_t i = 0; i < half; i++) out[i] = head[i] * angles[i] - head[half + i] * angles[half + i];
   for (int64_t i = 0; i < half; i++) out[half + i] = head[half + i] * angles[i] + head[i] * angles[half + i];
 }
@@ -51,22 +52,26 @@ static void rope_and_cache_task(const void *job, int64_t row, int thread) {
   const float *keys = queries + op->heads * head_dim, *values = keys + cache->kv_heads * head_dim;
 
   for (int64_t i = 0; i < op->heads * head_dim; i += head_dim)
-    rotate_head(op->out.data + row * op->out.stride + i, queries + i, angles, head_dim, op->query_norm);
+    rotate_head(op->out.data + row * op->out.stride + i, queries + i, angles, op, op->query_norm);
 
-  int64_t location = op->cache_locations[row];
+  int64_t location = op->cache_locations ? op->cache_locations[row] : row;
   int64_t page = location / cache->page_tokens, offset = location % cache->page_tokens;
   for (int64_t head = 0; head < cache->kv_heads; head++) {
     int64_t at = page * cache->page_stride + (head * cache->page_tokens + offset) * head_dim;
     float key[MAX_HEAD_DIM];
-    rotate_head(key, keys + head * head_dim, angles, head_dim, op->key_norm);
+    rotate_head(key, keys + head * head_dim, angles, op, op->key_norm);
     store_head(cache, cache->keys, at, key);
-    store_head(cache, cache->values, at, values + head * head_dim);
+    float normalised[MAX_HEAD_DIM];
+    const float *value = values + head * head_dim;
+    if (op->value_norm.weight) normalise(normalised, value, head_dim, op->value_norm);
+    store_head(cache, cache->values, at, op->value_norm.weight ? normalised : value);
   }
 }
 
 static Status rope_and_cache(Pool *pool, const RopeAndCache *op) {
   if (!all_below(op->positions, op->rows, op->max_positions)) return BAD_INDEX;
-  if (!all_below(op->cache_locations, op->rows, op->cache.pages * op->cache.page_tokens)) return BAD_INDEX;
+  const int64_t locations = op->cache.pages * op->cache.page_tokens;
+  if (op->cache_locations && !all_below(op->cache_locations, op->rows, locations)) return BAD_INDEX;
   int64_t width = (op->heads + 2 * op->cache.kv_heads) * op->cache.head_dim;
   pool_run(pool, rope_and_cache_task, op, op->rows, op->rows * width * ROWWISE_COST);
   return OK;

@@ -12,11 +12,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from pdserve_kernels.cuda.triton.activations import gelu
 from pdserve_kernels.cuda.triton.chain import wait_for_previous
 from pdserve_kernels.cuda.triton.dense_tilings import Tiling, choose, tilings_for
 from pdserve_kernels.cuda.triton.launch import capability, is_real_gpu, launch, multiprocessors
 
 _BAND = tl.constexpr(8)  # tiles of rows that pass over the weight together, and so share it in L2
+_GELU = tl.constexpr(2)  # as `gated`, where 1 is SiLU
 
 
 @triton.jit
@@ -59,7 +61,7 @@ def _compute_tile(
     row = (first_row + tl.arange(0, tile_rows)).to(tl.int64)[:, None]
     if gated:
         gate, up = tl.split(tl.reshape(total, [tile_rows, tile_outputs // 2, 2]))
-        total = gate / (1 + tl.exp(-gate)) * up
+        total = gelu(gate) * up if gated == _GELU else gate / (1 + tl.exp(-gate)) * up
         column = first_output // 2 + tl.arange(0, tile_outputs // 2)[None, :]
     else:
         column = first_output + tl.arange(0, tile_outputs)[None, :]
@@ -104,8 +106,9 @@ def dense_kernel(
 
 
 def product(
-    x: Tensor, weight: Tensor, addend: Tensor | None, dtype: torch.dtype, tiling: Tiling, *, gated: bool
+    x: Tensor, weight: Tensor, addend: Tensor | None, dtype: torch.dtype, tiling: Tiling, *, gated: bool | str
 ) -> Tensor:
+    """`gated` may name its activation, which is otherwise SiLU."""
     rows, (outputs, inputs) = len(x), weight.shape
     result = x.new_empty(rows, outputs // 2 if gated else outputs, dtype=dtype)
     if not result.numel():
@@ -122,7 +125,7 @@ def product(
         (min(programs, multiprocessors(x.device)) if persistent else programs,),
         *(x, weight, *tiles, addend, result, x.stride(0)),
         0 if addend is None else addend.expand_as(result).stride(0) * (addend.dim() == 2),
-        *(rows, outputs, result.shape[1], inputs, gated),
+        *(rows, outputs, result.shape[1], inputs, _GELU.value if gated == "gelu" else bool(gated)),
         *(tiling.rows, tiling.outputs, tiling.inputs, tiling.transposed, persistent),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -153,8 +156,8 @@ class DenseLinear:
     def logits(self, x: Tensor, addend: Tensor | None) -> Tensor:
         return product(x, self.weight, addend, torch.float32, self._tiling(x), gated=False)
 
-    def gated(self, x: Tensor) -> Tensor:
-        return product(x, self.weight, None, x.dtype, self._tiling(x), gated=True)
+    def gated(self, x: Tensor, activation: str) -> Tensor:
+        return product(x, self.weight, None, x.dtype, self._tiling(x), gated=activation)
 
     def _tiling(self, x: Tensor) -> Tiling:
         return choose(self.tilings, len(x), len(self.weight), multiprocessors(x.device))

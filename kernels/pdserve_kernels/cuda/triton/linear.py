@@ -59,6 +59,7 @@ def product_kernel(
     values,
     scales,
     matrix_factors,
+    biases,
     result,
     parts,  # float32 [splits, lines, outputs]
     order,
@@ -104,6 +105,8 @@ def product_kernel(
         total = tl.dot(weights, factors, total, input_precision="tf32x3")
     if matrix_factors is not None:
         total *= tl.load(matrix_factors + matrix)
+    if biases is not None:
+        total += tl.load(biases + matrix * outputs + output, is_output & (split == 0), 0.0)[:, None]
 
     target, inside = line[None, :] * outputs + output[:, None], is_line[None, :] & is_output[:, None]
     if splits == 1:
@@ -174,7 +177,11 @@ class TritonLinear:
 
 
 def partial_products(
-    x: Tensor, weight: PackedMatrix, grouping: Grouping | None = None, groups: int = 1
+    x: Tensor,
+    weight: PackedMatrix,
+    grouping: Grouping | None = None,
+    groups: int = 1,
+    biases: Tensor | None = None,
 ) -> Tensor:
     """`[splits, lines, outputs]`, still to be summed. Lines that no matrix takes hold junk."""
     lines, matrices = (len(x), 1) if grouping is None else (len(grouping.order), len(weight.values))
@@ -182,13 +189,15 @@ def partial_products(
     # No routing needs more tiles than this. Those that it leaves unused end at once.
     line_tiles = min(lines, triton.cdiv(lines, tiling.lines) + matrices - 1)
     output_tiles = groups * triton.cdiv(weight.outputs // groups, tiling.outputs)
-    splits = splits_for(line_tiles * output_tiles, min(_MOST_SPLITS, weight.inputs // _LEAST_SPLIT_INPUTS))
+    # A row's experts fill the GPU between them, so their sums stay whole, and the same in any batch.
+    most_splits = min(_MOST_SPLITS, weight.inputs // _LEAST_SPLIT_INPUTS) if grouping is None else 1
+    splits = splits_for(line_tiles * output_tiles, most_splits)
     result = x.new_empty(int(splits == 1), lines, weight.outputs)
     parts = x.new_empty(splits if splits > 1 else 0, lines, weight.outputs, dtype=torch.float32)
     launch(
         product_kernel,
         (output_tiles, line_tiles, splits),
-        *(x, weight.values, weight.scales, weight.factor, result, parts, *(grouping or (None, None))),
+        *(x, weight.values, weight.scales, weight.factor, biases, result, parts, *(grouping or (None, None))),
         *(x.stride(0), lines, lines // max(1, len(x)), matrices),
         *(weight.outputs, weight.outputs // groups, weight.inputs, weight.values.shape[-1]),
         *(weight_layout(weight, tiling.inputs), tiling.lines, tiling.outputs),

@@ -1,4 +1,4 @@
-"""Computes Kimi's delta rule in three launches: all positions' terms, a scan through them, and the ring."""
+"""Computes the delta rule in three launches: all positions' terms, a scan through them, and the ring."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve_kernels.cuda.triton.activations import softplus
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.tiles import span
 from pdserve_kernels.interface import Batch
@@ -33,6 +34,12 @@ def _old_end(end, first, lag):
 
 
 @triton.jit
+def _head_start(part: tl.constexpr, head, heads, group: tl.constexpr):
+    """Where a head's query, key or value lies in a row, in heads."""
+    return part * (heads // group) + (head if part == 2 else head // group)
+
+
+@triton.jit
 def _input(own, record, is_own, is_earlier, inside):
     """As the ring holds it, or will."""
     fresh = tl.load(own, inside & is_own, 0.0).to(record.dtype.element_ty).to(tl.float32)
@@ -52,6 +59,8 @@ def delta_terms_kernel(
     head_stride,
     ring_rows,
     row_sequences,
+    group: tl.constexpr,
+    by_column: tl.constexpr,
     row_starts,
     lengths,
     request_slots,
@@ -89,7 +98,12 @@ def delta_terms_kernel(
         x = tl.zeros([_TILE_HEADS, tile_width], tl.float32)
         for tap in tl.static_range(taps):
             at = position - (taps - 1 - tap)
-            own = qkv + (start + at - first) * qkv_stride + part * heads * width + channel
+            own = (
+                qkv
+                + (start + at - first) * qkv_stride
+                + _head_start(part, head, heads, group) * width
+                + column
+            )
             record = records + at % ring_rows * columns + part * width + column
             weights = tl.load(filters + (part * taps + tap) * heads * width + channel, inside, 0.0)
             x += weights * _input(own, record, at >= first, (at < first) & (at >= 0), inside)
@@ -99,10 +113,12 @@ def delta_terms_kernel(
         tl.store(line + part * width + column, x, inside)
 
     record, is_replayed = records + position % ring_rows * columns, position < first
-    own = decays + row * decays_stride + channel
+    own = decays + row * decays_stride + (channel if by_column else channel // width)
     logits = _input(own, record + 3 * width + column, is_row, is_replayed, inside)
-    logits = (logits + tl.load(decay_bias + channel, inside, 0.0)) * tl.load(decay_rates + head, is_head, 0.0)
-    tl.store(line + 3 * width + column, tl.exp(decay_floor * tl.sigmoid(logits)), inside)
+    logits += tl.load(decay_bias + channel, inside, 0.0)
+    rate = tl.load(decay_rates + head, is_head, 0.0)
+    log_decay = decay_floor * tl.sigmoid(logits * rate) if by_column else -rate * softplus(logits)
+    tl.store(line + 3 * width + column, tl.exp(log_decay), inside)
     own = strengths + row * strengths_stride + head
     tl.store(
         line + 4 * width, tl.sigmoid(_input(own, record + 4 * width, is_row, is_replayed, is_head)), is_head
@@ -164,6 +180,8 @@ def delta_record_kernel(
     head_stride,
     ring_rows,
     row_sequences,
+    group: tl.constexpr,
+    by_column: tl.constexpr,
     row_starts,
     lengths,
     request_slots,
@@ -185,9 +203,10 @@ def delta_record_kernel(
     inside = is_head & (column < width)
     record = ring + slot * slot_stride + head * head_stride + position % ring_rows * columns
     for part in tl.static_range(3):
-        own = tl.load(qkv + row * qkv_stride + part * heads * width + channel, inside)
+        own = tl.load(qkv + row * qkv_stride + _head_start(part, head, heads, group) * width + column, inside)
         tl.store(record + part * width + column, own, inside)
-    tl.store(record + 3 * width + column, tl.load(decays + row * decays_stride + channel, inside), inside)
+    decay = tl.load(decays + row * decays_stride + (channel if by_column else channel // width), inside)
+    tl.store(record + 3 * width + column, decay, inside)
     tl.store(record + 4 * width, tl.load(strengths + row * strengths_stride + head, is_head), is_head)
     is_last = (position == length - 1) & (tl.program_id(1) == 0)
     tl.store(ends + slot * ends_stride, tl.maximum(first, length - lag), is_last)
@@ -209,6 +228,7 @@ class Recurrent:
         inputs = (
             *(qkv, decays, strengths, qkv.stride(0), decays.stride(0), strengths.stride(0)),
             *(state.ring, *state.ring.stride()[:2], ring_rows, batch.row_sequences),
+            *(2 * heads // (qkv.shape[1] // width - heads), rule.decay_floor is not None),
         )
         step = (
             *(batch.row_starts, batch.lengths, batch.request_slots, state.ends, state.ends.stride(0)),
@@ -219,7 +239,7 @@ class Recurrent:
             delta_terms_kernel,
             (len(terms), head_tiles),
             *(*inputs, *step, terms, rule.filters, rule.decay_rates, rule.decay_bias),
-            *(float(rule.decay_floor), rows, rule.filters.shape[1]),
+            *(float(rule.decay_floor or 0), rows, rule.filters.shape[1]),
         )
         launch(
             delta_scan_kernel,

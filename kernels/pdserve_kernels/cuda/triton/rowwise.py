@@ -69,12 +69,24 @@ def layer_norm_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def sigmoid_gate_kernel(
-    x, gates, result, x_stride, gate_stride, rows, width, tile_rows: tl.constexpr, tile_width: tl.constexpr
+    x,
+    gates,
+    result,
+    x_stride,
+    gate_stride,
+    gate_step,
+    rows,
+    width,
+    silu: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_width: tl.constexpr,
 ):
     row, column = span(0, tile_rows)[:, None], span(1, tile_width)[None, :]
     inside = (row < rows) & (column < width)
     values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
-    gate = tl.load(gates + row * gate_stride + column, inside, 0.0).to(tl.float32)
+    gate = tl.load(gates + row * gate_stride + column * gate_step, inside, 0.0).to(tl.float32)
+    if silu:
+        values *= gate
     tl.store(result + row * width + column, values * tl.sigmoid(gate), inside)
 
 
@@ -86,8 +98,9 @@ def layer_norm(x: Tensor, norm: Norm, bias: Tensor, dtype: torch.dtype) -> Tenso
     return result
 
 
-def sigmoid_gate(x: Tensor, gates: Tensor, dtype: torch.dtype) -> Tensor:
+def sigmoid_gate(x: Tensor, gates: Tensor, dtype: torch.dtype, *, silu: bool) -> Tensor:
     result = x.new_empty(x.shape, dtype=dtype)
     grid, tiles = patches(*x.shape)
-    launch(sigmoid_gate_kernel, grid, x, gates, result, x.stride(0), gates.stride(0), *x.shape, **tiles)
+    strides = (x.stride(0), gates.stride(0), int(gates.shape[1] > 1))
+    launch(sigmoid_gate_kernel, grid, x, gates, result, *strides, *x.shape, silu, **tiles)
     return result

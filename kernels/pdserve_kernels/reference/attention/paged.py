@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.interface import Batch, KVCache
+from pdserve_kernels.reference.common import tiles
 
 _SCORES_AT_ONCE = 1 << 21
 
@@ -29,14 +30,26 @@ class PagedAttention:
         window: int | None = None,
         causal: bool = True,
         anchored: bool = False,
+        sinks: Tensor | None = None,
+        staged: KVCache | None = None,
     ) -> Tensor:
         scaled = queries.double() * scale
-        mixed = attend(scaled, cache, plan, window=window, causal=causal, anchored=anchored)
+        if staged is not None:
+            assert window is not None
+            return _attend_in_ring(scaled, cache, staged, plan, window, sinks).to(self.activation_dtype)
+        mixed = attend(scaled, cache, plan, window=window, causal=causal, anchored=anchored, sinks=sinks)
         return mixed.to(self.activation_dtype)
 
 
 def attend(
-    queries: Tensor, cache: KVCache, batch: Batch, *, window: int | None, causal: bool, anchored: bool
+    queries: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    *,
+    window: int | None,
+    causal: bool,
+    anchored: bool,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Takes scaled float64 queries, `[rows, heads * head_dim]`, and returns the same shape."""
     _, kv_heads, page_tokens, head_dim = cache.keys.shape
@@ -61,9 +74,44 @@ def attend(
             if window is not None and not anchored:  # `live` already holds the first row's bound
                 visible = visible & (columns > positions - window)
             scores = torch.einsum("rhgd,hsd->hgrs", grouped[block], keys).masked_fill_(~visible, -torch.inf)
-            mixed = torch.einsum("hgrs,hsd->rhgd", scores.softmax(-1), values)
+            mixed = torch.einsum("hgrs,hsd->rhgd", _weights(scores, sinks), values)
             result[block] = torch.where(is_own[block], mixed, result[block])
     return result.flatten(1)
+
+
+def _attend_in_ring(
+    queries: Tensor, ring: KVCache, staged: KVCache, batch: Batch, window: int, sinks: Tensor | None
+) -> Tensor:
+    """Each row gathers its own window."""
+    _, kv_heads, size, head_dim = ring.keys.shape
+    grouped = torch.unflatten(queries, 1, (kv_heads, -1, head_dim))
+    result = torch.zeros_like(grouped)
+    rows, back = (torch.arange(count, device=queries.device) for count in (len(queries), window))
+    for tile in tiles(len(queries), window * kv_heads * head_dim):
+        sequences = batch.row_sequences[tile, None]
+        positions, own_rows = batch.positions[tile, None] - back, rows[tile, None] - back
+        is_own, is_absent = own_rows >= batch.row_starts[sequences], positions < 0
+        keys, values = (
+            torch.where(
+                is_own[..., None, None],
+                own[own_rows.clamp(min=0), :, 0],
+                earlier[batch.request_slots[sequences], :, positions % size],
+            )
+            .double()
+            .masked_fill(is_absent[..., None, None], 0.0)
+            for own, earlier in ((staged.keys, ring.keys), (staged.values, ring.values))
+        )
+        scores = torch.einsum("rhgd,rshd->hgrs", grouped[tile], keys).masked_fill(is_absent, -torch.inf)
+        result[tile] = torch.einsum("hgrs,rshd->rhgd", _weights(scores, sinks), values)
+    return result.flatten(1)
+
+
+def _weights(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Takes `[kv_heads, group, rows, keys]`."""
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
+    return torch.cat([scores, column], dim=-1).softmax(-1)[..., :-1]
 
 
 def _gather(pool: Tensor, pages: Tensor, live: Tensor) -> Tensor:

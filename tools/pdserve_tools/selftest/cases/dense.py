@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pdserve_kernels.interface import Norm, Ops
+from pdserve_kernels.interface import Activation, Norm, Ops
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 
 
@@ -33,13 +33,13 @@ def linear(rows: int, inputs: int, outputs: int, *addends: str) -> Case:
     return Case("linear", " + ".join([f"{rows} x {inputs} to {outputs}", *addends]), prepare)
 
 
-def gated_linear(rows: int, inputs: int, outputs: int) -> Case:
+def gated_linear(rows: int, inputs: int, outputs: int, activation: Activation = "silu") -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
         x, gate, up = strided(draw, rows, inputs), *(_weight(draw, outputs, inputs) for _ in range(2))
         matrix = ops.pack_gated(gate, up)
-        return Call(lambda: ops.gated_linear(x, matrix), 2 * gate.nbytes + x.nbytes)
+        return Call(lambda: ops.gated_linear(x, matrix, activation), 2 * gate.nbytes + x.nbytes)
 
-    return Case("gated_linear", f"{rows} x {inputs} to {outputs}", prepare)
+    return Case("gated_linear", f"{rows} x {inputs} to {outputs}, {activation}", prepare)
 
 
 def logits(rows: int, inputs: int, outputs: int) -> Case:

@@ -51,10 +51,10 @@ def layer_norm(rows: int, width: int) -> Case:
     return Case("layer_norm", f"{rows} x {width}", prepare)
 
 
-def sigmoid_gate(rows: int, width: int) -> Case:
+def sigmoid_gate(rows: int, width: int, *, silu: bool = False, by_row: bool = False) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
         x = strided(draw, rows, width)
-        gates = draw.activations(rows, width, scale=4)
-        return Call(lambda: ops.sigmoid_gate(x, gates), 3 * x.nbytes)
+        gates = draw.activations(rows, 1 if by_row else width, scale=4)
+        return Call(lambda: ops.sigmoid_gate(x, gates, silu=silu), 3 * x.nbytes)
 
-    return Case("sigmoid_gate", f"{rows} x {width}", prepare)
+    return Case("sigmoid_gate", f"{rows} x {width}" + ", silu" * silu + ", by row" * by_row, prepare)

@@ -1,11 +1,12 @@
 """Cases for packed linear layers, routing and experts."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Experts, Ops, Routing
+from pdserve_kernels.interface import ONE_GROUP, Activation, ExpertGroups, Experts, Ops, Routing
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.dense import strided
 from pdserve_tools.selftest.cases.inputs import Packing, packed, whole_numbers
@@ -60,6 +61,24 @@ def route_by_sigmoid(rows: int, count: int, top: int, groups: ExpertGroups = ONE
     return Case("route", label, prepare)
 
 
+def route_by_softmax(
+    rows: int, count: int, top: int, *, normalise: bool = True, scaled: bool = False
+) -> Case:
+    def prepare(ops: Ops, draw: Draw) -> Call:
+        logits = (whole_numbers(draw, rows, count + 16, scale=4) / 2)[:, 16:]
+        bias, scales = whole_numbers(draw, count, scale=1), draw.normal(count).sigmoid() if scaled else None
+
+        def run() -> tuple[Tensor, Tensor]:
+            routing = ops.moe.route(
+                logits, bias, top=top, scale=1.0, scoring="softmax", normalise=normalise, expert_scales=scales
+            )
+            return routing.experts, routing.weights
+
+        return Call(run, logits.nbytes)
+
+    return Case("route", f"{rows} rows, {top} of {count} by softmax" + ", scaled" * scaled, prepare)
+
+
 def experts(
     rows: int,
     hidden: int,
@@ -68,6 +87,7 @@ def experts(
     count: int = 1,
     top: int = 0,
     soft_limits: tuple[float, float] | None = None,
+    activation: Activation = "silu",
 ) -> Case:
     """With `top` 0 it is a shared expert. Otherwise choices may repeat, or lie outside the stack."""
 
@@ -83,11 +103,13 @@ def experts(
                 strided(draw, rows, hidden),
             )
             used = len(set(chosen.flatten().tolist()) - {-1, count})
-        stacks = Experts(gate, up, down, math.inf if soft_limits else 1.5, soft_limits)
+        biases = draw.normal(count, width), draw.normal(count, width), draw.normal(count, hidden)
+        stated = Experts(gate, up, down, math.inf if soft_limits else 1.5, soft_limits, activation)
+        stacks = ops.moe.pack(replace(stated, biases=biases) if activation == "swigluoai" else stated)
         weight_bytes = (gate.nbytes + up.nbytes + down.nbytes) // count * used
         return Call(
             lambda: ops.moe.experts(x, stacks, routing, residual=residual), weight_bytes + 2 * x.nbytes
         )
 
-    label = f"{rows} x {hidden}, {top or 1} of {count} x {width}, {packing}"
+    label = f"{rows} x {hidden}, {top or 1} of {count} x {width}, {packing}, {activation}"
     return Case("experts", f"{label}, soft limits" if soft_limits else label, prepare)

@@ -12,14 +12,19 @@ from pdserve_tools.selftest.cases.inputs import Layout, State
 _LAG = 17
 
 
-def delta_attention(layout: Layout, heads: int, width: int, *, taps: int = 4, replayed: int = 2) -> Case:
-    """Each sequence first replays up to `replayed` positions."""
+def delta_attention(
+    layout: Layout, heads: int, width: int, *, taps: int = 4, replayed: int = 2, key_heads: int = 0
+) -> Case:
+    """Each sequence first replays up to `replayed` positions. With `key_heads` it is Gated DeltaNet."""
 
     def prepare(ops: Ops, draw: Draw) -> Call:
         state = State(draw, layout)
-        qkv, decays, strengths = (strided(draw, state.rows, heads * each) for each in (3 * width, width, 1))
+        sizes = (heads + 2 * (key_heads or heads)) * width, heads * (1 if key_heads else width), heads
+        qkv, decays, strengths = (strided(draw, state.rows, each) for each in sizes)
         filters, bias = draw.normal(3, taps, heads, width, scale=0.5), draw.normal(heads, width) - 3
-        rule = DeltaRule(filters, draw.normal(heads, scale=0.3).exp(), bias, -5.0)
+        if key_heads:
+            bias = bias[:, :1].repeat(1, width)
+        rule = DeltaRule(filters, draw.normal(heads, scale=0.3).exp(), bias, None if key_heads else -5.0)
         before = _state(draw, layout, state.batch.request_slots, rule, replayed)
         after = _state(draw, layout, state.batch.request_slots, rule, replayed)
 
@@ -32,7 +37,9 @@ def delta_attention(layout: Layout, heads: int, width: int, *, taps: int = 4, re
 
         return Call(run, 2 * before.matrices[1:].nbytes + qkv.nbytes + 2 * decays.nbytes)
 
-    return Case("delta_attention", f"{layout}, {heads} heads of {width}", prepare)
+    return Case(
+        "delta_attention", f"{layout}, {heads} heads of {width}" + ", gated" * bool(key_heads), prepare
+    )
 
 
 def _state(draw: Draw, layout: Layout, slots: Tensor, rule: DeltaRule, replayed: int) -> DeltaState:

@@ -62,6 +62,8 @@ class PagedAttention:
         window: int | None = None,
         causal: bool = True,
         anchored: bool = False,
+        sinks: Tensor | None = None,
+        staged: KVCache | None = None,
     ) -> Tensor:
         if window is not None and window < 1:
             raise ValueError(f"a window must be at least 1, not {window}")
@@ -70,16 +72,20 @@ class PagedAttention:
         result = queries.new_empty(rows, heads * head_dim)
         if not rows:
             return result
-        on_hopper = _suits_hopper(queries, cache)
+        on_hopper = staged is None and _suits_hopper(queries, cache)
         short, long = (_HOPPER_SHORT, _HOPPER_LONG) if on_hopper else [_tiling(queries, head_dim)] * 2
-        work = plan.work(kv_heads, heads // kv_heads, page_tokens, short.lines, long.lines)
+        work = plan.work(
+            kv_heads, heads // kv_heads, cache.table_tokens or page_tokens, short.lines, long.lines
+        )
         part_sums = queries.new_empty(work.most_parts * heads, work.most_segments, 2, dtype=torch.float32)
         parts = part_sums.new_empty(*part_sums.shape[:2], head_dim)
-        table, processors = plan.batch.page_table, multiprocessors(queries.device)
+        table = plan.batch.page_table if staged is None else plan.batch.request_slots
+        processors = multiprocessors(queries.device)
         shared = {
             "queries": queries,
             "values": cache.values,
             "result": result,
+            "sinks": sinks,
             "page_table": table,
             "parts": parts,
             "part_sums": part_sums,
@@ -100,7 +106,7 @@ class PagedAttention:
                 hopper_attention_kernel if on_hopper else attention_kernel,
                 (min((len(items) - 1) * kv_heads, tiling.resident * processors),),
                 **shared,
-                **(_hopper_arguments if on_hopper else _arguments)(cache, tiling),
+                **_hopper_arguments(cache, tiling) if on_hopper else _arguments(cache, staged, tiling),
                 items=items,
                 tile_lines=tiling.lines,
                 num_warps=tiling.warps,
@@ -110,7 +116,7 @@ class PagedAttention:
         launch(
             merge_segments_kernel,
             (min(work.most_parts * triton.cdiv(heads, _MERGED_HEADS), _MERGERS * processors),),
-            *(parts, part_sums, result, work.merges, work.most_segments),
+            *(parts, part_sums, result, work.merges, sinks, work.most_segments),
             *(heads, head_dim, _MERGED_HEADS, triton.next_power_of_2(head_dim)),
             enable_fp_fusion=False,
         )
@@ -146,10 +152,12 @@ def _hopper_arguments(cache: KVCache, tiling: _Tiling) -> dict[str, Any]:
     }
 
 
-def _arguments(cache: KVCache, tiling: _Tiling) -> dict[str, Any]:
+def _arguments(cache: KVCache, staged: KVCache | None, tiling: _Tiling) -> dict[str, Any]:
     head_dim = cache.keys.shape[3]
     return {
         "keys": cache.keys,
+        "staged_keys": staged and staged.keys,
+        "staged_values": staged and staged.values,
         "page_stride": cache.keys.stride(0),
         "head_dim": head_dim,
         "tile_keys": tiling.keys,
@@ -160,6 +168,8 @@ def _arguments(cache: KVCache, tiling: _Tiling) -> dict[str, Any]:
 
 def _tiling(queries: Tensor, head_dim: int) -> _Tiling:
     """One for short and long sequences alike, so that both run the very same code."""
+    if head_dim > 256:
+        return _Tiling(16, 16, 8, 2, 1) if queries.dtype == torch.float32 else _Tiling(16, 32, 8, 3, 1)
     if queries.dtype == torch.float32:  # three TF32 products for each, which takes many registers
         return _Tiling(16, 32, 4, 2, 2)
     return _Tiling(32, 64, 4, 5, 2) if head_dim <= 128 else _Tiling(16, 32, 4, 5, 2)

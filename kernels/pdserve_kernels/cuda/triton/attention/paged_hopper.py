@@ -249,6 +249,7 @@ def hopper_attention_kernel(
     parts,
     part_sums,
     items,
+    sinks,
     page_table,
     query_stride,
     page_rows,  # from one page to the next, in rows of a head
@@ -274,7 +275,11 @@ def hopper_attention_kernel(
     hopper.fence_async_shared()
     wait_for_previous(chained)
     rings, masking = (key_ring, value_ring), (window, causal, anchored)
-    inputs, outputs = (queries, query_stride, scale), (result, parts, part_sums, most_segments)
+    inputs = (queries, query_stride, scale)
+    if sinks is None:
+        outputs = (result, parts, part_sums, most_segments)
+    else:
+        outputs = (result, parts, part_sums, most_segments, sinks)
     cache = (key_tiles, value_tiles, values, page_table, table_stride, page_rows)
     shape: gl.constexpr = (kv_heads, group, page_tokens, tile_lines, per_doubling)
     if readers == 1:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pdserve_kernels.cuda.triton.attention.softmax import finish, fold, visible_keys, weigh
+from pdserve_kernels.cuda.triton.attention.softmax import finish, fold, visible_keys, weigh, with_sink
 from pdserve_kernels.cuda.triton.attention.work import keys_of_segment, keys_of_tile, read_item, turn, turns
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 
@@ -12,13 +12,19 @@ CHANGING = ["page_table", "table_stride", "most_segments", "window", "causal", "
 
 @triton.jit
 def store_lines(outputs, state, line, column, item, kv_head, kv_heads, group, head_dim):
-    """Writes finished lines to the result, or else one segment's state to its part."""
-    result, parts, part_sums, most_segments = outputs
+    """Writes finished lines to the result, or else one segment's state to its part.
+
+    The sinks, if there are any, are the last of the `outputs`.
+    """
+    result, parts, part_sums, most_segments = outputs[0], outputs[1], outputs[2], outputs[3]
     peak, total, mixed = state
     _, first_row, rows, _, _, segment, _, part_row = item
     is_line = line < rows * group
     inside = is_line[:, None] & (column < head_dim)
     offset = (line // group * kv_heads + kv_head) * group + line % group
+    if len(outputs) == 5:
+        sink = tl.load(outputs[4] + kv_head * group + line % group)
+        total = tl.where(part_row < 0, with_sink(peak, total, sink), total)
     if part_row < 0:
         place = first_row.to(tl.int64) * kv_heads * group + offset
         tl.store(result + place[:, None] * head_dim + column, finish(total, mixed), inside)
@@ -48,6 +54,9 @@ def attention_kernel(
     parts,  # float32 [part rows * heads, segments, head_dim]
     part_sums,  # float32 [part rows * heads, segments, 2]: peak and total
     items,
+    sinks,
+    staged_keys,  # with these, the cache is a ring, and the page table has only each sequence's slot
+    staged_values,
     page_table,
     query_stride,
     page_stride,
@@ -89,7 +98,9 @@ def attention_kernel(
             for first_key in range(low, high, tile_keys):
                 key = first_key + tl.arange(0, tile_keys)
                 is_wanted = (key >= seen[0]) & (key < high)  # the rest may hold NaN
-                if page_tokens % tile_keys == 0:
+                if staged_keys is not None:
+                    page, within = tl.load(pages).to(tl.int64), key % page_tokens
+                elif page_tokens % tile_keys == 0:
                     page = tl.load(pages + first_key // page_tokens).to(tl.int64)
                     within = first_key % page_tokens + tl.arange(0, tile_keys)
                 else:
@@ -97,19 +108,28 @@ def attention_kernel(
                         tl.load(pages + key // page_tokens, is_wanted, 0).to(tl.int64),
                         key % page_tokens,
                     )
-                place = (page * page_stride + (kv_head * page_tokens + within) * head_dim)[:, None] + column
+                place = page * page_stride + (kv_head * page_tokens + within) * head_dim
+                key_starts, value_starts = keys + place, values + place
+                if staged_keys is not None:
+                    step = key - (length - rows)
+                    own = ((first_row + step).to(tl.int64) * kv_heads + kv_head) * head_dim
+                    key_starts = tl.where(step < 0, key_starts, staged_keys + own)
+                    value_starts = tl.where(step < 0, value_starts, staged_values + own)
                 inside = is_wanted[:, None] & (column < head_dim)
-                key_rows = tl.load(keys + place, inside, 0.0).to(query.dtype)
+                key_rows = tl.load(key_starts[:, None] + column, inside, 0.0).to(query.dtype)
                 scores = tl.dot(query, key_rows.T, input_precision="tf32x3")
                 is_seen = (key[None, :] >= lowest[:, None]) & (key[None, :] < beyond[:, None])
                 scores = tl.where(is_seen, scores, -float("inf"))
                 weights, decay, part_peak, part_total = weigh(scores, scale, part_peak, part_total)
-                value_rows = tl.load(values + place, inside, 0.0).to(query.dtype)
+                value_rows = tl.load(value_starts[:, None] + column, inside, 0.0).to(query.dtype)
                 part = tl.dot(
                     weights.to(query.dtype), value_rows, part * decay[:, None], input_precision="tf32x3"
                 )
             peak, total, mixed = fold(peak, total, mixed, part_peak, part_total, part)
-        outputs = (result, parts, part_sums, most_segments)
+        if sinks is None:
+            outputs = (result, parts, part_sums, most_segments)
+        else:
+            outputs = (result, parts, part_sums, most_segments, sinks)
         store_lines(outputs, (peak, total, mixed), line, column, item, kv_head, kv_heads, group, head_dim)
 
 
@@ -119,6 +139,7 @@ def merge_segments_kernel(
     part_sums,
     result,
     merges,
+    sinks,
     most_segments,
     heads: tl.constexpr,
     head_dim: tl.constexpr,
@@ -141,5 +162,7 @@ def merge_segments_kernel(
             part_peak = tl.load(part_sums + (first + segment) * 2, head < heads, 0.0)
             part_total = tl.load(part_sums + (first + segment) * 2 + 1, head < heads, 0.0)
             peak, total, mixed = fold(peak, total, mixed, part_peak, part_total, part)
+        if sinks is not None:
+            total = with_sink(peak, total, tl.load(sinks + head, head < heads, 0.0))
         place = (row.to(tl.int64) * heads + head)[:, None] * head_dim + column
         tl.store(result + place, finish(total, mixed), inside)

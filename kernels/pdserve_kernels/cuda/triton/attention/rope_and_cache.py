@@ -8,18 +8,18 @@ from torch import Tensor
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.errors import KernelError
-from pdserve_kernels.interface import Batch, KVCache, Norm
+from pdserve_kernels.interface import KVCache, Norm
 
-_LARGEST_HEAD = 256
+_LARGEST_HEAD = 512
 _TILE = 1024  # values in each half of a program's heads
 
 
 @triton.jit
-def _normalised(low, high, chosen, weight, eps, column, half):
+def _normalised(low, high, chosen, weight, eps, column, places, half):
     """Applies a norm to the `chosen` heads, which are held as two halves."""
     factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * half) + eps)[:, None]
-    new_low = low * factor * tl.load(weight + column, column < half, 0.0)
-    new_high = high * factor * tl.load(weight + half + column, column < half, 0.0)
+    new_low = low * factor * tl.load(weight + places[0], column < half, 0.0)
+    new_high = high * factor * tl.load(weight + places[1], column < half, 0.0)
     return tl.where(chosen, new_low, low), tl.where(chosen, new_high, high)
 
 
@@ -36,6 +36,8 @@ def rope_and_cache_kernel(
     query_eps,
     key_weight,
     key_eps,
+    value_weight,
+    value_eps,
     qkv_stride,
     rotary_stride,
     page_stride,
@@ -44,6 +46,7 @@ def rope_and_cache_kernel(
     kv_heads,
     page_tokens: tl.constexpr,
     half: tl.constexpr,
+    turned: tl.constexpr,  # pairs
     tile_heads: tl.constexpr,
     tile_half: tl.constexpr,
     chained: tl.constexpr,
@@ -59,31 +62,39 @@ def rope_and_cache_kernel(
     is_key = ~is_query & ~is_value
 
     # Both indices are asked for at once, so that only one load waits for another.
-    position, location = (
-        tl.load(positions + row, row < rows, 0),
-        tl.load(cache_locations + row, row < rows, 0),
-    )
-    source = qkv + row * qkv_stride + head * (2 * half) + column
-    low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + half, inside, 0.0).to(tl.float32)
+    position = tl.load(positions + row, row < rows, 0)
+    location = row if cache_locations is None else tl.load(cache_locations + row, row < rows, 0)
+    if turned == half:
+        first, second = column, column + half
+    else:  # the values that do not turn are paired up too, with an angle of zero
+        first, second = (
+            tl.where(column < turned, 0, turned) + column,
+            tl.where(column < turned, turned, half) + column,
+        )
+    source = qkv + row * qkv_stride + head * (2 * half)
+    low = tl.load(source + first, inside, 0.0).to(tl.float32)
+    high = tl.load(source + second, inside, 0.0).to(tl.float32)
     if query_weight is not None:
-        low, high = _normalised(low, high, is_query, query_weight, query_eps, column, half)
+        low, high = _normalised(low, high, is_query, query_weight, query_eps, column, (first, second), half)
     if key_weight is not None:
-        low, high = _normalised(low, high, is_key, key_weight, key_eps, column, half)
+        low, high = _normalised(low, high, is_key, key_weight, key_eps, column, (first, second), half)
+    if value_weight is not None:
+        low, high = _normalised(low, high, is_value, value_weight, value_eps, column, (first, second), half)
 
     angles = rotary + position.to(tl.int64) * rotary_stride + column
-    cos, sin = tl.load(angles, inside & ~is_value, 0.0), tl.load(angles + half, inside & ~is_value, 0.0)
+    turns = (row < rows) & (column < turned) & ~is_value
+    cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + turned, turns, 0.0)
     turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
 
-    query = queries + (row * heads + head) * (2 * half) + column
-    tl.store(query, turned_low, inside & is_query)
-    tl.store(query + half, turned_high, inside & is_query)
-    within = ((head - heads) % kv_heads * page_tokens + location % page_tokens) * (2 * half) + column
+    query = queries + (row * heads + head) * (2 * half)
+    tl.store(query + first, turned_low, inside & is_query)
+    tl.store(query + second, turned_high, inside & is_query)
+    within = ((head - heads) % kv_heads * page_tokens + location % page_tokens) * (2 * half)
     place = (location // page_tokens).to(tl.int64) * page_stride + within
-    tl.store(keys + place, turned_low, inside & is_key)
-    tl.store(keys + place + half, turned_high, inside & is_key)
-    tl.store(values + place, low, inside & is_value)
-    tl.store(values + place + half, high, inside & is_value)
+    tl.store(keys + place + first, turned_low, inside & is_key)
+    tl.store(keys + place + second, turned_high, inside & is_key)
+    tl.store(values + place + first, low, inside & is_value)
+    tl.store(values + place + second, high, inside & is_value)
 
 
 def cache_shape(cache: KVCache) -> tuple[int, int, int]:
@@ -94,7 +105,7 @@ def cache_shape(cache: KVCache) -> tuple[int, int, int]:
             f"the triton kernels need a head size that is a multiple of 16, up to {_LARGEST_HEAD}, "
             f"not {head_dim}: set PDSERVE_KERNELS=reference"
         )
-    if cache.keys.stride() != cache.values.stride() or not cache.keys[0].is_contiguous():
+    if cache.keys.stride() != cache.values.stride() or not cache.keys[:1].is_contiguous():
         raise ValueError("expected keys and values alike, with contiguous pages")
     return kv_heads, page_tokens, head_dim
 
@@ -103,11 +114,14 @@ def rope_and_cache(
     qkv: Tensor,
     rotary: Tensor,
     cache: KVCache,
-    batch: Batch,
-    query_norm: Norm | None,
-    key_norm: Norm | None,
+    positions: Tensor,
+    cache_locations: Tensor | None,
     dtype: torch.dtype,
+    query_norm: Norm | None = None,
+    key_norm: Norm | None = None,
+    value_norm: Norm | None = None,
 ) -> Tensor:
+    """Without `cache_locations`, a row's location is its number."""
     kv_heads, page_tokens, head_dim = cache_shape(cache)
     rows, all_heads = len(qkv), qkv.shape[1] // head_dim
     heads = all_heads - 2 * kv_heads
@@ -117,11 +131,12 @@ def rope_and_cache(
     launch(
         rope_and_cache_kernel,
         (triton.cdiv(rows * all_heads, tile_heads),),
-        *(qkv, rotary, queries, cache.keys, cache.values, batch.positions, batch.cache_locations),
+        *(qkv, rotary, queries, cache.keys, cache.values, positions, cache_locations),
         *_weight_and_eps(query_norm),
         *_weight_and_eps(key_norm),
+        *_weight_and_eps(value_norm),
         *(qkv.stride(0), rotary.stride(0), cache.keys.stride(0), rows, heads, kv_heads),
-        *(page_tokens, head_dim // 2, tile_heads, tile_half),
+        *(page_tokens, head_dim // 2, rotary.shape[1] // 2, tile_heads, tile_half),
     )
     return queries
 

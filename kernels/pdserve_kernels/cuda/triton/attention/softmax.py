@@ -53,5 +53,11 @@ def fold(peak, total, mixed, part_peak, part_total, part):
 
 
 @triton.jit
+def with_sink(peak, total, sink):
+    """Adds a sink's weight to the total. Its score is in base e."""
+    return total + tl.exp2(tl.fma(sink, 1.4426950408889634, -peak))
+
+
+@triton.jit
 def finish(total, mixed):
     return mixed * (1 / tl.where(total == 0, 1.0, total))[:, None]

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve_kernels.cuda.triton.activations import gelu
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.linear import Grouping, partial_products, sum_products, summed
 from pdserve_kernels.cuda.triton.moe.routing import Router
@@ -51,6 +52,7 @@ def swiglu_kernel(
     limit,
     soft_gate_limit,  # None for plain SwiGLU
     soft_up_limit,
+    activation: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
 ):
@@ -60,14 +62,24 @@ def swiglu_kernel(
     up = summed(ups, up_splits, lines, width, line, column, inside)
     gate = tl.where(gate > limit, limit, gate)  # unlike `tl.minimum`, this keeps NaN
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    opening = tl.sigmoid(gate)
     if soft_gate_limit is not None:
-        gate, up = _softly_limited(gate, soft_gate_limit), _softly_limited(up, soft_up_limit)
-    tl.store(result + line * width + column, gate * opening * up, inside)
+        opened = (
+            _softly_limited(gate, soft_gate_limit) * tl.sigmoid(gate) * _softly_limited(up, soft_up_limit)
+        )
+    elif activation == "gelu":
+        opened = gelu(gate) * up
+    elif activation == "swigluoai":
+        opened = gate * tl.sigmoid(1.702 * gate) * (up + 1)
+    else:
+        opened = gate * tl.sigmoid(gate) * up
+    tl.store(result + line * width + column, opened, inside)
 
 
 class Moe(Router):
     """Implements `Ops.moe`."""
+
+    def pack(self, experts: Experts) -> Experts:
+        return experts
 
     def experts(
         self, x: Tensor, experts: Experts, routing: Routing | None = None, *, residual: Tensor | None = None
@@ -76,7 +88,9 @@ class Moe(Router):
         if routing is not None:
             routing = Routing(routing.experts.contiguous(), routing.weights.contiguous())
         grouping = None if routing is None else _group_lines(routing.experts, count)
-        gates, ups = (partial_products(x, weight, grouping) for weight in (experts.gate, experts.up))
+        gate_bias, up_bias, down_bias = experts.biases or (None, None, None)
+        gates = partial_products(x, experts.gate, grouping, biases=gate_bias)
+        ups = partial_products(x, experts.up, grouping, biases=up_bias)
         _, lines, width = gates.shape
         activated = x.new_empty(lines, width)
         grid, tiles = patches(lines, width)
@@ -85,9 +99,11 @@ class Moe(Router):
             grid,
             *(gates, ups, activated, len(gates), len(ups), lines, width, float(experts.limit)),
             *((None, None) if experts.soft_limits is None else map(float, experts.soft_limits)),
+            experts.activation,
             **tiles,
         )
-        return sum_products(x, partial_products(activated, experts.down, grouping), routing, count, residual)
+        products = partial_products(activated, experts.down, grouping, biases=down_bias)
+        return sum_products(x, products, routing, count, residual)
 
 
 def _group_lines(chosen: Tensor, experts: int) -> Grouping:

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve_kernels.cuda.triton.activations import softplus
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.sort_keys import BELOW_ALL, logit_of, sort_key_of
 from pdserve_kernels.cuda.triton.tiles import span, whole_rows
@@ -13,11 +14,7 @@ from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Routing, Scoring
 
 @triton.jit
 def _scores(logits):
-    """`sqrt(softplus(logits))`. The quotient cancels the rounding of `1 + small`."""
-    small = tl.exp(-tl.abs(logits))
-    rounded = (small + 1) - 1
-    log1p = tl.where(rounded == 0, small, tl.log(small + 1) * (small / rounded))
-    return tl.sqrt(tl.maximum(logits, 0.0) + log1p)
+    return tl.sqrt(softplus(logits))
 
 
 @triton.jit
@@ -46,37 +43,46 @@ def _sort_keys_of_groups(sort_key, group, groups):
     return result
 
 
-@triton.jit(do_not_specialize=["rows", "top", "by_sigmoid", "groups", "kept_groups"])
+@triton.jit(do_not_specialize=["rows", "top", "groups", "kept_groups"])
 def route_kernel(
     logits,
     bias,
+    expert_scales,
     chosen,
     weights,
     stride,
     rows,
     experts,
     top,
-    by_sigmoid,
     groups,
     kept_groups,
     scale,
+    scoring: tl.constexpr,
+    normalise: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
 ):
     row, expert = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
     inside = (row < rows) & (expert < experts)
     logit = tl.load(logits + row * stride + expert, inside, 0.0)
-    scores = tl.sigmoid(logit) if by_sigmoid != 0 else _scores(logit)
-    sort_key = tl.where(
-        inside, sort_key_of(scores + tl.load(bias + expert, expert < experts, 0.0), expert), BELOW_ALL
-    )
+    if scoring == "softmax":
+        rating = logit + tl.load(bias + expert, expert < experts, -float("inf"))
+        scores = tl.exp(rating - tl.max(rating, 1)[:, None])
+        scores /= tl.sum(scores, 1)[:, None]
+    else:
+        scores = tl.sigmoid(logit) if scoring == "sigmoid" else _scores(logit)
+        rating = scores + tl.load(bias + expert, expert < experts, 0.0)
+    sort_key = tl.where(inside, sort_key_of(rating, expert), BELOW_ALL)
     if kept_groups < groups:
         group_sort_key = _sort_keys_of_groups(sort_key, expert // (experts // groups), groups)
         sort_key = tl.where(_best(group_sort_key, kept_groups), sort_key, BELOW_ALL)
     is_picked = _best(sort_key, top)
     place = row * top + tl.cumsum(is_picked.to(tl.int32), 1) - 1
     tl.store(chosen + place, expert, is_picked)
-    tl.store(weights + place, _shares(scores, is_picked, scale), is_picked)
+    shares = _shares(scores, is_picked, scale) if normalise else scores * scale
+    if expert_scales is not None:
+        shares *= tl.load(expert_scales + expert, expert < experts, 0.0)
+    tl.store(weights + place, shares, is_picked)
 
 
 @triton.jit(do_not_specialize=["token_ids", "rows", "top"])
@@ -113,11 +119,14 @@ class Router:
         scale: float,
         scoring: Scoring = "sqrtsoftplus",
         groups: ExpertGroups = ONE_GROUP,
+        normalise: bool = True,
+        expert_scales: Tensor | None = None,
     ) -> Routing:
         chosen, weights = _empty(logits, top)
         grid, tiles = whole_rows(*logits.shape)
-        sizes = (logits.stride(0), *logits.shape, top, int(scoring == "sigmoid"), *groups)
-        launch(route_kernel, grid, logits, bias, chosen, weights, *sizes, float(scale), **tiles)
+        sizes = (logits.stride(0), *logits.shape, top, *groups)
+        tensors = (logits, bias, expert_scales, chosen, weights)
+        launch(route_kernel, grid, *tensors, *sizes, float(scale), scoring, normalise, **tiles)
         return Routing(chosen, weights)
 
     def route_by_token(self, logits: Tensor, table: Tensor, token_ids: Tensor, *, scale: float) -> Routing:
