@@ -1,7 +1,7 @@
 """Token ids and logprobs are equal bit for bit, however a request is served.
 
 A GPU runs the layers of Llama-3.1-8B in bfloat16, but only `SAME_BITS_LAYERS` of them. A CPU runs a tiny
-model on the same overlapped and padded path; there the test that kills workers needs `SAME_BITS_LAYERS` set.
+model on the same overlapped and padded path; there the test that kills workers needs that variable to be set.
 """
 
 import asyncio

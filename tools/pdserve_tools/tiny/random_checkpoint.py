@@ -54,6 +54,13 @@ class RandomCheckpoint(EmptyCheckpoint):
         self.tensors |= published_tensors(module, packed, packing)
         return packed
 
+    def _mxfp4_parts(self, module: str, shape: tuple[int, int, int], own: range) -> tuple[Tensor, Tensor]:
+        generator, exponent = self._generator(module), 123 - shape[2].bit_length() // 2
+        values = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
+        scales = torch.randint(exponent - 1, exponent + 2, shape, generator=generator, dtype=torch.uint8)
+        self.tensors |= {f"{module}_blocks": values, f"{module}_scales": scales}
+        return values, scales
+
     def _draw(self, name: str, shape: tuple[int, ...], typical: Typical) -> Tensor:
         spread = typical.spread or (shape[-1] ** -0.5 if len(shape) > 1 else 0.2)
         return typical.mean + spread * torch.randn(shape, generator=self._generator(name))

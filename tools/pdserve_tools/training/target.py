@@ -8,8 +8,9 @@ from torch import Tensor
 from pdserve_api.errors import UserError
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.models import family_of
+from pdserve_worker.models.layers.decoder import vocabulary_names
 from pdserve_worker.models.layers.decoder_config import DecoderConfig
-from pdserve_worker.models.llama import read_config, vocabulary_names
+from pdserve_worker.models.llama import read_config
 
 HIDDEN_SIZES = range(32, 2049)  # the statistics grow with its square
 _TAP_COUNT = 6

@@ -62,6 +62,10 @@ class EmptyCheckpoint(Checkpoint):
         factor = self._empty((), torch.float32) if packing == NVFP4 else None
         return PackedMatrix(values, scales, packing.element, packing.block, factor)
 
+    def _mxfp4_parts(self, module: str, shape: tuple[int, int, int], own: range) -> tuple[Tensor, Tensor]:
+        shape = (len(own), *shape[1:])
+        return self._empty((*shape, 16), torch.uint8), self._empty(shape, torch.uint8)
+
     def _empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         self._requests += 1
         if self._requests > _MOST_TENSORS or math.prod(shape) > _MOST_VALUES:

@@ -16,7 +16,7 @@ from torch import Tensor
 from pdserve_api.errors import UserError
 from pdserve_api.hub import read_json
 from pdserve_api.quantisation import quantisation_section
-from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.formats import MXFP4_BLOCK, PackedMatrix
 from pdserve_kernels.formats.elements import BITS, Element
 from pdserve_kernels.formats.matrices import Scale
 from pdserve_worker.checkpoint.fingerprint import Digests, first_release_fingerprint
@@ -178,6 +178,26 @@ class Checkpoint:
                 raise self._fault(scale, "is damaged: it holds NaN or infinity")
         factor = self._scalar(f"{module}.{FACTOR_NAME}").to(values.device) if packing == NVFP4 else None
         return PackedMatrix(values, scales, element, block, factor)
+
+    def mxfp4_stack(self, module: str, count: int, outputs: int, inputs: int, own: range) -> PackedMatrix:
+        """Some of the experts that gpt-oss stores together, as `MODULE_blocks` and `MODULE_scales`."""
+        blocks, left_over = divmod(inputs, MXFP4_BLOCK[1])
+        if left_over:
+            raise self._fault(
+                f"{module}_blocks", f"cannot hold {inputs} inputs in blocks of {MXFP4_BLOCK[1]}"
+            )
+        values, scales = self._mxfp4_parts(module, (count, outputs, blocks), own)
+        return PackedMatrix(values.flatten(2), scales, "e2m1", MXFP4_BLOCK)
+
+    def _mxfp4_parts(self, module: str, shape: tuple[int, int, int], own: range) -> tuple[Tensor, Tensor]:
+        names = f"{module}_blocks", f"{module}_scales"
+        for name, expected in zip(names, ((*shape, 16), shape), strict=True):
+            self._check_dtype(name, ("U8",))
+            self._check_shape(name, expected)
+        values, scales = (self._read(name, slices((own,))) for name in names)
+        if scales.max() == 0xFF:
+            raise self._fault(names[1], "is damaged: it holds NaN")
+        return values, scales
 
     @functools.cached_property
     def quantisation(self) -> Quantisation:

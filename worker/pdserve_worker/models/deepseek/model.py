@@ -8,7 +8,8 @@ from pdserve_worker.models.deepseek.engram import Engram, ngram_hashes
 from pdserve_worker.models.deepseek.residual import HyperConnection, StreamResidual, Streams
 from pdserve_worker.models.deepseek.state import Shared, cache_formats
 from pdserve_worker.models.interface import context_within
-from pdserve_worker.models.layers.moe import ExpertShape, MixtureOfExperts
+from pdserve_worker.models.layers.expert_weights import ExpertShape
+from pdserve_worker.models.layers.moe import MixtureOfExperts
 from pdserve_worker.models.layers.routing import Router, TokenRouter, TopKRouter
 from pdserve_worker.models.layers.stack import DecoderLayer, Transformer
 from pdserve_worker.models.layers.weights import Weights

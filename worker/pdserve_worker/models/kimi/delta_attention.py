@@ -1,14 +1,13 @@
 """Kimi Delta Attention (KDA): each head keeps one matrix for a request, and nothing for each token."""
 
 import torch
-from msgspec import structs
 from torch import Tensor
 
-from pdserve_api.layout import Component
-from pdserve_kernels.interface.recurrent import DeltaRule, DeltaState, record_width
+from pdserve_kernels.interface.recurrent import DeltaRule
 from pdserve_worker.distributed.group import widen
 from pdserve_worker.models.kimi.config import DeltaConfig, KimiConfig
 from pdserve_worker.models.layers.context import ForwardContext
+from pdserve_worker.models.layers.delta_state import delta_components, delta_state
 from pdserve_worker.models.layers.stack import Sublayer
 from pdserve_worker.models.layers.weights import Weights
 
@@ -35,26 +34,13 @@ class DeltaAttention(Sublayer):
         self._rule = _rule(weights, delta, heads)
         self._norm = weights.norm("o_norm", width, config.rms_norm_eps)
         self._output = weights.row_parallel("o_proj", hidden, channels, columns=own)
-
-        end = Component(name="delta_end", layer=layer, width=1, row_format="int32", kind="recurrent")
-        split = structs.replace(end, first_head=heads.start, heads=len(heads))
-        self.components = (
-            end,
-            structs.replace(split, name="delta_matrix", width=width * width, row_format="float32"),
-            structs.replace(
-                split,
-                name="delta_ring",
-                width=record_width(width),
-                row_format=weights.row_format,
-                kind="ring",
-                window=delta.short_conv_kernel_size - 1,
-            ),
+        self.components = delta_components(
+            layer, heads, width, delta.short_conv_kernel_size, weights.row_format
         )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         ops, width = self._ops, self._width
-        ends, matrices, ring = (context.pool[component] for component in self.components)
-        state = DeltaState(torch.unflatten(matrices[:, :, 0], 2, (width, width)), ends[:, 0, 0, 0], ring)
+        state = delta_state(context.pool, self.components, width)
         qkv, gates, reduced = ops.linear(x, self._inputs).tensor_split(self._cuts, dim=1)
         decays, strengths = ops.linear(reduced, self._decays), ops.linear(x, self._strengths)
         read = self._recurrent.delta_attention(qkv, decays, strengths, self._rule, state, context.batch)

@@ -6,15 +6,10 @@ from pdserve_worker.models.interface import context_within
 from pdserve_worker.models.kimi.config import KimiConfig
 from pdserve_worker.models.kimi.delta_attention import DeltaAttention
 from pdserve_worker.models.kimi.residual import AttentionResidual, MixedConnection, Sums
+from pdserve_worker.models.layers.expert_weights import PROJECTIONS, ExpertShape
 from pdserve_worker.models.layers.latent_attention import LatentAttention, LatentShape, no_rotation
 from pdserve_worker.models.layers.model_config import read_model_config
-from pdserve_worker.models.layers.moe import (
-    PROJECTIONS,
-    ExpertMlp,
-    ExpertShape,
-    LatentSpace,
-    MixtureOfExperts,
-)
+from pdserve_worker.models.layers.moe import ExpertMlp, LatentSpace, MixtureOfExperts
 from pdserve_worker.models.layers.routing import TopKRouter
 from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer, Transformer
 from pdserve_worker.models.layers.weights import Weights

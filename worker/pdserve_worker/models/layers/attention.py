@@ -1,15 +1,16 @@
-"""Grouped-query attention over paged keys and values, as in Llama, Qwen and DSpark drafts."""
+"""Grouped-query attention over pages of keys and values, or over a ring of them if it has a window."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from pdserve_api.layout import Component
-from pdserve_kernels.interface import Batch, KVCache, Ops
+from pdserve_kernels.interface import Batch, KVCache, Matrix, Norm, Ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.group import widen
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.decoder_config import DecoderConfig
+from pdserve_worker.models.layers.projections import cut_rows, join, output_projection, read_projection
 from pdserve_worker.models.layers.stack import Sublayer
 from pdserve_worker.models.layers.weights import Weights
 
@@ -18,11 +19,18 @@ from pdserve_worker.models.layers.weights import Weights
 class AttentionStyle:
     """The choices that `DecoderConfig` leaves to the family."""
 
-    head_norms: bool
-    qkv_bias: bool
-    output_bias: bool
+    head_norms: bool = False  # of each head's query and key
+    whole_norms: bool = False  # of all heads' queries together, and of their keys
+    value_norm: bool = False  # of each head, without a weight
+    qkv_bias: bool = False
+    output_bias: bool = False
+    output_gate: bool = False  # `q_proj` has a gate after each head's query
+    keys_as_values: bool = False  # `k_proj` stands for `v_proj` too
+    sinks: bool = False
+    scale: float | None = None  # of the scores, if not one over the root of the head's size
     causal: bool = True
     anchored_window: bool = False  # the window is that many rows of context, plus the whole block
+    ring: bool = False  # a window's keys and values lie in the request's slot
     cache_prefix: str = ""
 
 
@@ -38,12 +46,15 @@ class GroupedQueryAttention(Sublayer):
         rotary: Tensor,
         attention_ops: Ops | None = None,
     ) -> None:
-        hidden, width, eps = config.hidden_size, config.head_width, config.rms_norm_eps
-        queries, keys = config.num_attention_heads * width, config.kv_heads * width
-        projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        hidden, width, count = config.hidden_size, config.head_width, config.num_attention_heads
+        heads = weights.mesh.tensor.part(count, "attention heads")
         kv_heads = weights.mesh.kv_heads(config.kv_heads)
-        own_queries = widen(weights.mesh.tensor.part(config.num_attention_heads, "attention heads"), width)
-        own = {"q_proj": own_queries} | dict.fromkeys(("k_proj", "v_proj"), widen(kv_heads, width))
+        sizes = {"q_proj": count * width} | dict.fromkeys(("k_proj", "v_proj"), config.kv_heads * width)
+        own = {"q_proj": widen(heads, width)} | dict.fromkeys(("k_proj", "v_proj"), widen(kv_heads, width))
+        self._window = config.window(index)
+        if self._window is not None and style.anchored_window:
+            self._window += 1  # the ops count the anchor itself
+        ring_window = (self._window or 0) if style.ring else 0
         self.components = tuple(
             Component(
                 name=style.cache_prefix + name,
@@ -52,6 +63,8 @@ class GroupedQueryAttention(Sublayer):
                 heads=len(kv_heads),
                 width=width,
                 row_format=weights.row_format,
+                kind="ring" if ring_window else "paged",
+                window=ring_window,
             )
             for name in ("keys", "values")
         )
@@ -59,26 +72,52 @@ class GroupedQueryAttention(Sublayer):
         self._attention = (attention_ops or weights.ops).paged_attention
         self._style = style
         self._rotary = rotary
-        self._scale = float(width**-0.5)
-        self._window = config.window(index)
-        if self._window is not None and style.anchored_window:
-            self._window += 1  # the ops count the anchor itself
-        self._key_norm = weights.norm("k_norm", width, eps) if style.head_norms else None
-        self._query_norm = weights.norm("q_norm", width, eps) if style.head_norms else None
-        self._qkv = weights.stacked(projections, hidden, own)
-        self._qkv_bias = weights.bias(projections, own) if style.qkv_bias else None
-        self._output = weights.row_parallel("o_proj", hidden, queries, columns=own_queries)
+        self._scale = float(width**-0.5 if style.scale is None else style.scale)
+        self._widths = [len(rows) for rows in own.values()]
+        self._norms = _head_norms(weights, config, style, rotary)
+        self._whole_norms = [
+            _WholeNorm(
+                weights, f"{part}_norm", sizes[f"{part}_proj"], own[f"{part}_proj"], config.rms_norm_eps
+            )
+            for part in ("qk" if style.whole_norms else "")
+        ]
+        self._sinks = (
+            weights.tensor("sinks", count)[heads.start : heads.stop].clone() if style.sinks else None
+        )
+        self._qkv = _inputs(weights, config, style, sizes, own)
+        self._qkv_bias = weights.bias(sizes, own) if style.qkv_bias else None
+        self._output = output_projection(weights, "o_proj", hidden, sizes["q_proj"], own["q_proj"])
         self._output_bias = weights.bias({"o_proj": hidden}) if style.output_bias else None
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         return self.add_to(None, x, context)
 
     def add_to(self, residual: Tensor | None, x: Tensor, context: ForwardContext) -> Tensor:
-        ops, cache = self._ops, self._cache(context.pool)
-        qkv = ops.linear(x, self._qkv, bias=self._qkv_bias)
-        queries = ops.rope_and_cache(
-            qkv, self._rotary, cache, context.batch, query_norm=self._query_norm, key_norm=self._key_norm
+        ops = self._ops
+        projected = ops.linear(x, self._qkv, bias=self._qkv_bias)
+        qkv, gates = projected.tensor_split([sum(self._widths)], dim=1)
+        if self._whole_norms:
+            *normed, values = qkv.split_with_sizes(self._widths, dim=1)
+            qkv = ops.concat(
+                [*(norm(each) for norm, each in zip(self._whole_norms, normed, strict=True)), values]
+            )
+        attended = self._attend(qkv, context)
+        if self._style.output_gate:
+            attended = ops.sigmoid_gate(attended, gates)
+        return ops.linear(attended, self._output, bias=self._output_bias, residual=residual)
+
+    def store(self, keys_and_values: Tensor, batch: Batch, pool: Pool) -> None:
+        """Caches keys and values that were projected elsewhere, as a draft's context is."""
+        self._ops.rope_and_cache(
+            keys_and_values, self._rotary, self._cache(pool), batch, key_norm=self._norms.get("key_norm")
         )
+
+    def _attend(self, qkv: Tensor, context: ForwardContext) -> Tensor:
+        ops, cache, batch = self._ops, self._cache(context.pool), context.batch
+        if self.components[0].request_scoped:
+            queries, staged = ops.rope_and_stage(qkv, self._rotary, cache, batch, **self._norms)
+        else:
+            queries, staged = ops.rope_and_cache(qkv, self._rotary, cache, batch, **self._norms), None
         attended = self._attention.run(
             queries,
             cache,
@@ -87,14 +126,59 @@ class GroupedQueryAttention(Sublayer):
             window=self._window,
             causal=self._style.causal,
             anchored=self._style.anchored_window,
+            sinks=self._sinks,
+            staged=staged,
         )
-        return ops.linear(attended, self._output, bias=self._output_bias, residual=residual)
-
-    def store(self, keys_and_values: Tensor, batch: Batch, pool: Pool) -> None:
-        """Caches keys and values that were projected elsewhere, as a draft's context is."""
-        self._ops.rope_and_cache(
-            keys_and_values, self._rotary, self._cache(pool), batch, key_norm=self._key_norm
-        )
+        if staged is not None:
+            ops.write_kv_ring(staged, cache, batch)
+        return attended
 
     def _cache(self, pool: Pool) -> KVCache:
-        return KVCache(*(pool[component] for component in self.components))
+        keys, values = self.components
+        return KVCache(pool[keys], pool[values], pool.page_tokens)
+
+
+class _WholeNorm:
+    """Normalises over all heads. Each TP rank gathers the others' heads, and keeps only its own results."""
+
+    def __init__(self, weights: Weights, name: str, size: int, own: range, eps: float) -> None:
+        self._ops = weights.ops
+        self._group = weights.mesh.tensor
+        weight = weights.norm(name, size, eps).weight[own.start : own.stop]
+        self._norm = Norm(weight.repeat(self._group.size), eps)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        group = self._group
+        whole = x if group.size == 1 else group.gather(x).transpose(0, 1).flatten(1)
+        return self._ops.rms_norm(whole, self._norm).chunk(group.size, dim=1)[group.rank]
+
+
+def _head_norms(
+    weights: Weights, config: DecoderConfig, style: AttentionStyle, like: Tensor
+) -> dict[str, Norm]:
+    width, eps, norms = config.head_width, config.rms_norm_eps, {}
+    if style.head_norms:
+        norms = {f"{part}_norm": weights.norm(f"{part[0]}_norm", width, eps) for part in ("key", "query")}
+    if style.value_norm:
+        norms["value_norm"] = Norm(like.new_ones(width), eps)
+    return norms
+
+
+def _inputs(
+    weights: Weights,
+    config: DecoderConfig,
+    style: AttentionStyle,
+    sizes: dict[str, int],
+    own: dict[str, range],
+) -> Matrix:
+    """This rank's queries, keys and values, and then any gates."""
+    hidden, width, parts = config.hidden_size, config.head_width, 1 + style.output_gate
+    queries = read_projection(weights, "q_proj", parts * sizes["q_proj"], hidden, widen(own["q_proj"], parts))
+    keys, values = (
+        read_projection(weights, name, sizes[name], hidden, own[name])
+        for name in ("k_proj", "k_proj" if style.keys_as_values else "v_proj")
+    )
+    if not style.output_gate:
+        return join(weights, [queries, keys, values])
+    halves = [cut_rows(weights, queries, range(row, row + width)) for row in range(0, queries.outputs, width)]
+    return join(weights, [*halves[::2], keys, values, *halves[1::2]])

@@ -3,46 +3,34 @@
 A pipeline stage's ranks hold one copy of the experts between them.
 """
 
-import math
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import Experts, Routing
+from pdserve_kernels.interface import Activation, Experts, Routing
 from pdserve_worker.models.layers.context import ForwardContext
+from pdserve_worker.models.layers.expert_weights import (
+    PROJECTIONS,
+    ExpertShape,
+    ReadExperts,
+    Share,
+    read_separate,
+)
+from pdserve_worker.models.layers.mlp import GatedMlp
 from pdserve_worker.models.layers.routing import Router
 from pdserve_worker.models.layers.stack import Sublayer
 from pdserve_worker.models.layers.weights import Weights
-
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-
-
-class ExpertShape(NamedTuple):
-    """The tensor names, sizes and activation of one expert."""
-
-    names: tuple[str, str, str]  # of the gate, up and down projections
-    hidden: int
-    width: int
-    limit: float = math.inf
-    soft_limits: tuple[float, float] | None = None
 
 
 class RoutedExperts:
     """Runs this rank's share of the routed experts, and sums the results over its stage."""
 
-    def __init__(self, weights: Weights, shape: ExpertShape, count: int) -> None:
-        (gate, up, down), hidden, width, limit, soft_limits = shape
+    def __init__(
+        self, weights: Weights, shape: ExpertShape, count: int, read: ReadExperts = read_separate
+    ) -> None:
         self._mesh = weights.mesh
         self._moe = weights.ops.moe
-        self._own, part = weights.mesh.experts(count, width)
-        self._experts = Experts(
-            weights.experts(f"{{}}.{gate}", self._own, width, hidden, rows=part),
-            weights.experts(f"{{}}.{up}", self._own, width, hidden, rows=part),
-            weights.experts(f"{{}}.{down}", self._own, hidden, width, columns=part),
-            limit,
-            soft_limits,
-        )
+        self._own, columns = weights.mesh.experts(count, shape.width)
+        self._experts = self._moe.pack(read(weights, shape, Share(count, self._own, columns)))
 
     def __call__(self, x: Tensor, routing: Routing, partial: Tensor | None) -> Tensor:
         """`partial` is this rank's term of a sum over the TP ranks, which is added in."""
@@ -67,20 +55,22 @@ class SharedExpert:
     """
 
     def __init__(self, weights: Weights, shape: ExpertShape) -> None:
-        (gate, up, down), hidden, width, limit, soft_limits = shape
+        (gate, up, down), hidden, width, limit, soft_limits, activation = shape
         group = weights.mesh.tensor
         self._moe = weights.ops.moe
         self._expert = None
         is_split = width % (group.size * weights.checkpoint.quantisation.largest_block) == 0
         if is_split or group.rank == 0:
             part = group.part(width, "columns in an expert") if is_split else None
-            self._expert = Experts(
+            expert = Experts(
                 weights.stored(gate, width, hidden, rows=part)[None],
                 weights.stored(up, width, hidden, rows=part)[None],
                 weights.stored(down, hidden, width, columns=part)[None],
                 limit,
                 soft_limits,
+                activation,
             )
+            self._expert = self._moe.pack(expert)
 
     def __call__(self, x: Tensor) -> Tensor | None:
         """This rank's term of the result, if it has one."""
@@ -120,9 +110,10 @@ class MixtureOfExperts(Sublayer):
         shared: ExpertShape,
         latent: LatentSpace | None = None,
     ) -> None:
+        self._ops = weights.ops
         self._tensor_ranks = weights.mesh.tensor
         self._router = router
-        self._routed = RoutedExperts(weights.under("experts"), routed, router.experts)
+        self._routed = RoutedExperts(weights, routed, router.experts)
         self._shared = SharedExpert(weights.under("shared_experts"), shared)
         self._latent = latent
 
@@ -134,6 +125,35 @@ class MixtureOfExperts(Sublayer):
         term = self._latent.widen(self._routed(self._latent.narrow(x), routing, None))
         shared = self._shared(x)
         return self._tensor_ranks.sum(term if shared is None else term + shared)
+
+    def add_to(self, residual: Tensor, x: Tensor, context: ForwardContext) -> Tensor:
+        return self._ops.add(residual, self(x, context))
+
+
+class RoutedMlp(Sublayer):
+    """Routes each row to some experts, and has no shared one."""
+
+    def __init__(
+        self, weights: Weights, router: Router, shape: ExpertShape, read: ReadExperts = read_separate
+    ) -> None:
+        self._ops = weights.ops
+        self._is_alone = weights.mesh.stage.size == 1
+        self._router = router
+        self._routed = RoutedExperts(weights, shape, router.experts, read)
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return self._routed(x, self._router(x, context), None)
+
+    def add_to(self, residual: Tensor, x: Tensor, context: ForwardContext) -> Tensor:
+        if self._is_alone:
+            return self._routed(x, self._router(x, context), residual)
+        return self._ops.add(residual, self(x, context))
+
+
+def dense_mlp(weights: Weights, hidden: int, width: int, activation: Activation = "silu") -> Sublayer:
+    if weights.checkpoint.quantisation.quant_method:
+        return ExpertMlp(weights, ExpertShape(PROJECTIONS, hidden, width, activation=activation))
+    return GatedMlp(weights, hidden, width, activation)
 
 
 class ExpertMlp(Sublayer):

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from pdserve_kernels.interface import Norm
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
 from pdserve_worker.models.layers.weights import Weights
@@ -18,17 +19,33 @@ class PreNorm:
         return sublayer.add_to(state, self._ops.rms_norm(state, self._norm), context)
 
 
-class PlainResidual:
-    """Starts as the embedding, and ends in the norm called `name`."""
+class SandwichNorm:
+    """Connects a sublayer as `(x + after(sublayer(before(x)))) * scale`."""
 
-    def __init__(self, weights: Weights, name: str, hidden: int, eps: float) -> None:
+    def __init__(self, weights: Weights, before: Norm | None, after: Norm, scale: float = 1.0) -> None:
+        self._ops = weights.ops
+        self._before = before
+        self._after = after
+        self._scale = scale
+
+    def __call__(self, state: Tensor, sublayer: Sublayer, context: ForwardContext) -> Tensor:
+        ops = self._ops
+        x = state if self._before is None else ops.rms_norm(state, self._before)
+        return ops.add(state, ops.rms_norm(sublayer(x, context), self._after), self._scale)
+
+
+class PlainResidual:
+    """Starts as the embedding times `scale`, and ends in the norm called `name`."""
+
+    def __init__(self, weights: Weights, name: str, hidden: int, eps: float, scale: float = 1.0) -> None:
         self._ops = weights.ops
         self._mesh = weights.mesh
         self._hidden = hidden
+        self._scale = scale
         self._norm = weights.norm(name, hidden, eps)
 
     def start(self, embedded: Tensor) -> Tensor:
-        return embedded
+        return embedded if self._scale == 1 else self._ops.add(embedded, None, self._scale)
 
     def receive(self, context: ForwardContext) -> Tensor:
         ids = context.own_token_ids

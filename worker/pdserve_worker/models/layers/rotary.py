@@ -1,4 +1,4 @@
-"""Rotary position tables, with the scaling schemes that Llama and Qwen checkpoints use."""
+"""Rotary position tables, with the scaling schemes that checkpoints use."""
 
 import math
 from typing import Annotated, Literal
@@ -7,7 +7,7 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-_Scheme = Literal["default", "linear", "llama3", "yarn"]
+_Scheme = Literal["default", "linear", "llama3", "yarn", "proportional"]
 _Positive = Annotated[float, Meta(gt=0)]
 
 
@@ -27,17 +27,28 @@ class RotaryConfig(Struct, frozen=True, kw_only=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: float | None = None
 
     def __post_init__(self) -> None:
-        if self.partial_rotary_factor != 1:
-            raise ValueError("partial_rotary_factor must be 1")
-        if self.scheme != "default" and not self.factor:
+        if self.scheme not in ("default", "proportional") and not self.factor:
             raise ValueError(f"{self.scheme} scaling needs a factor")
+        self._check_share()
+
+    def _check_share(self) -> None:
+        if self.partial_rotary_factor not in (None, 1):
+            raise ValueError("partial_rotary_factor must be 1")
 
     @property
     def scheme(self) -> _Scheme:
         return self.rope_type or self.type or "default"
+
+
+class PartialRotaryConfig(RotaryConfig, frozen=True, kw_only=True):
+    """The same, for a family whose heads may turn only in part."""
+
+    def _check_share(self) -> None:
+        if self.partial_rotary_factor is not None and not 0 < self.partial_rotary_factor <= 1:
+            raise ValueError("partial_rotary_factor must be above 0, and at most 1")
 
 
 def rotary_table(config: RotaryConfig, *, theta: float, width: int, trained: int, positions: int) -> Tensor:
@@ -45,6 +56,8 @@ def rotary_table(config: RotaryConfig, *, theta: float, width: int, trained: int
     frequencies = theta ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
     stretched = _stretched_share(config, frequencies, theta, trained)
     frequencies = frequencies * (1 - stretched + stretched / (config.factor or 1))
+    if config.scheme == "proportional":  # the slowest pairs stand still
+        frequencies[int((config.partial_rotary_factor or 1) * width // 2) :] = 0
     # Checkpoints were trained on angles rounded to float32.
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies.float()).double()
     return (torch.cat([angles.cos(), angles.sin()], dim=1) * _magnitude(config)).float()
@@ -55,7 +68,7 @@ def _stretched_share(config: RotaryConfig, frequencies: Tensor, theta: float, tr
     match config.scheme:
         case "default":
             return torch.zeros_like(frequencies)
-        case "linear":
+        case "linear" | "proportional":
             return torch.ones_like(frequencies)
         case "llama3":
             turns = frequencies * trained / math.tau

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Routing, Scoring
@@ -36,6 +37,40 @@ class TopKRouter:
         self._gate = weights.matrix("gate", experts, hidden)
         self._bias = weights.tensor(bias_name, experts)
         self._route = partial(weights.ops.moe.route, top=top, scale=scale, scoring=scoring, groups=groups)
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Routing:
+        return self._route(self._ops.logits(x, self._gate), self._bias)
+
+
+class SoftmaxRouter:
+    """Picks the experts with the highest logits, and weighs them by a softmax."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        name: str,
+        hidden: int,
+        experts: int,
+        *,
+        top: int,
+        has_bias: bool = False,
+        normalise: bool = True,
+        expert_scales: Tensor | None = None,
+    ) -> None:
+        self.experts = experts
+        self._ops = weights.ops
+        self._gate = weights.matrix(name, experts, hidden)
+        self._bias = (
+            weights.bias({name: experts}) if has_bias else torch.zeros(experts, device=self._ops.device)
+        )
+        self._route = partial(
+            weights.ops.moe.route,
+            top=top,
+            scale=1.0,
+            scoring="softmax",
+            normalise=normalise,
+            expert_scales=expert_scales,
+        )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Routing:
         return self._route(self._ops.logits(x, self._gate), self._bias)

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from pdserve_kernels.formats import RowFormat
 from pdserve_kernels.interface import ExpertGroups
+from pdserve_worker.models.layers.expert_weights import PROJECTIONS, ExpertShape
 from pdserve_worker.models.layers.indexer import Indexer, IndexerShape
 from pdserve_worker.models.layers.latent_attention import LatentAttention, LatentShape
-from pdserve_worker.models.layers.moe import PROJECTIONS, ExpertMlp, ExpertShape, MixtureOfExperts
+from pdserve_worker.models.layers.moe import ExpertMlp, MixtureOfExperts
 from pdserve_worker.models.layers.residual import pre_norm_layer
 from pdserve_worker.models.layers.routing import TopKRouter
 from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
