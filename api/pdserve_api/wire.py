@@ -120,6 +120,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     max_context: int
     pool_tokens: int
     prefix_tokens: int = 0  # about how many its prefix cache can keep
+    needs_snapshots: bool = False  # it reuses pages only up to one that has a snapshot
     served_name: str | None = None  # the name that its weights were given; None: the router's own
     aliases: list[str] = []
     commit: str | None = None  # on the hub, of the model; None for a folder
@@ -143,7 +144,7 @@ class Cancel(Struct, tag=True, frozen=True):
     attempt: int
 
 
-# Worker to router. The first message is `Hello`; a prefill worker then sends only heartbeats.
+# Worker to router. The first message is `Hello`; a prefill worker sends no outputs.
 
 
 class Hello(Struct, tag=True, frozen=True):
@@ -161,6 +162,20 @@ class Heartbeat(Struct, tag=True, frozen=True):
     kv_usage: float = 0.0  # worker to router
     load: WorkerLoad | None = None  # the same
     is_overdue: bool = False  # worker to router: its drain is over, so move what can be moved
+
+
+class KeyChanges(Struct, frozen=True, array_like=True):
+    """Digests of cache keys, as in `page_keys.py`."""
+
+    held: list[int]
+    dropped: list[int]
+
+
+class CacheChanges(Struct, tag=True, frozen=True):
+    """Tells a router what the prefix cache has gained and lost. A link's first has all that it holds."""
+
+    pages: KeyChanges
+    snapshots: KeyChanges
 
 
 class FillReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -282,6 +297,6 @@ class Dropped(Struct, tag=True, frozen=True):
 
 
 ToWorker = Generate | Cancel | Heartbeat
-ToRouter = Hello | Heartbeat | Outputs | Returned
+ToRouter = Hello | Heartbeat | CacheChanges | Outputs | Returned
 ToPrefill = PeerHello | OpenInbox | Fill | Cancel | Heartbeat
 ToDecode = PeerHello | Refused | Filled | Dropped | Heartbeat

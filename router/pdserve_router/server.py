@@ -127,7 +127,7 @@ async def open_router(
         reports = stack.enter_context(contextlib.closing(Reports(metrics, api_key, launch.tracing_endpoint)))
         app = web.Application(middlewares=[request_middleware(api_key, reports)])
         services = Services(fleet, metrics, timeouts, stack.enter_context(contextlib.closing(Lane("render"))))
-        limits, history = Limits(shared), PromptHistory(fleet, shared)
+        limits, history = Limits(shared), PromptHistory(shared)
         app.add_routes(CompletionRoutes(gate, queue, bodies, admission, services, limits, history).routes())
         app.add_routes(TokenRoutes(gate, bodies, admission).routes())
         app.add_routes(StatusRoutes(launch, fleet, links, gate, Scraper(metrics.registry, shared)).routes())

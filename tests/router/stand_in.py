@@ -93,6 +93,7 @@ class StandIn:
         )
         self.group = 1
         self.cached_tokens, self.prefix_tokens, self.kv_usage = 0, 0, 0.0
+        self.inventory, self.needs_snapshots = None, False
         self.on_attempt = Attempt.finish
         self.attempts = []
         self.tokenizer_fetches = 0
@@ -130,6 +131,26 @@ class StandIn:
         for link in self._links:
             link.send(wire.Heartbeat(self.state, is_overdue=is_overdue))
 
+    def keep_prefixes(self, pages, snapshots=0):
+        """Gives it the workers' real prefix cache, which decides what is cached and reported."""
+        from tests.router.caches import RealCache  # it imports torch
+
+        self.prefix_tokens, self.needs_snapshots = (
+            pages * self.compatibility.layout.page_tokens,
+            snapshots > 0,
+        )
+        cache = RealCache(pages, self.compatibility.layout.page_tokens, snapshots)
+        self.inventory = cache.allocator.inventory
+
+        def answer(attempt):
+            self.cached_tokens = cache.compute(attempt.request)
+            changes = self.inventory.take_changes()
+            for link in self._links:
+                link.send(changes)
+            attempt.finish()
+
+        self.on_attempt = answer
+
     async def next_attempt(self):
         return await asyncio.wait_for(self._unseen.get(), 30)
 
@@ -146,6 +167,8 @@ class StandIn:
         async with accept(request, websocket, wire.ToWorker) as link:
             self._links[link] = request.transport
             link.send(wire.Hello(self._info(), self.state))
+            if self.inventory:
+                link.send(self.inventory.whole())
             link.start_heartbeats(lambda: wire.Heartbeat(self.state, kv_usage=self.kv_usage))
             with contextlib.suppress(LinkError):
                 await self._listen(link)
@@ -179,4 +202,5 @@ class StandIn:
             max_context=self.max_context,
             pool_tokens=self.pool_tokens,
             prefix_tokens=self.prefix_tokens,
+            needs_snapshots=self.needs_snapshots,
         )

@@ -13,6 +13,7 @@ from msgspec import structs
 from pdserve_api.wire import Logprobs, Output, Request
 from pdserve_router.errors import ApiError
 from pdserve_router.fleet.fleet import Fleet, Pair
+from pdserve_router.fleet.prefixes import ContextKeys, Held
 from pdserve_router.fleet.statistics import Statistics
 from pdserve_router.fleet.worker import Failure, Receiver, Worker
 from pdserve_router.metrics import DECODE_LOST, Metrics
@@ -47,6 +48,7 @@ class Generation:
     def __init__(
         self,
         request: Request,
+        keys: ContextKeys,
         fleet: Fleet,
         metrics: Metrics,
         timeouts: Timeouts,
@@ -57,6 +59,7 @@ class Generation:
         self.statistics = Statistics()  # up to the latest output
         self.prompt_logprobs: list[Logprobs] | None = None  # set by the first output, if asked for
         self._request = request
+        self._keys = keys  # of the prompt
         self._fleet = fleet
         self._metrics = metrics
         self._timeouts = timeouts
@@ -70,17 +73,22 @@ class Generation:
         pairs = self._with_room(self._fleet.ready_pairs(self._request.model)) or await self._wait_for_room()
         while True:
             failures = self._retries.failures if self._retries else Counter()
-            keys = self._fleet.block_keys(self._request.prompt + self._emitted, self._request.cache_salt)
-            usable = [] if self._request.prompt_logprobs and not self._emitted else keys
+            keys = ContextKeys(self._request, self._emitted) if self._emitted else self._keys
+            is_scored = self._request.prompt_logprobs and not self._emitted
+            held = {} if is_scored else self._fleet.holders(self._request.model, keys)
             pair = self._fleet.choose_pair(
                 pairs,
                 len(self._request.prompt) + self._request.max_tokens,
-                usable,
+                held,
                 failures,
                 self._request.revision,
             )
             self.statistics.revision = pair.revision
-            cached = pair.prefiller.prefixes.tokens_of(usable)
+            if not self.statistics.attempts:
+                self.statistics.held = {
+                    worker.url: tokens for worker, tokens in held.items() if worker.info.role != "decode"
+                }
+            cached = held.get(pair.prefiller, Held()).usable
             self._fleet.remember(pair, keys)
             if failure := await self._attempt(pair, cached, receive, rewrite):
                 pairs = await self._wait_to_resume(self._note_failure(pair, failure), failure.detail)

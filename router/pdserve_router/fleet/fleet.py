@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pdserve_api.identity import ModelIdentity, differences
+from pdserve_api.page_keys import KeyScheme
 from pdserve_router.fleet.names import ServedNames
-from pdserve_router.fleet.prefixes import block_keys
+from pdserve_router.fleet.prefixes import ContextKeys, Held
 from pdserve_router.fleet.revisions import Revisions
 from pdserve_router.fleet.worker import Worker
 from pdserve_router.shared import Shared
@@ -72,8 +73,8 @@ class Pair(NamedTuple):
 
 
 class _Sent(NamedTuple):
-    urls: list[str]
-    keys: list[int]
+    url: str
+    digests: list[int]
 
 
 class _Served(NamedTuple):
@@ -183,13 +184,13 @@ class Fleet:
         self,
         pairs: list[Pair],
         tokens: int,
-        keys: list[int],
+        held: dict[Worker, Held],
         failures: Counter[Worker | Pair],
         revision: str = "",
     ) -> Pair:
-        """The cheapest pair among those that suit a request of `tokens` best. `keys` are its context's."""
+        """The cheapest pair among those that suit a request of `tokens` best."""
         workers = {worker for worker in itertools.chain(*pairs) if worker is not None}
-        cached = {worker: worker.prefixes.tokens_of(keys) for worker in workers}
+        cached = {worker: held[worker].usable if worker in held else 0 for worker in workers}
         small = {worker for worker in workers if worker.max_length < tokens}
         draining = {worker for worker in workers if worker.state != "ready"}
 
@@ -208,19 +209,24 @@ class Fleet:
             worker.last_chosen = turn
         return chosen
 
-    def block_keys(self, tokens: list[int], salt: str) -> list[int]:
-        """Returns keys that are the same in all of this router's processes."""
-        return block_keys(tokens, salt, self.shared.secret)
+    def key_schemes(self) -> set[KeyScheme]:
+        return {worker.prefixes.scheme for worker in self.workers.values() if worker.info.prefix_tokens}
 
-    def remember(self, pair: Pair, keys: list[int]) -> None:
-        """Notes, in every process, that the pair was sent these blocks."""
-        if keys:
-            self._remember(sent := _Sent([worker.url for worker in pair.workers], keys))
-            self._share_prompt(sent)
+    def holders(self, model: ModelIdentity, keys: ContextKeys) -> dict[Worker, Held]:
+        """Returns the workers that have some of a context, in any state."""
+        workers = [each for each in self.workers.values() if each.info.compatibility.model == model]
+        return {worker: held for worker in workers if (held := worker.prefixes.held(keys)).paged}
+
+    def remember(self, pair: Pair, keys: ContextKeys) -> None:
+        """Notes, in every process, that the pair was sent this context."""
+        for worker in pair.workers:
+            if digests := worker.prefixes.missing(keys):
+                self._remember(sent := _Sent(worker.url, digests))
+                self._share_prompt(sent)
 
     def _remember(self, sent: _Sent) -> None:
-        for worker in filter(None, map(self.workers.get, sent.urls)):
-            worker.prefixes.remember(sent.keys)
+        if worker := self.workers.get(sent.url):
+            worker.prefixes.expect(sent.digests)
 
     async def wait_for(self, find: Callable[[], list[Pair]], deadline: float) -> list[Pair]:
         """The first pairs that `find` returns; none if the loop's clock reaches `deadline` first."""

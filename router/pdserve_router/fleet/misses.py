@@ -2,9 +2,10 @@
 
 from typing import Literal, NamedTuple
 
+from pdserve_router.fleet.prefixes import Held
 from pdserve_router.fleet.statistics import Statistics
 
-Reason = Literal["new", "evicted", "other_worker", "other_salt", "changed", "other_tenant"]
+Reason = Literal["new", "evicted", "no_snapshot", "other_worker", "other_salt", "changed", "other_tenant"]
 
 
 class Miss(NamedTuple):
@@ -27,7 +28,6 @@ class Precedent(NamedTuple):
     of_tenant: int  # by its tenant, with any salt
     of_anyone: int
     changed_message: int | None
-    held: dict[str, int]  # by the URL of each worker that prefills, as far as the router knows
 
     def explain(self, statistics: Statistics) -> Miss | None:
         """None if nothing was prefilled, or if all that a cache can hold was cached."""
@@ -41,10 +41,14 @@ class Precedent(NamedTuple):
 
         if not is_more(self.prompt_tokens - 1):
             return None
-        if is_more(self.own):
-            elsewhere = (tokens for url, tokens in self.held.items() if url != attempt.prefiller)
-            is_elsewhere = is_more(max(elsewhere, default=0))
-            return Miss("other_worker" if is_elsewhere else "evicted")
+        others = dict(statistics.held)
+        here = others.pop(attempt.prefiller, Held())
+        if any(is_more(each.usable) for each in others.values()):
+            return Miss("other_worker")
+        if here.paged > max(cached, here.usable):
+            return Miss("no_snapshot")
+        if is_more(max(self.own, here.usable)):
+            return Miss("evicted")
         if is_more(self.of_tenant):
             return Miss("other_salt")
         if self.changed_message is not None:

@@ -1,50 +1,91 @@
-"""Estimates what each worker's prefix cache holds. A wrong estimate costs only time."""
+"""Knows what each worker's prefix cache holds, from its reports. A stale answer costs only time."""
 
-import hashlib
+import time
 from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
 
-BLOCK_TOKENS = 64
-_MAX_BLOCKS = 2**16  # for each worker
+from pdserve_api.page_keys import KeyScheme, digest_of, extend_keys, key_scheme, reporting_stride
+from pdserve_api.wire import CacheChanges, Request, WorkerInfo
 
-
-def stable_hash(data: bytes, secret: bytes) -> int:
-    """It is the same in all of a router's processes, and no client can predict it."""
-    return int.from_bytes(hashlib.blake2b(data, key=secret, digest_size=7).digest())
-
-
-def block_hashes(tokens: list[int], secret: bytes) -> list[int]:
-    """Each stands for all tokens up to its block's end. The last token is never cached."""
-    hashes, last = [], stable_hash(b"", secret)
-    for stop in range(BLOCK_TOKENS, len(tokens), BLOCK_TOKENS):
-        hashes.append(last := hash((last, *tokens[stop - BLOCK_TOKENS : stop])))
-    return hashes
+EXPECTED_SECONDS = 30.0  # for which a prompt that was sent counts as cached, if the worker says nothing of it
 
 
-def salted(hashes: list[int], salt: str, secret: bytes) -> list[int]:
-    seed = stable_hash(salt.encode(), secret)
-    return [hash((seed, each)) for each in hashes]
+class ContextKeys:
+    """The digests of a request's pages that could be cached, hashed once for each scheme."""
+
+    def __init__(self, request: Request, emitted: Sequence[int] = ()) -> None:
+        self._request = request
+        self._emitted = emitted[:-1]  # the boundary token has no state yet
+        self._digests: dict[KeyScheme, list[int]] = {}
+
+    def digests(self, scheme: KeyScheme) -> list[int]:
+        """The first call takes time in proportion to the context, and may run in any thread."""
+        if scheme not in self._digests:
+            tokens = [*self._request.prompt, *self._emitted] if self._emitted else self._request.prompt
+            count = (len(tokens) - 1) // scheme.page_tokens  # the last token is always computed
+            self._digests[scheme] = list(
+                map(digest_of, extend_keys([], self._request, tokens, count, scheme))
+            )
+        return self._digests[scheme]
 
 
-def block_keys(tokens: list[int], salt: str, secret: bytes) -> list[int]:
-    return salted(block_hashes(tokens, secret), salt, secret)
+class Held(NamedTuple):
+    """How many leading tokens of a context a worker has."""
+
+    usable: int = 0  # that it need not compute
+    paged: int = 0  # whose pages it has, with a snapshot at their end or without
 
 
 class PrefixIndex:
-    """Remembers the prompt blocks that were sent to one worker.
+    """Holds the keys that one worker has reported, and those that it is about to compute."""
 
-    Forgets as the worker does: the least recently used first, and a prompt's end before its start.
-    """
+    def __init__(self, info: WorkerInfo) -> None:
+        self.scheme = key_scheme(info.compatibility)
+        self._most_pages = info.prefix_tokens // self.scheme.page_tokens
+        self._stride = reporting_stride(self._most_pages)
+        self._needs_snapshots = info.needs_snapshots
+        self._pages: set[int] = set()
+        self._snapshots: set[int] = set()
+        self._expected: OrderedDict[int, float] = OrderedDict()  # until when; the earliest first
 
-    def __init__(self, tokens: int) -> None:
-        self._capacity = min(tokens // BLOCK_TOKENS, _MAX_BLOCKS)
-        self._keys: OrderedDict[int, None] = OrderedDict()
+    def update(self, changes: CacheChanges) -> None:
+        for own, theirs in ((self._pages, changes.pages), (self._snapshots, changes.snapshots)):
+            own.update(theirs.held)
+            own.difference_update(theirs.dropped)
+        for digest in changes.pages.held + changes.pages.dropped:
+            self._expected.pop(digest, None)
 
-    def remember(self, keys: list[int]) -> None:
-        for key in reversed(keys[: self._capacity]):
-            self._keys[key] = None
-            self._keys.move_to_end(key)
-        while len(self._keys) > self._capacity:
-            self._keys.popitem(last=False)
+    def missing(self, keys: ContextKeys) -> list[int]:
+        """The digests that the worker will report once it has computed the context."""
+        digests = keys.digests(self.scheme)[: self._most_pages] if self._most_pages else []
+        return [each for each in digests if each not in self._pages and not each % self._stride]
 
-    def tokens_of(self, keys: list[int]) -> int:
-        return BLOCK_TOKENS * next((at for at, key in enumerate(keys) if key not in self._keys), len(keys))
+    def expect(self, digests: list[int]) -> None:
+        """So that a burst of one prefix goes to one worker."""
+        expected, deadline = self._expected, time.monotonic() + EXPECTED_SECONDS
+        for digest in reversed(digests):
+            if digest not in self._pages:
+                expected[digest] = deadline
+                expected.move_to_end(digest)
+        while len(expected) > self._most_pages // self._stride:
+            expected.popitem(last=False)
+
+    def held(self, keys: ContextKeys) -> Held:
+        if not self._most_pages:
+            return Held()
+        expected, now = self._expected, time.monotonic()
+        while expected and next(iter(expected.values())) < now:
+            expected.popitem(last=False)
+        paged = usable = 0
+        for count, digest in enumerate(keys.digests(self.scheme), start=1):
+            if digest in expected:
+                paged = usable = count
+            elif digest in self._pages:
+                paged = count
+            elif not digest % self._stride:
+                break
+            if digest in self._snapshots:
+                paged = usable = count
+        size = self.scheme.page_tokens
+        return Held(size * (usable if self._needs_snapshots else paged), size * paged)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pdserve_api.wire import Output
 from pdserve_router.fleet.fleet import Pair
+from pdserve_router.fleet.prefixes import Held
 
 _MAX_RECORDS = 16  # of a choice's attempts, and of an attempt's fills; a further one replaces the last
 
@@ -43,6 +44,7 @@ class Statistics:
     """One choice's times and counts, for its usage and its log line."""
 
     cached_tokens: int = 0  # of the prompt, when the request started
+    held: dict[str, Held] = field(default_factory=dict)  # just before that, by the URL of a prefiller
     queue_seconds: float = 0.0
     prefill_seconds: float = 0.0
     transfer_seconds: float = 0.0
@@ -58,7 +60,7 @@ class Statistics:
     def begin_attempt(self, pair: Pair) -> Attempt:
         self.workers |= {worker.url: worker.name for worker in reversed(pair.workers)}
         info, prefill_name = pair.prefiller.info, pair.prefill.name if pair.prefill else None
-        page_tokens = info.compatibility.layout.page_size if info.prefix_tokens else None
+        page_tokens = info.compatibility.layout.page_tokens if info.prefix_tokens else None
         attempt = Attempt(
             time.perf_counter(), pair.decode.name, prefill_name, pair.prefiller.url, page_tokens
         )

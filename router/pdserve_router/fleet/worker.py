@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pdserve_api.launch import WorkerAddress
 from pdserve_api.link import Link
 from pdserve_api.wire import (
+    CacheChanges,
     Cancel,
     Generate,
     Heartbeat,
@@ -61,7 +62,7 @@ class Worker:
         self._running = shared.tally(f"running on {address.url}")
         self.kv_usage = 0.0  # as of its latest heartbeat
         self.load: WorkerLoad | None = None  # the same
-        self.prefixes = PrefixIndex(hello.info.prefix_tokens)
+        self.prefixes = PrefixIndex(hello.info)
         self.last_chosen = 0  # breaks ties between equally loaded workers
         self._link = link
         self._attempts: dict[int, tuple[Receiver, AttemptResult, Callable[[], bool]]] = {}
@@ -103,6 +104,8 @@ class Worker:
                         self._deliver(items)
                     case Returned(number, cause, detail) if number in self._attempts:
                         self._fail(number, Failure(cause, detail))
+                    case CacheChanges() as changes:
+                        self.prefixes.update(changes)
                     case Heartbeat(state, kv_usage=kv_usage, is_overdue=is_overdue, load=load):
                         self.load = load
                         self.kv_usage = kv_usage

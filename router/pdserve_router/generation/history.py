@@ -1,18 +1,18 @@
 """Remembers hashes of the prompts that were sent, so that a miss of the prefix cache can be explained."""
 
+import hashlib
 import mmap
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
 
-from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.fleet.misses import Precedent
-from pdserve_router.fleet.prefixes import BLOCK_TOKENS, block_hashes, salted, stable_hash
 from pdserve_router.generation.job import Job
 from pdserve_router.shared import Shared
 from pdserve_router.text.chat import Chat
 
+BLOCK_TOKENS = 64
 _SLOTS = 2**20  # of 16 bytes; a block of a prompt takes three
 # These tell apart the keys that say different things about one block or message.
 _ANY_SALT, _SEEN, _IN_CONTEXT, _CONTINUED, _ENDED = range(5)
@@ -43,8 +43,7 @@ class PromptHistory:
     A block's key stands for all before it, so a lost key matters only if it was a prompt's last.
     """
 
-    def __init__(self, fleet: Fleet, shared: Shared) -> None:
-        self._fleet = fleet
+    def __init__(self, shared: Shared) -> None:
         self._secret = shared.secret
         self._words = memoryview(mmap.mmap(-1, 16 * _SLOTS)).cast("q")  # a key and its value in turn
         self._publish = shared.channel("prompt history", _Entries, self._store)
@@ -78,10 +77,8 @@ class PromptHistory:
         entries += _message_entries(hashes, same)
         self._store(entries)
         self._publish(entries)
-        prefillers = [each for each in self._fleet.workers.values() if each.info.role != "decode"]
-        held = {each.url: each.prefixes.tokens_of(hashes.own) for each in prefillers if known[0]}
         own, of_tenant, of_anyone = (BLOCK_TOKENS * blocks for blocks in known)
-        return Precedent(hashes.prompt_tokens, own, of_tenant, of_anyone, changed, held)
+        return Precedent(hashes.prompt_tokens, own, of_tenant, of_anyone, changed)
 
     def _rendered_anew(self, same: list[_Message], known_blocks: int) -> int | None:
         """Finds equal messages that now make other tokens, as when tools change or reasoning is dropped."""
@@ -116,6 +113,24 @@ class PromptHistory:
         for key, value in entries:
             slot = key % _SLOTS * 2
             words[slot], words[slot + 1] = key, value
+
+
+def stable_hash(data: bytes, secret: bytes) -> int:
+    """It is the same in all of a router's processes, and no client can predict it."""
+    return int.from_bytes(hashlib.blake2b(data, key=secret, digest_size=7).digest())
+
+
+def block_hashes(tokens: list[int], secret: bytes) -> list[int]:
+    """Each stands for all tokens up to its block's end. The last token is never cached."""
+    hashes, last = [], stable_hash(b"", secret)
+    for stop in range(BLOCK_TOKENS, len(tokens), BLOCK_TOKENS):
+        hashes.append(last := hash((last, *tokens[stop - BLOCK_TOKENS : stop])))
+    return hashes
+
+
+def salted(hashes: list[int], salt: str, secret: bytes) -> list[int]:
+    seed = stable_hash(salt.encode(), secret)
+    return [hash((seed, each)) for each in hashes]
 
 
 def _message_entries(hashes: Hashes, same: int) -> _Entries:

@@ -1,9 +1,11 @@
 """Defines a call that is bound to a model, and the updates that its choices produce."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from pdserve_api.wire import Logprobs, Request
+from pdserve_router.fleet.prefixes import ContextKeys
 from pdserve_router.generation.call import Call
 from pdserve_router.text.codec import Codec
 from pdserve_router.text.detokenizer import Delta
@@ -20,6 +22,11 @@ class Job:
     requests: list[Request]  # one for each choice
     layout: Layout | None  # of a chat's reply
     served_name: str  # of the weights that answer
+
+    @cached_property
+    def keys(self) -> list[ContextKeys]:
+        """One for each prompt."""
+        return list(map(ContextKeys, self.requests[:: self.call.n]))
 
 
 class PromptInfo(NamedTuple):

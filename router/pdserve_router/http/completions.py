@@ -1,5 +1,6 @@
 """Serves the routes that generate, each through its protocol's parser and renderer."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +11,7 @@ from pdserve_router.errors import ApiError
 from pdserve_router.fleet.failover import ModelGoneError
 from pdserve_router.generation.admission import Admission
 from pdserve_router.generation.choices import Choices, Services
-from pdserve_router.generation.history import PromptHistory
+from pdserve_router.generation.history import Hashes, PromptHistory
 from pdserve_router.generation.job import Job
 from pdserve_router.generation.queue import Queue, QueuePlaces
 from pdserve_router.generation.sizes import job_bytes
@@ -101,7 +102,14 @@ class CompletionRoutes:
     async def _note_prompts(self, job: Job, log: RequestLog, allowance: Allowance, size: BodySize) -> None:
         allowance.begin(sum(len(each.prompt) for each in job.requests[:: job.call.n]))
         log.choices_per_prompt = job.call.n
-        if not job.call.prompt_logprobs:  # those never come from a cache
-            work, is_long = partial(self._history.hashes_of, job), size.length > _BYTES_HASHED_ON_THE_LOOP
-            hashes = await self._admission.offload(work, size.length) if is_long else work()
+        schemes, is_long = self._services.fleet.key_schemes(), size.length > _BYTES_HASHED_ON_THE_LOOP
+
+        def work() -> Hashes | None:
+            for keys, scheme in itertools.product(job.keys, schemes):
+                keys.digests(scheme)
+            return (
+                None if job.call.prompt_logprobs else self._history.hashes_of(job)
+            )  # those are never cached
+
+        if hashes := await self._admission.offload(work, size.length) if is_long else work():
             log.precedent = self._history.record(hashes)

@@ -2,14 +2,18 @@
 
 import pytest
 
-from tests.router.rig import eventually
+from pdserve_api import page_keys
+from pdserve_router.fleet import prefixes
+from tests.router.rig import Rig, eventually
 
 FIRST, SECOND = [30] * 400, [31] * 400
 
 
 async def add_caching(rig, role, tokens=4096, **options):
     worker = await rig.start_worker(role, **options)
-    worker.prefix_tokens = tokens
+    worker.keep_prefixes(tokens // 16)
+    if options.get("manual"):
+        worker.on_attempt = None
     rig.router.links.update(each.address for each in rig.workers)
     await rig.wait_for_state(worker, "ready")
     return worker
@@ -50,14 +54,43 @@ async def test_load_outweighs_a_prefix(rig):
         await call
 
 
-@pytest.mark.parametrize(("tokens", "returns"), [(1024, True), (384, False)])
-async def test_it_forgets_what_a_worker_has_no_room_for(rig, tokens, returns):
+@pytest.mark.parametrize(("tokens", "returns"), [(1024, True), (400, False)])
+async def test_it_forgets_what_a_worker_has_evicted(rig, tokens, returns):
     old = await add_caching(rig, "colocated", tokens)
     await ask(rig, FIRST)
     await ask(rig, SECOND)
     await add_caching(rig, "colocated")
     await ask(rig, FIRST)
     assert len(old.attempts) == 2 + returns
+
+
+@pytest.mark.parametrize("most_reported", [2**16, 128], ids=["all", "sampled"])
+async def test_a_new_router_knows_what_another_has_sent(rig, monkeypatch, most_reported):
+    monkeypatch.setattr(page_keys, "_MOST_REPORTED_PAGES", most_reported)
+    workers = [await add_caching(rig, "colocated") for _ in range(2)]
+    await ask(rig, FIRST)
+    async with Rig() as other:
+        await other.start()
+        other.router.links.update(each.address for each in workers)
+        for worker in workers:
+            await other.wait_for_state(worker, "ready")
+        await ask(rig, SECOND)
+        for prompt in (SECOND, SECOND, FIRST, FIRST):  # without the reports, they would take turns
+            assert (await ask(other, prompt)).usage.prompt_tokens_details.cached_tokens == 384
+    assert (len(workers[0].inventory.whole().pages.held) == 25) == (most_reported > 256)
+
+
+@pytest.mark.parametrize(("seconds", "returns"), [(30, True), (0, False)])
+async def test_a_prompt_counts_as_cached_for_a_while_before_it_is_reported(
+    rig, monkeypatch, seconds, returns
+):
+    monkeypatch.setattr(prefixes, "EXPECTED_SECONDS", seconds)
+    workers = [await add_caching(rig, "colocated") for _ in range(2)]
+    for worker in workers:
+        worker.on_attempt = lambda attempt: attempt.finish()
+    for _ in range(2):
+        await ask(rig, FIRST)
+    assert max(len(each.attempts) for each in workers) == 1 + returns
 
 
 async def test_the_gauges_of_the_inference_extension(rig):

@@ -12,9 +12,6 @@ from pdserve_api.keys import KeyFile
 from pdserve_router.generation.history import PromptHistory
 from pdserve_router.shared import Shared
 from pdserve_router.text.codec import Codec
-from pdserve_worker.cache.allocator import PageAllocator
-from pdserve_worker.cache.prefixes import Caching
-from pdserve_worker.sequence import Sequence
 from tests.support.workers import make_request
 
 PAGE, PAGES = 16, 128
@@ -34,22 +31,9 @@ class Deployment:
     def __init__(self, rig, caplog):
         self.rig, self.caplog = rig, caplog
 
-    async def add(self):
+    async def add(self, snapshots=0):
         worker = await self.rig.start_worker("colocated", max_context=PAGE * PAGES)
-        worker.prefix_tokens, allocator = (
-            PAGE * PAGES,
-            PageAllocator(PAGES, PAGE, caching=Caching(pages=PAGES)),
-        )
-
-        def answer(attempt):
-            sequence = Sequence(attempt.request)
-            assert allocator.reserve(sequence, allocator.pages_for(sequence.context_length))
-            worker.cached_tokens = allocator.leases[sequence].shared * PAGE
-            allocator.offer(sequence, sequence.context_length)
-            allocator.release(sequence)
-            attempt.finish()
-
-        worker.on_attempt = answer
+        worker.keep_prefixes(PAGES, snapshots)
         self.rig.router.links.update(each.address for each in self.rig.workers)
         await self.rig.wait_for_state(worker, "ready")
         return worker
@@ -100,6 +84,13 @@ async def test_a_prefix_that_another_worker_holds(served):
     assert await served.why(chat(0, 1, 2, 3)) == "other_worker"
 
 
+async def test_pages_that_lack_a_snapshot(served):
+    served.rig.workers[0].drain()
+    await served.rig.wait_for_state(served.rig.workers[0], "draining")
+    await served.add(snapshots=8)
+    assert [await served.why(chat(0, seed)) for seed in (1, 2, 3)] == ["new", "no_snapshot", "new"]
+
+
 async def test_another_salt_of_the_same_tenant(served):
     await served.why(chat(0, 1), cache_salt="x")
     assert await served.why(chat(0, 1)) == "other_salt"
@@ -132,7 +123,7 @@ def test_the_processes_of_a_router_have_one_history():
     one = Shared(2)
     other = Shared(2, 1, one.descriptor)
     one.send = other.deliver
-    first, second = (PromptHistory(SimpleNamespace(workers={}), each) for each in (one, other))
+    first, second = (PromptHistory(each) for each in (one, other))
     job = SimpleNamespace(requests=[make_request(list(range(200)), 1)], call=SimpleNamespace(prompt=[]))
     assert [each.record(each.hashes_of(job)).own for each in (first, second)] == [0, 192]
     os.close(one.descriptor)

@@ -4,7 +4,8 @@ from collections import Counter
 
 import pytest
 
-from pdserve_worker.cache import allocator, prefixes
+from pdserve_api.page_keys import KeyScheme
+from pdserve_worker.cache import allocator
 from pdserve_worker.cache.allocator import PageAllocator
 from pdserve_worker.scheduling.decode import DecodeScheduler
 from pdserve_worker.scheduling.prefill import PrefillScheduler
@@ -84,7 +85,7 @@ def skip_a_restore(patch):
 
 
 def ignore_the_token_after_a_page(patch):
-    patch(allocator, "page_keys", lambda *given, looks_ahead: prefixes.page_keys(*given, looks_ahead=False))
+    patch(allocator, "KeyScheme", lambda tokens, looks_ahead: KeyScheme(tokens, False))
 
 
 def cache_the_boundary_token(patch):

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pdserve_api.page_keys import KeyScheme, extend_keys
 from pdserve_worker.cache.block_pool import BlockPool
-from pdserve_worker.cache.prefixes import Caching, page_keys
+from pdserve_worker.cache.inventory import Inventory
+from pdserve_worker.cache.prefixes import Caching
 from pdserve_worker.sequence import MAX_PROMPTS, Sequence
 
 _NO_CACHING = Caching()
@@ -37,15 +39,22 @@ class PageAllocator:
     """
 
     def __init__(
-        self, pages: int, page_tokens: int, slots: int = MAX_PROMPTS, caching: Caching = _NO_CACHING
+        self,
+        pages: int,
+        page_tokens: int,
+        slots: int = MAX_PROMPTS,
+        caching: Caching = _NO_CACHING,
+        inventory: Inventory | None = None,
     ) -> None:
+        self.inventory = inventory = inventory or Inventory()  # one for all of a worker's groups
         self.total = pages
         self.page_tokens = page_tokens
         self.caching = caching
-        self.slots = BlockPool(slots, caching.snapshots, self._slots_freed)
+        self.slots = BlockPool(slots, caching.snapshots, self._slots_freed, inventory.snapshots.count)
         self.leases: dict[Sequence, Lease] = {}
         self.on_free: Callable[[list[int], list[int]], None] | None = None  # gets pages and slots
-        self._pages = BlockPool(pages, caching.pages, self._pages_freed)
+        self._pages = BlockPool(pages, caching.pages, self._pages_freed, inventory.pages.count)
+        self._scheme = KeyScheme(page_tokens, caching.looks_ahead)
 
     @property
     def available(self) -> int:
@@ -74,7 +83,7 @@ class PageAllocator:
         return (sequence.context_length - 1) // self.page_tokens if self.caching.pages else 0
 
     def keys(self, sequence: Sequence, count: int) -> list[bytes]:
-        return page_keys(sequence, count, self.page_tokens, looks_ahead=self.caching.looks_ahead)
+        return extend_keys(sequence.page_keys, sequence.request, sequence.tokens, count, self._scheme)
 
     def match(self, sequence: Sequence) -> Match:
         most = 0 if sequence.scores_prompt else self.reusable(sequence)

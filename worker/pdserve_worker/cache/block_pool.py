@@ -16,8 +16,14 @@ class BlockPool:
     A block that has a key is never written again, and any number of requests may hold it.
     """
 
-    def __init__(self, total: int, max_idle: int, on_free: Callable[[list[int], list[bytes]], None]) -> None:
-        """`on_free` gets blocks whose content is given up, and the keys that any of them had."""
+    def __init__(
+        self,
+        total: int,
+        max_idle: int,
+        on_free: Callable[[list[int], list[bytes]], None],
+        count_key: Callable[[bytes, int], None] = lambda key, change: None,
+    ) -> None:
+        """`on_free` gets blocks whose content is given up, and their keys if they were evicted."""
         self._free = list(range(total))  # a heap: few blocks get touched, and neighbours merge in a transfer
         self._ref_counts: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # the least recently used first
@@ -25,6 +31,7 @@ class BlockPool:
         self._keys: dict[int, bytes] = {}
         self._max_idle = max_idle
         self._on_free = on_free
+        self._count_key = count_key
 
     @property
     def available(self) -> int:
@@ -74,10 +81,12 @@ class BlockPool:
             self.forget(key)
         if key not in self._blocks:
             self._blocks[key], self._keys[block] = block, key
+            self._count_key(key, 1)
 
     def forget(self, key: bytes) -> None:
         if (block := self._blocks.pop(key, None)) is not None:
             del self._keys[block]
+            self._count_key(key, -1)
             if block in self._idle:
                 del self._idle[block]
                 self._recycle([block], [])
@@ -88,6 +97,7 @@ class BlockPool:
             keys = [self._keys.pop(block) for block in blocks]
             for key in keys:
                 del self._blocks[key]
+                self._count_key(key, -1)
             self._recycle(blocks, keys)
 
     def _recycle(self, blocks: list[int], keys: list[bytes]) -> None:

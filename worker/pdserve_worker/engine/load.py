@@ -22,6 +22,7 @@ from pdserve_api.pin import Pin
 from pdserve_api.wire import MAX_PROMPT_LOGPROBS, Request, TokenizerFiles, WorkerInfo
 from pdserve_kernels.select import KernelError, load_ops
 from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.cache.inventory import Inventory
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.cache.prefixes import plan_caching
 from pdserve_worker.cache.sizing import PoolSize, measure_memory, stream_workspace
@@ -150,7 +151,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     if os.environ.get(POISON_VARIABLE) == "1":
         pool.poison_all()
         wait_for(target.ops.device)
-    caching = plan_caching(launch, compatibility.layout, pool, target.model.max_context)
+    caching = plan_caching(launch, compatibility, pool, target.model.max_context)
     info = WorkerInfo(
         role=launch.role,
         pid=os.getpid(),
@@ -163,6 +164,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
         max_context=target.model.max_context,
         pool_tokens=pool.tokens,
         prefix_tokens=caching.pages * page_size * mesh.data.size,
+        needs_snapshots=caching.snapshots > 0,
         commit=commit_of(launch.model, target.checkpoint.folder),
         draft_commit=draft_commit,
     )
@@ -171,8 +173,10 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
         *(time.monotonic() - started, target.ops.name, target.ops.device, engine.runner.graphs.count),
         *(pool.tokens, engine.limits.running),
     )
+    inventory = Inventory(info.prefix_tokens // page_size)
     allocators = [
-        PageAllocator(pool.pages, page_size, pool.requests.units, caching) for _ in range(mesh.data.size)
+        PageAllocator(pool.pages, page_size, pool.requests.units, caching, inventory)
+        for _ in range(mesh.data.size)
     ]
     end_phase("cache")
     return Worker(info, tokenizer, limits, engine, pool, allocators, cores, mesh, ranks)

@@ -24,6 +24,7 @@ from pdserve_worker.transfer.interface import TransferError
 _OPEN_PATHS = ("/health", "/metrics")
 _TOKENS_BETWEEN_RESTS = 32_768  # a few milliseconds of checking and copying
 _REST_SECONDS = 0.003
+_REPORT_SECONDS = 0.1  # for which changes to the cache are gathered
 _log = logging.getLogger(__name__)
 
 
@@ -46,6 +47,9 @@ class Routes:
         self._state: wire.WorkerState = "ready"
         self.is_overdue = False
         self._routers: set[Link[wire.ToWorker]] = set()
+        self._inventory = worker.allocators[0].inventory
+        self._inventory.on_change = self._report_soon
+        self._is_report_due = False
         self.app = web.Application(middlewares=[self._authenticate, _refuse_other_wire_versions])
         self.app.router.add_get("/health", self._health)
         self.app.router.add_get("/metrics", make_aiohttp_handler(metrics.registry))
@@ -69,6 +73,16 @@ class Routes:
             self._state, kv_usage=self._worker.kv_usage, load=load, is_overdue=self.is_overdue
         )
 
+    def _report_soon(self) -> None:
+        if not self._is_report_due:
+            self._is_report_due = True
+            asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._report_cache)
+
+    def _report_cache(self) -> None:
+        changes, self._is_report_due = self._inventory.take_changes(), False
+        for router in self._routers:
+            router.send(changes)
+
     @web.middleware
     async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path not in _OPEN_PATHS and not has_secret(request.headers, self._secret):
@@ -86,6 +100,7 @@ class Routes:
         async with accept(request, socket := server_socket(), wire.ToWorker) as router:
             self._routers.add(router)
             router.send(wire.Hello(self._info, self._state))
+            router.send(self._inventory.whole())
             router.start_heartbeats(self._heartbeat)
             try:
                 await self._receive_requests(router)
