@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu.__main__ import gpu_paths
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -49,3 +51,15 @@ def test_ci_allows_only_gpu_tests_to_be_skipped(tmp_path, source, passes):
     result = run_module("pytest", "--disable-plugin-autoload", "-p", "scripts.forbid_skips", tmp_path)
     assert (result.returncode == 0) == passes, result.stdout
     assert ("may be skipped" in result.stdout) != passes
+
+
+def test_the_gpu_run_takes_marked_tests_from_every_folder(tmp_path):
+    sources = {
+        "gpu/test_any.py": "@pytest.mark.gpu\ndef test_it(): pass",
+        "kernels/test_mixed.py": 'ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(True, reason="")]',
+        "operator/test_other.py": 'import kopf\nTEXT = "pytest.mark.gpu"',
+    }
+    for name, source in sources.items():
+        (path := tmp_path / "tests" / name).parent.mkdir(parents=True)
+        path.write_text(source)
+    assert gpu_paths(tmp_path / "tests") == ["tests/gpu", "tests/kernels/test_mixed.py"]

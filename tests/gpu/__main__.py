@@ -4,13 +4,16 @@ It fails without a GPU, and if a test is skipped.
 """
 
 import os
+import re
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 TIMEOUT_SECONDS = 450  # for one test
+_MARKED = re.compile(r'^[^"\n]*\bmark\.gpu\b', re.MULTILINE)  # and not within a string
 
 
 class Progress:
@@ -50,10 +53,18 @@ class Progress:
             self._write(f"FAILED, since no GPU test may be skipped: {name}")
 
 
+def gpu_paths(tests=Path(__file__).parents[1]):
+    """This folder, and the other files that use the marker. The rest may import what a GPU host lacks."""
+    others = (path for path in sorted(tests.rglob("test_*.py")) if path.parent != tests / "gpu")
+    marked = (path for path in others if _MARKED.search(path.read_text()))
+    return [path.relative_to(tests.parent).as_posix() for path in (tests / "gpu", *marked)]
+
+
 def main(arguments):
     # The other cores are for the servers that tests start.
     processes = max(2, min(12, len(os.sched_getaffinity(0)) * 3 // 4))
-    options = ["-m", "gpu", "--override-ini=testpaths=tests/gpu", "-q", "--tb=short", "--durations=12"]
+    options = ["-m", "gpu", f"--override-ini=testpaths={' '.join(gpu_paths())}"]
+    options += ["-q", "--tb=short", "--durations=12"]
     options += [f"--numprocesses={processes}", "--dist=loadgroup", f"--timeout={TIMEOUT_SECONDS}"]
     code = pytest.main([*options, *arguments], plugins=[progress := Progress()])
     return code or int(bool(progress.skipped))

@@ -10,7 +10,14 @@ from pdserve_kernels.cpu import Library, NativeOps
 from pdserve_kernels.select import load_ops
 
 EMULATED = "emulated-avx512"
-NATIVE = Library().supported_isas + ([EMULATED] if platform.machine() == "x86_64" else [])
+
+
+def pytest_generate_tests(metafunc):
+    """Loads the C library only for the tests that take it, so that the GPU's tests need no compiler."""
+    for name, others in {"isa": [], "implementation": ["reference"]}.items():
+        if name in metafunc.fixturenames:
+            emulated = [EMULATED] if platform.machine() == "x86_64" else []
+            metafunc.parametrize(name, [*others, *Library().supported_isas, *emulated])
 
 
 @pytest.fixture(autouse=True)
@@ -59,19 +66,9 @@ def reference(make_ops, dtype):
     return make_ops("reference", dtype)
 
 
-@pytest.fixture(params=NATIVE)
-def isa(request):
-    return request.param
-
-
 @pytest.fixture
 def native(make_ops, isa, dtype):
     return make_ops(isa, dtype)
-
-
-@pytest.fixture(params=["reference", *NATIVE])
-def implementation(request):
-    return request.param
 
 
 @pytest.fixture
