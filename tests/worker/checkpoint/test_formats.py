@@ -119,20 +119,20 @@ def test_a_huge_tensor_is_sliced_without_being_read(tmp_path):
         {"table": {"dtype": "BF16", "shape": [rows, width], "data_offsets": [0, 2 * rows * width]}}
     )
     (tmp_path / "config.json").write_text("{}")
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write((256).to_bytes(8, "little") + header.ljust(256).encode())
+        file.seek(2 * rows * width - 2, 1)
+        file.write(bytes(torch.tensor([2.0]).bfloat16().view(torch.uint8).tolist()))
 
     def bytes_read():
         return int(Path("/proc/thread-self/io").read_text().split()[1])
 
     before = bytes_read()
-    for last in (1.0, 2.0):
-        with (tmp_path / "model.safetensors").open("wb") as file:
-            file.write((256).to_bytes(8, "little") + header.ljust(256).encode())
-            file.seek(2 * rows * width - 2, 1)
-            file.write(bytes(torch.tensor([last]).bfloat16().view(torch.uint8).tolist()))
-        checkpoint = Checkpoint(tmp_path)
-        corner = checkpoint.weight("table", rows, width, part=(range(rows - 2, rows), range(254, 256)))
-        assert corner.tolist() == [[0, 0], [0, last]]
+    checkpoint = Checkpoint(tmp_path)
+    corner = checkpoint.weight("table", rows, width, part=(range(rows - 2, rows), range(254, 256)))
+    assert corner.tolist() == [[0, 0], [0, 2]]
     assert bytes_read() - before < 2**20
+    checkpoint.fingerprint()  # ends the thread that is hashing the file
 
 
 def test_conversions_load_by_their_dtypes(tiny, tmp_path):

@@ -48,8 +48,9 @@ def test_logits_match_mlx_lm(tmp_path, overrides):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
-def test_a_draft_taps_the_running_sums(folder):
+def test_a_draft_taps_the_running_sums(folder, monkeypatch):
     worker = load(folder, dtype="float32", speculation=dspark(folder))
+    monkeypatch.setattr(worker.engine.runner, "_absorb", None)  # so that the pass returns its taps
     _, sums = mlx_lm_k3(folder, TOKENS[:9])
     embedded, after_three = worker.engine.runner.forward([Span([0], 0, TOKENS[:9], 0, 1)]).taps
     table = load_file(folder / "model.safetensors")["language_model.model.embed_tokens.weight"]
