@@ -191,8 +191,14 @@ async def _measure(worker: Worker, tokenizer: Tokenizer, row: Row) -> None:
 
 def _worker(files: wire.TokenizerFiles, vocab_size: int) -> Worker:
     with tempfile.TemporaryDirectory() as folder:
-        sizes = {"vocab_size": vocab_size, "num_hidden_layers": 1, "max_position_embeddings": _CONTEXT}
-        write_tiny("llama", Path(folder), draft=False, **sizes)
+        write_tiny(
+            "llama",
+            Path(folder),
+            draft=False,
+            vocab_size=vocab_size,
+            num_hidden_layers=1,
+            max_position_embeddings=_CONTEXT,
+        )
         launch = WorkerLaunch(
             listener=Listener(port=0),
             role="decode",

@@ -1,9 +1,10 @@
 """Turns a finished request's times into OpenTelemetry spans. They hold no part of a prompt or a reply."""
 
+import itertools
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -93,7 +94,7 @@ def _request_attributes(log: RequestLog, status: int, error: ApiError | None) ->
         "http.request.method": "POST",
         "http.route": log.route,
         "http.response.status_code": status,
-        "error.type": error and error_code(error),
+        "error.type": error_code(error) if error else None,
         "gen_ai.request.id": log.request_id,
         "gen_ai.response.id": log.reply_id,
         "gen_ai.response.finish_reasons": list(log.finishes) or None,
@@ -113,10 +114,11 @@ def _phases(statistics: Statistics, now: float) -> list[_Phase]:
     for attempt in statistics.attempts:
         end = attempt.ended or now
         starts = [attempt.started]
-        for earlier, fill in zip(attempt.fills, attempt.fills[1:], strict=False):
-            starts.append(max(earlier.ended, fill.ended - fill.seconds))
+        for earlier, later in itertools.pairwise(attempt.fills):
+            starts.append(max(earlier.ended, later.ended - later.seconds))
         starts.append(end)
-        for index, fill in enumerate(attempt.fills or [None]):
+        fills: Sequence[Fill | None] = attempt.fills or [None]
+        for index, fill in enumerate(fills):
             start, stop = starts[index], end if fill is None else max(starts[index], fill.ended)
             filling = _filling(attempt, fill, start, stop)
             if index:
@@ -138,7 +140,10 @@ def _filling(attempt: Attempt, fill: Fill | None, start: float, end: float) -> t
     if fill is None:
         return (_Phase("queue", start, end, decode),)
     queued = min(end, start + fill.queue_seconds)
-    computed = {"pdserve.worker": prefill or attempt.decode_name, "pdserve.cached_tokens": fill.cached_tokens}
+    computed: _Attributes = {
+        "pdserve.worker": prefill or attempt.decode_name,
+        "pdserve.cached_tokens": fill.cached_tokens,
+    }
     phases = (
         _Phase("queue", start, queued, decode),
         _Phase("prefill", queued, min(end, queued + fill.prefill_seconds), computed),

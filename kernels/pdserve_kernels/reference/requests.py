@@ -84,7 +84,7 @@ class RequestOps:
                 row[counts & STOPS != 0] = -np.inf
             if mask_rows[index] >= 0:
                 mask = masks.numpy()[mask_rows[index]].view(np.uint8)
-                np.putmask(row, np.unpackbits(~mask, count=vocab_size, bitorder="little"), -np.inf)
+                np.putmask(row, np.unpackbits(~mask, count=vocab_size, bitorder="little").view(bool), -np.inf)
 
     def advance(self, table: RequestTable, entries: Tensor, step: StepBuffers, sampled: Tensor) -> Tensor:
         state, tokens, masks = table.rows.numpy(), step.token_ids.numpy(), step.sample_masks.numpy()

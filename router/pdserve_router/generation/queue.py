@@ -8,6 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from operator import attrgetter
+from typing import NamedTuple
 
 from pdserve_router.errors import ApiError
 from pdserve_router.fleet.fleet import Fleet
@@ -18,7 +19,10 @@ _CHEAP_BODY_BYTES = 256 << 10
 _CLIENT_TALLIES = 4096  # clients choose their names, so those with one hash share a count between processes
 _UNKNOWN = "?"  # no digest equals it
 
-_Tenant = tuple[str, int]  # with its priority
+
+class _Tenant(NamedTuple):
+    id: str
+    priority: int
 
 
 class Queue:
@@ -62,7 +66,7 @@ class Queue:
     @contextlib.contextmanager
     def enter(self, sender: Sender, choices: int) -> Iterator["QueuePlaces"]:
         self.refuse_if_full(sender, choices)
-        if (tenant := (sender.tenant, sender.tenant_priority)) not in self._tenants:
+        if (tenant := _Tenant(sender.tenant, sender.tenant_priority)) not in self._tenants:
             self._introduce(tenant)
         tallies = [self._choices, self._of_tenant(tenant), self._of_client(sender)]
         places = QueuePlaces(sender, choices, tallies, self._holders)
@@ -87,7 +91,7 @@ class Queue:
         holders = [
             (each.sender, len(each.held)) for each in self._holders if each.sender.tenant == sender.tenant
         ]
-        tally = self._tenants.get((sender.tenant, sender.tenant_priority))
+        tally = self._tenants.get(_Tenant(sender.tenant, sender.tenant_priority))
         elsewhere = tally.elsewhere if tally else 0  # other processes tell only whether they are the sender's
         own_elsewhere = min(elsewhere, self._of_client(sender).elsewhere)
         holders += [(sender, 1)] * own_elsewhere + [(Sender(address=_UNKNOWN), elsewhere - own_elsewhere)]
