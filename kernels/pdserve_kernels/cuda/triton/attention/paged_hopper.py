@@ -279,7 +279,7 @@ def hopper_attention_kernel(
     if sinks is None:
         outputs = (result, parts, part_sums, most_segments)
     else:
-        outputs = (result, parts, part_sums, most_segments, sinks)
+        outputs = (result, parts, part_sums, most_segments, sinks)  # type: ignore[assignment]
     cache = (key_tiles, value_tiles, values, page_table, table_stride, page_rows)
     shape: gl.constexpr = (kv_heads, group, page_tokens, tile_lines, per_doubling)
     if readers == 1:

@@ -129,7 +129,7 @@ def attention_kernel(
         if sinks is None:
             outputs = (result, parts, part_sums, most_segments)
         else:
-            outputs = (result, parts, part_sums, most_segments, sinks)
+            outputs = (result, parts, part_sums, most_segments, sinks)  # type: ignore[assignment]
         store_lines(outputs, (peak, total, mixed), line, column, item, kv_head, kv_heads, group, head_dim)
 
 
