@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from pdserve_api import UserError
 from pdserve_api.launch import PIN_VARIABLE, Speculation
-from pdserve_api.pin import pin_of
+from pdserve_api.pin import FIRST_RELEASE_WIRE, pin_of
+from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.engine.load import load_worker
 from tests.support.checkpoints import write_tiny_draft, write_tiny_model
 from tests.support.hub import hub_in_this_process
@@ -48,7 +49,7 @@ def test_the_pinned_commit_is_fetched_after_the_branch_has_moved(tmp_path, monke
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "another pod"))
 
         assert load(launch, pin) == pin
-        assert load(launch, replace(pin, wire=pin.wire - 1, weights="taken otherwise")) == pin
+        assert load(launch, replace(pin, wire=pin.wire + 1, weights="taken otherwise")) == pin
         unpinned = load(launch)
         assert (unpinned.weights, unpinned.draft_weights) != (pin.weights, pin.draft_weights)
 
@@ -65,3 +66,12 @@ def test_replaced_files_are_refused(tmp_path, load, cause):
         (model / "chat_template.jinja").write_text("another")
     with pytest.raises(UserError, match=f"{cause}.* changed after .* restore the files, or "):
         load(launch, pin)
+
+
+def test_a_pin_of_the_first_release_holds_by_that_release_s_fingerprint(tmp_path, load):
+    pin = load(launch := launch_for(model := write_tiny_model(tmp_path)))
+    old = replace(pin, wire=FIRST_RELEASE_WIRE, weights=Checkpoint(model).first_release_fingerprint())
+    assert load(launch, old) == pin
+    write_tiny_model(model, seed=1)
+    with pytest.raises(UserError, match=r"weights or config .* changed after .* restore the files, or "):
+        load(launch, old)
