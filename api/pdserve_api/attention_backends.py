@@ -5,7 +5,17 @@ from typing import Literal
 
 from pdserve_api.errors import UserError
 
-Capability = Literal["cpu", "cuda", "sliding window", "non-causal block", "MLA", "sparse"]
+Capability = Literal[
+    "cpu",
+    "cuda",
+    "sliding window",
+    "non-causal block",
+    "MLA",
+    "sparse",
+    "recurrent",
+    "wide heads",
+    "quantised weights",
+]
 
 
 @dataclass(frozen=True)
@@ -17,7 +27,9 @@ class Backend:
 
 
 _DENSE_ON_A_CPU = frozenset[Capability]({"cpu", "sliding window", "non-causal block"})
-_EVERYTHING = _DENSE_ON_A_CPU | frozenset[Capability]({"cuda", "MLA", "sparse"})
+_EVERYTHING = _DENSE_ON_A_CPU | frozenset[Capability](
+    {"cuda", "MLA", "sparse", "recurrent", "wide heads", "quantised weights"}
+)
 
 # In order of preference.
 BACKENDS: dict[str, Backend] = {

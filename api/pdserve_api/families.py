@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 DEEPSEEK_V4_ENCODER = "encoding/encoding_dsv4.py"  # it is read as text, and never run
 DEEPSEEK_V4_PREVIEW = "deepseek_v4_preview"  # names the chat format of the first V4 checkpoints
 
+MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")  # keys of config.json
+
 _USUAL_MTP_STEPS = 3
 
 
@@ -23,10 +25,23 @@ FAMILIES: dict[str, Traits] = {
     "llama": Traits(int8=True),
     "qwen2": Traits(int8=True),
     "qwen3": Traits(int8=True),
+    "qwen3_moe": Traits(experts=True, int8=True, quantised=True),
+    "qwen3_5": Traits(mtp=True, quantised=True),
+    "qwen3_5_moe": Traits(experts=True, mtp=True, quantised=True),
+    "mistral": Traits(int8=True),
+    "granitemoe": Traits(experts=True, int8=True),
+    "glm4_moe": Traits(experts=True, mtp=True, int8=True, quantised=True),
+    "minimax_m2": Traits(experts=True, int8=True, quantised=True),
+    "gpt_oss": Traits(experts=True, int8=True, quantised=True),
+    "gemma3": Traits(int8=True),
+    "gemma3_text": Traits(int8=True),
+    "gemma4": Traits(experts=True),
     "deepseek_v3": Traits(experts=True, mtp=True, quantised=True),
+    "deepseek_v32": Traits(experts=True, mtp=True, quantised=True),
     "deepseek_v4": Traits(experts=True, context_parallel=True, dspark=True, mtp=True, quantised=True),
     "deepseek_v41": Traits(experts=True, context_parallel=True, dspark=True, quantised=True),
     "glm_moe_dsa": Traits(experts=True, mtp=True, quantised=True),
+    "kimi_k2": Traits(experts=True, quantised=True),
     "kimi_k25": Traits(experts=True, quantised=True),
     "kimi_k3": Traits(experts=True, quantised=True),
 }
@@ -42,7 +57,7 @@ def built_in_draft(config: dict[str, Any]) -> tuple[Literal["dspark", "mtp"], in
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     if block_size := text.get("dspark_block_size"):
         return "dspark", block_size
-    has_mtp = traits_of(config["model_type"]).mtp and text.get("num_nextn_predict_layers") == 1
+    has_mtp = traits_of(config["model_type"]).mtp and any(text.get(key) == 1 for key in MTP_COUNTS)
     return ("mtp", _USUAL_MTP_STEPS) if has_mtp else None
 
 

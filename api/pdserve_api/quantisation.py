@@ -26,7 +26,7 @@ class _Group(Struct, frozen=True):
 class QuantisationConfig(Struct, frozen=True, kw_only=True):
     """The schemes that can be served."""
 
-    quant_method: Literal["fp8", "modelopt", "compressed-tensors"] | None
+    quant_method: Literal["fp8", "modelopt", "compressed-tensors", "mxfp4"] | None
 
     # fp8
     fmt: Literal["e4m3"] = "e4m3"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pdserve_kernels.formats import PackedMatrix, elements
+from pdserve_kernels.formats import MXFP4_BLOCK, PackedMatrix, elements
 from pdserve_kernels.formats.elements import BITS, LARGEST, Element
 from pdserve_kernels.formats.matrices import SCALE_DTYPES
 from pdserve_tools.tiny.random_checkpoint import published_tensors
@@ -57,6 +57,19 @@ class DrawnCheckpoint(EmptyCheckpoint):
         return table
 
     def _quantised(self, module: str, shape: tuple[int, int], use: Use, packing: Packing) -> PackedMatrix:
+        packed = self._draw_codes(module, shape, use, packing)
+        self._sink(module, math.prod(shape), published_tensors(module, packed, packing))
+        return packed.to(torch.device("cpu")) if use == "table" else packed
+
+    def _mxfp4_parts(self, module: str, shape: tuple[int, int, int], own: range) -> tuple[Tensor, Tensor]:
+        size = shape[0] * shape[1], shape[2] * MXFP4_BLOCK[1]
+        packed = self._draw_codes(module, size, "expert", Packing("e2m1", MXFP4_BLOCK, "e8m0", torch.uint8))
+        assert packed.scales is not None
+        values, scales = packed.values.view(*shape, -1), packed.scales.view(shape)
+        self._sink(module, math.prod(size), {f"{module}_blocks": values, f"{module}_scales": scales})
+        return values, scales
+
+    def _draw_codes(self, module: str, shape: tuple[int, int], use: Use, packing: Packing) -> PackedMatrix:
         """Draws the codes themselves, eight bytes at a time, which is far quicker than quantising."""
         generator, device = self._seeded(module), self._device
         words, rms = _normal_codes(packing.element, device)
@@ -73,10 +86,7 @@ class DrawnCheckpoint(EmptyCheckpoint):
         powers.uniform_(math.log2(scale) - 1, math.log2(scale) + 1, generator=generator)
         scales = powers.round_().add_(127) if packing.scale == "e8m0" else powers.exp2_()
         scales = scales.to(SCALE_DTYPES[packing.scale])
-
-        packed = PackedMatrix(values, scales, packing.element, packing.block, factor)
-        self._sink(module, math.prod(shape), published_tensors(module, packed, packing))
-        return packed.to(torch.device("cpu")) if use == "table" else packed
+        return PackedMatrix(values, scales, packing.element, packing.block, factor)
 
     def _spread(self, name: str, shape: tuple[int, ...], typical: Typical) -> float:
         if typical.spread:

@@ -72,7 +72,8 @@ class ExpertFloors:
                     "experts" if ".experts." in name else "head" if name.endswith("head.weight") else "dense"
                 )
                 totals[kind] = Size(totals[kind].bytes + size.bytes, totals[kind].values + size.values)
-        return cls(card, **totals, chosen=active / (text.get("n_routed_experts") or text["num_experts"]))
+        experts = text.get("n_routed_experts") or text.get("num_local_experts") or text["num_experts"]
+        return cls(card, **totals, chosen=active / experts)
 
     def decode(self, streams: int) -> float:
         used = 1 - (1 - self.chosen) ** streams

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pdserve_api import UserError
 
 SERVED_MODEL = "llama-8b"
-FAMILIES = ("v41", "v4", "glm", "k3")
+FAMILIES = ("v41", "v4", "glm", "k3", "gpt-oss-20b", "qwen3.5-35b")
 
 
 @dataclass(frozen=True)

@@ -166,9 +166,68 @@ _K3 = _KIMI | {
     "num_experts_per_token": 16,
 }
 
+_GPT_OSS = {
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "layer_types": None,  # they alternate
+    "sliding_window": 128,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "max_position_embeddings": 131072,
+    "rope_theta": 150000.0,
+    "rope_scaling": _tiny("gpt_oss", "rope_scaling")
+    | {"factor": 32.0, "original_max_position_embeddings": 4096},
+}
+_QWEN3_5 = {
+    "quantization_config": _GLM["quantization_config"],
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "layer_types": None,  # every fourth has attention
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "max_position_embeddings": 2**18,
+    "rope_parameters": _tiny("qwen3_5", "rope_parameters")
+    | {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+}
+_GEMMA4 = {
+    "vocab_size": 262144,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_hidden_layers": 30,
+    "layer_types": None,  # every sixth has no window
+    "sliding_window": 1024,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 2,
+    "moe_intermediate_size": 704,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "final_logit_softcapping": 30.0,
+    "max_position_embeddings": 2**18,
+}
+
 SHAPES = {
     "llama-8b": Shape("llama", _LLAMA),
     "qwen3-8b": Shape("qwen3", _QWEN3),
+    "gpt-oss-20b": Shape("gpt_oss", _GPT_OSS),
+    "qwen3.5-35b": Shape("qwen3_5_moe", _QWEN3_5),
+    "gemma4-26b": Shape("gemma4", _GEMMA4),
     "v41": Shape("deepseek_v41", _V41, _V41_DRAFT),
     "v41-served": Shape("deepseek_v41", _V41_SERVED, _V41_DRAFT | {"dspark_n_routed_experts": 64}),
     "v4": Shape("deepseek_v4", _V4),

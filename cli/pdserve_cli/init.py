@@ -40,8 +40,8 @@ def init(
         str | None,
         typer.Option(
             metavar="dspark|mtp",
-            help="With --tiny, the kind of draft. The usual one is mtp for deepseek_v3 and "
-            "glm_moe_dsa, and dspark for the others. deepseek_v4 also takes mtp.",
+            help="With --tiny, the kind of draft. The usual one is mtp for a family with an MTP layer, "
+            "and dspark for the others and for deepseek_v4, which takes both.",
             show_default="the family's usual one",
         ),
     ] = None,

@@ -26,10 +26,10 @@ def assemble(checkpoint, device, standalone):
 def test_every_real_shape_builds_with_its_draft(name):
     config = real_config(name, draft=True)
     model, draft = assemble(EmptyCheckpoint(config), "meta", lambda: EmptyCheckpoint(draft_config(config)))
-    assert model.hidden_size >= 4096 and model.vocab_size > 128_000 and draft.components
+    assert model.hidden_size >= 2048 and model.vocab_size > 128_000 and draft.components
 
 
-@pytest.mark.parametrize("architecture", ["deepseek_v41", "glm_moe_dsa", "kimi_k25", "kimi_k3"])
+@pytest.mark.parametrize("architecture", ["deepseek_v41", "glm_moe_dsa", "kimi_k25", "kimi_k3", "gpt_oss"])
 def test_a_sharded_checkpoint_loads_with_its_draft(architecture, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "_SHARD_BYTES", 2**14)
     checkpoints.write_checkpoint(tiny_config(architecture), tmp_path, draft=True)

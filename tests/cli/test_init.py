@@ -9,6 +9,8 @@ from pdserve_api.rules.unsupported import ARCHITECTURES
 from pdserve_cli.__main__ import app
 from pdserve_tools.tiny import tiny_config
 
+WITH_MTP = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa", "qwen3_5", "qwen3_5_moe")
+
 
 def init(*arguments):
     return CliRunner().invoke(app, ["init", *map(str, arguments)], catch_exceptions=False).stdout
@@ -23,7 +25,7 @@ def test_every_family_can_be_tried_with_its_draft(tmp_path, architecture):
     folder = tmp_path / "new" / "it's tiny"
     assert "pdserve up '" in init("--tiny", architecture, folder)
     spec = load_manifest(folder / "manifest.yaml").spec
-    usual = "mtp" if architecture in ("deepseek_v3", "glm_moe_dsa") else "dspark"
+    usual = "mtp" if architecture in WITH_MTP else "dspark"
     assert (spec.model.architecture, spec.speculative.method) == (architecture, usual)
     for location in (spec.model.uri, spec.speculative.draft or "."):
         assert (folder / location / "model.safetensors").exists()

@@ -15,11 +15,12 @@ from tests.gpu.logits import Workload
 # The prompts outgrow the window of 128 and each top-k below. Chunks of one size need few kernels compiled.
 WORKLOAD = Workload(prompts=(451, 333, 270, 196), chunk=250, steps=64)
 
-_ROUND_CACHE_ROWS = ("deepseek_v4", "deepseek_v41", "glm_moe_dsa")
+_ROUND_CACHE_ROWS = ("deepseek_v32", "deepseek_v4", "deepseek_v41", "glm_moe_dsa")
 _NOT_IN_TRANSFORMERS = ("deepseek_v41", "kimi_k3")
 
 # With a top-k of 4 or 8, or with many layers, bfloat16 flips a choice that matters at nearly every position.
 _TINY = {
+    "deepseek_v32": {"index_topk": 160},
     "deepseek_v4": {"index_topk": 32},
     "deepseek_v41": {
         "num_hidden_layers": 4,
@@ -37,6 +38,14 @@ _TINY = {
 _REAL = {
     "llama-8b": {"num_hidden_layers": 2},
     "qwen3-8b": {"num_hidden_layers": 2},
+    "gpt-oss-20b": {"num_hidden_layers": 2, "num_local_experts": 8},
+    "qwen3.5-35b": {"num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 12},
+    "gemma4-26b": {
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 128,
+        "num_experts": 12,
+    },
     "v4": {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "n_routed_experts": 10, "index_topk": 32},
     "v41-served": {
         "n_routed_experts": 10,
@@ -112,4 +121,5 @@ REAL_CASES = {
         AccuracyCase("glm", rounding=True),
         AccuracyCase("qwen3-8b"),
     ],
+    "accuracy-c": [AccuracyCase(name) for name in ("gpt-oss-20b", "qwen3.5-35b", "gemma4-26b")],
 }

@@ -19,7 +19,7 @@ class TransformersOracle:
         self._device = device
         stored = {}
         for path in folder.glob("*.safetensors"):
-            stored |= {name.removeprefix("language_model."): each for name, each in load_file(path).items()}
+            stored |= {name.replace("language_model.", "", 1): each for name, each in load_file(path).items()}
         self._weights = _unpacked(stored, self._config, device)
 
     @torch.no_grad()
@@ -46,9 +46,9 @@ class TransformersOracle:
 
 
 def text_config(config):
-    """That of the unquantised text model. Kimi K2.5's is a DeepSeek V3."""
+    """That of the unquantised text model. Kimi K2's is a DeepSeek V3."""
     text = config.get("text_config", config) | {"pad_token_id": None}
-    model_type = "deepseek_v3" if config["model_type"] == "kimi_k25" else config["model_type"]
+    model_type = "deepseek_v3" if text["model_type"] == "kimi_k2" else text["model_type"]
     kept = {key: value for key, value in text.items() if key not in ("model_type", "quantization_config")}
     return AutoConfig.for_model(model_type, **kept)
 
@@ -59,6 +59,12 @@ def _unpacked(stored, config, device):
     for module in scaled:
         parts = {end: stored.pop(f"{module}.{end}") for end in _PACKING if f"{module}.{end}" in stored}
         stored[f"{module}.weight"] = _dequantise(parts, config, device).cpu()
+    for module in [name.removesuffix("_blocks") for name in stored if name.endswith("_blocks")]:  # gpt-oss's
+        codes, scales = stored.pop(f"{module}_blocks"), stored.pop(f"{module}_scales")
+        parts = {"weight": codes.flatten(0, 1).flatten(1), "scale": scales.flatten(0, 1)}
+        stored[module] = (
+            _dequantise(parts, config, device).unflatten(0, codes.shape[:2]).mT.contiguous().cpu()
+        )
     return stored
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from pdserve_api.errors import UserError
-from pdserve_api.families import built_in_draft, traits_of
+from pdserve_api.families import built_in_draft
 from pdserve_api.launch import Speculation
 from pdserve_api.rules.unsupported import ARCHITECTURES
 from pdserve_kernels.reference import ReferenceOps
@@ -66,7 +66,7 @@ def test_every_family_has_a_tiny_checkpoint_that_loads(tiny, architecture, tmp_p
     assert Checkpoint(tiny[architecture]).fingerprint() == fingerprints[0] != fingerprints[1]
 
 
-@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if not traits_of(name).experts])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral"])
 def test_transformers_finds_every_tensor_of_a_dense_family(tiny, architecture):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -95,11 +95,22 @@ CLASSES = [
     ("llama", "GPT2Tokenizer", "bytes"),
     ("llama", "GPTNeoXTokenizerFast", "bytes"),
     ("qwen3", "Qwen2Tokenizer", "bytes"),
+    ("gemma3", "GemmaTokenizer", "pieces"),
 ]
 CHOSEN_CLASSES = [
     (family, name, "bytes")
     for family in ("llama", "qwen2", "qwen3", "deepseek_v3", "glm_moe_dsa", "kimi_k25")
     for name in (None, "LlamaTokenizerFast", "TokenizersBackend", "GPT2Tokenizer")
+]
+CHOSEN_CLASSES += [
+    *itertools.product(
+        ("qwen3_moe", "qwen3_5", "qwen3_5_moe", "glm4_moe", "granitemoe", "minimax_m2", "gpt_oss"),
+        (None, "GPT2Tokenizer"),
+        ["bytes"],
+    ),
+    *itertools.product(("gemma3_text", "gemma4"), (None, "GemmaTokenizer"), ["pieces"]),
+    *itertools.product(["mistral"], (None, "LlamaTokenizer"), ["pieces"]),
+    ("deepseek_v32", "LlamaTokenizerFast", "bytes"),
 ]
 
 
@@ -159,7 +170,7 @@ def test_a_tokenizer_that_no_setting_changes_keeps_its_text(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"tokenizer_class": "GemmaTokenizer"}, "tokenizer_class 'GemmaTokenizer' is not supported"),
+        ({"tokenizer_class": "BertTokenizer"}, "tokenizer_class 'BertTokenizer' is not supported"),
         ({"tokenizer_class": "CodeLlamaTokenizer"}, "CodeLlamaTokenizer, which would misread"),
         ({"split_special_tokens": True}, "sets split_special_tokens"),
         ({"added_tokens_decoder": {"5": {}}}, "special tokens .* are damaged"),

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save
 
 from pdserve_api.errors import UserError
-from pdserve_api.families import built_in_draft, families_with, traits_of
+from pdserve_api.families import MTP_COUNTS, built_in_draft, families_with, traits_of
 from pdserve_api.launch import Speculation
 from pdserve_tools.tiny.families import FAMILIES, Family, standalone_draft_config
 from pdserve_tools.tiny.random_checkpoint import RandomCheckpoint
@@ -44,7 +44,8 @@ def tiny_config(
         raise UserError(f"{architecture} has no MTP layer; these have: {families_with('mtp')}")
     if (usual := built_in_draft(config)) and (not draft or method not in (None, usual[0])):
         without = {key: None for key in text if key.startswith("dspark_")}
-        overrides = without | {"num_nextn_predict_layers": int(draft and method == "mtp")} | overrides
+        counts = {key: int(draft and method == "mtp") for key in MTP_COUNTS if key in text}
+        overrides = without | counts | overrides
     for key, value in overrides.items():
         section = config if key in config else text
         section[key] = value

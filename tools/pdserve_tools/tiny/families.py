@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from pdserve_tools.tiny import chat_vocabularies, kimi, mla, vocabularies
+from pdserve_tools.tiny import chat_vocabularies, decoders, kimi, mla, vocabularies
 from pdserve_tools.tiny.vocabularies import Vocabulary
 
 
@@ -12,23 +12,7 @@ class Family(NamedTuple):
 
 
 _TOKENS = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
-_SIZES = {
-    "vocab_size": 288,
-    "hidden_size": 64,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 2048,
-    "hidden_act": "silu",
-    "tie_word_embeddings": False,
-}
-_DENSE = _SIZES | {
-    "intermediate_size": 96,
-    "num_hidden_layers": 3,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10000.0,
-}
-_DEEPSEEK = _SIZES | {
+_DEEPSEEK = decoders.SIZES | {
     "num_key_value_heads": 1,
     "head_dim": 64,
     "qk_rope_head_dim": 16,
@@ -112,13 +96,26 @@ FAMILIES = {
         vocabulary,
     )
     for architecture, name, keys, vocabulary in (
-        ("llama", "Llama", _DENSE, vocabularies.LLAMA),
-        ("qwen2", "Qwen2", _DENSE, vocabularies.QWEN),
-        ("qwen3", "Qwen3", _DENSE, vocabularies.QWEN),
+        ("llama", "Llama", decoders.DENSE, vocabularies.LLAMA),
+        ("qwen2", "Qwen2", decoders.DENSE, vocabularies.QWEN),
+        ("qwen3", "Qwen3", decoders.DENSE, vocabularies.QWEN),
+        ("qwen3_moe", "Qwen3Moe", decoders.QWEN3_MOE, vocabularies.QWEN),
+        ("qwen3_5", "Qwen3_5", decoders.QWEN3_5, vocabularies.QWEN),
+        ("qwen3_5_moe", "Qwen3_5Moe", decoders.QWEN3_5_MOE, vocabularies.QWEN),
+        ("mistral", "Mistral", decoders.MISTRAL, vocabularies.QWEN),
+        ("granitemoe", "GraniteMoe", decoders.GRANITE, vocabularies.QWEN),
+        ("glm4_moe", "Glm4Moe", decoders.GLM4_MOE, chat_vocabularies.GLM),
+        ("minimax_m2", "MiniMaxM2", decoders.MINIMAX_M2, vocabularies.QWEN),
+        ("gpt_oss", "GptOss", decoders.GPT_OSS, vocabularies.QWEN),
+        ("gemma3", "Gemma3", decoders.GEMMA3, vocabularies.QWEN),
+        ("gemma3_text", "Gemma3", decoders.GEMMA3_TEXT, vocabularies.QWEN),
+        ("gemma4", "Gemma4", decoders.GEMMA4, vocabularies.QWEN),
         ("deepseek_v3", "DeepseekV3", mla.DEEPSEEK_V3, chat_vocabularies.DEEPSEEK_V3),
+        ("deepseek_v32", "DeepseekV32", mla.DEEPSEEK_V32, vocabularies.DEEPSEEK),
         ("deepseek_v4", "DeepseekV4", _DEEPSEEK_V4, vocabularies.DEEPSEEK),
         ("deepseek_v41", "DeepseekV41", _DEEPSEEK_V41, vocabularies.DEEPSEEK),
         ("glm_moe_dsa", "GlmMoeDsa", mla.GLM, chat_vocabularies.GLM),
+        ("kimi_k2", "DeepseekV3", mla.KIMI_K2, chat_vocabularies.KIMI_K25),
         ("kimi_k25", "KimiK25", mla.KIMI_K25, chat_vocabularies.KIMI_K25),
         ("kimi_k3", "KimiK3", kimi.KEYS, chat_vocabularies.KIMI_K3),
     )
@@ -127,7 +124,7 @@ FAMILIES = {
 
 def standalone_draft_config(target: dict[str, Any]) -> dict[str, Any]:
     """A DSpark draft in the speculators format."""
-    layers = _DENSE | (kimi.DRAFT_LAYERS if target["model_type"] == "kimi_k3" else {})
+    layers = decoders.DENSE | (kimi.DRAFT_LAYERS if target["model_type"] == "kimi_k3" else {})
     target = target | target.get("text_config", {})
     layers |= {key: target[key] for key in ("vocab_size", "hidden_size", "max_position_embeddings")}
     return {

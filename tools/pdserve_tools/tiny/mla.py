@@ -1,4 +1,4 @@
-"""The tiny configs of DeepSeek V3, Kimi K2.5 and GLM-5.2."""
+"""The tiny configs of DeepSeek V3 and V3.2, Kimi K2 and K2.5, and GLM-5.2."""
 
 _COMMON = {
     "vocab_size": 288,
@@ -43,6 +43,8 @@ _V3_TEXT = _COMMON | {
         "original_max_position_embeddings": 512,
     },
 }
+# With few heads, ReLU leaves many scores tied at zero.
+_INDEXER = {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 8}
 _INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
 
 DEEPSEEK_V3 = _V3_TEXT | {
@@ -55,6 +57,8 @@ DEEPSEEK_V3 = _V3_TEXT | {
         "weight_block_size": [32, 32],
     },
 }
+DEEPSEEK_V32 = DEEPSEEK_V3 | {"num_hidden_layers": 2} | _INDEXER
+KIMI_K2 = DEEPSEEK_V3 | {"num_hidden_layers": 2, "n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 0}
 KIMI_K25 = {
     "architectures": ["KimiK25ForConditionalGeneration"],
     "text_config": _V3_TEXT
@@ -72,9 +76,7 @@ KIMI_K25 = {
 GLM = _COMMON | {
     "num_hidden_layers": 7,
     "rope_parameters": {"rope_type": "default", "rope_theta": 8_000_000},
-    "index_n_heads": 32,  # with few heads, ReLU leaves many scores tied at zero
-    "index_head_dim": 32,
-    "index_topk": 8,
+    **_INDEXER,
     "indexer_types": ["full", "full", "full", "shared", "shared", "shared", "full"],
     "index_share_for_mtp_iteration": True,
     "quantization_config": {

@@ -96,9 +96,9 @@ class Checkpoint:
         return self._header(first).equals(self._header(second))
 
     def refuse_unused(self, prefix: str) -> None:
-        """Refuses a parameter under `prefix` that has not been read, unless it is a bias of zeros."""
+        """Refuses a parameter under `prefix` that has not been read, but no expert or bias of zeros."""
         for name in self._stored:
-            if name.startswith(prefix) and name.endswith((".weight", ".bias")):
+            if name.startswith(prefix) and name.endswith((".weight", ".bias")) and ".experts." not in name:
                 self._refuse_if_unused(name)
 
     def refuse_unused_biases(self) -> None:

@@ -22,6 +22,12 @@ _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN3_5_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN_TOKENS = dict.fromkeys(("unk_token", "eos_token", "pad_token"), _END)
+_GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")}
 _PLAIN_CLASSES = ("", "PreTrainedTokenizer", "TokenizersBackend", "PythonBackend", "BloomTokenizer")
 
 
@@ -34,6 +40,7 @@ class TokenizerClass(NamedTuple):
     words: str | None = None  # the pattern that splits a text, if not GPT-2's
     adds_bos: bool | None = None  # None keeps the file's post-processor
     infills: bool = False
+    only_replaces_spaces: bool = False  # none is put before a text
     resets_special_tokens: bool = False  # they lose flags such as `lstrip`
 
 
@@ -47,23 +54,29 @@ _CLASSES = {
         _GPT2_TOKENS | {"pad_token": "<|padding|>"}, composes=True, adds_bos=False
     ),
     "Qwen2Tokenizer": TokenizerClass(
-        dict.fromkeys(("unk_token", "eos_token", "pad_token"), _END),
-        composes=True,
-        words=_QWEN_WORDS,
-        resets_special_tokens=True,
+        _QWEN_TOKENS, composes=True, words=_QWEN_WORDS, resets_special_tokens=True
     ),
+    "Qwen3_5Tokenizer": TokenizerClass(_QWEN_TOKENS, composes=True, words=_QWEN3_5_WORDS),
+    "GemmaTokenizer": TokenizerClass(_GEMMA_TOKENS, is_byte_level=False, only_replaces_spaces=True),
 }
+# By `model_type`: the class that is taken whatever the checkpoint names, and the one if it names none.
+_FORCED = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "Qwen3_5Tokenizer")
+_FORCED |= dict.fromkeys(("glm4_moe", "granitemoe", "kimi_k25", "minimax_m2", "mistral"), "")
+_USUAL = _FORCED | dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer")
+_USUAL |= dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer")
 
 
 def choose_class(settings: dict[str, Any], config: dict[str, Any], file_text: str) -> TokenizerClass | None:
     """Returns the class that `AutoTokenizer` takes, or None for one that uses the file as it is."""
     name = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
-    family, auto_map = config.get("model_type"), settings.get("auto_map")
+    family, auto_map = str(config.get("model_type")), settings.get("auto_map")
     has_own_code = bool(auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map)
     is_byte_level = '"ByteLevel"' in file_text
-    if (family == "qwen2" and not has_own_code) or (family in ("qwen2", "qwen3") and not name):
-        name = "Qwen2Tokenizer"
-    elif (family == "kimi_k25" and not has_own_code) or (name == "LlamaTokenizer" and is_byte_level):
+    if family in _FORCED and not has_own_code:
+        name = _FORCED[family]
+    elif not name:
+        name = _USUAL.get(family, "")
+    elif name == "LlamaTokenizer" and is_byte_level:
         return None
     if (chosen := _CLASSES.get(name)) is None:
         if name in _PLAIN_CLASSES or has_own_code:
@@ -81,7 +94,7 @@ def rebuild(stored: Tokenizer, kind: TokenizerClass, settings: dict[str, Any]) -
         raise ValueError(f"its tokenizer_class needs a BPE model, not {type(model).__name__}")
     model.dropout, model.ignore_merges = None, False
     model.fuse_unk = model.byte_fallback = not kind.is_byte_level
-    model.unk_token = model.unk_token if kind.infills else None
+    model.unk_token = model.unk_token if kind.infills or kind.only_replaces_spaces else None
     tokenizer = Tokenizer(model)
     tokenizer.post_processor = stored.post_processor
     if kind.composes:
@@ -93,11 +106,17 @@ def rebuild(stored: Tokenizer, kind: TokenizerClass, settings: dict[str, Any]) -
             words = pre_tokenizers.Split(Regex(kind.words), "isolated")
             tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, tokenizer.pre_tokenizer])
         tokenizer.decoder = decoders.ByteLevel()
+    elif kind.only_replaces_spaces:
+        tokenizer.normalizer = normalizers.Replace(" ", "▁")
+        tokenizer.decoder = decoders.Sequence(_sentencepiece_decoders())
     else:
         adds_space = settings.get("add_prefix_space") is not False
         scheme = "always" if settings.get("legacy") and not kind.infills else "first"
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("▁", scheme if adds_space else "never", False)
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         strip = [decoders.Strip(" ", 1)] if adds_space or kind.infills else []
-        tokenizer.decoder = decoders.Sequence([*steps, *strip])
+        tokenizer.decoder = decoders.Sequence([*_sentencepiece_decoders(), *strip])
     return tokenizer
+
+
+def _sentencepiece_decoders() -> list[decoders.Decoder]:
+    return [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]

@@ -5,10 +5,18 @@ from typing import NamedTuple
 
 from pdserve_api.attention_backends import Capability
 from pdserve_api.errors import UserError
-from pdserve_api.quantisation import check_quantisation
+from pdserve_api.quantisation import check_quantisation, quantisation_section
 from pdserve_kernels.interface import Ops
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
+from pdserve_worker.models.decoders.gemma3 import load_gemma3
+from pdserve_worker.models.decoders.gemma4 import load_gemma4
+from pdserve_worker.models.decoders.glm4_moe import load_glm4_moe
+from pdserve_worker.models.decoders.gpt_oss import load_gpt_oss
+from pdserve_worker.models.decoders.granite import load_granite
+from pdserve_worker.models.decoders.minimax_m2 import load_minimax_m2
+from pdserve_worker.models.decoders.qwen3_5 import load_qwen3_5
+from pdserve_worker.models.decoders.qwen3_moe import load_qwen3_moe
 from pdserve_worker.models.deepseek.model import DeepSeek
 from pdserve_worker.models.interface import Model
 from pdserve_worker.models.kimi.model import load_kimi
@@ -30,9 +38,22 @@ _FAMILIES = {
     "llama": Family(load_llama),
     "qwen2": Family(load_llama),
     "qwen3": Family(load_llama),
+    "qwen3_moe": Family(load_qwen3_moe),
+    "qwen3_5": Family(load_qwen3_5, frozenset(["recurrent"])),
+    "qwen3_5_moe": Family(load_qwen3_5, frozenset(["recurrent"])),
+    "mistral": Family(load_llama),
+    "granitemoe": Family(load_granite),
+    "glm4_moe": Family(load_glm4_moe),
+    "minimax_m2": Family(load_minimax_m2),
+    "gpt_oss": Family(load_gpt_oss),
+    "gemma3": Family(load_gemma3),
+    "gemma3_text": Family(load_gemma3),
+    "gemma4": Family(load_gemma4, frozenset(["wide heads"])),
     "deepseek_v4": _DEEPSEEK,
     "deepseek_v41": _DEEPSEEK,
     "deepseek_v3": Family(Mla, _MLA),
+    "deepseek_v32": Family(Mla, _MLA | {"sparse"}),
+    "kimi_k2": Family(Mla, _MLA),
     "kimi_k25": Family(Mla, _MLA),
     "kimi_k3": Family(load_kimi, _MLA),
     "glm_moe_dsa": Family(Mla, _MLA | {"sparse"}),
@@ -44,7 +65,10 @@ def family_of(checkpoint: Checkpoint) -> Family:
     if not isinstance(architecture, str) or architecture not in _FAMILIES:
         raise UserError(f"model_type {architecture!r} is not supported; these are: {', '.join(_FAMILIES)}")
     check_quantisation(checkpoint.config, checkpoint.folder)
-    return _FAMILIES[architecture]
+    family = _FAMILIES[architecture]
+    if quantisation_section(checkpoint.config) is None:
+        return family
+    return family._replace(attention_needs=family.attention_needs | {"quantised weights"})
 
 
 def load_model(

@@ -2,11 +2,12 @@
 
 import mlx.core as mx
 import torch
-from mlx_vlm.speculative.drafters import deepseek_v4_mtp, glm_moe_dsa_mtp
+from mlx_vlm.speculative.drafters import deepseek_v4_mtp, glm_moe_dsa_mtp, qwen3_5_mtp
 from mlx_vlm.speculative.drafters.glm_moe_dsa_mtp.split import GlmMoeDsaMTPSplitter
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
+from tests.worker.models.decoders import oracle
 from tests.worker.models.deepseek.oracles import _config, _tensors, _torch
 
 
@@ -61,6 +62,19 @@ def mlx_vlm_glm(folder, tokens, steps):
     return _mlx_steps(
         draft, tensors["model.embed_tokens.weight"], tensors["lm_head.weight"], tokens, hidden, steps
     )
+
+
+@torch.no_grad()
+def mlx_vlm_qwen(folder, tokens, steps):
+    tensors = _tensors(folder)
+    draft = qwen3_5_mtp.Model(
+        qwen3_5_mtp.ModelConfig.from_dict({"text_config": _config(folder)["text_config"]})
+    )
+    own = draft.sanitize({name: tensor for name, tensor in tensors.items() if name.startswith("mtp.")})
+    draft.load_weights(list(own.items()))
+    hidden = oracle.load(folder).model.language_model(torch.tensor([tokens[:-1]])).last_hidden_state
+    embedding = tensors["model.language_model.embed_tokens.weight"]
+    return _mlx_steps(draft, embedding, tensors["lm_head.weight"], tokens, hidden, steps)
 
 
 def _mlx_steps(draft, embedding, head, tokens, states, steps):

@@ -25,12 +25,13 @@ from tests.worker.speculation.mtp.rig import exact, mtp
         ("deepseek_v4", oracles.mlx_vlm_v4, {}),
         ("glm_moe_dsa", oracles.mlx_vlm_glm, {"index_share_for_mtp_iteration": False}),
         ("glm_moe_dsa", oracles.mlx_vlm_glm, {"index_share_for_mtp_iteration": True}),
+        ("qwen3_5_moe", oracles.mlx_vlm_qwen, {}),
     ],
-    ids=["v3", "v4", "glm", "glm with a seed"],
+    ids=["v3", "v4", "glm", "glm with a seed", "qwen3.5"],
 )
 def test_four_steps_match_the_oracle(tmp_path, monkeypatch, architecture, oracle, overrides):
     folder = write_tiny(
-        architecture, tmp_path, method="mtp", quantised=False, **SMALL[architecture] | overrides
+        architecture, tmp_path, method="mtp", quantised=False, **SMALL.get(architecture, {}) | overrides
     )
     worker, logits, draw = (
         poisoned_worker(launch_for(folder, **exact(folder, speculation=mtp(4)))),

@@ -106,7 +106,8 @@ class Decoder(Transformer[Tensor]):
             weights=weights, config=self.config, index=index, max_context=self.max_context, rotary=self._table
         )
         layer = self._load_layer(site)
-        if index < self.layer_count:  # an MTP layer's module may hold copies of the embedding and the head
+        # An MTP layer's module may hold copies of the embedding, and only the first rank reads some MLPs.
+        if index < self.layer_count and weights.mesh.tensor.rank == 0:
             weights.checkpoint.refuse_unused(weights.prefix)
         return layer
 

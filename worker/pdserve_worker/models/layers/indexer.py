@@ -23,6 +23,7 @@ class IndexerShape:
     heads: int
     width: int  # of a head
     rotated: int  # values in a head
+    in_halves: bool  # a rotated pair has one value in each half, not two neighbours
     topk: int
     row_format: RowFormat  # of its keys and queries
 
@@ -60,4 +61,7 @@ class Indexer:
     def _rotary_last(self, x: Tensor) -> Tensor:
         """Checkpoints rotate a head's first values, and the ops its last. Scores do not see the order."""
         heads = torch.unflatten(x, 1, (-1, self._shape.width))
+        if self._shape.in_halves:
+            turned, rest = heads.tensor_split([self._shape.rotated], dim=2)
+            return torch.cat([rest, torch.stack(turned.chunk(2, dim=2), dim=3).flatten(2)], dim=2).flatten(1)
         return heads.roll(-self._shape.rotated, dims=2).flatten(1)

@@ -14,11 +14,12 @@ from pdserve_worker.models.layers.rotary import RotaryConfig, rotary_table
 _Count = Annotated[int, Meta(ge=0, le=2**24)]
 _Positive = Annotated[float, Meta(gt=0)]
 
-_DEFAULTS = {family: {"n_group": 8, "topk_group": 4} for family in ("deepseek_v3", "kimi_k25")}
+_DEFAULTS = {family: {"n_group": 8, "topk_group": 4} for family in ("deepseek_v3", "kimi_k2", "kimi_k25")}
+_DEFAULTS["deepseek_v32"] = _DEFAULTS["deepseek_v3"] | {"index_n_heads": 64}
 
 
 class MlaConfig(Struct, frozen=True, kw_only=True):
-    model_type: Literal["deepseek_v3", "kimi_k25", "glm_moe_dsa"]
+    model_type: Literal["deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k25", "glm_moe_dsa"]
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -84,7 +85,8 @@ class MlaConfig(Struct, frozen=True, kw_only=True):
             ),
             "norm_topk_prob must be true": not self.norm_topk_prob,
             "rope_interleave must be true": not self.rope_interleave,
-            "indexer_rope_interleave must be true": self.is_sparse and not self.indexer_rope_interleave,
+            "indexer_rope_interleave must be true": self.model_type == "glm_moe_dsa"
+            and not self.indexer_rope_interleave,
             "index_head_dim must be at least qk_rope_head_dim": self.index_head_dim < self.qk_rope_head_dim,
             "qk_nope_head_dim must be even": self.qk_nope_head_dim % 2,
             "the first layer must have an indexer": self.shares_index(0),
@@ -98,14 +100,14 @@ class MlaConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def is_sparse(self) -> bool:
-        return self.model_type == "glm_moe_dsa"
+        return self.model_type in ("deepseek_v32", "glm_moe_dsa")
 
     def has_indexer(self, layer: int) -> bool:
         return self.is_sparse and not self.shares_index(layer)
 
     def shares_index(self, layer: int) -> bool:
         """Whether it attends to what the nearest indexer before it chose. An MTP layer never does."""
-        if not self.is_sparse or layer >= self.num_hidden_layers:
+        if self.model_type != "glm_moe_dsa" or layer >= self.num_hidden_layers:
             return False
         if listed := self.indexer_types or self.index_topk_pattern:
             return listed[layer] in ("shared", "S")

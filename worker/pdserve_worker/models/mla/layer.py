@@ -78,6 +78,7 @@ def _indexer_shape(shared: Shared) -> IndexerShape:
         heads=config.index_n_heads,
         width=config.index_head_dim,
         rotated=config.qk_rope_head_dim,
+        in_halves=config.model_type == "deepseek_v32",
         topk=config.index_topk,
         row_format=shared.index_format,
     )

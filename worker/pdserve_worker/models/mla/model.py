@@ -1,4 +1,4 @@
-"""Loads the text model of DeepSeek V3, Kimi K2.5 and GLM-5.2."""
+"""Loads the text model of DeepSeek V3 and V3.2, Kimi K2 and K2.5, and GLM-5.2."""
 
 from torch import Tensor
 

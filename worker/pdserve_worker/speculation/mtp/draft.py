@@ -3,19 +3,22 @@
 from typing import Any
 
 from pdserve_api.errors import UserError
+from pdserve_api.families import MTP_COUNTS
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.models.deepseek.model import DeepSeek
+from pdserve_worker.models.layers.decoder import Decoder
 from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.models.mla.model import Mla
 from pdserve_worker.runner.request_table import Inputs
 from pdserve_worker.speculation.interface import Draft, Target
+from pdserve_worker.speculation.mtp.decoder import DecoderMtp
 from pdserve_worker.speculation.mtp.deepseek import DeepSeekMtp
 from pdserve_worker.speculation.mtp.extend import MtpExtend
 from pdserve_worker.speculation.mtp.mla import MlaMtp
 from pdserve_worker.speculation.mtp.predictor import Predictor
 from pdserve_worker.speculation.mtp.proposer import MtpProposer
 
-_LAYERS: dict[type, Any] = {DeepSeek: DeepSeekMtp, Mla: MlaMtp}  # each takes its own model's type
+_LAYERS: dict[type, Any] = {Decoder: DecoderMtp, DeepSeek: DeepSeekMtp, Mla: MlaMtp}  # by the model's type
 
 
 def load_mtp(target: Target, block_size: int) -> Draft:
@@ -23,8 +26,8 @@ def load_mtp(target: Target, block_size: int) -> Draft:
     count, folder = build.count_in(target.model) if build else 0, target.checkpoint.folder
     if build is None or count == 0:
         raise UserError(
-            f"{folder} holds no MTP layer: its config.json lacks num_nextn_predict_layers, or describes a "
-            "DSpark draft in its place. Use a checkpoint that has one, or another method"
+            f"{folder} holds no MTP layer: its config.json lacks {' and '.join(MTP_COUNTS)}, or "
+            "describes a DSpark draft in its place. Use a checkpoint that has one, or another method"
         )
     if count > 1:
         raise UserError(f"{folder} has {count} MTP layers, but only single-layer MTP is supported")

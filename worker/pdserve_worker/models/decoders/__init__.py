@@ -1,0 +1,1 @@
+"""The families that are a `Decoder`, each in one file."""

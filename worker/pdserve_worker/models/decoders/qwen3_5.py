@@ -1,0 +1,117 @@
+"""Loads the text model of Qwen3.5, dense or with experts: Gated DeltaNet, and some gated attention."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, structs
+from torch import Tensor
+
+from pdserve_worker.models.layers.attention import AttentionStyle
+from pdserve_worker.models.layers.centred_norms import CentredNorms
+from pdserve_worker.models.layers.context import ForwardContext
+from pdserve_worker.models.layers.decoder import Decoder, MtpNames, Site
+from pdserve_worker.models.layers.decoder_config import PartlyRotatedConfig, Size, require
+from pdserve_worker.models.layers.expert_weights import PROJECTIONS, ExpertShape, read_fused
+from pdserve_worker.models.layers.gated_delta_net import DeltaShape, GatedDeltaNet
+from pdserve_worker.models.layers.model_config import read_model_config
+from pdserve_worker.models.layers.moe import RoutedExperts, SharedExpert, dense_mlp
+from pdserve_worker.models.layers.routing import SoftmaxRouter
+from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
+from pdserve_worker.models.layers.weights import Weights
+
+
+class Qwen35Config(PartlyRotatedConfig, frozen=True, kw_only=True):
+    """With text alone, the three axes of its rotary positions are equal, so they act as one."""
+
+    intermediate_size: Size = 12_288
+    max_position_embeddings: Size = 32_768
+    head_dim: Size | None = 256
+    partial_rotary_factor: float = 0.25
+    attn_output_gate: bool = True
+    layer_types: list[Literal["full_attention", "linear_attention"]] | None = None  # type: ignore[assignment]
+    full_attention_interval: Size = 4
+    linear_conv_kernel_dim: Annotated[int, Meta(gt=0, le=8)] = 4
+    linear_key_head_dim: Annotated[int, Meta(gt=0, le=256, multiple_of=8)] = 128
+    linear_value_head_dim: Size = 128
+    linear_num_key_heads: Size = 16
+    linear_num_value_heads: Size = 32
+    moe_intermediate_size: Size = 512
+    shared_expert_intermediate_size: Size = 512
+    num_experts: Size = 256
+    num_experts_per_tok: Size = 8
+    mtp_num_hidden_layers: Annotated[int, Meta(ge=0)] = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            {
+                "attention_bias must be false": not self.attention_bias,
+                "attn_output_gate must be true": self.attn_output_gate,
+                "linear_value_head_dim must equal linear_key_head_dim": self.linear_value_head_dim
+                == self.linear_key_head_dim,
+                "linear_num_key_heads must divide linear_num_value_heads": not self.linear_num_value_heads
+                % self.linear_num_key_heads,
+                "num_experts_per_tok must be at most num_experts": self.num_experts_per_tok
+                <= self.num_experts,
+            }
+        )
+
+    def window(self, layer: int) -> None:
+        return None
+
+    def is_recurrent(self, layer: int) -> bool:
+        if layer >= self.num_hidden_layers:
+            return False
+        if self.layer_types is None:
+            return (layer + 1) % self.full_attention_interval != 0
+        return self.layer_types[layer] == "linear_attention"
+
+
+class _ExpertsWithGatedShare(Sublayer):
+    """Routes each row to some experts, and adds a share of the shared expert's result that a gate sets."""
+
+    def __init__(self, weights: Weights, config: Qwen35Config) -> None:
+        hidden, count = config.hidden_size, config.num_experts
+        shape = ExpertShape(PROJECTIONS, hidden, config.moe_intermediate_size)
+        self._ops = weights.ops
+        self._router = SoftmaxRouter(weights, "gate", hidden, count, top=config.num_experts_per_tok)
+        self._routed = RoutedExperts(weights, shape, count, read_fused)
+        self._shared = SharedExpert(
+            weights.under("shared_expert"), shape._replace(width=config.shared_expert_intermediate_size)
+        )
+        self._gate = weights.matrix("shared_expert_gate", 1, hidden)
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        if (shared := self._shared(x)) is not None:
+            shared = self._ops.sigmoid_gate(shared, self._ops.logits(x, self._gate))
+        return self._routed(x, self._router(x, context), shared)
+
+
+def load_qwen3_5(weights: Weights, max_context: int | None) -> Decoder:
+    checkpoint, config = weights.checkpoint, read_model_config(weights.checkpoint, Qwen35Config)
+    if checkpoint.config.get("tie_word_embeddings") is True:
+        config = structs.replace(config, tie_word_embeddings=True)
+    delta = DeltaShape(
+        hidden=config.hidden_size,
+        key_heads=config.linear_num_key_heads,
+        value_heads=config.linear_num_value_heads,
+        width=config.linear_key_head_dim,
+        taps=config.linear_conv_kernel_dim,
+        eps=config.rms_norm_eps,
+    )
+
+    def load_layer(site: Site) -> DecoderLayer[Tensor]:
+        mlp = site.weights.under("mlp")
+        return site.pre_norm(
+            GatedDeltaNet(site.weights.under("linear_attn"), delta, site.index)
+            if config.is_recurrent(site.index)
+            else site.attention(AttentionStyle(head_norms=True, output_gate=True)),
+            _ExpertsWithGatedShare(mlp, config)
+            if config.model_type == "qwen3_5_moe"
+            else dense_mlp(mlp, config.hidden_size, config.intermediate_size),
+        )
+
+    parts = ("layers.0", "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    mtp = MtpNames(config.mtp_num_hidden_layers, *(f"mtp.{part}" for part in parts))
+    return Decoder(
+        CentredNorms.of(weights), config, max_context, load_layer, body="model.language_model", mtp=mtp
+    )
