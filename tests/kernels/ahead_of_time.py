@@ -88,7 +88,8 @@ DENSE_KERNELS = _kernels_in(
 ) - {"layer_norm_kernel", "sigmoid_gate_kernel"}
 REQUEST_KERNELS = _kernels_in(_PREFIX + "requests")
 DECODER_KERNELS = _kernels_in(_PREFIX + "attention.kv_ring")
-LARGE_FAMILY_KERNELS = KERNELS - DENSE_KERNELS - REQUEST_KERNELS - DECODER_KERNELS
+ADAPTER_KERNELS = _kernels_in(_PREFIX + "adapters")
+LARGE_FAMILY_KERNELS = KERNELS - DENSE_KERNELS - REQUEST_KERNELS - DECODER_KERNELS - ADAPTER_KERNELS
 
 
 def _compile(source, options, capability):

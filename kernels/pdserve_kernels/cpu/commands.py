@@ -30,6 +30,7 @@ class Opcode(IntEnum):
     WRITE_RING = 10
     ROUTE = 11
     EXPERTS = 12
+    LOW_RANK = 13
 
 
 def encode(opcode: Opcode, fields: tuple[Field, ...]) -> bytes:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.cpu import commands
+from pdserve_kernels.cpu.adapters import Adapters
 from pdserve_kernels.cpu.attention import PagedAttention
 from pdserve_kernels.cpu.commands import Opcode
 from pdserve_kernels.cpu.library import Library
@@ -37,6 +38,7 @@ class NativeOps:
         self.paged_attention = PagedAttention(self._runner)
         self._packer = Packer(library, self._runner, dtype)
         self.moe = Moe(self._runner, self._packer)
+        self.adapters = Adapters(self._runner, self._linear)
 
     @property
     def latent_attention(self) -> NoReturn:
@@ -257,7 +259,7 @@ class NativeOps:
             Opcode.LINEAR,
             *(out, weight.outputs),
             *commands.rows(x, count, weight.inputs),
-            *commands.rows(residual, count, weight.outputs),
+            *commands.rows(residual, count, weight.outputs * (2 if activation else 1)),
             commands.vector(bias, weight.outputs, torch.float32),
             *(count, commands.ACTIVATIONS.index(activation), float(soft_cap)),
             *self._packer.fields(weight, parts=2 if activation else 1),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pdserve_kernels.cuda.graphs import Graphs
 from pdserve_kernels.cuda.triton import rowwise, sampling
+from pdserve_kernels.cuda.triton.adapters import Adapters
 from pdserve_kernels.cuda.triton.attention.caches import Caches
 from pdserve_kernels.cuda.triton.attention.indexer import Indexer
 from pdserve_kernels.cuda.triton.attention.kv_ring import write_kv_ring
@@ -32,8 +33,12 @@ class LinearKernel(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def linear(self, x: Tensor, addend: Tensor | None) -> Tensor:
-        """`x @ weight.T + addend`. The addend has the dtype of `x`, and may be one row for all."""
+    def linear(self, x: Tensor, addend: Tensor | None, *, late: bool = False) -> Tensor:
+        """`x @ weight.T + addend`. The addend has the dtype of `x`, and may be one row for all.
+
+        `late` says that the kernel before this one starts it only once `x` is complete. So it may wait for
+        that kernel as late as before it reads the addend.
+        """
 
     def logits(self, x: Tensor, addend: Tensor | None) -> Tensor:
         """Like `linear`, but the result and the addend are float32."""
@@ -59,6 +64,7 @@ class TritonOps:
         self.caches = Caches(self.activation_dtype)
         self.indexer = Indexer()
         self.moe = Moe()
+        self.adapters = Adapters()
         self.recurrent = Recurrent(self.activation_dtype)
         self.residual = Residual(device, self.activation_dtype)
 

@@ -17,3 +17,4 @@ class Batch:
     request_slots: Tensor  # [sequences]: where each one's request-scoped state lies
     page_table: Tensor  # [sequences, any width]; entries past a sequence's length may hold anything
     most_rows: int  # no sequence has more rows
+    adapter_slots: Tensor | None = None  # by request slot, at any stride; None if no row has an adapter

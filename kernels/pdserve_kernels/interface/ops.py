@@ -18,6 +18,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from pdserve_kernels.interface.adapters import AdapterOps
 from pdserve_kernels.interface.attention import KVCacheOps, PagedAttention
 from pdserve_kernels.interface.caches import CacheOps
 from pdserve_kernels.interface.indexer import IndexerOps
@@ -58,6 +59,9 @@ class Ops(LinearOps, RowwiseOps, KVCacheOps, SamplingOps, Protocol):
 
     @property
     def moe(self) -> MoeOps: ...
+
+    @property
+    def adapters(self) -> AdapterOps[Any]: ...
 
     @property
     def recurrent(self) -> RecurrentOps: ...

@@ -39,7 +39,8 @@ class Column(IntEnum):
     PRESENCE = 10
     FREQUENCY = 11
     MIN_LENGTH = 12  # no stop token is sampled for a position below it
-    ADJUSTS = 13  # the two columns after it are free
+    ADJUSTS = 13
+    ADAPTER = 14  # its slot; the column after it is free
     DRAFTS = 16
     PAGES = DRAFTS + MAX_DRAFTS
 

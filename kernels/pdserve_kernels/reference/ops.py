@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import Activation, Batch, KVCache, Matrix, Norm, Result, SamplingRows
-from pdserve_kernels.reference import moe, recurrent, residual, sampling
+from pdserve_kernels.reference import adapters, moe, recurrent, residual, sampling
 from pdserve_kernels.reference.attention import caches, indexer, latent, paged, sparse
 from pdserve_kernels.reference.common import activate
 
@@ -36,6 +36,7 @@ class ReferenceOps:
         self.caches = caches.Caches(self.activation_dtype)
         self.indexer = indexer.Indexer()
         self.moe = moe.Moe(self.activation_dtype)
+        self.adapters = adapters.Adapters(_affine, self.activation_dtype)
         self.recurrent = recurrent.Recurrent(self.activation_dtype)
         self.residual = residual.Residual(self.activation_dtype)
 

@@ -9,8 +9,9 @@ enum { TILE_ROWS = 6, PANEL_WIDTH = PANEL_VECTORS * LANES };
 #include "experts.h"
 #include "linear.h"
 #include "logprobs.h"
+#include "low_rank.h"
 #include "rowwise.h"
 #include "sample.h"
 
 #define KERNELS(name) \
-  { name, is_supported, PANEL_WIDTH, linear, rms_norm, rope_and_cache, attention, sample, logprobs, experts }
+  { name, is_supported, PANEL_WIDTH, linear, rms_norm, rope_and_cache, attention, sample, logprobs, experts, low_rank }

@@ -19,6 +19,7 @@ typedef enum {
   OP_WRITE_RING,
   OP_ROUTE,
   OP_EXPERTS,
+  OP_LOW_RANK,
 } Opcode;
 
 // A command list is a run of these, each followed by its arguments.
@@ -79,6 +80,7 @@ typedef struct {
 
 typedef enum { NO_GATE, SILU, GELU, SWIGLU_OAI } Activation;
 
+// With an activation, the residual has the gate's columns and then the other's, and is added before it.
 typedef struct {
   Rows out, x, residual;
   const float *bias;
@@ -86,6 +88,22 @@ typedef struct {
   double soft_cap;  // 0 for none
   Matrix weight;
 } Linear;
+
+enum { ADAPTER_SLOTS = 128, MAX_PARTS = 4 };
+
+// One adapter's share in one part of a matrix: [rank][inputs] and [rank][width], as offsets in the values.
+typedef struct {
+  int64_t rank, down, up;
+} LowRankEntry;
+
+typedef struct {
+  Rows out, x, residual;
+  const int32_t *row_sequences, *request_slots, *slots;
+  int64_t slot_stride;
+  const float *values;
+  const LowRankEntry *index;  // [parts][ADAPTER_SLOTS]
+  int64_t rows, sequences, requests, value_count, inputs, parts, widths[MAX_PARTS];
+} LowRank;
 
 typedef struct {
   Rows out, x;

@@ -17,6 +17,7 @@ typedef struct {
   Status (*sample)(Pool *, const Sample *);
   Status (*logprobs)(Pool *, const Logprobs *);
   Status (*experts)(Pool *, const Experts *);
+  Status (*low_rank)(Pool *, const LowRank *);
 } Kernels;
 
 extern const Kernels avx512_bf16_kernels, avx512_kernels, avx2_kernels, portable_kernels;

@@ -64,6 +64,7 @@ static Status run_command(const Kernels *kernels, Pool *pool, Opcode opcode, con
     case OP_WRITE_RING: return write_ring(op);
     case OP_ROUTE: return route(pool, op);
     case OP_EXPERTS: return kernels->experts(pool, op);
+    case OP_LOW_RANK: return kernels->low_rank(pool, op);
   }
   abort();
 }

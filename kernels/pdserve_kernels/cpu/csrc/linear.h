@@ -49,7 +49,13 @@ INLINE void store_panel(const Linear *op, const vec *sums, int64_t row, int64_t 
   if (op->activation) {
     for (int v = 0; v < PANEL_VECTORS / 2; v++) {
       int64_t at = panel * PANEL_WIDTH / 2 + v * LANES;
-      vec_store_some(out + at, activate(sums[v], sums[v + PANEL_VECTORS / 2], op->activation), outputs - at);
+      vec gate = sums[v], up = sums[v + PANEL_VECTORS / 2];
+      if (op->residual.data) {
+        const float *addend = op->residual.data + row * op->residual.stride + at;
+        gate += vec_load_some(addend, outputs - at, 0);
+        up += vec_load_some(addend + outputs, outputs - at, 0);
+      }
+      vec_store_some(out + at, activate(gate, up, op->activation), outputs - at);
     }
     return;
   }

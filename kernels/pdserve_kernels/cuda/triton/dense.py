@@ -35,7 +35,7 @@ def _tile(source, tiles, stride, count, inputs, first, first_input, height, widt
 @triton.jit
 def _compute_tile(
     tile, left, right, sums, gated: tl.constexpr, tile_rows: tl.constexpr, tile_outputs: tl.constexpr,
-    tile_inputs: tl.constexpr, transposed: tl.constexpr,
+    tile_inputs: tl.constexpr, transposed: tl.constexpr, waits: tl.constexpr,
 ):  # fmt: skip
     rows, outputs, inputs = left[3], right[3], right[4]
     addend, addend_stride, result, width = sums
@@ -60,14 +60,18 @@ def _compute_tile(
 
     row = (first_row + tl.arange(0, tile_rows)).to(tl.int64)[:, None]
     if gated:
-        gate, up = tl.split(tl.reshape(total, [tile_rows, tile_outputs // 2, 2]))
-        total = gelu(gate) * up if gated == _GELU else gate / (1 + tl.exp(-gate)) * up
+        total, up = tl.split(tl.reshape(total, [tile_rows, tile_outputs // 2, 2]))
         column = first_output // 2 + tl.arange(0, tile_outputs // 2)[None, :]
     else:
         column = first_output + tl.arange(0, tile_outputs)[None, :]
     inside = (row < rows) & (column < width)
+    wait_for_previous(waits)
     if addend is not None:
         total += tl.load(addend + row * addend_stride + column, inside, 0.0).to(tl.float32)
+        if gated:
+            up += tl.load(addend + row * addend_stride + width + column, inside, 0.0).to(tl.float32)
+    if gated:
+        total = gelu(total) * up if gated == _GELU else total / (1 + tl.exp(-total)) * up
     tl.store(result + row * width + column, total, inside)
 
 
@@ -91,24 +95,35 @@ def dense_kernel(
     tile_inputs: tl.constexpr,
     transposed: tl.constexpr,
     persistent: tl.constexpr,
+    late: tl.constexpr,
     chained: tl.constexpr,
 ):
-    wait_for_previous(chained)
+    waits: tl.constexpr = chained and late and not persistent
+    wait_for_previous(chained and not waits)
     left, right = (x, x_tiles, x_stride, rows, inputs), (weight, weight_tiles, inputs, outputs, inputs)
     sums = (addend, addend_stride, result, width)
     if persistent:
         tiles = tl.cdiv(rows, tile_rows) * tl.cdiv(outputs, tile_outputs)
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            _compute_tile(tile, left, right, sums, gated, tile_rows, tile_outputs, tile_inputs, transposed)
+            _compute_tile(
+                tile, left, right, sums, gated, tile_rows, tile_outputs, tile_inputs, transposed, waits
+            )
     else:
         tile = tl.program_id(0)
-        _compute_tile(tile, left, right, sums, gated, tile_rows, tile_outputs, tile_inputs, transposed)
+        _compute_tile(tile, left, right, sums, gated, tile_rows, tile_outputs, tile_inputs, transposed, waits)
 
 
 def product(
-    x: Tensor, weight: Tensor, addend: Tensor | None, dtype: torch.dtype, tiling: Tiling, *, gated: bool | str
+    x: Tensor,
+    weight: Tensor,
+    addend: Tensor | None,
+    dtype: torch.dtype,
+    tiling: Tiling,
+    *,
+    gated: bool | str,
+    late: bool = False,
 ) -> Tensor:
-    """`gated` may name its activation, which is otherwise SiLU."""
+    """`gated` may name its activation, which is otherwise SiLU. See `LinearKernel` for the addend."""
     rows, (outputs, inputs) = len(x), weight.shape
     result = x.new_empty(rows, outputs // 2 if gated else outputs, dtype=dtype)
     if not result.numel():
@@ -124,9 +139,9 @@ def product(
         dense_kernel,
         (min(programs, multiprocessors(x.device)) if persistent else programs,),
         *(x, weight, *tiles, addend, result, x.stride(0)),
-        0 if addend is None else addend.expand_as(result).stride(0) * (addend.dim() == 2),
+        0 if addend is None else addend.expand(rows, -1).stride(0) * (addend.dim() == 2),
         *(rows, outputs, result.shape[1], inputs, _GELU.value if gated == "gelu" else bool(gated)),
-        *(tiling.rows, tiling.outputs, tiling.inputs, tiling.transposed, persistent),
+        *(tiling.rows, tiling.outputs, tiling.inputs, tiling.transposed, persistent, late),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         enable_fp_fusion=False,
@@ -150,14 +165,16 @@ class DenseLinear:
     def nbytes(self) -> int:
         return self.weight.nbytes
 
-    def linear(self, x: Tensor, addend: Tensor | None) -> Tensor:
-        return product(x, self.weight, addend, x.dtype, self._tiling(x), gated=False)
+    def linear(self, x: Tensor, addend: Tensor | None, *, late: bool = False) -> Tensor:
+        return product(x, self.weight, addend, x.dtype, self._tiling(x), gated=False, late=late)
 
     def logits(self, x: Tensor, addend: Tensor | None) -> Tensor:
         return product(x, self.weight, addend, torch.float32, self._tiling(x), gated=False)
 
-    def gated(self, x: Tensor, activation: str) -> Tensor:
-        return product(x, self.weight, None, x.dtype, self._tiling(x), gated=activation)
+    def gated(
+        self, x: Tensor, activation: str, addend: Tensor | None = None, *, late: bool = False
+    ) -> Tensor:
+        return product(x, self.weight, addend, x.dtype, self._tiling(x), gated=activation, late=late)
 
     def _tiling(self, x: Tensor) -> Tiling:
         return choose(self.tilings, len(x), len(self.weight), multiprocessors(x.device))

@@ -168,7 +168,7 @@ class TritonLinear:
     def nbytes(self) -> int:
         return self.weight.nbytes
 
-    def linear(self, x: Tensor, addend: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, addend: Tensor | None, *, late: bool = False) -> Tensor:
         residual = None if addend is None else addend.expand(len(x), -1)
         return sum_products(x, partial_products(x, self.weight, groups=self.groups), residual=residual)
 

@@ -20,7 +20,7 @@ _IN_PROMPT, _STOPS = tl.constexpr(requests.IN_PROMPT), tl.constexpr(requests.STO
 _NO_MASK, _VOID = tl.constexpr(requests.NO_MASK), tl.constexpr(requests.VOID)
 _FROM_TABLE = tl.constexpr(requests.FROM_TABLE)
 _LENGTH, _TOKEN, _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _SEED = (tl.constexpr(int(c)) for c in [*Column][:7])
-_REPETITION, _INVERSE, _PRESENCE, _FREQUENCY, _MIN_LENGTH, _ADJUSTS, _DRAFTS, _PAGES = (
+_REPETITION, _INVERSE, _PRESENCE, _FREQUENCY, _MIN_LENGTH, _ADJUSTS, _ADAPTER, _DRAFTS, _PAGES = (
     tl.constexpr(int(c)) for c in [*Column][7:]
 )
 _SLOT, _ROWS, _SAMPLES, _START, _GIVEN_START, _GIVEN_COUNT, _FIRST_ROW, _FIRST_SAMPLE, _FIRST_GIVEN = (

@@ -2,10 +2,10 @@
 
 from pdserve_api.attention_backends import BACKENDS
 from pdserve_kernels.interface import Ops
-from pdserve_tools.selftest.cases import decoders, dense, large_families, paged, sampling
+from pdserve_tools.selftest.cases import adapters, decoders, dense, large_families, paged, sampling
 from pdserve_tools.selftest.cases.case import Case
 
-_MODULES = (dense, paged, sampling, large_families, decoders)
+_MODULES = (dense, paged, sampling, large_families, decoders, adapters)
 EDGE_CASES: list[Case] = [case for module in _MODULES for case in module.EDGE_CASES]
 MODEL_CASES: list[Case] = [case for module in _MODULES for case in module.MODEL_CASES]
 
@@ -31,5 +31,5 @@ def cases_for(ops: Ops) -> list[Case]:
         return MODEL_CASES
     if "sparse" not in BACKENDS[ops.name].capabilities:
         edges = dense.EDGE_CASES + paged.EDGE_CASES + sampling.EDGE_CASES + decoders.NATIVE_CASES
-        return edges + _SMALL_MODEL_CASES
+        return edges + adapters.EDGE_CASES + _SMALL_MODEL_CASES
     return EDGE_CASES

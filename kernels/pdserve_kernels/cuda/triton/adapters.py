@@ -1,0 +1,231 @@
+"""Linear layers with LoRA. Rows are sorted into tiles of one adapter, once a step.
+
+`shrink` and `expand` compute an addend for the base product. With few rows they are short and wait mostly for
+memory, so they run beside that product: each starts the next kernel at once, and only `shrink` first waits
+for the input. The product then waits just before it reads the addend.
+
+Tiles have one shape, and a weight's inputs are split at the same places for any number of rows.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
+from pdserve_kernels.cuda.triton.launch import launch, multiprocessors
+from pdserve_kernels.interface import Activation, Batch, Matrix, adapters
+from pdserve_kernels.interface.adapters import ADAPTER_SLOTS, MAX_PARTS, MAX_RANK, Field, LowRank
+
+_TILE = tl.constexpr(16)  # rows, and ranks
+_SLOTS, _MAX_RANK = tl.constexpr(ADAPTER_SLOTS), tl.constexpr(MAX_RANK)
+_FIELDS, _ALIGNMENT = tl.constexpr(len(Field)), tl.constexpr(adapters.ALIGNMENT)
+_RANK, _DOWN, _UP = (tl.constexpr(int(field)) for field in Field)
+_PLAN_ROWS = tl.constexpr(128)
+
+_TILE_INPUTS = 512
+_TILE_OUTPUTS = 256
+_MOST_SPLITS = 16  # of all parts together
+_FEW_ROWS = 128  # beyond them, there is work enough without a split, and none to hide
+_PROGRAMS = 1, 8  # for each multiprocessor: with few rows, which leave room for the product, and with many
+
+
+class Plan(NamedTuple):
+    count: Tensor  # [1]: the tiles in use
+    slots: Tensor  # [tiles]
+    rows: Tensor  # [tiles, _TILE], and -1 where a tile has no more
+
+
+@triton.jit
+def _slots_of(row, rows, row_sequences, request_slots, slots, slot_stride):
+    request = tl.load(request_slots + tl.load(row_sequences + row, row < rows, 0))
+    return tl.where(row < rows, tl.load(slots + request.to(tl.int64) * slot_stride), -1)
+
+
+@triton.jit(do_not_specialize=["rows", "slot_stride"])
+def sort_rows_kernel(row_sequences, request_slots, slots, count, tile_slots, tile_rows, rows, slot_stride):
+    """Each program lays out the tiles of one slot."""
+    own, slot, lane = tl.program_id(0), tl.arange(0, _SLOTS), tl.arange(0, _PLAN_ROWS)
+    counts = tl.zeros([_SLOTS], tl.int32)
+    for first in range(0, rows, _PLAN_ROWS):
+        found = _slots_of(first + lane, rows, row_sequences, request_slots, slots, slot_stride)
+        counts += tl.sum((found[None, :] == slot[:, None]).to(tl.int32), 1)
+    tiles = (counts + _TILE - 1) // _TILE
+    if own == 0:
+        tl.store(count, tl.sum(tiles))
+    if tl.sum(tl.where(slot == own, counts, 0)) > 0:
+        placed = tl.sum(tl.where(slot < own, tiles, 0)) * _TILE
+        for first in range(0, rows, _PLAN_ROWS):
+            is_own = _slots_of(first + lane, rows, row_sequences, request_slots, slots, slot_stride) == own
+            place = placed + tl.cumsum(is_own.to(tl.int32), 0) - 1
+            tl.store(tile_rows + place, first + lane, is_own)
+            tl.store(tile_slots + place // _TILE, own, is_own & (place % _TILE == 0))
+            placed += tl.sum(is_own.to(tl.int32))
+        tl.store(tile_rows + placed + lane, -1, placed + lane < tl.cdiv(placed, _TILE) * _TILE)
+
+
+@triton.jit
+def _share(values, index, tile_slots, tile, part, field):
+    """The rank of the tile's adapter in this part, and where one of its two matrices starts."""
+    entry = index + (tl.load(tile_slots + tile) + part * _SLOTS) * _FIELDS
+    return tl.load(entry + _RANK).to(tl.int32), values + tl.multiple_of(tl.load(entry + field), _ALIGNMENT)
+
+
+@triton.jit
+def shrink_kernel(
+    x, values, index, count, tile_slots, tile_rows, shrunk, x_stride, inputs, split_inputs,
+    parts: tl.constexpr, stored: tl.constexpr, tile_inputs: tl.constexpr, overlaps: tl.constexpr,
+    chained: tl.constexpr,
+):  # fmt: skip
+    """`shrunk` is `[rows, parts, stored, _MAX_RANK]`. It has each split's sum, or else their total."""
+    wait_for_previous(chained)
+    if overlaps:
+        let_next_start(chained)
+    lane = tl.arange(0, _TILE)
+    for item in range(tl.program_id(0), tl.load(count) * parts * stored, tl.num_programs(0)):
+        tile, part, split = item // (parts * stored), item // stored % parts, item % stored
+        row = tl.load(tile_rows + tile * _TILE + lane).to(tl.int64)[:, None]
+        ranks, down = _share(values, index, tile_slots, tile, part, _DOWN)
+        first = split * split_inputs
+        last = inputs if stored == 1 else tl.minimum(first + split_inputs, inputs)
+        for first_rank in range(0, ranks, _TILE):
+            rank = first_rank + lane
+            total = tl.zeros([_TILE, _TILE], tl.float32)
+            for start in range(first, last, split_inputs):
+                partial = tl.zeros([_TILE, _TILE], tl.float32)
+                for step in range(0, split_inputs, tile_inputs):
+                    column = tl.multiple_of(start + step, tile_inputs) + tl.arange(0, tile_inputs)[None, :]
+                    left = tl.load(x + row * x_stride + column, (row >= 0) & (column < inputs), 0.0)
+                    is_weight = (rank[:, None] < ranks) & (column < inputs)
+                    right = tl.load(down + rank[:, None] * inputs + column, is_weight, 0.0)
+                    partial = tl.dot(left, right.T, partial, input_precision="ieee")
+                total += partial
+            place = ((row * parts + part) * stored + split) * _MAX_RANK + rank[None, :]
+            tl.store(shrunk + place, total, row >= 0)
+
+
+@triton.jit
+def expand_kernel(
+    shrunk, values, index, count, tile_slots, tile_rows, bias, residual, result, residual_stride,
+    ends: tl.constexpr, stored: tl.constexpr, tile_outputs: tl.constexpr, overlaps: tl.constexpr,
+    chained: tl.constexpr,
+):  # fmt: skip
+    """`ends` has the number of parts, and for each one, the column and the tile of columns where it ends."""
+    if overlaps:
+        let_next_start(chained)
+    else:
+        wait_for_previous(chained)
+    parts: tl.constexpr = ends[0]
+    outputs: tl.constexpr = ends[2 * parts - 1]
+    blocks: tl.constexpr = ends[2 * parts]
+    lane = tl.arange(0, _TILE)
+    for item in range(tl.program_id(0), tl.load(count) * blocks, tl.num_programs(0)):
+        tile, block = item // blocks, item % blocks
+        part, first, last, first_block = _part_of(block, ends)
+        row = tl.load(tile_rows + tile * _TILE + lane).to(tl.int64)[:, None]
+        ranks, up = _share(values, index, tile_slots, tile, part, _UP)
+        column, width = (
+            (block - first_block) * tile_outputs + tl.arange(0, tile_outputs)[None, :],
+            last - first,
+        )
+        total = tl.zeros([_TILE, tile_outputs], tl.float32)
+        for first_rank in range(0, ranks, _TILE):
+            rank = first_rank + lane
+            right = tl.load(
+                up + rank[:, None] * width + column, (rank[:, None] < ranks) & (column < width), 0.0
+            )
+            wait_for_previous(chained)
+            left = tl.zeros([_TILE, _TILE], tl.float32)
+            for split in tl.static_range(stored):
+                place = ((row * parts + part) * stored + split) * _MAX_RANK + rank[None, :]
+                left += tl.load(shrunk + place, row >= 0, 0.0)
+            total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+        wait_for_previous(chained)
+        inside = (row >= 0) & (column < width)
+        if bias is not None:
+            total += tl.load(bias + first + column, column < width, 0.0)
+        if residual is not None:
+            total += tl.load(residual + row * residual_stride + first + column, inside, 0.0).to(tl.float32)
+        tl.store(result + row * outputs + first + column, total, inside)
+    wait_for_previous(chained)  # so that the end of this kernel implies that of `shrink`
+
+
+@triton.jit
+def _part_of(block, ends: tl.constexpr):
+    """The part that has this tile of columns, its first and last column, and its first tile."""
+    part, first, last, first_block = 0, 0, ends[1], 0
+    for before in tl.static_range(ends[0] - 1):
+        is_past = block >= ends[2 * before + 2]
+        part = tl.where(is_past, before + 1, part)
+        first = tl.where(is_past, ends[2 * before + 1], first)
+        last = tl.where(is_past, ends[2 * before + 3], last)
+        first_block = tl.where(is_past, ends[2 * before + 2], first_block)
+    return part, first, last, first_block
+
+
+class Adapters:
+    def plan(self, batch: Batch) -> Plan:
+        assert batch.adapter_slots is not None
+        rows, empty = len(batch.row_sequences), batch.row_sequences.new_empty
+        tiles = min(rows, rows // _TILE.value + ADAPTER_SLOTS)
+        plan = Plan(empty(1), empty(tiles), empty(tiles, _TILE.value))
+        sources = batch.row_sequences, batch.request_slots, batch.adapter_slots
+        launch(sort_rows_kernel, (ADAPTER_SLOTS,), *sources, *plan, rows, batch.adapter_slots.stride(0))
+        return plan
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        adapters: LowRank,
+        plan: Plan,
+        *,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        kernel, addend = weight.data, _addend(x, adapters, plan, bias, residual)
+        result: Tensor = kernel.linear(x, addend, late=len(x) <= _FEW_ROWS)
+        return result
+
+    def gated_linear(
+        self, x: Tensor, weight: Matrix, adapters: LowRank, plan: Plan, activation: Activation
+    ) -> Tensor:
+        kernel, addend = weight.data, _addend(x, adapters, plan, None, None)
+        result: Tensor = kernel.gated(x, activation, addend, late=len(x) <= _FEW_ROWS)
+        return result
+
+
+def _addend(x: Tensor, low_rank: LowRank, plan: Plan, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    (rows, inputs), widths = x.shape, low_rank.widths
+    assert len(widths) <= MAX_PARTS
+    is_few, parts = rows <= _FEW_ROWS, len(widths)
+    tile_inputs = min(_TILE_INPUTS * 2 // x.itemsize, max(_TILE.value, triton.next_power_of_2(inputs)))
+    split_inputs = triton.cdiv(triton.cdiv(inputs, tile_inputs), _MOST_SPLITS // parts) * tile_inputs
+    stored = triton.cdiv(inputs, split_inputs) if is_few else 1
+    shrunk = x.new_empty(rows, parts, stored, MAX_RANK, dtype=torch.float32)
+    result = x.new_empty(rows, sum(widths))
+    blocks = [triton.cdiv(width, _TILE_OUTPUTS) for width in widths]
+    ends = parts, *itertools.chain(*zip(*map(itertools.accumulate, (widths, blocks)), strict=True))
+    shared, programs = (
+        (low_rank.values, low_rank.index, *plan),
+        _PROGRAMS[not is_few] * multiprocessors(x.device),
+    )
+    # A pipelined load could come before a wait, and a fused sum would differ from that of stored splits.
+    options = {"overlaps": is_few, "num_stages": 1, "enable_fp_fusion": False}
+    launch(
+        shrink_kernel,
+        (min(programs, len(plan.slots) * parts * stored),),
+        *(x, *shared, shrunk, x.stride(0), inputs, split_inputs, parts, stored, tile_inputs),
+        **options,
+    )
+    launch(
+        expand_kernel,
+        (min(programs, len(plan.slots) * sum(blocks)),),
+        *(shrunk, *shared, bias, residual, result, 0 if residual is None else residual.stride(0)),
+        *(ends, stored, _TILE_OUTPUTS),
+        **options,
+    )
+    return result
