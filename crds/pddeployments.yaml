@@ -106,6 +106,36 @@ spec:
                       type: string
                       maxLength: 253
                       pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                  adapters:
+                    type: array
+                    description: LoRA adapters. A change to this list restarts no pod.
+                    maxItems: 64
+                    items:
+                      type: object
+                      required:
+                      - name
+                      - uri
+                      properties:
+                        name:
+                          type: string
+                          description: The name that clients give as model.
+                          maxLength: 253
+                          pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                        uri:
+                          type: string
+                          description: A LoRA adapter as PEFT saves it, named as in model.uri.
+                          maxLength: 4096
+                          pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                        baseModel:
+                          type: string
+                          description: The hub id that it was trained on, if you mean to serve it on another model.
+                          maxLength: 253
+                          pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                  adapterMemory:
+                    type: string
+                    description: The memory that each rank keeps for adapters; by default, 1Gi.
+                    maxLength: 253
+                    pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   chatTemplate:
                     type: string
                     description: 'A Jinja template in place of the checkpoint''s chat format: the template itself,
@@ -793,6 +823,25 @@ spec:
                   totalBytes:
                     type: integer
                     description: Their size, or 0 while it is not known.
+              adapters:
+                type: array
+                description: The adapters that the spec asks for.
+                items:
+                  type: object
+                  description: One adapter.
+                  properties:
+                    name:
+                      type: string
+                      description: The name that clients use.
+                    state:
+                      type: string
+                      description: Loading, Ready, Refused, or Unknown while no router answers.
+                    fingerprint:
+                      type: string
+                      description: Of the files that workers are held to, once one has loaded them.
+                    commit:
+                      type: string
+                      description: Its version, if it comes from the hub or a bucket.
               apiKeySecretRef:
                 type: object
                 description: Holds the API key.

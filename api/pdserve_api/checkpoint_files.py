@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -29,7 +29,10 @@ class Listing(NamedTuple):
     is_intact: Callable[[str, Path], bool]  # whether a file has the checksum of the named one
 
 
-def is_wanted(name: str) -> bool:
+def is_wanted(name: str, only: Collection[str] = ()) -> bool:
+    if only:
+        return name in only
+
     def matches(patterns: list[str]) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in patterns)
 

@@ -18,6 +18,7 @@ class Traits(NamedTuple):
     dspark: bool = False  # its checkpoints may hold a DSpark draft
     mtp: bool = False  # or one MTP layer
     int8: bool = False  # the native kernels run all of it
+    adapters: bool = True  # its attention is grouped-query, whose projections take LoRA
     quantised: bool = False  # its checkpoints may be
 
 
@@ -36,14 +37,16 @@ FAMILIES: dict[str, Traits] = {
     "gemma3": Traits(int8=True),
     "gemma3_text": Traits(int8=True),
     "gemma4": Traits(experts=True),
-    "deepseek_v3": Traits(experts=True, mtp=True, quantised=True),
-    "deepseek_v32": Traits(experts=True, mtp=True, quantised=True),
-    "deepseek_v4": Traits(experts=True, context_parallel=True, dspark=True, mtp=True, quantised=True),
-    "deepseek_v41": Traits(experts=True, context_parallel=True, dspark=True, quantised=True),
-    "glm_moe_dsa": Traits(experts=True, mtp=True, quantised=True),
-    "kimi_k2": Traits(experts=True, quantised=True),
-    "kimi_k25": Traits(experts=True, quantised=True),
-    "kimi_k3": Traits(experts=True, quantised=True),
+    "deepseek_v3": Traits(experts=True, mtp=True, quantised=True, adapters=False),
+    "deepseek_v32": Traits(experts=True, mtp=True, quantised=True, adapters=False),
+    "deepseek_v4": Traits(
+        experts=True, context_parallel=True, dspark=True, mtp=True, quantised=True, adapters=False
+    ),
+    "deepseek_v41": Traits(experts=True, context_parallel=True, dspark=True, quantised=True, adapters=False),
+    "glm_moe_dsa": Traits(experts=True, mtp=True, quantised=True, adapters=False),
+    "kimi_k2": Traits(experts=True, quantised=True, adapters=False),
+    "kimi_k25": Traits(experts=True, quantised=True, adapters=False),
+    "kimi_k3": Traits(experts=True, quantised=True, adapters=False),
 }
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.pin import Pin
 from pdserve_api.worker_load import WorkerLoad
 
@@ -18,13 +19,14 @@ LIVE_PATH = "/live"
 
 
 class Traffic(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Tells routers how to share requests between revisions."""
+    """Tells routers how to share requests between revisions, and which adapters each one serves."""
 
     stable: str = ""  # the revision that has served in full; it needs no probe
     candidate: str = ""  # the revision that is replacing it
     percent: Annotated[int, Meta(ge=0, le=100)] | None = None  # the candidate's share; None: by load
     rejected: bool = False  # the candidate gets requests only if nothing else can answer
     asleep: bool = False  # a request starts workers, so it waits for them
+    adapters: dict[str, list[AdapterSource]] = {}  # by revision
 
 
 class Outcomes(Struct, frozen=True, kw_only=True):
@@ -33,6 +35,14 @@ class Outcomes(Struct, frozen=True, kw_only=True):
     succeeded: int = 0
     faults: list[str] = []  # one key for each; routers that saw the same fault give the same key
     cause: str = ""  # of the latest fault
+
+
+class AdapterReport(Struct, frozen=True, kw_only=True):
+    """Says how far one revision's ready workers are with one adapter."""
+
+    source: AdapterSource  # with its pin, once any has loaded it
+    is_loaded: bool = False  # by all of them
+    problem: str = ""
 
 
 class FleetReport(Struct, frozen=True, kw_only=True):
@@ -50,5 +60,6 @@ class FleetReport(Struct, frozen=True, kw_only=True):
     unproven: dict[str, str] = {}  # from a revision to why its probe failed, or to "" during the first
     candidate: Outcomes = Outcomes()
     others: Outcomes = Outcomes()
+    adapters: dict[str, list[AdapterReport]] = {}  # by revision
     held: int = 0  # requests that wait for any worker
     idle_seconds: float | None = None  # since its latest request, if it has had one

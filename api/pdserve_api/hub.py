@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -86,16 +86,16 @@ def read_config(uri: str, revision: str | None = None) -> dict[str, Any]:
     return read_json(Path(path))
 
 
-def list_checkpoint(source: HubId | S3Folder) -> Listing:
-    """Asks a hub or a bucket for the files that a worker needs."""
+def list_checkpoint(source: HubId | S3Folder, only: Collection[str] = ()) -> Listing:
+    """Asks a hub or a bucket for the files that a worker needs, or for those that it has of `only`."""
     if isinstance(source, S3Folder):
         from pdserve_api.s3 import Bucket
 
-        return Bucket(source).listing()
+        return Bucket(source).listing(only)
     from pdserve_api.hub_files import list_files
 
     name, revision = source
-    listing = _from_hub(lambda: list_files(name, *_commit_and_files(name, revision or "main")), *source)
+    listing = _from_hub(lambda: list_files(name, *_commit_and_files(name, revision or "main", only)), *source)
 
     def download(file: str, folder: Path, on_bytes: OnBytes) -> None:
         _from_hub(lambda: listing.download(file, folder, on_bytes), name, revision)
@@ -113,6 +113,10 @@ def is_folder(uri: str) -> bool:
     return False
 
 
+def own_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pdserve" / "checkpoints"
+
+
 def _in_model_cache(source: HubId | S3Folder) -> Path | None:
     """Returns None without a `model.cache`. With one, a worker never downloads."""
     if not (root := os.environ.get(CHECKPOINTS_VARIABLE)):
@@ -126,8 +130,7 @@ def _in_model_cache(source: HubId | S3Folder) -> Path | None:
 
 
 def _own_store(source: S3Folder) -> Store:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Store(caches / "pdserve" / "checkpoints", source.name)
+    return Store(own_cache(), source.name)
 
 
 def _from_bucket(source: S3Folder) -> Path:
@@ -160,15 +163,15 @@ def _download(uri: str, revision: str) -> Path:
     return folder
 
 
-def _commit_and_files(uri: str, revision: str) -> tuple[str, list[str]]:
+def _commit_and_files(uri: str, revision: str, only: Collection[str] = ()) -> tuple[str, list[str]]:
     """Asks only for the model's info, since some mirrors do not list a tree."""
     from huggingface_hub import model_info
 
     info = model_info(uri, revision=revision)
     if not info.sha or info.siblings is None:
         raise ValueError("its answer does not name the model's commit and files")
-    names = [file.rfilename for file in info.siblings if is_wanted(file.rfilename)]
-    if "config.json" not in names:
+    names = [file.rfilename for file in info.siblings if is_wanted(file.rfilename, only)]
+    if not only and "config.json" not in names:
         raise UserError(f"{uri} {LACKS_A_FILE}")
     return info.sha, names
 

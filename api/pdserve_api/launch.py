@@ -11,6 +11,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
+from pdserve_api.adapter_source import DEFAULT_ADAPTER_MIB
 from pdserve_api.wire import Role
 
 LAUNCH_VARIABLE = "PDSERVE_LAUNCH"
@@ -142,6 +143,7 @@ class WorkerLaunch(ProcessLaunch, frozen=True, kw_only=True):
     transfer_protocol: str = "tcp"
     speculation: Speculation | None = None
     cores: CoreShare | None = None
+    adapter_mib: int = DEFAULT_ADAPTER_MIB  # on each rank
     cache_rounding: bool = True
     prefix_cache: bool = True
     transfer_devices: list[str] = []  # RDMA devices; empty means all
@@ -192,5 +194,6 @@ class RouterLaunch(ProcessLaunch, frozen=True, kw_only=True):
     cors_origins: list[str] = []
     processes: int = 1
     sibling: Sibling | None = None  # None in the first process
+    adapter_file: str | None = None  # under `up`: a list of `AdapterSource`, which may change
     local: bool = False  # `/workers` shows process ids
     cluster: ClusterRouting | None = None

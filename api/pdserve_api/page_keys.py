@@ -25,18 +25,23 @@ def key_scheme(compatibility: Compatibility) -> KeyScheme:
 def extend_keys(
     keys: list[bytes], request: Request, tokens: list[int], count: int, scheme: KeyScheme
 ) -> list[bytes]:
-    """Brings `keys` to at least `count`. Each stands for the salt and all tokens up to its page's end.
+    """Brings `keys` to at least `count`. Each stands for the salt, adapter and tokens to its page's end.
 
     The hash is cryptographic, or a client could make another's request read a page of its choosing.
     """
     if len(keys) < count:
         size, ahead = scheme
-        key = keys[-1] if keys else hashlib.sha256(b"salt:" + request.cache_salt.encode()).digest()
+        key = keys[-1] if keys else _first_key(request)
         packed = array("I", tokens[len(keys) * size : count * size + ahead])
         for start in range(0, (count - len(keys)) * size, size):
             key = hashlib.sha256(b"page:" + key + packed[start : start + size + ahead].tobytes()).digest()
             keys.append(key)
     return keys
+
+
+def _first_key(request: Request) -> bytes:
+    key = hashlib.sha256(b"salt:" + request.cache_salt.encode()).digest()
+    return hashlib.sha256(b"adapter:" + key + request.adapter.encode()).digest() if request.adapter else key
 
 
 def digest_of(key: bytes) -> int:

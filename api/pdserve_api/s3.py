@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ class Bucket:
         with self._errors():
             self._client = boto3.Session().client("s3", config=_CONFIG)
 
-    def listing(self) -> Listing:
+    def listing(self, only: Collection[str] = ()) -> Listing:
         """Its version changes whenever a file of the checkpoint does."""
         prefix, sizes = self._folder.key(""), {}
         with self._errors():
@@ -42,7 +42,7 @@ class Bucket:
             for count, item in enumerate(item for page in pages for item in page.get("Contents", [])):
                 if count == _MAX_OBJECTS:
                     raise UserError(f"{self._folder.name} has over {_MAX_OBJECTS:,} objects; give one model")
-                if is_wanted(name := item["Key"].removeprefix(prefix)):
+                if is_wanted(name := item["Key"].removeprefix(prefix), only):
                     sizes[name], self._etags[name] = item["Size"], item["ETag"].strip('"')
         version = hashlib.sha256(json.dumps([sizes, self._etags], sort_keys=True).encode()).hexdigest()
         return Listing(version[:40], sizes, self.download, self._is_intact)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic.alias_generators import to_camel
 
+from pdserve_api.adapter_source import MAX_ADAPTERS
 from pdserve_api.launch import LogLevel
 from pdserve_api.layout import MAX_BLOCK_SIZE
 
@@ -79,6 +80,14 @@ class S3(Section):
     )
 
 
+class Adapter(Section):
+    name: Name = Field(description="The name that clients give as model.")
+    uri: Location = Field(description="A LoRA adapter as PEFT saves it, named as in model.uri.")
+    base_model: Name | None = Field(
+        None, description="The hub id that it was trained on, if you mean to serve it on another model."
+    )
+
+
 class Model(Section):
     uri: Location = Field(
         description="A Hugging Face hub id, also as hf://owner/name@revision or as its page's URL, an "
@@ -92,6 +101,12 @@ class Model(Section):
     )
     aliases: list[Name] = Field(
         [], max_length=16, description="More names that clients may use. Replies have servedName."
+    )
+    adapters: list[Adapter] = Field(
+        [], max_length=MAX_ADAPTERS, description="LoRA adapters. A change to this list restarts no pod."
+    )
+    adapter_memory: Name | None = Field(
+        None, description="The memory that each rank keeps for adapters; by default, 1Gi."
     )
     chat_template: Annotated[str, Field(min_length=1, max_length=2**15)] | None = Field(
         None,

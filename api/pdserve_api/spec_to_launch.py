@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from pdserve_api.adapter_source import DEFAULT_ADAPTER_MIB, AdapterSource
 from pdserve_api.launch import (
     ROUTER_MEMORY_MIB,
     ROUTER_PROCESS_MIB,
@@ -79,6 +80,7 @@ def worker_launch(
         ranks=_ranks(spec, role),
         ranks_before=sum(_ranks(spec, other).count for other in before),
         machine_ranks=sum(_ranks(spec, other).count for other in everyone),
+        adapter_mib=int(parse_quantity(spec.model.adapter_memory) or 0) >> 20 or DEFAULT_ADAPTER_MIB,
         cache_rounding=spec.kv_cache.rounding,
         prefix_cache=spec.kv_cache.prefix_cache,
         transfer_devices=spec.transfer.devices,
@@ -94,6 +96,7 @@ def router_launch(
     cluster: ClusterRouting | None = None,
     error_file: str | None = None,
     default_cores: int = 1,
+    adapter_file: str | None = None,
 ) -> RouterLaunch:
     processes, memory_mib = _router_size(spec, default_cores)
     return RouterLaunch(
@@ -110,6 +113,7 @@ def router_launch(
         memory_mib=memory_mib,
         processes=processes,
         cors_origins=spec.router.cors_origins,
+        adapter_file=adapter_file,
         local=local,
         cluster=cluster,
     )
@@ -127,6 +131,13 @@ def _router_size(spec: Spec, default_cores: int) -> tuple[int, int]:
         return processes, ROUTER_MEMORY_MIB + ROUTER_PROCESS_MIB * (processes - 1)
     memory_mib = max(_LEAST_ROUTER_MIB, int(amount / 2**20))
     return max(1, min(processes, memory_mib // ROUTER_PROCESS_MIB)), memory_mib
+
+
+def adapter_sources(spec: Spec) -> list[AdapterSource]:
+    return [
+        AdapterSource(name=each.name, uri=each.uri, base_model=each.base_model)
+        for each in spec.model.adapters
+    ]
 
 
 def served_name(spec: Spec) -> str:

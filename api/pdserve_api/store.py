@@ -30,8 +30,9 @@ _ATTEMPTS = 2
 class Store:
     """Holds the versions of one source, such as a hub id."""
 
-    def __init__(self, root: Path, source: str) -> None:
+    def __init__(self, root: Path, source: str, *, holds_models: bool = True) -> None:
         self._source = source
+        self._holds_models = holds_models
         self._folder = root / f"{re.sub(r'[^A-Za-z0-9.]+', '-', source)[-80:]}-{_hash(source)}"
 
     def whole(self, version: str | None) -> Path | None:
@@ -76,7 +77,8 @@ class Store:
             )
         fetch = functools.partial(self._fetch, listing, partial, scratch, progress)
         run_downloads(fetch, [name for name in missing if not name.endswith(".safetensors")], progress)
-        self._require_all_shards(listing, partial)
+        if self._holds_models:
+            self._require_all_shards(listing, partial)
         run_downloads(fetch, [name for name in missing if name.endswith(".safetensors")], progress)
         for name in listing.sizes:
             (partial / name).stat()  # someone may have tidied up meanwhile

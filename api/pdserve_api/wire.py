@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.identity import Compatibility, ModelIdentity
 from pdserve_api.layout import StateLayout
 from pdserve_api.worker_load import WorkerLoad
@@ -56,6 +57,7 @@ class Request(Struct, frozen=True, kw_only=True):
     client_id: str = ""  # the `X-Request-Id` of its reply, for logs
     arrived: float  # Unix time at the router; it orders requests, and is the same for all choices of one
     model: ModelIdentity
+    adapter: str = ""  # the fingerprint of its LoRA adapter, if it has one
     revision: str = ""  # that the router prefers for it
     prompt: list[int]
     emitted: list[int] = []  # the last of these is the boundary token, which has no KV yet
@@ -144,6 +146,12 @@ class Cancel(Struct, tag=True, frozen=True):
     attempt: int
 
 
+class WantAdapters(Struct, tag=True, frozen=True):
+    """Lists all the adapters that this router needs of a worker, in place of its last list."""
+
+    sources: list[AdapterSource]
+
+
 # Worker to router. The first message is `Hello`; a prefill worker sends no outputs.
 
 
@@ -176,6 +184,20 @@ class CacheChanges(Struct, tag=True, frozen=True):
 
     pages: KeyChanges
     snapshots: KeyChanges
+
+
+class AdapterState(Struct, frozen=True):
+    """Says what became of one source. It is still loading if it has neither of the last two fields."""
+
+    source: AdapterSource
+    loaded: AdapterSource | None = None  # the source, with its pin
+    problem: str = ""
+
+
+class AdapterStates(Struct, tag=True, frozen=True):
+    """Answers `WantAdapters`, and comes again with each change."""
+
+    states: list[AdapterState]
 
 
 class FillReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -213,6 +235,7 @@ class Outputs(Struct, tag=True, frozen=True):
 ReturnCause = Literal[
     "invalid",  # no worker with this model and these limits could serve it
     "draining",  # the decode worker is leaving
+    "adapter_missing",  # the decode worker has just dropped the request's adapter
     "prefill_lost",  # the prefill worker died, fell silent or failed a transfer while it had the request
     "prefill_unavailable",  # it could not be reached, or refused the handshake
 ]
@@ -296,7 +319,7 @@ class Dropped(Struct, tag=True, frozen=True):
     detail: str
 
 
-ToWorker = Generate | Cancel | Heartbeat
-ToRouter = Hello | Heartbeat | CacheChanges | Outputs | Returned
+ToWorker = Generate | Cancel | WantAdapters | Heartbeat
+ToRouter = Hello | Heartbeat | CacheChanges | Outputs | Returned | AdapterStates
 ToPrefill = PeerHello | OpenInbox | Fill | Cancel | Heartbeat
 ToDecode = PeerHello | Refused | Filled | Dropped | Heartbeat

@@ -5,15 +5,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from pdserve_api.adapter_source import AdapterSource
+from pdserve_api.adapters import naming
 from pdserve_api.chat_template import is_inline, read_given_template
 from pdserve_api.errors import UserError
 from pdserve_api.hub import read_config
 from pdserve_api.launch import Listener
 from pdserve_api.locations import FOLDER_STARTS, ID_FIX, may_be_on_hub, parse_url
+from pdserve_api.peft import Adapter, check_base_name, check_base_sizes, read_adapter
 from pdserve_api.quantisation import check_quantisation
 from pdserve_api.rules.sources import locations
 from pdserve_api.spec import ROLES, Spec
-from pdserve_api.spec_to_launch import worker_launch
+from pdserve_api.spec_to_launch import adapter_sources, worker_launch
 from pdserve_api.wire import Role
 
 
@@ -34,7 +37,7 @@ def locate(uri: str, manifest_folder: Path) -> str:
 
 
 def check_offline(spec: Spec, manifest_folder: Path) -> None:
-    """Refuses a malformed hub id or chat template, and a local model whose config cannot be served.
+    """Refuses a malformed hub id or chat template, and a local model or adapter that cannot be served.
 
     Folders that may be on a cluster's volume or in an image are left to the workers.
     """
@@ -48,9 +51,22 @@ def check_offline(spec: Spec, manifest_folder: Path) -> None:
     for uri in locations(spec).values():
         if not uri.startswith(FOLDER_STARTS):
             locate(uri, manifest_folder)
-    folder = manifest_folder / spec.model.uri
+    folder, config = manifest_folder / spec.model.uri, {}
     if not spec.model.uri.startswith("/") and os.path.isfile(folder / "config.json"):  # noqa: PTH113
-        read_model_config(spec, str(folder.resolve()))
+        config = read_model_config(spec, str(folder.resolve()))
+    for source in adapter_sources(spec):
+        with naming(source.name):
+            is_here = not source.uri.startswith(FOLDER_STARTS) or os.path.isdir(manifest_folder / source.uri)  # noqa: PTH112
+            if is_here and (place := Path(locate(source.uri, manifest_folder))).is_absolute():
+                check_adapter(source, place, "" if config else spec.model.uri, config)
+
+
+def check_adapter(source: AdapterSource, folder: Path, model: str, config: dict[str, Any]) -> Adapter:
+    """Refuses what can be told without loading anything. `model` is where the base model comes from."""
+    adapter = read_adapter(folder)
+    check_base_name(adapter, model, source.base_model)
+    check_base_sizes(adapter, config)
+    return adapter
 
 
 def read_model_config(spec: Spec, location: str) -> dict[str, Any]:

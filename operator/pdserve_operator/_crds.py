@@ -91,6 +91,17 @@ def _deployment_status() -> Object:
             filledBytes=_number("How much of the model and its draft has arrived."),
             totalBytes=_number("Their size, or 0 while it is not known."),
         ),
+        adapters={
+            "type": "array",
+            "description": "The adapters that the spec asks for.",
+            "items": _section(
+                "One adapter.",
+                name=_text("The name that clients use."),
+                state=_text("Loading, Ready, Refused, or Unknown while no router answers."),
+                fingerprint=_text("Of the files that workers are held to, once one has loaded them."),
+                commit=_text("Its version, if it comes from the hub or a bucket."),
+            ),
+        },
         apiKeySecretRef=_section("Holds the API key.", name=_text("The Secret."), key=_text("Its key.")),
         **{part: _section(f"The {part} pods.", **counts) for part in PARTS},
     )

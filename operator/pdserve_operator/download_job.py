@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 from aiohttp import web
 
+from pdserve_api.adapter_source import AdapterSource
+from pdserve_api.adapters import download_adapter, naming
 from pdserve_api.downloads import Progress
 from pdserve_api.errors import UserError
 from pdserve_api.hub import at_commit, is_folder, list_checkpoint
@@ -30,6 +33,7 @@ class DownloadLaunch(ProcessLaunch, frozen=True, kw_only=True):
     revision: str | None = None
     draft: str | None = None
     volume: str | None = None  # where the cache is mounted; None: only measure
+    adapters: tuple[AdapterSource, ...] = ()  # with any, it fetches only these
 
 
 class Filled(msgspec.Struct, frozen=True):
@@ -82,6 +86,20 @@ class Fill:
                 store.fill(listing, revision, progress)
 
 
+def fetch_adapters(volume: Path, sources: Iterable[AdapterSource]) -> None:
+    """One that fails keeps no other from being fetched."""
+    failures = []
+    for source in sources:
+        try:
+            with naming(source.name):
+                if not is_folder(source.uri):
+                    download_adapter(source, volume / CHECKPOINTS_FOLDER)
+        except UserError as error:
+            failures.append(str(error))
+    if failures:
+        raise UserError("\n".join(failures))
+
+
 async def _fill_and_report(fill: Fill, launch: DownloadLaunch) -> Filled:
     async def report(_: web.Request) -> web.Response:
         return web.Response(body=msgspec.json.encode(fill.filled()), content_type="application/json")
@@ -97,6 +115,9 @@ async def _fill_and_report(fill: Fill, launch: DownloadLaunch) -> Filled:
 
 
 async def _serve(launch: DownloadLaunch, _: Keys) -> None:
+    if launch.volume and launch.adapters:
+        await asyncio.to_thread(fetch_adapters, Path(launch.volume), launch.adapters)
+        return
     pin = msgspec.json.decode(text, type=Pin) if (text := os.environ.get(PIN_VARIABLE)) else None
     sources = remote_sources(launch, pin)
     if launch.volume:

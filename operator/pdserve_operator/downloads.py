@@ -2,12 +2,15 @@
 
 import contextlib
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import aiohttp
 import msgspec
 
+from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.launch import http_url
+from pdserve_api.locations import FOLDER_STARTS
 from pdserve_api.quantities import parse_quantity
 from pdserve_api.spec import ROLES
 from pdserve_operator.download_job import PROGRESS_PATH, Filled
@@ -35,6 +38,7 @@ class Download:
     waiting: tuple[str, str] | None = None  # the reason and message of `Progressing`, while workers wait
     cache: Object | None = None  # `status.cache`
     problems: tuple[Problem, ...] = ()
+    is_fetching_adapters: bool = False  # no worker waits for that
 
 
 def held_back(step: Step) -> Step:
@@ -66,18 +70,28 @@ class Downloads:
         """The revision's pin must have been recorded, since the Job reads it."""
         context = step.context
         job: Object | None
+        adapter_job = None
         if context.spec.model.cache:
             claim, problems = await self._claim(context)
             if is_terminating(claim):  # the Job's pod would keep it
-                await self._delete_unused(step, None)
+                await self._delete_unused(step)
                 message = f"the claim {claim['metadata']['name']} will go once no pod mounts it"
                 return Download(("CacheDeleted", message), problems=(Problem("CacheDeleted", message),))
             job = await self._job(context, jobs.job_name(context, claim["metadata"]["uid"]))
             download = replace(await self._fill_state(context, claim, job), problems=problems)
+            if adapter_job := await self._fetch_adapters(step, claim):
+                download = replace(download, is_fetching_adapters=not _has(adapter_job, "Complete"))
         else:
             job, download = await self._measure(step)
-        await self._delete_unused(step, job)
+        await self._delete_unused(step, job, adapter_job)
         return download
+
+    async def _fetch_adapters(self, step: Step, claim: Object) -> Object | None:
+        listed = step.routing.traffic.adapters.get(step.context.revision, [])
+        if not (remote := [each for each in listed if not each.uri.startswith(FOLDER_STARTS)]):
+            return None
+        name = jobs.adapter_job_name(step.context, claim["metadata"]["uid"], remote)
+        return await self._job(step.context, name, remote)
 
     async def _measure(self, step: Step) -> tuple[Object | None, Download]:
         """Only a new workload needs the size. A running one has it in its record."""
@@ -114,9 +128,9 @@ class Downloads:
                 raise
             return live, (Problem("CacheNotResized", problem.message),)
 
-    async def _job(self, context: Context, name: str) -> Object:
+    async def _job(self, context: Context, name: str, adapters: Sequence[AdapterSource] = ()) -> Object:
         """A Job's pod cannot change, so an unfinished one is replaced. What it has verified stays."""
-        desired, live = jobs.download_job(context, name), await self._children.find("Job", name)
+        desired, live = jobs.download_job(context, name, adapters), await self._children.find("Job", name)
         if live:
             wanted = desired["metadata"]["annotations"][jobs.POD_ANNOTATION]
             is_same = live["metadata"].get("annotations", {}).get(jobs.POD_ANNOTATION) == wanted
@@ -161,9 +175,9 @@ class Downloads:
         pods = self._cache.children((context.owner.namespace, context.owner.name), "Pod")
         return [pod for pod in pods if label(pod, _JOB_UID_LABEL) == job["metadata"]["uid"]]
 
-    async def _delete_unused(self, step: Step, job: Object | None) -> None:
+    async def _delete_unused(self, step: Step, *kept: Object | None) -> None:
         for each in self._children.owned("Job"):
-            if job is None or each["metadata"]["name"] != job["metadata"]["name"]:
+            if each["metadata"]["name"] not in [job["metadata"]["name"] for job in kept if job]:
                 await self._children.delete(each)
         volumes = (
             each for live in step.live.values() for each in pod_template(live)["spec"].get("volumes", [])

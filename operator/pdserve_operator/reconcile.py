@@ -9,6 +9,7 @@ from pdserve_api.fleet_report import FleetReport, Traffic
 from pdserve_api.keys import MAX_SECRETS, authorization
 from pdserve_api.manifest import ManifestError
 from pdserve_api.spec import API_VERSION, KIND, ROLES, RoleName
+from pdserve_operator.adapters import adapter_status
 from pdserve_operator.admission import admit_resource
 from pdserve_operator.autoscaling.autoscaler import Autoscaler
 from pdserve_operator.autoscaling.decision import sample_seconds
@@ -86,7 +87,7 @@ class Reconciler:
             problems += self._autoscaler.problems if self._autoscaler else []
             current = {each.template for each in progress.plan.workloads if each.current}
             problems += [problem for template, problem in observed.mismatches.items() if template in current]
-            problems += progress.download.problems
+            problems += [*progress.download.problems, *progress.adapters.problems]
         except Problem as problem:
             progress, problems = None, [problem]
         observed.pods, observed.draining = (
@@ -130,7 +131,12 @@ class Reconciler:
         routers = await roll_routers(self._children, context, allowed.wires, observed, is_idle=is_idle)
         await self._rollout.apply(allowed, observed)
         workers = observed.of("prefill") + observed.of("decode")
-        return Progress(step.context, wanted, step.plan, routers, workers, pin, download, step.routing)
+        revision, is_fetching = step.context.revision, download.is_fetching_adapters
+        listed = self.traffic.adapters.get(revision, [])
+        adapters = adapter_status(listed, revision, observed.reports, is_fetching=is_fetching)
+        return Progress(
+            step.context, wanted, step.plan, routers, workers, pin, download, step.routing, adapters
+        )
 
     def _live_routers(self) -> int:
         name, live = self.owner.child("router"), running_routers(self._children)
@@ -211,6 +217,8 @@ def _wait_seconds(progress: Progress | None, observed: ObservedState) -> float:
     ]
     traffic, targets = progress.routing.traffic, progress.context.spec.autoscaling
     is_behind = any(each.traffic not in (None, traffic) for each in observed.reports)
+    if not progress.has_all_adapters:
+        waits.append(_WATCH_WAIT_SECONDS if progress.adapters.named("Loading") else _PROBLEM_WAIT_SECONDS)
     if is_behind or traffic.asleep or (traffic.candidate and not traffic.rejected):
         waits.append(_WATCH_WAIT_SECONDS)
     return min(*waits, sample_seconds(targets) if targets else _STEADY_WAIT_SECONDS)

@@ -27,7 +27,15 @@ def revision_hash(spec: Spec, wire: str) -> str:
         exclude_defaults=True,
         include={"model", "transfer", "kv_cache", "device", "image"},
         exclude={
-            "model": {"served_name", "secret_ref", "max_context", "cache", "s3"},
+            "model": {
+                "served_name",
+                "secret_ref",
+                "max_context",
+                "cache",
+                "s3",
+                "adapters",
+                "adapter_memory",
+            },
             "transfer": {"devices"},
             "kv_cache": {"share_across_keys"},
         },
@@ -55,6 +63,7 @@ def template_hash(spec: Spec, role: RoleName, revision: str) -> str:
             "model": {
                 "secret_ref": True,
                 "max_context": True,
+                "adapter_memory": True,
                 "cache": {"claim_name", "storage_class_name"},
                 **({} if spec.model.cache else {"s3": True}),  # with a cache, only the Job reads the bucket
             },

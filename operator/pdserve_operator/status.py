@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pdserve_api.pin import Pin
 from pdserve_api.spec import ROLES
+from pdserve_operator.adapters import AdapterStatus
 from pdserve_operator.downloads import Download
 from pdserve_operator.names import (
     PARTS,
@@ -43,6 +44,7 @@ class Progress:
     pin: Pin | None = None  # of the revision that the spec asks for, once it has served
     download: Download = field(default_factory=Download)
     routing: Routing = NO_ROUTING
+    adapters: AdapterStatus = field(default_factory=AdapterStatus)
 
     def updated(self, role: str) -> int:
         return sum(each.available for each in self.plan.workloads if each.current and each.role == role)
@@ -64,6 +66,13 @@ class Progress:
     def has_old_routers(self) -> bool:
         status = self.router.get("status", {})
         return len(self.routers) > 1 or status.get("replicas", 0) > status.get("updatedReplicas", 0)
+
+    @property
+    def has_all_adapters(self) -> bool:
+        """Without workers, nothing is waited for."""
+        return not (
+            all(self.wanted.values()) and self.adapters.named("Loading") + self.adapters.named("Refused")
+        )
 
     @property
     def is_complete(self) -> bool:
@@ -108,7 +117,7 @@ def next_status(
     generation, status = resource["metadata"]["generation"], dict(resource.get("status", {}))
     # `kubectl wait` passes over a condition of an older generation, and so waits for the whole rollout.
     rolled_out = condition(resource, "Ready").get("observedGeneration", 0)
-    if progress and progress.is_complete:
+    if progress and progress.is_complete and progress.has_all_adapters:
         rolled_out = generation
     wanted = (
         progress.wanted if progress else {role: status.get(role, {}).get("replicas", 1) for role in ROLES}
@@ -133,6 +142,8 @@ def next_status(
         status["weights"] = _weights(progress.pin)
         if progress.download.cache or "cache" in status:
             status["cache"] = progress.download.cache
+        if progress.adapters.entries or "adapters" in status:
+            status["adapters"] = progress.adapters.entries or None
         status["apiKeySecretRef"] = context.credentials.api_key
         for part in PARTS:
             replicas = context.router_replicas if part == "router" else progress.wanted[part]
@@ -191,6 +202,10 @@ def _progressing(
         return _ConditionState(
             False, "CanaryHeld", f"revision {shares}; raise or remove rollout.canary to go on"
         )
+    if progress.is_complete and not progress.has_all_adapters:
+        if loading := progress.adapters.named("Loading"):
+            return _ConditionState(True, "LoadingAdapters", f"workers have yet to load {', '.join(loading)}")
+        return _ConditionState(False, "AdapterRefused", "all is served but the adapters in Degraded")
     if progress.is_complete:
         if observed.draining:
             return _ConditionState(

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
+from msgspec import structs
+
 from pdserve_api.spec import ROLES, RoleName
+from pdserve_operator.adapters import next_lists
 from pdserve_operator.canary import stable_templates
 from pdserve_operator.kube.children import Children
 from pdserve_operator.names import (
@@ -65,8 +68,16 @@ def next_step(
     before = [
         _summary(live.get(key) or current[key], key in current, observed, routed) for key in live | current
     ]
+    recorded = routing.traffic.adapters
     routing = next_routing(routing, context.spec, wanted, before, observed)
     plan, wires = hand_over(before, plan_workers(routing, context.spec, wanted, before, observed), observed)
+    revisions = [
+        context.revision,
+        routing.traffic.stable or context.revision,
+        *(each.revision for each in before),
+    ]
+    adapters = next_lists(recorded, context.spec, revisions, observed.reports)
+    routing = structs.replace(routing, traffic=structs.replace(routing.traffic, adapters=adapters))
     return Step(context, plan, wires, live, current, routing)
 
 

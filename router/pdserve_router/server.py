@@ -19,6 +19,7 @@ from pdserve_api.launch import Listener, RouterLaunch
 from pdserve_api.process import listening_socket, termination_event
 from pdserve_api.wire import Role
 from pdserve_router.budget import Budget, budget_bytes
+from pdserve_router.fleet.adapter_file import follow_adapter_file, read_adapter_file
 from pdserve_router.fleet.discovery import follow_dns
 from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.fleet.links import Links
@@ -135,6 +136,11 @@ async def open_router(
         allow_origins(app, launch.cors_origins)
         make_protocol = connections.wrap(await _set_up(stack, app), movable=processes.is_first)
         await processes.start(make_protocol, tick)
+        if launch.adapter_file and processes.is_first:
+            read_adapter_file(launch.adapter_file, fleet.revisions)
+            stack.callback(
+                asyncio.create_task(follow_adapter_file(launch.adapter_file, fleet.revisions)).cancel
+            )
         for listener in listeners:
             _bound_slow_readers(listener, timeouts.reader)
             await _listen(stack, make_protocol, listener)

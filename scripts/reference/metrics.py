@@ -58,7 +58,7 @@ NOTES = {
     "pdserve_router_prompt_tokens_total": "They are counted as in `usage`.",
     "pdserve_router_completion_tokens_total": "They are counted as in `usage`.",
     "pdserve_router_failovers_total": "The cause is `decode_lost` (also for a colocated worker), "
-    "`prefill_lost`, `prefill_unavailable` or `draining`.",
+    "`prefill_lost`, `prefill_unavailable`, `draining` or `adapter_missing`.",
     "pdserve_router_time_to_first_token_seconds": "Each choice is one sample.",
     "pdserve_router_inter_token_latency_seconds": "Tokens that arrive together share the wait.",
     "pdserve_router_request_duration_seconds": "Each choice is one sample.",

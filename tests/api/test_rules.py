@@ -23,12 +23,23 @@ def gpus(count, section="limits"):
     return rf"decode.resources.{section}.nvidia\.com/gpu={count}"
 
 
+def adapters(*names, uri="owner/adapter"):
+    return f"model.adapters={[{'name': name, 'uri': uri} for name in names]}"
+
+
 def tp(prefill, decode):
     return [f"prefill.parallelism.tp={prefill}", f"decode.parallelism.tp={decode}"]
 
 
 # Each rule, with overrides that break it and similar ones that do not.
 CASES = [
+    ("adapter-family", [adapters("sql"), GLM], [adapters("sql")]),
+    ("adapter-name", [adapters("sql", "sql")], [adapters("sql", "poems")]),
+    ("adapter-name", [adapters("owner/model")], [adapters("owner/model"), "model.servedName=base"]),
+    ("adapter-name", [adapters("chat"), "model.aliases=[chat]"], [adapters("sql"), "model.aliases=[chat]"]),
+    ("adapter-address", [adapters("sql", uri="gs://bucket/sql")], [adapters("sql", uri="s3://bucket/sql")]),
+    ("adapter-list", [adapters(*"abcde", uri="/" * 4000)], [adapters(*"abcd", uri="/" * 4000)]),
+    ("adapter-memory", ["model.adapterMemory=much"], ["model.adapterMemory=4Gi"]),
     ("autoscaling-replicas", ["autoscaling.maxGPUs=8", "decode.replicas=1"], ["autoscaling.maxGPUs=8"]),
     ("autoscaling-gpus", ["autoscaling={maxGPUs: 1, minReplicas: 0}"], ["autoscaling.maxGPUs=2"]),
     (

@@ -171,6 +171,12 @@ class Step:
     def __bool__(self) -> bool:
         return bool(self.decoding or self.chunks)
 
+    @property
+    def has_adapters(self) -> bool:
+        return any(
+            each.request.adapter for each in [*self.decoding, *(chunk.sequence for chunk in self.chunks)]
+        )
+
     @staticmethod
     def joined(steps: list["Step"]) -> "Step":
         whole = Step()

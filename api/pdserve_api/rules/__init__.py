@@ -1,6 +1,7 @@
 """Collects the rules that a manifest must pass, wherever it is to run."""
 
 from pdserve_api.rules import (
+    adapters,
     autoscaling,
     general,
     kubernetes,
@@ -23,6 +24,7 @@ RULES: tuple[Rule, ...] = (
     *general.RULES,
     *autoscaling.RULES,
     *sources.RULES,
+    *adapters.RULES,
     *pods.RULES,
     *kubernetes.RULES,
     *unsupported.RULES,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pdserve_api.chat_template import read_given_template
 from pdserve_api.errors import UserError
@@ -25,7 +26,13 @@ class Checkpoints:
     chat_template: str | None
 
 
-def fetch_checkpoints(spec: Spec, manifest_folder: Path, roles: Sequence[Role] = ROLES) -> Checkpoints:
+def fetch_checkpoints(
+    spec: Spec,
+    manifest_folder: Path,
+    roles: Sequence[Role] = ROLES,
+    on_config: Callable[[dict[str, Any]], None] = lambda config: None,
+) -> Checkpoints:
+    """`on_config` gets the model's config before its weights are downloaded."""
     template = spec.model.chat_template and read_given_template(spec.model.chat_template, manifest_folder)
     if not Path(model := locate(spec.model.uri, manifest_folder)).is_absolute():
         log("up", f"fetching {model}, unless it is cached")
@@ -34,6 +41,7 @@ def fetch_checkpoints(spec: Spec, manifest_folder: Path, roles: Sequence[Role] =
     # Workers check the configs too, but only after a download that may take hours.
     if needs_download(model, spec.model.revision) or (draft and needs_download(draft)):
         _in_a_child(partial(check_roles, spec, set(roles), config, read_config(draft) if draft else None))
+    on_config(config)
     draft_folder = str(fetch_checkpoint(draft)) if draft else None
     return Checkpoints(str(fetch_checkpoint(model, spec.model.revision)), draft_folder, template)
 

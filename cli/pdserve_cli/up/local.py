@@ -27,6 +27,7 @@ from pdserve_api.spec_to_launch import router_launch, served_name, worker_launch
 from pdserve_api.wire import Role
 from pdserve_cli.extras import require_worker_extra
 from pdserve_cli.hints import command_line
+from pdserve_cli.up.adapters import LocalAdapters
 from pdserve_cli.up.checkpoints import Checkpoints, fetch_checkpoints
 from pdserve_cli.up.child import Child, listen
 from pdserve_cli.up.first_start import FirstStart
@@ -50,7 +51,8 @@ def serve_locally(manifest: Path, overrides: Sequence[str], *, port: int, coloca
     keys = api_keys()
     internal_secret()  # if the user gives a file, an error in it shows before the downloads
     with _router_socket(port) as router_socket:
-        checkpoints = fetch_checkpoints(spec, manifest.absolute().parent, roles)
+        adapters = LocalAdapters(manifest, overrides, spec)
+        checkpoints = fetch_checkpoints(spec, manifest.absolute().parent, roles, adapters.fetch)
         environment = os.environ | {SECRET_VARIABLE: secrets.token_urlsafe(32)}
         first = FirstStart({name: value for name, value in environment.items() if name not in _NOT_INHERITED})
         workers = _workers(spec, roles, checkpoints, first)
@@ -58,11 +60,19 @@ def serve_locally(manifest: Path, overrides: Sequence[str], *, port: int, coloca
             WorkerAddress(role=role, url=w.url, name=w.name) for role, w in zip(roles, workers, strict=True)
         ]
         cores = len(os.sched_getaffinity(0)) // _CORES_FOR_A_ROUTER_PROCESS
-        launch = partial(router_launch, spec, workers=addresses, local=True, default_cores=cores)
+        launch = partial(
+            router_launch,
+            spec,
+            workers=addresses,
+            local=True,
+            default_cores=cores,
+            adapter_file=adapters.file.path,
+        )
         router = Child("router", "pdserve_router", router_socket, launch, environment)
 
         async def announce_when_serving() -> None:
             first.remember(await wait_until_serving(router.url, keys))
+            adapters.follow()
             print(_announcement(router.url, served_name(spec), has_key=bool(keys)), flush=True)
 
         supervisor = Supervisor(router, workers, drain_seconds=spec.rollout.drain_seconds)

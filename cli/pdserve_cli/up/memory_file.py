@@ -14,6 +14,10 @@ class MemoryFile:
     def zero_byte(self, offset: int) -> None:
         os.pwrite(self._descriptor, b"\0", offset)
 
+    def write(self, content: bytes) -> None:
+        os.ftruncate(self._descriptor, 0)
+        os.pwrite(self._descriptor, content, 0)
+
     def take_text(self) -> str:
         """Returns the content, and empties the file."""
         content = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)

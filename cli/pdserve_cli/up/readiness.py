@@ -7,6 +7,7 @@ import time
 import aiohttp
 import msgspec
 
+from pdserve_api.errors import UserError
 from pdserve_api.keys import Keys, authorization, first_key
 from pdserve_api.pin import Pin
 from pdserve_cli.up.log import log
@@ -42,6 +43,11 @@ async def _workers_or_missing(session: aiohttp.ClientSession, keys: Keys | None)
             workers = await response.json()
         if roles := {worker["role"] for worker in workers if worker["state"] != "ready"}:
             return " and ".join(sorted(roles))
+        for name, state in (each for worker in workers for each in worker.get("adapters", {}).items()):
+            if state == "loading":
+                return f"adapter {name!r}"
+            if state != "ready":
+                raise UserError(f"adapter {name!r}: {state}")
         async with session.get("/health") as response:
             if response.status != 200:
                 return "a compatible pair of workers"

@@ -1,7 +1,9 @@
 """Renders the Job that fills `model.cache`, or that measures what a pod without one will download."""
 
 import functools
+from collections.abc import Sequence
 
+from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.launch import Listener
 from pdserve_api.quantities import parse_quantity
 from pdserve_api.spec import GPU_RESOURCE, GROUP, Spec
@@ -34,9 +36,14 @@ def job_name(context: Context, claim_uid: str | None) -> str:
     return context.owner.child(f"{'fill' if claim_uid else 'size'}-{digest([inputs, claim_uid])[:8]}")
 
 
-def download_job(context: Context, name: str) -> Object:
+def adapter_job_name(context: Context, claim_uid: str, adapters: Sequence[AdapterSource]) -> str:
+    inputs = [[each.name, each.uri] for each in adapters]
+    return context.owner.child(f"lora-{digest([inputs, claim_uid])[:8]}")
+
+
+def download_job(context: Context, name: str, adapters: Sequence[AdapterSource] = ()) -> Object:
     """A fill starts again until it succeeds. A measurement may fail, since workers can do without it."""
-    pod, fills = _pod(context), context.spec.model.cache is not None
+    pod, fills = _pod(context, adapters), context.spec.model.cache is not None
     retries = {"backoffLimit": _ENDLESS} if fills else {"backoffLimit": 0}
     deadline = {} if fills else {"activeDeadlineSeconds": _MEASURE_SECONDS}
     own = {"name": name, "labels": {ROLE_LABEL: DOWNLOAD}, "annotations": {POD_ANNOTATION: digest(pod)}}
@@ -48,7 +55,7 @@ def download_job(context: Context, name: str) -> Object:
     }
 
 
-def _pod(context: Context) -> Object:
+def _pod(context: Context, adapters: Sequence[AdapterSource]) -> Object:
     spec = context.spec
     launch = DownloadLaunch(
         listener=Listener(port=HTTP_PORT),
@@ -57,6 +64,7 @@ def _pod(context: Context) -> Object:
         revision=spec.model.revision,
         draft=spec.speculation("decode").draft,
         volume=checkpoints.CACHE_MOUNT if spec.model.cache else None,
+        adapters=tuple(adapters),
     )
     container = {
         "name": "worker",

@@ -161,11 +161,12 @@ class Generation:
     def _can_leave(self, pair: Pair) -> bool:
         """Without any ready pair it leaves too, since the replacement may need this worker's GPU."""
         room = min(self._request.max_tokens, self._room_on(pair))
-        others = self._fleet.resuming_pairs(self._request.model)
+        others = self._with_room(self._fleet.resuming_pairs(self._request.model))
         return any(self._room_on(other) >= room for other in others) or not self._fleet.ready_pairs()
 
     def _with_room(self, pairs: list[Pair]) -> list[Pair]:
-        return [pair for pair in pairs if self._room_on(pair) > len(self._emitted)]
+        adapter, emitted = self._request.adapter, len(self._emitted)
+        return [pair for pair in pairs if self._room_on(pair) > emitted and pair.has_adapter(adapter)]
 
     def _request_for(self, pair: Pair) -> Request:
         """A pair that is too small takes the reply as far as it can, since most end before their limit."""
@@ -227,7 +228,10 @@ class Generation:
             if pairs[0].model != model:
                 raise ModelGoneError
             return pairs
-        if (own := fleet.resuming_pairs(model)) and not self._with_room(own):
+        own = fleet.resuming_pairs(model)
+        if own and not any(pair.has_adapter(self._request.adapter) for pair in own):
+            detail = "none has the version of the adapter that it began with"
+        elif own and not self._with_room(own):
             needed = len(self._request.prompt) + len(self._emitted) + 1
             detail = (
                 f"it needs room for {needed} tokens, and they hold {max(each.max_length for each in own)}"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pdserve_api.identity import ModelIdentity, differences
 from pdserve_api.page_keys import KeyScheme
+from pdserve_router.fleet.adapters import Adapters
 from pdserve_router.fleet.names import ServedNames
 from pdserve_router.fleet.prefixes import ContextKeys, Held
 from pdserve_router.fleet.revisions import Revisions
@@ -61,6 +62,9 @@ class Pair(NamedTuple):
     def prefiller(self) -> Worker:
         return self.prefill or self.decode
 
+    def has_adapter(self, fingerprint: str) -> bool:
+        return not fingerprint or all(fingerprint in worker.adapters for worker in self.workers)
+
     def cost(self, cached: dict[Worker, int]) -> int:
         """The pair's load, less the work that its caches save. `cached` has each worker's tokens."""
         unsent = cached[self.decode] // _TOKENS_SENT_PER_COMPUTED if self.prefill else 0
@@ -92,6 +96,7 @@ class Fleet:
         self.revisions = Revisions(shared, self.announce_change)
         self.unproven_pairs: list[Pair] = []  # ready, but their revision has yet to answer a probe
         self.workers: dict[str, Worker] = {}  # by URL
+        self.adapters = Adapters(self.workers)
         self.longest_request = 0  # in tokens, on any worker so far
         self._pairs: list[Pair] = []  # compatible, in any state
         self._by_model: dict[ModelIdentity, _Served] = {}  # as of the last change, since pairs are many
@@ -124,6 +129,7 @@ class Fleet:
         self.announce_change()
 
     def announce_change(self) -> None:
+        self.adapters.follow(self.revisions.traffic.adapters)
         proven = [pair for pair in self._pairs if self.revisions.is_proven(pair.revision)]
         self.unproven_pairs = [
             pair for pair in self._pairs if not self.revisions.is_proven(pair.revision) and pair.is_ready
@@ -148,8 +154,17 @@ class Fleet:
         return self._ready if model is None else self._served(model).ready
 
     def pairs_named(self, name: str) -> list[Pair]:
-        """The ready pairs whose weights were given that name."""
-        return [pair for pair in self._ready if name in self.names.all_of(pair.decode)]
+        """The ready pairs whose weights were given that name, or that have loaded an adapter of that name."""
+        is_adapter = name in self.adapters.names
+        return [
+            pair
+            for pair in self._ready
+            if name in self.names.all_of(pair.decode)
+            or (is_adapter and self.adapters.are_loaded(name, pair.workers))
+        ]
+
+    def served_adapters(self) -> list[str]:
+        return sorted(filter(self.pairs_named, self.adapters.names) if self._ready else self.adapters.names)
 
     def on_side_of(self, conversation: str, pairs: list[Pair]) -> list[Pair]:
         """Those of `pairs` that a canary gives the conversation, or all of them if that side has none."""

@@ -6,7 +6,7 @@ During a rollout there may be several.
 
 import asyncio
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 from pdserve_router.errors import ApiError
@@ -42,13 +42,14 @@ class ServedNames:
         served = [name for name, until in self._served_until.items() if until == math.inf]
         return sorted(served, key=lambda name: (name != self.wanted, name)) or self._all_wanted
 
-    def check(self, name: str) -> None:
+    def check(self, name: str, adapters: Callable[[], list[str]]) -> None:
         if name not in self._served_until:
-            raise self.not_found(name)
+            raise self.not_found(name, adapters())
 
-    def not_found(self, name: str) -> ApiError:
+    def not_found(self, name: str, adapters: list[str]) -> ApiError:
+        more = f", and its adapters are {', '.join(map(repr, adapters))}" if adapters else ""
         return ApiError(
-            f"this deployment serves {' and '.join(map(repr, self.listed()))}, not {name!r}",
+            f"this deployment serves {' and '.join(map(repr, self.listed()))}, not {name!r}{more}",
             status=404,
             param="model",
             code="model_not_found",

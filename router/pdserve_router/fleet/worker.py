@@ -6,9 +6,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.launch import WorkerAddress
 from pdserve_api.link import Link
 from pdserve_api.wire import (
+    AdapterState,
+    AdapterStates,
     CacheChanges,
     Cancel,
     Generate,
@@ -19,6 +22,7 @@ from pdserve_api.wire import (
     Request,
     Returned,
     ToRouter,
+    WantAdapters,
 )
 from pdserve_api.worker_load import WorkerLoad
 from pdserve_router.fleet.prefixes import PrefixIndex
@@ -64,6 +68,9 @@ class Worker:
         self.load: WorkerLoad | None = None  # the same
         self.prefixes = PrefixIndex(hello.info)
         self.last_chosen = 0  # breaks ties between equally loaded workers
+        self.adapters: set[str] = set()  # the fingerprints of those that it has loaded
+        self.adapter_states: dict[AdapterSource, AdapterState] = {}
+        self._wanted_adapters: list[AdapterSource] = []
         self._link = link
         self._attempts: dict[int, tuple[Receiver, AttemptResult, Callable[[], bool]]] = {}
         self._attempt_numbers = itertools.count()
@@ -78,6 +85,11 @@ class Worker:
     @property
     def max_length(self) -> int:
         return min(self.info.max_context, self.info.pool_tokens)
+
+    def want_adapters(self, sources: list[AdapterSource]) -> None:
+        if sources != self._wanted_adapters:
+            self._wanted_adapters = sources
+            self._link.send(WantAdapters(sources))
 
     @contextlib.contextmanager
     def attempt(
@@ -106,6 +118,10 @@ class Worker:
                         self._fail(number, Failure(cause, detail))
                     case CacheChanges() as changes:
                         self.prefixes.update(changes)
+                    case AdapterStates(states):
+                        self.adapter_states = {each.source: each for each in states}
+                        self.adapters = {each.loaded.fingerprint for each in states if each.loaded}
+                        on_state_change()
                     case Heartbeat(state, kv_usage=kv_usage, is_overdue=is_overdue, load=load):
                         self.load = load
                         self.kv_usage = kv_usage

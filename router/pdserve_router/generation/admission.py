@@ -41,17 +41,38 @@ async def wait_for_pairs(fleet: Fleet, timeouts: Timeouts, name: str | None = No
     find: Callable[[], list[Pair]]
     if name is None:
         find, last_served = fleet.ready_pairs, fleet.last_served
+    elif name in fleet.adapters.names:
+        find, last_served = partial(_pairs_with_adapter, fleet, name), fleet.last_served
     else:
-        fleet.names.check(name)
+        fleet.names.check(name, fleet.served_adapters)
         find, last_served = partial(fleet.pairs_named, name), fleet.names.last_served(name)
     now = asyncio.get_running_loop().time()
     deadline = max(now + timeouts.new_request, last_served + timeouts.replacement)
     pairs = await fleet.wait_for(find, deadline)
     if not pairs and fleet.revisions.traffic.asleep:  # the operator sees it wait, and starts workers
         pairs = await fleet.wait_for(find, now + timeouts.wake)
+    if not pairs and fleet.ready_pairs() and name in fleet.adapters.names:
+        raise _adapter_error(name, "the workers are still loading it")
     if not pairs:
         raise no_workers_error()
     return pairs
+
+
+def _pairs_with_adapter(fleet: Fleet, name: str) -> list[Pair]:
+    """It ends the wait if the adapter is unlisted meanwhile, or if every pair refuses it."""
+    if pairs := fleet.pairs_named(name):
+        return pairs
+    if name not in fleet.adapters.names:
+        fleet.names.check(name, fleet.served_adapters)
+    asked = [pair for pair in fleet.ready_pairs() if fleet.adapters.source(name, pair.decode)]
+    if asked and all(problems := [fleet.adapters.problem(name, pair.workers) for pair in asked]):
+        raise _adapter_error(name, problems[0])
+    return []
+
+
+def _adapter_error(name: str | None, cause: str) -> ApiError:
+    message = f"adapter {name!r} is not served: {cause}"
+    return ApiError(message, status=503, param="model", code="adapter_unavailable")
 
 
 class Admission:
@@ -74,7 +95,10 @@ class Admission:
         # During a rollout, the least busy decode worker decides the revision. The pair is chosen later.
         pair = min(pairs, key=lambda pair: (pair.decode.running, pair.decode.last_chosen))
         name, max_length = self._fleet.names.of(pair.decode), self._fleet.max_length(pair)
-        return BoundModel(pair.decode.info, pair.decode.codec, max_length, name)
+        adapter = self._fleet.adapters.source(model_name, pair.decode) if model_name else None
+        return BoundModel(
+            pair.decode.info, pair.decode.codec, max_length, adapter.name if adapter else name, adapter
+        )
 
     async def admit(self, call: Call, reply_id: str, arrived: float, body_bytes: int) -> Job:
         revisions = self._fleet.revisions
@@ -109,7 +133,7 @@ class Admission:
         build = partial(build_requests, call, prompts, grammar, model, reply_id=reply_id, arrived=arrived)
         is_long = sum(map(len, prompts)) > _TOKENS_CHECKED_ON_THE_LOOP
         requests = await self.offload(build, body_bytes) if is_long else build()
-        return Job(reply_id, call, codec, requests, layout, model.served_name)
+        return Job(reply_id, call, codec, requests, layout, model.served_name, adapter=model.adapter)
 
     async def offload(self, work: Callable[[], Result], body_bytes: int) -> Result:
         """Runs `work` in a thread, apart from work for bodies of another size.

@@ -62,7 +62,7 @@ class PromptHistory:
             text = hash((owner, stable_hash(data, secret)))
             context = hash((context, text))
             messages.append(_Message(text, context, len(data), turn.role == "assistant"))
-        own = salted(blocks, request.cache_salt, secret)
+        own = salted(blocks, f"{request.adapter} {request.cache_salt}", secret)
         of_tenant = [hash((key, _ANY_SALT)) for key in salted(blocks, request.tenant, secret)]
         return Hashes(len(request.prompt), own, of_tenant, blocks, messages)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.wire import Logprobs, Request
 from pdserve_router.fleet.prefixes import ContextKeys
 from pdserve_router.generation.call import Call
@@ -22,6 +23,7 @@ class Job:
     requests: list[Request]  # one for each choice
     layout: Layout | None  # of a chat's reply
     served_name: str  # of the weights that answer
+    adapter: AdapterSource | None = None
 
     @cached_property
     def keys(self) -> list[ContextKeys]:

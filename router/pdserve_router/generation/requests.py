@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from msgspec import structs
 
+from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.wire import GREEDY_BELOW, GenerationDefaults, Request, Sampling, WorkerInfo
 from pdserve_router.errors import ApiError, ContextOverflowError
 from pdserve_router.generation.call import Call, SamplingParams
@@ -30,6 +31,7 @@ class BoundModel:
     codec: Codec
     max_length: int
     served_name: str
+    adapter: AdapterSource | None = None
 
 
 def build_requests(
@@ -59,6 +61,7 @@ def build_requests(
                 id=reply_id if call.choices == 1 else f"{reply_id}-{len(requests) + choice:03}",
                 arrived=arrived,
                 model=model.worker.compatibility.model,
+                adapter=model.adapter.fingerprint if model.adapter else "",
                 revision=model.worker.revision,
                 prompt=prompt,
                 max_tokens=max_tokens,

@@ -93,7 +93,8 @@ class CompletionRoutes:
             renderer = request[RENDERER] = parsed.renderer(job, job.served_name, log.statistics)
             writer = ReplyWriter(job, choices, renderer, account, self._services.rendering)
             try:
-                return await (writer.stream(stream) if stream else writer.document(request))
+                with self._services.fleet.adapters.holding(job.requests[0].model, job.adapter):
+                    return await (writer.stream(stream) if stream else writer.document(request))
             except ModelGoneError:
                 if stream and stream.has_events:
                     break

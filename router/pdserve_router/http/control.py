@@ -14,6 +14,8 @@ from pdserve_router.fleet.links import Links
 from pdserve_router.http.middleware import json_response
 from pdserve_router.timeouts import Timeouts
 
+_STARTING = "it is still loading its adapters"
+
 
 def control_app(fleet: Fleet, links: Links, timeouts: Timeouts, secret: Keys) -> web.Application:
     async def live(request: web.Request) -> web.Response:
@@ -40,13 +42,16 @@ def control_app(fleet: Fleet, links: Links, timeouts: Timeouts, secret: Keys) ->
         authenticate(request)
         candidate, others = fleet.revisions.outcomes()
         workers = [worker for worker in fleet.workers.values() if worker.state == "ready"]
+        starting = {_host(each.url): _STARTING for each in workers if fleet.adapters.is_starting(each)}
+        workers = [each for each in workers if not fleet.adapters.is_starting(each)]
         distinct = list(dict.fromkeys(worker.info.compatibility for worker in workers))
         return json_response(
             FleetReport(
                 can_serve=bool(fleet.ready_pairs()),
                 compatibilities=distinct,
                 ready={_host(each.url): distinct.index(each.info.compatibility) for each in workers},
-                problems={_host(address.url): problem for address, problem in links.problems.items()},
+                problems={_host(address.url): problem for address, problem in links.problems.items()}
+                | starting,
                 other_wire=[_host(address.url) for address in links.other_wire],
                 pins={_host(each.url): pin_of(each.info) for each in workers if each.info.role == "decode"},
                 loads={_host(each.url): each.load for each in fleet.workers.values() if each.load},
@@ -54,6 +59,7 @@ def control_app(fleet: Fleet, links: Links, timeouts: Timeouts, secret: Keys) ->
                 unproven=links.prober.unproven,
                 candidate=candidate,
                 others=others,
+                adapters=fleet.adapters.reports(),
                 held=fleet.revisions.held.total,
                 idle_seconds=fleet.revisions.idle_seconds,
             )

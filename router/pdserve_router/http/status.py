@@ -55,24 +55,29 @@ class StatusRoutes:
         return json_response([self._describe(address) for address in self._links.addresses])
 
     async def _models(self, request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": list(map(self._card, self._fleet.names.listed()))})
+        return json_response({"object": "list", "data": list(map(self._card, self._names()))})
 
     async def _model(self, request: web.Request) -> web.Response:
-        if (name := request.match_info["name"]) not in self._fleet.names.listed():
-            raise self._fleet.names.not_found(name)
+        if (name := request.match_info["name"]) not in self._names():
+            raise self._fleet.names.not_found(name, self._fleet.served_adapters())
         return json_response(self._card(name))
 
     async def _openapi(self, request: web.Request) -> web.Response:
         return json_response(openapi_document(self._fleet.names.listed()[0]))
 
+    def _names(self) -> list[str]:
+        return list(dict.fromkeys(self._fleet.names.listed() + self._fleet.served_adapters()))
+
     def _card(self, name: str) -> dict[str, object]:
+        names, pairs = self._fleet.names, self._fleet.pairs_named(name)
+        parent = {"parent": names.of(pairs[0].decode) if pairs else names.wanted}
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "pdserve",
-            "max_model_len": min((pair.max_length for pair in self._fleet.pairs_named(name)), default=None),
-        }
+            "max_model_len": min((pair.max_length for pair in pairs), default=None),
+        } | (parent if name in self._fleet.adapters.names else {})
 
     def _describe(self, address: WorkerAddress) -> dict[str, object]:
         entry: dict[str, object] = {"role": address.role, "url": address.url}
@@ -80,4 +85,6 @@ class StatusRoutes:
             return entry | {"state": "unavailable", "detail": self._links.problems.get(address, "connecting")}
         local = {"pid": worker.info.pid, "pin": pin_of(worker.info), "cache_tokens": worker.info.pool_tokens}
         revision = {"revision": worker.info.revision} if worker.info.revision else {}
+        if adapters := self._fleet.adapters.describe(worker):
+            entry["adapters"] = adapters
         return entry | {"state": worker.state} | revision | (local if self._launch.local else {})

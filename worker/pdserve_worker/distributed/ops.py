@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from pdserve_kernels.interface import Matrix, Ops, Result
+from pdserve_kernels.interface.adapters import AdapterOps, LowRank
 from pdserve_worker.distributed.group import Group
 from pdserve_worker.distributed.mesh import Mesh
 
@@ -35,10 +37,44 @@ def logits_of_own_rows(ops: Ops, group: Group, x: Tensor, head: Matrix) -> Tenso
     return group.swap(ops.logits(x, head.own)).transpose(0, 1).flatten(1)[:, : head.outputs]
 
 
+def _whole(
+    group: Group, weight: Matrix, linear: Callable[..., Tensor], bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    if not isinstance(weight, InputShare):
+        return linear(bias=bias, residual=residual)
+    return group.sum(linear() if group.rank else linear(bias=bias, residual=residual))
+
+
+class _ShardedAdapters:
+    """An adapter's columns are split as the matrix's are, so the same sum completes its product."""
+
+    def __init__(self, ops: AdapterOps[Any], group: Group) -> None:
+        self._ops = ops
+        self._group = group
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        adapters: LowRank,
+        plan: object,
+        *,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return _whole(
+            self._group, weight, partial(self._ops.linear, x, weight, adapters, plan), bias, residual
+        )
+
+
 class _ShardedOps:
     def __init__(self, ops: Ops, mesh: Mesh) -> None:
         self._ops = ops
         self._group = mesh.tensor
+        self.adapters = _ShardedAdapters(ops.adapters, mesh.tensor)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
@@ -50,11 +86,7 @@ class _ShardedOps:
     def linear(
         self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        if not isinstance(weight, InputShare):
-            return self._ops.linear(x, weight, bias=bias, residual=residual)
-        if self._group.rank > 0:
-            bias = residual = None
-        return self._group.sum(self._ops.linear(x, weight, bias=bias, residual=residual))
+        return _whole(self._group, weight, partial(self._ops.linear, x, weight), bias, residual)
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         if not isinstance(table, VocabularyShare):

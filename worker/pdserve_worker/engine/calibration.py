@@ -16,7 +16,7 @@ from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.mesh import Mesh
 from pdserve_worker.engine.engine import Engine
 from pdserve_worker.runner.copies import reserve_pinned
-from pdserve_worker.runner.shapes import Shape, bucket
+from pdserve_worker.runner.shapes import Need, Shape, bucket
 from pdserve_worker.runner.work import Work, WorkBuilder
 from pdserve_worker.sequence import Chunk, Guess, Sequence, Step
 from pdserve_worker.speculation.policy import StepCosts
@@ -54,6 +54,17 @@ def warm_up(engine: Engine, pool: Pool) -> None:
     for count in {1, shapes.streams} if shapes.streams else ():
         for width in {1, min(engine.verify_width, engine.limits.tokens)}:
             dummies.decode([width] * count)
+
+
+def adapter_warm_ups(engine: Engine) -> list[Work]:
+    """Returns passes that compile and record all that steps with adapters need. They touch no request."""
+    shapes, geometry = engine.runner.shapes, engine.runner.requests.geometry
+    if shapes.replay != "padded":
+        return []
+    rows = min(max(1, shapes.chunk_tokens), _LONG_ROWS)
+    longest = shapes.fit([Need(0, 0, 0, 1), Need(rows, 1, rows, 1)])
+    every = dict.fromkeys([*reversed(shapes.graphs), *shapes.eager, longest])
+    return [WorkBuilder(geometry, {}).finish(shape._replace(has_adapters=True)) for shape in every]
 
 
 def measure_step_costs(engine: Engine, pool: Pool, mesh: Mesh, threads: int) -> StepCosts:

@@ -43,13 +43,14 @@ class Codec:
     """Encodes steps and drafts, and decodes their results. The ranks must run works in this order."""
 
     def __init__(self, geometry: Geometry, shapes: Shapes, blocks: BlockShapes, groups: int) -> None:
+        self.adapter_slots: dict[str, int] = {}  # of those that every rank has loaded, by fingerprint
         self._geometry = geometry
         self._shapes = shapes
         self._blocks = blocks
         self._sent: list[dict[int, tuple[list[int], int]]] = [{} for _ in range(groups)]
 
     def encode_draft(self, sequences: list[Sequence]) -> list[Work]:
-        builders, rows = [WorkBuilder(self._geometry, sent) for sent in self._sent], self._blocks.block_rows
+        builders, rows = list(map(self._builder, self._sent)), self._blocks.block_rows
         for sequence in sequences:
             _add_decoding(builders[sequence.group], sequence, rows, 0, [])
         shape = self._blocks.fit(max(builder.sequences for builder in builders))
@@ -66,6 +67,8 @@ class Codec:
         parts = [step] if len(self._sent) == 1 else map(step.of_group, range(len(self._sent)))
         shares = [self._share(part, sent) for part, sent in zip(parts, self._sent, strict=True)]
         shape = self._shapes.fit([share.builder.need for share in shares])
+        if self.adapter_slots and step.has_adapters:
+            shape = shape._replace(has_adapters=True)
         works = [share.builder.finish(shape) for share in shares]
         for work, share in zip(works, shares, strict=True):
             work.cleared = [chunk.sequence.slot for chunk in share.step.chunks if chunk.start == 0]
@@ -88,7 +91,7 @@ class Codec:
         return results[0] if len(results) == 1 else encoded.step.merge(results)
 
     def _share(self, step: Step, sent: dict[int, tuple[list[int], int]]) -> Share:
-        share = Share(step, builder := WorkBuilder(self._geometry, sent))
+        share = Share(step, builder := self._builder(sent))
         for sequence in step.decoding:
             count, start, tokens = step.guesses.get(sequence, NO_GUESS)
             _note_samples(share, sequence, 1 + count)
@@ -102,6 +105,9 @@ class Codec:
             builder.update(sequence)
             builder.add(sequence.slot, stop - start, samples, start, start, given)
         return share
+
+    def _builder(self, sent: dict[int, tuple[list[int], int]]) -> WorkBuilder:
+        return WorkBuilder(self._geometry, sent, self.adapter_slots)
 
     def _top(self, wanted: int) -> int:
         return min(next((top for top in TOPS if top >= wanted), wanted), self._geometry.vocab_size)

@@ -35,6 +35,7 @@ from pdserve_worker.checkpoint.tokenizer_files import (
 )
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
 from pdserve_worker.distributed.ops import sharded
+from pdserve_worker.engine.adapter_bank import AdapterBank
 from pdserve_worker.engine.batch_limits import BatchLimits, batch_limits
 from pdserve_worker.engine.calibration import measure_step_costs, warm_up
 from pdserve_worker.engine.engine import Engine, verify_width
@@ -83,6 +84,7 @@ class Worker:
     cores: Cores
     mesh: Mesh
     ranks: list[RankLayout]
+    adapters: AdapterBank
 
     @property
     def kv_usage(self) -> float:
@@ -91,12 +93,17 @@ class Worker:
     def layouts_of(self, group: int) -> list[StateLayout]:
         return [rank.layout for rank in self.ranks if rank.group == group]
 
+    def lacks_adapter(self, request: Request) -> bool:
+        return bool(request.adapter) and request.adapter not in self.engine.codec.adapter_slots
+
     def validate(self, request: Request) -> str | None:
         """Returns why this worker cannot run the request. Routers check first; this guards the kernels."""
         limit, vocab_size = self.engine.limits.tokens, self.info.vocab_size
         ids = {*request.prompt, *request.emitted, *request.sampling.logit_bias}
         if request.model != self.info.compatibility.model:
             return "the request was made for other weights or another tokenizer"
+        if self.lacks_adapter(request):
+            return f"the {self.info.role} worker does not have the request's adapter"
         if not request.prompt or len(request.emitted) >= request.max_tokens:
             return "the request has no prompt, or nothing left to generate"
         output = len(request.emitted) if self.info.role == "prefill" else request.max_tokens
@@ -179,7 +186,8 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
         for _ in range(mesh.data.size)
     ]
     end_phase("cache")
-    return Worker(info, tokenizer, limits, engine, pool, allocators, cores, mesh, ranks)
+    adapters = AdapterBank(target.model, target.ops, launch.adapter_mib)
+    return Worker(info, tokenizer, limits, engine, pool, allocators, cores, mesh, ranks, adapters)
 
 
 def _load_target(launch: WorkerLaunch, mesh: Mesh, folder: Path, device: torch.device) -> Target:

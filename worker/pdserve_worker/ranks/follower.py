@@ -90,6 +90,8 @@ class _CommandHandler:
         match command := call.command:
             case Propose() | Launch() | Finish():
                 self._spawn(self._reply(call, self._rank.compute(command)))
+            case messages.LoadAdapter() | messages.DropAdapter():
+                self._spawn(self._reply(call, self._rank.change_adapters(command)))
             case Poison():
                 self._rank.poison(command)
                 self._link.send(Reply(call.number))

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.launch import WorkerLaunch
 from pdserve_api.wire import WIRE_PREFIX, Heartbeat, Inbox
 from pdserve_worker.runner.sampler import StepMasks
@@ -76,9 +77,18 @@ class Poison(Struct, tag=True, frozen=True):
     slots: list[int]
 
 
+class LoadAdapter(Struct, tag=True, frozen=True):
+    slot: int
+    source: AdapterSource  # with its pin
+
+
+class DropAdapter(Struct, tag=True, frozen=True):
+    slot: int
+
+
 class Call(Struct, tag=True, frozen=True):
     number: int
-    command: Compute | Open | Write | Close | Poison
+    command: Compute | Open | Write | Close | Poison | LoadAdapter | DropAdapter
 
 
 class Reply(Struct, tag=True, frozen=True, omit_defaults=True):
@@ -87,6 +97,7 @@ class Reply(Struct, tag=True, frozen=True, omit_defaults=True):
     inbox: Inbox | None = None
     bytes_written: int = 0
     transfer_error: str | None = None
+    adapter_problem: str | None = None
 
 
 ToLeader = Join | Loaded | Failed | Reply | Heartbeat

@@ -10,7 +10,20 @@ from pdserve_api.wire import Inbox, Region
 from pdserve_worker.distributed.backends import connect_mesh
 from pdserve_worker.distributed.mesh import ONE_RANK
 from pdserve_worker.engine.load import Worker, load_worker
-from pdserve_worker.ranks.messages import Close, Compute, Finish, Launch, Open, Poison, Propose, Reply, Write
+from pdserve_worker.ranks.adapters import change_adapters
+from pdserve_worker.ranks.messages import (
+    Close,
+    Compute,
+    DropAdapter,
+    Finish,
+    Launch,
+    LoadAdapter,
+    Open,
+    Poison,
+    Propose,
+    Reply,
+    Write,
+)
 from pdserve_worker.runner.copies import Download
 from pdserve_worker.system.device import select_device, use_device, use_own_stream, wait_for
 from pdserve_worker.system.heap import HeapTrimmer
@@ -101,6 +114,9 @@ class RankExecutor:
                     return Reply()
         except TransferError as error:
             return Reply(transfer_error=str(error))
+
+    async def change_adapters(self, command: LoadAdapter | DropAdapter) -> Reply:
+        return await change_adapters(self._worker.adapters, self._engine_thread, command)
 
     def poison(self, command: Poison) -> None:
         self._worker.pool.poison(command.pages, command.slots)

@@ -5,10 +5,23 @@ import contextlib
 import itertools
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
+from pdserve_api.errors import UserError
 from pdserve_api.wire import Inbox
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks.follower_links import FollowerLink
-from pdserve_worker.ranks.messages import Close, Compute, Finish, Launch, Open, Poison, Propose, Reply, Write
+from pdserve_worker.ranks.messages import (
+    Close,
+    Compute,
+    DropAdapter,
+    Finish,
+    Launch,
+    LoadAdapter,
+    Open,
+    Poison,
+    Propose,
+    Reply,
+    Write,
+)
 from pdserve_worker.ranks.rank import RankExecutor
 from pdserve_worker.runner.sampler import StepMasks
 from pdserve_worker.runner.work import Work
@@ -71,6 +84,12 @@ class RankGroup:
     async def write(self, command: Write, group: int) -> int:
         """Returns the bytes that the ranks of one DP group wrote."""
         return sum(reply.bytes_written for reply in await self._broadcast(command, group))
+
+    async def change_adapters(self, command: LoadAdapter | DropAdapter) -> None:
+        calls = [follower.call(command) for follower in self._followers]
+        for reply in await asyncio.gather(self._leader.change_adapters(command), *calls):
+            if reply.adapter_problem:
+                raise UserError(reply.adapter_problem)
 
     def poison(self, group: int, pages: list[int], slots: list[int]) -> None:
         """Poisons freed state on its ranks at once, since a peer may write there before the next step."""

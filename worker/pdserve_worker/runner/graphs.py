@@ -9,7 +9,7 @@ from pdserve_worker.runner.shapes import Shape
 
 Result = TypeVar("Result")
 
-_MOST_GRAPHS = 128  # more than padded replay ever has
+_MOST_GRAPHS = 256  # more than padded replay ever has
 
 
 class Graphs(Generic[Result]):

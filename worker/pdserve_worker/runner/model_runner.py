@@ -1,11 +1,13 @@
 """Runs the target model over a flat batch."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from pdserve_kernels.interface import Batch, Ops
+from pdserve_kernels.interface.requests import Column
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.models.interface import Model
 from pdserve_worker.runner.graphs import Graphs
@@ -69,7 +71,9 @@ class Runner:
 
     def _compute(self, shape: Shape) -> Forward:
         batch = self.inputs.batch(shape)
-        hidden, taps = self._model.forward(self.inputs.token_ids(shape), batch, self._pool, self._taps)
+        slots = self.requests.table.rows[:, Column.ADAPTER]
+        own = replace(batch, adapter_slots=slots) if shape.has_adapters else batch
+        hidden, taps = self._model.forward(self.inputs.token_ids(shape), own, self._pool, self._taps)
         if self._absorb is None:
             return Forward(hidden, taps)
         self._absorb(taps, batch, self._pool)

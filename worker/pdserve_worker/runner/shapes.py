@@ -36,6 +36,7 @@ class Shape(NamedTuple):
     most_rows: int
     table_width: int | None = None  # None: as wide as any context needs
     is_graph: bool = True
+    has_adapters: bool = False
 
 
 def bucket(count: int) -> int:

@@ -2,6 +2,7 @@
 
 import struct
 from array import array
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from pdserve_worker.sequence import Sequence, SlotCopy
 
 _INT32_MAX = 2**31 - 1
 _CHOICE_STRIDE = 0x9E3779B97F4A7C15
-_OPTIONS = struct.Struct("=fiffqffffii")  # from `Column.TEMPERATURE` to `Column.ADJUSTS`
+_NO_ADAPTERS: Mapping[str, int] = {}
+_OPTIONS = struct.Struct("=fiffqffffiii")  # from `Column.TEMPERATURE` to `Column.ADAPTER`
 
 
 class Geometry(NamedTuple):
@@ -49,11 +51,17 @@ class Work(Struct, array_like=True):
 class WorkBuilder:
     """Collects the sequences of one pass."""
 
-    def __init__(self, geometry: Geometry, sent: dict[int, tuple[list[int], int]]) -> None:
+    def __init__(
+        self,
+        geometry: Geometry,
+        sent: dict[int, tuple[list[int], int]],
+        adapter_slots: Mapping[str, int] = _NO_ADAPTERS,
+    ) -> None:
         """`sent` outlives it. It has each slot's list of pages, and how many of them the table has."""
         self.rows = self.samples = self.sequences = 0
         self._geometry = geometry
         self._sent = sent
+        self._adapter_slots = adapter_slots
         self._most_rows = self._most_pages = 0
         self._entries: list[int] = []
         self._given: list[int] = []
@@ -124,6 +132,7 @@ class WorkBuilder:
             *(repetition, 1 / repetition, sampling.presence_penalty, sampling.frequency_penalty),
             min(len(request.prompt) + request.min_tokens, _INT32_MAX) * is_early,
             PENALISED * is_penalised | BIASED * bool(sampling.logit_bias),
+            self._adapter_slots[request.adapter] if request.adapter else 0,
         )
         self._set(sequence.slot, Column.TEMPERATURE, array("i", options))
         if is_penalised or is_early or sampling.logit_bias:

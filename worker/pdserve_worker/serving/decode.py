@@ -67,6 +67,9 @@ class DecodeService:
     def is_needed(self) -> bool:
         return bool(self._attempts)
 
+    def requests(self) -> list[wire.Request]:
+        return [sequence.request for sequence in self._attempts]
+
     def with_requests(self, load: WorkerLoad) -> WorkerLoad:
         """Adds the requests that this worker holds now."""
         queued = [len(each.tokens) for each, attempt in self._attempts.items() if attempt.emitted_at is None]
@@ -82,7 +85,13 @@ class DecodeService:
     def generate(self, router: RouterLink, message: wire.Generate) -> None:
         log_arrival(message.request)
         if error := self._worker.validate(message.request):
-            router.send(wire.Returned(message.attempt, "invalid", error))
+            router.send(
+                wire.Returned(
+                    message.attempt,
+                    "adapter_missing" if self._worker.lacks_adapter(message.request) else "invalid",
+                    error,
+                )
+            )
             return
         sequence = self._sequences[router, message.attempt] = Sequence(message.request)
         now = time.monotonic()

@@ -60,6 +60,9 @@ class PrefillService:
         """Whether a decode worker that is leaving too, and so may have no other partner, needs it."""
         return any(peer.requests and peer.is_draining for peer in self._peers)
 
+    def requests(self) -> list[wire.Request]:
+        return [sequence.request for sequence in self._jobs]
+
     def join(self, peer: DecodePeer) -> None:
         self._peers.add(peer)
 

@@ -15,6 +15,7 @@ from pdserve_api.keys import Keys, has_secret
 from pdserve_api.launch import REVISION_VARIABLE
 from pdserve_api.link import Link, LinkError, accept, server_socket
 from pdserve_worker.engine.load import Worker
+from pdserve_worker.serving.adapters import AdapterKeeper
 from pdserve_worker.serving.decode import DecodeService
 from pdserve_worker.serving.load_meter import LoadMeter
 from pdserve_worker.serving.metrics import Metrics
@@ -38,11 +39,13 @@ class Routes:
         metrics: Metrics,
         meter: LoadMeter,
         secret: Keys,
+        adapters: AdapterKeeper,
     ) -> None:
         self._worker = worker
         self._service = service
         self._meter = meter
         self._secret = secret
+        self._adapters = adapters
         self._info = msgspec.structs.replace(worker.info, revision=os.environ.get(REVISION_VARIABLE, ""))
         self._state: wire.WorkerState = "ready"
         self.is_overdue = False
@@ -108,6 +111,7 @@ class Routes:
                 _log.debug("a router left: %s", error)
             finally:
                 self._routers.remove(router)
+                self._adapters.router_left(router)
                 if isinstance(self._service, DecodeService):
                     self._service.router_left(router)
         return socket
@@ -132,6 +136,8 @@ class Routes:
                 service.generate(router, generate)
             case wire.Cancel(attempt), DecodeService() as service:
                 service.cancel(router, attempt)
+            case wire.WantAdapters(sources), _:
+                self._adapters.want(router, sources)
 
     async def _peer_link(self, request: web.Request) -> web.StreamResponse:
         if not isinstance(self._service, Sender):

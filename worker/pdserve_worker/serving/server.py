@@ -15,6 +15,7 @@ from pdserve_api.launch import WorkerLaunch
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks.follower_links import FollowerLink
 from pdserve_worker.ranks.rank_group import RankGroup
+from pdserve_worker.serving.adapters import AdapterKeeper
 from pdserve_worker.serving.decode import DecodeService
 from pdserve_worker.serving.dialer import Dialer
 from pdserve_worker.serving.fillers import LocalFiller
@@ -57,7 +58,8 @@ async def serve_worker(
             if isinstance(service, PrefillService)
             else service
         )
-        routes = Routes(worker, handler, metrics, step_loop.meter, secret)
+        adapters = AdapterKeeper(worker, rank_group, step_loop, spawn, launch.model, service.requests)
+        routes = Routes(worker, handler, metrics, step_loop.meter, secret, adapters)
         runner = web.AppRunner(routes.app, access_log=None, shutdown_timeout=_DRAIN_POLL_SECONDS)
         await runner.setup()
         await web.SockSite(runner, listener).start()

@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from pdserve_worker.engine.batch_limits import CPU_DEFAULTS, GPU_DEFAULTS
 from pdserve_worker.engine.codec import Encoded
@@ -14,6 +15,8 @@ from pdserve_worker.sequence import Sequence, Step, StepResult
 from pdserve_worker.serving.load_meter import LoadMeter
 from pdserve_worker.serving.masks import Masks
 from pdserve_worker.speculation.speculator import Guessing
+
+Result = TypeVar("Result")
 
 STALL_SECONDS = 120.0  # a chunk above the device's default size gets time in proportion
 
@@ -61,9 +64,17 @@ class StepLoop:
         self._ranks = rank_group
         self._work = asyncio.Event()
         self._flights: deque[_Flight] = deque()
+        self._calls: deque[Callable[[], None]] = deque()
 
     def wake(self) -> None:
         self._work.set()
+
+    def between_steps(self, call: Callable[[], Result]) -> asyncio.Future[Result]:
+        """Makes the call once every step that has begun is wholly launched."""
+        result = asyncio.Future[Result]()
+        self._calls.append(lambda: None if result.done() else result.set_result(call()))
+        self.wake()
+        return result
 
     async def run(self, source: StepSource) -> None:
         stages, now = self._worker.mesh.pipeline.size, asyncio.get_running_loop().time
@@ -72,6 +83,8 @@ class StepLoop:
             async with asyncio.timeout(None) as stall:
                 while True:
                     self._work.clear()
+                    while self._calls:
+                        self._calls.popleft()()
                     if self._flights and self._flights[0].replies.are_in:
                         await self._commit_oldest(source)
                         stall.reschedule(now() + patience if self._flights else None)

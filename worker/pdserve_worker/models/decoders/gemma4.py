@@ -92,6 +92,7 @@ class _MlpWithExperts(Sublayer):
         shape = ExpertShape(PROJECTIONS, hidden, config.moe_intermediate_size or 0, activation="gelu")
         self._ops = weights.ops
         self._mlp = dense_mlp(weights.under("mlp"), hidden, config.intermediate_size, "gelu")
+        self.adaptable = self._mlp.adaptable
         self._router_norm = Norm(weights.tensor("router.scale", hidden, mean=8.0) * hidden**-0.5, eps)
         self._router = SoftmaxRouter(
             weights, "router.proj", hidden, count, top=config.top_k_experts or 0, expert_scales=scales

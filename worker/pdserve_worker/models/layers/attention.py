@@ -8,6 +8,7 @@ from pdserve_api.layout import Component
 from pdserve_kernels.interface import Batch, KVCache, Matrix, Norm, Ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.group import widen
+from pdserve_worker.models.layers.adaptable import AdaptableMatrix, Projection
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.decoder_config import DecoderConfig
 from pdserve_worker.models.layers.projections import cut_rows, join, output_projection, read_projection
@@ -84,17 +85,22 @@ class GroupedQueryAttention(Sublayer):
         self._sinks = (
             weights.tensor("sinks", count)[heads.start : heads.stop].clone() if style.sinks else None
         )
-        self._qkv = _inputs(weights, config, style, sizes, own)
+        qkv = _inputs(weights, config, style, sizes, own)
         self._qkv_bias = weights.bias(sizes, own) if style.qkv_bias else None
-        self._output = output_projection(weights, "o_proj", hidden, sizes["q_proj"], own["q_proj"])
+        output = output_projection(weights, "o_proj", hidden, sizes["q_proj"], own["q_proj"])
         self._output_bias = weights.bias({"o_proj": hidden}) if style.output_bias else None
+        written = Projection("o_proj", hidden, sizes["q_proj"], range(hidden), own["q_proj"])
+        self._qkv, self._output = self.adaptable = (
+            AdaptableMatrix(weights, qkv, _input_parts(config, style, sizes, own)),
+            AdaptableMatrix(weights, output, [written]),
+        )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         return self.add_to(None, x, context)
 
     def add_to(self, residual: Tensor | None, x: Tensor, context: ForwardContext) -> Tensor:
         ops = self._ops
-        projected = ops.linear(x, self._qkv, bias=self._qkv_bias)
+        projected = self._qkv.linear(x, context, bias=self._qkv_bias)
         qkv, gates = projected.tensor_split([sum(self._widths)], dim=1)
         if self._whole_norms:
             *normed, values = qkv.split_with_sizes(self._widths, dim=1)
@@ -104,7 +110,7 @@ class GroupedQueryAttention(Sublayer):
         attended = self._attend(qkv, context)
         if self._style.output_gate:
             attended = ops.sigmoid_gate(attended, gates)
-        return ops.linear(attended, self._output, bias=self._output_bias, residual=residual)
+        return self._output.linear(attended, context, bias=self._output_bias, residual=residual)
 
     def store(self, keys_and_values: Tensor, batch: Batch, pool: Pool) -> None:
         """Caches keys and values that were projected elsewhere, as a draft's context is."""
@@ -162,6 +168,22 @@ def _head_norms(
     if style.value_norm:
         norms["value_norm"] = Norm(like.new_ones(width), eps)
     return norms
+
+
+def _input_parts(
+    config: DecoderConfig, style: AttentionStyle, sizes: dict[str, int], own: dict[str, range]
+) -> list[Projection]:
+    """The rows that `_inputs` joins."""
+    hidden, width = config.hidden_size, config.head_width
+    names = "q_proj", "k_proj", "k_proj" if style.keys_as_values else "v_proj"
+    parts = [Projection(name, sizes[name], hidden, own[name], range(hidden)) for name in names]
+    if not style.output_gate:
+        return parts
+    both, rows = parts[0]._replace(outputs=2 * sizes["q_proj"]), widen(own["q_proj"], 2)
+    queries, gates = (
+        both._replace(rows=[row for row in rows if row // width % 2 == half]) for half in (0, 1)
+    )
+    return [queries, *parts[1:], gates]
 
 
 def _inputs(

@@ -11,6 +11,7 @@ from pdserve_api.layout import Component
 from pdserve_kernels.interface import Batch, Matrix
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.group import ALONE
+from pdserve_worker.models.layers.adaptable import AdaptableMatrix
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.system.progress import with_progress
@@ -24,6 +25,7 @@ class Sublayer(ABC):
     """Computes half of a layer: the mixer, such as attention, or the feed-forward network."""
 
     components: tuple[Component, ...] = ()  # its caches
+    adaptable: tuple[AdaptableMatrix, ...] = ()
 
     @abstractmethod
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -116,6 +118,10 @@ class Transformer(Generic[State]):
         self._residual = residual
         self._preludes = dict(preludes or {})
         self._layers = {index: load_layer(index) for index in with_progress(own_layers, "loading layers")}
+        self.adaptable = {
+            index: layer.mixer.adaptable + layer.feed_forward.adaptable
+            for index, layer in self._layers.items()
+        }
         self.components: tuple[Component, ...] = ()
         for index, layer in self._layers.items():
             if index in self._preludes:
