@@ -1,22 +1,30 @@
-"""On a GPU, a row of a dense layer has the same bits in every batch."""
+"""On a GPU, a row has the same bits in every batch."""
 
 import pytest
 import torch
 
-from pdserve_kernels.cuda.triton.dense import agreeing_tilings
-from pdserve_kernels.cuda.triton.dense_tilings import tilings_for
+from pdserve_kernels.cuda.triton.products.packing import Packer
+from pdserve_kernels.cuda.triton.products.tilings import tilings_for
+from pdserve_kernels.formats.rows import BFLOAT16, MXFP8, NVFP4, fp8_with_tail
 from pdserve_kernels.select import load_ops
 from pdserve_tools.selftest.cases.paged import Heads
-from tests.kernels.cuda.same_bits import assert_attention_keeps_its_bits
+from tests.kernels.cuda import products
+from tests.kernels.cuda.same_bits import (
+    assert_attention_keeps_its_bits,
+    assert_latent_attention_keeps_its_bits,
+    assert_sparse_attention_keeps_its_bits,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 CUDA = torch.device("cuda", 0)
 BF16 = torch.bfloat16
+_PACKED_ROWS = (1, 16, 30, 64, 500, 2100)
 
 
-def test_no_tiling_is_dropped_at_start_up():
-    assert agreeing_tilings(CUDA, BF16) == tilings_for(CUDA, BF16)
+@pytest.mark.parametrize("scaling", [None, "row", "block"])
+def test_no_tiling_is_dropped_at_start_up(scaling):
+    assert Packer(CUDA, BF16, BF16).tilings(scaling) == tilings_for(CUDA, BF16, scaling)
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(6144, 4096), (4096, 14336), (1000, 264)])
@@ -50,3 +58,29 @@ def test_products(op, outputs, inputs):
 def test_attention(heads, window, monkeypatch):
     ops = load_ops("triton", CUDA, BF16)
     assert_attention_keeps_its_bits(ops, heads, 9001, monkeypatch, chunk=700, window=window)
+
+
+@pytest.mark.parametrize("name", products.WEIGHTS)
+def test_packed_products(name):
+    products.assert_right_in_every_batch(load_ops("triton", CUDA, BF16), name, 768, 1280, _PACKED_ROWS)
+
+
+@pytest.mark.parametrize("name", products.WEIGHTS)
+def test_experts(name):
+    products.assert_experts_right_in_every_batch(
+        load_ops("triton", CUDA, BF16), name, 768, 384, (1, 40, 90, 2100)
+    )
+
+
+@pytest.mark.parametrize(
+    "formats", [(MXFP8, NVFP4), (fp8_with_tail(64),) * 2, (BFLOAT16,) * 2], ids=["V4.1", "V4", "plain"]
+)
+def test_sparse_attention(formats):
+    assert_sparse_attention_keeps_its_bits(load_ops("triton", CUDA, BF16), 64, 512, formats, 300)
+
+
+@pytest.mark.parametrize(("heads", "topk"), [(96, 0), (8, 0), (64, 2048)])
+def test_latent_attention(heads, topk):
+    assert_latent_attention_keeps_its_bits(
+        load_ops("triton", CUDA, BF16), heads, (512, 64), topk, 300, 10_400
+    )

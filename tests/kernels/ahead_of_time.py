@@ -12,6 +12,7 @@ import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -20,6 +21,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from pdserve_kernels.cuda.triton import launch as launching
 from pdserve_kernels.cuda.triton.launch import recording
 from pdserve_kernels.select import load_ops
 from pdserve_tools.selftest.cases.catalogue import MODEL_CASES
@@ -43,9 +45,9 @@ class Compiled:
         return set(re.findall(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)\S*", self.ptx))
 
 
-def record(cases, dtype=torch.bfloat16):
-    ops = load_ops("triton", torch.device("meta"), dtype)
-    with recording() as launches:
+def record(cases, dtype=torch.bfloat16, capability=90):
+    with recording() as launches, mock.patch.object(launching, "META_CAPABILITY", capability):
+        ops = load_ops("triton", torch.device("meta"), dtype)
         for case in cases:
             case.call(ops, dtype).run()
     return launches
@@ -84,10 +86,14 @@ _PREFIX = f"{_PACKAGE.__name__}."
 KERNELS = _kernels_in(*(module.name for module in pkgutil.walk_packages(_PACKAGE.__path__, _PREFIX)))
 DENSE_KERNELS = _kernels_in(
     *(f"{_PREFIX}attention.{name}" for name in ("paged_hopper", "paged_kernels", "rope_and_cache", "work")),
-    *(_PREFIX + name for name in ("dense", "rowwise", "sampling")),
+    *(_PREFIX + name for name in ("products.tiled", "rowwise", "sampling")),
 ) - {"layer_norm_kernel", "sigmoid_gate_kernel"}
 REQUEST_KERNELS = _kernels_in(_PREFIX + "requests")
 DECODER_KERNELS = _kernels_in(_PREFIX + "attention.kv_ring")
+HOPPER_KERNELS = _kernels_in(
+    *(_PREFIX + name for name in ("attention.latent_hopper", "attention.sparse_hopper")),
+    *(_PREFIX + name for name in ("products.slabs", "products.unpacking_hopper")),
+)
 ADAPTER_KERNELS = _kernels_in(_PREFIX + "adapters")
 LARGE_FAMILY_KERNELS = KERNELS - DENSE_KERNELS - REQUEST_KERNELS - DECODER_KERNELS - ADAPTER_KERNELS
 
@@ -106,25 +112,35 @@ def _compile(source, options, capability):
     return Compiled(kernel.name, int(registers), int(stack), kernel.metadata.shared, *texts)
 
 
-def table(launches):
+def assembler_log(kernel):
+    """It says so if it had to make Hopper's asynchronous products wait for each other."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(kernel.ptx)
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "-arch=sm_90a", "kernel.ptx"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+
+
+def table(cases):
     """One row for each kernel, with the worst of its variants on each chip."""
     variants = defaultdict(lambda: defaultdict(list))
     for capability in SHARED_BYTES:
-        for kernel in compile_all(launches, capability):
+        for kernel in compile_all(record(cases, capability=capability), capability):
             variants[kernel.name.removesuffix("_kernel")][capability].append(kernel)
     lines = [["kernel", "variants", *(f"sm_{capability}" for capability in SHARED_BYTES), "tensor cores"]]
     for name, chips in sorted(variants.items()):
         cells = [
             f"{max(each.registers for each in kernels)} / {max(each.spilled_bytes for each in kernels)} / "
             f"{-(-max(each.shared_bytes for each in kernels) // 1024)}"
-            for kernels in chips.values()
+            if kernels
+            else ""
+            for kernels in (chips[capability] for capability in SHARED_BYTES)
         ]
         used = {word for each in itertools.chain(*chips.values()) for word in each.tensor_core_instructions}
         families = ", ".join(sorted({word.split(".")[0] for word in used}))
-        lines.append([f"`{name}`", str(len(chips[90])), *cells, families])
+        lines.append([f"`{name}`", str(max(map(len, chips.values()))), *cells, families])
     header, *rows = (f"| {' | '.join(line)} |\n" for line in lines)
     return "".join([header, "|---" * len(lines[0]) + "|\n", *rows])
 
 
 if __name__ == "__main__":
-    print(table(record(MODEL_CASES)), end="")
+    print(table(MODEL_CASES), end="")

@@ -1,14 +1,13 @@
-"""Puts the GPU's ops together, and chooses each weight's kernel."""
+"""Puts the GPU's ops together."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from pdserve_kernels.cuda.graphs import Graphs
 from pdserve_kernels.cuda.triton import rowwise, sampling
+from pdserve_kernels.cuda.triton.activations import Gating
 from pdserve_kernels.cuda.triton.adapters import Adapters
 from pdserve_kernels.cuda.triton.attention.caches import Caches
 from pdserve_kernels.cuda.triton.attention.indexer import Indexer
@@ -17,31 +16,14 @@ from pdserve_kernels.cuda.triton.attention.latent import LatentAttention
 from pdserve_kernels.cuda.triton.attention.paged import PagedAttention
 from pdserve_kernels.cuda.triton.attention.rope_and_cache import rope_and_cache
 from pdserve_kernels.cuda.triton.attention.sparse import SparseAttention
-from pdserve_kernels.cuda.triton.dense import DenseLinear, agreeing_tilings
-from pdserve_kernels.cuda.triton.dense_tilings import Tiling
-from pdserve_kernels.cuda.triton.linear import TritonLinear
 from pdserve_kernels.cuda.triton.moe.experts import Moe
+from pdserve_kernels.cuda.triton.products.job import Job, Product
+from pdserve_kernels.cuda.triton.products.packing import Packer
+from pdserve_kernels.cuda.triton.products.tiled import TiledProduct
 from pdserve_kernels.cuda.triton.recurrent import Recurrent
 from pdserve_kernels.cuda.triton.residual import Residual
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import Activation, Batch, KVCache, Matrix, Norm, Result, SamplingRows
-
-
-class LinearKernel(Protocol):
-    """A weight together with the kernel that multiplies by it. It is a `Matrix`'s data."""
-
-    @property
-    def nbytes(self) -> int: ...
-
-    def linear(self, x: Tensor, addend: Tensor | None, *, late: bool = False) -> Tensor:
-        """`x @ weight.T + addend`. The addend has the dtype of `x`, and may be one row for all.
-
-        `late` says that the kernel before this one starts it only once `x` is complete. So it may wait for
-        that kernel as late as before it reads the addend.
-        """
-
-    def logits(self, x: Tensor, addend: Tensor | None) -> Tensor:
-        """Like `linear`, but the result and the addend are float32."""
 
 
 class TritonOps:
@@ -56,14 +38,14 @@ class TritonOps:
         """Activations default to `dtype`, but on a CPU to float32, as with the other kernels."""
         self.device = device
         self.activation_dtype = activation_dtype or (torch.float32 if device.type == "cpu" else dtype)
-        self._weight_dtype = dtype
+        self._packer = Packer(device, dtype, self.activation_dtype)
         self._graphs = Graphs(device) if device.type == "cuda" else None
         self.paged_attention = PagedAttention()
         self.latent_attention = LatentAttention()
         self.sparse_attention = SparseAttention()
         self.caches = Caches(self.activation_dtype)
         self.indexer = Indexer()
-        self.moe = Moe()
+        self.moe = Moe(self._packer)
         self.adapters = Adapters()
         self.recurrent = Recurrent(self.activation_dtype)
         self.residual = Residual(device, self.activation_dtype)
@@ -75,20 +57,14 @@ class TritonOps:
         return function if self._graphs is None else self._graphs.capture(function)
 
     def pack(self, weight: Tensor | PackedMatrix, *, groups: int = 1) -> Matrix:
-        if isinstance(weight, PackedMatrix):
-            kernel = TritonLinear(weight.to(self.device), groups)
-            return Matrix(kernel, weight.outputs, weight.inputs, groups=groups)
-        assert groups == 1
-        outputs, inputs = weight.shape
-        return Matrix(self._dense(weight), outputs, inputs)
+        return Matrix(self._packer(weight, groups=groups), *_shape(weight), groups=groups)
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        outputs, inputs = gate.shape
-        return Matrix(self._dense(gate, up), outputs, inputs)
+    def pack_gated(self, gate: Tensor | PackedMatrix, up: Tensor | PackedMatrix) -> Matrix:
+        return Matrix(self._packer(gate, up), *_shape(gate))
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
-        kernel: DenseLinear = table.data
-        return kernel.weight.index_select(0, ids).to(self.activation_dtype)
+        product: TiledProduct = table.data
+        return product.weight[0].index_select(0, ids).to(self.activation_dtype)
 
     def linear(
         self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, residual: Tensor | None = None
@@ -96,16 +72,16 @@ class TritonOps:
         addend = residual
         if bias is not None:
             addend = (bias if residual is None else bias + residual).to(x.dtype)
-        kernel: LinearKernel = weight.data
-        return kernel.linear(x, addend)
+        product: Product = weight.data
+        return product(Job(x, x.dtype, addend))
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation = "silu") -> Tensor:
-        kernel: DenseLinear = weight.data
-        return kernel.gated(x, activation)
+        product: Product = weight.data
+        return product(Job(x, x.dtype, gating=Gating(activation)))
 
     def logits(self, x: Tensor, weight: Matrix, *, residual: Tensor | None = None) -> Tensor:
-        kernel: LinearKernel = weight.data
-        result, cap = kernel.logits(x, residual), weight.soft_cap
+        product: Product = weight.data
+        result, cap = product(Job(x, torch.float32, residual)), weight.soft_cap
         return result.div_(cap).tanh_().mul_(cap) if cap else result
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -162,14 +138,10 @@ class TritonOps:
     def accept(self, proposed: Tensor, sampled: Tensor) -> Tensor:
         return sampling.accept(proposed, sampled)
 
-    def _dense(self, *weights: Tensor) -> DenseLinear:
-        """Interleaves the weights' rows. Each goes straight to its place, so none is held twice."""
-        outputs, inputs = weights[0].shape
-        data = torch.empty(outputs, len(weights), inputs, dtype=self._weight_dtype, device=self.device)
-        for place, weight in zip(data.unbind(1), weights, strict=True):
-            place.copy_(weight.detach())
-        return DenseLinear(data.flatten(0, 1), self._tilings)
 
-    @functools.cached_property
-    def _tilings(self) -> tuple[Tiling, ...]:
-        return agreeing_tilings(self.device, self.activation_dtype)
+def _shape(weight: Tensor | PackedMatrix) -> tuple[int, int]:
+    return (
+        (weight.outputs, weight.inputs)
+        if isinstance(weight, PackedMatrix)
+        else (len(weight), weight.shape[1])
+    )

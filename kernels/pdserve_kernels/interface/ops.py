@@ -5,9 +5,8 @@
 - Padding sequences share a scratch page and slot. Their results may be anything, NaN included, but no value
   in a cache or an activation may make an op index out of bounds, or reach another sequence's results.
 - Only the reference reads a tensor's values on the host, so that it costs what the live context costs.
-- The native and reference ops are *batch-invariant*: a row's result depends on that row's inputs alone, bit
-  for bit, and not on its neighbours, the page size, the order of pages or the number of threads. So are the
-  Triton ops of dense models. The others sum in an order that follows the batch.
+- All ops are *batch-invariant*: a row's result depends on that row's inputs alone, bit for bit, and not on
+  its neighbours, the order of pages or the number of threads.
 - Activations have the dtype `Ops.activation_dtype`, unit stride in their last dimension and any row stride.
   Indices are int32. Results are new tensors unless an op says otherwise.
 - A choice of the best compares float32 values. The lower index wins a tie, and NaN counts as minus infinity.

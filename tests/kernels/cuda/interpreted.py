@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from pdserve_kernels.cuda.ops import TritonOps
 from pdserve_kernels.cuda.triton import interpreter
@@ -65,7 +66,7 @@ def bounds_checked():
 
 
 def _spans(launch):
-    for value in (*launch.arguments, *launch.keywords.values()):
+    for value in tree_leaves((launch.arguments, launch.keywords)):
         if isinstance(value, torch.Tensor) and value.numel():
             last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
             yield value.data_ptr(), value.data_ptr() + (last + 1) * value.itemsize

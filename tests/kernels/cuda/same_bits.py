@@ -5,8 +5,13 @@ import dataclasses
 import torch
 
 from pdserve_kernels.cuda.triton.attention import work
+from pdserve_kernels.formats.rows import BFLOAT16
+from pdserve_kernels.interface import RowCache
+from pdserve_kernels.reference import ReferenceOps
 from pdserve_tools.selftest.cases import paged
-from pdserve_tools.selftest.cases.case import Draw
+from pdserve_tools.selftest.cases.case import Draw, error
+from pdserve_tools.selftest.cases.inputs import Layout, State, encoded
+from pdserve_tools.selftest.cases.sparse_attention import Reach, Scene
 
 
 def assert_attention_keeps_its_bits(ops, heads, length, monkeypatch, *, chunk=40, window=None):
@@ -37,3 +42,50 @@ def assert_attention_keeps_its_bits(ops, heads, length, monkeypatch, *, chunk=40
             result, parts = attend(first, stop)
             assert parts == (stop - first if jobs > 1 else 0)
             assert torch.equal(result, expected[first:stop])
+
+
+def assert_sparse_attention_keeps_its_bits(ops, heads, width, formats, rows):
+    """A chunk's rows come again in batches so small that programs share their segments."""
+    draw = Draw(ops.device, ops.activation_dtype, ops.activation_dtype)
+    scene = Scene(draw, Layout([(rows, 4 * rows)], 128), Reach(128, 2, 512), width, *formats)
+    queries, sinks = draw.activations(rows, heads * width), draw.normal(heads, scale=3)
+
+    def attend(own, ops=ops):
+        caches = (scene.own, scene.ring, scene.entries, scene.select(ops, own))
+        return ops.sparse_attention.run(queries[own], *caches, sinks=sinks, scale=2 * width**-0.5)
+
+    _assert_same_in_parts(attend, ops, rows)
+
+
+def assert_latent_attention_keeps_its_bits(ops, heads, widths, topk, rows, length):
+    draw = Draw(ops.device, ops.activation_dtype, ops.activation_dtype)
+    state = State(draw, Layout([(rows, length)], 64))
+    cache = RowCache(state.pages(encoded(draw, BFLOAT16, sum(widths)), 1), BFLOAT16, sum(widths))
+    folded, tails = (draw.activations(rows, heads, width) for width in widths)
+    chosen = draw.ints(
+        torch.stack([torch.randperm(length, generator=draw.generator)[:topk] for _ in range(rows)])
+    )
+
+    def attend(own, ops=ops):
+        positions = state.batch.positions[own]
+        batch = dataclasses.replace(
+            state.batch,
+            positions=positions,
+            row_sequences=state.batch.row_sequences[own],
+            row_starts=draw.ints([0, len(positions)]),
+            lengths=positions[-1:] + 1,
+            page_table=state.batch.page_table[:, : int(positions[-1]) // 64 + 1],
+        )
+        choice = {"scale": 2 * sum(widths) ** -0.5, "chosen": chosen[own] if topk else None}
+        return ops.latent_attention.run(
+            folded[own], tails[own], cache, ops.latent_attention.plan(batch), **choice
+        )
+
+    _assert_same_in_parts(attend, ops, rows)
+
+
+def _assert_same_in_parts(attend, ops, rows):
+    whole = attend(slice(None))
+    assert error(whole, attend(slice(None), ReferenceOps(ops.device, ops.activation_dtype))) < 0.03
+    for own in (slice(0, 1), slice(rows - 1, rows), slice(1, 7), slice(3, rows - 2)):
+        assert torch.equal(attend(own), whole[own]), own

@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 
 from pdserve_kernels.cuda.triton import sampling as triton_sampling
 from pdserve_kernels.cuda.triton import sort_keys
+from pdserve_kernels.cuda.triton.activations import Gating
 from pdserve_kernels.cuda.triton.attention.softmax import segment_count, segment_start
-from pdserve_kernels.cuda.triton.dense import product
-from pdserve_kernels.cuda.triton.dense_tilings import tilings_for
 from pdserve_kernels.cuda.triton.launch import launch
+from pdserve_kernels.cuda.triton.products.job import Job
+from pdserve_kernels.cuda.triton.products.tiled import TiledProduct
+from pdserve_kernels.cuda.triton.products.tilings import tilings_for
 from pdserve_kernels.interface import KVCache
 from pdserve_kernels.reference.sampling import gumbel_noise, splitmix64
 from pdserve_kernels.select import load_ops
@@ -49,7 +51,7 @@ def test_the_edge_cases_reach_every_kernel():
 def test_each_tiling_of_a_product_covers_ragged_shapes(tiling):
     x, weight = torch.randn(9 * tiling.rows + 1, 24), torch.randn(tiling.outputs + 6, 24)
     with bounds_checked():
-        gated = product(x, weight, None, torch.float32, tiling, gated=True)
+        gated = TiledProduct(weight[None], (tiling,))(Job(x, torch.float32, gating=Gating()))
     expected = torch.nn.functional.silu(x @ weight[::2].T) * (x @ weight[1::2].T)
     torch.testing.assert_close(gated, expected, rtol=1e-4, atol=1e-4)
 

@@ -31,7 +31,9 @@ def test_every_kernel_compiles_and_fits(capability, monkeypatch):
         assert ".f64" not in kernel.ptx, kernel.name
         assert_products_fill_their_operands(kernel.name, kernel.ttgir)
 
-    products = [kernel for kernel in kernels if kernel.name in ("attention_kernel", "dense_kernel", HOPPER)]
+    products = [
+        kernel for kernel in kernels if kernel.name in ("attention_kernel", "tiled_product_kernel", HOPPER)
+    ]
     for kernel in products:
         assert kernel.tensor_core_instructions
         assert ".bf16" in kernel.ptx and "tf32" not in kernel.ptx

@@ -20,9 +20,13 @@ from pdserve_tools.selftest.cases import large_families as cases
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.inputs import State, encoded, packed, whole_numbers
 from pdserve_tools.selftest.cases.large_families import Layout, Packing, Reach
-from tests.kernels.ahead_of_time import LARGE_FAMILY_KERNELS, record
+from tests.kernels.ahead_of_time import HOPPER_KERNELS, LARGE_FAMILY_KERNELS, record
 from tests.kernels.cases import LARGE_FAMILY_OPS
 from tests.kernels.cuda.interpreted import assert_matches_reference, bounds_checked, interpreted_ops
+from tests.kernels.cuda.same_bits import (
+    assert_latent_attention_keeps_its_bits,
+    assert_sparse_attention_keeps_its_bits,
+)
 
 DTYPES = [torch.float32, torch.bfloat16]
 PACKINGS = [
@@ -66,12 +70,11 @@ def test_the_edge_cases_reach_every_op_kernel_and_tiling():
     assert (
         {case.op for case in cases.EDGE_CASES} == {case.op for case in cases.MODEL_CASES} == LARGE_FAMILY_OPS
     )
-    launches = record(cases.EDGE_CASES)
-    assert {each.kernel.__name__ for each in launches} == LARGE_FAMILY_KERNELS
-    products = [each for each in launches if each.kernel.__name__ == "product_kernel"]
-    tile_lines = products[0].kernel.arg_names.index("tile_lines")
-    assert {each.arguments[tile_lines] for each in products} == {16, 64, 128}
-    for name in ("product", "index", "sparse_attention", "latent_attention", "mix_products"):
+    launches = record(cases.EDGE_CASES, capability=100)
+    assert {each.kernel.__name__ for each in launches} >= LARGE_FAMILY_KERNELS - HOPPER_KERNELS
+    products = [each for each in launches if each.kernel.__name__ == "general_product_kernel"]
+    assert {each.keywords["tile_lines"] for each in products} == {16, 64, 128}
+    for name in ("index", "latent_attention", "mix_products"):
         splits = {each.grid[-1] for each in launches if each.kernel.__name__ == f"{name}_kernel"}
         assert min(splits) == 1 < max(splits), name
 
@@ -197,7 +200,13 @@ def test_generated_experts_and_streams(rows, hidden, packing, count, top, activa
         assert_matches_reference(case, activations)
 
 
-def test_more_lines_than_are_grouped_at_once():
+def test_attention_has_the_same_bits_in_every_batch():
+    ops = interpreted_ops(torch.bfloat16)
+    assert_sparse_attention_keeps_its_bits(ops, 2, 32, (MXFP8, NVFP4), 9)
+    assert_latent_attention_keeps_its_bits(ops, 2, (16, 16), 0, 8, 2052)
+
+
+def test_more_lines_than_are_sorted_at_once():
     assert_matches_reference(cases.experts(350, 32, 32, cases.FP4_ROWS, count=2, top=3), torch.bfloat16)
 
 
@@ -249,7 +258,7 @@ def test_a_row_of_nan_reaches_no_other_row_of_its_tile():
         interpreted_ops(torch.float32),
         Draw(torch.device("cpu"), *[torch.float32] * 2),
     )
-    experts = Experts(*(packed(draw, cases.FP4_ROWS, 32, 32, 2) for _ in range(3)), limit=7)
+    experts = ops.moe.pack(Experts(*(packed(draw, cases.FP4_ROWS, 32, 32, 2) for _ in range(3)), limit=7))
     routing = Routing(draw.ints([[0, 1]] * 3), torch.ones(3, 2))
     mixer, x = (
         HyperConnectionWeights(draw.normal(8, 32), draw.normal(8), torch.ones(3), 2, 1e-6, 1e-6, 2),

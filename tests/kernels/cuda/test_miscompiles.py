@@ -4,8 +4,8 @@ import pytest
 import torch
 import triton
 
-from pdserve_kernels.cuda.triton import dense_tilings
 from pdserve_kernels.cuda.triton.attention import indexer, sparse
+from pdserve_kernels.cuda.triton.products import tilings
 from pdserve_kernels.formats.rows import MXFP4, MXFP8, NVFP4
 from pdserve_kernels.interface import Blocks
 from pdserve_tools.selftest.cases import large_families
@@ -18,8 +18,8 @@ from tests.kernels.cuda.miscompiles import checked_for_miscompiles
 def test_edge_cases(case, monkeypatch):
     with checked_for_miscompiles():
         for dtype in (torch.float32, torch.bfloat16):
-            on_a_gpu = dense_tilings.tilings_for(torch.device("meta"), dtype)
-            monkeypatch.setattr(dense_tilings, "_INTERPRETED", on_a_gpu)
+            on_a_gpu = tilings.tilings_for(torch.device("meta"), dtype)
+            monkeypatch.setattr(tilings, "_INTERPRETED", on_a_gpu)
             case.call(interpreted_ops(dtype), dtype).run()
 
 

@@ -7,7 +7,7 @@ from pdserve_api.launch import Speculation
 from pdserve_kernels.cuda.triton.launch import recording
 from pdserve_tools.selftest.model import check_model
 from pdserve_tools.tiny import DRAFT_FOLDER, tiny_config, write_tiny
-from tests.kernels.ahead_of_time import LARGE_FAMILY_KERNELS
+from tests.kernels.ahead_of_time import HOPPER_KERNELS, LARGE_FAMILY_KERNELS
 from tests.support.workers import colocated, disaggregated, random_prompt
 from tests.worker.models.deepseek.rig import record_draft_logits
 
@@ -45,11 +45,11 @@ SIZES = {
 }
 TOKENS = 3
 
-EVERY = {"rotate", "write_entries", "route", "group_lines", "product", "swiglu", "sum_products"}
+EVERY = {"rotate", "write_entries", "route", "sort_lines", "spread", "general_product", "sum_experts"}
 INDEXER = {"index", "join_lists"}
 STREAMS = {"mix_products", "mix", "collapse", "expand"}
 WINDOW = EVERY | INDEXER | STREAMS | {"write_ring", "compress", "combine_indices", "sparse_attention"}
-LATENT = EVERY | {"latent_attention"}
+LATENT = EVERY | {"latent_attention", "merge_splits"}
 KERNELS = {
     "deepseek_v4": WINDOW | {"route_by_token"},
     "deepseek_v41": WINDOW | {"ngram_embed", "ngram_update"},
@@ -62,7 +62,7 @@ KERNELS = {
 
 def test_some_model_runs_each_kernel():
     run = {f"{name}_kernel" for names in KERNELS.values() for name in names}
-    assert run == LARGE_FAMILY_KERNELS - {"merge_splits_kernel"}  # which takes a long context
+    assert run == LARGE_FAMILY_KERNELS - HOPPER_KERNELS
 
 
 def test_the_self_tests_model_takes_its_familys_own_draft():

@@ -15,8 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve_kernels.cuda.triton.activations import Gating
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch, multiprocessors
+from pdserve_kernels.cuda.triton.products.job import Job, Product
 from pdserve_kernels.interface import Activation, Batch, Matrix, adapters
 from pdserve_kernels.interface.adapters import ADAPTER_SLOTS, MAX_PARTS, MAX_RANK, Field, LowRank
 
@@ -186,16 +188,15 @@ class Adapters:
         bias: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        kernel, addend = weight.data, _addend(x, adapters, plan, bias, residual)
-        result: Tensor = kernel.linear(x, addend, late=len(x) <= _FEW_ROWS)
-        return result
+        product: Product = weight.data
+        return product(Job(x, x.dtype, _addend(x, adapters, plan, bias, residual), late=len(x) <= _FEW_ROWS))
 
     def gated_linear(
         self, x: Tensor, weight: Matrix, adapters: LowRank, plan: Plan, activation: Activation
     ) -> Tensor:
-        kernel, addend = weight.data, _addend(x, adapters, plan, None, None)
-        result: Tensor = kernel.gated(x, activation, addend, late=len(x) <= _FEW_ROWS)
-        return result
+        product: Product = weight.data
+        addend = _addend(x, adapters, plan, None, None)
+        return product(Job(x, x.dtype, addend, Gating(activation), late=len(x) <= _FEW_ROWS))
 
 
 def _addend(x: Tensor, low_rank: LowRank, plan: Plan, bias: Tensor | None, residual: Tensor | None) -> Tensor:

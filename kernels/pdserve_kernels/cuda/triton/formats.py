@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix, RowFormat, elements
 from pdserve_kernels.formats.rows import PlainRows
@@ -39,6 +40,8 @@ class WeightLayout:
     block_outputs: int
     block_inputs: int
     group: int  # neighbours in a tile that always share a scale
+    zero: int | None  # the usual code of zero, if the matrix has its own
+    has_order: bool  # whether it has `input_groups`
 
 
 @functools.cache
@@ -55,16 +58,25 @@ def row_layout(rows: RowFormat, width: int) -> RowLayout:
 
 def weight_layout(weight: PackedMatrix, tile: int) -> WeightLayout:
     packing = 8 // elements.BITS[weight.element] if weight.element else 1
-    return WeightLayout(weight.element, packing, tile, *weight.block, math.gcd(weight.block[1], tile))
+    zero = elements.ZERO[weight.element] if weight.element and weight.zeros is not None else None
+    has_order = weight.input_groups is not None
+    group = 1 if has_order else math.gcd(weight.block[1], tile)
+    return WeightLayout(weight.element, packing, tile, *weight.block, group, zero, has_order)
+
+
+def weight_parts(weight: PackedMatrix) -> tuple[Tensor, ...]:
+    """What `load_weights` reads. The values stand in for a part that is absent."""
+    parts = (weight.values, weight.scales, weight.zeros, weight.input_groups)
+    return tuple(weight.values if part is None else part for part in parts)
 
 
 @triton.jit
-def _e4m3(codes):
+def decode_e4m3(codes):
     return codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
 
 
 @triton.jit
-def _e8m0(codes):
+def decode_e8m0(codes):
     """The codes are bfloat16's exponents. One mantissa bit makes the lowest 2**-127, and the highest NaN."""
     codes = codes.to(tl.int32)
     bits = codes << 7 | tl.where((codes == 0) | (codes == 255), 1 << 6, 0)
@@ -72,7 +84,7 @@ def _e8m0(codes):
 
 
 @triton.jit
-def _e2m1(codes):
+def decode_e2m1(codes):
     """Spreads a byte over two bfloat16s. As their sign and bits 6 to 8, a code is 2**-126 of its value."""
     both = codes.to(tl.uint32) * 0x1001  # the odd code, 16 bits above the even one
     both = (both << 6 & 0x01C001C0) | (both << 12 & 0x80008000)
@@ -82,54 +94,80 @@ def _e2m1(codes):
 
 
 @triton.jit
-def _int4(codes):
+def decode_int4(codes):
     """As the low bits of a bfloat16 that is 128, a code adds itself."""
     both = (codes.to(tl.uint32) * 0x1001 & 0x000F000F) | 0x43004300
     return tl.interleave(both.to(tl.uint16), (both >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True) - 136
 
 
 @triton.jit
-def _scaled(codes, scales, layout: tl.constexpr):
+def _scaled(codes, scales, layout: tl.constexpr, shifts=None):
     """Bytes `[rows, columns]` times `[rows, groups]`. Products with an e8m0 scale fit bfloat16 exactly."""
     if layout.element == "e4m3":
-        values = _e4m3(codes)
+        values = decode_e4m3(codes)
     elif layout.element == "e2m1":
-        values = _e2m1(codes)
+        values = decode_e2m1(codes)
+    elif layout.element == "int4":
+        values = decode_int4(codes)
     else:
-        values = _int4(codes)
+        values = codes.to(tl.float32) - 128
     grouped = tl.reshape(values, [scales.shape[0], scales.shape[1], values.shape[1] // scales.shape[1]])
+    if shifts is not None:
+        grouped += shifts.to(grouped.dtype)[:, :, None]
     return tl.reshape(grouped * scales[:, :, None], values.shape)
 
 
 @triton.jit
 def load_weights(
-    values, scales, matrix, row, is_row, step, outputs, stored, layout: tl.constexpr, dtype: tl.constexpr
+    weight, matrix, row, is_row, step, outputs, stored, layout: tl.constexpr, dtype: tl.constexpr
 ):
     """Tile number `step` of some rows of one matrix in a stack `[matrices, outputs, stored]`.
 
-    The caller applies the matrix's own `factor`.
+    `weight` is its `weight_parts`. The caller applies the matrix's own `factor`.
     """
     packing: tl.constexpr = layout.packing
+    inputs = stored * packing
     column = step * (layout.tile // packing) + tl.arange(0, layout.tile // packing)[None, :]
     row, is_row = row[:, None], is_row[:, None]
-    weights = tl.load(values + (matrix * outputs + row) * stored + column, is_row & (column < stored), 0)
-    if scales is not None:
-        across = tl.cdiv(stored * packing, layout.block_inputs)
+    weights = tl.load(weight[0] + (matrix * outputs + row) * stored + column, is_row & (column < stored), 0)
+    if layout.element is not None:
+        across = tl.cdiv(inputs, layout.block_inputs)
         down = matrix * tl.cdiv(outputs, layout.block_outputs) + row // layout.block_outputs
         first = step * layout.tile + tl.arange(0, layout.tile // layout.group)[None, :] * layout.group
-        block = first // layout.block_inputs
-        factors = tl.load(scales + down * across + block, is_row & (block < across), 0.0)
+        if layout.has_order:
+            block = tl.load(weight[3] + matrix * inputs + first, first < inputs, 0)
+        else:
+            block = first // layout.block_inputs
+        inside = is_row & (first < inputs)
+        factors = tl.load(weight[1] + down * across + block, inside, 0.0)
         if factors.dtype == tl.uint8:
-            factors = _e8m0(factors)
+            factors = decode_e8m0(factors)
+        elif factors.dtype == tl.float16:
+            factors = factors.to(tl.float32)
         elif factors.dtype != tl.float32:
             factors = factors.to(dtype)  # so the product is rounded once, and no further than `dtype` needs
-        weights = _scaled(weights, factors, layout)
+        if layout.zero is None:
+            weights = _scaled(weights, factors, layout)
+        else:
+            zeros = tl.load(weight[2] + down * across + block, inside, 0).to(tl.float32)
+            weights = _scaled(weights, factors, layout, layout.zero - zeros)
     return weights.to(dtype)
 
 
 @triton.jit
-def _as(pointers, dtype: tl.constexpr):
+def as_pointers(pointers, dtype: tl.constexpr):
     return pointers.to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def load_row_scales(rows, group, is_group, layout: tl.constexpr):
+    if layout.scale == "float32":
+        scales = tl.load(as_pointers(rows + layout.scale_offset, tl.float32) + group, is_group, 0.0)
+    elif layout.scale == "e4m3":
+        scales = decode_e4m3(tl.load(rows + layout.scale_offset + group, is_group, 0)).to(tl.bfloat16)
+    else:
+        scales = decode_e8m0(tl.load(rows + layout.scale_offset + group, is_group, 0))
+    return scales
 
 
 @triton.jit
@@ -137,18 +175,13 @@ def load_rows(rows, is_row, layout: tl.constexpr):
     """`[rows, layout.tile]` from a pointer to each row's bytes, with zeros for what is absent."""
     rows, is_row, column = rows[:, None], is_row[:, None], tl.arange(0, layout.tile)[None, :]
     if layout.element == "float32":
-        values = tl.load(_as(rows, tl.float32) + column, is_row & (column < layout.width), 0.0)
+        values = tl.load(as_pointers(rows, tl.float32) + column, is_row & (column < layout.width), 0.0)
     elif layout.element == "bfloat16":
-        values = tl.load(_as(rows, tl.bfloat16) + column, is_row & (column < layout.width), 0.0)
+        values = tl.load(as_pointers(rows, tl.bfloat16) + column, is_row & (column < layout.width), 0.0)
     else:
         group = tl.arange(0, layout.tile // layout.group)[None, :]
         is_group = is_row & (group < layout.groups)
-        if layout.scale == "float32":
-            scales = tl.load(_as(rows + layout.scale_offset, tl.float32) + group, is_group, 0.0)
-        elif layout.scale == "e4m3":
-            scales = _e4m3(tl.load(rows + layout.scale_offset + group, is_group, 0)).to(tl.bfloat16)
-        else:
-            scales = _e8m0(tl.load(rows + layout.scale_offset + group, is_group, 0))
+        scales = load_row_scales(rows, group, is_group, layout)
         byte = tl.arange(0, layout.tile // 2 if layout.element == "e2m1" else layout.tile)[None, :]
         values = _scaled(tl.load(rows + byte, is_row & (byte < layout.tail_offset), 0), scales, layout)
         if layout.tail:
@@ -160,7 +193,7 @@ def load_rows(rows, is_row, layout: tl.constexpr):
 @triton.jit
 def _tail(rows, column, layout: tl.constexpr):
     place = column - (layout.width - layout.tail)
-    return _as(rows + layout.tail_offset, tl.bfloat16) + place, (place >= 0) & (place < layout.tail)
+    return as_pointers(rows + layout.tail_offset, tl.bfloat16) + place, (place >= 0) & (place < layout.tail)
 
 
 @triton.jit
@@ -168,9 +201,9 @@ def store_rows(rows, is_row, values, layout: tl.constexpr):
     """Encodes float32 `[rows, layout.tile]`."""
     rows, is_row, column = rows[:, None], is_row[:, None], tl.arange(0, layout.tile)[None, :]
     if layout.element == "float32":
-        tl.store(_as(rows, tl.float32) + column, values, is_row & (column < layout.width))
+        tl.store(as_pointers(rows, tl.float32) + column, values, is_row & (column < layout.width))
     elif layout.element == "bfloat16":
-        tl.store(_as(rows, tl.bfloat16) + column, values, is_row & (column < layout.width))
+        tl.store(as_pointers(rows, tl.bfloat16) + column, values, is_row & (column < layout.width))
     else:
         body = tl.where(column < layout.width - layout.tail, values, 0.0)
         body = tl.reshape(body, [values.shape[0], layout.tile // layout.group, layout.group])
@@ -193,14 +226,14 @@ def _store_scales(place, is_row, body, layout: tl.constexpr):
     largest = tl.where(largest < layout.floor, layout.floor, largest)
     if layout.scale == "e4m3":
         codes = _codes(tl.div_rn(largest, layout.largest), "e4m3")
-        scales = _e4m3(codes)
+        scales = decode_e4m3(codes)
     else:
         bits = (largest * (1 / layout.largest)).to(tl.int32, bitcast=True)
         codes = tl.minimum((bits >> 23 & 255) + (bits & 0x7FFFFF != 0).to(tl.int32), 255)
-        scales = _e8m0(codes).to(tl.float32)
+        scales = decode_e8m0(codes).to(tl.float32)
     group = tl.arange(0, body.shape[1])[None, :]
     if layout.scale == "float32":
-        tl.store(_as(place, tl.float32) + group, scales, is_row & (group < layout.groups))
+        tl.store(as_pointers(place, tl.float32) + group, scales, is_row & (group < layout.groups))
     else:
         tl.store(place + group, codes, is_row & (group < layout.groups))
         padding = tl.arange(0, 4)[None, :] + layout.groups

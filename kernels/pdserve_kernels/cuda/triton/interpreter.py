@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton.experimental.gluon import language as gl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -103,6 +104,7 @@ def _patches() -> list[tuple[object, str, object, object]]:
     scopes[-1].set_attr(JITFunction, "__call__", _call)
     # Triton 3.6 calls `int` on an array of one value, which NumPy refuses.
     scopes[-1].set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+    scopes[-1].set_attr(gl, "arange", lambda start, stop, layout: tl.arange(start, stop))
     _remember_types(scopes[-1])
     originals: dict[tuple[object, str], object] = {}
     for owner, name, original in itertools.chain(*(scope._changes for scope in scopes)):
@@ -160,6 +162,8 @@ def _argument(value: Any, is_constexpr: bool) -> Any:
         return value
     if isinstance(value, float):  # a GPU gets it as float32
         return tl.tensor(_builder().get_fp32(value), tl.float32)
+    if isinstance(value, tuple):
+        return tuple(_argument(each, False) for each in value)
     if isinstance(value, bool):
         return tl.tensor(_builder().get_int1(value), tl.int1)
     return interpreter._implicit_cvt(value)

@@ -6,15 +6,22 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from pdserve_kernels.cuda.triton.activations import softplus
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.tiles import span
 from pdserve_kernels.interface import Batch
 from pdserve_kernels.interface.recurrent import UNIT_EPS, DeltaRule, DeltaState
 
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
-_TILE_HEADS, _TILE_VALUES = tl.constexpr(4), tl.constexpr(32)
+_TILE_HEADS, _TILE_VALUES = tl.constexpr(4), tl.constexpr(16)
+_MATRIX = gl.BlockedLayout([1, 4], [4, 8], [1, 1], [1, 0])
+_BY_VALUE, _BY_KEY = tl.constexpr(gl.SliceLayout(1, _MATRIX)), tl.constexpr(gl.SliceLayout(0, _MATRIX))
+_BY_LANE = tl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+_PREFETCHED = tl.constexpr(6)  # positions
 _OF_A_STEP = ["row_starts", "lengths", "request_slots", "ends", "ends_stride", "heads", "lag"]
 _OF_ROWS = [*_OF_A_STEP, "row_sequences", "strengths", "strengths_stride", "ring_rows"]
 
@@ -78,8 +85,11 @@ def delta_terms_kernel(
     decay_floor,
     rows,
     taps: tl.constexpr,
+    chained: tl.constexpr,
 ):
     """`terms` has, for each sequence, `lag` lines for what it may replay and then one for each row."""
+    wait_for_previous(chained)
+    let_next_start(chained)
     task = tl.program_id(0)
     is_row = task < rows
     sequence = tl.where(is_row, tl.load(row_sequences + task, is_row, 0), (task - rows) // lag)
@@ -125,7 +135,25 @@ def delta_terms_kernel(
     )
 
 
-@triton.jit(do_not_specialize=_OF_A_STEP)
+@triton.jit
+def _terms(line, key, value, width: tl.constexpr):
+    """A position's query, key, value, decays and strength."""
+    is_key = key < width
+    return (
+        tl.load(line + key, is_key, 0.0),
+        tl.load(line + width + key, is_key, 0.0),
+        tl.load(line + 2 * width + value, value < width, 0.0),
+        tl.load(line + 3 * width + key, is_key, 0.0),
+        tl.load(line + 4 * width),
+    )
+
+
+@triton.jit
+def _prefetch(addresses):
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, False, 1)
+
+
+@gluon.jit(do_not_specialize=_OF_A_STEP)
 def delta_scan_kernel(
     terms,
     result,
@@ -142,29 +170,40 @@ def delta_scan_kernel(
     width: tl.constexpr,
     columns: tl.constexpr,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
-    """A matrix's rows never meet, so each program keeps a few in registers."""
-    sequence, head = tl.program_id(0), tl.program_id(1)
+    """A matrix's rows never meet, so each warp keeps a few in registers.
+
+    It is in Gluon only to set their layout: with 16 keys of 4 rows for each thread, the arithmetic outweighs
+    the loads and the sums between threads. So prompts need no second formula, and keep decoding's bits.
+    """
+    wait_for_previous(chained)
+    parts: tl.constexpr = (width + _TILE_VALUES - 1) // _TILE_VALUES
+    sequence, head, part = tl.program_id(1), tl.program_id(0) // parts, tl.program_id(0) % parts
     start, first, length, slot = _locate(sequence, row_starts, lengths, request_slots)
     if first == length:
         return
-    value, key = span(2, _TILE_VALUES), tl.arange(0, tile_width)[None, :]
-    is_value, is_key = value < width, key < width
+    value = part * _TILE_VALUES + gl.arange(0, _TILE_VALUES, _BY_VALUE)
+    key, lane = gl.arange(0, tile_width, _BY_KEY)[None, :], gl.arange(0, 32, _BY_LANE)
+    inside = (value < width)[:, None] & (key < width)
     stored = matrices + slot * slot_stride + (head * width + value[:, None]) * width + key
-    matrix = tl.load(stored, is_value[:, None] & is_key & (first > 0), 0.0)
-    new_end = tl.maximum(first, length - lag)
-    for position in range(_old_end(ends + slot * ends_stride, first, lag), length):
+    matrix = tl.load(stored, inside & (first > 0), 0.0)
+    old_end, new_end = _old_end(ends + slot * ends_stride, first, lag), tl.maximum(first, length - lag)
+    line = terms + ((start - first + old_end + (sequence + 1) * lag) * heads + head) * columns
+    ahead = _terms(line, key, value, width)
+    for position in range(old_end, length):
         if new_end == position:
-            tl.store(stored, matrix, is_value[:, None] & is_key)
-        row = start - first + position
-        line = terms + ((row + (sequence + 1) * lag) * heads + head) * columns
-        keys = tl.load(line + width + key, is_key, 0.0)
-        matrix *= tl.load(line + 3 * width + key, is_key, 0.0)
-        surprise = tl.load(line + 2 * width + value, is_value, 0.0) - tl.sum(matrix * keys, 1)
-        matrix += (tl.load(line + 4 * width) * surprise)[:, None] * keys
-        if first <= position:
-            read = tl.sum(matrix * tl.load(line + key, is_key, 0.0), 1)
-            tl.store(result + (row * heads + head) * width + value, read * scale, is_value)
+            tl.store(stored, matrix, inside)
+        queries, keys, values, decays, strength = ahead
+        line += tl.where(position + 1 < length, heads * columns, 0)
+        ahead = _terms(line, key, value, width)
+        if chained:
+            distance = tl.maximum(tl.minimum(length - position - 2, _PREFETCHED), 0)
+            _prefetch(line + distance * heads * columns + tl.minimum(lane * 32, columns - 1))
+        matrix *= decays
+        matrix += (strength * (values - tl.sum(matrix * keys, 1)))[:, None] * keys
+        target = result + ((start - first + position) * heads + head) * width + value
+        tl.store(target, tl.sum(matrix * queries, 1) * scale, (value < width) & (first <= position))
 
 
 @triton.jit(do_not_specialize=_OF_ROWS)
@@ -192,7 +231,10 @@ def delta_record_kernel(
     width: tl.constexpr,
     columns: tl.constexpr,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     row = tl.program_id(0).to(tl.int64)
     start, first, length, slot = _locate(tl.load(row_sequences + row), row_starts, lengths, request_slots)
     position = first + (row - start).to(tl.int32)
@@ -243,8 +285,9 @@ class Recurrent:
         )
         launch(
             delta_scan_kernel,
-            (sequences, heads, triton.cdiv(width, _TILE_VALUES.value)),
+            (heads * triton.cdiv(width, _TILE_VALUES.value), sequences),
             *(terms, result, state.matrices, state.matrices.stride(0), width**-0.5, *step),
+            num_warps=1,
         )
         launch(delta_record_kernel, (rows, head_tiles), *inputs, *step)
         return result

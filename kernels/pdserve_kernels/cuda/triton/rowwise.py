@@ -57,8 +57,20 @@ def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
 
 @triton.jit(do_not_specialize=["rows"])
 def layer_norm_kernel(
-    x, weight, bias, result, x_stride, rows, width, eps, tile_rows: tl.constexpr, tile_width: tl.constexpr
+    x,
+    weight,
+    bias,
+    result,
+    x_stride,
+    rows,
+    width,
+    eps,
+    tile_rows: tl.constexpr,
+    tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     row, column = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
     inside = (row < rows) & (column < width)
     values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
@@ -80,7 +92,10 @@ def sigmoid_gate_kernel(
     silu: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     row, column = span(0, tile_rows)[:, None], span(1, tile_width)[None, :]
     inside = (row < rows) & (column < width)
     values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)

@@ -17,7 +17,7 @@ from pdserve_tools.selftest.cases.paged import Heads, Pages, Spans
 MakeRows = Callable[[int], Tensor]
 
 _SPARE_RING_ROWS = 17
-_TYPICAL_ELEMENT = {"e4m3": 100, "e2m1": 3, "int4": 4}  # of a uniformly drawn code
+_TYPICAL_ELEMENT = {"e4m3": 100, "e2m1": 3, "int4": 4, "int8": 70}  # of a uniformly drawn code
 
 
 class Packing(NamedTuple):

@@ -41,6 +41,7 @@ EDGE_CASES = [
     latent_attention(_RAGGED, 3, 32, 8),
     latent_attention(_LONG, 20, 80, 24),
     latent_attention(Layout([(2, 20)]), 70, 16, 16),
+    latent_attention(Layout([(3, 2050)]), 2, 16, 16),
     latent_attention(_RAGGED, 4, 32, 16, topk=6),
     latent_attention(Layout([(3, 400), (1, 3)]), 2, 48, 16, topk=300),
     layer_norm(37, 72),
@@ -102,8 +103,8 @@ MODEL_CASES = [
     combine(_DECODE, Reach(128, ratio=128), MXFP8),
     attention(_PREFILL, Reach(128, ratio=4, topk=512), 64, 512, _V4_ROWS),
     attention(_DECODE, Reach(128, ratio=128), 64, 512, _V4_ROWS),
-    attention(_VERIFY, Reach(128, ratio=2, topk=512), 64, 512, MXFP8, NVFP4),
     attention(_VERIFY, Reach(128, ratio=1, topk=512), 16, 512, MXFP8, NVFP4),  # one rank of four
+    attention(_PREFILL, Reach(128, ratio=2, topk=512), 64, 512, MXFP8, NVFP4),
     latent_attention(Layout([(4, 4096)] * 8, page_tokens=64, table_tokens=2**18), 8, 512, 64),
     latent_attention(Layout([(256, 4096)], page_tokens=64), 64, 512, 64),
     latent_attention(Layout([(4, 20_000)] * 2, page_tokens=64), 16, 512, 64, topk=2048),

@@ -25,7 +25,7 @@ class Reach(NamedTuple):
         return entries if self.causal else f"{entries}, block"
 
 
-class _Scene:
+class Scene:
     def __init__(self, draw: Draw, layout: Layout, reach: Reach, width: int, *formats: RowFormat) -> None:
         self.state, self._reach = State(draw, layout), reach
         recent, older = (encoded(draw, row_format, width) for row_format in (formats[0], formats[-1]))
@@ -59,7 +59,7 @@ def combine(layout: Layout, reach: Reach, row_format: RowFormat) -> Case:
     """For some of the batch's rows, in any order."""
 
     def prepare(ops: Ops, draw: Draw) -> Call:
-        scene = _Scene(draw, layout, reach, 32, row_format)
+        scene = Scene(draw, layout, reach, 32, row_format)
         rows = draw.ints(torch.randperm(scene.state.rows, generator=draw.generator)[scene.state.rows // 4 :])
         longest = max((length for _, length in layout.spans), default=0)
         entries = reach.topk or (longest // reach.ratio if reach.ratio else 0)
@@ -83,7 +83,7 @@ def attention(layout: Layout, reach: Reach, heads: int, width: int, *formats: Ro
     """Takes the window's format, then the entries' if it differs."""
 
     def prepare(ops: Ops, draw: Draw) -> Call:
-        scene = _Scene(draw, layout, reach, width, *formats)
+        scene = Scene(draw, layout, reach, width, *formats)
         queries, sinks = strided(draw, scene.state.rows, heads * width), draw.normal(heads, scale=3)
         inputs = (queries, scene.own, scene.ring, scene.entries, scene.select(ops))
         scale = 2 * width**-0.5  # sharp enough that one wrong row shows

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve_kernels.cuda.triton.attention.compressor import Compressor
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.formats import row_layout, store_rows
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.rowwise import normalised
@@ -35,7 +36,10 @@ def rotate_kernel(
     layout: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     line, column = span(0, tile_rows), tl.arange(0, tile_width)[None, :]
     is_line, row = line < lines, line // heads
     inside = is_line[:, None] & (column < width)
@@ -85,7 +89,10 @@ def write_ring_kernel(
     request_slots,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     row = span(0, tile_rows)
     position, sequence = tl.load(positions + row, row < rows, 0), tl.load(row_sequences + row, row < rows, 0)
     is_kept = (row < rows) & (position >= tl.load(lengths + sequence) - size)
@@ -107,7 +114,10 @@ def write_entries_kernel(
     ratio,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     row = span(0, tile_rows)
     closes = (row < rows) & (tl.load(positions + row, row < rows, 0) % ratio == ratio - 1)
     entry = tl.load(cache_locations + row, closes, 0) // ratio

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.rowwise import normalised
 from pdserve_kernels.interface import Batch, Pooling
@@ -37,7 +38,10 @@ def compress_kernel(
     width,
     eps,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, tile_width)[None, :]
     position = tl.load(positions + row)
     if position % ratio != ratio - 1:

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.formats import load_rows, row_layout
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.sort_keys import ABOVE_ALL, BELOW_ALL, column_of, sort_key_of
@@ -77,7 +78,9 @@ def index_kernel(
     capacity: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_heads: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
     # The rows of a tile that belong to one sequence share each decoded key. The first one's program works.
     leader, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     sequence = tl.load(row_sequences + leader)
@@ -160,7 +163,11 @@ def _block_sort_keys(score, is_seen, block, visible_blocks, unit_lanes):
 
 
 @triton.jit(do_not_specialize=["splits", "keep"])
-def join_lists_kernel(lists, list_counts, chosen, splits, keep, capacity: tl.constexpr):
+def join_lists_kernel(
+    lists, list_counts, chosen, splits, keep, capacity: tl.constexpr, chained: tl.constexpr
+):
+    wait_for_previous(chained)
+    let_next_start(chained)
     row, place = tl.program_id(0).to(tl.int64), tl.arange(0, capacity)
     sort_keys, count = lists + row * splits * capacity, tl.load(list_counts + row)
     if count < 0:  # the choice is already made

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.tiles import patches, span
 from pdserve_kernels.interface import Batch, RowCache, Selection
@@ -41,7 +42,10 @@ def combine_indices_kernel(
     page_rows,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     query, column = span(0, tile_rows)[:, None], span(1, tile_width).to(tl.int32)[None, :]
     is_query = query < queries
     t, sequence = tl.load(query_pos + query, is_query, 0), tl.load(query_sequences + query, is_query, 0)

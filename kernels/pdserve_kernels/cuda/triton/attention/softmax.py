@@ -1,4 +1,4 @@
-"""The arithmetic of paged attention, which all of its kernels share, so that they give the same bits.
+"""The arithmetic of attention, which all of its kernels share, so that they give the same bits.
 
 A context is cut into *segments* at fixed key positions. Each segment has an online softmax of its own, over
 tiles at fixed positions, and the segments are folded together from first to last. It then makes no
@@ -61,3 +61,14 @@ def with_sink(peak, total, sink):
 @triton.jit
 def finish(total, mixed):
     return mixed * (1 / tl.where(total == 0, 1.0, total))[:, None]
+
+
+@triton.jit
+def add_keys(scores, scale, values, peak, total, mixed):
+    """One tile's step, where each cached row is key and value at once."""
+    weights, decay, peak, total = weigh(scores, scale, peak, total)
+    return (
+        peak,
+        total,
+        tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="tf32x3"),
+    )

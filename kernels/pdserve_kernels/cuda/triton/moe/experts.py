@@ -1,113 +1,153 @@
-"""Runs experts: groups their rows, activates between the products, and sums the results."""
+"""Runs experts: sorts their lines, multiplies twice, and sums each row's results."""
 
+import math
+from dataclasses import dataclass
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from pdserve_kernels.cuda.triton.activations import gelu
+from pdserve_kernels.cuda.triton.activations import Gating
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.cuda.triton.linear import Grouping, partial_products, sum_products, summed
 from pdserve_kernels.cuda.triton.moe.routing import Router
-from pdserve_kernels.cuda.triton.tiles import patches, span
+from pdserve_kernels.cuda.triton.products.job import ENTRY, MANY_ROWS, Job, LineTiles, Product
+from pdserve_kernels.cuda.triton.products.packing import Packer
+from pdserve_kernels.cuda.triton.tiles import span
 from pdserve_kernels.interface import Experts, Routing
 
-_LINES_AT_ONCE = tl.constexpr(1024)
+_LINES_AT_ONCE, _ENTRIES_AT_ONCE = tl.constexpr(1024), tl.constexpr(128)
+_HEIGHTS = ((6, 16), (16, 32), (36, 64), (math.inf, 128))  # of tiles, up to each mean of lines for an expert
+_SUM_WIDTH = tl.constexpr(1024)
 
 
-@triton.jit(do_not_specialize=["lines"])
-def group_lines_kernel(chosen, order, starts, lines):
-    """A stable counting sort, with a program for each expert. It leaves out those beyond the stack."""
-    expert, lane = tl.program_id(0), tl.arange(0, _LINES_AT_ONCE)
+@triton.jit
+def _first_tile(place, expert, height):
+    """Leaves room enough for the tiles of the experts before, with no need to count each one's lines."""
+    return tl.minimum(place, place // height + expert)
+
+
+@triton.jit(do_not_specialize=["lines", "tiles", "height"])
+def sort_lines_kernel(chosen, places, entries, lines, tiles, height, chained: tl.constexpr):
+    """A stable counting sort, with a program for each expert, and one for lines outside the stack."""
+    wait_for_previous(chained)
+    let_next_start(chained)
+    expert, experts, lane = tl.program_id(0), tl.num_programs(0) - 1, tl.arange(0, _LINES_AT_ONCE)
     earlier = tl.zeros([_LINES_AT_ONCE], tl.int32)
     for first in range(0, lines, _LINES_AT_ONCE):
         choice = tl.load(chosen + first + lane, first + lane < lines, -1)
         earlier += ((choice >= 0) & (choice < expert)).to(tl.int32)
-    place = tl.sum(earlier)
-    tl.store(starts + expert, place)
-    if expert < tl.num_programs(0) - 1:  # the last program only marks the end
-        for first in range(0, lines, _LINES_AT_ONCE):
-            takes = (tl.load(chosen + first + lane, first + lane < lines, -1) == expert).to(tl.int32)
-            tl.store(order + place + tl.cumsum(takes, 0) - 1, first + lane, takes != 0)
-            place += tl.sum(takes)
+    start = tl.sum(earlier)
+    stop = start
+    for first in range(0, lines, _LINES_AT_ONCE):
+        choice = tl.load(chosen + first + lane, first + lane < lines, -1)
+        if expert == experts:
+            tl.store(places + first + lane, -1, (first + lane < lines) & ((choice < 0) | (choice >= experts)))
+        else:
+            takes = (choice == expert).to(tl.int32)
+            tl.store(places + first + lane, stop + tl.cumsum(takes, 0) - 1, takes != 0)
+            stop += tl.sum(takes)
+
+    own = _first_tile(start, expert, height)
+    beyond = tl.where(expert == experts, tiles, _first_tile(stop, expert + 1, height))
+    for first in range(own, beyond, _ENTRIES_AT_ONCE):
+        tile = first + tl.arange(0, _ENTRIES_AT_ONCE)
+        line, entry = start + (tile - own) * height, entries + tile * ENTRY
+        tl.store(entry, expert, tile < beyond)
+        tl.store(entry + 1, line, tile < beyond)
+        tl.store(entry + 2, tl.minimum(line + height, stop), tile < beyond)
 
 
 @triton.jit
-def _softly_limited(x, limit):
-    """`limit * tanh(x / limit)`. Near zero, where the quotient would cancel, a series takes over."""
-    x /= limit
-    square = x * x
-    series = x * (1 - square * (1 / 3 - square * (2 / 15 - square * (17 / 315))))
-    return limit * tl.where(square < 0.04, series, 1 - 2 / (tl.exp(2 * x) + 1))
-
-
-@triton.jit(do_not_specialize=["gate_splits", "up_splits", "lines"])
-def swiglu_kernel(
-    gates,
-    ups,
+def sum_experts_kernel(
+    products,
+    places,
+    weights,
+    residual,
     result,
-    gate_splits,
-    up_splits,
-    lines,
+    residual_stride,
     width,
-    limit,
-    soft_gate_limit,  # None for plain SwiGLU
-    soft_up_limit,
-    activation: tl.constexpr,
-    tile_rows: tl.constexpr,
-    tile_width: tl.constexpr,
+    top: tl.constexpr,
+    chained: tl.constexpr,
 ):
-    line, column = span(0, tile_rows)[:, None], span(1, tile_width)[None, :]
-    inside = (line < lines) & (column < width)
-    gate = summed(gates, gate_splits, lines, width, line, column, inside)
-    up = summed(ups, up_splits, lines, width, line, column, inside)
-    gate = tl.where(gate > limit, limit, gate)  # unlike `tl.minimum`, this keeps NaN
-    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    if soft_gate_limit is not None:
-        opened = (
-            _softly_limited(gate, soft_gate_limit) * tl.sigmoid(gate) * _softly_limited(up, soft_up_limit)
-        )
-    elif activation == "gelu":
-        opened = gelu(gate) * up
-    elif activation == "swigluoai":
-        opened = gate * tl.sigmoid(1.702 * gate) * (up + 1)
-    else:
-        opened = gate * tl.sigmoid(gate) * up
-    tl.store(result + line * width + column, opened, inside)
+    wait_for_previous(chained)
+    let_next_start(chained)
+    row, column = tl.program_id(0).to(tl.int64), span(1, _SUM_WIDTH)
+    total = tl.zeros([_SUM_WIDTH], tl.float32)
+    for choice in tl.static_range(top):
+        line = tl.load(places + row * top + choice).to(tl.int64)
+        product = tl.load(products + line * width + column, (column < width) & (line >= 0), 0.0)
+        total += product.to(tl.float32) * tl.load(weights + row * top + choice, line >= 0, 0.0)
+    if residual is not None:
+        total += tl.load(residual + row * residual_stride + column, column < width, 0.0).to(tl.float32)
+    tl.store(result + row * width + column, total, column < width)
+
+
+@dataclass(frozen=True, slots=True)
+class PackedExperts:
+    count: int
+    gate_up: Product
+    down: Product
+    gating: Gating
+    gate_up_biases: Tensor | None
+    down_biases: Tensor | None
 
 
 class Moe(Router):
     """Implements `Ops.moe`."""
 
-    def pack(self, experts: Experts) -> Experts:
-        return experts
+    def __init__(self, packer: Packer) -> None:
+        self._packer = packer
+
+    def pack(self, experts: Experts) -> PackedExperts:
+        limit = None if experts.limit == math.inf else float(experts.limit)
+        gating = Gating(experts.activation, limit, *map(float, experts.soft_limits or ()))
+        biases = experts.biases
+        return PackedExperts(
+            len(experts.gate.values),
+            self._packer(experts.gate, experts.up),
+            self._packer(experts.down),
+            gating,
+            biases and torch.stack(biases[:2], dim=2).flatten(1),
+            biases and biases[2].contiguous(),
+        )
 
     def experts(
-        self, x: Tensor, experts: Experts, routing: Routing | None = None, *, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        experts: PackedExperts,
+        routing: Routing | None = None,
+        *,
+        residual: Tensor | None = None,
     ) -> Tensor:
-        count = len(experts.gate.values)
-        if routing is not None:
-            routing = Routing(routing.experts.contiguous(), routing.weights.contiguous())
-        grouping = None if routing is None else _group_lines(routing.experts, count)
-        gate_bias, up_bias, down_bias = experts.biases or (None, None, None)
-        gates = partial_products(x, experts.gate, grouping, biases=gate_bias)
-        ups = partial_products(x, experts.up, grouping, biases=up_bias)
-        _, lines, width = gates.shape
-        activated = x.new_empty(lines, width)
-        grid, tiles = patches(lines, width)
-        launch(
-            swiglu_kernel,
-            grid,
-            *(gates, ups, activated, len(gates), len(ups), lines, width, float(experts.limit)),
-            *((None, None) if experts.soft_limits is None else map(float, experts.soft_limits)),
-            experts.activation,
-            **tiles,
+        places, tiles = (
+            (None, None) if routing is None else _sort_lines(routing.experts, experts.count, x.dtype)
         )
-        products = partial_products(activated, experts.down, grouping, biases=down_bias)
-        return sum_products(x, products, routing, count, residual)
+        gated = experts.gate_up(Job(x, x.dtype, None, experts.gating, experts.gate_up_biases, tiles, places))
+        addend = residual if routing is None else None
+        products = experts.down(Job(gated, x.dtype, addend, None, experts.down_biases, tiles))
+        if routing is None:
+            return products
+        result = x.new_empty(len(x), width := products.shape[1])
+        launch(
+            sum_experts_kernel,
+            (len(x), -(-width // _SUM_WIDTH.value)),
+            *(products, places, routing.weights.contiguous(), residual, result),
+            *(0 if residual is None else residual.stride(0), width, routing.experts.shape[1]),
+        )
+        return result
 
 
-def _group_lines(chosen: Tensor, experts: int) -> Grouping:
-    lines = chosen.numel()
-    grouping = Grouping(chosen.new_empty(lines), chosen.new_empty(experts + 1))
-    launch(group_lines_kernel, (experts + 1,), chosen, *grouping, lines)
-    return grouping
+def _sort_lines(chosen: Tensor, experts: int, dtype: torch.dtype) -> tuple[Tensor, LineTiles]:
+    (rows, top), lines = chosen.shape, chosen.numel()
+    mean = (rows if rows <= MANY_ROWS else 2 * MANY_ROWS) * top / experts
+    height = next(height for most, height in _HEIGHTS if mean <= most or dtype == torch.float32)
+    places, entries = (
+        chosen.new_empty(rows, top),
+        chosen.new_empty(min(lines, lines // height + experts), ENTRY.value),
+    )
+    launch(
+        sort_lines_kernel, (experts + 1,), chosen.contiguous(), places, entries, lines, len(entries), height
+    )
+    return places, LineTiles(entries, height)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve_kernels.cuda.triton.activations import softplus
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.sort_keys import BELOW_ALL, logit_of, sort_key_of
 from pdserve_kernels.cuda.triton.tiles import span, whole_rows
@@ -61,7 +62,10 @@ def route_kernel(
     normalise: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     row, expert = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
     inside = (row < rows) & (expert < experts)
     logit = tl.load(logits + row * stride + expert, inside, 0.0)
@@ -98,7 +102,10 @@ def route_by_token_kernel(
     scale,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     row, choice = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
     inside = (row < rows) & (choice < top)
     expert = tl.load(table + tl.load(token_ids + row, row < rows, 0).to(tl.int64) * top + choice, inside, 0)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.rowwise import normalised
 from pdserve_kernels.cuda.triton.tiles import span, whole_rows
@@ -26,7 +27,10 @@ def mix_depths_kernel(
     eps,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     row, column = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
     inside = (row < rows) & (column < width)
     queries = tl.load(query + column, column < width, 0.0)

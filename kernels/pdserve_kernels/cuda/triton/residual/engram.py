@@ -61,7 +61,9 @@ def ngram_embed_kernel(
         term = tl.load(token_map + token, exists, padding).to(tl.int64) * tl.load(multipliers + back)
         hashed ^= tl.where(size > back, term, 0)
     table_row = hashed % tl.load(moduli + column) + tl.load(offsets + column)
-    found = load_weights(values, scales, 0, table_row, is_line, 0, 0, stored, layout, result.dtype.element_ty)
+    found = load_weights(
+        (values, scales), 0, table_row, is_line, 0, 0, stored, layout, result.dtype.element_ty
+    )
     place = tl.arange(0, tile_width)[None, :]
     tl.store(result + line[:, None] * width + place, found, is_line[:, None] & (place < width))
 

@@ -5,20 +5,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.rowwise import normalised
-from pdserve_kernels.cuda.triton.tiles import patches, span, splits_for, whole_rows
+from pdserve_kernels.cuda.triton.tiles import patches, span, whole_rows
 from pdserve_kernels.interface import HyperConnectionWeights, Mix, Norm
 
 _MOST_SPLITS = tl.constexpr(32)
 _LEAST_SPLIT_INPUTS = 512
-_PRODUCT_ROWS, _PRODUCT_INPUTS = tl.constexpr(32), tl.constexpr(64)
+_PRODUCT_ROWS, _PRODUCT_INPUTS = tl.constexpr(64), tl.constexpr(64)
 _MIX_ROWS = tl.constexpr(8)
 
 
 @triton.jit(do_not_specialize=["rows", "outputs"])
-def mix_products_kernel(streams, weight, parts, stride, rows, inputs, outputs, tile_outputs: tl.constexpr):
+def mix_products_kernel(
+    streams, weight, parts, stride, rows, inputs, outputs, tile_outputs: tl.constexpr, chained: tl.constexpr
+):
     """`parts` is `[rows, splits, outputs + 1]`: float32 products, then the sum of squares."""
+    wait_for_previous(chained)
+    let_next_start(chained)
     row, output = span(0, _PRODUCT_ROWS)[:, None], tl.arange(0, tile_outputs)[None, :]
     split, splits, steps = tl.program_id(1), tl.num_programs(1), tl.cdiv(inputs, _PRODUCT_INPUTS)
     total = tl.zeros([_PRODUCT_ROWS, tile_outputs], tl.float32)
@@ -26,10 +31,14 @@ def mix_products_kernel(streams, weight, parts, stride, rows, inputs, outputs, t
     for step in range(steps * split // splits, steps * (split + 1) // splits):
         column = step * _PRODUCT_INPUTS + tl.arange(0, _PRODUCT_INPUTS)
         across, down = column[None, :], column[:, None]
-        x = tl.load(streams + row * stride + across, (row < rows) & (across < inputs), 0.0).to(tl.float32)
+        x = tl.load(streams + row * stride + across, (row < rows) & (across < inputs), 0.0)
         weights = tl.load(weight + output * inputs + down, (output < outputs) & (down < inputs), 0.0)
-        total = tl.dot(x, weights, total, input_precision="tf32x3")
-        squares += x * x
+        if x.dtype == tl.bfloat16:  # two bfloat16s hold 16 bits of a weight, which is far more than `x` has
+            high = weights.to(tl.bfloat16)
+            total = tl.dot(x, (weights - high.to(tl.float32)).to(tl.bfloat16), tl.dot(x, high, total))
+        else:
+            total = tl.dot(x.to(tl.float32), weights, total, input_precision="tf32x3")
+        squares += x.to(tl.float32) * x.to(tl.float32)
     part = parts + (row * splits + split) * (outputs + 1)
     tl.store(part + output, total, (row < rows) & (output < outputs))
     tl.store(part + outputs, tl.sum(squares, 1)[:, None], row < rows)
@@ -60,7 +69,10 @@ def mix_kernel(
     eps,
     count: tl.constexpr,
     tile_count: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     row, split = span(0, _MIX_ROWS)[:, None], tl.arange(0, _MOST_SPLITS)[None, :]
     is_part = ((row < rows) & (split < splits))[:, :, None]
     parts += ((row * splits + split) * (outputs + 1))[:, :, None]
@@ -103,7 +115,10 @@ def collapse_kernel(
     count: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     row, column = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
     inside = (row < rows) & (column < hidden)
     total = tl.zeros([tile_rows, tile_width], tl.float32)
@@ -132,7 +147,10 @@ def expand_kernel(
     tile_count: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     # The new streams are the first axis, so a thread makes all of them from the values that it loaded.
     j = tl.arange(0, tile_count)[:, None, None]
     row, column = span(0, tile_rows)[None, :, None], span(1, tile_width)[None, None, :]
@@ -149,7 +167,7 @@ class Streams:
     def mix(self, streams: Tensor, mixer: HyperConnectionWeights) -> Mix:
         rows, count, (outputs, inputs) = len(streams), mixer.streams, mixer.weight.shape
         row_tiles = triton.cdiv(rows, _PRODUCT_ROWS.value)
-        splits = splits_for(row_tiles, min(_MOST_SPLITS.value, inputs // _LEAST_SPLIT_INPUTS))
+        splits = max(1, min(_MOST_SPLITS.value, inputs // _LEAST_SPLIT_INPUTS))
         parts = streams.new_empty(rows, splits, outputs + 1, dtype=torch.float32)
         result = parts.new_empty(rows, outputs)
         launch(

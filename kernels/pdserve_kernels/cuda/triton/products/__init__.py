@@ -1,0 +1,1 @@
+"""Products of activations and weights, for linear layers and for stacks of experts."""

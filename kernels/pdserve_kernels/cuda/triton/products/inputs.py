@@ -1,0 +1,78 @@
+"""Gives a product's inputs the form that its kernel reads: in the order of lines, and perhaps in FP8."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
+from pdserve_kernels.cuda.triton.launch import launch
+from pdserve_kernels.cuda.triton.products.job import Job
+from pdserve_kernels.formats.elements import LARGEST
+
+_LARGEST = tl.constexpr(LARGEST["e4m3"])
+_TILE = 2048
+WIDEST_BLOCK = 2**16  # a program holds a whole one
+
+
+@triton.jit(do_not_specialize=["choices"])
+def spread_kernel(
+    x,
+    places,
+    result,
+    scales,
+    x_stride,
+    choices,
+    inputs,
+    tile_blocks: tl.constexpr,
+    tile_block: tl.constexpr,
+    chained: tl.constexpr,
+):
+    wait_for_previous(chained)
+    let_next_start(chained)
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile_blocks + tl.arange(0, tile_blocks)
+    column = block[:, None] * tile_block + tl.arange(0, tile_block)[None, :]
+    values = tl.load(x + row * x_stride + column, column < inputs, 0.0)
+    if scales is not None:
+        values = values.to(tl.float32)
+        # Compared as integers, NaN is the largest, so it reaches the scale.
+        largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
+        scale = tl.div_rn(tl.where(largest < 1e-20, 1e-20, largest), _LARGEST)
+        values = tl.div_rn(values, scale[:, None]).to(tl.float8e4nv)
+    for choice in range(choices):
+        line = row if places is None else tl.load(places + row * choices + choice).to(tl.int64)
+        tl.store(result + line * inputs + column, values, (column < inputs) & (line >= 0))
+        if scales is not None:
+            blocks = tl.cdiv(inputs, tile_block)
+            tl.store(scales + line * blocks + block, scale, (block < blocks) & (line >= 0))
+
+
+def can_copy(matrix: Tensor) -> bool:
+    """The copy engine needs rows that start at multiples of 16 bytes."""
+    return (matrix.storage_offset() | matrix.stride(0)) * matrix.itemsize % 16 == 0
+
+
+def lines_of(job: Job, *, aligned: bool = False) -> Tensor:
+    if job.places is None and (not aligned or can_copy(job.x)):
+        return job.x
+    return _spread(job, job.x.dtype, None, _TILE)
+
+
+def fp8_lines_of(job: Job, block: int | None) -> tuple[Tensor, Tensor]:
+    """Codes and scales, as `quantise_inputs` gives them. With no `block`, a line has one scale."""
+    block = block or 1 << (job.x.shape[1] - 1).bit_length()
+    scales = job.x.new_empty(job.lines, -(-job.x.shape[1] // block), dtype=torch.float32)
+    return _spread(job, torch.float8_e4m3fn, scales, block), scales
+
+
+def _spread(job: Job, dtype: torch.dtype, scales: Tensor | None, block: int) -> Tensor:
+    (rows, inputs), tile = job.x.shape, max(_TILE, block)
+    result = job.x.new_empty(job.lines, inputs, dtype=dtype)
+    launch(
+        spread_kernel,
+        (rows, -(-inputs // tile)),
+        *(job.x, job.places, result, scales, job.x.stride(0)),
+        *(1 if job.places is None else job.places.shape[1], inputs, tile // block, block),
+        num_warps=min(32, max(4, tile // 1024)),
+    )
+    return result

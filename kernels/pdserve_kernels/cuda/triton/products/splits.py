@@ -1,0 +1,61 @@
+"""Splits the sums of a weight with too few outputs to fill the GPU.
+
+The places depend on the weight alone, so they hold for every batch. Each split leaves its part in memory,
+and the last to end adds them up in order.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_STEP = 256  # inputs; every tiling's step divides it
+_LEAST_STEPS = 2
+_MOST_SPLITS = 8
+_ENOUGH_OUTPUTS = 264 * 64  # for two programs on each multiprocessor
+_MOST_TILES = 2**12  # more get counters of their own
+
+
+@dataclass(frozen=True, slots=True)
+class Splits:
+    count: int
+    inputs: int  # of each but the last
+    arrivals: Tensor | None  # int32, a counter for each tile, which is zero between launches
+
+    @classmethod
+    def of(cls, outputs: int, inputs: int, device: torch.device) -> Self:
+        """`outputs` counts those of all matrices of a stack."""
+        steps = -(-inputs // _STEP)
+        each = -(-steps // max(1, min(_MOST_SPLITS, _ENOUGH_OUTPUTS // outputs, steps // _LEAST_STEPS)))
+        count = -(-steps // each)
+        return cls(
+            count,
+            each * _STEP,
+            torch.zeros(_MOST_TILES, dtype=torch.int32, device=device) if count > 1 else None,
+        )
+
+    def arguments(self, tiles: int, tile_values: int) -> dict[str, Any]:
+        parts, arrivals = None, self.arrivals
+        if arrivals is not None:
+            parts = arrivals.new_empty(tiles * self.count * tile_values, dtype=torch.float32)
+            arrivals = arrivals if tiles <= _MOST_TILES else arrivals.new_zeros(tiles)
+        return {"parts": parts, "arrivals": arrivals, "split_inputs": self.inputs, "splits": self.count}
+
+
+@triton.jit
+def is_last_to_arrive(arrivals, splits: tl.constexpr):
+    tl.debug_barrier()  # every thread has stored its share of the part
+    is_last = tl.atomic_add(arrivals, 1, sem="acq_rel") == splits - 1
+    tl.store(arrivals, 0, is_last)
+    return is_last
+
+
+@triton.jit
+def sum_of_parts(parts, size: tl.constexpr, splits: tl.constexpr):
+    total = tl.load(parts, cache_modifier=".cg")
+    for split in tl.static_range(1, splits):
+        total += tl.load(parts + split * size, cache_modifier=".cg")
+    return total

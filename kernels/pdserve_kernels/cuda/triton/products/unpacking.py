@@ -1,0 +1,107 @@
+"""Multiplies bfloat16 activations by quantised weights on Hopper, and chooses the tiling for each shape."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from pdserve_kernels.cuda.triton.launch import launch, multiprocessors
+from pdserve_kernels.cuda.triton.products.inputs import lines_of
+from pdserve_kernels.cuda.triton.products.job import MANY_ROWS, Job
+from pdserve_kernels.cuda.triton.products.slabs import SLAB, STRIP, Slabs
+from pdserve_kernels.cuda.triton.products.splits import Splits
+from pdserve_kernels.cuda.triton.products.unpacking_hopper import unpacking_product_kernel
+
+_SWIZZLED = {bits: gl.NVMMASharedLayout(128, bits) for bits in (16, 32)}
+_PLAIN = gl.NVMMASharedLayout(0, 32)
+
+
+class Tiling(NamedTuple):
+    lines: int
+    blocks: int  # of a slab's outputs each
+    inputs: int
+    kib: int  # of shared memory for the stages, which sets how many programs a multiprocessor holds
+    registers: int  # the mean of the threads that compute and of as many that load
+    alone: float  # cycles for a slab of each block, if the program has its multiprocessor to itself
+    crowded: float  # and if not
+
+
+# Measured on an H200.
+TILINGS = (
+    Tiling(8, 1, 256, 52, 64, 250, 150),
+    Tiling(8, 2, 128, 52, 64, 480, 280),
+    Tiling(16, 1, 256, 70, 64, 260, 170),
+    Tiling(16, 2, 128, 52, 64, 480, 290),
+    Tiling(32, 1, 128, 70, 64, 270, 190),
+    Tiling(32, 2, 128, 70, 80, 490, 340),
+    Tiling(64, 1, 128, 100, 80, 340, 300),
+    Tiling(64, 2, 64, 64, 80, 680, 470),
+    Tiling(128, 2, 64, 100, 128, 900, 600),
+)
+
+
+@functools.lru_cache(4096)
+def choose(tilings: tuple[Tiling, ...], rows: int, outputs: int, splits: int, processors: int) -> Tiling:
+    def time(tiling: Tiling) -> float:
+        programs = splits * -(-rows // tiling.lines) * -(-outputs // (tiling.blocks * SLAB.value))
+        return max(tiling.alone, -(-programs // processors) * tiling.crowded)
+
+    return tilings[-1] if rows > MANY_ROWS else min(tilings, key=time)
+
+
+@dataclass(frozen=True, slots=True)
+class UnpackingProduct:
+    slabs: Slabs
+    outputs: int
+    inputs: int
+    groups: int
+    splits: Splits
+    tilings: tuple[Tiling, ...] = TILINGS
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.slabs[1:] if isinstance(part, Tensor))
+
+    def __call__(self, job: Job) -> Tensor:
+        result, (form, codes, scales, zeros, factors) = job.empty_result(self.outputs), self.slabs
+        if not result.numel():
+            return result
+        x = lines_of(job, aligned=True)
+        if job.tiles is None:
+            tiling = choose(self.tilings, len(x), self.outputs, self.splits.count, multiprocessors(x.device))
+        else:
+            fitting = (each for each in self.tilings if each.lines >= job.tiles.height)
+            tiling = min(fitting, key=lambda each: (each.lines, -each.blocks))
+
+        def x_tiles(lines: int) -> TensorDescriptor:
+            return TensorDescriptor.from_tensor(x, [lines, tiling.inputs], _SWIZZLED[16])
+
+        def strips(part: Tensor, count: int, layout: gl.NVMMASharedLayout = _PLAIN) -> TensorDescriptor:
+            return TensorDescriptor.from_tensor(part.view(-1, STRIP.value), [count, STRIP.value], layout)
+
+        code_strips = tiling.inputs // SLAB.value * form.slab_strips
+        scale_strips = max(1, tiling.inputs // form.strip_inputs)
+        weight_bytes = 4 * STRIP.value * (code_strips + scale_strips * (1 if zeros is None else 2))
+        stage_bytes = 2 * tiling.lines * tiling.inputs + tiling.blocks * weight_bytes
+        tiles = job.programs(self.outputs, self.groups, tiling.lines, tiling.blocks * SLAB.value)
+        launch(
+            unpacking_product_kernel,
+            (tiles * self.splits.count,),
+            *(x_tiles(tiling.lines), job.tiles and x_tiles(tiling.lines // 2)),
+            *(strips(codes, code_strips, _SWIZZLED[32]), strips(scales, scale_strips)),
+            None if zeros is None else strips(zeros, scale_strips),
+            **job.arguments(result, factors, self.outputs, self.groups),
+            **self.splits.arguments(tiles, tiling.lines * tiling.blocks * SLAB.value),
+            inputs=self.inputs,
+            form=form,
+            blocks=tiling.blocks,
+            maxnreg=tiling.registers,
+            stages=max(3, tiling.kib * 1024 // stage_bytes),
+        )
+        return result
+
+    def with_tilings(self, *tilings: Tiling) -> Self:
+        return replace(self, tilings=tilings)

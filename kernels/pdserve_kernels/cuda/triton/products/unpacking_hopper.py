@@ -1,0 +1,277 @@
+"""Multiplies bfloat16 activations by slabs of quantised weights, in Gluon, for Hopper.
+
+One warp has the copy engine fill a ring of stages in shared memory. A warpgroup unpacks each slab in
+registers while the tensor cores work on the one before. The weights are the tall operand, so a few lines
+waste little.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
+from pdserve_kernels.cuda.triton.products.job import added, gated, gates_and_ups, locate, scaled, store
+from pdserve_kernels.cuda.triton.products.slabs import SLAB, STRIP, by_line, unpack
+from pdserve_kernels.cuda.triton.products.splits import is_last_to_arrive, sum_of_parts
+
+_LOADER_REGISTERS = gl.constexpr(24)
+
+
+@gluon.jit
+def _ring(descriptor, count: gl.constexpr):
+    shape: gl.constexpr = [count, descriptor.block_shape[0], descriptor.block_shape[1]]
+    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+
+
+@gluon.jit
+def _barriers(count: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for each in gl.static_range(count):
+        mbarrier.init(barriers.index(each), count=1)
+    return barriers
+
+
+@gluon.jit
+def _fetch_weights(weights, rings, full, x_bytes: gl.constexpr, where, step, form: gl.constexpr):
+    """`weights` and `rings` have an entry for the codes, the scales and perhaps the zero points."""
+    blocks: gl.constexpr = rings[0].shape[0] // full.shape[0]
+    block_bytes: gl.constexpr = 4 * STRIP * (rings[0].shape[1] + (len(rings) - 1) * rings[1].shape[1])
+    first_block, first_input, inputs = where
+    stage, at = step % full.shape[0], first_input + step * (rings[0].shape[1] // form.slab_strips * SLAB)
+    mbarrier.expect(full.index(stage), x_bytes + blocks * block_bytes)
+    for block in gl.static_range(blocks):
+        for part in gl.static_range(len(rings)):
+            if part == 0:
+                strip = ((first_block + block) * (inputs // SLAB) + at // SLAB) * form.slab_strips
+            else:
+                strip = (first_block + block) * gl.cdiv(inputs, form.strip_inputs) + at // form.strip_inputs
+            tile = rings[part].index(stage * blocks + block)
+            tma.async_copy_global_to_shared(weights[part], [strip, 0], full.index(stage), tile)
+
+
+@gluon.jit
+def _load(x_tiles, weights, x_ring, rings, full, free, place, form: gl.constexpr, chained: gl.constexpr):
+    stages: gl.constexpr = full.shape[0]
+    x_bytes: gl.constexpr = x_tiles.block_type.nbytes
+    first_row, first_column, steps, where = place
+    for step in range(gl.minimum(stages, steps)):
+        _fetch_weights(weights, rings, full, x_bytes, where, step, form)
+    wait_for_previous(chained)
+    for step in range(steps):
+        stage, column = step % stages, first_column + step * x_ring.shape[2]
+        if step >= stages:
+            mbarrier.wait(free.index(stage), (step // stages & 1) ^ 1)
+            _fetch_weights(weights, rings, full, x_bytes, where, step, form)
+        tma.async_copy_global_to_shared(x_tiles, [first_row, column], full.index(stage), x_ring.index(stage))
+
+
+@gluon.jit
+def _words(codes, first: gl.constexpr, layout: gl.constexpr, groups: gl.constexpr):
+    words = codes.slice(first, 16).load(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
+    words = gl.reshape(words.to(gl.uint32, bitcast=True), [STRIP, 4, groups, 4 // groups])
+    return gl.convert_layout(words, layout, assert_trivial=True)
+
+
+@gluon.jit
+def _strips(tile, slab: gl.constexpr, layout: gl.constexpr, form: gl.constexpr):
+    count: gl.constexpr = max(1, SLAB // form.strip_inputs)
+    by_pair: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(3, layout))
+    # Triton 3.6 misreads a transposed slice of shared memory, so the registers are transposed instead.
+    swapped: gl.constexpr = gl.BlockedLayout(
+        [layout.size_per_thread[2], 1, 1, 1], [1, 4, 8, 1], [1, 1, 4, 1], [3, 0, 1, 2]
+    )
+    words = tile.slice(slab * SLAB // form.strip_inputs, count).load(
+        gl.SliceLayout(1, gl.SliceLayout(3, swapped))
+    )
+    words = gl.convert_layout(
+        gl.permute(words.to(gl.uint32, bitcast=True), (1, 0)), by_pair, assert_trivial=True
+    )
+    if form.exponents:
+        group = gl.arange(0, 2, gl.SliceLayout(0, by_pair))[None, :]
+        words = gl.where(group == 0, words << 7, words >> 1) & 0x7F807F80
+    return words[:, None, :, None]
+
+
+@gluon.jit
+def _slab(rings, index, slab: gl.constexpr, operand: gl.constexpr, form: gl.constexpr):
+    groups: gl.constexpr = max(1, SLAB // form.group)
+    layout: gl.constexpr = gl.BlockedLayout(
+        [1, 1, groups, 4 // groups], [8, 4, 1, 1], [4, 1, 1, 1], [3, 2, 1, 0]
+    )
+    codes = rings[0].index(index)
+    values = unpack(
+        _words(codes, slab * form.slab_strips, layout, groups),
+        _words(codes, slab * form.slab_strips + 16, layout, groups) if form.slab_strips > 16 else None,
+        _strips(rings[1].index(index), slab, layout, form),
+        _strips(rings[2].index(index), slab, layout, form) if len(rings) > 2 else None,
+        gl.constexpr(form.element),
+    )
+    return gl.convert_layout(values, operand, assert_trivial=True)
+
+
+@gluon.jit
+def _replaced(parts, index: gl.constexpr, part):
+    return parts[:index] + (part,) + parts[index + 1 :]  # noqa: RUF005 (Triton cannot unpack)
+
+
+@gluon.jit
+def _multiply(x_ring, rings, full, free, steps, form: gl.constexpr):
+    """Returns each block's sums."""
+    stages: gl.constexpr = full.shape[0]
+    blocks: gl.constexpr = rings[0].shape[0] // stages
+    lines: gl.constexpr = x_ring.shape[1]
+    sums: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, lines, 16])
+    operand: gl.constexpr = gl.DotOperandLayout(0, sums, 2)
+    totals = (gl.zeros([SLAB, lines], gl.float32, sums),) * blocks
+    in_use = gl.zeros([SLAB, SLAB], gl.bfloat16, operand)
+    # With a path around the loop, the assembler would wait after every instruction.
+    for step in range(gl.maximum(steps, 1)):
+        stage = step % stages
+        mbarrier.wait(full.index(stage), step // stages & 1)
+        for slab in gl.static_range(x_ring.shape[2] // SLAB):
+            x = x_ring.index(stage).slice(slab * SLAB, SLAB, dim=1).permute((1, 0))
+            for block in gl.static_range(blocks):
+                values = _slab(rings, stage * blocks + block, slab, operand, form)
+                is_begun = step > 0 if slab == 0 else True
+                adding = hopper.warpgroup_mma(values, x, totals[block], use_acc=is_begun, is_async=True)
+                # This ends the product before, whose registers the next slab takes.
+                total = hopper.warpgroup_mma_wait(1, deps=[adding, in_use])[0]
+                totals, in_use = _replaced(totals, block, total), values
+                if slab == 0 and block == 0:
+                    tl.debug_barrier()
+                    mbarrier.arrive(free.index((step + stages - 1) % stages), count=1, pred=step > 0)
+    return hopper.warpgroup_mma_wait(0, deps=totals + (in_use,))[:blocks]  # noqa: RUF005
+
+
+@gluon.jit
+def _compute(stages, steps, tile, outputs, ending, splitting, settings: gl.constexpr):
+    form: gl.constexpr = settings[0]
+    gating: gl.constexpr = settings[1]
+    totals = _multiply(*stages, steps, form)
+    let_next_start(settings[4])
+    if splitting[0] is None:
+        for block in gl.static_range(len(totals)):
+            _finish(totals[block] * form.rest, tile, block * SLAB, outputs, ending, gating)
+    else:
+        parts, arrivals = splitting
+        splits: gl.constexpr = settings[5]
+        size: gl.constexpr = SLAB * totals[0].shape[1]
+        down, across = _places(0, 0, totals[0])
+        number, split = gl.program_id(0) // splits, gl.program_id(0) % splits
+        parts += (
+            number.to(gl.int64) * (len(totals) * size) * splits
+            + down[:, None] * totals[0].shape[1]
+            + across[None, :]
+        )
+        for block in gl.static_range(len(totals)):
+            gl.store(parts + (block * splits + split) * size, totals[block])
+        if is_last_to_arrive(arrivals + number, splits):
+            for block in gl.static_range(len(totals)):
+                total = sum_of_parts(parts + block * splits * size, size, splits)
+                _finish(total * form.rest, tile, block * SLAB, outputs, ending, gating)
+
+
+@gluon.jit
+def _compute_tile(x_tiles, weights, tile, sizes, ending, splitting, settings: gl.constexpr):
+    form: gl.constexpr = settings[0]
+    blocks: gl.constexpr = settings[2]
+    stages: gl.constexpr = settings[3]
+    chained: gl.constexpr = settings[4]
+    matrix, first_row, _, first_output, _, group = tile
+    outputs, inputs, split_inputs = sizes
+    x_ring, rings = _ring(x_tiles, stages), ()
+    for part in gl.static_range(len(weights)):
+        rings += (_ring(weights[part], stages * blocks),)  # type: ignore[assignment]
+    full, free = _barriers(stages), _barriers(stages)
+    hopper.fence_async_shared()
+    first_input = gl.program_id(0) % settings[5] * split_inputs
+    steps = gl.cdiv(gl.minimum(split_inputs, inputs - first_input), x_ring.shape[2])
+    where = (matrix * gl.cdiv(outputs, SLAB) + first_output // SLAB, first_input, inputs)
+    place = (first_row, group * inputs + first_input, steps, where)
+    gl.warp_specialize(
+        [
+            (_compute, ((x_ring, rings, full, free), steps, tile, outputs, ending, splitting, settings)),
+            (_load, (x_tiles, weights, x_ring, rings, full, free, place, form, chained)),
+        ],
+        [1],
+        [_LOADER_REGISTERS],
+    )
+
+
+@gluon.jit
+def _places(first_row, first_column, like):
+    """The rows and columns of a tile."""
+    rows: gl.constexpr = like.shape[0]
+    columns: gl.constexpr = like.shape[1]
+    row = first_row + gl.arange(0, rows, gl.SliceLayout(1, like.type.layout))
+    return row, first_column + gl.arange(0, columns, gl.SliceLayout(0, like.type.layout))
+
+
+@gluon.jit
+def _finish(sums, tile, offset, outputs, ending, gating: gl.constexpr):
+    """As `job.finish`, with layouts."""
+    factors, biases, addend, addend_stride, result, width = ending
+    first_row, stop, end, total = tile[1], tile[2], tile[4], by_line(sums)
+    first = gl.multiple_of(tile[3] + offset, SLAB)
+    total = scaled(total, tile, _places(first_row, first, total)[1], outputs, factors, biases)
+    if gating is not None:
+        gates, ups = gates_and_ups(total)
+        first, end = first // 2, width
+        total = gated(
+            gates, ups, addend, addend_stride, *_places(first_row, first, gates), stop, width, gating
+        )
+    if gating is not None or addend is None:
+        total = total.to(result.dtype.element_ty)
+    columns: gl.constexpr = total.shape[1]
+    total = gl.convert_layout(total, gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [4, 1], [1, 0]))
+    row, column = _places(first_row, first, total)
+    if gating is None:
+        total = added(total, addend, addend_stride, row, column, stop, end)
+    store(total, result, width, row, column, stop, end)
+
+
+@gluon.jit(do_not_specialize=["rows"])
+def unpacking_product_kernel(
+    x_tiles,
+    short_x_tiles,  # for a tile with few enough lines
+    code_tiles,
+    scale_tiles,
+    zero_tiles,
+    entries,
+    factors,
+    biases,
+    addend,
+    result,
+    addend_stride,
+    rows,
+    outputs,
+    width,  # of the result
+    group_outputs,
+    inputs,
+    parts,
+    arrivals,
+    split_inputs,
+    splits: gl.constexpr,
+    gating: gl.constexpr,
+    form: gl.constexpr,
+    blocks: gl.constexpr,
+    stages: gl.constexpr,
+    chained: gl.constexpr,
+):
+    if entries is not None:
+        wait_for_previous(chained)
+    height: gl.constexpr = x_tiles.block_shape[0]
+    tile = locate(gl.program_id(0) // splits, entries, rows, outputs, group_outputs, height, blocks * SLAB)
+    lines = tile[2] - tile[1]
+    weights = (code_tiles, scale_tiles) if zero_tiles is None else (code_tiles, scale_tiles, zero_tiles)
+    sizes, ending = (outputs, inputs, split_inputs), (factors, biases, addend, addend_stride, result, width)
+    settings: gl.constexpr = (form, gating, blocks, stages, chained, splits)
+    if short_x_tiles is None:
+        if lines > 0:
+            _compute_tile(x_tiles, weights, tile, sizes, ending, (parts, arrivals), settings)
+    elif lines > short_x_tiles.block_shape[0]:
+        _compute_tile(x_tiles, weights, tile, sizes, ending, (parts, arrivals), settings)
+    elif lines > 0:
+        _compute_tile(short_x_tiles, weights, tile, sizes, ending, (parts, arrivals), settings)
