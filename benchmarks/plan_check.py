@@ -25,16 +25,17 @@ import uvloop
 from benchmarks.servers import Running, running
 from pdserve_api import UserError
 from pdserve_api.hub import read_config
+from pdserve_api.spec import Topology
 from pdserve_cli.endpoint import Endpoint
 from pdserve_cli.outputs import make_room
 from pdserve_cli.plan.hardware import named_gpu, profiled_gpu
-from pdserve_cli.plan.measure import UP_OPTIONS, write_profile
+from pdserve_cli.plan.measure import up_command, write_profile
 from pdserve_cli.plan.setups import choose_profile, setup_of
 from pdserve_cli.plan.sizes import plan_deployment
 from pdserve_tools.plan.bounds import estimate
 from pdserve_tools.plan.client import Client
 from pdserve_tools.plan.fleet import Counts, Fleet, Setup
-from pdserve_tools.plan.profile import TOPOLOGIES, Topology, read_profile
+from pdserve_tools.plan.profile import TOPOLOGIES, read_profile
 from pdserve_tools.plan.traffic import Job, Lengths, Summary, Targets, Traffic, draw_jobs, summarise
 
 TOLERANCE = 0.15
@@ -82,8 +83,7 @@ class _Up:
 
     def command(self, port: int) -> list[str]:
         pinned = [] if self.core is None else ["taskset", "--cpu-list", str(self.core)]
-        options = [*(f"--set={each}" for each in self.overrides), *UP_OPTIONS[self.name], f"--port={port}"]
-        return [*pinned, sys.executable, "-m", "pdserve_cli", "up", str(self.manifest), *options]
+        return [*pinned, *up_command(self.manifest, self.overrides, self.name, port)]
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -14,13 +14,14 @@ from benchmarks.gpu.rows import SERVED_MODEL
 from benchmarks.gpu.shapes import real_config
 from benchmarks.plan_check import write_manifest
 from pdserve_api import UserError
+from pdserve_api.spec import Topology
 from pdserve_cli.outputs import SVG_START, make_room
 from pdserve_cli.plan.hardware import known_gpu, profiled_gpu
 from pdserve_cli.plan.question import Question
 from pdserve_cli.plan.recommendation import Option, best_fleet
 from pdserve_cli.plan.setups import choose_profile
 from pdserve_cli.plan.sizes import Plan, plan_deployment
-from pdserve_tools.plan.profile import Profile, Topology, read_profile
+from pdserve_tools.plan.profile import Profile, read_profile
 from pdserve_tools.plan.traffic import Lengths, Targets, Traffic
 from pdserve_tools.plan.trial import ATTAINMENT
 

@@ -56,6 +56,7 @@ class FleetReport(Struct, frozen=True, kw_only=True):
     other_wire: list[str] = []  # the addresses in `problems` that speak another wire version
     pins: dict[str, Pin] = {}  # from a linked decode worker's IP address to what it loaded
     loads: dict[str, WorkerLoad] = {}  # by IP address, with those that drain
+    partner_loads: dict[str, WorkerLoad] = {}  # the same, of the prefill workers in paired pods
     traffic: Traffic | None = None  # that it follows; None if it is too old to follow any
     unproven: dict[str, str] = {}  # from a revision to why its probe failed, or to "" during the first
     candidate: Outcomes = Outcomes()

@@ -153,6 +153,14 @@ class WorkerLaunch(ProcessLaunch, frozen=True, kw_only=True):
     # Where workers see each other's GPUs: the ranks of the workers before this one, and of all.
     ranks_before: int = 0
     machine_ranks: int = 0
+    partner_port: int = 0  # of the other worker of a pair, on the same host
+
+
+class PairLaunch(ProcessLaunch, frozen=True, kw_only=True):
+    """The two workers of a paired pod. Its own listener answers the kubelet's probes."""
+
+    prefill: WorkerLaunch
+    decode: WorkerLaunch
 
 
 class WorkerAddress(Record, frozen=True, kw_only=True):

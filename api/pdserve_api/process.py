@@ -32,6 +32,7 @@ def run_process(
     kind: type[Launch],
     serve: Callable[[Launch, Keys], Coroutine[Any, Any, None]],
     formatter: logging.Formatter | None = None,
+    run: Callable[[Coroutine[Any, Any, None]], None] = uvloop.run,
 ) -> int:
     """Runs `serve(launch, internal_secret)`, and returns the exit code.
 
@@ -49,7 +50,7 @@ def run_process(
     try:
         launch = _read_launch(kind)
         error_file = launch.error_file
-        uvloop.run(serve(launch, internal_secret() or required_variable(SECRET_VARIABLE)))
+        run(serve(launch, internal_secret() or required_variable(SECRET_VARIABLE)))
     except UserError as error:
         if error_file:
             Path(error_file).write_text(str(error), encoding="utf-8")

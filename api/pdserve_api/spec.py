@@ -17,6 +17,8 @@ GPU_RESOURCE = "nvidia.com/gpu"
 RoleName = Literal["prefill", "decode"]
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 
+Topology = Literal["colocated", "paired", "split"]  # the simplest first
+
 Method = Literal["dspark", "mtp", "ngram"]
 Verify = Literal["static", "adaptive"]
 
@@ -34,6 +36,11 @@ BlockSize = Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)]
 KubernetesObject = Annotated[
     dict[str, Any], Field(json_schema_extra={"x-kubernetes-preserve-unknown-fields": True})
 ]
+
+
+def pool_roles(topology: str) -> tuple[RoleName, ...]:
+    """The roles that have pods and a count of their own. A paired or colocated pod counts as decode's."""
+    return ROLES if topology == "split" else ("decode",)
 
 
 class Section(BaseModel):
@@ -245,8 +252,8 @@ class Workers(Section):
 
     replicas: Count | None = Field(
         None,
-        description="How many workers; by default, 1. On a cluster, leave it out to scale the role's PDPool "
-        "instead. Locally, at most 64 workers run in all.",
+        description="How many workers, or pairs of them; by default, 1. On a cluster, leave it out to scale "
+        "the role's PDPool instead. Locally, at most 64 workers run in all.",
     )
     parallelism: Parallelism = Field(Parallelism(), description="How one worker is split into ranks.")
     nodes: Count = Field(
@@ -394,6 +401,12 @@ class Monitoring(Section):
 
 class Spec(Section):
     model: Model = Field(description="What to serve.")
+    topology: Topology = Field(
+        "split",
+        description="With split, each role has a pool. With paired, each pod holds a prefill and a decode "
+        "worker, which hand over through GPU memory. With colocated, one worker does both. The last two "
+        "scale by decode.replicas.",
+    )
     speculative: Speculative | None = Field(None, description="Speculative decoding; off if left out.")
     transfer: Transfer = Field(Transfer(), description="How prefill hands state to decode.")
     kv_cache: KVCache = Field(KVCache(), description="The cache's layout, shared by both roles.")
@@ -420,8 +433,20 @@ class Spec(Section):
     network_policy: NetworkPolicy = Field(NetworkPolicy(), description="Cluster only: network isolation.")
     monitoring: Monitoring = Field(Monitoring(), description="Cluster only: metrics collection.")
 
+    @property
+    def pools(self) -> tuple[RoleName, ...]:
+        return pool_roles(self.topology)
+
     def workers(self, role: RoleName) -> Workers:
-        return self.prefill if role == "prefill" else self.decode
+        """The settings of the workers that do the role's work. Colocated ones have decode's."""
+        return self.prefill if role == "prefill" and self.topology != "colocated" else self.decode
+
+    def replica_roles(self, pool: RoleName) -> tuple[RoleName, ...]:
+        """The roles whose workers make up one of the pool's replicas."""
+        return ROLES if self.topology == "paired" else (pool,)
+
+    def replica_ranks(self, pool: RoleName) -> int:
+        return sum(self.workers(role).parallelism.ranks for role in self.replica_roles(pool))
 
     def speculation(self, role: RoleName) -> RoleSpeculation:
         """Its `method` is None where the role does not speculate."""

@@ -20,21 +20,20 @@ from pdserve_api.layout import CPU_PAGE_SIZE
 from pdserve_api.locations import plain_name
 from pdserve_api.quantities import parse_quantity
 from pdserve_api.rules.parallelism import gpu_requests
-from pdserve_api.spec import RoleName, Spec
+from pdserve_api.spec import ROLES, RoleName, Spec
 from pdserve_api.wire import Role
 
 _LEAST_ROUTER_MIB = 256  # with less, its budget would refuse ordinary requests
 _MAX_ROUTER_PROCESSES = 16
 
 
-def worker_roles(spec: Spec, *, colocated: bool = False) -> list[Role]:
-    """One entry for each worker."""
-    counts: dict[Role, int | None] = (
-        {"colocated": spec.decode.replicas}
-        if colocated
-        else {"prefill": spec.prefill.replicas, "decode": spec.decode.replicas}
-    )
-    return [role for role, count in counts.items() for _ in range(count or 1)]
+def worker_roles(spec: Spec) -> list[Role]:
+    """One entry for each worker. The two of a pair follow each other."""
+    return [
+        "colocated" if spec.topology == "colocated" else role
+        for pool in spec.pools
+        for role in spec.replica_roles(pool) * (spec.workers(pool).replicas or 1)
+    ]
 
 
 def worker_launch(
@@ -48,6 +47,7 @@ def worker_launch(
     cores: CoreShare | None = None,
     error_file: str | None = None,
     neighbours: tuple[Sequence[Role], Sequence[Role]] | None = None,
+    partner_port: int = 0,
 ) -> WorkerLaunch:
     """The folders and the template, if given, hold what the spec names, already fetched.
 
@@ -81,6 +81,7 @@ def worker_launch(
         ranks_before=sum(_ranks(spec, other).count for other in before),
         machine_ranks=sum(_ranks(spec, other).count for other in everyone),
         adapter_mib=int(parse_quantity(spec.model.adapter_memory) or 0) >> 20 or DEFAULT_ADAPTER_MIB,
+        partner_port=partner_port,
         cache_rounding=spec.kv_cache.rounding,
         prefix_cache=spec.kv_cache.prefix_cache,
         transfer_devices=spec.transfer.devices,
@@ -150,7 +151,7 @@ def _settings_role(role: Role) -> RoleName:
 
 def _page_size(spec: Spec) -> int | None:
     """Roles must agree, so the device decides only where both have the same kind."""
-    is_mixed = spec.device == "auto" and bool(gpu_requests(spec.prefill)) != bool(gpu_requests(spec.decode))
+    is_mixed = spec.device == "auto" and len({bool(gpu_requests(spec.workers(role))) for role in ROLES}) > 1
     return spec.kv_cache.page_size or (CPU_PAGE_SIZE if is_mixed else None)
 
 

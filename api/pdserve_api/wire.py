@@ -116,6 +116,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     pid: int
     pod: str = ""  # on a cluster, for logs
     revision: str = ""  # the deployment's, on a cluster; workers pair only within one
+    partner_port: int = 0  # if set, it pairs only with the worker on this port of its host
     incarnation: str  # names this run of the process; a restarted container has the same pid
     compatibility: Compatibility
     vocab_size: int

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from pdserve_api.locations import may_be_on_hub
 from pdserve_api.manifest import ManifestError, admit
 from pdserve_api.rules import Violation
-from pdserve_api.spec import KIND, ROLES, PDDeployment, Spec
+from pdserve_api.spec import KIND, PDDeployment, Spec
 from pdserve_operator.kube.client import RESOURCES, ApiError, Client
 from pdserve_operator.names import Object, Owner
 from pdserve_operator.render import workloads
@@ -46,7 +46,7 @@ async def review(resource: Object, user: Object, settings: Settings, client: Cli
 def _folders_without_volume(spec: Spec) -> dict[str, str]:
     """Returns the folders that no volume holds, by field. A podTemplate's containers may supply them."""
     found = {}
-    for role in ROLES:
+    for role in spec.pools:
         pod = (spec.workers(role).pod_template or {}).get("spec", {})
         if spec.model.volume is None and not (pod.get("containers") or pod.get("initContainers")):
             found["spec.model.uri"] = spec.model.uri
@@ -93,9 +93,11 @@ async def _missing_pod_rights(owner: Owner, user: Object, client: Client) -> lis
 async def _dry_run_children(context: Context, client: Client) -> list[Violation]:
     """Has the API server validate, in a dry run, whatever the manifest passes on to it unread."""
     spec, children = context.spec, {}
-    for role in ROLES:
-        workers = spec.workers(role)
-        if workers.pod_template or workers.resources.model_fields_set or spec.model.volume is not None:
+    for role in spec.pools:
+        has_resources = any(
+            spec.workers(each).resources.model_fields_set for each in spec.replica_roles(role)
+        )
+        if spec.workers(role).pod_template or has_resources or spec.model.volume is not None:
             children[f"spec.{role}"] = workloads.dry_run_deployment(context, role)
     if spec.router.pod_template or spec.router.resources.model_fields_set:
         children["spec.router"] = workloads.router_deployment(context)
@@ -124,7 +126,7 @@ def _warnings(spec: Spec) -> list[str]:
         for field, folder in _folders_without_volume(spec).items()
     ]
     outages = []
-    for role in ROLES:
+    for role in spec.pools:
         if (spec.workers(role).replicas or 1) <= limit:
             pool = "" if spec.workers(role).replicas else f" unless its pool is scaled above {limit}"
             outages.append(

@@ -12,7 +12,6 @@ from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.launch import http_url
 from pdserve_api.locations import FOLDER_STARTS
 from pdserve_api.quantities import parse_quantity
-from pdserve_api.spec import ROLES
 from pdserve_operator.download_job import PROGRESS_PATH, Filled
 from pdserve_operator.kube.cache import Cache
 from pdserve_operator.kube.children import Children
@@ -97,7 +96,7 @@ class Downloads:
         """Only a new workload needs the size. A running one has it in its record."""
         context = step.context
         is_new = step.current.keys() - step.live.keys()
-        if not any(checkpoints.needs_disk(context.spec, role) for role in ROLES):
+        if not any(checkpoints.needs_disk(context.spec, role) for role in context.spec.pools):
             return None, Download()
         name = jobs.job_name(context, None)
         if context.download_bytes is not None:

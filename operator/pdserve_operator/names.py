@@ -1,9 +1,9 @@
 """The names, labels and ports of a deployment's parts. Users and running pods rely on them."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
-from pdserve_api.spec import API_VERSION, GROUP, KIND
+from pdserve_api.spec import API_VERSION, GROUP, KIND, Topology
 from pdserve_api.wire import WIRE_VERSION
 
 Object = dict[str, Any]  # a Kubernetes object, or part of one, as JSON
@@ -19,6 +19,7 @@ DEPLOYMENT_LABEL = f"{GROUP}/deployment"
 ROLE_LABEL = f"{GROUP}/role"
 REVISION_LABEL = f"{GROUP}/revision"
 TEMPLATE_LABEL = f"{GROUP}/template"
+TOPOLOGY_LABEL = f"{GROUP}/topology"  # on paired and colocated pods, their workloads and their pool
 MONITORED_LABEL = f"{GROUP}/monitored"
 WIRE_LABEL = f"{GROUP}/wire"  # on pods and their workloads; release 0.1.0 set none
 WIRE = str(WIRE_VERSION)  # its value for this release
@@ -35,9 +36,12 @@ PINS_SUFFIX = "pinned-weights"  # of the ConfigMap that has a key for each revis
 TRAFFIC_SUFFIX = "traffic"  # of the ConfigMap from which a router learns, as it starts, where requests go
 TRAFFIC_KEY = "traffic"
 
+MAX_REPLICAS = 1024  # of a PDPool
+
 HTTP_PORT = 8000
 CONTROL_PORT = 8001
 RANKS_PORT = 8002
+PARTNER_PORT = 8003  # of the prefill worker in a paired pod
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,14 @@ class Owner:
 
 def label(child: Object, key: str) -> str:
     return str(child["metadata"].get("labels", {}).get(key, ""))
+
+
+def topology_of(child: Object) -> Topology:
+    return cast(Topology, label(child, TOPOLOGY_LABEL) or "split")
+
+
+def topology_label(topology: str) -> dict[str, str]:
+    return {} if topology == "split" else {TOPOLOGY_LABEL: topology}
 
 
 def pod_template(workload: Object) -> Object:

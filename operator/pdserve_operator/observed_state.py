@@ -21,6 +21,7 @@ from pdserve_operator.names import (
     condition,
     is_terminating,
     label,
+    topology_of,
 )
 from pdserve_operator.problem import Problem
 
@@ -176,9 +177,7 @@ def _is_linked(observed: ObservedState, worker: Object, routers: _Polled, now: d
 
 def _can_serve(report: FleetReport | None, workers: list[Object]) -> bool:
     """A pod's deletion may be known here before the router learns of it."""
-    prefill, decode = (
-        {label(pod, REVISION_LABEL) for pod in workers if label(pod, ROLE_LABEL) == role} for role in ROLES
-    )
+    prefill, decode = ({label(pod, REVISION_LABEL) for pod in workers if _does(pod, role)} for role in ROLES)
     return bool(report.can_serve and prefill and decode) if report else bool(prefill & decode)
 
 
@@ -205,7 +204,7 @@ def _served_pins(workers: list[Object], report: FleetReport) -> Iterator[tuple[s
     def kind(pod: Object) -> tuple[str, int | None]:
         return label(pod, REVISION_LABEL), report.ready.get(pod_ip(pod))
 
-    partners = {kind(pod) for pod in workers if label(pod, ROLE_LABEL) == "prefill"}
+    partners = {kind(pod) for pod in workers if _does(pod, "prefill")}
     for pod in workers:
         if kind(pod) in partners and (pin := report.pins.get(pod_ip(pod)) or _first_release_pin(pod, report)):
             yield label(pod, REVISION_LABEL), pin
@@ -241,6 +240,10 @@ def _differences(prefill: object, decode: object) -> list[str]:
         return differences(msgspec.convert(prefill, Compatibility), msgspec.convert(decode, Compatibility))
     except msgspec.ValidationError:  # from a router of another wire version
         return ["the routers' log says how"]
+
+
+def _does(worker: Object, role: str) -> bool:
+    return label(worker, ROLE_LABEL) == role or topology_of(worker) != "split"
 
 
 def _is_active(pod: Object) -> bool:

@@ -75,7 +75,8 @@ def _inherited(pins: Mapping[str, Pin], step: Step) -> Pin | None:
         if (pin := pins.get(label(live, REVISION_LABEL))) is None:
             continue
         # The record lacks the defaults that the API server adds to a volume.
-        old, new = recorded_workload(step.context, live) or live, current[label(live, ROLE_LABEL)]
+        old = recorded_workload(step.context, live) or live
+        new = current.get(label(live, ROLE_LABEL)) or current["decode"]
         (old_model, old_draft), (model, draft) = _sources(old, pin), _sources(new, pin)
         if model != old_model:
             continue
@@ -93,7 +94,7 @@ def _inherited(pins: Mapping[str, Pin], step: Step) -> Pin | None:
 def _launch(workload: Object) -> Object:
     variables = container(pod_template(workload), "worker")["env"]
     launch: Object = next(json.loads(each["value"]) for each in variables if each["name"] == LAUNCH_VARIABLE)
-    return launch
+    return launch.get("decode") or launch  # a paired pod's record holds both workers'
 
 
 def _sources(workload: Object, pin: Pin) -> tuple[object, object]:

@@ -13,6 +13,7 @@ from pdserve_operator.adapters import adapter_status
 from pdserve_operator.admission import admit_resource
 from pdserve_operator.autoscaling.autoscaler import Autoscaler
 from pdserve_operator.autoscaling.decision import sample_seconds
+from pdserve_operator.conversion import converted_counts
 from pdserve_operator.credentials import internal_secrets, read_credentials, without_secrets
 from pdserve_operator.downloads import Downloads, held_back
 from pdserve_operator.events import events_of
@@ -20,7 +21,7 @@ from pdserve_operator.kube.cache import Cache
 from pdserve_operator.kube.children import Children
 from pdserve_operator.kube.client import ApiError, Client
 from pdserve_operator.labels import inherited_labels
-from pdserve_operator.names import MANAGER, Object, Owner
+from pdserve_operator.names import MANAGER, ROLE_LABEL, Object, Owner, label, topology_of
 from pdserve_operator.observed_state import ObservedState, observe
 from pdserve_operator.pins import record_pins
 from pdserve_operator.pod_problems import find_problems, problems_of_deleted_pods
@@ -118,8 +119,8 @@ class Reconciler:
         if not spec.network_policy.enabled:
             for policy in self._children.owned("NetworkPolicy"):
                 await self._children.delete(policy)
-        wanted = await self._sync_pools(context, resource, observed)
         running = await self._rollout.running(context)
+        wanted = await self._sync_pools(context, resource, observed, running)
         routing = await self._record.read()
         step = next_step(context, wanted, running, running_routers(self._children), observed, routing)
         pin = await record_pins(self._children, step, observed.pins)  # before any new worker starts
@@ -142,12 +143,21 @@ class Reconciler:
         name, live = self.owner.child("router"), running_routers(self._children)
         return next((each["spec"]["replicas"] for each in live if each["metadata"]["name"] == name), 1)
 
-    async def _sync_pools(self, context: Context, resource: Object, observed: ObservedState) -> Counts:
+    async def _sync_pools(
+        self, context: Context, resource: Object, observed: ObservedState, running: list[Object]
+    ) -> Counts:
         """Returns the counts that the spec fixes, the autoscaler decides, or else the pools hold."""
         spec = context.spec
         live = {role: await self._children.find("PDPool", self.owner.child(role)) for role in ROLES}
         last = {role: resource.get("status", {}).get(role, {}).get("replicas", 1) for role in live}
-        counts = {role: pool["spec"]["replicas"] if pool else last[role] for role, pool in live.items()}
+        held = {role: pool["spec"]["replicas"] for role, pool in live.items() if pool}
+        counts = {role: held.get(role, last[role]) for role in spec.pools}
+        if (pool := live["decode"]) and topology_of(pool) != spec.topology:
+            counts = dict(converted_counts(held, topology_of(pool), spec.topology))
+        # Prefill's pool outlasts its workers, so that a revert finds its count.
+        is_used = "prefill" in spec.pools or any(label(each, ROLE_LABEL) == "prefill" for each in running)
+        if (pool := live["prefill"]) and not is_used:
+            await self._children.delete(pool)
         if spec.autoscaling:
             self._autoscaler = self._autoscaler or Autoscaler()
             decision = self._autoscaler.decide(spec, spec.autoscaling, counts, observed)
@@ -157,9 +167,9 @@ class Reconciler:
             wanted = {role: spec.workers(role).replicas or count for role, count in counts.items()}
         for role, count in wanted.items():
             await self._write_pool(context, role, count, live[role], observed)
-            if not spec.autoscaling and count == last[role] != counts[role]:
+            if not spec.autoscaling and count == last[role] != held.get(role, count):
                 message = (
-                    f"set PDPool {self.owner.child(role)} back from {counts[role]} to {count}, which is "
+                    f"set PDPool {self.owner.child(role)} back from {held[role]} to {count}, which is "
                     f"spec.{role}.replicas; leave that field out to scale the pool"
                 )
                 await self._post_event("Warning", "ScaleReverted", message)

@@ -25,7 +25,7 @@ def revision_hash(spec: Spec, wire: str) -> str:
     speculation = spec.speculation("decode")
     shared = spec.model_dump(
         exclude_defaults=True,
-        include={"model", "transfer", "kv_cache", "device", "image"},
+        include={"model", "topology", "transfer", "kv_cache", "device", "image"},
         exclude={
             "model": {
                 "served_name",
@@ -74,6 +74,8 @@ def template_hash(spec: Spec, role: RoleName, revision: str) -> str:
         },
     )
     speculation = spec.speculation(role).model_dump(exclude_defaults=True)
+    if spec.topology != "split":
+        own["prefill"] = spec.prefill.model_dump(exclude_defaults=True)
     return _short_hash(shared | {"revision": revision, "role": role, "own": own, "speculation": speculation})
 
 

@@ -7,7 +7,7 @@ no special case.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pdserve_api.spec import ROLES, RoleName, Rollout
+from pdserve_api.spec import ROLES, RoleName, Rollout, Topology
 
 Counts = Mapping[RoleName, int]
 
@@ -19,13 +19,14 @@ class Workload:
     template: str
     role: RoleName
     revision: str
-    current: bool  # the spec asks for this template; each role has one such workload
+    current: bool  # the spec asks for this template; each pool has one such workload
     replicas: int
     available: int  # ready, linked to the routers and not refused by a partner; at most `replicas`
     # Of the available ones, in a LeaderWorkerSet. It drops its last worker, and a Deployment an unready one.
     ordinals: tuple[int, ...] | None = None
     wire: str = ""  # of the routers that serve it
     image: str = ""
+    topology: Topology = "split"
 
     def scaled(self, replicas: int) -> "Workload":
         left = replicas if self.ordinals is None else sum(each < replicas for each in self.ordinals)
@@ -50,7 +51,7 @@ def plan_rollout(workloads: Sequence[Workload], wanted: Counts, limits: Rollout)
     for retire in (planner.retire_in_ratio, planner.retire, planner.retire_with_outage):
         planned = planner.grow(retire(start))
         is_loading = any(each.current and each.available < each.replicas for each in planned)
-        if is_loading or not any(_old(planned, role) for role in ROLES):
+        if is_loading or not any(_old(planned, role) for role in wanted):
             return Plan(planned, blocked=False)
     return Plan(planner.grow(planner.retire(start)), blocked=True)
 
@@ -58,10 +59,19 @@ def plan_rollout(workloads: Sequence[Workload], wanted: Counts, limits: Rollout)
 def serving(
     workloads: Sequence[Workload], count: Callable[[Workload], int] = lambda each: each.available
 ) -> Counts:
-    """Counts each role's workers, but only in revisions that have a worker of the other role too."""
+    """Counts each role's replicas, but only those that can serve."""
+    usable = with_partners(workloads, count)
+    return {role: sum(count(each) for each in usable if each.role == role) for role in ROLES}
+
+
+def with_partners(workloads: Sequence[Workload], count: Callable[[Workload], int]) -> list[Workload]:
+    """Leaves out those of a split revision that has no worker of the other role."""
     present = {(each.revision, each.role) for each in workloads if count(each)}
-    paired = [each for each in workloads if (each.revision, _other(each.role)) in present]
-    return {role: sum(count(each) for each in paired if each.role == role) for role in ROLES}
+    return [
+        each
+        for each in workloads
+        if each.topology != "split" or (each.revision, _other(each.role)) in present
+    ]
 
 
 class _Planner:
@@ -70,7 +80,7 @@ class _Planner:
     def __init__(self, wanted: Counts, limits: Rollout) -> None:
         self._wanted = wanted
         self._surge = limits.max_surge
-        self._floor = {role: max(0, wanted[role] - limits.max_unavailable) for role in ROLES}
+        self._floor = {role: max(0, count - limits.max_unavailable) for role, count in wanted.items()}
 
     def grow(self, workloads: list[Workload]) -> list[Workload]:
         def size(workload: Workload) -> int:
@@ -90,7 +100,7 @@ class _Planner:
         while True:
             old = [each for each in workloads if not each.current and each.replicas]
             for workload in sorted(old, key=lambda each: each.available == each.replicas):  # idle ones first
-                after = _without_one(workloads, workload)
+                after = without_one(workloads, workload)
                 if may_go(workloads, workload) and self._is_safe(workloads, after):
                     workloads = after
                     break
@@ -102,7 +112,7 @@ class _Planner:
         workloads = self.retire(workloads)
         for workload in workloads:
             if not workload.current and workload.replicas and not self._floor[workload.role]:
-                return self.retire(_without_one(workloads, workload))
+                return self.retire(without_one(workloads, workload))
         return workloads
 
     def _is_safe(self, before: list[Workload], after: list[Workload]) -> bool:
@@ -113,7 +123,9 @@ class _Planner:
             )
 
         changes = [(serving(before), serving(after)), (serving(before, expected), serving(after, expected))]
-        return all(new[role] >= min(self._floor[role], old[role]) for old, new in changes for role in ROLES)
+        return all(
+            new[role] >= min(self._floor[role], old[role]) for old, new in changes for role in self._floor
+        )
 
     def _keeps_ratio(self, workloads: list[Workload], workload: Workload) -> bool:
         """The role that is ahead waits, or the old revision would be left with too few of it."""
@@ -123,7 +135,7 @@ class _Planner:
         return _old(workloads, role) * self._wanted[other] >= _old(workloads, other) * self._wanted[role]
 
 
-def _without_one(workloads: list[Workload], workload: Workload) -> list[Workload]:
+def without_one(workloads: list[Workload], workload: Workload) -> list[Workload]:
     """An old revision that loses its last worker of one role is of no more use, and goes as a whole."""
     workloads = [each.scaled(each.replicas - 1) if each is workload else each for each in workloads]
     siblings = [each for each in workloads if each.revision == workload.revision]

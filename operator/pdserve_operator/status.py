@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from pdserve_api.pin import Pin
-from pdserve_api.spec import ROLES
+from pdserve_api.spec import pool_roles
 from pdserve_operator.adapters import AdapterStatus
 from pdserve_operator.downloads import Download
 from pdserve_operator.names import (
@@ -46,6 +46,10 @@ class Progress:
     routing: Routing = NO_ROUTING
     adapters: AdapterStatus = field(default_factory=AdapterStatus)
 
+    @property
+    def parts(self) -> list[Part]:
+        return [*self.wanted, "router"]
+
     def updated(self, role: str) -> int:
         return sum(each.available for each in self.plan.workloads if each.current and each.role == role)
 
@@ -81,7 +85,7 @@ class Progress:
         return (
             not (self.has_old_workers or self.has_old_routers or self.routing.keeps_stable)
             and len(self.workers) == sum(self.wanted.values())
-            and all(self.updated(role) == self.wanted[role] for role in ROLES)
+            and all(self.updated(role) == count for role, count in self.wanted.items())
             and (is_idle or updated_routers(self.router) >= self.context.router_replicas)
         )
 
@@ -119,8 +123,9 @@ def next_status(
     rolled_out = condition(resource, "Ready").get("observedGeneration", 0)
     if progress and progress.is_complete and progress.has_all_adapters:
         rolled_out = generation
+    pools = pool_roles(resource.get("spec", {}).get("topology", "split"))
     wanted = (
-        progress.wanted if progress else {role: status.get(role, {}).get("replicas", 1) for role in ROLES}
+        progress.wanted if progress else {role: status.get(role, {}).get("replicas", 1) for role in pools}
     )
     is_asleep = progress is not None and progress.routing.traffic.asleep
     states = {
@@ -134,7 +139,10 @@ def next_status(
         for kind, state in states.items()
     ]
     for part in PARTS:
-        status[part] = status.get(part, {}) | {"readyReplicas": len(observed.ready(part))}
+        if part != "prefill" or part in wanted or observed.of(part):
+            status[part] = status.get(part, {}) | {"readyReplicas": len(observed.ready(part))}
+        elif part in status:
+            status[part] = None  # a merge patch removes it
     if progress:
         context = progress.context
         status["endpoint"] = f"http://{context.owner.host('router')}:{context.spec.router.service.port}/v1"
@@ -145,7 +153,7 @@ def next_status(
         if progress.adapters.entries or "adapters" in status:
             status["adapters"] = progress.adapters.entries or None
         status["apiKeySecretRef"] = context.credentials.api_key
-        for part in PARTS:
+        for part in progress.parts:
             replicas = context.router_replicas if part == "router" else progress.wanted[part]
             updated = updated_routers(progress.router) if part == "router" else progress.updated(part)
             status[part] |= {
@@ -174,10 +182,10 @@ def _ready(
         )
     if is_asleep and not any(wanted.values()):
         return _ConditionState(False, "ScaledToZero", "the deployment sleeps, and a request will wake it")
-    for role in ROLES:
+    for role in wanted:
         if not wanted[role]:
             return _ConditionState(False, "ScaledToZero", f"the {role} pool is scaled to zero")
-    if missing := [role for role in ROLES if not observed.ready(role)]:
+    if missing := [role for role in wanted if not observed.ready(role)]:
         return _ConditionState(False, "NoWorkers", f"no {' and no '.join(missing)} worker is ready")
     if any(problem.reason == "HandshakeRefused" for problem in observed.problems):
         return _ConditionState(False, "NoCompatiblePair", "the ready workers cannot work together")
@@ -211,12 +219,12 @@ def _progressing(
             return _ConditionState(
                 True, "Draining", f"worker pods that are finishing their requests: {len(observed.draining)}"
             )
-        if any(map(progress.is_outdated, PARTS)):
+        if any(map(progress.is_outdated, progress.parts)):
             return _ConditionState(False, "UpgradePending", _pending_upgrade(progress))
         if not all(progress.wanted.values()):
             return _ConditionState(False, "Complete", "every pod is up to date; the routers wait for workers")
         return _ConditionState(False, "Complete", "every pod is up to date and ready")
-    counts = [f"{role} {progress.updated(role)}/{progress.wanted[role]}" for role in ROLES]
+    counts = [f"{role} {progress.updated(role)}/{count}" for role, count in progress.wanted.items()]
     counts.append(f"router {updated_routers(progress.router)}/{progress.context.router_replicas}")
     ready = ", ".join(counts)
     if progress.has_old_workers or progress.has_old_routers or (observed.draining and not observed.can_serve):
@@ -228,11 +236,11 @@ def _progressing(
 
 def _pending_upgrade(progress: Progress) -> str:
     spec, default = progress.context.spec, progress.context.settings.worker_image
-    images = ", ".join(dict.fromkeys(progress.images(role)[0] for role in ROLES))
+    images = ", ".join(dict.fromkeys(progress.images(role)[0] for role in spec.pools))
     if not progress.is_outdated("router"):
         return f"the workers keep their revision's image {images}; set spec.image to {default} to move them"
     held = f"the workers ({images}) and routers ({image_of(progress.router)}) keep an earlier wire version"
-    if any(pinned_image(spec, role) for role in ROLES):
+    if any(pinned_image(spec, role) for role in spec.pools):
         return f"{held}, as the spec pins the workers' image; change it to {default}, or leave it out"
     return f"{held}, as a rollout would interrupt service; set spec.image to {default} to start one"
 

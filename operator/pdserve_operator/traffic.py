@@ -6,8 +6,9 @@ from dataclasses import replace
 from msgspec import Struct
 
 from pdserve_api.fleet_report import Traffic
-from pdserve_api.spec import Spec
+from pdserve_api.spec import Spec, pool_roles
 from pdserve_operator.canary import plan_canary
+from pdserve_operator.conversion import plan_conversion
 from pdserve_operator.observed_state import ObservedState
 from pdserve_operator.rollout import Counts, Plan, Workload, plan_rollout, serving
 from pdserve_operator.trial import Trial
@@ -77,20 +78,23 @@ def plan_workers(
         trusted = [
             replace(each, available=0) if each.revision == traffic.candidate else each for each in workloads
         ]
-    if routing.keeps_stable:
-        plan = plan_canary(
-            trusted, wanted, spec.rollout, traffic.stable, None if traffic.rejected else traffic.percent
-        )
+    stable = traffic.stable if routing.keeps_stable else ""
+    percent = None if traffic.rejected else traffic.percent
+    trusted = [e for e in trusted if e.topology == spec.topology or e.replicas or e.revision == stable]
+    if any(each.topology != spec.topology for each in trusted):
+        plan = plan_conversion(trusted, wanted, spec.rollout, stable, percent if stable else 100)
+    elif stable:
+        plan = plan_canary(trusted, wanted, spec.rollout, stable, percent)
     else:
         plan = plan_rollout(trusted, wanted, spec.rollout)
     counts = {each.template: each.replicas for each in plan.workloads}
-    return Plan([each.scaled(counts[each.template]) for each in workloads], plan.blocked)
+    return Plan([each.scaled(counts.get(each.template, 0)) for each in workloads], plan.blocked)
 
 
 def _stable(recorded: str, workloads: Sequence[Workload], *, is_held: bool) -> str:
     """The recorded revision stays so while it can be gone back to. Then the oldest that serves takes over."""
     own = [each for each in workloads if each.revision == recorded]
-    is_whole = {each.role for each in own} == {each.role for each in workloads}
+    is_whole = own and {each.role for each in own} == set(pool_roles(own[0].topology))
     if is_whole and (is_held or any(each.current or each.replicas for each in own)):
         return recorded
     for revision in dict.fromkeys(each.revision for each in reversed(workloads)):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pdserve_api.launch import LAUNCH_VARIABLE
-from pdserve_api.spec import ROLES, Spec
+from pdserve_api.spec import Spec
 from pdserve_api.spec_to_launch import served_name
 from pdserve_operator.names import (
     REVISION_LABEL,
@@ -38,7 +38,7 @@ def choose_wire(spec: Spec, wanted: Counts, running: Sequence[Object], routers: 
     revisions = {label(each, REVISION_LABEL) for each in running}
     if revision_hash(spec, WIRE) in revisions:
         return WIRE
-    pins = {(role, pinned_image(spec, role)) for role in ROLES}
+    pins = {(role, pinned_image(spec, role)) for role in spec.pools}
     is_pinned = any(image for _, image in pins)
     interrupts = 0 < min(wanted.values()) <= spec.rollout.max_unavailable
     for wire in dict.fromkeys(label(each, WIRE_LABEL) for each in running):

@@ -21,6 +21,7 @@ from pdserve_operator.names import (
     Object,
     image_of,
     label,
+    topology_of,
 )
 from pdserve_operator.observed_state import ObservedState, is_ready
 from pdserve_operator.pod_problems import IMAGE_PULL_FAILED, pod_problem
@@ -59,10 +60,10 @@ def next_step(
     context = replace(context, wire=choose_wire(context.spec, wanted, running, routers))
     reusable = running
     if _cannot_pull(observed, context.revision):  # it has no worker to spare, and gets the present defaults
-        is_pinned = any(pinned_image(context.spec, role) for role in ROLES)
+        is_pinned = any(pinned_image(context.spec, role) for role in context.spec.pools)
         context, reusable = context if is_pinned else replace(context, wire=WIRE), []
     live = {label(each, TEMPLATE_LABEL): each for each in running}
-    rendered = (current_workload(context, role, reusable) for role in ROLES)
+    rendered = (current_workload(context, role, reusable) for role in context.spec.pools)
     current = {label(each, TEMPLATE_LABEL): each for each in rendered}
     routed = observed.router_wires | {label(each, WIRE_LABEL) for each in routers}
     before = [
@@ -137,6 +138,7 @@ def _summary(workload: Object, is_current: bool, observed: ObservedState, routed
         ordinals=tuple(map(int, filter(str.isdecimal, indexes))) if workload["kind"] == LWS_KIND else None,
         wire=observed.linked_wires.get(template, wire if wire in routed else WIRE),
         image=image_of(workload),
+        topology=topology_of(workload),
     ).scaled(replicas)
 
 

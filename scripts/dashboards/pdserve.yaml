@@ -190,7 +190,7 @@ rows:
       about: Requests being computed.
       unit: short
       queries:
-        "{{pod}}": sum by (pod) (pdserve_requests_running{<workers>})
+        "{{pod}} {{component}}": sum by (pod, component) (pdserve_requests_running{<workers>})
     - title: Queue time, p90
       about: From arrival or retraction to getting pages. It shows which role needs more replicas.
       unit: s
@@ -216,7 +216,7 @@ rows:
       about: Host memory, not the GPU's.
       unit: bytes
       queries:
-        "{{pod}}": max by (pod) (process_resident_memory_bytes{job="pdserve", <workers>, component!="router"})
+        "{{pod}} {{component}}": max by (pod, component) (process_resident_memory_bytes{job="pdserve", <workers>, component!="router"})
 
   Prefix cache:
     - title: Prefix cache hits
@@ -231,7 +231,7 @@ rows:
       about: In use or not. Those not in use give way to any request that needs their pages.
       unit: short
       queries:
-        "{{pod}}": max by (pod) (pdserve_prefix_cache_tokens{<workers>})
+        "{{pod}} {{component}}": max by (pod, component) (pdserve_prefix_cache_tokens{<workers>})
     - title: Why prefixes missed
       about: Requests whose prompt was not wholly cached, by the cause, for all revisions and pods.
       unit: reqps
@@ -283,4 +283,4 @@ rows:
       unit: short
       decimals: 0
       queries:
-        "{{role}}": min by (role) (pdserve_router_ready_workers{<routers>, role=~"prefill|decode"})
+        "{{role}}": min by (role) (pdserve_router_ready_workers{<routers>})

@@ -16,6 +16,11 @@ NGRAM = "speculative.method=ngram"
 MTP = "speculative.method=mtp"
 V41 = ["model.architecture=deepseek_v41", "speculative.method=dspark"]
 INT8 = "model.quantization=int8"
+PAIRED, COLOCATED = "topology=paired", "topology=colocated"
+EXPANDABLE = (
+    "decode.podTemplate.spec.containers="
+    "[{name: worker, env: [{name: PYTORCH_ALLOC_CONF, value: 'expandable_segments:True'}]}]"
+)
 GLM = "model.architecture=glm_moe_dsa"
 
 
@@ -40,6 +45,31 @@ CASES = [
     ("adapter-address", [adapters("sql", uri="gs://bucket/sql")], [adapters("sql", uri="s3://bucket/sql")]),
     ("adapter-list", [adapters(*"abcde", uri="/" * 4000)], [adapters(*"abcd", uri="/" * 4000)]),
     ("adapter-memory", ["model.adapterMemory=much"], ["model.adapterMemory=4Gi"]),
+    (
+        "colocated-prefill",
+        [COLOCATED, "prefill.kvCacheTokens=4096"],
+        [COLOCATED, "prefill.maxBatchTokens=64"],
+    ),
+    ("colocated-batch", [COLOCATED, "decode.maxBatchTokens=64"], [PAIRED, "decode.maxBatchTokens=64"]),
+    ("paired-pod", [PAIRED, "prefill.replicas=2"], [PAIRED, "decode.replicas=2"]),
+    (
+        "paired-pod",
+        [PAIRED, "prefill.podTemplate.spec.nodeName=a"],
+        [PAIRED, "decode.podTemplate.spec.nodeName=a"],
+    ),
+    (
+        "paired-nodes",
+        [PAIRED, *tp(2, 2), "prefill.nodes=2"],
+        [COLOCATED, "decode={nodes: 2, parallelism: {tp: 2}}"],
+    ),
+    ("paired-limits", [PAIRED, gpus(1)], [PAIRED, gpus(1), "device=cuda"]),
+    (
+        "paired-limits",
+        [PAIRED, "prefill.resources.limits.cpu=1"],
+        [PAIRED, "prefill.resources.requests.cpu=1"],
+    ),
+    ("paired-allocator", [PAIRED, EXPANDABLE], [EXPANDABLE]),
+    ("autoscaling-gpus", [PAIRED, "autoscaling.maxGPUs=1"], [COLOCATED, "autoscaling.maxGPUs=1"]),
     ("autoscaling-replicas", ["autoscaling.maxGPUs=8", "decode.replicas=1"], ["autoscaling.maxGPUs=8"]),
     ("autoscaling-gpus", ["autoscaling={maxGPUs: 1, minReplicas: 0}"], ["autoscaling.maxGPUs=2"]),
     (
@@ -209,6 +239,12 @@ def test_a_rule_fires_only_when_broken(rule, breaking, keeping):
 
 def test_every_rule_has_a_case():
     assert sorted(rule.id for rule in RULES) == sorted({rule for rule, _, _ in CASES})
+
+
+def test_a_colocated_worker_has_no_partner_to_differ_from():
+    own = ["decode.parallelism.tp=2", "decode.speculative={method: dspark, draft: owner/draft, blockSize: 3}"]
+    assert violations(*own) and not violations(COLOCATED, *own)
+    assert [each.field for each in violations(COLOCATED, gpus(2))] == ["spec.decode.resources"]
 
 
 def test_all_broken_rules_are_listed_with_their_roles():

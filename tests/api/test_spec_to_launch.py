@@ -66,7 +66,8 @@ def test_colocated_is_decode_with_the_chunks_of_prefill():
         10,
         "adaptive",
     )
-    assert worker_roles(SPEC, colocated=True) == ["colocated", "colocated"]
+    assert worker_roles(SPEC.model_copy(update={"topology": "colocated"})) == ["colocated"] * 2
+    assert worker_roles(SPEC.model_copy(update={"topology": "paired"})) == ["prefill", "decode"] * 2
     assert worker_roles(SPEC) == ["prefill", "decode", "decode"]
 
 

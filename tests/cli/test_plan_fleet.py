@@ -134,8 +134,11 @@ def test_a_measured_profile_plans_a_fleet(tmp_path, monkeypatch):
     monkeypatch.setattr("pdserve_tools.plan.probes._REPEATS", 1)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     write_tiny("llama", tmp_path)
-    manifest = write_manifest(tmp_path / "manifest.yaml", ".", device="cpu", speculative={"method": "ngram"})
-    run("profile", manifest, "--output", path := tmp_path / "profile.json")
+    manifest = write_manifest(
+        tmp_path / "manifest.yaml", ".", device="cpu", topology="colocated", speculative={"method": "ngram"}
+    )
+    path = tmp_path / "profile.json"
+    run("profile", manifest, "--output", path, "--measure=colocated", "--measure=split")
     profile = read_profile(path)
     assert [each.streams for each in profile.decode] == [1, 2, 4, 7, 14, 28]
     assert profile.long_decode.context > 4 * 512

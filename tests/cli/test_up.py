@@ -148,6 +148,19 @@ def test_ctrl_c_lets_a_stream_finish(tiny_manifest):
         assert "did not stop in time" not in deployment.output
 
 
+def test_a_paired_worker_serves_only_with_its_partner(tiny_manifest, served):
+    with Deployment(tiny_manifest, "topology=paired", "decode.replicas=2") as deployment:
+        urls = [worker["url"] for worker in deployment.workers()]
+        assert {reply(deployment, HELLO) for _ in range(3)} == {reply(served, HELLO)}
+        for number in range(8):
+            reply(deployment, {"role": "user", "content": str(number)})
+        deployment.stop()
+    answers = [
+        json.loads(line.partition("| ")[2]) for line in deployment.output.splitlines() if '"workers"' in line
+    ]
+    assert {tuple(each["workers"]) for each in answers} == {tuple(urls[:2]), tuple(urls[2:])}
+
+
 def test_a_second_ctrl_c_kills(tiny_manifest):
     with Deployment(tiny_manifest, colocated=True) as deployment:
         (worker,) = deployment.workers("colocated")

@@ -1,6 +1,7 @@
 """A real Prometheus for the test cluster, configured from the chart's PodMonitors."""
 
 import contextlib
+import copy
 import json
 import re
 import socket
@@ -46,7 +47,11 @@ def run_prometheus(cluster, folder, *chart_options):
         "--set=monitoring.podMonitor.enabled=true,monitoring.podMonitor.interval=1s",
         "--show-only=templates/monitoring/pod-monitors.yaml",
     )
-    jobs = [_job(monitor, cluster.environment["KUBECONFIG"]) for monitor in yaml.safe_load_all(chart.stdout)]
+    jobs = [
+        _job(copy.deepcopy(monitor), endpoint, cluster.environment["KUBECONFIG"])
+        for monitor in yaml.safe_load_all(chart.stdout)
+        for endpoint in monitor["spec"].pop("podMetricsEndpoints")
+    ]
     config = {
         "global": {"evaluation_interval": "2s"},
         "rule_files": [str(RULES_FILE)],
@@ -65,10 +70,9 @@ def run_prometheus(cluster, folder, *chart_options):
             process.kill()
 
 
-def _job(monitor, kubeconfig):
+def _job(monitor, endpoint, kubeconfig):
     """What the Prometheus operator makes of a PodMonitor. A field that is not translated here fails."""
-    spec, name = monitor["spec"], monitor["metadata"]["name"]
-    [endpoint] = spec.pop("podMetricsEndpoints")
+    spec, name = monitor["spec"], f"{monitor['metadata']['name']}/{endpoint['port']}"
     namespaces = spec.pop("namespaceSelector", {"matchNames": [monitor["metadata"]["namespace"]]})
     wanted = {"container_port_name": endpoint.pop("port")}
     wanted |= {"label_" + re.sub(r"\W", "_", k): v for k, v in spec.pop("selector")["matchLabels"].items()}

@@ -84,6 +84,14 @@ def wait_for_reason(namespace, kind, reason, name="demo"):
     return eventually(matching, f"{kind} to be {reason}")
 
 
+def change(demo, **spec):
+    demo.kubectl("patch", "pdd/demo", "--type=merge", "--patch", json.dumps({"spec": spec}))
+
+
+def settle(demo):
+    return wait_for_reason(demo, "Progressing", "Complete")
+
+
 def pods(namespace, role="prefill,decode"):
     return {
         pod["metadata"]["name"]: pod for pod in namespace.get("pods", labels=f"pdserve.dev/role in ({role})")

@@ -1,7 +1,6 @@
 """One autoscaled deployment's life, in order: it grows, shrinks, tries a bad canary, sleeps and wakes."""
 
 import itertools
-import json
 
 import pytest
 import requests
@@ -9,6 +8,7 @@ import requests
 from tests.cluster.harness.cluster import eventually, manifest
 from tests.cluster.serving import (
     Traffic,
+    change,
     client_of,
     is_ready,
     metric,
@@ -30,10 +30,6 @@ def demo(module_namespace, models):
     module_namespace.apply(manifest("demo", volume, AUTOSCALING, "decode.maxBatchTokens=2"))
     module_namespace.wait("pdd/demo")
     return module_namespace
-
-
-def change(demo, **spec):
-    demo.kubectl("patch", "pdd/demo", "--type=merge", "--patch", json.dumps({"spec": spec}))
 
 
 def event(demo, reason):

@@ -16,12 +16,14 @@ from tests.cluster.serving import (
     CHAT,
     SEEDS,
     Traffic,
+    change,
     client_of,
     is_ready,
     metric,
     pods,
     reference,
     served,
+    settle,
     status,
     stream_text,
     wait_for_reason,
@@ -56,14 +58,6 @@ def secret_values(demo):
 def traffic(clients):
     with clients.throughout():
         yield
-
-
-def change(demo, **spec):
-    demo.kubectl("patch", "pdd/demo", "--type=merge", "--patch", json.dumps({"spec": spec}))
-
-
-def settle(demo):
-    return wait_for_reason(demo, "Progressing", "Complete")
 
 
 def revision_of(pod):

@@ -59,6 +59,7 @@ def _pod(deployment):
 REVISION = {"revision", *ROLES}
 CHANGES = [
     ([], "image=other", REVISION),
+    ([], "topology=colocated", REVISION),
     ([], "decode.podTemplate.spec.containers=[{name: worker, image: other}]", REVISION),
     ([], "model.uri=other/model", REVISION | {"router"}),
     ([], "model.architecture=qwen3", REVISION),

@@ -10,6 +10,7 @@ from pdserve_api.rules import (
     ranks,
     sources,
     speculation,
+    topology,
     unsupported,
 )
 from pdserve_api.rules.rule import Rule, Violation
@@ -22,6 +23,7 @@ RULES: tuple[Rule, ...] = (
     *parallelism.RULES,
     *ranks.RULES,
     *general.RULES,
+    *topology.RULES,
     *autoscaling.RULES,
     *sources.RULES,
     *adapters.RULES,

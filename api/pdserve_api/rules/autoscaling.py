@@ -1,7 +1,7 @@
 """Rules for autoscaling."""
 
 from pdserve_api.rules.rule import RuleTable
-from pdserve_api.spec import ROLES, RoleName, Spec
+from pdserve_api.spec import RoleName, Spec
 
 RULES = RuleTable()
 
@@ -28,9 +28,6 @@ def _fixed_replicas(spec: Spec, role: RoleName) -> str | None:
 def _smallest_fleet(spec: Spec) -> str | None:
     if spec.autoscaling is None:
         return None
-    each = max(1, spec.autoscaling.min_replicas)
-    needed, limit = (
-        sum(each * spec.workers(role).parallelism.ranks for role in ROLES),
-        spec.autoscaling.max_gpus,
-    )
+    needed = max(1, spec.autoscaling.min_replicas) * sum(map(spec.replica_ranks, spec.pools))
+    limit = spec.autoscaling.max_gpus
     return f"it is {limit}, and that fleet takes {needed}" if needed > limit else None

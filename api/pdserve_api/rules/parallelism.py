@@ -31,7 +31,7 @@ def _decode_pp(spec: Spec) -> str | None:
     fix="make one tp a multiple of the other",
 )
 def _tp_divides(spec: Spec) -> str | None:
-    prefill, decode = spec.prefill.parallelism.tp, spec.decode.parallelism.tp
+    prefill, decode = spec.workers("prefill").parallelism.tp, spec.decode.parallelism.tp
     return difference(prefill, decode) if prefill % decode and decode % prefill else None
 
 

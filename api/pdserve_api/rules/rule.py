@@ -73,7 +73,9 @@ class RuleTable(list[Rule]):
     ) -> Callable[[RoleCheck], None]:
         def add(check: RoleCheck) -> None:
             def breaches(deployment: PDDeployment) -> Iterator[tuple[RoleName, str]]:
-                return ((role, found) for role in ROLES if (found := check(deployment.spec, role)))
+                spec = deployment.spec
+                roles = spec.pools if spec.topology == "colocated" else ROLES
+                return ((role, found) for role in roles if (found := check(spec, role)))
 
             self.append(Rule(id, field, reason, fix, breaches, when))
 

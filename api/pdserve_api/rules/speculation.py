@@ -154,9 +154,8 @@ def _block_fits_batch(spec: Spec) -> str | None:
     fix="give both roles the same tp",
 )
 def _dspark_tp(spec: Spec) -> str | None:
-    return (
-        difference(spec.prefill.parallelism.tp, spec.decode.parallelism.tp) if _uses(spec, "dspark") else None
-    )
+    sizes = (spec.workers(role).parallelism.tp for role in ROLES)
+    return difference(*sizes) if _uses(spec, "dspark") else None
 
 
 @RULES.spec_rule(

@@ -1,11 +1,12 @@
 """`pdserve plan` sizes a manifest's memory and its fleet, from the times that `pdserve profile` measures."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 
 from pdserve_api.errors import UserError
+from pdserve_api.spec import Topology
 from pdserve_cli.extras import require_worker_extra
 from pdserve_cli.options import Overrides
 
@@ -106,7 +107,7 @@ def profile(
             metavar="TOPOLOGY[=URL]",
             help="A topology to start here, or the router of an idle deployment of it, with one worker of "
             "each role and no speculation. May be repeated, and must include colocated.",
-            show_default="colocated and split",
+            show_default="all three",
         ),
     ] = None,
     card: Annotated[
@@ -124,7 +125,7 @@ def profile(
     require_worker_extra("profile needs")
     from pdserve_cli.plan.measure import read_topologies, write_profile
 
-    urls = read_topologies(measure or ["colocated", "split"])
+    urls = read_topologies(measure or get_args(Topology))
     write_profile(file, overrides or [], urls, card, gpu_memory, output)
     print(f"Wrote {output}")
 

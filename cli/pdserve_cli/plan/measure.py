@@ -17,6 +17,7 @@ from msgspec import structs
 from pdserve_api.errors import UserError
 from pdserve_api.keys import client_api_key
 from pdserve_api.manifest import load_manifest
+from pdserve_api.spec import Topology
 from pdserve_cli.endpoint import Endpoint
 from pdserve_cli.outputs import earlier_results, make_room
 from pdserve_cli.plan.hardware import Gpu, known_gpu, named_gpu
@@ -24,7 +25,7 @@ from pdserve_cli.plan.setups import model_shape, worker_size
 from pdserve_cli.plan.sizes import Plan, plan_deployment
 from pdserve_tools.plan import probes
 from pdserve_tools.plan.client import Client
-from pdserve_tools.plan.profile import FILE_START, TOPOLOGIES, Profile, Topology
+from pdserve_tools.plan.profile import FILE_START, TOPOLOGIES, Profile
 from pdserve_worker.system.cores import usable_cores
 
 # One worker of each role, without speculation: random prompts would show none of its gain.
@@ -35,11 +36,13 @@ PLAIN = [
         *("autoscaling", "prefill.replicas", "decode.replicas"),
     )
 ]
-UP_OPTIONS: dict[Topology, list[str]] = {
+_UP_OPTIONS: dict[Topology, list[str]] = {
     "colocated": ["--colocated"],
-    "paired": ["--set=topology=paired"],
-    "split": [],
+    "paired": ["--set=topology=paired", "--set=prefill.podTemplate=null"],
+    "split": ["--set=topology=split"],
 }
+# A split fleet's pods cannot see each other's GPUs, as workers on this machine would.
+_UP_PREFIXES: dict[Topology, list[str]] = {"split": ["env", "PDSERVE_HANDOFF=backend"]}
 
 _READY = re.compile(r"Ready at (\S+)/v1")
 
@@ -67,6 +70,9 @@ def write_profile(
     if output.is_dir() or not os.access(output.absolute().parent, os.W_OK):
         raise UserError(f"cannot write {output}: it must be a file in a folder that you can write to")
     overrides = [*overrides, *PLAIN]
+    if (spec := load_manifest(manifest, overrides).spec).topology == "colocated":
+        both = spec.decode.model_copy(update={"max_batch_tokens": spec.prefill.max_batch_tokens})
+        overrides += ["topology=split", f"prefill={both.model_dump_json(exclude_defaults=True)}"]
     gpu = (
         _local_gpu(manifest, overrides)
         if card is None
@@ -127,10 +133,15 @@ def _local_gpu(manifest: Path, overrides: Sequence[str]) -> Gpu | None:
     return named_gpu(card.name) or Gpu(card.name, card.total_memory)
 
 
+def up_command(manifest: Path, overrides: Sequence[str], topology: Topology, port: int) -> list[str]:
+    program = [*_UP_PREFIXES.get(topology, ()), sys.executable, "-m", "pdserve_cli", "up"]
+    options = [*(f"--set={override}" for override in overrides), *_UP_OPTIONS[topology]]
+    return [*program, str(manifest.absolute()), f"--port={port}", *options]
+
+
 @contextlib.contextmanager
 def _served(manifest: Path, overrides: Sequence[str], topology: Topology) -> Iterator[str]:
-    command = [sys.executable, "-m", "pdserve_cli", "up", str(manifest.absolute()), "--port=0"]
-    command += [*(f"--set={override}" for override in overrides), *UP_OPTIONS[topology]]
+    command = up_command(manifest, overrides, topology, port=0)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the deployment is stopped too
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pdserve_api.errors import UserError
+from pdserve_api.spec import Topology
 from pdserve_cli.plan.question import Question
 from pdserve_cli.plan.setups import choose_profile, setup_of, with_max_batch_tokens
 from pdserve_cli.plan.sizes import Plan
 from pdserve_tools.plan.costs import Costs
 from pdserve_tools.plan.fleet import Counts, Setup
-from pdserve_tools.plan.profile import TOPOLOGIES, Profile, Topology
+from pdserve_tools.plan.profile import TOPOLOGIES, Profile
 from pdserve_tools.plan.search import MAX_WORKERS, PRECISION, highest_rate, smallest_fleet
 from pdserve_tools.plan.trial import ATTAINMENT, Delivery, Quantiles, Trials
 

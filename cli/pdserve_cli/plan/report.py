@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from pdserve_api.layout import StateLayout
-from pdserve_api.spec import RoleName
 from pdserve_cli.plan.hardware import memory_limit
 from pdserve_cli.plan.sizes import Plan, RolePlan
 from pdserve_worker.cache.sizing import GPU_RESERVE
@@ -25,8 +24,10 @@ def report(plan: Plan) -> str:
         ("context", f"{footprint.max_context:,} tokens"),
     ]
     sections = [_table(f"{model.uri} ({model.architecture})", rows)]
-    sections += [_table(name, list(_role_rows(role, footprint.layout))) for name, role in plan.roles.items()]
-    remarks = [f"warning: {text}" for name, role in plan.roles.items() for text in _warnings(name, role)]
+    is_colocated = plan.spec.topology == "colocated"
+    roles = [("colocated", plan.roles["decode"])] if is_colocated else list(plan.roles.items())
+    sections += [_table(name, list(_role_rows(role, footprint.layout))) for name, role in roles]
+    remarks = [f"warning: {text}" for name, role in roles for text in _warnings(name, role)]
     return "\n\n".join(sections + ["\n".join(remarks)] * bool(remarks))
 
 
@@ -80,7 +81,7 @@ def _placement(role: RolePlan) -> str:
     return f"on CPUs with {_size(limit)}" if limit else "on this machine's CPUs"
 
 
-def _warnings(name: RoleName, role: RolePlan) -> Iterator[str]:
+def _warnings(name: str, role: RolePlan) -> Iterator[str]:
     context, host = role.rank.max_context, role.table_bytes
     if role.memory is not None:
         reserve = int(role.gpu.memory * GPU_RESERVE) if role.gpu else 0

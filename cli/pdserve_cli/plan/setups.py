@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from pdserve_api.errors import UserError
-from pdserve_api.spec import ROLES, RoleName
+from pdserve_api.spec import ROLES, RoleName, Topology
 from pdserve_api.wire import Role
 from pdserve_cli.plan.sizes import Plan, launch_of
 from pdserve_tools.plan.costs import Costs, Handoff
 from pdserve_tools.plan.fleet import Counts, Setup
-from pdserve_tools.plan.profile import ModelShape, Profile, Topology, shipped_profiles
+from pdserve_tools.plan.profile import ModelShape, Profile, shipped_profiles
 from pdserve_tools.plan.schedulers import WorkerSize
 from pdserve_worker.engine.batch_limits import batch_limits
 

@@ -16,8 +16,8 @@ def up(
         bool,
         typer.Option(
             "--colocated",
-            help="Run prefill and decode together in each of decode.replicas workers, with "
-            "decode's settings and prefill's maxBatchTokens.",
+            help="Run any manifest as with topology: colocated, ignoring prefill's settings other than "
+            "maxBatchTokens.",
         ),
     ] = False,
 ) -> None:

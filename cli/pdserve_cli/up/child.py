@@ -13,7 +13,7 @@ from typing import Protocol
 
 import msgspec
 
-from pdserve_api.launch import LAUNCH_VARIABLE, Listener, ProcessLaunch
+from pdserve_api.launch import LAUNCH_VARIABLE, Listener, ProcessLaunch, http_url
 from pdserve_cli.up.log import log
 from pdserve_cli.up.memory_file import MemoryFile
 
@@ -23,8 +23,9 @@ _MAX_LINE_BYTES = 2**16
 _LAST_OUTPUT_SECONDS = 1.0
 
 
-def listen(port: int) -> socket.socket:
-    return socket.create_server((_HOST, port), backlog=2048)
+def listen(port: int, host: str = _HOST) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=2048)
 
 
 class MakeLaunch(Protocol):
@@ -62,7 +63,7 @@ class Child:
         self.name = name
         self._module = module
         self._first_socket: socket.socket | None = bound
-        self._port: int = bound.getsockname()[1]
+        self._host, self._port = bound.getsockname()[:2]
         self._make_launch = make_launch
         self._environment = environment
         self._on_exit = on_exit
@@ -71,7 +72,7 @@ class Child:
 
     @property
     def url(self) -> str:
-        return f"http://{_HOST}:{self._port}"
+        return http_url(self._host, self._port)
 
     async def run(self) -> Exit:
         """Runs the process once. When this returns or is cancelled, its whole group is gone."""
@@ -105,9 +106,9 @@ class Child:
         return True
 
     async def _spawn(self, output: int) -> asyncio.subprocess.Process:
-        bound, self._first_socket = self._first_socket or listen(self._port), None
+        bound, self._first_socket = self._first_socket or listen(self._port, self._host), None
         with bound:  # our copy closes, so that connections are refused once the child is dead
-            listener = Listener(host=_HOST, port=self._port, descriptor=bound.fileno())
+            listener = Listener(host=self._host, port=self._port, descriptor=bound.fileno())
             launch = self._make_launch(listener, error_file=self._error_file.path)
             return await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-u", "-m", self._module),  # -P: no imports from the current folder

@@ -43,15 +43,16 @@ _NOT_INHERITED = (API_KEY_VARIABLE, API_KEY_FILE_VARIABLE, PIN_VARIABLE)  # by w
 
 def serve_locally(manifest: Path, overrides: Sequence[str], *, port: int, colocated: bool) -> int:
     """Returns the exit code, once every process has gone."""
-    spec = load_manifest(manifest, overrides).spec
-    roles = worker_roles(spec, colocated=colocated)
+    written = load_manifest(manifest, overrides).spec
+    spec = written.model_copy(update={"topology": "colocated"}) if colocated else written
+    roles = worker_roles(spec)
     if len(roles) > MAX_LOCAL_WORKERS:
         raise UserError(f"`up` runs at most {MAX_LOCAL_WORKERS} workers, not {len(roles)}; lower replicas")
     _require_worker_support()
     keys = api_keys()
     internal_secret()  # if the user gives a file, an error in it shows before the downloads
     with _router_socket(port) as router_socket:
-        adapters = LocalAdapters(manifest, overrides, spec)
+        adapters = LocalAdapters(manifest, overrides, written)
         checkpoints = fetch_checkpoints(spec, manifest.absolute().parent, roles, adapters.fetch)
         environment = os.environ | {SECRET_VARIABLE: secrets.token_urlsafe(32)}
         first = FirstStart({name: value for name, value in environment.items() if name not in _NOT_INHERITED})
@@ -95,6 +96,7 @@ def _router_socket(port: int) -> socket.socket:
 
 def _workers(spec: Spec, roles: list[Role], checkpoints: Checkpoints, first: FirstStart) -> list[Child]:
     board = MemoryFile("cores", size=len(roles))
+    sockets = [listen(0) for _ in roles]
     launches = [
         partial(
             worker_launch,
@@ -105,6 +107,7 @@ def _workers(spec: Spec, roles: list[Role], checkpoints: Checkpoints, first: Fir
             chat_template=checkpoints.chat_template,
             cores=CoreShare(board=board.path, index=index),
             neighbours=(roles[:index], roles[index + 1 :]),
+            partner_port=sockets[index ^ 1].getsockname()[1] if spec.topology == "paired" else 0,
         )
         for index, role in enumerate(roles)
     ]
@@ -112,7 +115,7 @@ def _workers(spec: Spec, roles: list[Role], checkpoints: Checkpoints, first: Fir
         Child(
             f"{role}-{roles[:index].count(role)}",
             "pdserve_worker",
-            listen(0),
+            sockets[index],
             partial(first.launch, index, launches[index]),
             first.environment,
             on_exit=partial(board.zero_byte, index),  # or its cores would count as busy for ever

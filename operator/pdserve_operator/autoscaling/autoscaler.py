@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from pdserve_api.spec import Autoscaling, RoleName, Spec
+from pdserve_api.spec import ROLES, Autoscaling, RoleName, Spec
 from pdserve_api.worker_load import WorkerLoad
 from pdserve_operator.autoscaling.decision import Decision, Memory, Pool, decide
 from pdserve_operator.names import ROLE_LABEL, Object, label
@@ -42,12 +42,20 @@ class Autoscaler:
         if reports or not observed.ready("router"):
             self._heard_at = now
         loads = {address: load for report in reports for address, load in report.loads.items()}
+        partners = {address: load for report in reports for address, load in report.partner_loads.items()}
         pools = {}
         for role, count in counts.items():
-            pods = [pod for pod in observed.pods + observed.draining if label(pod, ROLE_LABEL) == role]
+            roles = (role,) if spec.topology == "split" else ROLES  # with those of an earlier topology
+            pods = [pod for pod in observed.pods + observed.draining if label(pod, ROLE_LABEL) in roles]
             own = [(pod, loads[pod_ip(pod)]) for pod in pods if pod_ip(pod) in loads]
             by_name = {pod["metadata"]["name"]: load for pod, load in own}
-            pools[role] = Pool(count, spec.workers(role).parallelism.ranks, _start_seconds(own), by_name)
+            by_name |= {
+                f"{pod['metadata']['name']}/prefill": partners[pod_ip(pod)]
+                for pod in pods
+                if pod_ip(pod) in partners
+            }
+            is_paired = spec.topology == "paired"
+            pools[role] = Pool(count, spec.replica_ranks(role), _start_seconds(own), by_name, is_paired)
         idle = [each.idle_seconds for each in reports if each.idle_seconds is not None]
         # It never sleeps before it has served, or without a router that could report the next request.
         stays_up = any(counts.values()) and not (reports and observed.can_serve)

@@ -8,10 +8,10 @@ from typing import Generic, NamedTuple, TypeVar
 from pdserve_api.spec import Autoscaling
 from pdserve_api.worker_load import WorkerLoad
 from pdserve_operator.autoscaling.usage import Usage, measure, total, workers_needed
+from pdserve_operator.names import MAX_REPLICAS
 
 Name = TypeVar("Name", bound=str)
 
-_MAX_REPLICAS = 1024  # of a PDPool
 _SAMPLE_SECONDS = 5.0
 _MIN_SAMPLE_SECONDS = 1.5  # above the time between two heartbeats
 _SMOOTH_SECONDS = 20.0
@@ -27,9 +27,10 @@ class Pool(NamedTuple):
     """What is known of one pool now."""
 
     replicas: int  # asked for, so with those that are starting
-    gpus: int  # of each worker
+    gpus: int  # of each replica
     start_seconds: float  # that a worker takes to start
     loads: Mapping[str, WorkerLoad]  # by worker
+    is_paired: bool = False  # each replica has a worker for prompts, and another for decoding
 
 
 class _Track(NamedTuple):
@@ -122,8 +123,9 @@ def _sampled(
         usages[name] = track.usage.towards(measure(track.loads, pools[name].loads), share)
     fleet, updated = total(usages.values()), {}
     for name, pool in pools.items():
+        needs = workers_needed(usages[name], fleet, targets)
         need, span = (
-            workers_needed(usages[name], fleet, targets),
+            max(needs) if pool.is_paired else sum(needs),
             pace * max(_TREND_SECONDS, pool.start_seconds),
         )
         once, twice = tracks[name].trend or (need, need)
@@ -145,7 +147,7 @@ def _share(seconds: float, span: float) -> float:
 def _wanted(targets: Autoscaling, pool: Pool, track: _Track) -> int:
     """A pool grows at once, and shrinks only to its highest recent need."""
     kept = min(pool.replicas, math.ceil(track.peaks[0][1]))
-    return min(_MAX_REPLICAS, max(1, targets.min_replicas, kept, math.ceil(track.need)))
+    return min(MAX_REPLICAS, max(1, targets.min_replicas, kept, math.ceil(track.need)))
 
 
 def _within_limit(

@@ -73,8 +73,8 @@ def measure(before: Mapping[str, WorkerLoad], after: Mapping[str, WorkerLoad]) -
     return total(parts)
 
 
-def workers_needed(own: Usage, fleet: Usage, targets: Autoscaling) -> float:
-    """Sizes a pool by the work that it does, whatever its role. `fleet` is the total of all pools.
+def workers_needed(own: Usage, fleet: Usage, targets: Autoscaling) -> tuple[float, float]:
+    """Returns the workers that a pool needs for prompts, and for decoding. `fleet` is the total of all pools.
 
     A saturated pool does only what it can, so its work is scaled up to the rate at which requests arrive.
     """
@@ -84,7 +84,7 @@ def workers_needed(own: Usage, fleet: Usage, targets: Autoscaling) -> float:
     if fleet.prompt_tokens:  # either alone would mistake one long prompt, or many short ones, for a rush
         prefill = min(prefill, max(1, tokens / fleet.prompt_tokens))
     decode = _growth(arriving, max(0, fleet.prompts - fleet.more_running))
-    return _for_prefill(own, prefill, targets.ttft_seconds) + decode * _for_decode(own, targets.itl_seconds)
+    return _for_prefill(own, prefill, targets.ttft_seconds), decode * _for_decode(own, targets.itl_seconds)
 
 
 def _growth(arriving: float, served: float) -> float:

@@ -14,16 +14,28 @@ from pdserve_api.launch import (
     TRAFFIC_VARIABLE,
     ClusterRouting,
     Listener,
+    PairLaunch,
     ProcessLaunch,
+    WorkerLaunch,
 )
 from pdserve_api.rules.pods import EXIT_SECONDS
-from pdserve_api.spec import GPU_RESOURCE, ROLES, Resources, RoleName, Spec
+from pdserve_api.spec import GPU_RESOURCE, ROLES, RoleName, Spec
 from pdserve_api.spec_to_launch import router_launch, served_name, worker_launch
+from pdserve_api.wire import Role
 from pdserve_operator import names
-from pdserve_operator.names import CONTROL_PORT, HTTP_PORT, MONITORED_LABEL, RANKS_PORT, Object, Part
+from pdserve_operator.names import (
+    CONTROL_PORT,
+    HTTP_PORT,
+    MONITORED_LABEL,
+    PARTNER_PORT,
+    RANKS_PORT,
+    Object,
+    Part,
+)
 from pdserve_operator.render import checkpoints
 from pdserve_operator.render.context import Context
 from pdserve_operator.render.merge import merge
+from pdserve_operator.render.resources import container_resources, worker_resources
 
 TERMINATION_LOG = "/dev/termination-log"
 # The part of a pod that holds the hub's and the compilers' caches, whatever user id the cluster assigns.
@@ -42,6 +54,13 @@ HOME: Object = {
 
 _SECRETS = "/etc/pdserve"
 _LISTENER = Listener(port=HTTP_PORT)
+_PAIR: Object = {
+    "args": ["python", "-m", "pdserve_cli.up.pair"],
+    "ports": [
+        {"name": name, "containerPort": port, "protocol": "TCP"}
+        for name, port in (("control", CONTROL_PORT), ("prefill", PARTNER_PORT))
+    ],
+}
 _ROUTER_CPU = "100m"
 _WORKER_REQUESTS = {"cpu": "250m", "memory": "1Gi"}  # without any, a pod is the first to be evicted
 _MAX_LOAD_SECONDS = 4 * 3600
@@ -52,26 +71,22 @@ _KUBERNETES_GRACE_SECONDS = 30
 
 def worker_pod(context: Context, role: RoleName, image: str) -> Object:
     spec = context.spec
-    resources = _worker_resources(spec, role)
+    resources, port = worker_resources(spec, role), "control" if spec.topology == "paired" else "http"
+    has_gpus = resources.get("limits", {}).get(GPU_RESOURCE, "0") != "0"
     container: Object = {
         "image": image,
         "env": [{"name": REVISION_VARIABLE, "value": context.revision}],
         "resources": resources,
-        "startupProbe": probe("/health", "http", period=1, seconds=_MAX_LOAD_SECONDS) | _hung(spec),
-        "readinessProbe": probe("/health", "http", period=2, seconds=10),
+        "startupProbe": probe("/health", port, period=1, seconds=_MAX_LOAD_SECONDS) | _hung(spec),
+        "readinessProbe": probe("/health", port, period=2, seconds=10),
         # `/health` fails in a drain.
-        "livenessProbe": probe("/metrics", "http", period=10, seconds=120) | _hung(spec),
+        "livenessProbe": probe("/metrics", port, period=10, seconds=120) | _hung(spec),
         "volumeMounts": [{"name": "pdserve-shm", "mountPath": "/dev/shm"}],
     }
     pod: Object = {"volumes": [{"name": "pdserve-shm", "emptyDir": {"medium": "Memory"}}]}
-    launch = worker_launch(spec, role, _LISTENER, error_file=TERMINATION_LOG)
-    if context.wire:  # an image of release 0.1.0 would refuse it
-        launch = msgspec.structs.replace(launch, served_name=served_name(spec))
-    if (nodes := spec.workers(role).nodes) > 1:
-        ranks = msgspec.structs.replace(launch.ranks, nodes=nodes, port=RANKS_PORT)
-        launch = msgspec.structs.replace(launch, ranks=ranks)
-    if resources.get("limits", {}).get(GPU_RESOURCE, "0") != "0":
-        launch = msgspec.structs.replace(launch, device="cuda")  # never a silent fall back to the CPU
+    if spec.topology == "paired":
+        container |= _PAIR
+    if has_gpus:
         pod["tolerations"] = [{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}]
     if spec.transfer.protocol == "rdma":
         # Registering memory pins it. Kubernetes sets no ambient capabilities, so only root keeps this one.
@@ -80,9 +95,33 @@ def worker_pod(context: Context, role: RoleName, image: str) -> Object:
     own = {"spec": pod | {"containers": [container | {"name": "worker"}]}}
     files = checkpoints.cache_reader(context) if spec.model.cache else checkpoints.downloader(context)
     parts = [HOME, files, checkpoints.pin_reader(context), own, checkpoints.volume_reader(spec)]
-    merged = functools.reduce(merge, parts, base_pod(context, role, launch))
+    merged = functools.reduce(merge, parts, base_pod(context, role, _launch(context, role, has_gpus)))
     requests = _WORKER_REQUESTS | checkpoints.disk_request(context, role)
     return _with_default_requests(_with_template(merged, spec.workers(role).pod_template), "worker", requests)
+
+
+def _launch(context: Context, role: RoleName, has_gpus: bool) -> ProcessLaunch:
+    spec, replace = context.spec, msgspec.structs.replace
+
+    def in_pod(launch: WorkerLaunch) -> WorkerLaunch:
+        if context.wire:  # an image of release 0.1.0 would refuse it
+            launch = replace(launch, served_name=served_name(spec))
+        if (nodes := spec.workers(role).nodes) > 1:
+            launch = replace(launch, ranks=replace(launch.ranks, nodes=nodes, port=RANKS_PORT))
+        return replace(launch, device="cuda") if has_gpus else launch  # never a silent fall back to the CPU
+
+    if spec.topology != "paired":
+        own: Role = "colocated" if spec.topology == "colocated" else role
+        return in_pod(worker_launch(spec, own, _LISTENER, error_file=TERMINATION_LOG))
+    partner = Listener(port=PARTNER_PORT)
+    prefill = worker_launch(spec, "prefill", partner, neighbours=([], ["decode"]), partner_port=HTTP_PORT)
+    decode = worker_launch(spec, "decode", _LISTENER, neighbours=(["prefill"], []), partner_port=PARTNER_PORT)
+    return PairLaunch(
+        listener=Listener(port=CONTROL_PORT),
+        error_file=TERMINATION_LOG,
+        prefill=in_pod(prefill),
+        decode=in_pod(decode),
+    )
 
 
 def router_pod(context: Context) -> Object:
@@ -98,7 +137,7 @@ def router_pod(context: Context) -> Object:
         "image": context.settings.router_image,
         "env": [{"name": TRAFFIC_VARIABLE, "valueFrom": {"configMapKeyRef": traffic}}],
         "ports": [{"name": "control", "containerPort": CONTROL_PORT, "protocol": "TCP"}],
-        "resources": _resources(context.spec.router.resources, {}),
+        "resources": container_resources(context.spec.router.resources, {}),
         "startupProbe": probe(LIVE_PATH, "control", period=1, seconds=_MAX_ROUTER_START_SECONDS)
         | _hung(context.spec),
         "readinessProbe": probe(READY_PATH, "control", period=1, seconds=5),
@@ -180,22 +219,6 @@ def _grace_seconds(spec: Spec, part: Part) -> float:
     pod = (getattr(spec, part).pod_template or {}).get("spec", {})
     given = pod.get("terminationGracePeriodSeconds", _GRACE_SECONDS)
     return given if isinstance(given, int | float) else _KUBERNETES_GRACE_SECONDS
-
-
-def _worker_resources(spec: Spec, role: RoleName) -> Object:
-    workers = spec.workers(role)
-    gpus = {GPU_RESOURCE: str(workers.parallelism.ranks // workers.nodes)} if spec.device == "cuda" else {}
-    return _resources(workers.resources, gpus)
-
-
-def _resources(given: Resources, default_limits: Object) -> Object:
-    requests, limits = (
-        {name: str(amount).removesuffix(".0") for name, amount in section.items()}
-        for section in (given.requests, given.limits)
-    )
-    # Kubernetes wants a limit for every extended resource, such as a GPU or an RDMA device.
-    limits = default_limits | {name: amount for name, amount in requests.items() if "/" in name} | limits
-    return {name: section for name, section in (("requests", requests), ("limits", limits)) if section}
 
 
 def _secret_file(container: str, variable: str, name: str, reference: Object) -> Object:

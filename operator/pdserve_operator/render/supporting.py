@@ -10,6 +10,7 @@ from pdserve_operator.names import (
     FOLLOWER,
     HTTP_PORT,
     NAME_LABEL,
+    PARTNER_PORT,
     PARTS,
     ROLE_LABEL,
     Object,
@@ -94,7 +95,7 @@ def _policies(context: Context) -> list[Object]:
         ingress=[{"from": [operator], "ports": _tcp(HTTP_PORT)}],
         egress=[dns, downloads],
     )
-    has_job = context.spec.model.cache or any(needs_disk(context.spec, role) for role in ROLES)
+    has_job = context.spec.model.cache or any(needs_disk(context.spec, role) for role in context.spec.pools)
     return [
         *([job] if has_job else []),
         _policy(
@@ -102,7 +103,7 @@ def _policies(context: Context) -> list[Object]:
             workers,
             ingress=[
                 {"from": [{"podSelector": workers}]},  # every port: transfers and ranks use random ones
-                {"from": [{"podSelector": routers}, *scrapers], "ports": _tcp(HTTP_PORT)},
+                {"from": [{"podSelector": routers}, *scrapers], "ports": _tcp(HTTP_PORT, PARTNER_PORT)},
             ],
             egress=[{"to": [{"podSelector": workers}]}, dns, downloads],
         ),
@@ -111,7 +112,7 @@ def _policies(context: Context) -> list[Object]:
             routers,
             ingress=[{"ports": _tcp(HTTP_PORT)}, {"from": [operator], "ports": _tcp(CONTROL_PORT)}],
             egress=[
-                {"to": [{"podSelector": workers}], "ports": _tcp(HTTP_PORT)},
+                {"to": [{"podSelector": workers}], "ports": _tcp(HTTP_PORT, PARTNER_PORT)},
                 dns,
                 *_to_collector(context),
             ],

@@ -15,10 +15,12 @@ from pdserve_operator.names import (
     REVISION_LABEL,
     ROLE_LABEL,
     TEMPLATE_LABEL,
+    TOPOLOGY_LABEL,
     WIRE,
     WIRE_LABEL,
     Object,
     label,
+    topology_label,
 )
 from pdserve_operator.render.context import Context
 from pdserve_operator.render.merge import merge
@@ -115,7 +117,9 @@ def pool(context: Context, role: RoleName, replicas: int) -> Object:
     return {
         "apiVersion": API_VERSION,
         "kind": "PDPool",
-        "metadata": context.owner.metadata(role, role),
+        "metadata": merge(
+            context.owner.metadata(role, role), {"labels": topology_label(context.spec.topology)}
+        ),
         "spec": {"replicas": replicas},
     }
 
@@ -123,6 +127,7 @@ def pool(context: Context, role: RoleName, replicas: int) -> Object:
 def _labelled_pod(context: Context, role: RoleName, image: str) -> Object:
     revision = context.revision
     labels = {REVISION_LABEL: revision, TEMPLATE_LABEL: template_hash(context.spec, role, revision)}
+    labels |= topology_label(context.spec.topology)
     wire = {WIRE_LABEL: context.wire or None}
     return merge(worker_pod(context, role, image), {"metadata": {"labels": labels | wire}})
 
@@ -174,6 +179,7 @@ def _metadata(context: Context, pod_labels: Object, record: Object, image: str) 
         "labels": {
             REVISION_LABEL: pod_labels[REVISION_LABEL],
             TEMPLATE_LABEL: template,
+            TOPOLOGY_LABEL: pod_labels.get(TOPOLOGY_LABEL),
             WIRE_LABEL: pod_labels.get(WIRE_LABEL),
         },
         "annotations": {

@@ -1,6 +1,7 @@
 """Finds workers on a cluster, where a headless Service's name resolves to its pods' addresses."""
 
 import asyncio
+import itertools
 import logging
 import socket
 
@@ -18,7 +19,7 @@ async def follow_dns(cluster: ClusterRouting, links: Links, interval: float) -> 
             if (hosts := await _resolve(name)) is not None:
                 found[role] = [WorkerAddress(role=role, url=http_url(h, cluster.worker_port)) for h in hosts]
         # DNS only introduces workers. One that still answers keeps its requests, whatever DNS says.
-        links.update([*links.linked, *(address for addresses in found.values() for address in addresses)])
+        links.update(itertools.chain(links.linked, links.partners, *found.values()))
         await asyncio.sleep(interval)
 
 

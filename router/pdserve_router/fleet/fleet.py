@@ -98,7 +98,7 @@ class Fleet:
         self.workers: dict[str, Worker] = {}  # by URL
         self.adapters = Adapters(self.workers)
         self.longest_request = 0  # in tokens, on any worker so far
-        self._pairs: list[Pair] = []  # compatible, in any state
+        self.pairs: list[Pair] = []  # compatible, in any state
         self._by_model: dict[ModelIdentity, _Served] = {}  # as of the last change, since pairs are many
         self._ready: list[Pair] = []
         self._changed = asyncio.Event()
@@ -113,10 +113,10 @@ class Fleet:
 
     def add(self, worker: Worker) -> None:
         if worker.info.role == "colocated":
-            self._pairs.append(Pair(worker, None))
+            self.pairs.append(Pair(worker, None))
         for other in self.workers.values():
             by_role = {each.info.role: each for each in (worker, other)}
-            if by_role.keys() == {"prefill", "decode"} and other.info.revision == worker.info.revision:
+            if by_role.keys() == {"prefill", "decode"} and _belong_together(worker, other):
                 self._pair_if_compatible(by_role["prefill"], by_role["decode"])
         self.workers[worker.url] = worker
         self.longest_request = max(self.longest_request, worker.max_length)
@@ -125,14 +125,14 @@ class Fleet:
     def remove(self, worker: Worker) -> None:
         if self.workers.get(worker.url) is worker:
             del self.workers[worker.url]
-        self._pairs = [pair for pair in self._pairs if worker not in pair]
+        self.pairs = [pair for pair in self.pairs if worker not in pair]
         self.announce_change()
 
     def announce_change(self) -> None:
         self.adapters.follow(self.revisions.traffic.adapters)
-        proven = [pair for pair in self._pairs if self.revisions.is_proven(pair.revision)]
+        proven = [pair for pair in self.pairs if self.revisions.is_proven(pair.revision)]
         self.unproven_pairs = [
-            pair for pair in self._pairs if not self.revisions.is_proven(pair.revision) and pair.is_ready
+            pair for pair in self.pairs if not self.revisions.is_proven(pair.revision) and pair.is_ready
         ]
         self._ready, self._by_model = self._unless_rejected([pair for pair in proven if pair.is_ready]), {}
         resuming, taking = [pair for pair in proven if pair.decode.state == "ready"], set(self._ready)
@@ -273,4 +273,10 @@ class Fleet:
         if lines := differences(prefill.info.compatibility, decode.info.compatibility):
             logger.warning("not pairing %s with %s: %s", prefill, decode, "; ".join(lines))
         else:
-            self._pairs.append(Pair(decode, prefill))
+            self.pairs.append(Pair(decode, prefill))
+
+
+def _belong_together(one: Worker, other: Worker) -> bool:
+    is_unbound = not (one.partner_url or other.partner_url)
+    are_partners = (one.partner_url, other.partner_url) == (other.url, one.url)
+    return one.info.revision == other.info.revision and (is_unbound or are_partners)

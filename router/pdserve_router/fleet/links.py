@@ -49,8 +49,13 @@ class Links:
 
     @property
     def linked(self) -> list[WorkerAddress]:
-        workers = self._fleet.workers.values()
-        return [WorkerAddress(role=worker.info.role, url=worker.url) for worker in workers]
+        return [worker.address for worker in self._fleet.workers.values()]
+
+    @property
+    def partners(self) -> list[WorkerAddress]:
+        """The prefill workers of paired pods, as their decode workers name them."""
+        urls = (each.partner_url for each in self._fleet.workers.values() if each.info.role == "decode")
+        return [WorkerAddress(role="prefill", url=url) for url in urls if url]
 
     def update(self, addresses: Iterable[WorkerAddress]) -> None:
         """The requests of a worker that is no longer listed resume elsewhere."""
@@ -89,7 +94,8 @@ class Links:
         async with connect(self._session, address.url + ROUTER_LINK_PATH, self._secret, ToRouter) as link:
             link.start_heartbeats()
             hello = await link.receive()
-            if not isinstance(hello, Hello) or hello.info.role != address.role:
+            # On a cluster, colocated workers are in decode's Service.
+            if not isinstance(hello, Hello) or (hello.info.role == "prefill") != (address.role == "prefill"):
                 raise UnusableWorkerError(f"it did not introduce itself as a {address.role} worker")
             codec = await self._codecs.get(hello.info.compatibility.model.tokenizer, address.url)
             worker = Worker(address, link, hello, codec, self._fleet.shared)

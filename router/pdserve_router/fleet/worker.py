@@ -54,7 +54,10 @@ class Worker:
     def __init__(
         self, address: WorkerAddress, link: Link[ToRouter], hello: Hello, codec: Codec, shared: Shared
     ) -> None:
+        self.address = address
         self.url = address.url
+        port = hello.info.partner_port
+        self.partner_url = f"{address.url.rpartition(':')[0]}:{port}" if port else None
         self.name = worker_name(address, hello.info.pod)
         self.info = hello.info
         self.state = hello.state

@@ -84,7 +84,8 @@ class StatusRoutes:
         if (worker := self._fleet.workers.get(address.url)) is None:
             return entry | {"state": "unavailable", "detail": self._links.problems.get(address, "connecting")}
         local = {"pid": worker.info.pid, "pin": pin_of(worker.info), "cache_tokens": worker.info.pool_tokens}
+        linked = {"role": worker.info.role, "state": worker.state}
         revision = {"revision": worker.info.revision} if worker.info.revision else {}
         if adapters := self._fleet.adapters.describe(worker):
             entry["adapters"] = adapters
-        return entry | {"state": worker.state} | revision | (local if self._launch.local else {})
+        return entry | linked | revision | (local if self._launch.local else {})

@@ -56,10 +56,10 @@ def rig(unstarted, control):
     return unstarted
 
 
-async def add(rig, role, revision, **options):
+async def add(rig, role, revision, partner_port=0, **options):
     worker = await rig.start_worker(role, **options)
     info = worker._info
-    worker._info = lambda: msgspec.structs.replace(info(), revision=revision)
+    worker._info = lambda: msgspec.structs.replace(info(), revision=revision, partner_port=partner_port)
     rig.router.links.update(each.address for each in rig.workers)
     await rig.wait_for_state(worker, "ready")
     return worker
@@ -102,6 +102,15 @@ async def test_a_new_revision_takes_no_request_until_its_own_pair_has_answered_a
     probe.finish()
     await control.until(lambda report: not report.unproven)
     assert (await revision_of(rig), len(old.attempts)) == ("new", 2)  # the stable one was never probed
+
+
+async def test_half_of_a_paired_pod_takes_no_other_partner(rig, control):
+    await control.send(stable="old")
+    await add(rig, "prefill", "old")
+    await add(rig, "decode", "old", partner_port=1)
+    report = await control.report()
+    assert not report.can_serve and "do not form a ready pair" in report.problems["127.0.0.1"]
+    assert [each.url for each in rig.router.links.partners] == ["http://127.0.0.1:1"]
 
 
 async def test_a_model_that_computes_nan_fails_its_probe(rig, control, monkeypatch):

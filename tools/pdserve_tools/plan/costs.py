@@ -4,7 +4,8 @@ import bisect
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from pdserve_tools.plan.profile import Profile, PromptTime, Topology
+from pdserve_api.spec import Topology
+from pdserve_tools.plan.profile import Profile, PromptTime
 
 
 class Curve:

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from pdserve_api.spec import Topology
 from pdserve_tools.plan.clock import Clock
 from pdserve_tools.plan.costs import Costs
 from pdserve_tools.plan.decode_worker import DecodeWorker, Stream
 from pdserve_tools.plan.prefill_worker import Port, PrefillWorker
-from pdserve_tools.plan.profile import Topology
 from pdserve_tools.plan.schedulers import WorkerSize, new_sequence
 from pdserve_tools.plan.traffic import Job, Traffic
 

@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
 from pdserve_api.errors import UserError
+from pdserve_api.spec import Topology
 from pdserve_tools.plan.client import Client
-from pdserve_tools.plan.profile import PromptTime, StepTime, Topology
+from pdserve_tools.plan.profile import PromptTime, StepTime
 from pdserve_tools.plan.schedulers import WorkerSize
 
 # The larger counts lie halfway between the sizes that a GPU pads to, so they have the mean padding.

@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 
 from pdserve_api.errors import UserError
 from pdserve_api.files import read_text
+from pdserve_api.spec import Topology
 
-Topology = Literal["colocated", "paired", "split"]
 TOPOLOGIES: tuple[Topology, ...] = get_args(Topology)  # the simplest first
 
 SHIPPED = Path(__file__).with_name("profiles")

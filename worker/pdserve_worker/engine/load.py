@@ -165,6 +165,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
         pod=socket.gethostname() if POD_IP_VARIABLE in os.environ else "",
         served_name=launch.served_name,
         aliases=launch.aliases,
+        partner_port=launch.partner_port,
         incarnation=secrets.token_hex(8),
         compatibility=compatibility,
         vocab_size=target.model.vocab_size,

@@ -219,6 +219,15 @@ spec:
                         description: A Secret with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any AWS_SESSION_TOKEN.
                         maxLength: 253
                         pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+              topology:
+                type: string
+                description: 'With split, each role has a pool. With paired, each pod holds a prefill and a decode
+                  worker, which hand over through GPU memory. With colocated, one worker does both. The last two
+                  scale by decode.replicas. Default: split.'
+                enum:
+                - colocated
+                - paired
+                - split
               speculative:
                 type: object
                 description: Speculative decoding; off if left out.
@@ -303,8 +312,8 @@ spec:
                 properties:
                   replicas:
                     type: integer
-                    description: How many workers; by default, 1. On a cluster, leave it out to scale the role's
-                      PDPool instead. Locally, at most 64 workers run in all.
+                    description: How many workers, or pairs of them; by default, 1. On a cluster, leave it out to
+                      scale the role's PDPool instead. Locally, at most 64 workers run in all.
                     minimum: 1
                     maximum: 1024
                   parallelism:
@@ -418,8 +427,8 @@ spec:
                 properties:
                   replicas:
                     type: integer
-                    description: How many workers; by default, 1. On a cluster, leave it out to scale the role's
-                      PDPool instead. Locally, at most 64 workers run in all.
+                    description: How many workers, or pairs of them; by default, 1. On a cluster, leave it out to
+                      scale the role's PDPool instead. Locally, at most 64 workers run in all.
                     minimum: 1
                     maximum: 1024
                   parallelism:

@@ -19,14 +19,20 @@ spec:
     matchLabels:
       pdserve.dev/monitored: "true"
   podMetricsEndpoints:
-    - port: http
+    {{- range $port := list "http" "prefill" }}
+    - port: {{ $port }}
       interval: {{ quote $values.interval }}
       relabelings:
         - {action: replace, targetLabel: job, replacement: pdserve}
         - {action: replace, targetLabel: deployment, sourceLabels: [__meta_kubernetes_pod_label_pdserve_dev_deployment]}
         - {action: replace, targetLabel: revision, sourceLabels: [__meta_kubernetes_pod_label_pdserve_dev_revision]}
         # Not `role`, which one of the router's own metrics has.
+        {{- if eq $port "http" }}
         - {action: replace, targetLabel: component, sourceLabels: [__meta_kubernetes_pod_label_pdserve_dev_role]}
+        {{- else }}
+        - {action: replace, targetLabel: component, replacement: prefill}  # a paired pod's second worker
+        {{- end }}
+    {{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
