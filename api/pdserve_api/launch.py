@@ -85,7 +85,7 @@ class CoreShare(Record, frozen=True, kw_only=True):
 class Speculation(Record, frozen=True, kw_only=True):
     """A worker's settings for speculative decoding."""
 
-    method: Literal["dspark", "mtp", "ngram"]
+    method: Literal["dflash", "dspark", "eagle3", "mtp", "ngram"]
     draft: str | None = None  # a hub id or an absolute folder
     block_size: int = 5
     verify: Literal["static", "adaptive"] = "static"

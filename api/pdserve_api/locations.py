@@ -102,6 +102,15 @@ def remote_source(location: str, revision: str | None = None) -> HubId | S3Folde
     return HubId(found.name, found.revision or revision)
 
 
+def with_revision(location: str, revision: str) -> str:
+    """Returns the address of one revision of a hub model."""
+    if location.startswith(FOLDER_STARTS):
+        raise LocationError("a folder has no revisions", "remove revision")
+    if re.search(r"[\s@:]", revision):
+        raise LocationError(f"{revision!r} is no branch, tag or commit", "write it without spaces, @ and :")
+    return f"hf://{remote_source(location, revision).name}@{revision}"
+
+
 def may_be_on_hub(location: str) -> bool:
     return bool(_SCHEME.match(location) or _ID.fullmatch(location))
 

@@ -19,7 +19,7 @@ class KeyScheme(NamedTuple):
 
 
 def key_scheme(compatibility: Compatibility) -> KeyScheme:
-    return KeyScheme(compatibility.layout.page_tokens, compatibility.speculative_method == "mtp")
+    return KeyScheme(compatibility.layout.page_tokens, compatibility.speculative_method in ("mtp", "eagle3"))
 
 
 def extend_keys(

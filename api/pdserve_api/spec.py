@@ -1,5 +1,6 @@
 """Defines the manifest's fields, with their limits and descriptions. `rules` checks how they combine."""
 
+import contextlib
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -8,6 +9,7 @@ from pydantic.alias_generators import to_camel
 from pdserve_api.adapter_source import MAX_ADAPTERS
 from pdserve_api.launch import LogLevel
 from pdserve_api.layout import MAX_BLOCK_SIZE
+from pdserve_api.locations import LocationError, with_revision
 
 GROUP = "pdserve.dev"
 API_VERSION = f"{GROUP}/v1alpha1"
@@ -19,7 +21,7 @@ ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 
 Topology = Literal["colocated", "paired", "split"]  # the simplest first
 
-Method = Literal["dspark", "mtp", "ngram"]
+Method = Literal["dflash", "dspark", "eagle3", "mtp", "ngram"]
 Verify = Literal["static", "adaptive"]
 
 # No control characters, and no space at either end.
@@ -161,12 +163,15 @@ class Speculative(Section):
     )
     draft: Location | None = Field(
         None,
-        description="The DSpark draft, named as in model.uri, unless the model's checkpoint holds it.",
+        description="The draft, named as in model.uri, unless the model's checkpoint holds it.",
+    )
+    revision: Name | None = Field(
+        None, description="The draft's hub branch, tag or commit; by default, main."
     )
     block_size: BlockSize | None = Field(
         None,
-        description="Tokens proposed per step, 5 by default. One more is verified. With mtp, the roles may "
-        "differ.",
+        description="Tokens proposed per step, 5 by default. One more is verified. The roles may "
+        "differ, except with dspark.",
     )
     verify: Verify | None = Field(
         None,
@@ -449,12 +454,20 @@ class Spec(Section):
         return sum(self.workers(role).parallelism.ranks for role in self.replica_roles(pool))
 
     def speculation(self, role: RoleName) -> RoleSpeculation:
-        """Its `method` is None where the role does not speculate."""
+        """Its `method` is None where the role does not speculate. Its `draft` includes any revision."""
+        settings = self.speculative_fields(role)
+        if (revision := settings.pop("revision", None)) and "draft" in settings:
+            with contextlib.suppress(LocationError):  # a rule refuses it
+                settings["draft"] = with_revision(settings["draft"], revision)
+        return RoleSpeculation(**settings)
+
+    def speculative_fields(self, role: RoleName) -> dict[str, Any]:
+        """Returns the fields that are given for a role, as they are written."""
         settings: dict[str, Any] = {}
         for section in (self.speculative, self.workers(role).speculative):
             if section is not None:
                 settings |= section.model_dump(by_alias=False, exclude_none=True)
-        return RoleSpeculation(**settings)
+        return settings
 
 
 class Metadata(Section):

@@ -16,8 +16,10 @@ from benchmarks.gpu.drawn import DrawnCheckpoint
 from benchmarks.gpu.shapes import draft_config
 from pdserve_api.families import built_in_draft
 from pdserve_api.launch import Speculation
+from pdserve_api.spec import Method
 from pdserve_tools.tiny import DRAFT_FOLDER
 from pdserve_tools.tiny.families import FAMILIES
+from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.engine.assemble import assemble_draft, assemble_target
 
 _SHARD_BYTES = 2**30
@@ -43,6 +45,14 @@ def write_checkpoint(config: dict[str, Any], folder: Path, *, draft: bool = Fals
                 assemble_draft(target, Speculation(method="dspark"), standalone)
     torch.cuda.empty_cache()
     return folder
+
+
+def write_draft(target_config: dict[str, Any], folder: Path, method: Method, seed: int = 0) -> None:
+    """Writes a standalone draft for a model of that config."""
+    with (meta := torch.device("meta")):
+        target = assemble_target(EmptyCheckpoint(target_config), meta, "bfloat16", _CONTEXT)
+    with _writing(draft_config(target_config, method), folder, seed) as standalone:
+        assemble_draft(target, Speculation(method=method), standalone)
 
 
 def write_tokenizer(config: dict[str, Any], folder: Path) -> None:

@@ -252,9 +252,9 @@ def real_config(name: str, *, draft: bool = False, **overrides: Any) -> Keys:
     return tiny_config(architecture, draft=draft, method=method, **keys)
 
 
-def draft_config(target: Keys) -> Keys:
-    """Makes a standalone DSpark draft's: five layers of a real target's width, or the tiny draft."""
-    config, text = standalone_draft_config(target), target.get("text_config", target)
+def draft_config(target: Keys, method: str = "dspark") -> Keys:
+    """Makes a standalone draft's: its method's usual layers at a real target's width, or the tiny draft."""
+    config, text = standalone_draft_config(target, method), target.get("text_config", target)
     if text["hidden_size"] < _NARROWEST_REAL_MODEL:
         return config
     layers = config["transformer_layer_config"] | {
@@ -264,11 +264,14 @@ def draft_config(target: Keys) -> Keys:
         "num_key_value_heads": 8,
         "head_dim": 128,
     }
+    if method == "eagle3":
+        layers |= {"model_type": "llama", "num_hidden_layers": 1}
+        return config | {"eagle_aux_hidden_state_layer_ids": None, "transformer_layer_config": layers}
     if "sliding_window" in layers:
         layers |= {"sliding_window": 1024, "layer_types": layers["layer_types"] * 5}
     taps = sorted({text["num_hidden_layers"] * sixth // 6 for sixth in range(1, 6)})
     return config | {
-        "markov_rank": 256,
+        **({"markov_rank": 256} if method == "dspark" else {"block_size": 16}),
         "aux_hidden_state_layer_ids": taps,
         "transformer_layer_config": layers,
     }

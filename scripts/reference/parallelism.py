@@ -24,7 +24,7 @@ SIZES = [
 # The first value of each is the default.
 FACTORS: dict[str, tuple[object, ...]] = {
     FAMILY: tuple(FAMILIES),
-    METHOD: (None, "ngram", "dspark", "mtp"),
+    METHOD: (None, "ngram", "dspark", "mtp", "eagle3", "dflash"),
     VERIFY: (None, "adaptive"),
     "transfer.backend": ("mooncake", "nixl"),
     **dict.fromkeys(SIZES, (1, 2)),
@@ -41,7 +41,8 @@ _BASE = {
 @functools.cache
 def admitted(*choices: Choice) -> PDDeployment | None:
     settings = dict(choices)
-    if settings[METHOD] == "dspark" and not traits_of(str(settings[FAMILY])).dspark:
+    lacks_dspark = settings[METHOD] == "dspark" and not traits_of(str(settings[FAMILY])).dspark
+    if lacks_dspark or settings[METHOD] in ("eagle3", "dflash"):
         settings["speculative.draft"] = "any/draft"
     try:
         return admit(_BASE, [f"{field}={value}" for field, value in settings.items() if value is not None])

@@ -12,6 +12,8 @@ MINIMAL = {
     "spec": {"model": {"uri": "owner/model", "architecture": "llama"}},
 }
 DSPARK = "speculative={method: dspark, draft: owner/draft}"
+EAGLE3 = "speculative={method: eagle3, draft: owner/draft}"
+DFLASH = "speculative={method: dflash, draft: owner/draft}"
 NGRAM = "speculative.method=ngram"
 MTP = "speculative.method=mtp"
 V41 = ["model.architecture=deepseek_v41", "speculative.method=dspark"]
@@ -81,6 +83,21 @@ CASES = [
     ("speculative-method", ["speculative.blockSize=3"], [NGRAM, "speculative.blockSize=3"]),
     ("speculative-draft", [DSPARK, "decode.speculative.draft=other/draft"], [DSPARK]),
     ("dspark-draft", ["speculative.method=dspark"], V41),
+    ("standalone-draft", [EAGLE3, "speculative.draft=null"], [EAGLE3]),
+    ("standalone-draft", [*V41, "speculative.method=dflash"], [DFLASH]),
+    ("standalone-layout", [EAGLE3, "prefill.parallelism.cp=2"], [EAGLE3, "prefill.parallelism.dp=2"]),
+    ("standalone-layout", [DFLASH, "prefill.parallelism.pp=2"], [DFLASH, *tp(2, 4)]),
+    (
+        "eagle3-backend",
+        [EAGLE3, "speculative.attentionBackend=triton"],
+        [DFLASH, "speculative.attentionBackend=triton"],
+    ),
+    ("draft-revision", [NGRAM, "speculative.revision=v2"], [EAGLE3, "speculative.revision=refs/pr/2"]),
+    *(
+        ("draft-revision", [EAGLE3, "speculative.revision=v2", f"speculative.{change}"], [EAGLE3])
+        for change in ("draft=./draft", "draft=s3://bucket/draft", "draft=hf://a/b@v1", "revision=a b")
+    ),
+    ("speculative-draft", [EAGLE3, "decode.speculative.revision=v2"], [EAGLE3, "speculative.revision=v2"]),
     ("ngram-draft", [DSPARK, NGRAM], [DSPARK, NGRAM, "speculative.draft=null"]),
     (
         "ngram-draft",
@@ -235,6 +252,14 @@ def test_a_rule_fires_only_when_broken(rule, breaking, keeping):
     assert rule in {violation.rule for violation in violations(*breaking)}
     # A slip in a field's name would keep every rule from running.
     assert {violation.rule for violation in violations(*keeping)} <= {other.id for other in RULES} - {rule}
+
+
+@pytest.mark.parametrize(
+    "draft", ["owner/draft", "hf://owner/draft@v2", "https://huggingface.co/owner/draft"]
+)
+def test_a_drafts_revision_becomes_part_of_its_address(draft):
+    spec = admit(MINIMAL, [EAGLE3, f"speculative.draft={draft}", "speculative.revision=v2"]).spec
+    assert spec.speculation("prefill").draft == "hf://owner/draft@v2"
 
 
 def test_every_rule_has_a_case():

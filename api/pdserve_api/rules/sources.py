@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from pdserve_api.locations import FOLDER_STARTS, LocationError, parse_url, remote_source
+from pdserve_api.locations import FOLDER_STARTS, LocationError, parse_url, remote_source, with_revision
 from pdserve_api.quantities import parse_quantity
 from pdserve_api.rules.rule import Breach, Rule, RuleTable
 from pdserve_api.spec import ROLES, PDDeployment, Spec
@@ -18,7 +18,7 @@ def locations(spec: Spec) -> dict[str, str]:
     """Returns the model's and the drafts' locations, by field."""
     sections = {"spec": spec.speculative} | {f"spec.{role}": spec.workers(role).speculative for role in ROLES}
     drafts = {f"{at}.speculative.draft": each.draft for at, each in sections.items() if each and each.draft}
-    in_use = {spec.speculation(role).draft for role in ROLES}
+    in_use = {spec.speculative_fields(role).get("draft") for role in ROLES}
     return {"spec.model.uri": spec.model.uri} | {at: draft for at, draft in drafts.items() if draft in in_use}
 
 
@@ -54,6 +54,26 @@ RULES.append(
 )
 def _folder_revision(spec: Spec) -> str | None:
     return "uri is a folder" if spec.model.revision and spec.model.uri.startswith(FOLDER_STARTS) else None
+
+
+@RULES.spec_rule(
+    "draft-revision",
+    "spec.speculative.revision",
+    when="`speculative.revision` comes without a draft on the hub, or differs from the one in its URL.",
+    reason="only a draft on the hub has revisions, and it is served at one",
+    fix="remove revision, or give the draft's hub id",
+)
+def _draft_revision(spec: Spec) -> str | None:
+    for fields in map(spec.speculative_fields, ROLES):
+        if "revision" not in fields:
+            continue
+        if "draft" not in fields:
+            return "there is no draft"
+        try:
+            with_revision(fields["draft"], fields["revision"])
+        except LocationError as error:
+            return error.problem
+    return None
 
 
 @RULES.spec_rule(

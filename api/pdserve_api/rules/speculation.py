@@ -7,9 +7,15 @@ from pdserve_api.spec import ROLES, Method, RoleName, Spec
 
 RULES = RuleTable()
 
+_STANDALONE: tuple[Method, ...] = ("eagle3", "dflash")  # they always have a checkpoint of their own
+
 
 def _uses(spec: Spec, method: Method) -> bool:
     return any(spec.speculation(role).method == method for role in ROLES)
+
+
+def _standalone_method(spec: Spec) -> str | None:
+    return next((f"the method is {name}" for name in _STANDALONE if _uses(spec, name)), None)
 
 
 @RULES.spec_rule(
@@ -50,6 +56,42 @@ def _draft_given(spec: Spec) -> str | None:
     if _uses(spec, "dspark") and not has_draft and not traits_of(spec.model.architecture).dspark:
         return f"architecture is {spec.model.architecture}"
     return None
+
+
+@RULES.spec_rule(
+    "standalone-draft",
+    "spec.speculative.draft",
+    when="The method is `eagle3` or `dflash`, and there is no `draft`.",
+    reason="this method needs a draft that was trained for the model",
+    fix="give its hub id or folder",
+)
+def _standalone_given(spec: Spec) -> str | None:
+    return None if any(spec.speculation(role).draft for role in ROLES) else _standalone_method(spec)
+
+
+@RULES.spec_rule(
+    "eagle3-backend",
+    "spec.speculative.attentionBackend",
+    when="`eagle3` comes with an `attentionBackend`.",
+    reason="an EAGLE-3 draft uses its model's attention backend",
+    fix="remove attentionBackend",
+)
+def _eagle3_backend(spec: Spec) -> str | None:
+    named = {spec.speculation(role).attention_backend for role in ROLES} - {"auto"}
+    return ", ".join(sorted(named)) if _uses(spec, "eagle3") else None
+
+
+@RULES.role_rule(
+    "standalone-layout",
+    "spec.<role>.parallelism",
+    when="The method is `eagle3` or `dflash`, and `pp` or `cp` is above 1. Any `tp`, `ep` and `dp` will do.",
+    reason="this draft reads several of the model's layers, for all of a step's tokens",
+    fix="set pp and cp to 1",
+)
+def _standalone_layout(spec: Spec, role: RoleName) -> str | None:
+    sizes = spec.workers(role).parallelism
+    is_refused = _standalone_method(spec) and sizes.pp * sizes.cp > 1
+    return f"pp is {sizes.pp}, and cp is {sizes.cp}" if is_refused else None
 
 
 def _add_no_draft_rule(method: Method, why: str) -> None:
@@ -118,14 +160,14 @@ def _known_backend(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "dspark-backend",
     "spec.speculative.attentionBackend",
-    when="DSpark's `attentionBackend` is an MLA backend.",
-    reason="a DSpark draft needs a sliding window or a non-causal block, and an MLA backend has neither",
+    when="DSpark's or DFlash's `attentionBackend` is an MLA backend.",
+    reason="such a draft needs a sliding window or a non-causal block, and an MLA backend has neither",
     fix="use attentionBackend: auto",
 )
 def _backend_has_masks(spec: Spec) -> str | None:
     named = {spec.speculation(role).attention_backend for role in ROLES}
     lacking = sorted(named.intersection(MLA_BACKENDS))
-    return ", ".join(lacking) if _uses(spec, "dspark") else None
+    return ", ".join(lacking) if _uses(spec, "dspark") or _uses(spec, "dflash") else None
 
 
 @RULES.spec_rule(

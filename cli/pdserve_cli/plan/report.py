@@ -14,7 +14,7 @@ Row = tuple[str, str]
 
 def report(plan: Plan) -> str:
     model, footprint = plan.spec.model, plan.whole
-    held, speculates = footprint.weights, plan.spec.speculation("decode").method in ("dspark", "mtp")
+    held, speculates = footprint.weights, plan.spec.speculation("decode").method not in (None, "ngram")
     parts = ", ".join(
         f"{kind} {_size(held[kind])}" for kind in ("experts", "matrices", "other") if held[kind]
     )

@@ -13,6 +13,7 @@ from scripts.reference.parallelism import FACTORS, FAMILY, METHOD, SIZES, admitt
 from tests.support.ranks import assert_alike
 from tests.support.workers import colocated, disaggregated, random_prompt
 
+TAPS_ONLY = ("eagle3", "dflash")  # they see no more of a family than a standalone DSpark draft does
 UNROUNDED = {"dtype": "float32", "cache_rounding": False}
 # The first repeats itself, so that an n-gram draft has something to propose.
 REQUESTS = [
@@ -35,7 +36,11 @@ def covering_settings():
     """Greedily: each row starts from a missing pair, and takes on what adds more, up to eight ranks."""
     choices = [(field, value) for field, values in FACTORS.items() for value in values]
     wanted = [
-        pair for pair in itertools.combinations(choices, 2) if pair[0][0] != pair[1][0] and completed(*pair)
+        pair
+        for pair in itertools.combinations(choices, 2)
+        if pair[0][0] != pair[1][0]
+        and not (pair[0][0] == FAMILY and pair[1][1] in TAPS_ONLY)
+        and completed(*pair)
     ]
     missing, rows = set(wanted), []
     for pair in wanted:
@@ -65,7 +70,7 @@ def made():
 @pytest.mark.parametrize("settings", covering_settings(), ids=name_of)
 async def test_admitted_settings_answer_as_one_plain_rank_does(tmp_path, made, settings):
     family, method = settings[FAMILY], settings[METHOD]
-    kind = family, method if method in ("dspark", "mtp") else "dspark"
+    kind = family, "dspark" if method in (None, "ngram") else method
     if kind not in made:
         folder = write_tiny(family, tmp_path, quantised=False, method=kind[1])
         async with colocated(folder, architecture=family, **UNROUNDED) as pair:

@@ -213,7 +213,8 @@ def rewrite(folder, change):
         ({"block_size": 4}, "blockSize is 5, but the draft .* proposes at most 4"),
         ({"sample_from_anchor": False}, "proposes at most 4"),
         ({"markov_head_type": "rnn"}, "rnn.*markov_head_type"),
-        ({"speculators_model_type": "eagle3"}, "is not a DSpark draft"),
+        ({"speculators_model_type": "eagle3"}, "method is dspark, but the draft in .* needs eagle3"),
+        ({"speculators_model_type": "medusa"}, "is no dspark draft"),
     ],
 )
 def test_a_draft_that_does_not_fit_is_refused(tmp_path, model, overrides, cause):

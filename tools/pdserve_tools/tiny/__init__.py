@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from safetensors.torch import save
 
@@ -38,8 +39,8 @@ def tiny_config(
         config.get("text_config", config).pop("quantization_config", None)
         config.pop("expert_dtype", None)
     text = config.get("text_config", config)
-    if method not in (None, "dspark", "mtp"):
-        raise UserError(f"a tiny model's draft is dspark or mtp, not {method!r}")
+    if method not in (None, "dspark", "mtp", "eagle3", "dflash"):
+        raise UserError(f"a tiny model's draft is dspark, mtp, eagle3 or dflash, not {method!r}")
     if method == "mtp" and not traits_of(architecture).mtp:
         raise UserError(f"{architecture} has no MTP layer; these have: {families_with('mtp')}")
     if (usual := built_in_draft(config)) and (not draft or method not in (None, usual[0])):
@@ -54,7 +55,9 @@ def tiny_config(
     return config
 
 
-def tiny_files(config: dict[str, Any], *, seed: int = 0, draft: bool = True) -> dict[str, bytes]:
+def tiny_files(
+    config: dict[str, Any], *, seed: int = 0, draft: bool = True, method: str | None = None
+) -> dict[str, bytes]:
     """The contents of a checkpoint's files, by relative path."""
     family, text = _family(config["model_type"]), config.get("text_config", config)
     tokenizer = family.vocabulary.tokenizer(text["vocab_size"])
@@ -63,8 +66,9 @@ def tiny_files(config: dict[str, Any], *, seed: int = 0, draft: bool = True) -> 
     if draft and (built_in := built_in_draft(config)):
         assemble_draft(target, Speculation(method=built_in[0], block_size=built_in[1]), None)
     elif draft:
-        standalone = RandomCheckpoint(standalone_draft_config(config), None, seed)
-        assemble_draft(target, Speculation(method="dspark"), standalone)
+        speculation = msgspec.convert({"method": method or "dspark"}, Speculation)
+        standalone = RandomCheckpoint(standalone_draft_config(config, speculation.method), None, seed)
+        assemble_draft(target, speculation, standalone)
         checkpoints[f"{DRAFT_FOLDER}/"] = standalone
     files = {
         "tokenizer.json": tokenizer.to_str().encode(),
@@ -88,7 +92,7 @@ def write_tiny(
 ) -> Path:
     """Without `quantised`, every weight is float32. A draft that is not built in goes to `DRAFT_FOLDER`."""
     config = tiny_config(architecture, quantised=quantised, draft=draft, method=method, **overrides)
-    write_new_files(folder, tiny_files(config, seed=seed, draft=draft))
+    write_new_files(folder, tiny_files(config, seed=seed, draft=draft, method=method))
     return folder
 
 

@@ -122,17 +122,21 @@ FAMILIES = {
 }
 
 
-def standalone_draft_config(target: dict[str, Any]) -> dict[str, Any]:
-    """A DSpark draft in the speculators format."""
+def standalone_draft_config(target: dict[str, Any], method: str = "dspark") -> dict[str, Any]:
+    """A draft in the speculators format."""
     layers = decoders.DENSE | (kimi.DRAFT_LAYERS if target["model_type"] == "kimi_k3" else {})
     target = target | target.get("text_config", {})
     layers |= {key: target[key] for key in ("vocab_size", "hidden_size", "max_position_embeddings")}
+    taps = [0, target["num_hidden_layers"] - 1]
+    block = {"mask_token_id": target["pad_token_id"], "aux_hidden_state_layer_ids": taps}
+    own = {
+        "dspark": {"block_size": 5, "markov_rank": 16, **block},
+        "dflash": {"block_size": 6, **block},
+        "eagle3": {"eagle_aux_hidden_state_layer_ids": taps},
+    }
     return {
-        "speculators_model_type": "dspark",
+        "speculators_model_type": method,
         "dtype": target["dtype"],
-        "block_size": 5,
-        "mask_token_id": target["pad_token_id"],
-        "markov_rank": 16,
-        "aux_hidden_state_layer_ids": [0, target["num_hidden_layers"] - 1],
+        **own[method],
         "transformer_layer_config": layers | {"model_type": "qwen3", "num_hidden_layers": 1},
     }

@@ -7,8 +7,7 @@ from pdserve_kernels.reference import ReferenceOps
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
 from pdserve_worker.models import load_model
-from pdserve_worker.speculation import load_draft
-from pdserve_worker.speculation.dspark.draft import DSparkDraft
+from pdserve_worker.speculation import load_draft, load_standalone
 from pdserve_worker.speculation.interface import Draft, Target
 
 
@@ -29,4 +28,4 @@ def assemble_draft(target: Target, speculation: Speculation, checkpoint: Checkpo
     """`checkpoint` is that of a standalone draft."""
     if checkpoint is None:
         return load_draft(speculation, target)
-    return DSparkDraft(checkpoint, target, speculation.block_size)
+    return load_standalone(speculation, target, checkpoint)

@@ -236,18 +236,25 @@ spec:
                     type: string
                     description: How tokens are proposed. Without a method, speculation is off.
                     enum:
+                    - dflash
                     - dspark
+                    - eagle3
                     - mtp
                     - ngram
                   draft:
                     type: string
-                    description: The DSpark draft, named as in model.uri, unless the model's checkpoint holds it.
+                    description: The draft, named as in model.uri, unless the model's checkpoint holds it.
                     maxLength: 4096
+                    pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                  revision:
+                    type: string
+                    description: The draft's hub branch, tag or commit; by default, main.
+                    maxLength: 253
                     pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   blockSize:
                     type: integer
-                    description: Tokens proposed per step, 5 by default. One more is verified. With mtp, the roles
-                      may differ.
+                    description: Tokens proposed per step, 5 by default. One more is verified. The roles may differ,
+                      except with dspark.
                     minimum: 1
                     maximum: 16
                   verify:
@@ -375,19 +382,25 @@ spec:
                         type: string
                         description: How tokens are proposed. Without a method, speculation is off.
                         enum:
+                        - dflash
                         - dspark
+                        - eagle3
                         - mtp
                         - ngram
                       draft:
                         type: string
-                        description: The DSpark draft, named as in model.uri, unless the model's checkpoint holds
-                          it.
+                        description: The draft, named as in model.uri, unless the model's checkpoint holds it.
                         maxLength: 4096
+                        pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                      revision:
+                        type: string
+                        description: The draft's hub branch, tag or commit; by default, main.
+                        maxLength: 253
                         pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                       blockSize:
                         type: integer
-                        description: Tokens proposed per step, 5 by default. One more is verified. With mtp, the
-                          roles may differ.
+                        description: Tokens proposed per step, 5 by default. One more is verified. The roles may
+                          differ, except with dspark.
                         minimum: 1
                         maximum: 16
                       verify:
@@ -490,19 +503,25 @@ spec:
                         type: string
                         description: How tokens are proposed. Without a method, speculation is off.
                         enum:
+                        - dflash
                         - dspark
+                        - eagle3
                         - mtp
                         - ngram
                       draft:
                         type: string
-                        description: The DSpark draft, named as in model.uri, unless the model's checkpoint holds
-                          it.
+                        description: The draft, named as in model.uri, unless the model's checkpoint holds it.
                         maxLength: 4096
+                        pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
+                      revision:
+                        type: string
+                        description: The draft's hub branch, tag or commit; by default, main.
+                        maxLength: 253
                         pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                       blockSize:
                         type: integer
-                        description: Tokens proposed per step, 5 by default. One more is verified. With mtp, the
-                          roles may differ.
+                        description: Tokens proposed per step, 5 by default. One more is verified. The roles may
+                          differ, except with dspark.
                         minimum: 1
                         maximum: 16
                       verify:

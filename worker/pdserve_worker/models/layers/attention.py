@@ -33,6 +33,7 @@ class AttentionStyle:
     anchored_window: bool = False  # the window is that many rows of context, plus the whole block
     ring: bool = False  # a window's keys and values lie in the request's slot
     cache_prefix: str = ""
+    input_width: int | None = None  # if not the hidden size
 
 
 class GroupedQueryAttention(Sublayer):
@@ -194,7 +195,7 @@ def _inputs(
     own: dict[str, range],
 ) -> Matrix:
     """This rank's queries, keys and values, and then any gates."""
-    hidden, width, parts = config.hidden_size, config.head_width, 1 + style.output_gate
+    hidden, width, parts = style.input_width or config.hidden_size, config.head_width, 1 + style.output_gate
     queries = read_projection(weights, "q_proj", parts * sizes["q_proj"], hidden, widen(own["q_proj"], parts))
     keys, values = (
         read_projection(weights, name, sizes[name], hidden, own[name])

@@ -50,7 +50,7 @@ class Backbone:
                 qkv_bias=layers.attention_bias,
                 output_bias=layers.attention_bias,
                 causal=_is_causal(config, index),
-                anchored_window=True,
+                anchored_window=config.anchored_window,
                 cache_prefix="draft_",
             )
             layer = weights.under(f"layers.{index}")

@@ -1,4 +1,4 @@
-"""Loads a standalone DSpark draft, and checks it against its target."""
+"""Loads a standalone DSpark or DFlash draft, and checks it against its target."""
 
 import torch
 
@@ -11,17 +11,23 @@ from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.runner.request_table import Inputs
 from pdserve_worker.speculation.dspark.backbone import Backbone, attention_needs
-from pdserve_worker.speculation.dspark.config import DSparkConfig, read_dspark_config, target_mismatches
+from pdserve_worker.speculation.dspark.config import DSparkConfig
 from pdserve_worker.speculation.dspark.heads import Heads
 from pdserve_worker.speculation.dspark.proposer import BlockModel, DSparkProposer
 from pdserve_worker.speculation.interface import Draft, Target
+from pdserve_worker.speculation.standalone import check_target, load_embedding
 
 
 class DSparkDraft(Draft):
     def __init__(
-        self, checkpoint: Checkpoint, target: Target, block_size: int, attention_backend: str = "auto"
+        self,
+        checkpoint: Checkpoint,
+        config: DSparkConfig,
+        target: Target,
+        block_size: int,
+        attention_backend: str,
     ) -> None:
-        self.config = config = read_dspark_config(checkpoint)
+        self.config = config
         _check_fit(checkpoint, config, target, block_size)
         # A shorter proposal still runs the whole block, because that is what the draft was trained on.
         super().__init__(block_size, lookahead=config.settings.block_size - 1)
@@ -35,9 +41,7 @@ class DSparkDraft(Draft):
         self.attention_ops = ops_of_backend(self.attention_backend, target)
 
         weights = Weights(checkpoint, target.ops, target.dtype, mesh=target.mesh)
-        embedding = target.model.embedding
-        if weights.has("embed_tokens"):
-            embedding = weights.vocabulary("embed_tokens", embedding.outputs, embedding.inputs)
+        embedding = load_embedding(weights, target.model.embedding, config.layers.hidden_size)
         self.backbone = Backbone(weights, config, embedding, self.max_context, self.attention_ops)
         self.heads = Heads(weights, config, target.model.head)
         self.components = self.backbone.components
@@ -57,11 +61,7 @@ class DSparkDraft(Draft):
 
 
 def _check_fit(checkpoint: Checkpoint, config: DSparkConfig, target: Target, block_size: int) -> None:
-    if mismatches := target_mismatches(config, target):
-        named = f" ({config.target_name})" if config.target_name else ""
-        raise UserError(
-            f"the draft in {checkpoint.folder} was made for another model{named}: {'; '.join(mismatches)}"
-        )
+    check_target(checkpoint, config.target, target)
     if block_size > (trained := config.settings.block_size - config.first_predicting_row):
         raise UserError(
             f"speculative.blockSize is {block_size}, but the draft in {checkpoint.folder} "

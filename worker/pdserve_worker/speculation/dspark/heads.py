@@ -1,12 +1,11 @@
 """Computes logits and confidences from the block's hidden states, one position at a time."""
 
-import torch
 from torch import Tensor
 
-from pdserve_api.errors import UserError
 from pdserve_kernels.interface import Matrix
 from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.speculation.dspark.config import DSparkConfig
+from pdserve_worker.speculation.standalone import load_head
 
 
 class Heads:
@@ -17,10 +16,7 @@ class Heads:
             config.settings.markov_rank,
         )
         self._ops = weights.ops
-        # The target's id for each column of the logits, or None if the vocabulary is whole.
-        self.token_ids = _token_ids(weights, config) if config.vocab_size != target_head.outputs else None
-        has_own_head = self.token_ids is not None or weights.has("lm_head")
-        self._head = weights.vocabulary("lm_head", config.vocab_size, hidden) if has_own_head else target_head
+        self._head, self.token_ids = load_head(weights, target_head, config.vocab_size, hidden)
         self._markov: tuple[Matrix, Matrix] | None = None
         if markov_rank:
             self._markov = (
@@ -51,13 +47,3 @@ class Heads:
         if self._confidence is None:
             return logits, None
         return logits, ops.linear(ops.concat(features), self._confidence[0], bias=self._confidence[1])
-
-
-def _token_ids(weights: Weights, config: DSparkConfig) -> Tensor:
-    checkpoint = weights.checkpoint
-    ids = torch.arange(config.vocab_size) + checkpoint.tensor("d2t", config.vocab_size).long()
-    if not ids.is_meta and not torch.equal(
-        ids, checkpoint.tensor("t2d", config.layers.vocab_size).nonzero().flatten()
-    ):
-        raise UserError(f"the draft in {checkpoint.folder} is damaged: d2t and t2d name different tokens")
-    return ids.to(weights.ops.device, torch.int32)

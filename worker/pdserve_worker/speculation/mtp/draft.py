@@ -13,7 +13,7 @@ from pdserve_worker.runner.request_table import Inputs
 from pdserve_worker.speculation.interface import Draft, Target
 from pdserve_worker.speculation.mtp.decoder import DecoderMtp
 from pdserve_worker.speculation.mtp.deepseek import DeepSeekMtp
-from pdserve_worker.speculation.mtp.extend import MtpExtend
+from pdserve_worker.speculation.mtp.extend import MtpExtend, Taps
 from pdserve_worker.speculation.mtp.mla import MlaMtp
 from pdserve_worker.speculation.mtp.predictor import Predictor
 from pdserve_worker.speculation.mtp.proposer import MtpProposer
@@ -34,21 +34,24 @@ def load_mtp(target: Target, block_size: int) -> Draft:
     if not target.mesh.is_last_stage:
         return Draft(block_size)  # it gives this stage's engine the same limits
     layer = build(Weights(target.checkpoint, target.ops, target.dtype, mesh=target.mesh), target.model)
-    return MtpDraft(block_size, Predictor(layer, target))
+    return MtpDraft(
+        block_size, Predictor(layer, target, target.model.head), Taps((layer.tap,), layer.state_width)
+    )
 
 
 class MtpDraft(Draft):
-    """Drafts with an MTP layer. The model's own fingerprint covers it."""
+    """Drafts a token at a time, with an MTP layer or with one that runs like it."""
 
-    def __init__(self, block_size: int, predictor: Predictor) -> None:
+    def __init__(self, block_size: int, predictor: Predictor, taps: Taps) -> None:
         super().__init__(block_size)
         self.components = predictor.layer.components + predictor.carried.components
-        self.taps = (predictor.layer.tap,)
+        self.taps = taps.layers
         self.block_rows = max(1, block_size - 1)  # even without a step, a row says where the sequence is
         self._predictor = predictor
+        self._taps = taps
 
     def proposer(self, pool: Pool, inputs: Inputs) -> MtpProposer:
         return MtpProposer(self._predictor, pool, self.block_size, inputs)
 
     def extender(self, pool: Pool, inputs: Inputs) -> MtpExtend:
-        return MtpExtend(self._predictor, pool, inputs)
+        return MtpExtend(self._predictor, self._taps, pool, inputs)

@@ -1,5 +1,8 @@
 """Draft extend: runs the MTP layer over each step's rows, once the target's samples are known."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,21 +14,31 @@ from pdserve_worker.speculation.mtp.carried_state import FirstStep
 from pdserve_worker.speculation.mtp.predictor import Predictor
 
 
+class Taps(NamedTuple):
+    """Says how the first step's state follows from the target's pass."""
+
+    layers: tuple[int, ...]
+    width: int  # of each
+    fuse: Callable[[Tensor], Tensor] = lambda taps: taps  # it gets them side by side
+
+
 class MtpExtend:
     """Writes every row to the layer's cache, and drafts a token from each sequence's last kept row."""
 
-    def __init__(self, predictor: Predictor, pool: Pool, inputs: Inputs) -> None:
+    def __init__(self, predictor: Predictor, taps: Taps, pool: Pool, inputs: Inputs) -> None:
         ops, rows = predictor.ops, len(inputs.buffers.token_ids)
         self._predictor = predictor
         self._pool = pool
         self._inputs = inputs
-        self._tap = torch.empty(
-            rows, predictor.layer.state_width, dtype=ops.activation_dtype, device=ops.device
+        self._fuse = taps.fuse
+        self._taps = torch.empty(
+            rows, len(taps.layers), taps.width, dtype=ops.activation_dtype, device=ops.device
         )
-        self._graphs = Graphs(self._compute, ops)
+        self._graphs = Graphs(self._compute, ops, uses_torch=True)
 
     def take(self, taps: list[Tensor]) -> None:
-        self._tap[: len(taps[0])] = taps[0]
+        for index, tap in enumerate(taps):
+            self._taps[: len(tap), index] = tap
 
     def __call__(self, shape: Shape) -> None:
         self._graphs.run(shape)
@@ -33,7 +46,8 @@ class MtpExtend:
     def _compute(self, shape: Shape) -> None:
         """A verified row's next token is its own sample, which is right if the row is kept."""
         predictor, buffers, batch = self._predictor, self._inputs.buffers, self._inputs.batch(shape)
-        output = predictor.layer(buffers.following[: shape.rows], self._tap[: shape.rows], batch, self._pool)
+        fused = self._fuse(self._taps[: shape.rows].flatten(1))
+        output = predictor.layer(buffers.following[: shape.rows], fused, batch, self._pool)
         kept = buffers.last_kept[: shape.sequences]
         state = predictor.ops.take_rows(output.state, kept)
         sampling = self._inputs.requests.sampling(

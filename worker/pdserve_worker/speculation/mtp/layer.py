@@ -19,7 +19,6 @@ class MtpLayer(Protocol):
 
     components: tuple[Component, ...]
     embedding: Matrix
-    tap: int  # the target's tap that is the first step's state
     state_width: int
     seed_width: int  # 0 unless later steps reuse the first one's selection
 

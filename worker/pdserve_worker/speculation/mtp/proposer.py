@@ -23,7 +23,7 @@ class MtpProposer:
         self._pool = pool
         self._steps = block_size - 1  # the first token is the draft extend's
         self._inputs = inputs
-        self._graphs = Graphs(self._compute, predictor.ops)
+        self._graphs = Graphs(self._compute, predictor.ops, uses_torch=True)
 
     def __call__(self, shape: Shape) -> Block:
         return self._graphs.run(shape)
