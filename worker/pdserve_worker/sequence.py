@@ -41,6 +41,7 @@ class Sequence:
         self.tokens = request.prompt + request.emitted  # it only ever grows
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []  # in the prefix cache, as far as they have been needed
+        self.source = ""  # on a decode worker, the prefill worker that fills its pages
         self.group = 0  # of DP attention; its pages and slot are that group's
         self.slot = 0  # of its request-scoped state; its own only while it has pages
         self.prompt_logprobs: list[Logprobs] = []  # so far, if `scores_prompt`; none for the first token

@@ -127,6 +127,27 @@ def test_admission_is_capped(running, admitted):
     assert len(scheduler.admit()) == admitted
 
 
+@pytest.mark.parametrize("user", ["", "another"])
+def test_a_frozen_prefill_worker_holds_up_only_its_own_requests(user):
+    scheduler, _ = decode_scheduler(pages=2000, running=200)
+
+    def add(count, source, **fields):
+        sequences = [new_sequence(3, 3, **fields) for _ in range(count)]
+        for sequence in sequences:
+            sequence.source = source
+            scheduler.add(sequence)
+        return sequences
+
+    stuck = add(MAX_PENDING_FILLS + 5, "frozen")
+    assert scheduler.admit() == stuck[:MAX_PENDING_FILLS]
+    others = add(MAX_PENDING_FILLS + 1, "healthy", user=user)
+    assert scheduler.admit() == others[:-1]
+    scheduler.filled(others[0], Sample(5))
+    assert scheduler.admit() == others[-1:]
+    scheduler.filled(stuck[0], Sample(5))
+    assert scheduler.admit() == [stuck[MAX_PENDING_FILLS]]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_prefill_sends_each_page_once_and_frees_it_only_afterwards(seed):
     rng = random.Random(seed)

@@ -1,13 +1,15 @@
 """Schedules decoding: a request waits, reserves pages, has them filled, runs, and may be retracted."""
 
 import bisect
+from collections import Counter
+from functools import partial
 from typing import Literal, NamedTuple
 
 from pdserve_worker.cache.allocator import PageAllocator
 from pdserve_worker.scheduling.shares import TenantUsage, TokenLedger, WaitingQueue, client_of, request_of
 from pdserve_worker.sequence import Limits, Sample, Sequence
 
-MAX_PENDING_FILLS = 32
+MAX_PENDING_FILLS = 32  # for each source, so that a frozen prefill worker holds up only its own requests
 _HEADROOM = 0.01  # of the pool, left for active requests to grow into when another is admitted
 
 
@@ -121,6 +123,7 @@ class DecodeScheduler:
     def filled(self, sequence: Sequence, first_token: Sample | None) -> Emission | None:
         self._filling.remove(sequence)
         self._recalled.discard(sequence)
+        self._next = None
         self.allocator.offer(sequence, sequence.context_length)
         bisect.insort(self._running, sequence, key=Sequence.age)
         return self._advance(sequence, [first_token] if first_token else [])
@@ -210,7 +213,11 @@ class DecodeScheduler:
             passed = self._passed
             if passed is not None and self._could_fit(passed):
                 return passed
-            chosen = self._waiting.choose(self._active, favoured=self._retracted_for, passed=passed)
+            choose = partial(self._waiting.choose, self._active, favoured=self._retracted_for, passed=passed)
+            if not self._may_fill(chosen := choose()):
+                pending = Counter(each.source for each in self._filling)
+                full = {source for source, count in pending.items() if count >= MAX_PENDING_FILLS}
+                chosen = choose(skipped=full) if self._waiting.sources.keys() - full else chosen
             if chosen is passed:
                 return chosen  # nobody is left to pass it
             self._next = chosen
@@ -243,7 +250,10 @@ class DecodeScheduler:
         """Beyond the limit, a request may still start one fill, so that another's many do not delay it."""
         if len(self._filling) < MAX_PENDING_FILLS:
             return True
-        own = {request_of(each) for each in self._filling if client_of(each) == client_of(sequence)}
+        pending = [each for each in self._filling if each.source == sequence.source]
+        if len(pending) < MAX_PENDING_FILLS:
+            return True
+        own = {request_of(each) for each in pending if client_of(each) == client_of(sequence)}
         return request_of(sequence) not in own and len(own) < MAX_PENDING_FILLS
 
     def _reserve(self, sequence: Sequence) -> bool:

@@ -6,7 +6,7 @@ A request with several choices arrives as several sequences. Together they count
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pdserve_worker.sequence import Sequence
@@ -215,13 +215,16 @@ class TenantUsage:
             yield owner, _weight(own, lead if siblings is self.whole.parts else 0), siblings
 
 
-def _contenders(waiting: _Part, held: _Part, favoured: Sequence | None) -> Mapping[Owner, _Part]:
+def _contenders(
+    waiting: _Part, held: _Part, favoured: Sequence | None, skipped: Container[str]
+) -> Mapping[Owner, _Part]:
     """Of a client's many requests, only the oldest of the first rank that holds nothing can be next."""
     if next(iter(waiting.parts.values())).parts or len(waiting.parts) == 1:
         return waiting.parts
     rank = min(waiting.parts).rank
     for each in waiting.sequences:
-        if each.request.priority == rank and (oldest := Owner(rank, each.request.arrived)) not in held.parts:
+        oldest = Owner(rank, each.request.arrived)
+        if each.request.priority == rank and oldest not in held.parts and each.source not in skipped:
             owners = [oldest, owners_of(favoured)[-1]] if favoured else [oldest]
             return {owner: waiting.parts[owner] for owner in owners if owner in waiting.parts}
     return waiting.parts
@@ -238,6 +241,7 @@ class WaitingQueue:
     def __init__(self) -> None:
         self._whole = _Part()
         self._length = 0
+        self.sources = Counter[str]()  # how many wait for each
 
     def __len__(self) -> int:
         return self._length
@@ -245,10 +249,12 @@ class WaitingQueue:
     def add(self, sequence: Sequence) -> None:
         self._whole.add(sequence, Sequence.priority)
         self._length += 1
+        self.sources[sequence.source] += 1
 
     def remove(self, sequence: Sequence) -> None:
         self._whole.remove(sequence)
         self._length -= 1
+        self.sources -= Counter([sequence.source])
 
     def heads(self) -> list[Sequence]:
         """Each request's first sequence."""
@@ -257,20 +263,29 @@ class WaitingQueue:
             parts = [inner for part in parts for inner in part.parts.values()]
         return [part.sequences[0] for part in parts]
 
-    def choose(self, active: TenantUsage, *, favoured: Sequence | None, passed: Sequence | None) -> Sequence:
+    def choose(
+        self,
+        active: TenantUsage,
+        *,
+        favoured: Sequence | None,
+        passed: Sequence | None,
+        skipped: Container[str] = (),
+    ) -> Sequence:
         """The next to be admitted. At each level, the owner that is owed a place or holds least goes first.
 
         Among tenants who hold equally many, it is the one that has been served the fewest tokens.
-        The client of `passed` is left out, unless no other waits.
+        The client of `passed` is left out, unless no other waits. So are the `skipped` sources, never all.
         """
         active.ledger.settle(self._whole.parts)
 
         def first(waiting: _Part, held: _Part, leads: Mapping[str, int]) -> _Claim | None:
             if not waiting.parts:
-                head = waiting.sequences[0]
-                return None if passed and client_of(head) == client_of(passed) else _Claim(head, False)
+                head = next((each for each in waiting.sequences if each.source not in skipped), None)
+                if head is None or (passed and client_of(head) == client_of(passed)):
+                    return None
+                return _Claim(head, False)
             last, claims = _last(held.parts) if held.parts else None, []
-            for owner, part in _contenders(waiting, held, favoured).items():
+            for owner, part in _contenders(waiting, held, favoured, skipped).items():
                 own = held.parts.get(owner, _NOTHING)
                 if (inner := first(part, own, {})) is not None:
                     sequence, lead = inner.sequence, leads.get(inner.sequence.request.tenant, 0)

@@ -94,8 +94,8 @@ class DecodeService:
             )
             return
         sequence = self._sequences[router, message.attempt] = Sequence(message.request)
-        now = time.monotonic()
-        self._attempts[sequence] = _Attempt(router, message.attempt, message.prefill_url or "", now, now)
+        sequence.source, now = message.prefill_url or "", time.monotonic()
+        self._attempts[sequence] = _Attempt(router, message.attempt, sequence.source, now, now)
         self.masks.hold(sequence, partial(self._enqueue, sequence))
 
     def cancel(self, router: RouterLink, attempt: int) -> None:
