@@ -1,4 +1,4 @@
-"""Measures a handoff over each transfer backend: its speed, and its share of the time to first token.
+"""Measures a handoff over each transfer backend: its share of the time to first token.
 
 Rounds are interleaved. Each ratio is taken within a round, and the tables show medians.
 """
@@ -6,33 +6,25 @@ Rounds are interleaved. Each ratio is taken within a round, and the tables show 
 import argparse
 import contextlib
 import json
-import math
-import multiprocessing
 import os
 import random
 import sys
 import time
 import urllib.request
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median, quantiles
 
-import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.servers import PdServe, running
 from pdserve_api import UserError
-from pdserve_api.layout import CPU_PAGE_SIZE
 from pdserve_cli.endpoint import Endpoint
-from pdserve_worker.engine.batch_limits import CPU_DEFAULTS
-from pdserve_worker.transfer import BACKENDS, load_transport
-from pdserve_worker.transfer.interface import Piece
+from pdserve_worker.transfer import BACKENDS
 
 _WARM_ROUNDS = 1
-_WRITES_PER_ROUND = 10  # a write is much shorter than a prompt's computation, and noisier
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 Timings = dict[str, list[float]]
@@ -52,7 +44,7 @@ def _interleaved(jobs: dict[str, Callable[[int], object]], rounds: int) -> Timin
     return {name: values[_WARM_ROUNDS:] for name, values in seconds.items()}
 
 
-def _first_token(url: str, model: str, tokens: int, seed: int) -> None:
+def first_token(url: str, model: str, tokens: int, seed: int) -> None:
     body = {"model": model, "prompt": random.Random(seed).choices(range(3, 250), k=tokens), "max_tokens": 1}
     headers = {"Content-Type": "application/json"}
     with _OPENER.open(
@@ -61,7 +53,7 @@ def _first_token(url: str, model: str, tokens: int, seed: int) -> None:
         reply.read()
 
 
-def _bytes_sent(url: str) -> int:
+def bytes_sent(url: str) -> int:
     workers = [worker for worker in json.loads(Endpoint(url).get("/workers")) if worker["role"] == "prefill"]
     families = (text_string_to_metric_families(Endpoint(worker["url"]).get("/metrics")) for worker in workers)
     samples = (sample for each in families for family in each for sample in family.samples)
@@ -74,55 +66,12 @@ def _time_first_tokens(servers: dict[str, PdServe], tokens: int, rounds: int) ->
         urls = {name: stack.enter_context(running(server)).url for name, server in servers.items()}
         model = Endpoint(urls["colocated"]).first_model()
         seconds = _interleaved(
-            {name: partial(_first_token, urls[name], model, tokens) for name in urls}, rounds
+            {name: partial(first_token, urls[name], model, tokens) for name in urls}, rounds
         )
-        sent = {_bytes_sent(urls[backend]) for backend in BACKENDS}
+        sent = {bytes_sent(urls[backend]) for backend in BACKENDS}
     if len(sent) != 1 or 0 in sent:
         raise UserError(f"the backends should each have moved the same bytes, but moved {sent}")
     return seconds, sent.pop() // (_WARM_ROUNDS + rounds)
-
-
-def _receive(pipe: Connection, backend: str, size: int) -> None:
-    memory = torch.zeros(size, dtype=torch.uint8)
-    with contextlib.closing(load_transport(backend, "tcp", "127.0.0.1").open(memory)) as channel:
-        pipe.send((channel.endpoint, memory.data_ptr()))
-        with contextlib.suppress(EOFError):
-            pipe.recv()
-
-
-@contextlib.contextmanager
-def _writer(backend: str, size: int) -> Iterator[Callable[[list[list[Piece]], int], None]]:
-    """Yields a function that makes writes to another process. Its pieces hold offsets."""
-    memory = torch.ones(size, dtype=torch.uint8)
-    ours, theirs = multiprocessing.Pipe()
-    multiprocessing.get_context("spawn").Process(target=_receive, args=(theirs, backend, size)).start()
-    theirs.close()
-    with ours, contextlib.closing(load_transport(backend, "tcp", "127.0.0.1").open(memory)) as channel:
-        (endpoint, destination), source = ours.recv(), memory.data_ptr()
-
-        def write(writes: list[list[Piece]], _round: int) -> None:
-            for pieces in writes:
-                channel.write(
-                    endpoint, [Piece(source + a, destination + b, length) for a, b, length in pieces]
-                )
-
-        yield write
-
-
-def _time_writes(size: int, pages: int, pages_per_chunk: int, rounds: int) -> Timings:
-    """The handoff at its worst: one write for each chunk, and no two pages that could merge."""
-    page = size // pages
-    scattered = [Piece(index * page, (pages - 1 - index) * page, page) for index in range(pages)]
-    shapes = {
-        "contiguous": [[Piece(0, 0, size)]],
-        "handoff": [scattered[start : start + pages_per_chunk] for start in range(0, pages, pages_per_chunk)],
-    }
-    with contextlib.ExitStack() as stack:
-        writers = {backend: stack.enter_context(_writer(backend, size)) for backend in BACKENDS}
-        jobs = {
-            f"{name} {shape}": partial(writers[name], shapes[shape]) for name in writers for shape in shapes
-        }
-        return _interleaved(dict(jobs), rounds * _WRITES_PER_ROUND)
 
 
 def _ratio(above: list[float], below: list[float]) -> str:
@@ -130,16 +79,11 @@ def _ratio(above: list[float], below: list[float]) -> str:
     return f"{middle:.3f} ({low:.3f} to {high:.3f})"
 
 
-def _report(first: Timings, writes: Timings, size: int) -> None:
-    print("\n| backend | contiguous, GB/s | handoff, GB/s | speed ratio | first token, ms | to colocated |")
-    print(f"|---|---|---|---|---|---|\n| colocated | | | | {median(first['colocated']) * 1e3:.0f} | |")
+def _report(first: Timings, size: int) -> None:
+    print("\n| backend | first token, ms | to colocated |\n|---|---|---|")
+    print(f"| colocated | {median(first['colocated']) * 1e3:.0f} | |")
     for name in BACKENDS:
-        whole, paged = writes[f"{name} contiguous"], writes[f"{name} handoff"]
-        print(
-            f"| {name} | {size / median(whole) / 1e9:.2f} | {size / median(paged) / 1e9:.2f} "
-            f"| {_ratio(whole, paged)} | {median(first[name]) * 1e3:.0f} "
-            f"| {_ratio(first[name], first['colocated'])} |"
-        )
+        print(f"| {name} | {median(first[name]) * 1e3:.0f} | {_ratio(first[name], first['colocated'])} |")
     print(f"\nA handoff is {size / 1e6:.1f} MB. Ratios are medians, with their quartiles.")
 
 
@@ -155,15 +99,8 @@ def _main() -> None:
     os.sched_setaffinity(0, options.cores)
 
     servers = {name: PdServe(options.manifest, f"off+transfer.backend={name}", []) for name in BACKENDS}
-    spec = next(iter(servers.values())).spec
-    chunk_tokens, page_tokens = (
-        spec.prefill.max_batch_tokens or CPU_DEFAULTS.chunk_tokens,
-        spec.kv_cache.page_size or CPU_PAGE_SIZE,
-    )
     servers["colocated"] = PdServe(options.manifest, "off+colocated", [])
-    first, size = _time_first_tokens(servers, options.tokens, options.rounds)
-    pages = math.ceil(options.tokens / page_tokens)
-    _report(first, _time_writes(size, pages, math.ceil(chunk_tokens / page_tokens), options.rounds), size)
+    _report(*_time_first_tokens(servers, options.tokens, options.rounds))
 
 
 if __name__ == "__main__":

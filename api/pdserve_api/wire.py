@@ -250,20 +250,28 @@ class Returned(Struct, tag=True, frozen=True):
     detail: str
 
 
-# Between decode and prefill. Decode opens the link, and each side starts with `PeerHello`.
+# Between decode and prefill. Decode opens the link, and each side starts with `PeerHello`. Then come
+# prefill's `Outboxes`, decode's `OpenInbox`, and a `Connected` from each, prefill first.
 
 
 class Region(Struct, frozen=True):
-    """A range of a rank's memory: its address, and how many pages or slots it holds."""
+    """A range of a rank's pool: where it starts, and how many pages or slots it holds."""
 
-    address: int
+    offset: int
     units: int
+
+
+class Outbox(Struct, frozen=True):
+    """Describes one prefill rank to the decode ranks, which pull from its pool if they can map it."""
+
+    layout: StateLayout
+    pool: bytes | None = None  # a handle to it
 
 
 class Inbox(Struct, frozen=True, kw_only=True):
     """Says where prefill writes one decode rank's KV. It closes with the link, to fence off late writes."""
 
-    endpoint: str
+    endpoint: str  # it holds the link's key
     group: int  # of DP attention
     layout: StateLayout  # this rank's own
     pages: Region
@@ -282,6 +290,18 @@ class Refused(Struct, tag=True, frozen=True):
     differences: list[str]
 
 
+class Outboxes(Struct, tag=True, frozen=True):
+    """Follows the handshake, so only a compatible peer gets the handles."""
+
+    outboxes: list[Outbox]
+
+
+class Connected(Struct, tag=True, frozen=True):
+    """Names the sender's ends of its ranks' connections, so that the other side can shut out all others."""
+
+    addresses: list[tuple[str, int]]
+
+
 class OpenInbox(Struct, tag=True, frozen=True):
     """Gives prefill the addresses to write to.
 
@@ -295,7 +315,9 @@ class Fill(Struct, tag=True, frozen=True, kw_only=True):
     """Asks prefill to compute a request's KV, and to write it into decode's pages."""
 
     attempt: int
-    request: Request
+    request: Request  # without its prompt
+    prompt: bytes  # as int32
+    page_keys: list[bytes] = []  # as far as decode has hashed them, so that prefill need not
     held: int = 0  # leading pages that decode has cached; they are neither named nor sent
     pages: list[int]  # decode's others, reserved until `Filled` or `Dropped` arrives or the inbox is closed
     slot: int  # the same
@@ -322,5 +344,5 @@ class Dropped(Struct, tag=True, frozen=True):
 
 ToWorker = Generate | Cancel | WantAdapters | Heartbeat
 ToRouter = Hello | Heartbeat | CacheChanges | Outputs | Returned | AdapterStates
-ToPrefill = PeerHello | OpenInbox | Fill | Cancel | Heartbeat
-ToDecode = PeerHello | Refused | Filled | Dropped | Heartbeat
+ToPrefill = PeerHello | OpenInbox | Connected | Fill | Cancel | Heartbeat
+ToDecode = PeerHello | Refused | Outboxes | Connected | Filled | Dropped | Heartbeat

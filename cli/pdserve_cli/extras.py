@@ -6,7 +6,7 @@ from pdserve_api.errors import UserError
 
 
 def missing_worker_packages(*further: str) -> list[str]:
-    packages = ("torch", "numpy", "psutil", "safetensors", "xxhash", *further)
+    packages = ("torch", "cryptography", "numpy", "psutil", "safetensors", "xxhash", *further)
     return [name for name in packages if importlib.util.find_spec(name) is None]
 
 

@@ -10,7 +10,7 @@ from pdserve_cli.selftest import selftest
 from pdserve_kernels.cpu import NativeOps
 from pdserve_tools.selftest.cases import dense
 from pdserve_tools.selftest.cases.case import Case
-from pdserve_worker.transfer.mooncake import MooncakeChannel
+from pdserve_worker.transfer.outlet import Outlet
 from tests.kernels.cases import DENSE_OPS
 
 
@@ -37,18 +37,18 @@ def test_faults_are_found_and_named(monkeypatch, capsys):
         raise RuntimeError("no such instruction")
 
     cases = [Case("crash", "", crash), dense.take_rows(9, 48), dense.rms_norm(3, 64)]
-    rms_norm, write = NativeOps.rms_norm, MooncakeChannel.write
+    rms_norm, write = NativeOps.rms_norm, Outlet.write
     monkeypatch.setattr("pdserve_tools.selftest.cases_for", lambda ops: cases)
     monkeypatch.setattr(NativeOps, "rms_norm", lambda *arguments: rms_norm(*arguments) * 1.1)
     monkeypatch.setattr(NativeOps, "capture", stale)
-    monkeypatch.setattr(MooncakeChannel, "write", lambda self, to, pieces: write(self, to, pieces[:-1]))
+    monkeypatch.setattr(Outlet, "write", lambda self, orders: write(self, [(0, orders[0][1][:-1])]))
     with pytest.raises(UserError, match=r"failed: transfer, model, crash, rms_norm$"):
         selftest("cpu")
     output = capsys.readouterr().out
     assert re.search(r"FAIL crash +RuntimeError: no such instruction", output)
     assert re.search(r"FAIL rms_norm +error .* over the limit of 0.03 \(3 x 64\)", output)
     assert re.search(r"FAIL model +.* other tokens or drafts by replay", output)
-    assert re.search(r"FAIL transfer +1,048,576 of 67,108,864 bytes are wrong", output)
+    assert re.search(r"FAIL transfer +65,536 of 67,108,864 bytes are wrong", output)
 
 
 def test_cuda_without_a_gpu_is_refused(monkeypatch):

@@ -12,6 +12,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from pdserve_worker.transfer.handoff import HANDOFF_VARIABLE
 from tests.e2e.streams import POISONED, PROMPTS, ask_all
 from tests.gpu import boundaries
 from tests.gpu.boundaries import Stream
@@ -35,10 +36,12 @@ def serving(
     decode_tokens,
     dtype="bfloat16",
     method="dspark",
-    backend="mooncake",
+    way="pull",
     **spec,
 ):
     """One prefill and one decode worker, whose free pages are poisoned. A draft may be in `model`/draft."""
+    backend = way.replace("pull", "mooncake")
+    environment = POISONED | ({} if way == "pull" else {HANDOFF_VARIABLE: "backend"})
     draft = {"draft": str(model / "draft")} if (model / "draft").exists() else {}
     manifest = write_manifest(
         model / "manifest.yaml",
@@ -53,10 +56,14 @@ def serving(
     )
     started = time.monotonic()
     settings = (f"model.dtype={dtype}", "model.maxContext=2048", "rollout.drainSeconds=10")
-    with Deployment(manifest, *settings, env=POISONED, patience=PATIENCE_SECONDS, quiet=True) as deployment:
+    with Deployment(
+        manifest, *settings, env=environment, patience=PATIENCE_SECONDS, quiet=True
+    ) as deployment:
         print(f"{architecture} was ready in {time.monotonic() - started:.0f} s")
         yield deployment
         _check_what_ran(deployment, device, backend)
+        mode = "pull" if (way, device) == ("pull", "cuda") else "staged"
+        assert set(re.findall(r"the handoff is: (.*)", deployment.output)) == {mode}
 
 
 def sample(deployment, streams, *, retractions):

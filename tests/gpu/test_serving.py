@@ -73,17 +73,17 @@ def test_tiny_deepseek_v41_survives_retractions_and_kills(tmp_path):
 def test_tiny_glm_with_mtp_over_nixl(tmp_path):
     """With the usual eight keys, rounding would decide which are read. Contexts still outgrow these 128."""
     model = write_tiny("glm_moe_dsa", tmp_path, method="mtp", index_topk=128)
-    settings = {"dtype": "float32", "method": "mtp", "backend": "nixl"}
+    settings = {"dtype": "float32", "method": "mtp", "way": "nixl"}
     with serving(model, "glm_moe_dsa", device="cuda", decode_tokens=768, **settings) as deployment:
         scenarios.sample(deployment, new_streams(8, 192, prompt_tokens=64), retractions=3)
 
 
 @pytest.mark.xdist_group("tiny-kimi")
-def test_tiny_kimi_k3_with_its_sliding_window_draft(tmp_path):
+def test_tiny_kimi_k3_with_its_sliding_window_draft_over_mooncake(tmp_path):
     model, streams = write_tiny("kimi_k3", tmp_path), new_streams(8, 192, prompt_tokens=64)
     layers = json.loads((model / "draft" / "config.json").read_text())["transformer_layer_config"]
     assert layers["layer_types"] == ["sliding_attention"] and layers["sliding_window"] < len(
         streams[0].prompt
     )
-    with serving(model, "kimi_k3", device="cuda", decode_tokens=768) as deployment:
+    with serving(model, "kimi_k3", device="cuda", decode_tokens=768, way="mooncake") as deployment:
         scenarios.sample(deployment, streams, retractions=3)

@@ -95,7 +95,10 @@ HOPPER_KERNELS = _kernels_in(
     *(_PREFIX + name for name in ("products.slabs", "products.unpacking_hopper")),
 )
 ADAPTER_KERNELS = _kernels_in(_PREFIX + "adapters")
-LARGE_FAMILY_KERNELS = KERNELS - DENSE_KERNELS - REQUEST_KERNELS - DECODER_KERNELS - ADAPTER_KERNELS
+_TRANSFER_KERNELS = _kernels_in(_PREFIX + "pieces")
+LARGE_FAMILY_KERNELS = (
+    KERNELS - DENSE_KERNELS - REQUEST_KERNELS - DECODER_KERNELS - ADAPTER_KERNELS - _TRANSFER_KERNELS
+)
 
 
 def _compile(source, options, capability):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import random
@@ -102,23 +103,26 @@ class Served:
 
 
 @contextlib.asynccontextmanager
-async def served(folder, role, *, transport=None, **settings):
-    """Only the leading rank is in this process. With `ranks=Ranks(...)`, the others are forked."""
+async def served(folder, role, *, prepare=None, **settings):
+    """Only the leading rank is in this process. With `ranks=Ranks(...)`, the others are forked.
+
+    `prepare` gets that rank's `Handoff`.
+    """
     launch = launch_for(folder, role, **settings)
     async with contextlib.AsyncExitStack() as stack:
         await until(lambda: _ONE_STEP_AT_A_TIME.acquire(blocking=False))
         try:
             with mock.patch.dict(os.environ, {POISON_VARIABLE: "1"}):
-                worker, own_transport, followers = await stack.enter_async_context(leading(launch, SECRET))
+                worker, handoff, followers = await stack.enter_async_context(leading(launch, SECRET))
         finally:
             _ONE_STEP_AT_A_TIME.release()
+        if prepare is not None:
+            prepare(handoff)
         listener = socket.create_server(("127.0.0.1", 0))
         session = await stack.enter_async_context(aiohttp.ClientSession())
         handle = Served(worker, f"http://127.0.0.1:{listener.getsockname()[1]}", session)
         wiring = {"launch": launch, "listener": listener, "secret": SECRET, "followers": followers}
-        handle.task = asyncio.create_task(
-            serve_worker(worker, transport or own_transport, stop=handle.stop, **wiring)
-        )
+        handle.task = asyncio.create_task(serve_worker(worker, handoff, stop=handle.stop, **wiring))
         try:
             yield handle
         finally:
@@ -220,3 +224,15 @@ async def disaggregated(folder, *, prefill=None, decode=None, **shared):
 async def colocated(folder, **settings):
     async with served(folder, "colocated", **settings) as worker, linked(worker) as handle:
         yield handle
+
+
+def intercept_writes(handoff, intercept):
+    """Calls `intercept(write, orders)` in place of each write."""
+    open_outlet = handoff.outlet
+
+    def outlet(*arguments):
+        opened = open_outlet(*arguments)
+        opened.write = functools.partial(intercept, opened.write)
+        return opened
+
+    handoff.outlet = outlet

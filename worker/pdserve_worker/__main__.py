@@ -29,14 +29,14 @@ async def _serve(launch: WorkerLaunch, secret: Keys) -> None:
         await follow_from_node(launch, secret, node)
         return
     listener = listening_socket(launch.listener)
-    async with leading(launch, secret) as (worker, transport, followers):
+    async with leading(launch, secret) as (worker, handoff, followers):
         startup.end_phase("ranks")
         heap.freeze_and_trim()
         startup.end_phase("heap")
         startup.log_phases()
         stop = termination_event()
         await serve_worker(
-            worker, transport, launch=launch, listener=listener, secret=secret, stop=stop, followers=followers
+            worker, handoff, launch=launch, listener=listener, secret=secret, stop=stop, followers=followers
         )
 
 

@@ -21,6 +21,7 @@ from pdserve_worker.engine.load import load_worker
 from pdserve_worker.runner.shapes import Need, Shapes, bucket, buckets
 from pdserve_worker.sequence import Chunk, Sequence, Step
 from pdserve_worker.system.device import select_device, sharers
+from pdserve_worker.transfer.handoff import Handoff
 from tests.kernels.ahead_of_time import specialisations
 from tests.support.workers import colocated, disaggregated, launch_for, make_request, random_prompt
 from tests.worker.speculation.test_speculation import REQUESTS, dspark, record_draft_logits
@@ -215,7 +216,7 @@ def test_rdma_never_falls_back_to_tcp(tmp_path, monkeypatch, present, wanted, ca
     monkeypatch.setenv("MC_FORCE_TCP", "1")
     with pytest.raises(UserError, match=cause):
         transport = transfer.load_transport("mooncake", "rdma", "127.0.0.1", wanted)
-        transfer.try_transport(transport, torch.zeros(64))
+        Handoff(transport, torch.zeros(64), None, 1, "auto").check()
 
 
 @pytest.mark.parametrize(

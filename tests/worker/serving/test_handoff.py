@@ -6,13 +6,15 @@ import pytest
 from pdserve_api import wire
 from pdserve_api.identity import ModelIdentity
 from pdserve_api.link import Link
-from pdserve_worker.ranks import rank
-from pdserve_worker.transfer import BACKENDS, load_transport
+from pdserve_worker.ranks import channels
+from pdserve_worker.transfer import BACKENDS
+from pdserve_worker.transfer.handoff import HANDOFF_VARIABLE
 from tests.support.checkpoints import write_tiny_model
 from tests.support.workers import (
     SECRET,
     colocated,
     disaggregated,
+    intercept_writes,
     linked,
     random_prompt,
     served,
@@ -23,41 +25,37 @@ SAMPLED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1, "freque
 CROWD = [{"prompt": random_prompt(1 + 11 * index, index), "seed": index, **SAMPLED} for index in range(17)]
 
 
-class GatedTransport:
-    """A real engine, with writes that wait until the test lets them go."""
+class Gated:
+    """Makes a prefill worker's writes wait until the test lets them go."""
 
-    def __init__(self, backend):
+    def __init__(self):
         self.gate = threading.Event()
         self.started = 0
         self.failures = []
-        self._real = load_transport(backend, "tcp", "127.0.0.1")
 
-    def open(self, memory):
-        channel = self._real.open(memory)
-        real_write = channel.write
+    def __call__(self, handoff):
+        intercept_writes(handoff, self._write)
 
-        def write(endpoint, pieces):
-            self.started += 1
-            self.gate.wait(60)
-            try:
-                real_write(endpoint, pieces)
-            except Exception as error:
-                self.failures.append(error)
-                raise
-
-        channel.write = write
-        return channel
+    def _write(self, write, orders):
+        self.started += 1
+        self.gate.wait(60)
+        try:
+            write(orders)
+        except Exception as error:
+            self.failures.append(error)
+            raise
 
 
-@pytest.fixture(params=BACKENDS)
-def backend(request):
-    return request.param
+@pytest.fixture(params=[*BACKENDS, "pull"])
+def backend(request, monkeypatch):
+    monkeypatch.setenv(HANDOFF_VARIABLE, "pull" if request.param == "pull" else "auto")
+    return request.param.replace("pull", "mooncake")
 
 
 @pytest.fixture
 def gated(backend):
-    yield (transport := GatedTransport(backend))
-    transport.gate.set()
+    yield (gated := Gated())
+    gated.gate.set()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -96,7 +94,7 @@ async def test_decode_computes_no_prompt_token_and_whole_pages_travel(model, bac
 
 
 async def test_a_chunk_travels_while_the_next_is_computed(model, backend, gated):
-    prefill = {"max_batch_tokens": 32, "transport": gated}
+    prefill = {"max_batch_tokens": 32, "prepare": gated}
     async with disaggregated(model, transfer_backend=backend, prefill=prefill) as pair:
         reply = pair.start(random_prompt(128))
         await until(lambda: gated.started == 1 and len(pair.prefill.steps) == 4)
@@ -137,7 +135,7 @@ async def test_a_router_that_leaves_takes_its_requests_along(model):
 async def test_a_cancelled_requests_pages_are_held_until_its_writes_have_landed(model, backend, gated):
     async with colocated(model) as pair:
         expected = await pair.generate(random_prompt(200, 1))
-    roles = {"prefill": {"transport": gated}, "decode": {"kv_cache_tokens": 256}}
+    roles = {"prefill": {"prepare": gated}, "decode": {"kv_cache_tokens": 256}}
     async with disaggregated(model, transfer_backend=backend, **roles) as pair:
         doomed = pair.start(random_prompt(200, 0))
         await until(lambda: gated.started)
@@ -152,7 +150,8 @@ async def test_a_cancelled_requests_pages_are_held_until_its_writes_have_landed(
 
 
 async def test_a_silent_prefill_is_fenced_and_its_late_write_cannot_land(model, backend, gated, monkeypatch):
-    async with disaggregated(model, transfer_backend=backend, prefill={"transport": gated}) as pair:
+    monkeypatch.setattr("pdserve_api.link.SILENCE_SECONDS", 3)
+    async with disaggregated(model, transfer_backend=backend, prefill={"prepare": gated}) as pair:
         reply = pair.start(random_prompt(100))
         await until(lambda: gated.started)
 
@@ -163,12 +162,11 @@ async def test_a_silent_prefill_is_fenced_and_its_late_write_cannot_land(model, 
                 send(link, message)
 
         monkeypatch.setattr(Link, "send", frozen_send)
-        monkeypatch.setattr("pdserve_api.link.SILENCE_SECONDS", 3)
         await until(reply.ended.is_set)
         assert reply.returned.cause == "prefill_lost"
         assert "silent" in reply.returned.detail
         assert await pair.decode.is_idle()
-        monkeypatch.undo()
+        monkeypatch.setattr(Link, "send", send)
 
         gated.gate.set()
         await until(lambda: gated.failures)
@@ -178,12 +176,12 @@ async def test_a_silent_prefill_is_fenced_and_its_late_write_cannot_land(model, 
 
 
 async def test_decode_does_not_start_on_fewer_bytes_than_planned(model, monkeypatch):
-    plan = rank.plan_pieces
+    plan = channels.plan_pieces
 
     def without_the_first_page(route, origins, *units):
         return plan(route, origins, *([pages[1:], slots] for pages, slots in units))
 
-    monkeypatch.setattr(rank, "plan_pieces", without_the_first_page)
+    monkeypatch.setattr(channels, "plan_pieces", without_the_first_page)
     async with disaggregated(model) as pair:
         reply = await pair.generate(random_prompt(40))
         assert (reply.tokens, reply.returned.cause) == ([], "prefill_lost")
@@ -192,7 +190,7 @@ async def test_decode_does_not_start_on_fewer_bytes_than_planned(model, monkeypa
 
 
 async def test_any_failure_of_a_write_ends_the_link(model, monkeypatch):
-    monkeypatch.setattr(rank, "plan_pieces", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(channels, "plan_pieces", lambda *arguments: 1 / 0)
     async with disaggregated(model) as pair:
         assert (await pair.generate(random_prompt(40))).returned.cause == "prefill_lost"
         await pair.wait_idle()

@@ -1,13 +1,21 @@
-"""A link between decode and prefill, and the transfer engine beside it.
+"""A link between decode and prefill, with a transfer engine beside it or with a pull.
 
 As with the real engines, a write may land after it has failed, and after its sender has died. Only the
-fence stops it.
+fence stops it. A pull's order may be read after prefill has given up, and its copy may take any time.
 """
+
+from typing import NamedTuple
+
+import torch
 
 from pdserve_api import wire
 from pdserve_api.link import LinkError
 from pdserve_worker.serving.prefill import DecodePeer
+from pdserve_worker.transfer.inlet import pulling_store
+from pdserve_worker.transfer.interface import as_pieces
 from tests.worker.simulation.clock import Pipe
+
+_ANY_POOL, _ANY_PIECES = torch.zeros(16, dtype=torch.uint8), as_pieces([(0, 0, 16)])
 
 
 class PeerLink:
@@ -122,3 +130,87 @@ class PeerLink:
                 self._prefill_gives_up()
                 self.cut()
             self.prefill.service.write_ended(write, written or 0)
+
+
+class _Order(NamedTuple):
+    write: object
+    fill: wire.Fill
+    command: object
+    lives: tuple  # of prefill's units when it gave the order
+
+
+class PullLink(PeerLink):
+    """Simulates a link on which decode copies from prefill's memory.
+
+    The real `pulling_store` takes each order, with this object as both its connection and its source.
+    """
+
+    size = _ANY_POOL.nbytes
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._store = pulling_store(_ANY_POOL, {0: self})
+        self._orders = Pipe(self.world.clock, self._take)  # a socket's bytes outlive their sender
+        self._unanswered, self._taken, self.copies = [], None, 0
+        self._has_hung_up = self._is_closing = False
+
+    def is_abandoned(self):
+        return self._has_hung_up or not self.prefill.alive
+
+    def read(self, pieces, copier):
+        assert self._lives(self._taken.write, self._taken.command) == self._taken.lives, (
+            "freed pages are read"
+        )
+        self.copies += 1
+        self.world.clock.later(self._end_copy, self._taken)
+
+    def may_close(self):
+        return not self.copies
+
+    def _lives(self, write, command):
+        return self.prefill.memories[write.sequence.group].lives(command.sources[0], write.sequence.slot)
+
+    def _start_write(self, write):
+        if not self.prefill.alive or self._prefills_end.lost:
+            super()._start_write(write)
+            return
+        service, clock = self.prefill.service, self.world.clock
+        command = service.command(write, 0)
+        order = _Order(write, service._jobs[write.sequence].fill, command, self._lives(write, command))
+        self._unanswered.append(order)
+        self._orders.send(order)
+        if clock.rng.random() < 3 * self.world.write_faults:
+            clock.later(self._answer, order, None)  # prefill loses patience
+
+    def _take(self, order):
+        self._taken = order
+        try:
+            if self._is_closing or not self.decode.alive:
+                raise ConnectionError
+            self._store(self, 0, _ANY_PIECES)
+        except ConnectionError:
+            self.world.counts["orders withdrawn"] += self.is_abandoned()
+            self.world.clock.later(self._answer, order, None)
+
+    def _end_copy(self, order):
+        """If its source was freed meanwhile, decode must never use what it read."""
+        self.copies -= 1
+        self.world.counts["pulls"] += 1
+        self.world.counts["pulls from a dead worker"] += not self.prefill.alive
+        self.world.counts["pulls that outlast their order"] += order not in self._unanswered
+        self.fenced = False  # nothing stops a copy that has begun
+        written = self._land(order.fill, order.command, order.write.sequence.group)
+        self.world.clock.later(self._answer, order, written)
+        if self._is_closing:
+            self._decode_gives_up()
+
+    def _answer(self, order, written):
+        if order in self._unanswered:
+            self._unanswered.remove(order)
+            self._has_hung_up |= written is None
+            self._end_write(order.write, written)
+
+    def _decode_gives_up(self):
+        self._is_closing = True
+        if self.may_close():
+            super()._decode_gives_up()

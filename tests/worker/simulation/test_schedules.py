@@ -13,7 +13,7 @@ from pdserve_worker.scheduling.snapshots import Snapshots
 from pdserve_worker.sequence import Step
 from pdserve_worker.serving.decode import DecodeService
 from pdserve_worker.serving.remote_filler import PrefillPeer
-from tests.worker.simulation.peers import PeerLink
+from tests.worker.simulation.peers import PeerLink, PullLink
 from tests.worker.simulation.world import World
 
 SCHEDULES = 10_000
@@ -21,6 +21,7 @@ EVENTS = [
     *("cancels", "retractions", "hits", "restores", "pages not sent", "draining", "steps launched ahead"),
     *("prefill deaths", "decode deaths", "colocated deaths", "prefill_lost", "prefill_unavailable"),
     *("failed writes", "short writes", "writes fenced off", "writes after the link's end"),
+    *("pulls", "orders withdrawn", "pulls from a dead worker", "pulls that outlast their order"),
 ]
 
 
@@ -61,6 +62,14 @@ def free_without_waiting_for_prefill(patch):
 
 def forget_the_fence(patch):
     patch(PeerLink, "fence", lambda link: None)
+
+
+def close_during_a_pull(patch):
+    patch(PullLink, "may_close", lambda link: True)
+
+
+def pull_after_prefill_has_hung_up(patch):
+    patch(PullLink, "is_abandoned", lambda link: False)
 
 
 def wipe_the_source_of_a_write(patch):
@@ -117,6 +126,8 @@ def drop_a_failed_fill(patch):
     [
         (free_without_waiting_for_prefill, "written after release"),
         (forget_the_fence, "written after release"),
+        (close_during_a_pull, "written after release"),
+        (pull_after_prefill_has_hung_up, "freed pages are read"),
         (wipe_the_source_of_a_write, "a wrong row is read"),
         (keep_a_snapshot_held, "leaked|ended 0 times"),
         (skip_a_restore, "a wrong slot is read"),

@@ -6,7 +6,7 @@ from pdserve_api.identity import ModelIdentity
 from tests.worker.simulation.clients import Client, RouterLink
 from tests.worker.simulation.clock import Clock
 from tests.worker.simulation.node import Node
-from tests.worker.simulation.peers import PeerLink
+from tests.worker.simulation.peers import PeerLink, PullLink
 
 
 class World:
@@ -55,7 +55,7 @@ class World:
             self.routers[index].generate(client, self.clock.rng.choice([*self.prefills] or [None]))
 
     def dial(self, decode, peer):
-        self.peer_links.append(PeerLink(self, decode, peer))
+        self.peer_links.append(self.clock.rng.choice([PeerLink, PullLink])(self, decode, peer))
 
     def _cancel(self):
         client = self.clock.rng.choice(list(self.clients.values()))

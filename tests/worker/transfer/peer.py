@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from pdserve_worker.transfer import load_transport
-from pdserve_worker.transfer.interface import Piece, TransferError
+from pdserve_worker.transfer.interface import TransferError, as_pieces
 from tests.support.deployment import wait_for
 
 SIZE = 16 << 20  # more than the sockets between two peers hold
@@ -32,7 +32,7 @@ class _Inside:
         return int(self._memory.eq(value).sum())
 
     def write(self, endpoint, address):
-        self._channel.write(endpoint, [Piece(self._memory.data_ptr(), address, SIZE)])
+        self._channel.write(endpoint, as_pieces([(self._memory.data_ptr(), address, SIZE)]))
 
     def write_until_it_fails(self, endpoint, address):
         with contextlib.suppress(TransferError):

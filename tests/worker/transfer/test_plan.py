@@ -13,7 +13,8 @@ from pdserve_api.layout import Component, StateLayout, whole_layout
 from pdserve_api.wire import Inbox, Region
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.mesh import Mesh
-from pdserve_worker.transfer.plan import plan_pieces, plan_routes, planned_bytes
+from pdserve_worker.transfer.interface import LENGTH, as_pieces
+from pdserve_worker.transfer.plan import frames, plan_pieces, plan_routes, planned_bytes
 
 CPU = torch.device("cpu")
 PAGES, SLOTS = 5, 3
@@ -63,7 +64,7 @@ def plan(senders, receivers, sources, destinations):
     for index, sender in enumerate(senders):
         origins = [(state.memory.data_ptr(), state.unit_bytes) for state in sender.states]
         for route in plan_routes([pool.layout for pool in senders], index, inboxes):
-            for piece in plan_pieces(route, origins, sources, destinations):
+            for piece in plan_pieces(route, origins, sources, destinations).tolist():
                 yield sender, receivers[inboxes.index(route.inbox)], piece
 
 
@@ -130,7 +131,7 @@ def pieces_between(model, prefill, decode, sources, destinations):
         [Pool(layout, 10, CPU) for layout in split(model, each)] for each in (prefill, decode)
     )
     return [
-        (senders.index(sender), receivers.index(receiver), piece.length / receiver.layout.page_bytes)
+        (senders.index(sender), receivers.index(receiver), piece[LENGTH] / receiver.layout.page_bytes)
         for sender, receiver, piece in plan(senders, receivers, [sources, []], [destinations, []])
     ]
 
@@ -162,3 +163,14 @@ def test_a_page_spans_every_ratio_and_its_components_do_not_overlap():
     pool[full].fill_(1), pool[pooled].fill_(2)
     assert pool[full].eq(1).all()
     assert pool.memory.numel() == 2 * (pool[full].numel() + pool[pooled].numel())
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 99), st.integers(1, 9))), st.integers(1, 20))
+def test_frames_hold_the_same_bytes_in_the_same_order(rows, size):
+    def each_byte(pieces):
+        return [(source + at, target + at) for source, target, length in pieces for at in range(length)]
+
+    whole = each_byte(rows)
+    expected = [whole[start : start + size] for start in range(0, len(whole), size)]
+    assert [each_byte(frame.tolist()) for frame in frames(as_pieces(rows), size)] == expected

@@ -17,7 +17,8 @@ import torch
 from pdserve_api.errors import UserError
 from pdserve_worker import transfer
 from pdserve_worker.transfer import BACKENDS, load_transport, mooncake, sockets, waiting
-from pdserve_worker.transfer.interface import Piece, TransferError
+from pdserve_worker.transfer.handoff import Handoff
+from pdserve_worker.transfer.interface import TransferError, as_pieces
 from pdserve_worker.transfer.nixl import NixlChannel
 from pdserve_worker.transfer.ucx import ucx_environment
 from tests.support.deployment import wait_for
@@ -56,7 +57,7 @@ def filled(value, *shape):
 
 def copying(sources, destinations):
     pairs = zip(sources, destinations, strict=True)
-    return [Piece(ours.data_ptr(), theirs.data_ptr(), ours.nbytes) for ours, theirs in pairs]
+    return as_pieces((ours.data_ptr(), theirs.data_ptr(), ours.nbytes) for ours, theirs in pairs)
 
 
 @pytest.mark.parametrize(("count", "length"), [(1, 1), (5000, 64), (3, (2 << 20) + 5)])
@@ -64,7 +65,7 @@ def test_pieces_land_in_their_places_and_nowhere_else(opened, count, length):
     source = torch.randint(1, 255, (count, length), dtype=torch.uint8)
     destination = filled(0, count, length + 2)
     sender, receiver = opened(source), opened(destination)
-    sender.write(receiver.endpoint, [])
+    sender.write(receiver.endpoint, as_pieces([]))
     sender.write(receiver.endpoint, copying(source, reversed(destination[:, 1:-1].unbind())))
     assert torch.equal(destination, torch.nn.functional.pad(source.flip(0), (1, 1)))
 
@@ -149,7 +150,7 @@ def test_a_write_to_a_frozen_peer_sleeps_until_its_deadline(
 ):
     sender, receiver = opened(source := filled(1, SIZE)), start_peer(backend)
     endpoint, address = receiver.where
-    pieces = [Piece(source.data_ptr(), address, SIZE)]
+    pieces = as_pieces([(source.data_ptr(), address, SIZE)])
     if contact == "later":
         sender.write(endpoint, pieces)
     receiver.freeze()
@@ -169,7 +170,7 @@ def test_a_write_to_a_dead_peer_fails_at_once_and_its_successor_is_reached(backe
     for _ in range(2):
         receiver = start_peer(backend)
         endpoint, address = receiver.where
-        pieces = [Piece(source.data_ptr(), address, SIZE)]
+        pieces = as_pieces([(source.data_ptr(), address, SIZE)])
         sender.write(endpoint, pieces)
         assert receiver.call("count", 1) == SIZE
         receiver.kill()
@@ -227,8 +228,10 @@ def test_nixl_over_rdma_never_falls_back_to_tcp(tmp_path, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     with pytest.raises(UserError, match=r"NIXL cannot start on 127\.0\.0\.1 over rdma"):
-        transfer.try_transport(load_transport("nixl", "rdma", "127.0.0.1", ["not_a_card"]), filled(0, 64))
+        transport = load_transport("nixl", "rdma", "127.0.0.1", ["not_a_card"])
+        Handoff(transport, filled(0, 64), None, 1, "auto").check()
     assert (os.environ["UCX_TLS"], os.environ["UCX_NET_DEVICES"]) == ("ib", "not_a_card:1")
+    assert os.environ["UCX_PROTO_EMULATION_ENABLE"] == "n"
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from pdserve_worker.ranks.follower_links import shared_settings
 from pdserve_worker.ranks.messages import Call, Finish, Launch, Poison, Propose, Reply
 from pdserve_worker.ranks.rank import RankExecutor, load_rank
 from pdserve_worker.system.tasks import Spawn, background, in_daemon_thread
-from pdserve_worker.transfer.interface import Transport
+from pdserve_worker.transfer.handoff import Handoff
 
 _RETRY_SECONDS = 0.5
 _log = logging.getLogger(__name__)
@@ -37,10 +37,9 @@ async def follow(launch: WorkerLaunch, secret: Keys, rank: int, leader: tuple[st
             handler = _CommandHandler(link, spawn)
             while True:
                 match await link.receive():
-                    case messages.Welcome(store_port):
-                        spawn(
-                            handler.load(functools.partial(load_rank, launch, rank, (leader[0], store_port)))
-                        )
+                    case messages.Welcome(rendezvous):
+                        rendezvous = msgspec.structs.replace(rendezvous, host=leader[0])
+                        spawn(handler.load(functools.partial(load_rank, launch, rank, rendezvous)))
                     case messages.Failed(message):
                         raise UserError(message)
                     case Call() as call:
@@ -73,7 +72,7 @@ class _CommandHandler:
         self._spawn = spawn
         self._rank: RankExecutor | None = None
 
-    async def load(self, load: Callable[[], tuple[Worker, Transport | None]]) -> None:
+    async def load(self, load: Callable[[], tuple[Worker, Handoff | None]]) -> None:
         """After an error it stays, so that the leader hears the cause before any collective breaks."""
         try:
             self._rank = RankExecutor(*await in_daemon_thread(load))

@@ -14,8 +14,9 @@ from pdserve_api.keys import Keys, has_secret
 from pdserve_api.launch import Listener, WorkerLaunch
 from pdserve_api.link import Link, LinkError, accept, server_socket
 from pdserve_api.process import listening_socket
+from pdserve_worker.distributed.backends import Rendezvous, ranks_host
 from pdserve_worker.ranks import messages
-from pdserve_worker.ranks.messages import Call, Close, Compute, Open, Poison, Reply, Write
+from pdserve_worker.ranks.messages import Call, Compute, Poison, Reply, Transfer
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class FollowerLink:
         self._calls: dict[int, asyncio.Future[Reply]] = {}
         self._error: RankError | None = None
 
-    def call(self, command: Compute | Open | Write | Close | Poison) -> asyncio.Future[Reply]:
+    def call(self, command: Compute | Transfer | Poison) -> asyncio.Future[Reply]:
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         if self._error is not None:
             reply.set_exception(self._error)
@@ -68,10 +69,10 @@ class FollowerLink:
 class FollowerLinks:
     """Accepts the other ranks as they join, and reports the first that fails."""
 
-    def __init__(self, launch: WorkerLaunch, secret: Keys, store_port: int) -> None:
+    def __init__(self, launch: WorkerLaunch, secret: Keys, rendezvous: Rendezvous) -> None:
         self._launch = launch
         self._secret = secret
-        self._store_port = store_port
+        self._rendezvous = rendezvous
         self._joined: dict[int, FollowerLink] = {}
         self._all_joined = asyncio.Event()
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
@@ -79,7 +80,7 @@ class FollowerLinks:
     @contextlib.asynccontextmanager
     async def listening(self) -> AsyncIterator[int]:
         """Yields the port on which ranks join."""
-        listener = listening_socket(Listener(host=self._launch.listener.host, port=self._launch.ranks.port))
+        listener = listening_socket(Listener(host=ranks_host(self._launch), port=self._launch.ranks.port))
         app = web.Application()
         app.router.add_get(messages.RANK_LINK_PATH, self._link)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05)
@@ -119,7 +120,7 @@ class FollowerLinks:
             _log.info("%d of %d ranks have joined", len(self._joined) + 1, count)
             if len(self._joined) + 1 == count:
                 self._all_joined.set()
-            link.send(messages.Welcome(self._store_port))
+            link.send(messages.Welcome(self._rendezvous))
             link.start_heartbeats()
             failure = await follower.listen()
             if not self._failure.done():

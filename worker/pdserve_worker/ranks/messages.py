@@ -4,7 +4,8 @@ from msgspec import Struct
 
 from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.launch import WorkerLaunch
-from pdserve_api.wire import WIRE_PREFIX, Heartbeat, Inbox
+from pdserve_api.wire import WIRE_PREFIX, Heartbeat, Inbox, Outbox
+from pdserve_worker.distributed.backends import Rendezvous
 from pdserve_worker.runner.sampler import StepMasks
 from pdserve_worker.runner.work import Work
 
@@ -17,7 +18,7 @@ class Join(Struct, tag=True, frozen=True):
 
 
 class Welcome(Struct, tag=True, frozen=True):
-    store_port: int
+    rendezvous: Rendezvous
 
 
 class Loaded(Struct, tag=True, frozen=True):
@@ -54,9 +55,25 @@ class Launch(Struct, tag=True, frozen=True):
 Compute = Propose | Launch | Finish
 
 
-class Open(Struct, tag=True, frozen=True):
+class Describe(Struct, tag=True, frozen=True):
+    """Asks a prefill rank for its `Outbox`."""
+
+
+class OpenInlet(Struct, tag=True, frozen=True):
     channel: int
-    receivers: list[Inbox]  # none on a decode worker
+    senders: list[Outbox]
+
+
+class OpenOutlet(Struct, tag=True, frozen=True):
+    channel: int
+    receivers: list[Inbox]
+
+
+class Admit(Struct, tag=True, frozen=True):
+    """Shuts all but the link's peer out of a channel."""
+
+    channel: int
+    peers: list[tuple[str, int]]
 
 
 class Write(Struct, tag=True, frozen=True, kw_only=True):
@@ -68,6 +85,9 @@ class Write(Struct, tag=True, frozen=True, kw_only=True):
 
 class Close(Struct, tag=True, frozen=True):
     channel: int
+
+
+Transfer = Describe | OpenInlet | OpenOutlet | Admit | Write | Close
 
 
 class Poison(Struct, tag=True, frozen=True):
@@ -88,13 +108,15 @@ class DropAdapter(Struct, tag=True, frozen=True):
 
 class Call(Struct, tag=True, frozen=True):
     number: int
-    command: Compute | Open | Write | Close | Poison | LoadAdapter | DropAdapter
+    command: Compute | Transfer | Poison | LoadAdapter | DropAdapter
 
 
 class Reply(Struct, tag=True, frozen=True, omit_defaults=True):
     number: int = 0
     output: bytes | None = None  # from one rank of each data-parallel group
     inbox: Inbox | None = None
+    outbox: Outbox | None = None
+    addresses: list[tuple[str, int]] = []  # of this rank's connections
     bytes_written: int = 0
     transfer_error: str | None = None
     adapter_problem: str | None = None

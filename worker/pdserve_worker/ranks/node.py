@@ -18,21 +18,21 @@ from pdserve_api.errors import UserError
 from pdserve_api.keys import Keys
 from pdserve_api.launch import LEADER_VARIABLE, NODE_VARIABLE, WorkerLaunch
 from pdserve_api.process import required_variable
-from pdserve_worker.distributed.backends import serve_store
+from pdserve_worker.distributed.backends import hosting_rendezvous, ranks_host
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks.follower import follow
 from pdserve_worker.ranks.follower_links import FollowerLink, FollowerLinks, RankError
 from pdserve_worker.ranks.rank import load_rank
 from pdserve_worker.system.device import select_device
 from pdserve_worker.system.tasks import Spawn, background, in_daemon_thread
-from pdserve_worker.transfer.interface import Transport
+from pdserve_worker.transfer.handoff import Handoff
 
 
 class Leader(NamedTuple):
     """What rank 0 serves with, once every rank has loaded."""
 
     worker: Worker
-    transport: Transport | None
+    handoff: Handoff | None
     followers: list[FollowerLink]
 
 
@@ -50,14 +50,13 @@ async def leading(launch: WorkerLaunch, secret: Keys) -> AsyncIterator[Leader]:
     if launch.ranks.count == 1:
         yield Leader(*await in_daemon_thread(functools.partial(load_rank, launch)), [])
         return
-    host = launch.listener.host
-    store = serve_store(host)
-    followers = FollowerLinks(launch, secret, store.port)
-    async with followers.listening() as port, background() as spawn:
-        with _forked(launch, secret, 0, (host, port), spawn):
-            spawn(followers.watch())
-            loaded = await in_daemon_thread(functools.partial(load_rank, launch, 0, (host, store.port)))
-            yield Leader(*loaded, await followers.loaded())
+    with hosting_rendezvous(launch) as rendezvous:
+        followers = FollowerLinks(launch, secret, rendezvous)
+        async with followers.listening() as port, background() as spawn:
+            with _forked(launch, secret, 0, (ranks_host(launch), port), spawn):
+                spawn(followers.watch())
+                loaded = await in_daemon_thread(functools.partial(load_rank, launch, 0, rendezvous))
+                yield Leader(*loaded, await followers.loaded())
 
 
 async def follow_from_node(launch: WorkerLaunch, secret: Keys, node: int) -> None:

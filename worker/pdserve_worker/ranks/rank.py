@@ -6,38 +6,37 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from pdserve_api.launch import WorkerLaunch
-from pdserve_api.wire import Inbox, Region
-from pdserve_worker.distributed.backends import connect_mesh
+from pdserve_worker.distributed.backends import Rendezvous, connect_mesh
 from pdserve_worker.distributed.mesh import ONE_RANK
 from pdserve_worker.engine.load import Worker, load_worker
 from pdserve_worker.ranks.adapters import change_adapters
+from pdserve_worker.ranks.channels import Channels
 from pdserve_worker.ranks.messages import (
-    Close,
     Compute,
     DropAdapter,
     Finish,
     Launch,
     LoadAdapter,
-    Open,
     Poison,
     Propose,
     Reply,
-    Write,
+    Transfer,
 )
 from pdserve_worker.runner.copies import Download
+from pdserve_worker.system.cores import usable_cores
 from pdserve_worker.system.device import select_device, use_device, use_own_stream, wait_for
 from pdserve_worker.system.heap import HeapTrimmer
 from pdserve_worker.system.startup import end_phase
-from pdserve_worker.transfer import load_transport, try_transport
-from pdserve_worker.transfer.interface import Channel, TransferError, Transport
-from pdserve_worker.transfer.plan import Route, plan_pieces, plan_routes
+from pdserve_worker.transfer import load_transport
+from pdserve_worker.transfer.handoff import Handoff, handoff_choice, lanes_for
+from pdserve_worker.transfer.interface import TransferError
 
 
 def load_rank(
-    launch: WorkerLaunch, rank: int = 0, store: tuple[str, int] | None = None
-) -> tuple[Worker, Transport | None]:
-    """`store` is where the ranks meet, if there are several."""
-    host, mesh, transport = launch.listener.host, ONE_RANK, None
+    launch: WorkerLaunch, rank: int = 0, rendezvous: Rendezvous | None = None
+) -> tuple[Worker, Handoff | None]:
+    """`rendezvous` is where the ranks meet, if there are several."""
+    host, mesh, transport, choice = launch.listener.host, ONE_RANK, None, handoff_choice()
     use_device(device := select_device(launch.device, rank % launch.ranks.per_node, launch.ranks_before))
     end_phase("device")
     if launch.role != "colocated":
@@ -45,14 +44,18 @@ def load_rank(
             launch.transfer_backend, launch.transfer_protocol, host, launch.transfer_devices
         )
     end_phase("transport")
-    if store is not None:
-        mesh = connect_mesh(launch.ranks, rank, store=store, host=host, device=device)
+    if rendezvous is not None:
+        mesh = connect_mesh(launch, rank, rendezvous, device)
     end_phase("ranks")
     worker = load_worker(launch, mesh)
-    if transport is not None:
-        try_transport(transport, worker.pool.memory)
+    if transport is None:
+        return worker, None
+    # A CPU's cores are the model's, and it fills pages far slower than one lane moves them.
+    lanes = lanes_for(usable_cores() // launch.ranks.per_node) if device.type == "cuda" else 1
+    handoff = Handoff(transport, worker.pool.memory, worker.pool.layout, lanes, choice)
+    handoff.check()
     end_phase("transport")
-    return worker, transport
+    return worker, handoff
 
 
 @contextlib.contextmanager
@@ -66,12 +69,10 @@ def _failing(reply: Future[Reply]) -> Iterator[None]:
 class RankExecutor:
     """Runs this process's engine on a thread of its own, and its transfer channels."""
 
-    def __init__(self, worker: Worker, transport: Transport | None) -> None:
+    def __init__(self, worker: Worker, handoff: Handoff | None) -> None:
         self._worker = worker
-        self._transport = transport
         self._device = worker.pool.memory.device
-        self._channels: dict[int, asyncio.Future[Channel]] = {}
-        self._routes: dict[int, list[Route]] = {}
+        self._channels = Channels(worker, handoff) if handoff else None
         # Steps have their own thread, so that cancels and heartbeats never wait for one.
         self._engine_thread = ThreadPoolExecutor(1, "engine", use_own_stream, (self._device,))
         self._collector = ThreadPoolExecutor(1, "collector", use_device, (self._device,))
@@ -99,19 +100,10 @@ class RankExecutor:
         self._engine_thread.submit(launch)
         return asyncio.wrap_future(reply)
 
-    async def execute(self, command: Open | Write | Close) -> Reply:
+    async def execute(self, command: Transfer) -> Reply:
+        assert self._channels is not None, "a colocated worker has no peers"
         try:
-            match command:
-                case Open():
-                    return Reply(inbox=await self._open(command))
-                case Write():
-                    return Reply(bytes_written=await self._write(command))
-                case Close(channel):
-                    self._routes.pop(channel, None)
-                    if channel in self._channels:
-                        with contextlib.suppress(TransferError):  # it never opened
-                            (await self._channels.pop(channel)).close()
-                    return Reply()
+            return await self._channels.execute(command)
         except TransferError as error:
             return Reply(transfer_error=str(error))
 
@@ -132,33 +124,3 @@ class RankExecutor:
                 return None if finish is None else engine.finish(finish.masks)
             case Finish(masks):
                 return engine.finish(masks)
-
-    async def _open(self, command: Open) -> Inbox:
-        assert self._transport is not None, "a colocated worker has no peers"
-        pool, mesh = self._worker.pool, self._worker.mesh
-        group = mesh.data.rank
-        sender = sum(rank.group == group for rank in self._worker.ranks[: mesh.world.rank])
-        # RDMA pins the whole cache, which may outlast a link's silence. A cancel leaves the rest to `Close`.
-        opening = asyncio.ensure_future(asyncio.to_thread(self._transport.open, pool.memory))
-        self._channels[command.channel] = opening
-        channel = await asyncio.shield(opening)
-        self._routes[command.channel] = plan_routes(self._worker.layouts_of(group), sender, command.receivers)
-        pages, slots = (Region(state.memory.data_ptr(), state.units) for state in pool.states)
-        return Inbox(endpoint=channel.endpoint, group=group, layout=pool.layout, pages=pages, slots=slots)
-
-    async def _write(self, command: Write) -> int:
-        """Returns or raises only when every write has ended."""
-        channel, states = self._channels[command.channel].result(), self._worker.pool.states
-        origins = [(state.memory.data_ptr(), state.unit_bytes) for state in states]
-
-        def write(route: Route) -> int:
-            use_device(self._device)
-            pieces = plan_pieces(route, origins, command.sources, command.destinations)
-            if pieces:
-                channel.write(route.inbox.endpoint, pieces)
-            return sum(piece.length for piece in pieces)
-
-        routes = [route for route in self._routes[command.channel] if route.inbox.group == command.group]
-        writes = [asyncio.ensure_future(asyncio.to_thread(write, route)) for route in routes]
-        await asyncio.gather(*writes, return_exceptions=True)
-        return sum(each.result() for each in writes)

@@ -3,29 +3,34 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from pdserve_api.errors import UserError
-from pdserve_api.wire import Inbox
+from pdserve_api.wire import Inbox, Outbox
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks.follower_links import FollowerLink
 from pdserve_worker.ranks.messages import (
+    Admit,
     Close,
     Compute,
+    Describe,
     DropAdapter,
     Finish,
     Launch,
     LoadAdapter,
-    Open,
+    OpenInlet,
+    OpenOutlet,
     Poison,
     Propose,
     Reply,
+    Transfer,
     Write,
 )
 from pdserve_worker.ranks.rank import RankExecutor
 from pdserve_worker.runner.sampler import StepMasks
 from pdserve_worker.runner.work import Work
-from pdserve_worker.transfer.interface import TransferError, Transport
+from pdserve_worker.transfer.handoff import Handoff
+from pdserve_worker.transfer.interface import Address, TransferError
 
 
 class Replies:
@@ -50,10 +55,8 @@ class Replies:
 class RankGroup:
     """Sends each step and transfer command to the ranks, and merges their replies."""
 
-    def __init__(
-        self, worker: Worker, transport: Transport | None, followers: Sequence[FollowerLink]
-    ) -> None:
-        self._leader = RankExecutor(worker, transport)
+    def __init__(self, worker: Worker, handoff: Handoff | None, followers: Sequence[FollowerLink]) -> None:
+        self._leader = RankExecutor(worker, handoff)
         self._followers = followers  # by rank, from 1
         self._groups = [rank.group for rank in worker.ranks]
         self._channels = itertools.count()
@@ -71,15 +74,24 @@ class RankGroup:
     def finish(self, masks: list[StepMasks | None]) -> Replies:
         return self._compute(list(map(Finish, masks)))
 
+    async def outboxes(self) -> list[Outbox]:
+        return [reply.outbox for reply in await self._broadcast(Describe()) if reply.outbox]
+
     @contextlib.asynccontextmanager
-    async def channel(self, receivers: Iterable[Inbox] = ()) -> AsyncIterator[tuple[int, list[Inbox]]]:
-        """One transfer engine on each rank. Leaving the block is a fence on all of them."""
-        number = next(self._channels)
-        try:
-            replies = await self._broadcast(Open(number, list(receivers)))
-            yield number, [reply.inbox for reply in replies if reply.inbox is not None]
-        finally:
-            await self._broadcast(Close(number))
+    async def inlet(self, senders: list[Outbox]) -> AsyncIterator[tuple[int, list[Inbox]]]:
+        """Opens a channel for receiving on each rank. Leaving the block is a fence on all of them."""
+        async with self._opened(OpenInlet(number := next(self._channels), senders)) as replies:
+            yield number, [reply.inbox for reply in replies if reply.inbox]
+
+    @contextlib.asynccontextmanager
+    async def outlet(self, receivers: list[Inbox]) -> AsyncIterator[tuple[int, list[Address]]]:
+        """Opens a channel for sending on each rank, and connects it."""
+        async with self._opened(OpenOutlet(number := next(self._channels), receivers)) as replies:
+            yield number, [address for reply in replies for address in reply.addresses]
+
+    async def admit_only(self, channel: int, peers: list[Address]) -> list[Address]:
+        """Returns our own ends of the connections, for the peer to do the same."""
+        return [each for reply in await self._broadcast(Admit(channel, peers)) for each in reply.addresses]
 
     async def write(self, command: Write, group: int) -> int:
         """Returns the bytes that the ranks of one DP group wrote."""
@@ -108,12 +120,19 @@ class RankGroup:
         else:
             self._poisoned.add_done_callback(lambda _: action())
 
+    @contextlib.asynccontextmanager
+    async def _opened(self, command: OpenInlet | OpenOutlet) -> AsyncIterator[list[Reply]]:
+        try:
+            yield await self._broadcast(command)
+        finally:
+            await self._broadcast(Close(command.channel))
+
     def _compute(self, by_group: Sequence[Compute]) -> Replies:
         pairs = zip(self._followers, self._groups[1:], strict=True)
         calls = [follower.call(by_group[group]) for follower, group in pairs]
         return Replies([self._leader.compute(by_group[0]), *calls])
 
-    async def _broadcast(self, command: Open | Write | Close, group: int | None = None) -> list[Reply]:
+    async def _broadcast(self, command: Transfer, group: int | None = None) -> list[Reply]:
         calls = [follower.call(command) for follower in self._members(group)]
         replies = [await self._leader.execute(command)] if not group else []
         replies += await asyncio.gather(*calls)

@@ -71,11 +71,11 @@ class PrefillScheduler:
             self._waiting.remove(sequence)
         self._finish_if_done(sequence)
 
-    def begin_step(self) -> Step:
+    def begin_step(self, max_tokens: int | None = None) -> Step:
         """Each chunk returned must be committed."""
         if self._waiting:
             self._admit()
-        step = self._chunks.take()
+        step = self._chunks.take(max_tokens)
         for chunk in step.chunks:
             self._progress[chunk.sequence].users += 1
         return step

@@ -1,6 +1,7 @@
 """Connects a decode worker to prefill workers."""
 
 import logging
+import time
 from dataclasses import dataclass
 
 import aiohttp
@@ -12,8 +13,10 @@ from pdserve_api.link import Link, LinkError, connect
 from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.remote_filler import PrefillPeer
+from pdserve_worker.serving.sender import expect
 from pdserve_worker.system.tasks import Spawn
 from pdserve_worker.transfer.interface import TransferError
+from pdserve_worker.transfer.protocol import modes_of
 
 _log = logging.getLogger(__name__)
 
@@ -59,9 +62,16 @@ class Dialer:
             raise LinkError(f"it is not compatible: {'; '.join(found)}")
 
     async def _receive_fills(self, link: Link[wire.ToDecode], peer: PrefillPeer) -> None:
+        senders, started = (await expect(link, wire.Outboxes)).outboxes, time.monotonic()
         # Its end is the fence that makes it safe to free the pages of unfinished fills.
-        async with self.rank_group.channel() as (_, inboxes):
+        async with self.rank_group.inlet(senders) as (channel, inboxes):
             link.send(wire.OpenInbox(inboxes))
+            theirs = (await expect(link, wire.Connected)).addresses
+            link.send(wire.Connected(await self.rank_group.admit_only(channel, theirs)))
+            modes = " and ".join(sorted(modes_of(inboxes)))
+            _log.info(
+                "linked to %s in %.2f s; the handoff is: %s", peer.url, time.monotonic() - started, modes
+            )
             link.start_heartbeats(peer.heartbeat)
             peer.opened(lambda message: self.rank_group.after_poisoning(lambda: link.send(message)))
             while True:

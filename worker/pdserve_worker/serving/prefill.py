@@ -1,8 +1,11 @@
 """Serves decode workers' fills on a prefill worker. `sender.py` does the I/O."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+
+from msgspec import structs
 
 from pdserve_api import wire
 from pdserve_api.link import LinkError
@@ -10,11 +13,15 @@ from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks import messages
 from pdserve_worker.scheduling.dp_schedulers import DpSchedulers
 from pdserve_worker.scheduling.prefill import PrefillScheduler, Write
-from pdserve_worker.sequence import Sequence, Step, StepResult
+from pdserve_worker.sequence import TOKEN_BYTES, Sequence, Step, StepResult
 from pdserve_worker.serving.fill_meter import FillMeter
 from pdserve_worker.serving.masks import Masks
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.request_log import log_arrival
+
+# Over TCP, the first token waits for the last chunk to travel. So chunks are cut to about that many bytes,
+# but to no fewer rows than keep a GPU busy.
+_STAGED_CHUNK_BYTES, _LEAST_STAGED_CHUNK = 256 << 20, 2048
 
 
 @dataclass(eq=False)
@@ -27,6 +34,7 @@ class DecodePeer:
     sequences: dict[int, Sequence] = field(default_factory=dict)  # by attempt
     requests: int = 0  # that may still need this worker, to start or to resume
     is_draining: bool = False
+    is_staged: bool = False  # its KV travels over TCP
     lost: bool = False  # it is told nothing more: it learns from the link's end, and fences
 
 
@@ -44,6 +52,9 @@ class PrefillService:
     def __init__(self, worker: Worker, metrics: Metrics, wake: Callable[[], None]) -> None:
         chunk_tokens = worker.engine.limits.chunk_tokens
         self.scheduler = DpSchedulers(PrefillScheduler(each, chunk_tokens) for each in worker.allocators)
+        pages = _STAGED_CHUNK_BYTES // worker.pool.layout.page_bytes
+        multiple = max(1, pages * worker.pool.page_tokens // _LEAST_STAGED_CHUNK)
+        self._staged_chunk_tokens = min(chunk_tokens, multiple * _LEAST_STAGED_CHUNK)
         self._worker = worker
         self._metrics = metrics
         self._wake = wake
@@ -84,7 +95,9 @@ class PrefillService:
             self._cancel(list(peer.sequences.values()))
 
     def begin_step(self) -> Step:
-        step = Step.joined([scheduler.begin_step() for scheduler in self.scheduler])
+        is_staged = any(peer.is_staged and peer.sequences for peer in self._peers)
+        most = self._staged_chunk_tokens if is_staged else None
+        step = Step.joined([scheduler.begin_step(most) for scheduler in self.scheduler])
         for chunk in step.chunks:
             if (meter := self._jobs[chunk.sequence].meter).begin(chunk):
                 self._metrics.queue_time.observe(meter.queue_seconds)
@@ -118,11 +131,14 @@ class PrefillService:
         self._report_outcomes()
 
     def _add(self, peer: DecodePeer, fill: wire.Fill) -> None:
-        log_arrival(fill.request)
-        if error := self._worker.validate(fill.request):
+        if len(fill.prompt) % TOKEN_BYTES:
+            raise LinkError("it sent a prompt that is not whole tokens")
+        log_arrival(request := structs.replace(fill.request, prompt=array("i", fill.prompt).tolist()))
+        if error := self._worker.validate(request):
             peer.send(wire.Dropped(fill.attempt, error))
             return
-        sequence = Sequence(fill.request)
+        sequence = Sequence(request)
+        sequence.page_keys = fill.page_keys
         pages = self._worker.pool.layout.pages_for(sequence.context_length)
         inboxes = [inbox for inbox in peer.inboxes if inbox.group == fill.group]
         adds_up = 0 < len(fill.pages) == pages - fill.held <= pages

@@ -4,10 +4,12 @@ import functools
 import itertools
 from collections.abc import Callable
 
+from msgspec import structs
+
 from pdserve_api import wire
 from pdserve_api.link import LinkError
 from pdserve_worker.engine.load import Worker
-from pdserve_worker.sequence import Chunk, Sample, Sequence, Step
+from pdserve_worker.sequence import TOKEN_BYTES, Chunk, Sample, Sequence, Step
 from pdserve_worker.serving.fillers import FillListener
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.transfer.plan import planned_bytes
@@ -85,9 +87,12 @@ class PrefillPeer:
         if self._send is not None:
             sequence = self._fills[attempt]
             held, count = self._held(sequence), self._worker.pool.layout.pages_for(sequence.context_length)
+            allocator = self._worker.allocators[sequence.group]
             fill = wire.Fill(
                 attempt=attempt,
-                request=sequence.resumable_request(),
+                request=structs.replace(sequence.resumable_request(), prompt=[]),
+                prompt=bytes(sequence.packed_tokens()[: len(sequence.request.prompt) * TOKEN_BYTES]),
+                page_keys=list(allocator.keys(sequence, allocator.reusable(sequence))),
                 held=held,
                 pages=sequence.pages[held:count],
                 slot=sequence.slot,

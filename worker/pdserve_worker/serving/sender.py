@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from pdserve_api import wire
 from pdserve_api.identity import differences
@@ -13,10 +14,19 @@ from pdserve_worker.scheduling.prefill import Write
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.prefill import DecodePeer, PrefillService
 from pdserve_worker.transfer.interface import TransferError
+from pdserve_worker.transfer.protocol import modes_of
 
 _log = logging.getLogger(__name__)
 
 _Writes = asyncio.Queue[Write | None]  # None follows the last
+Message = TypeVar("Message")
+
+
+async def expect(link: Link[Any], kind: type[Message]) -> Message:
+    """Receives the next message of a link's set-up."""
+    if not isinstance(message := await link.receive(), kind):
+        raise LinkError(f"it sent {type(message).__name__} in place of {kind.__name__}")
+    return message
 
 
 @dataclass(frozen=True)
@@ -32,7 +42,10 @@ class Sender:
         """Returns or raises when the link should close."""
         writes = _Writes()
         peer = DecodePeer(await self._handshake(link), link.send, writes.put_nowait)
-        async with self.rank_group.channel(peer.inboxes) as (channel, _):
+        peer.is_staged = "staged" in modes_of(peer.inboxes)
+        async with self.rank_group.outlet(peer.inboxes) as (channel, ours):
+            link.send(wire.Connected(ours))
+            await self.rank_group.admit_only(channel, (await expect(link, wire.Connected)).addresses)
             self.service.join(peer)
             writer = asyncio.create_task(self._write_pages(peer, writes, channel))
             try:
@@ -53,9 +66,8 @@ class Sender:
             link.send(wire.Refused(found))
             raise LinkError(f"it is not compatible: {'; '.join(found)}")
         link.send(wire.PeerHello(self.info))
-        if not isinstance(opened := await link.receive(), wire.OpenInbox):
-            raise LinkError("it opened no inbox")
-        return opened.inboxes
+        link.send(wire.Outboxes(await self.rank_group.outboxes()))
+        return (await expect(link, wire.OpenInbox)).inboxes
 
     async def _write_pages(self, peer: DecodePeer, writes: _Writes, channel: int) -> None:
         """Runs beside the steps, so that one chunk travels while the next is computed."""

@@ -26,7 +26,7 @@ from pdserve_worker.serving.routes import Routes
 from pdserve_worker.serving.sender import Sender
 from pdserve_worker.serving.step_loop import StepLoop
 from pdserve_worker.system.tasks import background
-from pdserve_worker.transfer.interface import Transport
+from pdserve_worker.transfer.handoff import Handoff
 
 _DRAIN_POLL_SECONDS = 0.1
 _log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 
 async def serve_worker(
     worker: Worker,
-    transport: Transport | None,
+    handoff: Handoff | None,
     *,
     launch: WorkerLaunch,
     listener: socket.socket,
@@ -42,8 +42,8 @@ async def serve_worker(
     stop: asyncio.Event,
     followers: Sequence[FollowerLink] = (),
 ) -> None:
-    """Returns after `stop` is set and the worker has drained. A colocated worker has no transport."""
-    rank_group = RankGroup(worker, transport, followers)
+    """Returns after `stop` is set and the worker has drained. A colocated worker has no handoff."""
+    rank_group = RankGroup(worker, handoff, followers)
     metrics, step_loop = Metrics(worker.engine.verify_width - 1), StepLoop(worker, rank_group)
     for group, allocator in enumerate(worker.allocators):
         allocator.on_free = functools.partial(rank_group.poison, group) if worker.pool.is_poisoned else None

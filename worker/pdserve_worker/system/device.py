@@ -36,7 +36,7 @@ def use_device(device: torch.device) -> None:
 
 
 def use_own_stream(device: torch.device) -> None:
-    """Over TCP, Mooncake copies on the default stream, where it would queue behind every step."""
+    """Keeps steps off the default stream, where a library's copies would queue behind them."""
     use_device(device)
     if device.type == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream(device))

@@ -1,12 +1,10 @@
-"""Moves pages from a prefill worker's pool straight into a decode worker's."""
+"""Moves pages from a prefill worker's pool into a decode worker's."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from torch import Tensor
-
 from pdserve_api.errors import UserError
-from pdserve_worker.transfer.interface import TransferError, Transport
+from pdserve_worker.transfer.interface import Transport
 from pdserve_worker.transfer.mooncake import MooncakeTransport
 from pdserve_worker.transfer.nixl import NixlTransport
 
@@ -33,11 +31,3 @@ def _check_rdma_devices(wanted: Sequence[str]) -> None:
         )
     if missing := [name for name in wanted if name not in present]:
         raise UserError(f"transfer.devices names {missing}, but the RDMA devices here are {present}")
-
-
-def try_transport(transport: Transport, memory: Tensor) -> None:
-    """Makes a host on which no channel can open fail at start-up, and not at the first request."""
-    try:
-        transport.open(memory).close()
-    except (TransferError, OSError) as error:
-        raise UserError(f"the transfer engine cannot start: {error}") from None

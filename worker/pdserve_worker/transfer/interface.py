@@ -1,8 +1,16 @@
 """Defines what the handoff needs from a transfer engine."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Collection, Iterable
+from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
+
+Pieces = NDArray[np.int64]  # a row for each contiguous copy
+SOURCE, DESTINATION, LENGTH = range(3)  # its columns
+
+Address = tuple[str, int]  # one end of a TCP connection
 
 
 class TransferError(Exception):
@@ -12,21 +20,27 @@ class TransferError(Exception):
     """
 
 
-class Piece(NamedTuple):
-    """One contiguous copy, from an address here to an address at the peer."""
+def as_pieces(rows: Iterable[tuple[int, int, int]]) -> Pieces:
+    return np.array(list(rows), np.int64).reshape(-1, 3)
 
-    source: int
-    destination: int
-    length: int
+
+def bytes_in(pieces: Pieces) -> int:
+    return int(pieces[:, LENGTH].sum())
 
 
 class Channel(Protocol):
-    """Exposes a pool to one link's peer. Each link has its own, so that one can be cut off alone."""
+    """One engine, which exposes a range of memory. It serves one link, which can be cut off alone."""
 
     endpoint: str
 
-    def write(self, endpoint: str, pieces: list[Piece]) -> None:
+    def write(self, endpoint: str, pieces: Pieces) -> None:
         """Blocks until the bytes are in the peer's memory, or raises `TransferError`. Thread-safe."""
+
+    def admit_only(self, peers: Collection[Address]) -> None:
+        """Shuts out all but these callers, if others could reach more than the exposed memory.
+
+        Every peer must have made its first write.
+        """
 
     def close(self) -> None:
         """A fence: once it returns, nothing that the peer has sent or will send can land.
@@ -37,6 +51,9 @@ class Channel(Protocol):
 
 class Transport(Protocol):
     """Opens channels of one transfer engine."""
+
+    host: str
+    is_direct: bool  # the engine writes from pool to pool, as over RDMA, and not between staging buffers
 
     def open(self, memory: Tensor) -> Channel:
         """On any thread. The caller keeps `memory` alive until the channel is closed."""

@@ -7,18 +7,20 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from pdserve_api.errors import UserError
 from pdserve_api.wire import SILENCE_SECONDS
 from pdserve_worker.transfer import sockets
-from pdserve_worker.transfer.interface import Piece, TransferError
+from pdserve_worker.transfer.interface import DESTINATION, LENGTH, SOURCE, Address, Pieces, TransferError
 from pdserve_worker.transfer.native import PINNING_NEEDS, starting_engine
 from pdserve_worker.transfer.waiting import Deadline
 
@@ -26,6 +28,7 @@ _SETTINGS = {
     "MC_TRANSFER_TIMEOUT": str(int(SILENCE_SECONDS)),
     "MC_LOG_LEVEL": "ERROR",
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",  # all threads' batches share it, and an overflow fails
+    "MC_TCP_SLICE_SIZE": str(1 << 20),  # of one system call; its own default is 64 KiB
 }
 # The engine ignores its `protocol` argument: it takes RDMA if it finds a card, and else TCP, unless forced.
 _FORCE = {"tcp": "MC_FORCE_TCP", "rdma": "MC_FORCE_HCA"}
@@ -51,6 +54,7 @@ class MooncakeTransport:
         # Left alone it registers GPU memory through that module, loaded or not, and never tries DMA-BUF.
         has_module = any(module.exists() for module in _PEER_MEMORY_MODULES)
         os.environ.setdefault("WITH_NVIDIA_PEERMEM", str(int(has_module)))
+        self.host, self.is_direct = host, protocol == "rdma"
         self._host = ip_address(host)
         if self._host.version == 6:
             os.environ["MC_USE_IPV6"] = "1"  # read once, as the engine is loaded
@@ -83,10 +87,13 @@ class MooncakeChannel:
     def __init__(self, engine: Any, host: IPv4Address | IPv6Address, protocol: str, devices: str) -> None:
         before = sockets.listening_ports()
         name = f"[{host}]" if host.version == 6 else str(host)
-        with _quiet():  # a good start logs an error too: it looks for its own segment before making it
+        # A good start logs an error too. But only the log says why a card was left out, or RDMA failed.
+        with _quiet() if protocol == "tcp" else contextlib.nullcontext():
             if engine.initialize(name, "P2PHANDSHAKE", protocol, devices) != 0:
                 raise TransferError(f"Mooncake cannot start on {host} over {protocol}")
         self._engine = engine  # the only reference
+        self._drain_seconds = SILENCE_SECONDS if protocol == "rdma" else 0.0
+        self._drained_at = 0.0  # when nothing of a failed write can be outstanding any more
         self._peers: set[tuple[str, int]] = set()  # that have answered the engine's handshake
         self.ports = sockets.listening_ports() - before
         self.endpoint = f"{name}:{engine.get_rpc_port()}"
@@ -104,32 +111,43 @@ class MooncakeChannel:
                 f"Mooncake cannot register the cache. {PINNING_NEEDS}, and a GPU's memory needs GPUDirect"
             )
 
-    def write(self, endpoint: str, pieces: list[Piece]) -> None:
+    def write(self, endpoint: str, pieces: Pieces) -> None:
         if self._engine is None:
             raise TransferError("the channel is closed")
-        deadline, short = Deadline(endpoint, pieces), list(_shortened(pieces))
-        for start in range(0, len(short), _PIECES_PER_BATCH):
-            if not self._write_batch(endpoint, short[start : start + _PIECES_PER_BATCH], deadline):
-                raise TransferError(f"a write to {endpoint} failed or timed out")
+        deadline, short = Deadline(endpoint, pieces), _shortened(pieces)
+        try:
+            for start in range(0, len(short), _PIECES_PER_BATCH):
+                if not self._write_batch(endpoint, short[start : start + _PIECES_PER_BATCH], deadline):
+                    raise TransferError(f"a write to {endpoint} failed or timed out")
+        except TransferError:
+            self._drained_at = time.monotonic() + self._drain_seconds
+            raise
+
+    def admit_only(self, peers: Collection[Address]) -> None:
+        """The engine keeps every caller within the registered memory."""
 
     def close(self) -> None:
         if self._engine is None:
             return
+        # A batch is reported as failed while the cards still have parts of it. The destructor would stop
+        # polling them, and then wait up to 10 s for them with the GIL held.
+        time.sleep(max(0.0, self._drained_at - time.monotonic()))
         # The destructor holds the GIL and joins the engine's threads, so none may be left waiting.
         with _quiet():  # they log what wakes them
             sockets.stop_listening(self._engine.get_rpc_port())
             sockets.cut_connections(self.ports, self._peers)
             self._engine = None
 
-    def _write_batch(self, endpoint: str, pieces: list[Piece], deadline: Deadline) -> bool:
+    def _write_batch(self, endpoint: str, pieces: Pieces, deadline: Deadline) -> bool:
         """The engine waits for a batch by spinning, but can be polled for a lone piece.
 
         So the last piece goes alone, and once it has landed there is little left to spin for.
         """
-        *most, last = pieces
+        most, last = pieces[:-1], pieces[-1].tolist()
         with self._handshake_bounded(endpoint, deadline.seconds):
-            columns = [list(column) for column in zip(*most, strict=True)]
-            batches = [self._engine.batch_transfer_async_write(endpoint, *columns)] if most else []
+            batches = (
+                [self._engine.batch_transfer_async_write(endpoint, *most.T.tolist())] if len(most) else []
+            )
             if not all(batches) or not (lone := self._engine.transfer_submit_write(endpoint, *last)):
                 return False
         self._peers.add(_address(endpoint))
@@ -163,11 +181,17 @@ def _address(endpoint: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def _shortened(pieces: list[Piece]) -> Iterator[Piece]:
+def _shortened(pieces: Pieces) -> Pieces:
     """Pieces share several connections, so a batch's last one would overtake a long one."""
-    for source, destination, length in pieces:
-        for offset in range(0, length, _MAX_PIECE_BYTES):
-            yield Piece(source + offset, destination + offset, min(_MAX_PIECE_BYTES, length - offset))
+    if len(pieces) < 2:
+        return pieces
+    counts = -(-pieces[:, LENGTH] // _MAX_PIECE_BYTES)
+    short = np.repeat(pieces, counts, axis=0)
+    offsets = (np.arange(len(short)) - np.repeat(np.cumsum(counts) - counts, counts)) * _MAX_PIECE_BYTES
+    short[:, SOURCE] += offsets
+    short[:, DESTINATION] += offsets
+    short[:, LENGTH] = np.minimum(short[:, LENGTH] - offsets, _MAX_PIECE_BYTES)
+    return short
 
 
 @contextlib.contextmanager

@@ -11,15 +11,16 @@ import socket
 import threading
 import uuid
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 from torch import Tensor
 
 from pdserve_api.errors import UserError
 from pdserve_worker.transfer import sockets
-from pdserve_worker.transfer.interface import Piece, TransferError
+from pdserve_worker.transfer.interface import DESTINATION, LENGTH, SOURCE, Address, Pieces, TransferError
 from pdserve_worker.transfer.native import PINNING_NEEDS, starting_engine
 from pdserve_worker.transfer.ucx import ucx_environment
 from pdserve_worker.transfer.waiting import Deadline
@@ -42,7 +43,7 @@ class NixlTransport:
 
     def __init__(self, host: str, protocol: str, devices: Sequence[str]) -> None:
         self._bindings = _import_bindings()
-        self._host = host
+        self.host, self.is_direct = host, protocol == "rdma"
         self._protocol = protocol
         self._environment = functools.partial(ucx_environment, host, protocol, devices)
         # A frozen peer may thaw and dial an old port, and over TCP whoever answers stores what it sends.
@@ -51,9 +52,9 @@ class NixlTransport:
     def open(self, memory: Tensor) -> "NixlChannel":
         with (
             starting_engine(memory, self._environment(gpu=memory.is_cuda)),
-            _failing_as(f"NIXL cannot start on {self._host} over {self._protocol}"),
+            _failing_as(f"NIXL cannot start on {self.host} over {self._protocol}"),
         ):
-            return NixlChannel(self._bindings, self._host, memory, self._retired)
+            return NixlChannel(self._bindings, self.host, memory, self._retired)
 
 
 class NixlChannel:
@@ -83,15 +84,15 @@ class NixlChannel:
         self.endpoint = msgspec.json.encode(self._ours).decode()
         self._agent = agent  # the only reference
 
-    def write(self, endpoint: str, pieces: list[Piece]) -> None:
-        if not pieces:
+    def write(self, endpoint: str, pieces: Pieces) -> None:
+        if not len(pieces):
             return
         with _failing_as("the peer's endpoint is not NIXL's"):
             theirs = msgspec.json.decode(endpoint, type=_Endpoint)
         deadline = Deadline(theirs.host, pieces)
         with _failing_as(f"a write to {theirs.host} failed"):
-            sources = self._spans(self._ours, [(piece.source, piece.length) for piece in pieces])
-            destinations = self._spans(theirs, [(piece.destination, piece.length) for piece in pieces])
+            sources = self._spans(self._ours, pieces, SOURCE)
+            destinations = self._spans(theirs, pieces, DESTINATION)
             with self._while_open():
                 if endpoint not in self._peers:
                     self._peers[endpoint] = self._agent.loadRemoteMD(theirs.metadata)
@@ -108,6 +109,11 @@ class NixlChannel:
                 with self._lock:
                     self._release({request})
 
+    def admit_only(self, peers: Collection[Address]) -> None:
+        """Over TCP, UCX reads and writes at any address of this process that a caller names."""
+        sockets.ignore_calls(self.ports)
+        sockets.cut_strangers(self.ports, peers)
+
     def close(self) -> None:
         with self._lock:
             if self._agent is None:
@@ -118,8 +124,9 @@ class NixlChannel:
             with sockets.retire(self.ports, self._retired):
                 self._agent = None
 
-    def _spans(self, memory: _Endpoint, spans: list[tuple[int, int]]) -> Any:
-        described = [(address, length, memory.device) for address, length in spans]
+    def _spans(self, memory: _Endpoint, pieces: Pieces, side: int) -> Any:
+        described = np.full(pieces.shape, memory.device, np.uint64)
+        described[:, 0], described[:, 1] = pieces[:, side], pieces[:, LENGTH]
         return self._nixl.nixlXferDList(getattr(self._nixl, memory.kind), described)
 
     def _has_ended(self, request: int) -> bool:

@@ -1,12 +1,15 @@
 """Plans which bytes go where, as a pure function of the two workers' layouts."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from pdserve_api.layout import StateLayout
 from pdserve_api.wire import Inbox
-from pdserve_worker.transfer.interface import Piece
+from pdserve_worker.transfer.interface import DESTINATION, LENGTH, SOURCE, Pieces, as_pieces, bytes_in
 
 _SCOPES = (False, True)  # pages, and then slots
 
@@ -17,7 +20,7 @@ class Route(NamedTuple):
     """What one rank sends to one other."""
 
     inbox: Inbox
-    runs: list[list[Piece]]  # for each state pool, with offsets within one page or slot
+    runs: list[Pieces]  # for each state pool, with offsets within one page or slot
 
 
 def plan_routes(senders: Sequence[StateLayout], sender: int, receivers: Sequence[Inbox]) -> list[Route]:
@@ -33,30 +36,28 @@ def plan_routes(senders: Sequence[StateLayout], sender: int, receivers: Sequence
                 holders[head].append(index)
         sources = {head: offset for head, offset, _ in _heads(senders[sender], request)}
         for turn, (inbox, runs) in enumerate(routes):
-            pieces = (
-                Piece(sources[head], offset, length)
+            pieces = as_pieces(
+                (sources[head], offset, length)
                 for head, offset, length in _heads(inbox.layout, request)
                 if holders[head][turn % len(holders[head])] == sender
             )
-            runs.append(_merged(pieces))
-    return [route for route in routes if any(route.runs)]
+            runs.append(merged(pieces))
+    return [route for route in routes if any(map(len, route.runs))]
 
 
 def plan_pieces(
     route: Route, origins: Sequence[tuple[int, int]], sources: list[list[int]], destinations: list[list[int]]
-) -> list[Piece]:
-    """For each state pool, `origins` has the sender's address and unit size, and the others list units."""
-    inbox, pieces = route.inbox, []
-    targets = [(inbox.pages.address, inbox.layout.page_bytes), (inbox.slots.address, inbox.layout.slot_bytes)]
+) -> Pieces:
+    """For each state pool, `origins` has the sender's offset and unit size, and the others list units."""
+    inbox, parts = route.inbox, []
+    targets = [(inbox.pages.offset, inbox.layout.page_bytes), (inbox.slots.offset, inbox.layout.slot_bytes)]
     for runs, (origin, origin_size), (target, target_size), ours, theirs in zip(
         route.runs, origins, targets, sources, destinations, strict=True
     ):
-        pieces += _merged(
-            Piece(origin + source * origin_size + start, target + destination * target_size + end, length)
-            for source, destination in zip(ours, theirs, strict=True)
-            for start, end, length in runs
-        )
-    return pieces
+        units = as_pieces(zip(ours, theirs, [0] * len(ours), strict=True))
+        starts = units * (origin_size, target_size, 0) + (origin, target, 0)
+        parts.append(merged((starts[:, None] + runs).reshape(-1, 3)))
+    return np.concatenate(parts)
 
 
 def planned_bytes(receivers: Iterable[StateLayout], tokens: int) -> int:
@@ -64,6 +65,47 @@ def planned_bytes(receivers: Iterable[StateLayout], tokens: int) -> int:
         layout.pages_for(tokens) * layout.offsets(request=False)[-1] + layout.slot_bytes
         for layout in receivers
     )
+
+
+def share_a_head(first: StateLayout, second: StateLayout) -> bool:
+    ours, theirs = (
+        {head for request in _SCOPES for head, _, _ in _heads(layout, request)} for layout in (first, second)
+    )
+    return not ours.isdisjoint(theirs)
+
+
+def merged(pieces: Pieces) -> Pieces:
+    """Joins each piece to the one before, if it continues that on both sides."""
+    if len(pieces) < 2:
+        return pieces
+    sources, destinations, lengths = pieces.T
+    starts = np.ones(len(pieces), bool)
+    starts[1:] = (np.diff(sources) != lengths[:-1]) | (np.diff(destinations) != lengths[:-1])
+    if starts.all():
+        return pieces
+    joined: Pieces = pieces[starts]
+    joined[:, LENGTH] = np.add.reduceat(lengths, np.flatnonzero(starts))
+    return joined
+
+
+def frames(pieces: Pieces, size: int) -> Iterator[Pieces]:
+    """Cuts the pieces, laid end to end, into frames of `size` bytes. The last may be shorter."""
+    ends, total = np.cumsum(pieces[:, LENGTH]), bytes_in(pieces)
+    for start, stop in itertools.pairwise([*range(0, total, size), total]):
+        first, last = np.searchsorted(ends, (start + 1, stop))
+        frame = pieces[first : last + 1].copy()
+        skipped = start - (ends[first] - pieces[first, LENGTH])
+        frame[0] += (skipped, skipped, -skipped)
+        frame[-1, LENGTH] -= ends[last] - stop
+        yield frame
+
+
+def packed(pieces: Pieces, side: int) -> Pieces:
+    """The same copies, with their `SOURCE` or their `DESTINATION` side laid end to end in a buffer."""
+    assert side in (SOURCE, DESTINATION)
+    result = pieces.copy()
+    result[:, side] = np.cumsum(pieces[:, LENGTH]) - pieces[:, LENGTH]
+    return merged(result)
 
 
 def _heads(layout: StateLayout, request: bool) -> Iterator[tuple[_Head, int, int]]:
@@ -75,17 +117,3 @@ def _heads(layout: StateLayout, request: bool) -> Iterator[tuple[_Head, int, int
         size = component.head_bytes(tokens)
         for head in range(component.heads):
             yield (component.label, component.first_head + head), offset + head * size, size
-
-
-def _merged(pieces: Iterable[Piece]) -> list[Piece]:
-    merged: list[Piece] = []
-    for piece in pieces:
-        if merged and _continues(merged[-1], piece):
-            merged[-1] = merged[-1]._replace(length=merged[-1].length + piece.length)
-        else:
-            merged.append(piece)
-    return merged
-
-
-def _continues(first: Piece, second: Piece) -> bool:
-    return second.source - first.source == second.destination - first.destination == first.length

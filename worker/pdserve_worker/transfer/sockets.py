@@ -1,10 +1,17 @@
 """Reaches sockets that a native library opened in this process."""
 
 import contextlib
+import ctypes
 import socket
+import struct
 from collections import deque
 from collections.abc import Container, Iterator
 from pathlib import Path
+
+from pdserve_worker.transfer.interface import Address
+
+_SO_ATTACH_FILTER = 26
+_DROP_ALL = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))  # classic BPF: `ret #0`
 
 
 def own_sockets() -> Iterator[tuple[int, socket.socket]]:
@@ -38,6 +45,24 @@ def set_listener_option(ports: set[int], option: int, value: bytes) -> None:
             found.setsockopt(socket.SOL_SOCKET, option, value)
 
 
+def ignore_calls(ports: set[int]) -> None:
+    """Makes the listeners drop every packet, unknown to their owner. Their connections go on."""
+    set_listener_option(ports, _SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(_DROP_ALL)))
+
+
+def own_addresses() -> list[Address]:
+    """This process's ends of its connections."""
+    return [found.getsockname()[:2] for _, found in own_sockets() if not is_listening(found)]
+
+
+def cut_strangers(ports: set[int], peers: Container[Address]) -> None:
+    """Cuts the connections that were accepted on `ports` from any but `peers`."""
+    for port, found in own_sockets():
+        with contextlib.suppress(OSError):
+            if port in ports and not is_listening(found) and found.getpeername()[:2] not in peers:
+                found.shutdown(socket.SHUT_RDWR)
+
+
 def stop_listening(port: int) -> None:
     """Wakes a thread that waits in `accept`."""
     for its_port, found in own_sockets():
@@ -45,7 +70,7 @@ def stop_listening(port: int) -> None:
             found.shutdown(socket.SHUT_RDWR)
 
 
-def cut_connections(ports: Container[int] = (), peers: Container[tuple[str, int]] = ()) -> None:
+def cut_connections(ports: Container[int] = (), peers: Container[Address] = ()) -> None:
     """Those accepted on `ports`, and those made to `peers`."""
     for port, found in own_sockets():
         with contextlib.suppress(OSError):

@@ -8,13 +8,14 @@ import psutil
 from pdserve_api.errors import UserError
 
 
-def ucx_environment(host: str, protocol: str, devices: Sequence[str], *, gpu: bool) -> dict[str, str]:
-    # Never shared memory or CUDA IPC: a peer that has mapped the cache cannot be fenced.
+def ucx_environment(host: str, protocol: str, devices: Sequence[str], *, gpu: bool) -> dict[str, str | None]:
+    # Never shared memory or CUDA IPC: a peer that writes through a mapping cannot be fenced.
     staging = ",cuda_copy" if gpu else ""
     if protocol == "rdma":
         return {
             "UCX_TLS": f"ib{staging}",
             "UCX_NET_DEVICES": ",".join(f"{name}:1" for name in devices) or "all",
+            "UCX_PROTO_EMULATION_ENABLE": "n",  # or, without GPUDirect, it would copy through the host
         }
     address = ipaddress.ip_address(host)
     return {
@@ -25,6 +26,7 @@ def ucx_environment(host: str, protocol: str, devices: Sequence[str], *, gpu: bo
         "UCX_TCP_BRIDGE_ENABLE": "y",
         "UCX_TCP_PORT_RANGE": "20000-29999",  # `sockets.retire` cannot hold a port that the kernel chose
         "UCX_TCP_CONN_NB": "y",  # or dialling a host that is gone blocks the agent for minutes
+        "UCX_PROTO_EMULATION_ENABLE": None,
     }
 
 

@@ -4,20 +4,24 @@ import time
 from collections.abc import Callable
 
 from pdserve_api.wire import SILENCE_SECONDS
-from pdserve_worker.transfer.interface import Piece, TransferError
+from pdserve_worker.transfer.interface import Pieces, TransferError, bytes_in
 
 GRACE_SECONDS = SILENCE_SECONDS
 _SLOWEST_BYTES_PER_SECOND = 100e6
 _MIN_SLEEP, _MAX_SLEEP = 1e-4, 0.05
+_FAST_BYTES_PER_SECOND = 10e9
+_MOST_FIRST_SLEEP = 1e-3
 _SLEEP_SHARE = 1 / 32  # of the time waited so far, which is the most that sleeping adds to a write
 
 
 class Deadline:
     """Limits one write's time, in proportion to its bytes."""
 
-    def __init__(self, peer: str, pieces: list[Piece]) -> None:
-        self.seconds = GRACE_SECONDS + sum(piece.length for piece in pieces) / _SLOWEST_BYTES_PER_SECOND
+    def __init__(self, peer: str, pieces: Pieces) -> None:
+        self.seconds = GRACE_SECONDS + bytes_in(pieces) / _SLOWEST_BYTES_PER_SECOND
         self._peer = peer
+        # Each poll takes the GIL from the engine's thread, so a large write is polled less often.
+        self._least_sleep = min(_MIN_SLEEP + bytes_in(pieces) / _FAST_BYTES_PER_SECOND, _MOST_FIRST_SLEEP)
         self._started = time.monotonic()
 
     def wait_for(self, poll: Callable[[], int]) -> int:
@@ -25,5 +29,5 @@ class Deadline:
         while not (result := poll()):
             if (waited := time.monotonic() - self._started) > self.seconds:
                 raise TransferError(f"a write to {self._peer} did not end within {self.seconds:.0f} s")
-            time.sleep(min(max(waited * _SLEEP_SHARE, _MIN_SLEEP), _MAX_SLEEP))
+            time.sleep(min(max(waited * _SLEEP_SHARE, self._least_sleep), _MAX_SLEEP))
         return result

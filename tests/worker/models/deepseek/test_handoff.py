@@ -5,8 +5,8 @@ import torch
 
 from pdserve_api.launch import Speculation
 from pdserve_tools.tiny import write_tiny
-from pdserve_worker.transfer import load_transport
-from tests.support.workers import disaggregated, linked, random_prompt, served
+from pdserve_worker.transfer.interface import as_pieces
+from tests.support.workers import disaggregated, intercept_writes, linked, random_prompt, served
 from tests.worker.models.deepseek.rig import DSPARK, record_draft_logits, settings_for
 
 NAMES = {
@@ -15,38 +15,36 @@ NAMES = {
 }
 
 
-class ForgetfulTransport:
-    """The real Mooncake, which skips the bytes of `omitted`, a view of the sender's pool."""
+class Forgetful:
+    """Makes a prefill worker skip the bytes of `omitted`, a view of its pool."""
 
     def __init__(self):
         self.omitted = None
-        self._real = load_transport("mooncake", "tcp", "127.0.0.1")
 
-    def open(self, memory):
-        channel = self._real.open(memory)
-        real_write = channel.write
-        channel.write = lambda endpoint, pieces: real_write(endpoint, self._without_omitted(pieces))
-        return channel
+    def __call__(self, handoff):
+        self._base = handoff._pool.data_ptr()
+        intercept_writes(
+            handoff, lambda write, orders: write([(to, self._kept(each)) for to, each in orders])
+        )
 
-    def _without_omitted(self, pieces):
+    def _kept(self, pieces):
         for unit in () if self.omitted is None else self.omitted:
-            start, stop = unit.data_ptr(), unit.data_ptr() + unit.nbytes
-            pieces = [
-                piece._replace(
-                    source=first, destination=piece.destination + first - piece.source, length=size
-                )
-                for piece in pieces
-                for end in [piece.source + piece.length]
-                for first, last in ((piece.source, min(start, end)), (max(stop, piece.source), end))
-                if (size := last - first) > 0
-            ]
+            start = unit.data_ptr() - self._base
+            pieces = as_pieces(
+                (first, destination + first - source, last - first)
+                for source, destination, length in pieces.tolist()
+                for end in [source + length]
+                for stop in [start + -(-unit.nbytes // 16) * 16]
+                for first, last in ((source, min(start, end)), (max(stop, source), end))
+                if last > first
+            )
         return pieces
 
 
 async def test_leaving_out_any_one_component_shows(folder):
     """The first row that decode computes, at position 255, closes a group of every ratio."""
-    transport, settings = ForgetfulTransport(), settings_for(folder, speculation=DSPARK, kv_cache_tokens=512)
-    async with disaggregated(folder, prefill={"transport": transport}, **settings) as pair:
+    forgetful, settings = Forgetful(), settings_for(folder, speculation=DSPARK, kv_cache_tokens=512)
+    async with disaggregated(folder, prefill={"prepare": forgetful}, **settings) as pair:
         pool, drafted = pair.prefill.worker.pool, record_draft_logits(pair.decode.worker)
 
         async def outcome():
@@ -58,9 +56,9 @@ async def test_leaving_out_any_one_component_shows(folder):
         expected = await outcome()
         assert {component.name for component in pool.layout.components} == NAMES[settings["architecture"]]
         for component in pool.layout.components:
-            transport.omitted = pool[component]
+            forgetful.omitted = pool[component]
             assert await outcome() != expected, f"nothing missed {component.label}"
-        transport.omitted = None
+        forgetful.omitted = None
         assert await outcome() == expected
 
 

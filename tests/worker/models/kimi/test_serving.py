@@ -11,7 +11,7 @@ from tests.support.drafts import replace_drafts
 from tests.support.ranks import REQUESTS, assert_alike
 from tests.support.workers import disaggregated, random_prompt
 from tests.worker.models.deepseek.rig import fresh_draft_logits, load, record_draft_logits
-from tests.worker.models.deepseek.test_handoff import ForgetfulTransport
+from tests.worker.models.deepseek.test_handoff import Forgetful
 from tests.worker.models.deepseek.test_serving import plain_replies, requests_of, retract_each_request_once
 from tests.worker.models.kimi.rig import GREEDY, KIMI, SAMPLED, dspark
 
@@ -89,8 +89,8 @@ async def test_a_prefix_hit_restores_the_recurrent_state(folder):
 
 async def test_leaving_any_one_component_out_of_the_handoff_shows(folder):
     """The last chunk is short, so that decode cannot guess how far the matrices lag."""
-    transport = ForgetfulTransport()
-    prefill = {"transport": transport, "max_batch_tokens": 20}
+    forgetful = Forgetful()
+    prefill = {"prepare": forgetful, "max_batch_tokens": 20}
     async with disaggregated(folder, prefill=prefill, speculation=dspark(folder), **KIMI) as pair:
         pool, drafted = pair.prefill.worker.pool, record_draft_logits(pair.decode.worker)
 
@@ -104,9 +104,9 @@ async def test_leaving_any_one_component_out_of_the_handoff_shows(folder):
         request_scoped = {component.name for component in pool.layout.scoped(request=True)}
         assert request_scoped == {"delta_end", "delta_matrix", "delta_ring"}
         for component in pool.layout.components:
-            transport.omitted = pool[component]
+            forgetful.omitted = pool[component]
             assert await outcome() != expected, f"nothing missed {component.label}"
-        transport.omitted = None
+        forgetful.omitted = None
         assert await outcome() == expected
 
 

@@ -11,7 +11,7 @@ from pdserve_worker.speculation.policy import AdaptivePolicy, StepCosts
 from tests.support.drafts import replace_drafts
 from tests.support.ranks import assert_alike
 from tests.support.workers import colocated, disaggregated, random_prompt
-from tests.worker.models.deepseek.test_handoff import ForgetfulTransport
+from tests.worker.models.deepseek.test_handoff import Forgetful
 from tests.worker.speculation.mtp.rig import (
     REQUESTS,
     assert_same_drafts,
@@ -137,8 +137,8 @@ async def test_the_triton_kernels_draft_as_the_reference_does(folder, monkeypatc
 
 
 async def test_leaving_out_any_one_of_the_drafts_components_shows(folder):
-    transport, settings = ForgetfulTransport(), exact(folder, speculation=mtp())
-    async with disaggregated(folder, prefill={"transport": transport}, **settings) as pair:
+    forgetful, settings = Forgetful(), exact(folder, speculation=mtp())
+    async with disaggregated(folder, prefill={"prepare": forgetful}, **settings) as pair:
         pool, drafts = pair.prefill.worker.pool, record_drafts(pair.decode.worker)
 
         async def outcome():
@@ -152,11 +152,11 @@ async def test_leaving_out_any_one_of_the_drafts_components_shows(folder):
         own = [component for component in pool.layout.components if component.layer == layers]
         assert {component.name for component in own} == DRAFT_STATE[settings["architecture"]]
         for component in own:
-            transport.omitted = pool[component]
+            forgetful.omitted = pool[component]
             same_reply, other_drafts = await outcome()
             assert same_reply == reply
             assert other_drafts != drafted, f"nothing missed {component.label}"
-        transport.omitted = None
+        forgetful.omitted = None
         assert await outcome() == (reply, drafted)
 
 
