@@ -16,7 +16,7 @@ from pdserve_api.link import Link, LinkError, accept, server_socket
 from pdserve_api.process import listening_socket
 from pdserve_worker.distributed.backends import Rendezvous, ranks_host
 from pdserve_worker.ranks import messages
-from pdserve_worker.ranks.messages import Call, Compute, Poison, Reply, Transfer
+from pdserve_worker.ranks.messages import Call, Command, Reply
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class FollowerLink:
         self._calls: dict[int, asyncio.Future[Reply]] = {}
         self._error: RankError | None = None
 
-    def call(self, command: Compute | Transfer | Poison) -> asyncio.Future[Reply]:
+    def call(self, command: Command) -> asyncio.Future[Reply]:
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         if self._error is not None:
             reply.set_exception(self._error)

@@ -106,9 +106,12 @@ class DropAdapter(Struct, tag=True, frozen=True):
     slot: int
 
 
+Command = Compute | Transfer | Poison | LoadAdapter | DropAdapter
+
+
 class Call(Struct, tag=True, frozen=True):
     number: int
-    command: Compute | Transfer | Poison | LoadAdapter | DropAdapter
+    command: Command
 
 
 class Reply(Struct, tag=True, frozen=True, omit_defaults=True):
