@@ -17,7 +17,10 @@ LAYOUT = StateLayout(
 
 def handoff_for(pool, way, lanes=1):
     transport = load_transport(way.replace("pull", "mooncake"), "tcp", "127.0.0.1")
-    return Handoff(transport, pool, LAYOUT, lanes, "pull" if way == "pull" else "backend")
+    handoff = Handoff(transport, pool, LAYOUT, lanes, "pull" if way == "pull" else "backend")
+    if pool.is_cuda:
+        handoff.check()  # or the first write would wait for the compiler
+    return handoff
 
 
 def random_pool(size, device="cpu"):
