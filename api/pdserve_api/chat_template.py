@@ -28,6 +28,7 @@ class ChatTemplate:
     """
 
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        self._source = source
         self._fixed = special_tokens | _CONVERSATION
         self._template: jinja2.Template | None = None
         self.options: frozenset[str] = frozenset()  # the other variables that it reads
@@ -39,6 +40,9 @@ class ChatTemplate:
             self.options = frozenset(variables - {"messages", *self._fixed})
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             self.problem = f"this model's chat template does not compile ({error})"
+
+    def mentions(self, marker: str) -> bool:
+        return marker in self._source
 
     def probe(
         self,

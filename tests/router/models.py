@@ -103,9 +103,12 @@ def published_template(name):
 def tiny(family, flags="published"):
     """Single bytes and a family's markers, which can also be all "special" tokens, or plain "text"."""
     from pdserve_tools.tiny import chat_vocabularies as chats
+    from pdserve_tools.tiny import decoder_vocabularies as decoders
     from pdserve_tools.tiny.vocabularies import DEEPSEEK, LLAMA, QWEN
 
     qwen = replace(QWEN, visible=("<think>", "</think>", "<tool_call>", "</tool_call>"))
+    later = ("[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]")
+    mistral = replace(decoders.MISTRAL, special=decoders.MISTRAL.special + later)
     vocabulary, template = {
         "deepseek_v3": (chats.DEEPSEEK_V3, "deepseekv3_v4"),
         "deepseek_v31": (chats.DEEPSEEK_V3, "deepseekv3_v5"),
@@ -119,6 +122,21 @@ def tiny(family, flags="published"):
         "qwen2": (qwen, "qwen2_5"),
         "qwen3": (qwen, "qwen3"),
         "qwen3_coder": (qwen, "qwen3_coder"),
+        "qwen3_5": (qwen, "qwen3_5_think"),
+        "deepseek_v32": (DEEPSEEK, None),
+        "glm4_moe": (chats.GLM, "glm4moe"),
+        "gpt_oss": (decoders.HARMONY, "gptoss"),
+        "gemma3": (decoders.GEMMA3, "gemma3"),
+        "gemma4": (decoders.GEMMA4, "gemma4_v5"),
+        "gemma4_large": (decoders.GEMMA4, "gemma4_v10"),
+        "mistral": (mistral, "mistral_medium_3_5"),
+        "mistral_list": (decoders.MISTRAL, None),
+        "minimax_m2": (decoders.MINIMAX, None),
+        "granitemoe": (decoders.GRANITE, None),
+        "unknown_syntax": (qwen, "lfm2_2_5"),
+        "tiny_qwen3_5": (decoders.QWEN3_5, None),
+        "tiny_gpt_oss": (decoders.HARMONY, None),
+        "tiny_gemma4": (decoders.GEMMA4, None),
         "llama": (LLAMA, "llama3_1"),
         "no_tools": (QWEN, None),
         "tiny_deepseek_v3": (chats.DEEPSEEK_V3, None),

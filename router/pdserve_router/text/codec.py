@@ -13,6 +13,7 @@ from pdserve_router.errors import ApiError, ContextOverflowError
 from pdserve_router.text.chat import Chat
 from pdserve_router.text.continuation import render_open
 from pdserve_router.text.formats.deepseek import DeepseekV4, DeepseekV4Preview, DeepseekV41
+from pdserve_router.text.formats.deepseek_v32 import DeepseekV32
 from pdserve_router.text.formats.kimi import KimiK3
 from pdserve_router.text.in_place import keeps_system_in_place, render_in_place
 from pdserve_router.text.layout import ChatFormat, Layout
@@ -57,6 +58,8 @@ class Codec:
         own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(_MARK, ""), *own])
         built_in = None if files.overrides_format else _BUILT_IN_FORMATS.get(files.architecture)
+        if files.architecture == "deepseek_v32" and not files.chat_template:  # V3.2-Exp has a template
+            built_in = DeepseekV32()
         self._format = built_in or TemplateFormat(files)
         self._keeps_system = keeps_system_in_place(self._format)
         self.vocabulary = Vocabulary(tokenizer)

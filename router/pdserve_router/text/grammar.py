@@ -9,7 +9,7 @@ from pdserve_router.text.calls.syntax import CallSyntax, arguments_schema
 from pdserve_router.text.chat import Chat, Json, JsonFormat, Tool
 from pdserve_router.text.controls import Controls
 from pdserve_router.text.lark import ANY_TEXT, Lark, literal, one_of
-from pdserve_router.text.layout import Layout
+from pdserve_router.text.layout import Envelope, Layout
 from pdserve_router.text.narrowing import narrowed
 from pdserve_router.text.patterns import pattern_expression
 from pdserve_router.text.schemas import check_limits, moved
@@ -56,7 +56,7 @@ def _reply_grammar(chat: Chat, layout: Layout, controls: Controls) -> str:
     calls = layout.calls if chat.callable_tools else None
     form = None if chat.tool_choice == "required" else chat.constraint
     lark, envelope = Lark(controls, "tools" if calls or not form else form.param), layout.envelope
-    text_end, answers = lark.marker(envelope.text_end), []
+    start, text_end, answers = lark.marker(envelope.answer_start), lark.marker(envelope.text_end), []
     if isinstance(form, JsonFormat):
         with lark.attributed_to(f"the schema of `{form.param}`", form.param):
             schema = {"type": "object"} if form.schema is None else form.schema
@@ -64,15 +64,15 @@ def _reply_grammar(chat: Chat, layout: Layout, controls: Controls) -> str:
             schema = narrowed(schema, strict=True)
             if calls and calls.is_bare:
                 schema, calls = _or_bare_call(lark, schema, layout.tools), None
-            answers.append(f"{lark.json(schema, strict=True)} {text_end}")
+            answers.append(f"{start} {lark.json(schema, strict=True)} {text_end}")
     elif form is not None:
         if calls and calls.is_bare:
             raise ApiError(f"this model's tool calls cannot be told from `{form.param}`", param=form.param)
-        answers.append(f"{pattern_expression(lark, form)} {text_end}")
+        answers.append(f"{start} {pattern_expression(lark, form)} {text_end}")
     if calls:
         rest = calls.grammar(lark, layout.tools, many=layout.max_calls != 1)
         if chat.tool_choice == "auto" and form is None:
-            answers += _text_and_calls(lark, calls, rest, envelope.text_end)
+            answers += _text_and_calls(lark, calls, rest, envelope)
         else:
             lead = "" if layout.thinking == "begun" else literal(calls.lead)
             answers.append(f"{text_end} {lead} {lark.marker(calls.opener)} {rest}")
@@ -101,9 +101,11 @@ def _thinking(lark: Lark, layout: Layout) -> str:
     return section if layout.thinking == "begun" else f"({lark.marker(envelope.think_start)} {section})?"
 
 
-def _text_and_calls(lark: Lark, calls: CallSyntax, rest: str, text_end: str) -> list[str]:
-    if text_end:
-        return [f"{lark.text_then(text_end)} ({lark.marker(calls.opener)} {rest})?"]
+def _text_and_calls(lark: Lark, calls: CallSyntax, rest: str, envelope: Envelope) -> list[str]:
+    if envelope.answer_start:
+        return [f"{lark.marker(envelope.answer_start)} {ANY_TEXT}", rest]
+    if envelope.text_end:
+        return [f"{lark.text_then(envelope.text_end)} ({lark.marker(calls.opener)} {rest})?"]
     if calls.is_bare:
         return [_TEXT_THAT_IS_NO_OBJECT, f"{lark.marker(calls.opener)} {rest}"]
     return [ANY_TEXT, f"{lark.text_then(calls.opener)} {rest}"]

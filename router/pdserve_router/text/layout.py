@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
+from pdserve_router.text.calls import harmony
 from pdserve_router.text.calls.syntax import CallSyntax
 from pdserve_router.text.chat import Chat, Escape, Tool
 
@@ -18,10 +19,22 @@ class Envelope(NamedTuple):
     text_start: str = ""  # after thinking; otherwise it is in the prompt
     text_end: str = ""
     reply_end: str = ""
+    answer_start: str = ""  # before the text. If there is one, each part is a message with a header
 
     @property
     def around_text(self) -> list[str]:
         return [marker for marker in (self.text_start, self.text_end, self.reply_end) if marker]
+
+
+THINK_TAGS = Envelope()
+MISTRAL_THINKING = Envelope("[THINK]", "[/THINK]")
+GEMMA_CHANNEL = Envelope("<|channel>thought", "<channel|>")
+HARMONY = Envelope(
+    think_start=f"{harmony.CHANNEL}analysis{harmony.MESSAGE}",
+    think_end=harmony.END,
+    text_start=f"{harmony.START}assistant",
+    answer_start=f"{harmony.CHANNEL}final{harmony.MESSAGE}",
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +42,7 @@ class Layout:
     """Says whether a reply may hold reasoning and tool calls, and with which markers."""
 
     thinking: Thinking = "off"
-    envelope: Envelope = Envelope()  # noqa: RUF009 - it is immutable
+    envelope: Envelope = THINK_TAGS
     calls: CallSyntax | None = None  # None: whatever looks like a call is text
     tools: Sequence[Tool] = ()
     max_calls: int | None = None  # further ones are dropped
@@ -53,6 +66,8 @@ class Layout:
 
     @property
     def markers(self) -> list[str]:
+        if self.envelope == HARMONY:
+            return [*harmony.MARKERS]
         thinking = [self.envelope.think_start, self.envelope.think_end] if self.may_reason else []
         return [*thinking, *self.envelope.around_text, *(self.calls.markers if self.calls else ())]
 

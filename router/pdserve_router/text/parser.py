@@ -3,10 +3,11 @@
 import secrets
 from typing import NamedTuple
 
+from pdserve_router.text.calls import harmony
 from pdserve_router.text.calls.custom import CustomInput
 from pdserve_router.text.chat import json_object
 from pdserve_router.text.controls import Controls
-from pdserve_router.text.layout import Layout
+from pdserve_router.text.layout import HARMONY, Layout
 from pdserve_router.text.scanner import Scanner, Steps
 
 
@@ -46,7 +47,7 @@ class ReplyParser:
         self._parts: list[Part] = []
         self._drops_call = False
         self._reads_calls = False
-        self._steps = self._reply()
+        self._steps = self._messages() if layout.envelope == HARMONY else self._reply()
 
     def push(self, text: str, *, final: bool = False) -> list[Part]:
         """`text` has `CONTROL_PREFIX` before each control token. Returns what has become certain."""
@@ -117,6 +118,34 @@ class ReplyParser:
         ):
             if marker not in silent:
                 yield from self._calls()
+
+    def _messages(self) -> Steps[None]:
+        """Reads a reply in Harmony. One that continues a message begins without a header."""
+        scanner, layout = self._scanner, self._layout
+        if not (text := (yield from scanner.opens_with(harmony.HEADER_STARTS)) or ""):
+            yield from scanner.until(harmony.MESSAGE_ENDS, self._add_text)
+        while True:
+            self._reads_calls = True
+            rest, marker = yield from scanner.collect([harmony.MESSAGE])
+            if not marker:
+                return
+            header, text = harmony.Header.of(text + rest, layout.tools), ""
+            if header.function and layout.calls:
+                self.begin_call(header.function)
+                yield from layout.calls.read(scanner, self, layout.tools)
+                self._end_call()
+                self._is_in_call = False
+                continue
+            self._reads_calls = False
+            if header.is_reasoning and not layout.may_reason:
+                self._add_text(HARMONY.think_start)
+                if (yield from scanner.until(harmony.MESSAGE_ENDS, self._add_text)):
+                    self._add_text(HARMONY.think_end)
+                continue
+            self.is_reasoning = header.is_reasoning
+            emit = self._add_reasoning if header.is_reasoning else self._add_text
+            yield from scanner.until(harmony.MESSAGE_ENDS, emit)
+            self.is_reasoning = False
 
     def _reasoning(self) -> Steps[None]:
         """Line breaks around it are dropped."""

@@ -114,11 +114,12 @@ class Scanner:
             if match is None:
                 yield
             elif match[0] == '"':
-                yield from self._rest_of_string(emit)
+                yield from self.rest_of_string(emit)
             else:
                 depth += 1 if match[0] == "{" else -1
 
-    def _rest_of_string(self, emit: Emit) -> Steps[None]:
+    def rest_of_string(self, emit: Emit) -> Steps[None]:
+        """Consumes a JSON string through its closing quote."""
         while True:
             body = _JSON_STRING_BODY.match(self._text)
             assert body is not None

@@ -6,9 +6,10 @@ from pdserve_api.chat_template import ChatTemplate
 from pdserve_api.errors import UserError
 from pdserve_api.wire import TokenizerFiles
 from pdserve_router.errors import ApiError
-from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Escape, Option, unsupported_option
+from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Escape, Option, Tool, unsupported_option
+from pdserve_router.text.formats.harmony import effort_level
 from pdserve_router.text.formats.typescript import typescript
-from pdserve_router.text.layout import Envelope, Layout, Thinking
+from pdserve_router.text.layout import GEMMA_CHANNEL, HARMONY, Layout, Thinking
 from pdserve_router.text.template_thinking import TemplateThinking
 from pdserve_router.text.template_tools import TemplateTools, escape_all
 
@@ -16,7 +17,6 @@ THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 _TYPESCRIPT = "tools_ts_str"
 _OURS = frozenset({"add_generation_prompt", "messages", "tools", _TYPESCRIPT})  # a client may not set these
-_ENVELOPE = Envelope()
 
 
 class TemplateFormat:
@@ -41,6 +41,8 @@ class TemplateFormat:
             )
         variables: dict[str, object] = {**self._options(chat, self._template.options - {_TYPESCRIPT})}
         declarations = [tool.declaration for tool in tools]
+        if self._tools.needs_description:
+            declarations = [Tool({"description": ""} | tool.function).declaration for tool in tools]
         if tools and _TYPESCRIPT in self._template.options:
             variables[_TYPESCRIPT] = typescript(tools)
             declarations = json.loads(json.dumps(declarations, sort_keys=True))
@@ -52,16 +54,18 @@ class TemplateFormat:
             )
         except UserError as error:
             raise ApiError(str(error), param="messages") from None
-        return [prompt], Layout.of(chat, self._thinking(chat, prompt), syntax if tools else None, _ENVELOPE)
+        thinking = self._thinking(chat, prompt)
+        return [prompt], Layout.of(chat, thinking, syntax if tools else None, self._reasoning.envelope)
 
     def _thinking(self, chat: Chat, prompt: str) -> Thinking:
         """The prompt's end shows it, unless the template leaves it to the model."""
-        ending = prompt[-64:].rstrip()
-        if not self._reasoning.is_known or ending.endswith(_ENVELOPE.think_end):
+        ending, envelope = prompt[-64:].rstrip(), self._reasoning.envelope
+        if not self._reasoning.is_known or ending.endswith(envelope.think_end):
             return "off"
-        if ending.endswith(_ENVELOPE.think_start):
+        if ending.endswith(envelope.think_start):
             return "begun"
-        is_switched_off = chat.thinking is False and self._reasoning.switches
+        # Told not to think, Gemma may still write an empty thought.
+        is_switched_off = chat.thinking is False and self._reasoning.switches and envelope != GEMMA_CHANNEL
         return "off" if is_switched_off else "optional"
 
     def _options(self, chat: Chat, known: frozenset[str]) -> dict[str, Option]:
@@ -84,6 +88,8 @@ class TemplateFormat:
 
     def _effort(self, effort: str | int) -> str | int:
         """GLM's templates take any level that they do not name for the highest, even `low`."""
+        if self._reasoning.envelope == HARMONY:
+            return effort_level(effort)
         if not self._is_glm:
             return effort
         if isinstance(effort, int):

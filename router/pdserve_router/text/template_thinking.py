@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pdserve_api.chat_template import ChatTemplate
-from pdserve_router.text.layout import Envelope
+from pdserve_router.text.layout import GEMMA_CHANNEL, HARMONY, MISTRAL_THINKING, THINK_TAGS, Envelope
 from pdserve_router.text.template_tools import PROBE_TOOLS
 
-_ENVELOPE = Envelope()
+_SIGNS = {HARMONY.think_start: HARMONY, "<channel|>": GEMMA_CHANNEL, "[/THINK]": MISTRAL_THINKING}
 _QUESTION = {"role": "user", "content": "?"}
 _THOUGHT, _ANSWER = "probe thought", "probe answer"
 _REASONED = {"role": "assistant", "content": _ANSWER, "reasoning_content": _THOUGHT}
@@ -23,6 +23,7 @@ _CHATS = (
 class TemplateThinking:
     """What one template does about reasoning."""
 
+    envelope: Envelope
     switches: frozenset[str]  # the variables that turn it on and off
     opens: bool  # it writes the marker that starts it
     is_known: bool  # it writes a marker, or drops what stands before one in an earlier answer
@@ -32,14 +33,17 @@ class TemplateThinking:
     def of(template: ChatTemplate, names: Sequence[str]) -> "TemplateThinking":
         on, off = ({name: _prompts(template, {name: value}) for name in names} for value in (True, False))
         prompts = "".join([_prompts(template, {}), *on.values(), *off.values()])
-        earlier = {"role": "assistant", "content": _THOUGHT + _ENVELOPE.think_end + _ANSWER}
+        envelope = next((each for sign, each in _SIGNS.items() if template.mentions(sign)), THINK_TAGS)
+        earlier = {"role": "assistant", "content": _THOUGHT + envelope.think_end + _ANSWER}
         later = template.probe([_QUESTION, earlier, _QUESTION])
-        opens, drops = _ENVELOPE.think_start in prompts, _ANSWER in later and _THOUGHT not in later
+        opens = envelope == HARMONY or envelope.think_start in prompts
+        drops = _ANSWER in later and _THOUGHT not in later
         low, most = (_prompts(template, {"reasoning_effort": level}) for level in ("low", "max"))
         return TemplateThinking(
+            envelope=envelope,
             switches=frozenset(name for name in names if on[name] != off[name]),
             opens=opens,
-            is_known=opens or drops or _ENVELOPE.think_end in prompts,
+            is_known=envelope != THINK_TAGS or opens or drops or envelope.think_end in prompts,
             low_is_max=low == most,
         )
 

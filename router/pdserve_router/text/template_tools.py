@@ -2,18 +2,31 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pdserve_api.chat_template import ChatTemplate
 from pdserve_router.text.calls import in_json, tagged
+from pdserve_router.text.calls.gemma import Gemma4
+from pdserve_router.text.calls.harmony import Harmony
 from pdserve_router.text.calls.syntax import CallSyntax
 from pdserve_router.text.chat import Chat, Escape, Json, Tool, ToolCall, Turn, to_json
+from pdserve_router.text.formats.harmony import one_call_each
 
 _HERMES = in_json.Hermes()
+_GRANITE = in_json.JsonList()
 _SYNTAXES = (
     _HERMES,
     tagged.Glm(),
+    tagged.Glm45(),
+    tagged.QwenXml(),
+    tagged.MiniMax(),
+    tagged.DSML_V32,
+    Gemma4(),
+    Harmony(),
+    in_json.MistralList(),
+    in_json.Mistral(has_id=False),
+    in_json.Mistral(has_id=True),
     in_json.KimiK2(),
     in_json.DeepseekV31(),
     in_json.DeepseekV3(),
@@ -41,29 +54,53 @@ class TemplateTools:
     writes: bool = True  # it writes calls and results; or else they go into plain messages
     takes_text: bool = False  # arguments as JSON text, not as an object
     needs_null: bool = False  # it writes a message's calls only if its content is null
+    drops_system: bool = False  # it leaves out all system messages but the first, so that gets them all
+
+    @property
+    def needs_description(self) -> bool:
+        return isinstance(self.syntax, Harmony)
 
     @staticmethod
     def of(template: ChatTemplate) -> "TemplateTools":
+        first, second = "probe first", "probe second"
+        turns = [Turn("system", [first]), Turn("system", [second]), Turn("user", ["?"])]
+        prompt = template.probe([_message(turn, str) for turn in turns])
+        return replace(
+            TemplateTools._by_calls(template), drops_system=first in prompt and second not in prompt
+        )
+
+    @staticmethod
+    def _by_calls(template: ChatTemplate) -> "TemplateTools":
         chats = [[_message(turn, str) for turn in turns] for turns in _OPENINGS]
         shown = "".join(template.probe(chat, tools=PROBE_TOOLS) for chat in chats)
         if not shown and any(map(template.probe, chats)):  # it refuses tools
             return TemplateTools(None)
         declares = _PROBE.name in shown
-        for opening, takes_text, needs_null, syntax in itertools.product(
-            _OPENINGS, (False, True), (False, True), _SYNTAXES
-        ):
-            guess = TemplateTools(syntax, declares, True, takes_text, needs_null)
-            turns = [*opening, Turn("assistant", [], tool_calls=[_PROBE])]
-            prompt = template.probe(guess.messages(Chat(turns), str), tools=PROBE_TOOLS)
-            if _without_whitespace(syntax.write_call(_PROBE, 0, str)) in _without_whitespace(prompt):
-                return guess
+        for opening, takes_text, needs_null in itertools.product(_OPENINGS, (False, True), (False, True)):
+            chat, alike = Chat([*opening, Turn("assistant", [], tool_calls=[_PROBE])]), []
+            for syntax in _SYNTAXES:
+                guess = TemplateTools(syntax, declares, True, takes_text, needs_null)
+                prompt = template.probe(guess.messages(chat, str), tools=PROBE_TOOLS)
+                if (written := syntax.write_call(_PROBE, 0, str)) in prompt:
+                    return guess
+                if _without_whitespace(written) in _without_whitespace(prompt):
+                    alike.append(guess)
+            if alike:
+                return alike[0]
+        if _GRANITE.opener in shown:  # it asks for calls, yet never writes one
+            return TemplateTools(_GRANITE, declares, writes=False)
         asks_for_hermes = _HERMES.call_start in shown and '"arguments"' in shown  # yet never writes it
         if not declares or asks_for_hermes:
             return TemplateTools(_HERMES, declares, writes=False)
         return TemplateTools(None)
 
     def messages(self, chat: Chat, escape: Escape) -> list[Json]:
-        messages = self._own(chat.turns, escape) if self.writes else _as_text(chat.turns, escape)
+        turns = _with_one_system_turn(chat.turns) if self.drops_system else chat.turns
+        if isinstance(self.syntax, Harmony):
+            turns = list(one_call_each(turns))
+        messages = (
+            self._own(turns, escape) if self.writes else _as_text(turns, self.syntax or _HERMES, escape)
+        )
         if chat.callable_tools and self.syntax and not self.declares:
             declaration = _declaration(chat.callable_tools, self.syntax, escape)
             if messages[0]["role"] == "system":
@@ -115,10 +152,16 @@ def _message(turn: Turn, escape: Escape) -> Json:
     }
 
 
-def _as_text(turns: Sequence[Turn], escape: Escape) -> list[Json]:
+def _with_one_system_turn(turns: list[Turn]) -> list[Turn]:
+    texts = ["\n".join(turn.parts) for turn in turns if turn.role == "system"]
+    others = [turn for turn in turns if turn.role != "system"]
+    return [Turn("system", ["\n\n".join(texts)]), *others] if texts else others
+
+
+def _as_text(turns: Sequence[Turn], syntax: CallSyntax, escape: Escape) -> list[Json]:
     messages: list[Json] = []
     for are_results, run in itertools.groupby(turns, key=lambda turn: turn.role == "tool"):
-        if are_results:
+        if are_results and syntax is not _GRANITE:  # its template has a role for them
             results = (
                 "\n".join(["<tool_response>", *map(escape, turn.parts), "</tool_response>"]) for turn in run
             )
@@ -127,7 +170,7 @@ def _as_text(turns: Sequence[Turn], escape: Escape) -> list[Json]:
         for turn in run:
             messages.append(message := _message(turn, escape))
             if turn.tool_calls:
-                parts = (message["content"], _HERMES.write(turn.tool_calls, escape))
+                parts = (message["content"], syntax.write(turn.tool_calls, escape))
                 message["content"] = "\n".join(filter(None, parts))
     return messages
 

@@ -206,7 +206,7 @@ def test_a_template_that_ignores_tools_gets_them_in_its_system_message(name):
 
 def test_a_template_with_an_unknown_syntax_refuses_tools():
     with pytest.raises(ApiError, match="syntax that cannot be parsed"):
-        family("qwen3_coder").prepare(tools=TOOLS)
+        family("unknown_syntax").prepare(tools=TOOLS)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 from pdserve_router.text.calls.syntax import NAME, CallSink, CallSyntax, around, is_name
 from pdserve_router.text.chat import Escape, Tool, ToolCall, json_object, to_json
-from pdserve_router.text.lark import Lark
+from pdserve_router.text.lark import Lark, literal
 from pdserve_router.text.scanner import Scanner, Steps, discard
 
 _USUAL_HEAD = re.compile(rf'\s*"name"\s*:\s*"({NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*{{')
+_MISTRAL_ID = "/[A-Za-z0-9]{9}/"
 _BRACE = re.compile("[{}]")
 
 
-def _arguments_grammar(lark: Lark, tool: Tool) -> str:
+def arguments_grammar(lark: Lark, tool: Tool) -> str:
     return lark.json(tool.parameters, strict=tool.is_strict)
 
 
@@ -27,7 +28,7 @@ class _InJson(CallSyntax):
 
     def _body_grammar(self, lark: Lark, tool: Tool) -> str:
         head = around(lark, self._before_name, tool.name, self._after_name)
-        return f"{head} {_arguments_grammar(lark, tool)} {lark.marker(self._after_arguments + self.call_end)}"
+        return f"{head} {arguments_grammar(lark, tool)} {lark.marker(self._after_arguments + self.call_end)}"
 
 
 class Hermes(_InJson):
@@ -76,6 +77,79 @@ class Llama(Hermes):
 
     def _is_call(self, name: object, tools: Sequence[Tool]) -> bool:
         return any(name == tool.name for tool in tools)
+
+
+class JsonList(Hermes):
+    """Granite's syntax: a marker, and then a list of objects like Hermes'."""
+
+    section_start, call_start, call_end, gap = "<|tool_call|>", "", "", ", "
+    _before_name, _after_arguments = '{"name": "', "}"
+
+    def write(self, calls: Sequence[ToolCall], escape: Escape) -> str:
+        written = (self.write_call(call, index, escape) for index, call in enumerate(calls))
+        return f"{self.section_start}[{self.gap.join(written)}]"
+
+    def read(self, scanner: Scanner, sink: CallSink, tools: Sequence[Tool]) -> Steps[None]:
+        yield from scanner.opens_with(["["])
+        while (yield from scanner.opens_with(["{"])):
+            yield from self._read_object(scanner, sink, tools)
+            yield from scanner.opens_with([","])
+        yield from scanner.opens_with(["]"])
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, many: bool) -> str:
+        body = self._any_body(lark, tools)
+        more = f"({literal(self.gap)} {body})*" if many else ""
+        return f'("[" | " [") {body} {more} "]"'
+
+
+def _mistral_id(number: int) -> str:
+    """Mistral's templates demand nine letters or digits."""
+    return f"call{number:05d}"
+
+
+class MistralList(JsonList):
+    """The syntax of Mistral 7B and NeMo, in which each object ends with the call's id."""
+
+    section_start = "[TOOL_CALLS]"
+
+    def call_id(self, call: ToolCall, number: int) -> str:
+        return _mistral_id(number)
+
+    def _write_body(self, call: ToolCall, index: int, escape: Escape) -> str:
+        return f'{super()._write_body(call, index, escape)[:-1]}, "id": "{self.call_id(call, index)}"}}'
+
+    def _body_grammar(self, lark: Lark, tool: Tool) -> str:
+        head = around(lark, self._before_name, tool.name, self._after_name)
+        with_id = literal(', "id": "'), _MISTRAL_ID, literal('"}')
+        return f'{head} {arguments_grammar(lark, tool)} ("}}" | {" ".join(with_id)})'
+
+
+class Mistral(_InJson):
+    """Mistral's later syntax: the name, perhaps an id, and the arguments. Nothing ends a call."""
+
+    call_start = "[TOOL_CALLS]"
+    inner_markers = ("[CALL_ID]", "[ARGS]")
+
+    def __init__(self, *, has_id: bool) -> None:
+        self._has_id = has_id
+
+    def call_id(self, call: ToolCall, number: int) -> str:
+        return _mistral_id(number)
+
+    def _write_body(self, call: ToolCall, index: int, escape: Escape) -> str:
+        own_id = f"[CALL_ID]{self.call_id(call, index)}" * self._has_id
+        return f"{escape(call.name)}{own_id}[ARGS]{escape(to_json(call.values))}"
+
+    def _read_body(self, scanner: Scanner, sink: CallSink, tools: Sequence[Tool]) -> Steps[None]:
+        head, marker = yield from scanner.collect(["{"])
+        if marker and is_name(name := head.partition("[")[0].strip()):
+            sink.begin_call(name)
+            sink.add_arguments("{")
+            yield from scanner.rest_of_object(sink.add_arguments)
+
+    def _body_grammar(self, lark: Lark, tool: Tool) -> str:
+        own_id = f"({lark.marker('[CALL_ID]')} {_MISTRAL_ID})?" * self._has_id
+        return f"{literal(tool.name)} {own_id} {lark.marker('[ARGS]')} {arguments_grammar(lark, tool)}"
 
 
 class _Headed(_InJson):
@@ -134,5 +208,5 @@ class KimiK2(_Headed):
 
     def _body_grammar(self, lark: Lark, tool: Tool) -> str:
         head = f"{around(lark, 'functions.', f'{tool.name}:', '')} /[0-9]{{1,5}}/"
-        arguments = _arguments_grammar(lark, tool)
+        arguments = arguments_grammar(lark, tool)
         return f"{head} {lark.marker(self.inner_markers[0])} {arguments} {lark.marker(self.call_end)}"

@@ -18,9 +18,15 @@ _ABOUT_THE_WHOLE = frozenset(
 _BEYOND_A_REGEX = frozenset({"if", "not"})
 
 
-class Parameter(NamedTuple):
-    key: str | None  # None is any key
+class Key(NamedTuple):
+    name: str | None  # None is any key
     repetition: str  # Lark's suffix
+    schema: object
+
+
+class Parameter(NamedTuple):
+    key: str | None
+    repetition: str
     text: str  # a terminal's expression for the strings that it may be, if any
     json: str  # a rule for its other values, if any
     json_types: Sequence[str]
@@ -38,8 +44,12 @@ def parameter_types(tool: Tool | None, key: str) -> frozenset[str]:
 
 
 def declared_parameters(lark: Lark, tool: Tool) -> list[Parameter]:
-    """Lists them in the schema's order, and then any other key if it asks for more."""
-    objects = _objects(tool.parameters)
+    return [_parameter(lark, tool, *key) for key in declared_keys(tool.parameters, tool)]
+
+
+def declared_keys(part: Json, tool: Tool) -> list[Key]:
+    """Lists an object's keys in the schema's order, and then any other if it asks for more."""
+    objects = [each for kind, each in alternatives(part, tool.parameters) if kind == "object"]
     if not objects:
         raise SchemaError("does not describe an object")
     if tool.is_strict and (len(objects) > 1 or _ABOUT_THE_WHOLE & objects[0].keys()):
@@ -52,7 +62,7 @@ def declared_parameters(lark: Lark, tool: Tool) -> list[Parameter]:
     properties = _properties(objects[0])
     properties = properties | {key: others or {} for key in required if key not in properties}
     declared = [
-        _parameter(lark, tool, key, "" if key in required else "?", schema)
+        Key(key, "" if key in required else "?", schema)
         for key, schema in properties.items()
         if schema is not False or key in required
     ]
@@ -61,7 +71,7 @@ def declared_parameters(lark: Lark, tool: Tool) -> list[Parameter]:
     # This format cannot keep a free key from repeating a declared one, which might break a strict schema.
     if others is False or (properties and tool.is_strict):
         return declared
-    return [*declared, _parameter(lark, tool, None, "*", others)]
+    return [*declared, Key(None, "*", others)]
 
 
 def _any_of(objects: list[Json]) -> Json:
@@ -88,7 +98,7 @@ def _properties(schema: Json) -> Json:
 def _parameter(lark: Lark, tool: Tool, key: str | None, repetition: str, schema: object) -> Parameter:
     if not (options := alternatives(schema, tool.parameters)):
         raise SchemaError(f"allows no value for {str(key)[:64]!r}")
-    texts = [_text(each, tool) for kind, each in options if kind == "string"]
+    texts = [string_pattern(each, tool) for kind, each in options if kind == "string"]
     text = ANY_TEXT if ANY_TEXT in texts else one_of(texts) if texts else ""
     types = sorted({kind for kind, _ in options} - {"string"})
     if not types:
@@ -97,7 +107,8 @@ def _parameter(lark: Lark, tool: Tool, key: str | None, repetition: str, schema:
     return Parameter(key, repetition, text, lark.json(others, strict=tool.is_strict), types)
 
 
-def _text(schema: Json, tool: Tool) -> str:
+def string_pattern(schema: Json, tool: Tool) -> str:
+    """A terminal's expression for the strings that a schema allows."""
     if tool.is_strict and (beyond := _BEYOND_A_REGEX & schema.keys()):
         raise SchemaError(f"has `{min(beyond)}` on a string, which cannot be enforced")
     if (values := listed_values(schema)) is not None:

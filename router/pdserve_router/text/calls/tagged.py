@@ -19,6 +19,8 @@ from pdserve_router.text.schemas import TYPES, type_of
 
 _STRING = frozenset({"string"})
 _NOT_STRING = frozenset(TYPES) - _STRING
+_PYTHON_VALUES = {"True": "true", "False": "false", "None": "null"}  # as Qwen's templates print them
+_LINE_BREAK, _ANY_CHARACTER = re.compile("\n"), re.compile("(?s:.)")
 _ANY_KEY = "/[A-Za-z0-9_.-]{1,128}/"
 
 
@@ -29,6 +31,8 @@ class _Argument(NamedTuple):
 
 class _Tagged(CallSyntax):
     _before_name = _after_name = _argument_start = _argument_end = ""
+    _closing = ""  # between the last argument's gap and `call_end`
+    _value_end = ""  # between a value and `_argument_end`
 
     @abstractmethod
     def _after_key(self, kind: str) -> str:
@@ -48,10 +52,11 @@ class _Tagged(CallSyntax):
     def _write_body(self, call: ToolCall, index: int, escape: Escape) -> str:
         arguments = [
             f"{self._argument_start}{escape(self._key(key))}{self._after_key(type_of(value))}"
-            f"{escape(value if isinstance(value, str) else to_json(value))}{self._argument_end}{self.gap}"
+            f"{escape(value if isinstance(value, str) else to_json(value))}"
+            f"{self._value_end}{self._argument_end}{self.gap}"
             for key, value in call.values.items()
         ]
-        return self._write_head(escape(call.name), index) + self.gap + "".join(arguments)
+        return self._write_head(escape(call.name), index) + self.gap + "".join(arguments) + self._closing
 
     def _write_head(self, name: str, index: int) -> str:
         return self._before_name + name + self._after_name
@@ -79,7 +84,7 @@ class _Tagged(CallSyntax):
             sink.add_arguments("}")
 
     def _read_value(self, scanner: Scanner, sink: CallSink, types: frozenset[str]) -> Steps[None]:
-        ends = [self._argument_end]
+        ends = [self._value_end + self._argument_end, self._argument_end]
         if types == _STRING:
             sink.add_arguments('"')
             if (yield from scanner.until(ends, lambda text: sink.add_arguments(to_json(text)[1:-1]))):
@@ -87,12 +92,14 @@ class _Tagged(CallSyntax):
             return
         text, marker = yield from scanner.collect(ends)
         if marker:
+            if "string" not in types:
+                text = _PYTHON_VALUES.get(text.strip(), text)
             sink.add_arguments(text.strip() if _stands_as_json(text, types) else to_json(text))
 
     def _body_grammar(self, lark: Lark, tool: Tool) -> str:
         arguments = [self._argument_grammar(lark, each) for each in declared_parameters(lark, tool)]
         # Where lines part the arguments, a call with none is written with an empty line.
-        end = one_of(sorted({lark.marker(self.gap * count + self.call_end) for count in (1, 2)}))
+        end = one_of(sorted({lark.marker(self.gap * n + self._closing + self.call_end) for n in (1, 2)}))
         return f"{self._head_grammar(lark, tool.name)} {' '.join(arguments)} {end}"
 
     def _head_grammar(self, lark: Lark, name: str) -> str:
@@ -101,11 +108,12 @@ class _Tagged(CallSyntax):
     def _argument_grammar(self, lark: Lark, parameter: Parameter) -> str:
         values = []
         if parameter.text:
-            text = lark.text_then(self._argument_end, parameter.text)
+            ended = f"({parameter.text}) {literal(self._value_end)}" if self._value_end else parameter.text
+            text = lark.text_then(self._argument_end, ended)
             values.append(f"{lark.marker(self._after_key('string'))} {text}")
         if parameter.json:
             heads = one_of(sorted({lark.marker(self._after_key(kind)) for kind in parameter.json_types}))
-            values.append(f"{heads} {parameter.json} {lark.marker(self._argument_end)}")
+            values.append(f"{heads} {parameter.json} {lark.marker(self._value_end + self._argument_end)}")
         key = _ANY_KEY if parameter.key is None else literal(self._key(parameter.key))
         rule = lark.rule(f"{lark.marker(self.gap + self._argument_start)} {key} {one_of(values)}")
         return rule + parameter.repetition
@@ -152,8 +160,56 @@ class Dsml(_Tagged):
 
 
 class DsmlV41(Dsml):
+    """V3.2 and V4.1 write an empty line in a call without arguments."""
+
     def _write_body(self, call: ToolCall, index: int, escape: Escape) -> str:
         return super()._write_body(call, index, escape) + ("" if call.values else self.gap)
+
+
+DSML_V32 = DsmlV41("function_calls", "invoke", "parameter")
+
+
+class _Named(_Tagged):
+    """A syntax whose tags hold only names, so the tool's schema decides whether a value is a string."""
+
+    gap = "\n"
+    _head: re.Pattern[str]
+
+    def _read_name(self, scanner: Scanner) -> Steps[tuple[str, str | None]]:
+        text, marker = yield from scanner.collect([self._argument_start, self.call_end])
+        head = self._head.match(text)
+        return head[1] if head and marker else "", marker
+
+    def _read_key(self, scanner: Scanner, tool: Tool | None) -> Steps[_Argument | None]:
+        key, marker = yield from scanner.collect([self._after_key("string").removesuffix(self._value_end)])
+        if self._value_end:
+            yield from scanner.match(_LINE_BREAK, _ANY_CHARACTER)
+        return _Argument(key, parameter_types(tool, key)) if marker else None
+
+
+class QwenXml(_Named):
+    """The syntax of Qwen3-Coder and Qwen3.5, in which each value has lines of its own."""
+
+    call_start, call_end = "<tool_call>", "</tool_call>"
+    _before_name, _after_name, _closing = "\n<function=", ">", "</function>\n"
+    _argument_start, _value_end, _argument_end = "<parameter=", "\n", "</parameter>"
+    inner_markers = (_argument_start, _value_end + _argument_end)
+    _head = re.compile(rf"\s*<function=({NAME})>")
+
+    def _after_key(self, kind: str) -> str:
+        return ">\n"
+
+
+class MiniMax(_Named):
+    section_start, section_end = "<minimax:tool_call>", "</minimax:tool_call>"
+    call_start, call_end = "<invoke", "</invoke>"
+    _before_name, _after_name = ' name="', '">'
+    _argument_start, _argument_end = '<parameter name="', "</parameter>"
+    inner_markers = (_argument_start, _argument_end)
+    _head = re.compile(rf'\s*name="?({NAME})"?>')
+
+    def _after_key(self, kind: str) -> str:
+        return '">'
 
 
 class Glm(_Tagged):
@@ -175,6 +231,15 @@ class Glm(_Tagged):
         if not (yield from scanner.opens_with(["<arg_value>"])):
             return None
         return _Argument(key.strip(), parameter_types(tool, key.strip()))
+
+
+class Glm45(Glm):
+    """GLM-4.5 and 4.6 put each tag on a line of its own."""
+
+    gap = "\n"
+
+    def _after_key(self, kind: str) -> str:
+        return "</arg_key>\n<arg_value>"
 
 
 class KimiK3(_Tagged):

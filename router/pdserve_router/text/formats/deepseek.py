@@ -7,10 +7,10 @@ from pdserve_router.text.calls.tagged import Dsml, DsmlV41
 from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Escape, Turn, to_json
 from pdserve_router.text.layout import Envelope, Layout
 
-_BEGIN, _END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
-_SYSTEM, _USER, _ASSISTANT = "<｜System｜>", "<｜User｜>", "<｜Assistant｜>"
+BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+_SYSTEM, USER, ASSISTANT = "<｜System｜>", "<｜User｜>", "<｜Assistant｜>"
 _THINK, _END_THINK = "<think>", "</think>"
-_PARAGRAPH = "\n\n"
+PARAGRAPH = "\n\n"
 
 # The models were trained on these very words.
 _V41_EFFORTS = {"low": 50, "high": 75, "max": 100}
@@ -63,7 +63,7 @@ Otherwise, output directly after </think> with tool calls or final response.
 
 You MUST strictly follow the above defined tool name and parameter schemas to invoke tool calls.
 """
-_SCHEMA = "## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n"
+SCHEMA = "## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n"
 
 
 class DeepseekV4:
@@ -80,22 +80,22 @@ class DeepseekV4:
         keeps_reasoning = _keeps_reasoning(chat)
         turns = [_in_one_part(turn, escape) for turn in chat.turns if turn.role != "system" or _text(turn)]
         turns = self._arranged(turns)
-        if instructions := "".join(_PARAGRAPH + each for each in self._instructions(chat, escape)):
+        if instructions := "".join(PARAGRAPH + each for each in self._instructions(chat, escape)):
             turns = self._instructed(turns, instructions)
         preamble = self._preamble(chat.effort) if chat.thinking else ""
-        prompt, previous = [_BEGIN, preamble], "preamble" if preamble else "start"
+        prompt, previous = [BEGIN, preamble], "preamble" if preamble else "start"
         for turn in turns:
             match turn.role:
                 case "system":
                     prompt += [self._system_marker(previous), _text(turn)]
                 case "user":
-                    prompt += [_PARAGRAPH if previous == "user" else _USER, _text(turn)]
+                    prompt += [PARAGRAPH if previous == "user" else USER, _text(turn)]
                 case _:
                     reasoning = _THINK + escape(turn.reasoning) if keeps_reasoning else ""
-                    calls = _PARAGRAPH + self._calls.write(turn.tool_calls, escape) if turn.tool_calls else ""
-                    prompt += [_ASSISTANT, reasoning, _END_THINK, _text(turn), calls, _END]
+                    calls = PARAGRAPH + self._calls.write(turn.tool_calls, escape) if turn.tool_calls else ""
+                    prompt += [ASSISTANT, reasoning, _END_THINK, _text(turn), calls, END]
             previous = turn.role
-        prompt += [_ASSISTANT, _THINK if chat.thinking else _END_THINK]
+        prompt += [ASSISTANT, _THINK if chat.thinking else _END_THINK]
         syntax = self._calls if chat.callable_tools else None
         return ["".join(prompt)], Layout.of(chat, "begun" if chat.thinking else "off", syntax, Envelope())
 
@@ -113,13 +113,13 @@ class DeepseekV4:
             instructions.append(_TOOLS.format(*self._calls.tags, escape("\n".join(map(to_json, shown)))))
         if chat.json_format:
             schema = chat.json_format.schema
-            instructions.append(self._any_object if schema is None else _SCHEMA + escape(to_json(schema)))
+            instructions.append(self._any_object if schema is None else SCHEMA + escape(to_json(schema)))
         return instructions
 
     def _instructed(self, turns: list[Turn], instructions: str) -> list[Turn]:
         """They end the system text that opens the chat."""
         count = self._opening_system_turns(turns)
-        text = _PARAGRAPH.join(map(_text, turns[:count])) + instructions
+        text = PARAGRAPH.join(map(_text, turns[:count])) + instructions
         return [Turn("system", [text]), *turns[count:]]
 
     def _opening_system_turns(self, turns: list[Turn]) -> int:
@@ -143,7 +143,7 @@ class DeepseekV4:
         return arranged
 
     def _system_marker(self, previous: str) -> str:
-        return _PARAGRAPH if previous == "system" else ""
+        return PARAGRAPH if previous == "system" else ""
 
 
 class DeepseekV4Preview(DeepseekV4):
@@ -154,7 +154,7 @@ class DeepseekV4Preview(DeepseekV4):
 
 class DeepseekV41(DeepseekV4):
     _calls = DsmlV41(" calls", " invoke", " parameter")
-    _any_object = _SCHEMA + '{"type": "json_object"}'
+    _any_object = SCHEMA + '{"type": "json_object"}'
 
     def _opening_system_turns(self, turns: list[Turn]) -> int:
         return sum(turn.role == "system" for turn in turns[:1])
@@ -162,7 +162,7 @@ class DeepseekV41(DeepseekV4):
     def _preamble(self, effort: str | int | None) -> str:
         number = effort if isinstance(effort, int) else _V41_EFFORTS[EFFORT_LEVELS[effort or "high"]]
         scale = "range 1-100, the higher the value, the more thorough the reasoning"
-        return f"{_SYSTEM}Reasoning Effort: {number} ({scale}){_PARAGRAPH}"
+        return f"{_SYSTEM}Reasoning Effort: {number} ({scale}){PARAGRAPH}"
 
     def _arranged(self, turns: list[Turn]) -> list[Turn]:
         return turns
@@ -172,7 +172,7 @@ class DeepseekV41(DeepseekV4):
 
 
 def _text(turn: Turn) -> str:
-    return _PARAGRAPH.join(turn.parts)
+    return PARAGRAPH.join(turn.parts)
 
 
 def _in_one_part(turn: Turn, escape: Escape) -> Turn:
