@@ -260,7 +260,7 @@ def draft_config(target: Keys, method: str = "dspark") -> Keys:
     layers = config["transformer_layer_config"] | {
         "num_hidden_layers": 5,
         "intermediate_size": text.get("intermediate_size", 3 * text["hidden_size"]),
-        "num_attention_heads": text["hidden_size"] // 128,
+        "num_attention_heads": text["hidden_size"] // 1024 * 8,
         "num_key_value_heads": 8,
         "head_dim": 128,
     }

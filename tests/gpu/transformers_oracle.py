@@ -56,7 +56,7 @@ def text_config(config):
 def _unpacked(stored, config, device):
     """Each quantised module's tensors become one float32 weight, on the host."""
     scaled = {module for name in stored for module, _, end in [name.rpartition(".")] if end in _SCALES}
-    for module in scaled:
+    for module in scaled - {module for module in scaled if module.endswith(".router")}:  # Gemma's is a norm
         parts = {end: stored.pop(f"{module}.{end}") for end in _PACKING if f"{module}.{end}" in stored}
         stored[f"{module}.weight"] = _dequantise(parts, config, device).cpu()
     for module in [name.removesuffix("_blocks") for name in stored if name.endswith("_blocks")]:  # gpt-oss's

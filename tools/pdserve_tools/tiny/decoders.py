@@ -52,6 +52,7 @@ MINIMAX_M2 = _SPARSE | {"num_local_experts": 8, "rotary_dim": 16, "quantization_
 GPT_OSS = (_SPARSE | _ALTERNATING) | {
     "attention_bias": True,
     "num_local_experts": 8,
+    "eos_token_id": [1, 3],  # a call ends a reply too
     "swiglu_limit": 7.0,
     "rope_scaling": {
         "rope_type": "yarn",
@@ -110,6 +111,7 @@ GEMMA3 = {
 }
 GEMMA4 = {
     "architectures": ["Gemma4ForConditionalGeneration"],
+    "eos_token_id": [1, 3],
     "text_config": _GEMMA
     | {
         "model_type": "gemma4_text",

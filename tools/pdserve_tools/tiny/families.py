@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from pdserve_tools.tiny import chat_vocabularies, decoders, kimi, mla, vocabularies
+from pdserve_tools.tiny import chat_vocabularies, decoder_vocabularies, decoders, kimi, mla, vocabularies
 from pdserve_tools.tiny.vocabularies import Vocabulary
 
 
@@ -100,16 +100,16 @@ FAMILIES = {
         ("qwen2", "Qwen2", decoders.DENSE, vocabularies.QWEN),
         ("qwen3", "Qwen3", decoders.DENSE, vocabularies.QWEN),
         ("qwen3_moe", "Qwen3Moe", decoders.QWEN3_MOE, vocabularies.QWEN),
-        ("qwen3_5", "Qwen3_5", decoders.QWEN3_5, vocabularies.QWEN),
-        ("qwen3_5_moe", "Qwen3_5Moe", decoders.QWEN3_5_MOE, vocabularies.QWEN),
-        ("mistral", "Mistral", decoders.MISTRAL, vocabularies.QWEN),
-        ("granitemoe", "GraniteMoe", decoders.GRANITE, vocabularies.QWEN),
+        ("qwen3_5", "Qwen3_5", decoders.QWEN3_5, decoder_vocabularies.QWEN3_5),
+        ("qwen3_5_moe", "Qwen3_5Moe", decoders.QWEN3_5_MOE, decoder_vocabularies.QWEN3_5),
+        ("mistral", "Mistral", decoders.MISTRAL, decoder_vocabularies.MISTRAL),
+        ("granitemoe", "GraniteMoe", decoders.GRANITE, decoder_vocabularies.GRANITE),
         ("glm4_moe", "Glm4Moe", decoders.GLM4_MOE, chat_vocabularies.GLM),
-        ("minimax_m2", "MiniMaxM2", decoders.MINIMAX_M2, vocabularies.QWEN),
-        ("gpt_oss", "GptOss", decoders.GPT_OSS, vocabularies.QWEN),
-        ("gemma3", "Gemma3", decoders.GEMMA3, vocabularies.QWEN),
-        ("gemma3_text", "Gemma3", decoders.GEMMA3_TEXT, vocabularies.QWEN),
-        ("gemma4", "Gemma4", decoders.GEMMA4, vocabularies.QWEN),
+        ("minimax_m2", "MiniMaxM2", decoders.MINIMAX_M2, decoder_vocabularies.MINIMAX),
+        ("gpt_oss", "GptOss", decoders.GPT_OSS, decoder_vocabularies.HARMONY),
+        ("gemma3", "Gemma3", decoders.GEMMA3, decoder_vocabularies.GEMMA3),
+        ("gemma3_text", "Gemma3", decoders.GEMMA3_TEXT, decoder_vocabularies.GEMMA3),
+        ("gemma4", "Gemma4", decoders.GEMMA4, decoder_vocabularies.GEMMA4),
         ("deepseek_v3", "DeepseekV3", mla.DEEPSEEK_V3, chat_vocabularies.DEEPSEEK_V3),
         ("deepseek_v32", "DeepseekV32", mla.DEEPSEEK_V32, vocabularies.DEEPSEEK),
         ("deepseek_v4", "DeepseekV4", _DEEPSEEK_V4, vocabularies.DEEPSEEK),

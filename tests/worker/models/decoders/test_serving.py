@@ -17,13 +17,17 @@ every_family = pytest.mark.parametrize("family", [name for name in FAMILIES if n
 
 @every_family
 async def test_no_way_of_serving_changes_a_bit(tiny, family):
-    settings = {"architecture": family, "page_size": 4}
-    async with colocated(tiny(family), **settings) as pair:
+    await check_same_bits(tiny(family), family)
+
+
+async def check_same_bits(folder, family, **settings):
+    settings |= {"architecture": family, "page_size": 4, "max_context": 64}
+    async with colocated(folder, **settings) as pair:
         expected = [await pair.generate(**request) for request in REQUESTS]
     if has_mtp := traits_of(family).mtp:
         settings["speculation"] = Speculation(method="mtp", block_size=2)
     prefill, decode = {"max_batch_tokens": 16, "prefix_cache": True}, {"kv_cache_tokens": 84}
-    async with disaggregated(tiny(family), prefill=prefill, decode=decode, **settings) as pair:
+    async with disaggregated(folder, prefill=prefill, decode=decode, **settings) as pair:
         await pair.generate(TEXT, 1)
         replies = await pair.generate_all(REQUESTS)
         assert replies == expected
