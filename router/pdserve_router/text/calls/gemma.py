@@ -55,7 +55,7 @@ class Gemma4(CallSyntax):
         return True
 
     def _body_grammar(self, lark: Lark, tool: Tool) -> str:
-        arguments = _Values(lark, tool).object(tool.parameters, 0)
+        arguments = _Values(lark, tool).members(tool.parameters, 0)
         return f"{literal(f'call:{tool.name}')} {arguments} {lark.marker(self.call_end)}"
 
 
@@ -76,7 +76,7 @@ class _Values:
         self._tool = tool
         self._rules: dict[tuple[str, int], str] = {}
 
-    def object(self, schema: Json, depth: int) -> str:
+    def members(self, schema: Json, depth: int) -> str:
         """Its keys are sorted, as in the model's template."""
         keys = sorted(
             declared_keys(schema, self._tool), key=lambda key: (key.name is None, str(key.name).lower())
@@ -125,7 +125,7 @@ class _Values:
         try:
             if kind == "object":
                 is_free = not schema.get("properties")
-                return self.object({"additionalProperties": is_free} | schema, depth)
+                return self.members({"additionalProperties": is_free} | schema, depth)
             if kind == "array" and not _BEYOND_ITEMS & schema.keys():
                 item = self._value(schema.get("items", {}), depth + 1)
                 return f'"[" ({item} ("," {item})*)? "]"'

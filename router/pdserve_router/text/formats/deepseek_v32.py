@@ -5,7 +5,7 @@
 from pdserve_router.text.calls.tagged import DSML_V32
 from pdserve_router.text.chat import Chat, Escape, to_json
 from pdserve_router.text.formats.deepseek import ASSISTANT, BEGIN, END, PARAGRAPH, SCHEMA, USER
-from pdserve_router.text.layout import THINK_TAGS, Layout
+from pdserve_router.text.layout import THINK_TAGS, Layout, Thinking
 
 # The model was trained on these very words.
 _TOOLS = """## Tools
@@ -82,5 +82,5 @@ class DeepseekV32:
                 calls = PARAGRAPH + DSML_V32.write(turn.tool_calls, escape) if turn.tool_calls else ""
                 prompt += [opening(at), reasoning, text, calls, END]
         prompt.append(opening(len(turns)))
-        thinking = "begun" if chat.thinking else "off"
+        thinking: Thinking = "begun" if chat.thinking else "off"
         return ["".join(prompt)], Layout.of(chat, thinking, DSML_V32 if tools else None, THINK_TAGS)
