@@ -61,6 +61,7 @@ class AdapterKeeper:
     def want(self, router: RouterLink, sources: list[AdapterSource]) -> None:
         self._lists[router] = sources
         self._follow_lists()
+        self._announce(router)
 
     def router_left(self, router: RouterLink) -> None:
         """The last router's list stays in force until there is another."""
@@ -79,17 +80,16 @@ class AdapterKeeper:
             if state.loaded is None and source not in self._keeping:
                 self._keeping.add(source)
                 self._spawn(self._keep(source))
-        self._announce()
         self._start_sweeping()
 
-    def _announce(self) -> None:
-        for router, sources in self._lists.items():
-            router.send(wire.AdapterStates([self._states[source] for source in sources]))
+    def _announce(self, *routers: RouterLink) -> None:
+        for router in routers:
+            router.send(wire.AdapterStates([self._states[source] for source in self._lists[router]]))
 
     def _note(self, state: wire.AdapterState) -> None:
         if self._states.get(state.source, state) != state:
             self._states[state.source] = state
-            self._announce()
+            self._announce(*self._lists)
             if state.problem:
                 _log.warning("refused adapter %r: %s", state.source.name, state.problem)
             else:
