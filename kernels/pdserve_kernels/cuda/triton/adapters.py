@@ -36,7 +36,7 @@ _PROGRAMS = 1, 8  # for each multiprocessor: with few rows, which leave room for
 
 
 class Plan(NamedTuple):
-    count: Tensor  # [1]: the tiles in use
+    used: Tensor  # [1]: how many tiles
     slots: Tensor  # [tiles]
     rows: Tensor  # [tiles, _TILE], and -1 where a tile has no more
 
