@@ -309,6 +309,12 @@ spec:
                   prefixCache:
                     type: boolean
                     description: 'Keeps the pages of earlier prompts, for later ones to reuse. Default: true.'
+                  hostMemory:
+                    type: string
+                    description: Host memory in which each prefill or colocated worker keeps evicted prefixes, such
+                      as 64Gi. By default there is none.
+                    maxLength: 253
+                    pattern: ^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$
                   shareAcrossKeys:
                     type: boolean
                     description: 'Lets a request reuse pages that were cached for another API key. The holder of

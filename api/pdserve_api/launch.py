@@ -146,6 +146,7 @@ class WorkerLaunch(ProcessLaunch, frozen=True, kw_only=True):
     adapter_mib: int = DEFAULT_ADAPTER_MIB  # on each rank
     cache_rounding: bool = True
     prefix_cache: bool = True
+    host_memory: int = 0  # bytes of the host tier, for all ranks together
     transfer_devices: list[str] = []  # RDMA devices; empty means all
     replay: bool = True  # off, every step runs eagerly
     pad_batches: bool = False  # as on a GPU, whatever the kernels

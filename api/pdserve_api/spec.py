@@ -10,6 +10,7 @@ from pdserve_api.adapter_source import MAX_ADAPTERS
 from pdserve_api.launch import LogLevel
 from pdserve_api.layout import MAX_BLOCK_SIZE
 from pdserve_api.locations import LocationError, with_revision
+from pdserve_api.quantities import parse_quantity
 
 GROUP = "pdserve.dev"
 API_VERSION = f"{GROUP}/v1alpha1"
@@ -213,11 +214,20 @@ class KVCache(Section):
     prefix_cache: bool = Field(
         True, description="Keeps the pages of earlier prompts, for later ones to reuse."
     )
+    host_memory: Name | None = Field(
+        None,
+        description="Host memory in which each prefill or colocated worker keeps evicted prefixes, such as "
+        "64Gi. By default there is none.",
+    )
     share_across_keys: bool = Field(
         False,
         description="Lets a request reuse pages that were cached for another API key. The holder of one key "
         "can then learn what the others' prompts contain.",
     )
+
+    @property
+    def host_bytes(self) -> int:
+        return int(parse_quantity(self.host_memory) or 0)
 
 
 class Parallelism(Section):
@@ -449,6 +459,11 @@ class Spec(Section):
     def replica_roles(self, pool: RoleName) -> tuple[RoleName, ...]:
         """The roles whose workers make up one of the pool's replicas."""
         return ROLES if self.topology == "paired" else (pool,)
+
+    def tier_bytes(self, pool: RoleName) -> int:
+        """The part of a host tier that each of the pool's pods holds."""
+        has_tier = pool == "prefill" or self.topology != "split"
+        return self.kv_cache.host_bytes // self.workers(pool).nodes * has_tier
 
     def replica_ranks(self, pool: RoleName) -> int:
         return sum(self.workers(role).parallelism.ranks for role in self.replica_roles(pool))

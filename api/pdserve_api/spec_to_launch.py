@@ -84,6 +84,7 @@ def worker_launch(
         partner_port=partner_port,
         cache_rounding=spec.kv_cache.rounding,
         prefix_cache=spec.kv_cache.prefix_cache,
+        host_memory=0 if role == "decode" else spec.kv_cache.host_bytes,
         transfer_devices=spec.transfer.devices,
     )
 

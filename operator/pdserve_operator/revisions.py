@@ -37,7 +37,7 @@ def revision_hash(spec: Spec, wire: str) -> str:
                 "adapter_memory",
             },
             "transfer": {"devices"},
-            "kv_cache": {"share_across_keys"},
+            "kv_cache": {"share_across_keys", "host_memory"},
         },
     )
     if not wire and spec.kv_cache.page_size == _FIRST_PAGE_SIZE:
@@ -74,6 +74,8 @@ def template_hash(spec: Spec, role: RoleName, revision: str) -> str:
         },
     )
     speculation = spec.speculation(role).model_dump(exclude_defaults=True)
+    if tier_bytes := spec.tier_bytes(role):
+        own["tier"] = tier_bytes
     if spec.topology != "split":
         own["prefill"] = spec.prefill.model_dump(exclude_defaults=True)
     return _short_hash(shared | {"revision": revision, "role": role, "own": own, "speculation": speculation})

@@ -232,6 +232,20 @@ rows:
       unit: short
       queries:
         "{{pod}} {{component}}": max by (pod, component) (pdserve_prefix_cache_tokens{<workers>})
+    - title: Host tier in use
+      about: The share of kvCache.hostMemory's pages that hold prefixes. Once it is full, the oldest give way.
+      unit: percentunit
+      max: 1
+      queries:
+        "{{pod}}": >-
+          max by (pod) (pdserve_host_cache_tokens{<workers>})
+          / (max by (pod) (pdserve_host_cache_capacity_tokens{<workers>}) > 0)
+    - title: Host tier traffic
+      about: Tokens per second. If far more are stored than loaded, prefixes leave the tier before they return.
+      unit: short
+      queries:
+        stored: sum(rate(pdserve_host_cache_stored_tokens_total{<workers>}[<rate>]))
+        loaded: sum(rate(pdserve_host_cache_loaded_tokens_total{<workers>}[<rate>]))
     - title: Why prefixes missed
       about: Requests whose prompt was not wholly cached, by the cause, for all revisions and pods.
       unit: reqps

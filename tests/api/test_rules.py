@@ -17,6 +17,7 @@ DFLASH = "speculative={method: dflash, draft: owner/draft}"
 NGRAM = "speculative.method=ngram"
 MTP = "speculative.method=mtp"
 V41 = ["model.architecture=deepseek_v41", "speculative.method=dspark"]
+TIER = "kvCache.hostMemory=64Gi"
 INT8 = "model.quantization=int8"
 PAIRED, COLOCATED = "topology=paired", "topology=colocated"
 EXPANDABLE = (
@@ -121,6 +122,26 @@ CASES = [
         "mtp-verify",
         [MTP, "speculative.verify=adaptive", "decode.parallelism.dp=2"],
         [MTP, "speculative.verify=adaptive", "prefill.parallelism.dp=2"],
+    ),
+    *(
+        ("host-memory", [TIER, f"kvCache.{change}"], [TIER])
+        for change in (
+            "hostMemory=64GB",
+            "hostMemory=64m",
+            "hostMemory=-1Gi",
+            "hostMemory=1Ei",
+            "prefixCache=false",
+        )
+    ),
+    (
+        "host-memory-room",
+        [TIER, "prefill.resources.requests.memory=64Gi"],
+        [TIER, "prefill.resources.requests.memory=80Gi", "decode.resources.limits.memory=8Gi"],
+    ),
+    (
+        "host-memory-room",
+        [TIER, "topology=colocated", "decode.resources.limits.memory=48Gi"],
+        [TIER, "topology=colocated", "decode.resources.limits.memory=48Gi", "decode.nodes=2"],
     ),
     ("verify-batch", [NGRAM, "decode.maxBatchTokens=5"], [NGRAM, "decode.maxBatchTokens=6"]),
     ("dspark-tp", [DSPARK, *tp(2, 4)], [NGRAM, *tp(2, 4)]),

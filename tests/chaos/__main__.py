@@ -26,7 +26,8 @@ from tests.support.deployment import Deployment
 
 _ROLES = ("prefill", "decode")
 # Caches so small that pages are retracted, evicted and reused all the time.
-_SETTINGS = ["prefill.kvCacheTokens=4096", "decode.kvCacheTokens=2048", "prefill.maxBatchTokens=64"]
+_SETTINGS = ["prefill.kvCacheTokens=1024", "decode.kvCacheTokens=2048", "prefill.maxBatchTokens=64"]
+_TIER = "kvCache.hostMemory=32Mi"  # full so soon that memory stays flat
 _REPLICAS = [f"{role}.replicas=2" for role in _ROLES]
 _PROGRESS_SECONDS = 30
 _STARTED = time.monotonic()
@@ -74,7 +75,7 @@ async def _disturb(deployment, arguments, load, faults):
     return resources.samples
 
 
-async def _run(deployment, arguments, speculates):
+async def _run(deployment, arguments, spec):
     requests, faults = make_requests(arguments.requests, arguments.seed), Faults(deployment, _log)
     options = {"connector": aiohttp.TCPConnector(limit=0, force_close=True), "read_bufsize": 2**20}
     async with aiohttp.ClientSession(deployment.url, timeout=aiohttp.ClientTimeout(), **options) as session:
@@ -93,8 +94,11 @@ async def _run(deployment, arguments, speculates):
         for cause in ("prefill_lost", "decode_lost")
     }
     happened["retractions, on the decode workers left"] = decode["pdserve_retractions_total"]
-    if speculates:
-        happened["drafted tokens kept, on those"] = decode["pdserve_spec_accepted_tokens_total"]
+    if spec.kv_cache.host_memory:
+        loaded = deployment.metrics("prefill")["pdserve_host_cache_loaded_tokens_total"]
+        happened["tokens from the host tier, on those left"] = loaded
+    if spec.speculation("decode").method:
+        happened["drafted tokens kept, on those left"] = decode["pdserve_spec_accepted_tokens_total"]
     counts = dict(sorted((load.counts + faults.counts).items())) | happened
     needed = [f"{role}: {kind} while it computed" for role in _ROLES for kind in ("kill", "long freeze")]
     unseen = [name for name in (*needed, "streams cancelled", *happened) if not counts.get(name)]
@@ -113,7 +117,7 @@ def _log_problems(output, counts):
 
 def _main():
     arguments = _parse_arguments()
-    overrides = [*_SETTINGS, *arguments.set, *_REPLICAS]
+    overrides = [*_SETTINGS, _TIER, *arguments.set, *_REPLICAS]
     spec = load_manifest(arguments.manifest, overrides).spec
     if any(size > 1 for role in _ROLES for size in spec.workers(role).parallelism.model_dump().values()):
         raise UserError("a worker of several ranks exits when one is frozen; set every parallelism to 1")
@@ -123,7 +127,7 @@ def _main():
     deployment = Deployment(arguments.manifest, *overrides, env={"PDSERVE_POISON_PAGES": "1"})
     try:
         with contextlib.redirect_stdout(io.StringIO()), deployment:
-            report = asyncio.run(_run(deployment, arguments, bool(spec.speculation("decode").method)))
+            report = asyncio.run(_run(deployment, arguments, spec))
     finally:
         (arguments.output / "servers.log").write_text(deployment.output, encoding="utf-8")
         _log(f"the servers' log is {arguments.output / 'servers.log'}")

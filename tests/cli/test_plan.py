@@ -89,6 +89,15 @@ def planned(folder, config, *overrides, gpu_gib=None):
     return plan_deployment(manifest, [*architecture, *overrides], gpu_gib)
 
 
+def test_the_host_tier_is_divided_among_prefills_ranks(tmp_path):
+    overrides = ["kvCache.hostMemory=64Gi", "prefill.parallelism.tp=4"]
+    plan = planned(tmp_path, V41_FLASH, *overrides, gpu_gib=140)
+    role = plan.roles["prefill"]
+    assert 0.999 * 16 * GIB < role.cache_bytes(role.tier) <= 16 * GIB
+    assert f"64.0 GiB for {role.tier.pages * 64:,} tokens and {role.tier.slots:,} snapshots" in report(plan)
+    assert plan.roles["decode"].tier is None
+
+
 def test_the_v41_example_is_sized(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(V41_FLASH))
     plan = plan_deployment(EXAMPLES / "deepseek-v4.1.yaml", [f"model.uri={tmp_path}"], None)

@@ -32,6 +32,7 @@ class Demo:
                 "blockSize": BLOCK_SIZE,
                 "verify": "static",
             },
+            "kvCache": {"hostMemory": "4Mi"},
             "prefill": {"kvCacheTokens": 2 * CACHE_TOKENS},
             "decode": {"kvCacheTokens": CACHE_TOKENS},
         }

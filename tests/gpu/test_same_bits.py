@@ -123,6 +123,23 @@ async def test_in_any_batch_and_with_a_warm_prefix_cache(folder, requests, alone
         assert any(step.decoding and step.chunks for step in pair.decode.steps)
 
 
+@pytest.mark.parametrize("start", [colocated, disaggregated])
+async def test_from_the_host_tier(folder, requests, alone, start):
+    tier = {
+        "prefix_cache": True,
+        "kv_cache_tokens": tight(requests),
+        "host_memory": 1 << (30 if HAS_GPU else 24),
+    }
+    own = tier if start is colocated else {"prefill": tier}
+    async with start(folder, **settings(speculation=dspark(folder, "static"), **own)) as pair:
+        for salt in "abab":
+            replies = await pair.generate_all([each | {"cache_salt": salt} for each in requests[1:4]])
+            assert replies == alone[1:4]
+        longest = len(requests[1]["prompt"])
+        assert replies[0].fills[0].cached_tokens > longest - 65
+        assert await (pair.prefill or pair.decode).metric("host_cache_loaded_tokens_total") > longest
+
+
 async def test_in_small_chunks_with_ngram_drafts_and_retraction(folder, requests, alone):
     own = {"speculation": Speculation(method="ngram"), "kv_cache_tokens": tight(requests)}
     async with colocated(folder, **settings(max_batch_tokens=211 if HAS_GPU else 61, **own)) as pair:

@@ -93,6 +93,7 @@ CHANGES = [
     ([], "monitoring.enabled=false", {*ROLES, "router"}),
     ([], "model.servedName=other", REVISION | {"router"}),
     ([], "kvCache.shareAcrossKeys=true", {"router"}),
+    ([], "kvCache.hostMemory=64Gi", {"prefill"}),
     ([], "router={logLevel: debug, resources: {limits: {memory: 1Gi}}}", {"router"}),
     ([], "router.podTemplate.spec.nodeSelector.a=b", {"router"}),
     ([], "router={replicas: 3, service: {port: 80}}", set()),
@@ -229,6 +230,22 @@ def test_no_pod_is_best_effort_and_no_default_exceeds_a_limit(override, requests
 def test_the_large_examples_have_a_cache_that_fits_their_downloads(name, gigabytes):
     spec = admit(yaml.safe_load((ROOT / f"examples/{name}.yaml").read_text())).spec
     assert int(spec.model.cache.size.removesuffix("Gi")) * 2**30 > gigabytes * 1e9
+
+
+@pytest.mark.parametrize(
+    ("override", "role", "memory"),
+    [
+        ("topology=split", "prefill", f"{65 * 1024}Mi"),
+        ("topology=split", "decode", "1Gi"),
+        ("topology=paired", "decode", f"{65 * 1024}Mi"),
+        ("topology=colocated", "decode", f"{65 * 1024}Mi"),
+        ("prefill={nodes: 2, parallelism: {tp: 2}}", "prefill", f"{33 * 1024}Mi"),
+        ("prefill.resources.requests.memory=100Gi", "prefill", "100Gi"),
+    ],
+)
+def test_the_default_memory_request_holds_the_host_tier(override, role, memory):
+    pod = worker_pod(context("kvCache.hostMemory=64Gi", override), role, "image")
+    assert container(pod)["resources"]["requests"]["memory"] == memory
 
 
 def test_children_inherit_no_label_that_a_tool_acts_on():

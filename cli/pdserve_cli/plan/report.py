@@ -67,10 +67,16 @@ def _role_rows(role: RolePlan, whole: StateLayout) -> Iterator[Row]:
             "GPU memory needed",
             f"{_size(role.needed_bytes / (1 - GPU_RESERVE))} each; give --gpu-memory to size the cache",
         )
+    if role.tier:
+        pages, snapshots = (split.dp * count for count in role.tier)
+        held = f"{pages * layout.page_tokens:,} tokens" + f" and {snapshots:,} snapshots" * bool(snapshots)
+        yield "host tier", f"{_size(role.tier_bytes)} for {held}"
     tables = [f"{_size(host)} of tables, which a pod's ranks share"] if host else []
     if not role.on_gpus:
         cache = role.cache_bytes(role.pool) if role.pool else role.needed_bytes - role.rank.device_bytes
         tables.insert(0, f"{_size(role.rank.device_bytes + cache)} per rank")
+    if role.tier:
+        tables.append(f"{_size(role.tier_bytes / role.workers.nodes)} of the tier per pod")
     yield "host memory", ", and ".join(tables) or "no weights or cache"
 
 
@@ -98,6 +104,8 @@ def _warnings(name: str, role: RolePlan) -> Iterator[str]:
             yield f"{name}'s cache limits a request to {tokens:,} tokens, below the context of {context:,}"
     if (limit := memory_limit(role.workers)) and limit < host:
         yield f"{name}'s memory limit of {_size(limit)} is below its tables, so it cannot load"
+    elif limit and role.tier and limit < host + role.tier_bytes / role.workers.nodes:
+        yield f"{name}'s memory limit of {_size(limit)} is below its tables and host tier together"
 
 
 def _table(title: str, rows: list[Row]) -> str:

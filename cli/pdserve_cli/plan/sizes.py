@@ -20,7 +20,8 @@ from pdserve_api.wire import Role
 from pdserve_cli.plan.hardware import GIB, Gpu, memory_limit, selected_gpu
 from pdserve_cli.sources import locate, read_model_config
 from pdserve_tools.plan.footprint import Footprint, measure_stages
-from pdserve_worker.cache.sizing import Memory, PoolSize, gpu_memory, measure_memory
+from pdserve_worker.cache.prefixes import has_history
+from pdserve_worker.cache.sizing import Memory, PoolSize, gpu_memory, measure_memory, size_tier
 from pdserve_worker.engine.batch_limits import batch_limits
 from pdserve_worker.engine.pool_size import worker_pool_size
 
@@ -36,6 +37,8 @@ class RolePlan:
     gpu: Gpu | None
     memory: Memory | None  # what the weights leave; None on GPUs of an unknown size
     pool: PoolSize | None  # None if the memory is unknown, or too small
+    tier_bytes: int  # of all ranks together
+    tier: PoolSize | None
 
     @property
     def needed_bytes(self) -> int:
@@ -101,7 +104,7 @@ def _plan_rank(
         memory = gpu_memory(gpu.memory - weights, gpu.memory, requests=requests) if gpu else None
     else:
         memory = _host_memory(spec, workers, weights, table_bytes, requests)
-    pool = None
+    pool, share = None, launch.host_memory // launch.ranks.count
     if memory is not None and memory.default > 0:
         workspace = rank.stream_workspace if on_gpus else None
         with contextlib.suppress(UserError):
@@ -114,6 +117,8 @@ def _plan_rank(
         gpu=gpu,
         memory=memory,
         pool=pool,
+        tier_bytes=launch.host_memory,
+        tier=size_tier(rank.layout, share, has_snapshots=has_history(rank.layout)) if share else None,
     )
 
 

@@ -1,6 +1,7 @@
 """Renders the pod templates of workers and routers."""
 
 import functools
+import math
 
 import msgspec
 
@@ -62,7 +63,9 @@ _PAIR: Object = {
     ],
 }
 _ROUTER_CPU = "100m"
-_WORKER_REQUESTS = {"cpu": "250m", "memory": "1Gi"}  # without any, a pod is the first to be evicted
+# Without any requests, a pod is the first to be evicted.
+_WORKER_BYTES = 2**30
+_WORKER_REQUESTS = {"cpu": "250m", "memory": f"{_WORKER_BYTES >> 30}Gi"}
 _MAX_LOAD_SECONDS = 4 * 3600
 _MAX_ROUTER_START_SECONDS = 300
 _GRACE_SECONDS = 86_400 + EXIT_SECONDS  # a reply of a million tokens, at 12 a second
@@ -97,6 +100,8 @@ def worker_pod(context: Context, role: RoleName, image: str) -> Object:
     parts = [HOME, files, checkpoints.pin_reader(context), own, checkpoints.volume_reader(spec)]
     merged = functools.reduce(merge, parts, base_pod(context, role, _launch(context, role, has_gpus)))
     requests = _WORKER_REQUESTS | checkpoints.disk_request(context, role)
+    if tier_bytes := spec.tier_bytes(role):
+        requests["memory"] = f"{math.ceil((_WORKER_BYTES + tier_bytes) / 2**20)}Mi"
     return _with_default_requests(_with_template(merged, spec.workers(role).pod_template), "worker", requests)
 
 

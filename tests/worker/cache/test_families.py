@@ -1,4 +1,4 @@
-"""Every kind of state, with drafts and ranks: warm equals cold, in the target's and the draft's logits."""
+"""Every kind of state, with drafts and ranks: cold, warm and from the host tier, all logits are equal."""
 
 import pytest
 import torch
@@ -67,8 +67,7 @@ def record_draft_logits(worker):
             [0, 28, 20, 20, 44],
             id="mtp-pp2",
         ),
-        # It has five slots, so the first prompt's last snapshot has given way by the end.
-        pytest.param("deepseek_v4", "mtp", None, [0, 16, 16, 20, 20], id="rings-mtp-colocated"),
+        pytest.param("deepseek_v4", "mtp", None, [0, 16, 16, 20, 44], id="rings-mtp-colocated"),
         pytest.param(
             "deepseek_v4",
             "mtp",
@@ -92,11 +91,9 @@ async def test_a_warm_cache_changes_no_bit(tmp_path, architecture, method, roles
         "kv_cache_tokens": 256,
         "max_batch_tokens": 16,
     }
-    async with (
-        colocated(tmp_path, **settings)
-        if roles is None
-        else disaggregated(tmp_path, **settings | roles) as pair
-    ):
+    filler = {"host_memory": 64 << 20} | (roles or {}).get("prefill", {})
+    settings |= filler if roles is None else roles | {"prefill": filler}
+    async with (colocated if roles is None else disaggregated)(tmp_path, **settings) as pair:
         drafts = record_draft_logits(pair.decode.worker)
 
         async def run(index, salt):
@@ -111,4 +108,14 @@ async def test_a_warm_cache_changes_no_bit(tmp_path, architecture, method, roles
         cold = [await run(index, str(index)) for index in range(1, len(PROMPTS))]
         assert [reply.fills[0].cached_tokens for reply, _ in warm + cold] == hits + [0] * len(cold)
         assert warm[1:] == cold
+
+        worker = pair.prefill or pair.decode
+        await pair.wait_idle()
+        for allocator in worker.worker.allocators:
+            allocator.free(allocator.allocate(allocator.available))  # evicts all
+        assert await worker.metric("prefix_cache_tokens") == 0
+        before = await worker.metric("host_cache_loaded_tokens_total")
+        assert (loaded := await run(len(PROMPTS) - 1, "")) == cold[-1]
+        assert loaded[0].fills[0].cached_tokens == 44
+        assert await worker.metric("host_cache_loaded_tokens_total") == before + 44
         await pair.wait_idle()

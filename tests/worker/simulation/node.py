@@ -6,15 +6,20 @@ As on a GPU, a step may be launched before the last has run, and is committed so
 
 import dataclasses
 import functools
+from collections import deque
 from types import SimpleNamespace
 
 import torch
 
 from pdserve_api import wire
 from pdserve_api.layout import Component, StateLayout
+from pdserve_api.page_keys import digest_of
 from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.cache.host_tier import HostTier
+from pdserve_worker.cache.inventory import Inventory
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.cache.prefixes import Caching
+from pdserve_worker.cache.sizing import PoolSize
 from pdserve_worker.engine.batch_limits import BatchLimits
 from pdserve_worker.engine.load import RankLayout, Worker
 from pdserve_worker.sequence import Decoded, Limits, StepResult
@@ -25,6 +30,7 @@ from pdserve_worker.serving.prefill import PrefillService
 from pdserve_worker.serving.remote_filler import RemoteFiller
 from pdserve_worker.speculation.speculator import Speculator
 from tests.worker.simulation.clock import Pipe
+from tests.worker.simulation.tier import HostMemory
 
 MOST_TOKENS = 24
 VOCABULARY = 8
@@ -93,10 +99,14 @@ class Node:
         snapshots = rng.choice([1, slots]) if world.has_slots and role != "decode" else 0
         caching = Caching(rng.choice([2, pages, pages, pages]), snapshots, world.looks_ahead)
         caching = caching if rng.random() < 0.9 else Caching()
-        allocators = [
-            PageAllocator(pages, world.page_tokens, slots, caching) for _ in range(rng.choice([1, 1, 2]))
-        ]
+        has_tier = caching.pages and role != "decode" and rng.random() < 0.5
+        size = PoolSize(rng.choice([1, 4, 16, 64]), rng.choice([1, 8]) * bool(snapshots))
+        self.inventory, allocators = Inventory(), []
+        for _ in range(rng.choice([1, 1, 2])):
+            tier = HostTier(size, world.page_tokens, (3, 1), self.inventory) if has_tier else None
+            allocators.append(PageAllocator(pages, world.page_tokens, slots, caching, self.inventory, tier))
         self.memories = [Memory(allocator, slots) for allocator in allocators]
+        self._hosts = [HostMemory(self, memory) for memory in self.memories if has_tier]
         self.limits = Limits(MOST_TOKENS, rng.choice([3, 5, 8, 32]), slots, rng.choice([0, 3]))
         info = SimpleNamespace(
             role=role, vocab_size=VOCABULARY, compatibility=SimpleNamespace(model=world.model)
@@ -109,7 +119,8 @@ class Node:
         self._depth = rng.choice([1, 2, 2, 4] if role == "prefill" else [1, 2, 2])
         self._in_flight, self._is_asleep = 0, True
         self._lengths = {}  # the device's table, by group and slot
-        self._steps, self._results = Pipe(world.clock, self._run_step), Pipe(world.clock, self._commit)
+        self._steps, self._results = Pipe(world.clock, self._arrive), Pipe(world.clock, self._commit)
+        self._arrived = deque()
 
     def wake(self):
         """As in `StepLoop`, a loop that found no work sleeps until this is called."""
@@ -119,8 +130,15 @@ class Node:
 
     def check_idle(self):
         assert (self.service.scheduler.running, self.service.scheduler.waiting) == (0, 0), "stuck"
-        for memory in self.memories:
+        for memory in self.memories + self._hosts:
             memory.check_empty()
+        pools = [each.allocator._pages for each in self.memories] + [each._tier.pages for each in self._hosts]
+        held = {digest_of(key) for pool in pools for key in pool._blocks}
+        assert set(self.inventory.whole().pages.held) == held, "routers would be told wrong"
+
+    def run_steps(self):
+        while self._arrived and all(host.has_ended(moves) for host, moves in self._arrived[0][0]):
+            self._run_step(self._arrived.popleft()[1])
 
     def _service(self, worker):
         if self.role == "prefill":
@@ -141,7 +159,17 @@ class Node:
             known = {each: len(each.tokens) for each in step.decoding if each.steps == 1}
             sequences = step.decoding + [chunk.sequence for chunk in step.chunks]
             lives = {each: self._lives(each, len(each.pages)) for each in sequences}
-            self._steps.send((step, drafts, known, lives))
+            awaited = [
+                (host, moves)
+                for group, host in enumerate(self._hosts)
+                if (moves := host._tier.moves_before(step.of_group(group)))
+            ]
+            self.world.counts["steps that waited"] += bool(awaited)
+            self._steps.send((awaited, (step, drafts, known, lives)))
+
+    def _arrive(self, step):
+        self._arrived.append(step)
+        self.run_steps()
 
     def _run_step(self, work):
         """The device knows only the pages that a sequence had at the launch."""

@@ -7,6 +7,7 @@ import pytest
 from pdserve_api.page_keys import KeyScheme
 from pdserve_worker.cache import allocator
 from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.cache.host_tier import HostTier
 from pdserve_worker.scheduling.decode import DecodeScheduler
 from pdserve_worker.scheduling.prefill import PrefillScheduler
 from pdserve_worker.scheduling.snapshots import Snapshots
@@ -14,6 +15,7 @@ from pdserve_worker.sequence import Step
 from pdserve_worker.serving.decode import DecodeService
 from pdserve_worker.serving.remote_filler import PrefillPeer
 from tests.worker.simulation.peers import PeerLink, PullLink
+from tests.worker.simulation.tier import HostMemory
 from tests.worker.simulation.world import World
 
 SCHEDULES = 10_000
@@ -22,6 +24,8 @@ EVENTS = [
     *("prefill deaths", "decode deaths", "colocated deaths", "prefill_lost", "prefill_unavailable"),
     *("failed writes", "short writes", "writes fenced off", "writes after the link's end"),
     *("pulls", "orders withdrawn", "pulls from a dead worker", "pulls that outlast their order"),
+    *("page stores", "page loads", "snapshot stores", "snapshot loads", "stores ahead"),
+    *("moves that waited", "steps that waited"),
 ]
 
 
@@ -114,6 +118,18 @@ def reserve_for_one_step_only(patch):
     patch(DecodeScheduler, "_missing", lambda own, each: max(0, own._pages_to_step(each) - len(each.pages)))
 
 
+def write_a_page_before_it_is_stored(patch):
+    patch(HostTier, "moves_before", lambda tier, step: None)
+
+
+def start_before_the_prefix_is_loaded(patch):
+    patch(PageAllocator, "is_loading", lambda allocator, sequence: False)
+
+
+def let_loads_overtake_stores(patch):
+    patch(HostMemory, "may_start", lambda host, move: True)
+
+
 def drop_a_failed_fill(patch):
     def silent(service, sequence, cause, detail):
         service.scheduler[sequence].fill_failed(sequence)
@@ -136,6 +152,9 @@ def drop_a_failed_fill(patch):
         (trust_any_byte_count, "a wrong row is read"),
         (free_at_the_last_token, "released during a step"),
         (reserve_for_one_step_only, "a row has no page"),
+        (write_a_page_before_it_is_stored, "a wrong (row|slot) is read"),
+        (start_before_the_prefix_is_loaded, "a wrong (row|slot) is read"),
+        (let_loads_overtake_stores, "a wrong (row|slot) is read"),
         (drop_a_failed_fill, "ended 0 times"),
     ],
 )

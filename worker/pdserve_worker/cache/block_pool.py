@@ -4,6 +4,7 @@ A block is free, held by requests, or idle: held by none, and kept only for the 
 """
 
 import heapq
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
@@ -41,6 +42,13 @@ class BlockPool:
     def cached(self) -> int:
         return len(self._blocks)
 
+    @property
+    def unused(self) -> int:
+        return len(self._free)
+
+    def next_evicted(self, count: int) -> dict[int, bytes]:
+        return {block: self._keys[block] for block in itertools.islice(self._idle, max(0, count))}
+
     def find(self, key: bytes) -> int | None:
         return self._blocks.get(key)
 
@@ -75,30 +83,38 @@ class BlockPool:
         self._recycle(unwanted, [])
         self._evict(len(self._idle) - self._max_idle)
 
+    def demote(self, blocks: list[int]) -> None:
+        """Makes the idle ones among them the next to be evicted, the last one first."""
+        for block in blocks:
+            if block in self._idle:
+                self._idle.move_to_end(block, last=False)
+
     def publish(self, block: int, key: bytes) -> None:
         """Of two blocks with the same content, one that is held keeps the key."""
-        if self._blocks.get(key) in self._idle:
-            self.forget(key)
+        if (twin := self._blocks.get(key)) is not None and twin in self._idle:
+            self._unlist([twin])
+            self._recycle([twin], [])
         if key not in self._blocks:
             self._blocks[key], self._keys[block] = block, key
             self._count_key(key, 1)
 
-    def forget(self, key: bytes) -> None:
-        if (block := self._blocks.pop(key, None)) is not None:
-            del self._keys[block]
-            self._count_key(key, -1)
-            if block in self._idle:
-                del self._idle[block]
-                self._recycle([block], [])
+    def evict_keys(self, keys: list[bytes]) -> None:
+        """Evicts the idle blocks that have any of these keys."""
+        blocks = [block for block in map(self._blocks.get, keys) if block is not None and block in self._idle]
+        self._recycle(blocks, self._unlist(blocks))
 
     def _evict(self, count: int) -> None:
         if count > 0:
-            blocks = [self._idle.popitem(last=False)[0] for _ in range(count)]
-            keys = [self._keys.pop(block) for block in blocks]
-            for key in keys:
-                del self._blocks[key]
-                self._count_key(key, -1)
-            self._recycle(blocks, keys)
+            blocks = list(itertools.islice(self._idle, count))
+            self._recycle(blocks, self._unlist(blocks))
+
+    def _unlist(self, blocks: list[int]) -> list[bytes]:
+        """Takes idle blocks out of the cache, and returns their keys."""
+        keys = [self._keys.pop(block) for block in blocks]
+        for block, key in zip(blocks, keys, strict=True):
+            del self._idle[block], self._blocks[key]
+            self._count_key(key, -1)
+        return keys
 
     def _recycle(self, blocks: list[int], keys: list[bytes]) -> None:
         if blocks:

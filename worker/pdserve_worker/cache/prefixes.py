@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from pdserve_api.identity import Compatibility
 from pdserve_api.launch import WorkerLaunch
+from pdserve_api.layout import StateLayout
 from pdserve_api.page_keys import key_scheme
 from pdserve_worker.cache.pool import Pool
 
@@ -20,6 +21,11 @@ class Caching(NamedTuple):
     looks_ahead: bool = False  # a position's state also depends on the token after it
 
 
+def has_history(layout: StateLayout) -> bool:
+    """Whether a prefix needs a snapshot. Any chunk rewrites `latest` components without reading them."""
+    return any(part.kind != "latest" for part in layout.scoped(request=True))
+
+
 def plan_caching(launch: WorkerLaunch, compatibility: Compatibility, pool: Pool, max_context: int) -> Caching:
     if not launch.prefix_cache:
         return Caching()
@@ -27,7 +33,5 @@ def plan_caching(launch: WorkerLaunch, compatibility: Compatibility, pool: Pool,
     if pool.memory.device.type == "cpu" and launch.kv_cache_tokens is None:
         pages = min(pages, layout.pages_for(_HOST_CONTEXTS * max_context))
         snapshots = min(snapshots, _HOST_SNAPSHOTS)
-    # Any chunk rewrites `latest` components without reading them, and decode is sent its slot every time.
-    has_history = any(part.kind != "latest" for part in layout.scoped(request=True))
-    needs_snapshots = has_history and launch.role != "decode"
+    needs_snapshots = has_history(layout) and launch.role != "decode"  # decode is sent its slot every time
     return Caching(pages, snapshots if needs_snapshots else 0, key_scheme(compatibility).looks_ahead)

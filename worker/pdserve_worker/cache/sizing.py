@@ -14,6 +14,7 @@ GPU_RESERVE = 0.1  # of a GPU's memory, left to activations, graphs and the tran
 _SLOTS_SHARE = 0.5  # of the default size, at most
 _WORKSPACE_SHARE = 1 / 8  # of a GPU's free memory, at most, for the activations and logits of streams
 _SHORT_CONTEXT = 512  # tokens; no more streams run than could each have so many
+_PAGES_PER_SNAPSHOT = 16  # in the host tier, unless snapshots would take over `_SLOTS_SHARE` of it
 
 
 class Memory(NamedTuple):
@@ -81,3 +82,18 @@ def size_pool(
             f"{memory.available / 2**20:,.0f} MiB are available; lower kvCacheTokens or add memory"
         )
     return PoolSize(pages, min(slots, pages))
+
+
+def size_tier(layout: StateLayout, budget: int, *, has_snapshots: bool) -> PoolSize:
+    """Returns the pages and snapshots that fit in one rank's `budget` bytes of the host tier."""
+    page, slot = layout.page_bytes, layout.slot_bytes
+    room, slots = budget - page - slot, 0  # a pool has one more of each
+    if has_snapshots:
+        slots = room // (_PAGES_PER_SNAPSHOT * page + slot)
+        slots = max(1, min(slots, int(room * _SLOTS_SHARE) // max(1, slot)))
+    if (pages := (room - slots * slot) // page) < 1:
+        least = 2 * page + (1 + has_snapshots) * slot
+        raise UserError(
+            f"kvCache.hostMemory gives each rank {budget:,} bytes, but the smallest tier takes {least:,}"
+        )
+    return PoolSize(pages, slots)

@@ -22,7 +22,7 @@ from pdserve_api.pin import Pin
 from pdserve_api.wire import MAX_PROMPT_LOGPROBS, Request, TokenizerFiles, WorkerInfo
 from pdserve_kernels.select import KernelError, load_ops
 from pdserve_worker.cache.allocator import PageAllocator
-from pdserve_worker.cache.inventory import Inventory
+from pdserve_worker.cache.host_pool import HostPool
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.cache.prefixes import plan_caching
 from pdserve_worker.cache.sizing import PoolSize, measure_memory, stream_workspace
@@ -36,6 +36,7 @@ from pdserve_worker.checkpoint.tokenizer_files import (
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
 from pdserve_worker.distributed.ops import sharded
 from pdserve_worker.engine.adapter_bank import AdapterBank
+from pdserve_worker.engine.allocators import build_allocators
 from pdserve_worker.engine.batch_limits import BatchLimits, batch_limits
 from pdserve_worker.engine.calibration import measure_step_costs, warm_up
 from pdserve_worker.engine.engine import Engine, verify_width
@@ -85,6 +86,7 @@ class Worker:
     mesh: Mesh
     ranks: list[RankLayout]
     adapters: AdapterBank
+    host_pool: HostPool | None  # this rank's part of the host tier
 
     @property
     def kv_usage(self) -> float:
@@ -159,6 +161,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
         pool.poison_all()
         wait_for(target.ops.device)
     caching = plan_caching(launch, compatibility, pool, target.model.max_context)
+    allocators, host_pool = build_allocators(launch, pool, caching, mesh)
     info = WorkerInfo(
         role=launch.role,
         pid=os.getpid(),
@@ -171,7 +174,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
         vocab_size=target.model.vocab_size,
         max_context=target.model.max_context,
         pool_tokens=pool.tokens,
-        prefix_tokens=caching.pages * page_size * mesh.data.size,
+        prefix_tokens=sum(each.most_cached for each in allocators) * page_size,
         needs_snapshots=caching.snapshots > 0,
         commit=commit_of(launch.model, target.checkpoint.folder),
         draft_commit=draft_commit,
@@ -181,14 +184,9 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
         *(time.monotonic() - started, target.ops.name, target.ops.device, engine.runner.graphs.count),
         *(pool.tokens, engine.limits.running),
     )
-    inventory = Inventory(info.prefix_tokens // page_size)
-    allocators = [
-        PageAllocator(pool.pages, page_size, pool.requests.units, caching, inventory)
-        for _ in range(mesh.data.size)
-    ]
     end_phase("cache")
     adapters = AdapterBank(target.model, target.ops, launch.adapter_mib)
-    return Worker(info, tokenizer, limits, engine, pool, allocators, cores, mesh, ranks, adapters)
+    return Worker(info, tokenizer, limits, engine, pool, allocators, cores, mesh, ranks, adapters, host_pool)
 
 
 def _load_target(launch: WorkerLaunch, mesh: Mesh, folder: Path, device: torch.device) -> Target:

@@ -14,6 +14,7 @@ from pdserve_api.errors import UserError
 from pdserve_api.keys import Keys
 from pdserve_api.launch import WorkerLaunch, http_url
 from pdserve_api.link import Link, LinkError, connect
+from pdserve_worker.cache.moves import AwaitMoves, Move
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks import messages
 from pdserve_worker.ranks.follower_links import shared_settings
@@ -87,7 +88,7 @@ class _CommandHandler:
     def execute(self, call: Call) -> None:
         assert self._rank is not None, "the leader waits for `Loaded`"
         match command := call.command:
-            case Propose() | Launch() | Finish():
+            case Propose() | Launch() | Finish() | Move() | AwaitMoves():
                 self._spawn(self._reply(call, self._rank.compute(command)))
             case messages.LoadAdapter() | messages.DropAdapter():
                 self._spawn(self._reply(call, self._rank.change_adapters(command)))

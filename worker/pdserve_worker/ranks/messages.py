@@ -5,6 +5,7 @@ from msgspec import Struct
 from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.launch import WorkerLaunch
 from pdserve_api.wire import WIRE_PREFIX, Heartbeat, Inbox, Outbox
+from pdserve_worker.cache.moves import AwaitMoves, Move
 from pdserve_worker.distributed.backends import Rendezvous
 from pdserve_worker.runner.sampler import StepMasks
 from pdserve_worker.runner.work import Work
@@ -52,7 +53,7 @@ class Launch(Struct, tag=True, frozen=True):
     finish: Finish | None
 
 
-Compute = Propose | Launch | Finish
+Compute = Propose | Launch | Finish | Move | AwaitMoves
 
 
 class Describe(Struct, tag=True, frozen=True):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from pdserve_api.launch import WorkerLaunch
+from pdserve_worker.cache.moves import AwaitMoves, Move
 from pdserve_worker.distributed.backends import Rendezvous, connect_mesh
 from pdserve_worker.distributed.mesh import ONE_RANK
 from pdserve_worker.engine.load import Worker, load_worker
@@ -80,7 +81,7 @@ class RankExecutor:
         use_device(self._device)
 
     def compute(self, command: Compute) -> asyncio.Future[Reply]:
-        """Commands run in the order of these calls. Each is launched without waiting for the one before."""
+        """Commands run in the order of these calls. None waits for the one before, and moves run aside."""
         reply = Future[Reply]()
         reply.set_running_or_notify_cancel()
 
@@ -97,7 +98,16 @@ class RankExecutor:
                     collect(download)
                 self._trimmer.trim_if_due()
 
-        self._engine_thread.submit(launch)
+        def moved(ended: Future[None]) -> None:
+            with _failing(reply):
+                ended.result()
+                reply.set_result(Reply())
+
+        if isinstance(command, Move):
+            assert self._worker.host_pool is not None
+            self._worker.host_pool.start(command).add_done_callback(moved)
+        else:
+            self._engine_thread.submit(launch)
         return asyncio.wrap_future(reply)
 
     async def execute(self, command: Transfer) -> Reply:
@@ -124,3 +134,6 @@ class RankExecutor:
                 return None if finish is None else engine.finish(finish.masks)
             case Finish(masks):
                 return engine.finish(masks)
+            case AwaitMoves() if self._worker.host_pool:
+                self._worker.host_pool.wait(command)
+        return None

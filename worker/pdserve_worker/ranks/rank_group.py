@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from pdserve_api.errors import UserError
 from pdserve_api.wire import Inbox, Outbox
+from pdserve_worker.cache.moves import AwaitMoves, Move
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks.follower_links import FollowerLink
 from pdserve_worker.ranks.messages import (
@@ -73,6 +74,10 @@ class RankGroup:
 
     def finish(self, masks: list[StepMasks | None]) -> Replies:
         return self._compute(list(map(Finish, masks)))
+
+    def move(self, group: int, command: Move | AwaitMoves) -> Replies:
+        calls = [follower.call(command) for follower in self._members(group)]
+        return Replies(calls if group else [self._leader.compute(command), *calls])
 
     async def outboxes(self) -> list[Outbox]:
         return [reply.outbox for reply in await self._broadcast(Describe()) if reply.outbox]

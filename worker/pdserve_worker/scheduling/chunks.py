@@ -43,6 +43,7 @@ class ChunkQueue:
             budget = kept + self._add_chunks(step, by_work[: by_work.index(by_age[0])], budget - kept)
         taken = {chunk.sequence for chunk in step.chunks}
         self._add_chunks(step, [each for each in by_age if each not in taken], budget)
+        self._allocator.store_ahead(self._chunk_tokens)
         return step
 
     def commit(self, chunk: Chunk) -> None:
@@ -69,10 +70,16 @@ class ChunkQueue:
         return budget
 
     def _start(self, sequence: Sequence) -> bool:
-        """It waits while another computes the page that it needs next, so a burst computes a prefix once."""
-        allocator, match = self._allocator, self._allocator.match(sequence)
-        allocator.adopt(sequence, match)
+        """It waits while its prefix is loaded, or while another computes the page that it needs next.
+
+        So a burst computes a prefix once.
+        """
+        if (allocator := self._allocator).is_loading(sequence):
+            return False
+        allocator.adopt(sequence, match := allocator.match(sequence))
         self.add(sequence)
+        if allocator.is_loading(sequence):
+            return False
         wanted = None if sequence.scores_prompt else self._key(sequence, match.known)
         if wanted and any(
             wanted == self._key(other, allocator.leases[other].offered) for other in self._started

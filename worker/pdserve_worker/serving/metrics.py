@@ -43,6 +43,14 @@ class Metrics:
         self.prefix_hit = counter(
             "prefix_cache_hit_tokens", "Context tokens found in the prefix cache, and so not computed."
         )
+        self.host_tokens = gauge("host_cache_tokens", "Tokens in the host tier.")
+        self.host_capacity = gauge("host_cache_capacity_tokens", "Tokens that the host tier can hold.")
+        self.host_moved = {
+            "store": counter("host_cache_stored_tokens", "Tokens copied to the host tier."),
+            "load": counter(
+                "host_cache_loaded_tokens", "Tokens loaded from the host tier, as part of a hit."
+            ),
+        }
         self.prompt_tokens = counter("prefilled_tokens", "Context tokens computed here, resumes included.")
         self.recomputed_tokens = counter("recomputed_tokens", "Context tokens computed here for resumes.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated and sent to routers.")

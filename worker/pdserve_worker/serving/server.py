@@ -25,6 +25,7 @@ from pdserve_worker.serving.remote_filler import RemoteFiller
 from pdserve_worker.serving.routes import Routes
 from pdserve_worker.serving.sender import Sender
 from pdserve_worker.serving.step_loop import StepLoop
+from pdserve_worker.serving.tier_moves import TierMoves
 from pdserve_worker.system.tasks import background
 from pdserve_worker.transfer.handoff import Handoff
 
@@ -51,6 +52,7 @@ async def serve_worker(
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
         background() as spawn,
     ):
+        TierMoves(worker, rank_group, metrics, step_loop.wake).start(spawn)
         dialer = Dialer(worker.info, metrics, session, secret, rank_group, spawn)
         service = _service(worker, metrics, step_loop.wake, dialer)
         handler = (

@@ -101,6 +101,9 @@ class StepLoop:
     async def _launch(self, source: StepSource, step: Step) -> None:
         codec, speculator = self._engine.codec, self._engine.speculator
         launched_at, threads = time.monotonic(), self._worker.cores.claim()
+        for group, allocator in enumerate(self._worker.allocators):
+            if allocator.tier and (moves := allocator.tier.moves_before(step.of_group(group))):
+                self._ranks.move(group, moves)
         guessing, drafts = speculator.begin(step.decoding, threads), None
         if guessing.drafting:
             drafts = self._ranks.draft(codec.encode_draft(guessing.drafting), threads)
