@@ -17,6 +17,7 @@ from pdserve_kernels.cpu.runner import Runner
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import Activation, Batch, KVCache, Matrix, Norm, Result, SamplingRows
+from pdserve_kernels.interface.ops import at_once
 from pdserve_kernels.reference import sampling
 
 
@@ -66,6 +67,8 @@ class NativeOps:
 
     def set_threads(self, count: int) -> None:
         self._library.set_threads(count)
+
+    beside = staticmethod(at_once)
 
     def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
         return self._runner.capture(function)

@@ -1,10 +1,12 @@
 """Captures functions as CUDA graphs, which share one pool of memory."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from pdserve_kernels.interface import Result
+from pdserve_kernels.interface.ops import at_once
 
 
 class Graphs:
@@ -20,6 +22,7 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle()
         # None is ever freed: a pool ends with its last graph, and freeing one can break a capture.
         self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._idle_branches: list[torch.cuda.Stream] = []
         self._is_capturing = False
 
     def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
@@ -35,6 +38,24 @@ class Graphs:
             return result
 
         return call
+
+    def beside(self, function: Callable[..., Result], *arguments: Any) -> Callable[[], Result]:
+        """Makes a branch of the graph. Eager steps are large, and fill the GPU without branches."""
+        if not self._is_capturing:
+            return at_once(function, *arguments)
+        branch = self._idle_branches.pop() if self._idle_branches else torch.cuda.Stream(self._device)
+        branch.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(branch):
+            result = function(*arguments)
+        in_use = list(arguments)  # the caller's stream would reuse their memory
+
+        def join() -> Result:
+            torch.cuda.current_stream().wait_stream(branch)
+            self._idle_branches.append(branch)
+            in_use.clear()
+            return result
+
+        return join
 
     def _record(self, function: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
         graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()

@@ -1,6 +1,7 @@
 """Puts the GPU's ops together."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ from pdserve_kernels.cuda.triton.recurrent import Recurrent
 from pdserve_kernels.cuda.triton.residual import Residual
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import Activation, Batch, KVCache, Matrix, Norm, Result, SamplingRows
+from pdserve_kernels.interface.ops import at_once
 
 
 class TritonOps:
@@ -52,6 +54,9 @@ class TritonOps:
 
     def set_threads(self, count: int) -> None:
         """These ops have no threads of their own."""
+
+    def beside(self, function: Callable[..., Result], *arguments: Any) -> Callable[[], Result]:
+        return (at_once if self._graphs is None else self._graphs.beside)(function, *arguments)
 
     def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
         return function if self._graphs is None else self._graphs.capture(function)

@@ -33,6 +33,12 @@ from pdserve_kernels.interface.sparse_attention import SparseAttention
 Result = TypeVar("Result")
 
 
+def at_once(function: Callable[..., Result], *arguments: Any) -> Callable[[], Result]:
+    """`Ops.beside`, where nothing runs side by side."""
+    result = function(*arguments)
+    return lambda: result
+
+
 class Ops(LinearOps, RowwiseOps, KVCacheOps, SamplingOps, Protocol):
     """One implementation of the ops. Asking for an op or group that it lacks raises `KernelError`."""
 
@@ -70,6 +76,13 @@ class Ops(LinearOps, RowwiseOps, KVCacheOps, SamplingOps, Protocol):
 
     def set_threads(self, count: int) -> None:
         """Cheap enough to call before every step. Threads sleep when there is no work."""
+
+    def beside(self, function: Callable[..., Result], *arguments: Any) -> Callable[[], Result]:
+        """Calls `function`, whose ops a graph may run beside the caller's next ones.
+
+        The returned callable waits for them and gives the result, and must be called once. Tensors that the
+        function reads are passed as `arguments`, which keeps them alive. It may not use a collective.
+        """
 
     def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
         """Returns a callable with the effect of `function`, which may replay it as a graph.

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import Activation, Batch, KVCache, Matrix, Norm, Result, SamplingRows
+from pdserve_kernels.interface.ops import at_once
 from pdserve_kernels.reference import adapters, moe, recurrent, residual, sampling
 from pdserve_kernels.reference.attention import caches, indexer, latent, paged, sparse
 from pdserve_kernels.reference.common import activate
@@ -42,6 +43,8 @@ class ReferenceOps:
 
     def set_threads(self, count: int) -> None:
         """Torch's own setting governs these ops."""
+
+    beside = staticmethod(at_once)
 
     def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
         return function

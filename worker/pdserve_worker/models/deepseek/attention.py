@@ -3,8 +3,6 @@
 Each token has one row, which is key and value for all heads.
 """
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -70,43 +68,52 @@ class Attention(Sublayer):
             self._indexer = Indexer(weights.under("indexer"), shared, plan)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        shared, plan, state = self._shared, self._plan, ratio_state(context, self._plan.ratio)
+        ops, plan, state = self._ops, self._plan, ratio_state(context, self._plan.ratio)
         ring = context.cache(self._window)
-        rotate = functools.partial(
-            self._ops.caches.rotate,
-            rotary=self._rotary,
-            positions=context.own.batch.positions,
-            width=ring.width,
-        )
-        query_latents = self._ops.rms_norm(self._ops.linear(x, self._query_down), self._query_norm)
         every_x = context.own.gather(x)  # each rank writes every row's state
-        if plan.compresses:
-            latents = self._compressor(every_x, context)
-            state.entries = store_entries(self._ops, latents, self._entries, shared, context)
-            state.index_keys = self._index_keys(every_x, latents, context) if plan.indexes else None
+        making_rows = ops.beside(self._rows, every_x, context)
+        compressing = ops.beside(self._compress, every_x, context)
+        query_latents = ops.rms_norm(ops.linear(x, self._query_down), self._query_norm)
+        querying = ops.beside(self._queries, query_latents, context)
+        compressing()
         if plan.indexes:
             self._indexer(x, query_latents, context)
+        selection, own = self._selection(ring, context), making_rows()
 
-        own = self._rows(every_x, context)
-        attended = shared.attention.run(
-            rotate(self._ops.linear(query_latents, self._query_up), norm=self._head_norm),
-            own,
-            ring,
-            state.entries,
-            self._selection(ring, context),
-            sinks=self._sinks,
-            scale=ring.width**-0.5,
+        attended = self._shared.attention.run(
+            querying(), own, ring, state.entries, selection, sinks=self._sinks, scale=ring.width**-0.5
         )
-        if not plan.is_block:
-            self._ops.caches.write_ring(own, ring.rows, context.batch)
+        writing = ops.beside(self._write_window, own, context)
         # The rows are values too, so the output carries a rotation.
-        attended = rotate(attended, inverse=True)
-        grouped = self._ops.linear(attended, self._output_down)
-        return self._ops.linear(grouped, self._output_up)
+        attended = ops.caches.rotate(
+            attended, self._rotary, context.own.batch.positions, width=ring.width, inverse=True
+        )
+        result = ops.linear(ops.linear(attended, self._output_down), self._output_up)
+        writing()
+        return result
 
     def store(self, x: Tensor, context: ForwardContext) -> None:
         """Fills a draft's window from the target's taps."""
         self._ops.caches.write_ring(self._rows(x, context), context.view(self._window), context.batch)
+
+    def _compress(self, x: Tensor, context: ForwardContext) -> None:
+        if self._plan.compresses:
+            state, latents = ratio_state(context, self._plan.ratio), self._compressor(x, context)
+            state.entries = store_entries(self._ops, latents, self._entries, self._shared, context)
+            state.index_keys = self._index_keys(x, latents, context) if self._plan.indexes else None
+
+    def _queries(self, latents: Tensor, context: ForwardContext) -> Tensor:
+        return self._ops.caches.rotate(
+            self._ops.linear(latents, self._query_up),
+            self._rotary,
+            context.own.batch.positions,
+            width=self._window.width,
+            norm=self._head_norm,
+        )
+
+    def _write_window(self, rows: Tensor, context: ForwardContext) -> None:
+        if not self._plan.is_block:
+            self._ops.caches.write_ring(rows, context.view(self._window), context.batch)
 
     def _rows(self, x: Tensor, context: ForwardContext) -> Tensor:
         return self._ops.caches.rotate(

@@ -23,16 +23,20 @@ class HyperConnection:
     """Collapses the streams into a sublayer's input, and expands its result into them."""
 
     def __init__(self, weights: Weights, config: DeepSeekConfig, name: str) -> None:
-        self._residual_ops = weights.ops.residual
+        self._ops = weights.ops
         self._delays_pre = config.is_v41
         self._mixer = _mixer(weights, f"hc_{name}", config, parts=3)
         self._norm = weights.norm(f"{name}_norm", config.hidden_size, config.rms_norm_eps)
 
     def __call__(self, state: Streams, sublayer: Sublayer, context: ForwardContext) -> Streams:
-        ops = self._residual_ops
-        mix = ops.mix(state.streams, self._mixer)
-        x = ops.collapse(state.streams, state.pre if self._delays_pre else mix.pre, self._norm)
-        return Streams(ops.expand(sublayer(x, context), state.streams, mix), mix.pre)
+        ops = self._ops.residual
+        if self._delays_pre:
+            mixing = self._ops.beside(ops.mix, state.streams, self._mixer)
+            result, mix = sublayer(ops.collapse(state.streams, state.pre, self._norm), context), mixing()
+        else:
+            mix = ops.mix(state.streams, self._mixer)
+            result = sublayer(ops.collapse(state.streams, mix.pre, self._norm), context)
+        return Streams(ops.expand(result, state.streams, mix), mix.pre)
 
 
 class StreamResidual:

@@ -41,9 +41,10 @@ class DeltaAttention(Sublayer):
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         ops, width = self._ops, self._width
         state = delta_state(context.pool, self.components, width)
+        strengths = ops.beside(ops.linear, x, self._strengths)
         qkv, gates, reduced = ops.linear(x, self._inputs).tensor_split(self._cuts, dim=1)
-        decays, strengths = ops.linear(reduced, self._decays), ops.linear(x, self._strengths)
-        read = self._recurrent.delta_attention(qkv, decays, strengths, self._rule, state, context.batch)
+        decays = ops.linear(reduced, self._decays)
+        read = self._recurrent.delta_attention(qkv, decays, strengths(), self._rule, state, context.batch)
         read = ops.rms_norm(read.view(-1, width), self._norm).view(gates.shape)
         return ops.linear(ops.sigmoid_gate(read, gates), self._output)
 

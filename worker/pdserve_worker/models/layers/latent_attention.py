@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix, row_format
-from pdserve_kernels.interface import Matrix
+from pdserve_kernels.interface import Matrix, RowCache
 from pdserve_worker.distributed.group import widen
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.indexer import Indexer
@@ -91,19 +91,15 @@ class LatentAttention(Sublayer):
         """Leaves the positions that it attended to in the context. None stands for all."""
         ops, shape, batch, pool = self._ops, self._shape, context.batch, context.pool
         chosen = context.topk_indices if self._reuses_topk else None
+        storing = ops.beside(self._store, x, context)
+        indexing = self._indexer and ops.beside(self._indexer.store_keys, x, batch, pool)
         reduced = ops.rms_norm(ops.linear(x, self._query_down), self._query_norm) if shape.q_lora_rank else x
-        if self._indexer is not None:
-            index_keys = self._indexer.store_keys(x, batch, pool)
+        querying = ops.beside(self._queries, reduced, context)
+        if self._indexer and indexing:
+            index_keys = indexing()
             chosen = self._indexer(x, reduced, index_keys, batch) if chosen is None else chosen
 
-        latents, tails = ops.linear(x, self._row).tensor_split([shape.latent], dim=1)
-        rows = ops.concat([ops.rms_norm(latents, self._latent_norm), tails])
-        cache = self._cache.store(rows, self._rotary, batch, pool)
-
-        queries = ops.linear(reduced, self._query_up)
-        queries = ops.caches.rotate(queries, self._rotary, batch.positions, width=shape.key + shape.tail)
-        bodies, query_tails = self._by_head(queries).tensor_split([shape.key], dim=2)
-        folded = self._by_head(ops.linear(bodies.flatten(1), self._key_fold))
+        cache, (folded, query_tails) = storing(), querying()
         plan = context.plan(self._attention)
         mixed = self._attention.run(folded, query_tails, cache, plan, scale=shape.scale, chosen=chosen)
         values = ops.linear(mixed, self._value_fold)
@@ -111,6 +107,22 @@ class LatentAttention(Sublayer):
             values = ops.sigmoid_gate(values, ops.linear(x, self._gate))
         context.topk_indices = chosen
         return ops.linear(values, self._output)
+
+    def _store(self, x: Tensor, context: ForwardContext) -> RowCache:
+        ops = self._ops
+        latents, tails = ops.linear(x, self._row).tensor_split([self._shape.latent], dim=1)
+        rows = ops.concat([ops.rms_norm(latents, self._latent_norm), tails])
+        return self._cache.store(rows, self._rotary, context.batch, context.pool)
+
+    def _queries(self, reduced: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        """Each head's part in the latent space, and its rotated tail."""
+        ops, shape = self._ops, self._shape
+        queries = ops.linear(reduced, self._query_up)
+        queries = ops.caches.rotate(
+            queries, self._rotary, context.batch.positions, width=shape.key + shape.tail
+        )
+        bodies, tails = self._by_head(queries).tensor_split([shape.key], dim=2)
+        return self._by_head(ops.linear(bodies.flatten(1), self._key_fold)), tails
 
     def _by_head(self, x: Tensor) -> Tensor:
         return torch.unflatten(x, 1, (self._heads, -1))

@@ -118,12 +118,13 @@ class MixtureOfExperts(Sublayer):
         self._latent = latent
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        sharing = self._ops.beside(self._shared, x)
         routing = self._router(x, context)
         if self._latent is None:
-            return self._routed(x, routing, self._shared(x))
+            return self._routed(x, routing, sharing())
         # The latent norm needs the routed experts' whole sum, so TP ranks add up twice.
         term = self._latent.widen(self._routed(self._latent.narrow(x), routing, None))
-        shared = self._shared(x)
+        shared = sharing()
         return self._tensor_ranks.sum(term if shared is None else term + shared)
 
     def add_to(self, residual: Tensor, x: Tensor, context: ForwardContext) -> Tensor:
