@@ -243,6 +243,30 @@ async def test_a_grammar_holds_through_speculation_and_retraction(model, draft, 
         assert await pair.decode.metric(f"spec_{counted}_tokens_total") > 0
 
 
+async def test_masks_that_are_computed_together_equal_those_computed_singly(model, files, monkeypatch):
+    """Pairs of choices share a grammar, and some go on past their end token."""
+    grammars = [GRAMMAR, 'start: ("ab" | "cd" /[0-9]/)+', 'start: "xyz"']
+    requests = [
+        {
+            "prompt": [5, index],
+            "max_tokens": 30,
+            "choice": index,
+            "arrived": index // 2,
+            "grammar": grammars[index // 2 % 3],
+        }
+        for index in range(3, 27)
+    ]
+    together, real = [], Matcher.masks_together
+    monkeypatch.setattr(
+        Matcher, "masks_together", lambda choices: together.extend(masks := real(choices)) or masks
+    )
+    async with colocated(model, pad_batches=True) as pair:
+        expected = [await pair.generate(**request) for request in requests]
+        assert not together
+        assert await pair.generate_all(requests) == expected
+    assert 0 < together.count(None) < len(together) - 100
+
+
 async def test_ranks_agree_on_masks_and_on_the_drafts_that_have_them(model, files):
     requests = [{"prompt": [5, 6], "max_tokens": 100, "stop": files.eos_token_ids, "grammar": GRAMMAR}]
     requests.append({"prompt": [7], "max_tokens": 40, "grammar": 'start: "abc"+', "logit_bias": {2: -100.0}})

@@ -1,16 +1,17 @@
 """Runs grammars on threads of their own, since a client chooses what they cost."""
 
+import functools
 import heapq
 import itertools
 import os
 import threading
 import time
 import weakref
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from llguidance import LLTokenizer
 
@@ -22,6 +23,9 @@ Result = TypeVar("Result")
 
 _TURN_SECONDS = 0.002
 _SLOW_SECONDS = 0.01  # a request with a recent task that took longer leaves the threads of the quick ones
+_LEAST_BATCH = 12  # a tenant's quick masks are computed together if a step has so many
+_SLOW_BATCH_SECONDS = 0.05
+_SINGLE_MASKS = 2  # after a batch that took so long, which shows whose mask is the slow one
 _DECAY = 0.9
 _PATIENCE = 100  # a turn lets cheaper ones pass for this many times its own length
 _THREADS = 8  # of each pace
@@ -77,6 +81,7 @@ class _Lane:
         self.compiled = compiled
         self._tenant = tenant
         self.pace = "new"
+        self.singles = 0  # masks that it must still compute outside a batch
         self._seconds = 0.0  # of its longest recent task
         self._pools = pools
         self._tasks = deque[tuple[Callable[[], Any], Future[Any]]]()
@@ -92,6 +97,27 @@ class _Lane:
                 self._queue_turn()
         return future
 
+    def borrow(self) -> bool:
+        """Takes its turn for a batch, if it is quick and idle. Tasks wait until `end_turn`."""
+        if self.singles:
+            self.singles -= 1
+            return False
+        with self._lock:
+            if self._has_turn or self.pace != "quick":
+                return False
+            self._has_turn = True
+        return True
+
+    def end_turn(self) -> None:
+        with self._lock:
+            self._has_turn = bool(self._tasks)
+            if self._has_turn:
+                self._queue_turn()
+
+    def put_first(self, task: Callable[[], Result], future: Future[Result]) -> None:
+        """Hands a task back during a borrowed turn."""
+        self._tasks.appendleft((task, future))
+
     def _queue_turn(self) -> None:
         """The newest request compiles first. After that, cheap turns pass costly ones, but not for ever."""
         now = time.monotonic()
@@ -104,10 +130,7 @@ class _Lane:
             task, future = self._tasks.popleft()
             if future.set_running_or_notify_cancel():
                 self._run(task, future)
-        with self._lock:
-            self._has_turn = bool(self._tasks)
-            if self._has_turn:
-                self._queue_turn()
+        self.end_turn()
 
     def _run(self, task: Callable[[], Result], future: Future[Result]) -> None:
         began = time.thread_time()
@@ -122,6 +145,39 @@ class _Lane:
         future.set_result(result)
 
 
+class _Ask(NamedTuple):
+    """A request for one choice's next mask."""
+
+    matcher: Matcher
+    output: list[int]
+    length: int
+    future: Future[Mask]  # if it is in a batch
+
+    def compute(self) -> Mask:
+        try:
+            return Mask(self.length, self.matcher.mask(self.output))
+        except GrammarError as error:
+            return Mask(self.length, b"", str(error))
+
+
+def _compute_together(batch: dict[_Lane, list[_Ask]]) -> None:
+    """Runs in the borrowed turns of these lanes, and leaves to them each mask that it does not get."""
+    asks, began = [(lane, ask) for lane, own in batch.items() for ask in own], time.monotonic()
+    try:
+        masks = Matcher.masks_together([(ask.matcher, ask.output) for _, ask in asks])
+    except BaseException:  # a panic in llguidance, which its request will meet again alone
+        masks = [None] * len(asks)
+    was_slow = time.monotonic() - began > _SLOW_BATCH_SECONDS
+    for (lane, ask), bits in zip(asks, masks, strict=True):
+        if bits is None:
+            lane.put_first(ask.compute, ask.future)
+        elif ask.future.set_running_or_notify_cancel():
+            ask.future.set_result(Mask(ask.length, bits))
+    for lane in batch:
+        lane.singles = _SINGLE_MASKS * was_slow
+        lane.end_turn()
+
+
 class Grammars:
     """Computes sequences' masks in the background. A request's choices share one compilation."""
 
@@ -132,20 +188,26 @@ class Grammars:
         self._lanes = weakref.WeakValueDictionary[tuple[str, float, str], _Lane]()
         self._matchers = weakref.WeakKeyDictionary[Sequence, tuple[_Lane, Matcher]]()
 
-    def next_mask(self, sequence: Sequence) -> Future[Mask]:
-        length, output = len(sequence.tokens), sequence.output
+    def next_masks(self, sequences: list[Sequence]) -> dict[Sequence, Future[Mask]]:
+        """Starts on the mask for each one's next token."""
         if isinstance(self._tokenizer, str):
-            (refusal := Future[Mask]()).set_result(Mask(length, b"", self._tokenizer))
-            return refusal
-        lane, matcher = self._matcher(sequence)
-
-        def compute() -> Mask:
-            try:
-                return Mask(length, matcher.mask(output))
-            except GrammarError as error:
-                return Mask(length, b"", str(error))
-
-        return lane.submit(compute)
+            refusals = {each: Future[Mask]() for each in sequences}
+            for sequence, refusal in refusals.items():
+                refusal.set_result(Mask(len(sequence.tokens), b"", self._tokenizer))
+            return refusals
+        started, counts = {}, Counter(each.request.tenant for each in sequences)
+        batches: dict[str, dict[_Lane, list[_Ask]]] = defaultdict(dict)
+        for sequence in sequences:
+            (lane, matcher), tenant = self._matcher(sequence), sequence.request.tenant
+            ask = _Ask(matcher, sequence.output, len(sequence.tokens), Future())
+            if counts[tenant] >= _LEAST_BATCH and (lane in batches[tenant] or lane.borrow()):
+                batches[tenant].setdefault(lane, []).append(ask)
+                started[sequence] = ask.future
+            else:
+                started[sequence] = lane.submit(ask.compute)
+        for tenant, batch in batches.items():
+            self._pools["quick"].submit(tenant, time.monotonic(), functools.partial(_compute_together, batch))
+        return started
 
     def is_quick(self, sequence: Sequence) -> bool:
         """Whether its next mask is worth waiting for."""

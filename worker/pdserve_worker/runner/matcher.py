@@ -10,18 +10,22 @@ as long as it has done so little work that a new one could not have failed in it
 """
 
 import contextlib
+import os
 import threading
 import time
 import weakref
 from collections import Counter
 from collections.abc import Sequence as Several
 
+import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
 from pdserve_api.grammar_limits import INITIAL_LEXER_FUEL, MAX_ITEMS_IN_MASK, MAX_ITEMS_IN_ROW
 
 _MAX_ERROR_CHARACTERS = 300
 _GIL_SECONDS = 0.0005  # the longest that feeding tokens may keep the interpreter from other threads
+
+_MOST_MASK_THREADS = 8
 
 _threads = threading.local()
 
@@ -106,6 +110,7 @@ class Matcher:
 
     def __init__(self, compiled: Compiled) -> None:
         self._compiled = compiled
+        self._ends = compiled.tokenizer.eos_tokens
         self._cursor: _Cursor | None = None
         self._has_outgrown = False  # the shared lexer's limits
 
@@ -125,17 +130,46 @@ class Matcher:
         masks: list[bytes] = []
         if self._has_outgrown:
             return masks
-        ends = self._compiled.tokenizer.eos_tokens
         try:
             mask = self._shared().mask(self._compiled, output)
             for token in drafted:
-                if token in ends or token // 8 >= len(mask) or not mask[token // 8] >> token % 8 & 1:
+                if token in self._ends or token // 8 >= len(mask) or not mask[token // 8] >> token % 8 & 1:
                     break
                 masks.append(mask := self._shared().guess(self._compiled, token))
         except BaseException as error:
             self._cursor = None  # it may have been fed only a part
             if not isinstance(error, GrammarError):
                 raise
+        return masks
+
+    @staticmethod
+    def masks_together(choices: Several[tuple["Matcher", Several[int]]]) -> list[bytes | None]:
+        """Computes many masks at once, on llguidance's threads and without the interpreter.
+
+        It takes only outputs that grew by one ordinary token. For None, the caller must ask `mask`.
+        """
+        masks: list[bytes | None] = [None] * len(choices)
+        taken = [
+            (index, choice, cursor, output[-1])
+            for index, (choice, output) in enumerate(choices)
+            if (cursor := choice._cursor)
+            and cursor.lacks_one_token(output)
+            and output[-1] not in choice._ends
+        ]
+        if len(taken) < 2:
+            return masks
+        if not hasattr(_threads, "wide"):
+            _threads.wide = LLExecutor(max(1, min(_MOST_MASK_THREADS, len(os.sched_getaffinity(0)) // 2)))
+        for _, choice, _, _ in taken:
+            choice._cursor = None  # until it is known to be whole
+        fits = _threads.wide.consume_token_par([(cursor.matcher, token) for _, _, cursor, token in taken])
+        bits = np.empty((len(taken), -(-taken[0][1]._compiled.tokenizer.vocab_size // 32)), np.int32)
+        rows = [(cursor.matcher, row) for row, (_, _, cursor, _) in enumerate(taken)]
+        _threads.wide.unsafe_compute_mask_ptr(rows, bits.ctypes.data, bits.strides[0], len(bits))
+        for (index, choice, cursor, _), fit, mask in zip(taken, fits, bits, strict=True):
+            if fit and not cursor.matcher.is_error():
+                cursor.fed += 1
+                choice._cursor, masks[index] = cursor, mask.tobytes()
         return masks
 
     def _shared(self) -> "_Cursor":
@@ -169,9 +203,12 @@ class _Cursor:
 
     def __init__(self, matcher: LLMatcher) -> None:
         self.seconds = 0.0  # of its last mask
-        self._matcher = matcher
-        self._fed = 0  # tokens of the output
+        self.matcher = matcher
+        self.fed = 0  # tokens of the output
         self._guessed: list[int] = []  # fed after those
+
+    def lacks_one_token(self, output: Several[int]) -> bool:
+        return self.fed == len(output) - 1 and not self._guessed
 
     def guess(self, compiled: Compiled, token: int) -> bytes:
         self._feed(compiled, [token])
@@ -179,16 +216,16 @@ class _Cursor:
         return self._checked_mask()
 
     def mask(self, compiled: Compiled, output: Several[int]) -> bytes:
-        new, ends = output[self._fed :], compiled.tokenizer.eos_tokens
+        new, ends = output[self.fed :], compiled.tokenizer.eos_tokens
         # End tokens are never fed. With `ignore_eos` more follow, and each is judged as the first was.
         ended = next((index for index, token in enumerate(new) if token in ends), None)
         new, kept = new[:ended], 0
         while kept < min(len(self._guessed), len(new)) and self._guessed[kept] == new[kept]:
             kept += 1
         if kept < len(self._guessed):
-            self._matcher.rollback(len(self._guessed) - kept)
+            self.matcher.rollback(len(self._guessed) - kept)
         self._feed(compiled, new[kept:])
-        self._fed, self._guessed = self._fed + len(new), []
+        self.fed, self._guessed = self.fed + len(new), []
         mask = self._checked_mask()
         return mask if ended is None else sum(1 << end for end in ends).to_bytes(len(mask), "little")
 
@@ -196,10 +233,10 @@ class _Cursor:
         held = 0.0
         for token in tokens:
             if compiled.is_slow or compiled.is_slow_to_feed:
-                fits = _feed_without_gil(self._matcher, token, compiled.tokenizer)
+                fits = _feed_without_gil(self.matcher, token, compiled.tokenizer)
             else:
                 began = time.thread_time()
-                fits = bool(self._matcher.try_consume_tokens([token]))
+                fits = bool(self.matcher.try_consume_tokens([token]))
                 held += (seconds := time.thread_time() - began)
                 compiled.is_slow_to_feed = seconds > _GIL_SECONDS
             if not fits:
@@ -210,14 +247,14 @@ class _Cursor:
 
     def _checked_mask(self) -> bytes:
         began = time.thread_time()
-        mask = self._matcher.compute_bitmask()
+        mask = self.matcher.compute_bitmask()
         self.seconds = time.thread_time() - began
         self._check()
         return mask
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            cause = self._matcher.get_error().partition("<non-verbose/>")[0].partition("; consider")[0]
+        if self.matcher.is_error():
+            cause = self.matcher.get_error().partition("<non-verbose/>")[0].partition("; consider")[0]
             raise GrammarError(f"the grammar failed: {cause.strip()[:_MAX_ERROR_CHARACTERS]}")
 
 

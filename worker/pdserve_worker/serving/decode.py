@@ -214,12 +214,11 @@ class DecodeService:
             router.send(wire.Outputs(items))
         self._metrics.inter_token_latency.observe_each(gaps)
         self._metrics.generated_tokens.inc(generated)
+        self.masks.request([sequence for sequence, fault in constrained if not fault])
         for sequence, fault in constrained:
             if fault:
                 attempt = self._forget(sequence)
                 attempt.router.send(wire.Returned(attempt.number, "invalid", fault))
-            else:
-                self.masks.request(sequence)
 
     def _forget(self, sequence: Sequence) -> _Attempt:
         attempt = self._attempts.pop(sequence)

@@ -11,7 +11,7 @@ from pdserve_worker.engine.load import Worker
 from pdserve_worker.runner.grammar import Grammars
 from pdserve_worker.sequence import Mask, Sequence
 
-WAIT_SECONDS = 0.005  # the longest that a step waits for masks, once its forward pass is launched
+WAIT_SECONDS = 0.01  # the longest that a step waits for masks, once its forward pass is launched
 
 DraftMasks = dict[Sequence, Future[list[bytes]]]
 
@@ -32,15 +32,14 @@ class Masks:
             enqueue()
         else:
             self._held[sequence] = enqueue
-            self.request(sequence)
+            self.request([sequence])
 
-    def request(self, sequence: Sequence) -> None:
-        if sequence.has_mask:
-            return
-        is_quick = sequence not in self._held and self._grammars.is_quick(sequence)
-        self._pending[sequence] = self._grammars.next_mask(sequence)
-        if not is_quick:
-            self._sit_out(sequence)
+    def request(self, sequences: list[Sequence]) -> None:
+        if wanting := [each for each in sequences if not each.has_mask]:
+            slow = [each for each in wanting if each in self._held or not self._grammars.is_quick(each)]
+            self._pending |= self._grammars.next_masks(wanting)
+            for sequence in slow:
+                self._sit_out(sequence)
 
     def drop(self, sequence: Sequence) -> bool:
         """Returns whether it was still held, so that no scheduler knows it."""

@@ -46,7 +46,7 @@ async def assert_pipeline_answers_as_one_rank(folder, requests, *, prefill_steps
         assert await pair.decode.metric("retractions_total") > 0
         assert await pair.decode.metric("kv_transfer_bytes_total") > 0
         assert_stages_are_awkward(folder, [rank.layout.components for rank in pair.prefill.worker.ranks])
-    assert_same_drafts(found, drafts, 1e-4)
+    assert_same_drafts({key: found[key] for key in drafts}, drafts, 1e-4)  # a step launched ahead adds some
     return 1 + accepted / steps
 
 
