@@ -18,7 +18,6 @@ from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import Activation, Batch, KVCache, Matrix, Norm, Result, SamplingRows
 from pdserve_kernels.interface.ops import at_once
-from pdserve_kernels.reference import sampling
 
 
 def _missing() -> NoReturn:
@@ -242,10 +241,6 @@ class NativeOps:
             *(count, columns, top),
         )
         return out
-
-    def accept(self, proposed: Tensor, sampled: Tensor) -> Tensor:
-        self._runner.refuse_capture("accept")
-        return sampling.accept(proposed, sampled)
 
     def _linear(
         self,

@@ -49,11 +49,6 @@ class Runner:
                     self._recording.inputs[storage.data_ptr()] = storage
         self._library.run(command)
 
-    def refuse_capture(self, op: str) -> None:
-        """For an op that torch computes, which a replay would leave out."""
-        if self._recording is not None:
-            raise RuntimeError(f"the native kernels cannot capture {op}")
-
     def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
         graph: _Graph[Result] | None = None
 

@@ -140,9 +140,6 @@ class TritonOps:
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
         return sampling.logprobs(logits, tokens, top)
 
-    def accept(self, proposed: Tensor, sampled: Tensor) -> Tensor:
-        return sampling.accept(proposed, sampled)
-
 
 def _shape(weight: Tensor | PackedMatrix) -> tuple[int, int]:
     return (

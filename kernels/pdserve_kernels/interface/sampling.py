@@ -30,10 +30,3 @@ class SamplingOps(Protocol):
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
         """Each token's log-softmax `[rows]`, then the ids and values of the best `[rows, top]`."""
-
-    def accept(self, proposed: Tensor, sampled: Tensor) -> Tensor:
-        """Compares drafted `[sequences, block]` tokens with the target's `[sequences, block + 1]`.
-
-        Returns `[sequences, block + 2]`: the sampled tokens, then how many leading proposals equal them.
-        The native ops cannot capture it.
-        """

@@ -134,9 +134,6 @@ class ReferenceOps:
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
         return sampling.logprobs(logits, tokens, top)
 
-    def accept(self, proposed: Tensor, sampled: Tensor) -> Tensor:
-        return sampling.accept(proposed, sampled)
-
 
 def _affine(x: Tensor, weight: Matrix, *addends: Tensor | None) -> Tensor:
     result = _product(x.double(), weight)

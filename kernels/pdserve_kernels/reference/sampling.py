@@ -49,11 +49,6 @@ def logprobs(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, 
     return torch.cat(chosen), torch.cat(ids), torch.cat(values)
 
 
-def accept(proposed: Tensor, sampled: Tensor) -> Tensor:
-    leading = (proposed == sampled[:, :-1]).cumprod(1)
-    return torch.cat([sampled, leading.sum(1, keepdim=True, dtype=torch.int32)], dim=1)
-
-
 def _sample_block(logits: Tensor, rows: SamplingRows, token_ids: Tensor) -> Tensor:
     ordered, columns = _without_nan(logits).sort(dim=1, descending=True, stable=True)
     temperature, top_k, top_p = rows.temperature[:, None], rows.top_k[:, None], rows.top_p[:, None]

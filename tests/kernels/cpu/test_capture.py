@@ -110,10 +110,3 @@ def test_many_replays_from_another_thread_while_the_thread_count_changes(fastest
     with ThreadPoolExecutor(1) as thread:
         for step, result in enumerate(thread.map(replay, range(2000))):
             assert torch.equal(result, expected[step % 7])
-
-
-def test_an_op_that_a_replay_would_leave_out_is_refused(fastest):
-    proposed, sampled = ints([[4, 5, 6], [4, 0, 6]]), ints([[4, 5, 6, 7], [4, 5, 6, 7]])
-    assert fastest.accept(proposed, sampled).tolist() == [[4, 5, 6, 7, 3], [4, 5, 6, 7, 1]]
-    with pytest.raises(RuntimeError, match="cannot capture accept"):
-        fastest.capture(lambda: fastest.accept(proposed, sampled))()

@@ -108,8 +108,7 @@ def test_generated_cache_writes(layout, activations, norms):
 def test_generated_rows(rows, width, activations):
     for case in (dense.rms_norm(rows, width), dense.gated_linear(rows, 16, width)):
         assert_matches_reference(case, activations)
-    for case in (sampling.logprobs(rows % 3, width, rows), sampling.accept(width % 50, rows)):
-        assert_matches_reference(case, torch.float32)
+    assert_matches_reference(sampling.logprobs(rows % 3, width, rows), torch.float32)
 
 
 def test_hundreds_of_sequences_without_rows():

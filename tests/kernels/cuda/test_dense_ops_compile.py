@@ -64,7 +64,6 @@ def test_a_new_batch_size_compiles_nothing_new():
                 paged.attention("", heads, [(1, 600 + 16 * size)] * size),
                 sampling.sample("", size, 151936, {}),
                 sampling.logprobs(size, 151936, size % 21),
-                sampling.accept(size, 5),
             )
         ]
         return len(specialisations(record(cases), 90))

@@ -219,19 +219,6 @@ def logprobs_kernel(
         tl.store(top_values + index * top + place, logit_of(sort_key) - peak - log_total)
 
 
-@triton.jit(do_not_specialize=["proposed", "sampled", "sequences", "block"])
-def accept_kernel(
-    proposed, sampled, result, sequences, block, tile_sequences: tl.constexpr, tile_block: tl.constexpr
-):
-    sequence = (tl.program_id(0) * tile_sequences + tl.arange(0, tile_sequences))[:, None]
-    step, is_sequence = tl.arange(0, tile_block)[None, :], sequence < sequences
-    drafted = tl.load(proposed + sequence * block + step, is_sequence & (step < block), 0)
-    token = tl.load(sampled + sequence * (block + 1) + step, is_sequence & (step <= block), 0)
-    accepted = tl.min(tl.where((step < block) & (drafted != token), step, block), 1)[:, None]
-    row = tl.where(step <= block, token, accepted)
-    tl.store(result + sequence * (block + 2) + step, row, is_sequence & (step < block + 2))
-
-
 def sample(logits: Tensor, rows: SamplingRows, token_ids: Tensor | None) -> Tensor:
     count, columns = logits.shape
     if not columns:
@@ -265,15 +252,3 @@ def logprobs(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, 
     arguments = (logits, tokens.contiguous(), *results, logits.stride(0), columns, top)
     launch(logprobs_kernel, (count,), *arguments, **sort_keys.tiling(columns))
     return results
-
-
-def accept(proposed: Tensor, sampled: Tensor) -> Tensor:
-    sequences, block = proposed.shape
-    result = sampled.new_empty(sequences, block + 2)
-    launch(
-        accept_kernel,
-        (triton.cdiv(sequences, _SEQUENCES_AT_ONCE),),
-        *(proposed.contiguous(), sampled.contiguous(), result, sequences, block),
-        *(_SEQUENCES_AT_ONCE, triton.next_power_of_2(block + 2)),
-    )
-    return result

@@ -52,15 +52,6 @@ def logprobs(rows: int, columns: int, top: int, *, awkward: bool = False) -> Cas
     return Case("logprobs", f"best {top}, {rows} x {columns}", prepare)
 
 
-def accept(sequences: int, block: int) -> Case:
-    def prepare(ops: Ops, draw: Draw) -> Call:
-        sampled = draw.below(1000, sequences, block + 1)
-        proposed = sampled[:, :-1] + (draw.below(4, sequences, block) == 0)
-        return Call(lambda: ops.accept(proposed, sampled), 3 * sampled.nbytes)
-
-    return Case("accept", f"{sequences} x {block}", prepare)
-
-
 def _logits(draw: Draw, rows: int, columns: int, awkward: bool) -> Tensor:
     logits = draw.normal(rows, columns + 16, scale=2)[:, 16:]
     if awkward:
@@ -81,7 +72,6 @@ EDGE_CASES = [
     logprobs(2, 37, 0),
     logprobs(3, 3, 5, awkward=True),
     logprobs(2, 9001, 20, awkward=True),
-    *(accept(sequences, block) for sequences, block in [(0, 5), (3, 0), (9, 1), (70, 6), (40, 7)]),
 ]
 MODEL_CASES = [
     sample("greedy", 48, 151936, {"temperature": (0,)}),
@@ -89,5 +79,4 @@ MODEL_CASES = [
     sample("top-k and top-p", 48, 151936, {"temperature": (0.7,), "top_k": (20,), "top_p": (0.8,)}),
     sample("reduced vocabulary", 48, 32000, {"top_p": (0.9,)}, reduced=True),
     logprobs(48, 151936, 5),
-    accept(256, 5),
 ]
