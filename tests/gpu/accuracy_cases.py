@@ -1,7 +1,8 @@
 """The models whose accuracy is checked, and the oracle of each.
 
-transformers has neither V4.1 nor K3, and rounds no cache rows. So a family that rounds them is checked twice:
-without rounding, against transformers if it can be, and with rounding against the reference ops.
+transformers has neither V4.1 nor K3, and rounds neither cache rows nor inputs. So a family that rounds
+them is checked twice: without rounding, against transformers if it can be, and with rounding
+against the reference ops.
 """
 
 from typing import NamedTuple

@@ -1,5 +1,6 @@
 """Every position's logits from our model, as a worker's steps compute them or in whole passes."""
 
+import contextlib
 import itertools
 import random
 from typing import NamedTuple
@@ -8,6 +9,9 @@ from unittest import mock
 import torch
 
 from pdserve_api.layout import whole_layout
+from pdserve_kernels import reference
+from pdserve_kernels.cuda.triton.products.packing import fp8_scaling
+from pdserve_kernels.formats.matrices import PackedMatrix, quantise_inputs
 from pdserve_kernels.reference import ReferenceOps
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.checkpoint.reader import Checkpoint
@@ -17,6 +21,7 @@ from pdserve_worker.runner.shapes import Shapes
 from pdserve_worker.sequence import Span
 
 _PAGE_SIZE = 16
+_PACKING = "pdserve_kernels.cuda.triton.products.packing"
 
 
 class Workload(NamedTuple):
@@ -47,7 +52,8 @@ def reference_ops(device, dtype):
 
 def served_logits(folder, ops, workload, *, rounding):
     """From chunks that hold parts of several prompts, and then from replayed decode steps."""
-    batch = _Requests(folder, ops, workload.texts, rounding)
+    with contextlib.nullcontext() if rounding else mock.patch(f"{_PACKING}.fp8_scaling", return_value=None):
+        batch = _Requests(folder, ops, workload.texts, rounding)
     rows = [
         (request, position) for request, length in enumerate(workload.prompts) for position in range(length)
     ]
@@ -63,10 +69,27 @@ def reference_logits(folder, texts, device, dtype, *, rounding):
     """From the reference ops, in one pass over each text."""
     batch = _Requests(folder, reference_ops(device, dtype), texts, rounding)
     # Tiles that suit a CPU's caches would take a GPU thousands of launches.
-    with mock.patch("pdserve_kernels.reference.common.VALUES_AT_ONCE", 1 << 24):
+    with (
+        mock.patch("pdserve_kernels.reference.common.VALUES_AT_ONCE", 1 << 24),
+        contextlib.ExitStack() as stack,
+    ):
+        for module in (reference.ops, reference.moe) if rounding and device.type == "cuda" else ():
+            stack.enter_context(mock.patch.object(module, "_product", _with_fp8_inputs(module._product)))
         for request, text in enumerate(texts):
             batch.advance({request: len(text)})
     return batch.logits()
+
+
+def _with_fp8_inputs(product):
+    """Rounds the inputs that FP8 tensor cores take."""
+
+    def rounding(x, weight):
+        packed = getattr(weight, "data", weight)
+        if isinstance(packed, PackedMatrix) and fp8_scaling(packed, getattr(weight, "groups", 1)):
+            x = quantise_inputs(x.flatten(0, -2), packed).dequantise().double().view(x.shape)
+        return product(x, weight)
+
+    return rounding
 
 
 class _Requests:

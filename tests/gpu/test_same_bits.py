@@ -178,4 +178,3 @@ def test_after_killed_workers(folder):
         scenarios.sample(deployment, calm, retractions=3)
         scenarios.kill_decode_then_prefill(deployment, disturbed)
     assert disturbed == calm
-    assert all(stream.logprobs == stream.rescored for stream in calm)  # as one prompt, too

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Experts, Routing, Scoring
 from pdserve_kernels.reference.common import activate, best, tiles
 
@@ -82,11 +83,14 @@ def _run_routed(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
     return total
 
 
+def _product(x: Tensor, stack: PackedMatrix) -> Tensor:
+    return x @ stack.dequantise().double().mT
+
+
 def _run(x: Tensor, experts: Experts, which: Tensor | None) -> Tensor:
     """`[experts, rows, hidden]`."""
     gate, up, down = (
-        (stack if which is None else stack[which]).dequantise().double().mT
-        for stack in (experts.gate, experts.up, experts.down)
+        each if which is None else each[which] for each in (experts.gate, experts.up, experts.down)
     )
     wide, limit = x.double(), experts.limit
     gate_bias, up_bias, down_bias = (
@@ -94,8 +98,11 @@ def _run(x: Tensor, experts: Experts, which: Tensor | None) -> Tensor:
         if experts.biases
         else [0.0] * 3
     )
-    gates, ups = (wide @ gate + gate_bias).clamp(max=limit), (wide @ up + up_bias).clamp(-limit, limit)
+    gates, ups = (
+        (_product(wide, gate) + gate_bias).clamp(max=limit),
+        (_product(wide, up) + up_bias).clamp(-limit, limit),
+    )
     if experts.soft_limits is None:
-        return activate(gates, ups, experts.activation) @ down + down_bias
+        return _product(activate(gates, ups, experts.activation), down) + down_bias
     a, b = experts.soft_limits
-    return a * (gates / a).tanh() * gates.sigmoid() * b * (ups / b).tanh() @ down + down_bias
+    return _product(a * (gates / a).tanh() * gates.sigmoid() * b * (ups / b).tanh(), down) + down_bias
