@@ -131,7 +131,7 @@ def collapse_kernel(
 
 
 @triton.jit(do_not_specialize=["post", "carry", "post_stride", "carry_stride", "rows"])
-def expand_kernel(
+def expand_streams_kernel(
     y,
     streams,
     post,
@@ -202,7 +202,7 @@ class Streams:
         inputs = (y, streams, mix.post, mix.carry)
         grid, tiles = patches(*y.shape)
         launch(
-            expand_kernel,
+            expand_streams_kernel,
             grid,
             *(*inputs, result, *(each.stride(0) for each in inputs), *y.shape),
             *(count, triton.next_power_of_2(count)),
