@@ -104,9 +104,10 @@ async def test_the_triton_kernels_give_the_references_tokens(architecture, metho
     assert [each.chosen for each in reply.logprobs] == pytest.approx(
         [each.chosen for each in expected.logprobs], abs=tolerance
     )
-    shared = (
-        drafts.keys() & expected_drafts.keys()
-    )  # overlapped steps do not draft where a reply may have ended
+    # While steps overlap, a draft's key ends with minus its length.
+    by_length = {-key[-1]: logits for key, logits in drafts.items()}
+    expected_by_length = {len(key) - 1: logits for key, logits in expected_drafts.items()}
+    shared = by_length.keys() & expected_by_length.keys()
     assert shared
-    for key in shared:
-        torch.testing.assert_close(drafts[key], expected_drafts[key], rtol=0, atol=tolerance)
+    for length in shared:
+        torch.testing.assert_close(by_length[length], expected_by_length[length], rtol=0, atol=tolerance)
