@@ -45,7 +45,8 @@ class Compiled:
         return set(re.findall(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)\S*", self.ptx))
 
 
-def record(cases, dtype=torch.bfloat16, capability=90):
+def record(cases, dtype=torch.bfloat16, capability=None):
+    capability = capability or launching.META_CAPABILITY
     with recording() as launches, mock.patch.object(launching, "META_CAPABILITY", capability):
         ops = load_ops("triton", torch.device("meta"), dtype)
         for case in cases:

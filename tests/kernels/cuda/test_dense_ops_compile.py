@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from pdserve_kernels.cuda.triton import launch
 from pdserve_tools.selftest.cases import dense, paged, sampling
 from tests.kernels.ahead_of_time import (
     DENSE_KERNELS,
@@ -20,9 +19,8 @@ HOPPER = "hopper_attention_kernel"
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel_compiles_and_fits(capability, monkeypatch):
-    monkeypatch.setattr(launch, "META_CAPABILITY", capability)
-    kernels = compile_all(record(CASES), capability)
+def test_every_kernel_compiles_and_fits(capability):
+    kernels = compile_all(record(CASES, capability=capability), capability)
     assert {kernel.name for kernel in kernels} == DENSE_KERNELS - ({HOPPER} if capability != 90 else set())
     for kernel in kernels:
         assert f".target sm_{capability}" in kernel.ptx
