@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -116,11 +117,11 @@ def main() -> None:
     profile = choose_profile(plan, given)
     shown = [each for each in _SERIES if each.handoff or each.topology in profile.prompts]
     cells = [(panel, gpus, series) for panel in PANELS for gpus in GPUS for series in shown]
-    with ProcessPoolExecutor() as pool:
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         searches = {cell: pool.submit(_rate_per_gpu, plan, profile, *cell) for cell in cells}
-        rates = {cell: search.result() for cell, search in searches.items()}
-    for (panel, gpus, series), rate in rates.items():
-        print(f"{panel}, {gpus} GPUs, {series.label}: {rate:.2f}")
+        for (panel, gpus, series), search in searches.items():
+            print(f"{panel}, {gpus} GPUs, {series.label}: {search.result():.2f}", flush=True)
+    rates = {cell: search.result() for cell, search in searches.items()}
     make_room({options.svg: SVG_START + b"viewBox="})
     options.svg.write_text(draw(profile.card, shown, rates))
 
