@@ -22,13 +22,14 @@ from tests.kernels.cuda.miscompiles import assert_products_fill_their_operands
 
 MOST_SPILLED_BYTES = 64
 TENSOR_MEMORY_COLUMNS = 512
+FOR_OTHER_GPUS = {"general_product_kernel", "latent_attention_kernel", "sparse_attention_kernel"}
 IN_BFLOAT16 = ("product_kernel", "index_kernel", "attention_kernel")
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_and_fits(capability):
     kernels = compile_all(record(cases.MODEL_CASES, capability=capability), capability)
-    unused = {"general_product_kernel"} if capability == 90 else HOPPER_KERNELS
+    unused = FOR_OTHER_GPUS if capability == 90 else HOPPER_KERNELS
     assert {kernel.name for kernel in kernels} >= LARGE_FAMILY_KERNELS - unused
     for kernel in kernels:
         assert kernel.shared_bytes <= SHARED_BYTES[capability], kernel.name

@@ -161,12 +161,18 @@ def as_pointers(pointers, dtype: tl.constexpr):
 
 @triton.jit
 def load_row_scales(rows, group, is_group, layout: tl.constexpr):
-    if layout.scale == "float32":
-        scales = tl.load(as_pointers(rows + layout.scale_offset, tl.float32) + group, is_group, 0.0)
-    elif layout.scale == "e4m3":
-        scales = decode_e4m3(tl.load(rows + layout.scale_offset + group, is_group, 0)).to(tl.bfloat16)
-    else:
-        scales = decode_e8m0(tl.load(rows + layout.scale_offset + group, is_group, 0))
+    scales = rows + layout.scale_offset
+    return tl.load(
+        (as_pointers(scales, tl.float32) if layout.scale == "float32" else scales) + group, is_group, 0.0
+    )
+
+
+@triton.jit
+def decode_row_scales(scales, layout: tl.constexpr):
+    if layout.scale == "e4m3":
+        scales = decode_e4m3(scales).to(tl.bfloat16)
+    elif layout.scale == "e8m0":
+        scales = decode_e8m0(scales)
     return scales
 
 
@@ -181,7 +187,7 @@ def load_rows(rows, is_row, layout: tl.constexpr):
     else:
         group = tl.arange(0, layout.tile // layout.group)[None, :]
         is_group = is_row & (group < layout.groups)
-        scales = load_row_scales(rows, group, is_group, layout)
+        scales = decode_row_scales(load_row_scales(rows, group, is_group, layout), layout)
         byte = tl.arange(0, layout.tile // 2 if layout.element == "e2m1" else layout.tile)[None, :]
         values = _scaled(tl.load(rows + byte, is_row & (byte < layout.tail_offset), 0), scales, layout)
         if layout.tail:

@@ -78,7 +78,6 @@ class LatentAttention:
         segments = splits.most_segments(keys, latent_kernel.LEAST_SEGMENT.value)
         at_once = max(1, min(rows, splits.lines_that_fit(segments, latent) // heads))
         parts = splits.new_parts(at_once * heads, segments, latent, folded)
-        programs = splits.programs_for(at_once * head_tiles, segments, folded.device)
         sizes = (
             latent,
             tail,
@@ -88,7 +87,7 @@ class LatentAttention:
         )
         for first in range(0, rows, at_once):
             start(
-                latent_kernel.latent_attention_kernel, slice(first, first + at_once), programs, parts, *sizes
+                latent_kernel.latent_attention_kernel, slice(first, first + at_once), segments, parts, *sizes
             )
             splits.merge_splits(parts, result[first : first + at_once])
         return result

@@ -113,7 +113,8 @@ def latent_attention_kernel(
     batch, lane = (positions, row_sequences, rows, heads, tile_rows), tl.arange(0, tile_lines)
     plan = plan_tile(batch, lane, chosen, chosen_stride, choices, tl.arange(0, 1024))
     works, leader, sequence, first_line, lines, last, length = plan
-    if not works:
+    segment, count = tl.program_id(1), segments_in(length, LEAST_SEGMENT)
+    if ~works | (segment >= count):
         return
     if chosen is not None:
         chosen += leader * chosen_stride
@@ -123,25 +124,23 @@ def latent_attention_kernel(
     query = load_lines((folded, folded_stride, folded_head_stride), line, is_line, column, latent)
     query_tail = load_lines((tails, tail_stride, tail_head_stride), line, is_line, tail_column, tail)
     paged = (cache, page_stride, page_table + sequence * table_stride)
-    count = segments_in(length, LEAST_SEGMENT)
-    for segment in range(tl.program_id(1), count, tl.num_programs(1)):
-        start, stop = keys_of(segment, length, LEAST_SEGMENT)
-        peak, total = tl.full([tile_lines], LEAST_PEAK, tl.float32), tl.zeros([tile_lines], tl.float32)
-        mixed = tl.zeros([tile_lines, tile_latent], tl.float32)
-        for first in tl.range(start, stop, tile_keys, disable_licm=True):
-            key, is_key, cached = find_keys(
-                first + tl.arange(0, tile_keys), stop, last, chosen, paged, page_rows, latent + tail
-            )
-            values = tl.load(cached + column, is_key[:, None] & (column < latent), 0.0).to(query.dtype)
-            key_tails = tl.load(cached + latent + tail_column, is_key[:, None] & (tail_column < tail), 0.0)
-            scores = tl.dot(query_tail, tl.trans(key_tails.to(query.dtype)), input_precision="tf32x3")
-            scores = tl.dot(query, tl.trans(values), scores, input_precision="tf32x3")
-            # A segment ends with a tile or with the last row's keys, so no position lies beyond `stop`.
-            is_seen = key[None, :] <= position[:, None] if chosen is None else is_key[None, :]
-            peak, total, mixed = add_keys(
-                tl.where(is_seen, scores, -float("inf")), scale, values, peak, total, mixed
-            )
-        store_part(
-            (parts, sums, counts, segments), segment, count, leader * heads + first_line + lane, is_line,
-            tl.arange(0, tile_latent), latent, peak, total, mixed,
-        )  # fmt: skip
+    start, stop = keys_of(segment, length, LEAST_SEGMENT)
+    peak, total = tl.full([tile_lines], LEAST_PEAK, tl.float32), tl.zeros([tile_lines], tl.float32)
+    mixed = tl.zeros([tile_lines, tile_latent], tl.float32)
+    for first in tl.range(start, stop, tile_keys, disable_licm=True):
+        key, is_key, cached = find_keys(
+            first + tl.arange(0, tile_keys), stop, last, chosen, paged, page_rows, latent + tail
+        )
+        values = tl.load(cached + column, is_key[:, None] & (column < latent), 0.0).to(query.dtype)
+        key_tails = tl.load(cached + latent + tail_column, is_key[:, None] & (tail_column < tail), 0.0)
+        scores = tl.dot(query_tail, tl.trans(key_tails.to(query.dtype)), input_precision="tf32x3")
+        scores = tl.dot(query, tl.trans(values), scores, input_precision="tf32x3")
+        # A segment ends with a tile or with the last row's keys, so no position lies beyond `stop`.
+        is_seen = key[None, :] <= position[:, None] if chosen is None else is_key[None, :]
+        peak, total, mixed = add_keys(
+            tl.where(is_seen, scores, -float("inf")), scale, values, peak, total, mixed
+        )
+    store_part(
+        (parts, sums, counts, segments), segment, count, leader * heads + first_line + lane, is_line,
+        tl.arange(0, tile_latent), latent, peak, total, mixed,
+    )  # fmt: skip

@@ -12,6 +12,7 @@ from pdserve_kernels.cuda.triton.attention.shared_rows_hopper import KEYS, LINES
 from pdserve_kernels.cuda.triton.attention.sparse_hopper import (
     LEAST_SEGMENT,
     RUN,
+    TAIL,
     hopper_sparse_attention_kernel,
 )
 from pdserve_kernels.cuda.triton.attention.sparse_kernel import sparse_attention_kernel
@@ -77,5 +78,5 @@ class SparseAttention(Selector):
 
 
 def _suits_hopper(layout: RowLayout) -> bool:
-    has_whole_runs = (layout.group | layout.tail) % RUN.value == 0
+    has_whole_runs = layout.group % RUN.value == 0 and layout.tail in (0, TAIL.value)
     return layout.width == WIDTH.value and layout.element != "float32" and has_whole_runs

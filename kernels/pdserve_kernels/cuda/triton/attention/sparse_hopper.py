@@ -1,5 +1,6 @@
 """Sparse attention on Hopper. The gathering warpgroup also decodes the rows."""
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -16,11 +17,18 @@ from pdserve_kernels.cuda.triton.attention.shared_rows_hopper import (
 from pdserve_kernels.cuda.triton.attention.sparse_kernel import CHANGING, from_sinks, row_of, window_rows
 from pdserve_kernels.cuda.triton.attention.splits import keys_of, segments_in
 from pdserve_kernels.cuda.triton.chain import wait_for_previous
-from pdserve_kernels.cuda.triton.formats import as_pointers, decode_e2m1, decode_e4m3, load_row_scales
+from pdserve_kernels.cuda.triton.formats import (
+    as_pointers,
+    decode_e2m1,
+    decode_e4m3,
+    decode_row_scales,
+    load_row_scales,
+)
 
 LEAST_SEGMENT = gl.constexpr(256)
+TAIL = gl.constexpr(64)  # bfloat16 values at the end of a row, if it has any
 RUN = gl.constexpr(16)  # neighbouring values that one thread decodes, with one scale
-_ROWS = gl.constexpr(32)  # decoded at once
+_ROWS = gl.constexpr(16)  # decoded at once
 
 
 @gluon.jit
@@ -32,54 +40,71 @@ def _runs(length: gl.constexpr):
 
 
 @gluon.jit
-def _load_runs(rows, is_row, first_run: gl.constexpr, stop_run: gl.constexpr, length: gl.constexpr):
-    """`[rows, runs, length]`, with zeros for the other runs."""
+def _load_runs(rows, is_row, runs: gl.constexpr, length: gl.constexpr):
+    """`[rows, all runs, length]`, with zeros after the first `runs`."""
     run, item = _runs(length)
     by_row: gl.constexpr = gl.SliceLayout(1, run.type.layout)
     rows, is_row = gl.convert_layout(rows, by_row)[:, None], gl.convert_layout(is_row, by_row)[:, None]
-    inside = is_row & (run >= first_run) & (run < stop_run)
-    return gl.load((rows + (run - first_run) * length)[:, :, None] + item, inside[:, :, None], 0.0)
+    return gl.load((rows + run * length)[:, :, None] + item, (is_row & (run < runs))[:, :, None], 0.0)
 
 
 @gluon.jit
-def _decoded(rows, is_row, layout: gl.constexpr):
-    """As `load_rows` does."""
-    runs: gl.constexpr = WIDTH // RUN
+def _load_tail(rows, is_row):
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    by_row: gl.constexpr = gl.SliceLayout(1, layout)
+    rows, is_row = gl.convert_layout(rows, by_row)[:, None], gl.convert_layout(is_row, by_row)[:, None]
+    return gl.load(
+        as_pointers(rows, gl.bfloat16) + gl.arange(0, TAIL, gl.SliceLayout(0, layout))[None, :], is_row, 0.0
+    )
+
+
+@gluon.jit
+def _fetch(cache, address, layout: gl.constexpr):
+    """Rows as they are stored: values, and perhaps scales and a tail. The window's `cache` is longer."""
+    runs: gl.constexpr = (WIDTH - layout.tail) // RUN
+    rows = row_of(cache, address, layout) if len(cache) == 4 else window_rows(cache, address, layout)
+    is_row = address >= 0
     if layout.element == "bfloat16":
-        values = _load_runs(as_pointers(rows, gl.bfloat16), is_row, 0, runs, RUN)
-    else:
-        body: gl.constexpr = runs - layout.tail // RUN
-        if layout.element == "e2m1":
-            values = decode_e2m1(_load_runs(rows, is_row, 0, body, RUN // 2))
-        else:
-            values = decode_e4m3(_load_runs(rows, is_row, 0, body, RUN))
-        run, item = _runs(RUN)
-        group = run * RUN // layout.group
+        return (_load_runs(as_pointers(rows, gl.bfloat16), is_row, runs, RUN),)
+    else:  # noqa: RET505 (Triton compiles what follows a return)
+        group = _runs(RUN)[0] * RUN // layout.group
+        codes = _load_runs(rows, is_row, runs, RUN // 2 if layout.element == "e2m1" else RUN)
         scales = load_row_scales(rows[:, None], group, is_row[:, None] & (group < layout.groups), layout)
-        values = (gl.convert_layout(values, item.type.layout) * scales[:, :, None]).to(gl.bfloat16)
-        if layout.tail:
-            tail = _load_runs(as_pointers(rows + layout.tail_offset, gl.bfloat16), is_row, body, runs, RUN)
-            values = gl.where((run < body)[:, :, None], values, tail)
-    return gl.reshape(values, [_ROWS, WIDTH])
+        return (
+            (codes, scales, _load_tail(rows + layout.tail_offset, is_row)) if layout.tail else (codes, scales)
+        )
+
+
+@gluon.jit
+def _decode(stored, target, layout: gl.constexpr):
+    """As `load_rows` does."""
+    values = stored[0]
+    if layout.element != "bfloat16":
+        values = decode_e2m1(values) if layout.element == "e2m1" else decode_e4m3(values)
+        values = gl.convert_layout(values, _runs(RUN)[1].type.layout)
+        values = (values * decode_row_scales(stored[1], layout)[:, :, None]).to(gl.bfloat16)
+    target.store(gl.reshape(values, [_ROWS, WIDTH]))
+    if layout.tail:
+        tl.debug_barrier()
+        target.slice(WIDTH - TAIL, TAIL, dim=1).store(stored[2])
 
 
 @gluon.jit
 def _gather(keys, ring, listed, start, stop, count, cache, layout: gl.constexpr):
-    """`cache` is that of the entries, or the longer one of the window."""
+    """While some rows are decoded, the next ones are on their way, and so are the addresses after those."""
     by_row: gl.constexpr = gl.SliceLayout(1, _runs(RUN)[0].type.layout)
     lane, all_lanes = gl.arange(0, _ROWS, by_row), gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [4], [0]))
-    ahead = gl.load(listed + start + lane, start + lane < stop, -1)
+    address = gl.load(listed + start + _ROWS + lane, start + _ROWS + lane < stop, -1)
+    ahead = _fetch(cache, gl.load(listed + start + lane, start + lane < stop, -1), layout)
     for first in range(start, stop, KEYS):
-        is_key = gl.load(listed + first + all_lanes, first + all_lanes < stop, -1) >= 0
+        addresses = gl.load(listed + first + all_lanes, first + all_lanes < stop, -1)
+        stage = shared.claim(ring, count)
         for part in gl.static_range(KEYS // _ROWS):
-            address, following = ahead, first + (part + 1) * _ROWS + lane
-            ahead = gl.load(listed + following, following < stop, -1)
-            rows = row_of(cache, address, layout) if len(cache) == 4 else window_rows(cache, address, layout)
-            values = _decoded(rows, address >= 0, layout)
-            if part == 0:
-                stage = shared.claim(ring, count)
-            keys.index(stage).slice(part * _ROWS, _ROWS).store(values)
-        shared.hand_over(ring, stage, gl.where(is_key, 0, UNSEEN))
+            stored, following = ahead, first + (part + 2) * _ROWS + lane
+            ahead = _fetch(cache, address, layout)
+            address = gl.load(listed + following, following < stop, -1)
+            _decode(stored, keys.index(stage).slice(part * _ROWS, _ROWS), layout)
+        shared.hand_over(ring, stage, gl.where(addresses >= 0, 0, UNSEEN))
         count += 1
     return count
 
