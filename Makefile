@@ -81,7 +81,7 @@ setup: $(DONE)/worker
 setup-dev: $(DONE)/dev
 	@scripts/install-mooncake-libraries.sh $(BIN)/python
 
-setup-test: setup-dev $(DONE)/oracles $(DONE)/triton $(DONE)/nixl
+setup-test: setup-dev $(DONE)/oracles $(DONE)/quantisers $(DONE)/triton $(DONE)/nixl
 
 setup-nixl: setup $(DONE)/nixl
 
@@ -102,7 +102,7 @@ $(DONE)/dev: $(BUILD_INPUTS) $(DONE)/extra
 	$(BIN)/python -m pip install --disable-pip-version-check --editable ".[$(EXTRA),operator,dev]"
 	@touch $@ $(DONE)/worker
 
-$(DONE)/oracles $(DONE)/triton: $(DONE)/%: scripts/install-%.sh | $(DONE)/dev
+$(DONE)/oracles $(DONE)/quantisers $(DONE)/triton: $(DONE)/%: scripts/install-%.sh | $(DONE)/dev
 	sh $< $(BIN)/python
 	@touch $@
 

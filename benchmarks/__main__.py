@@ -92,7 +92,7 @@ def _servers(arguments: argparse.Namespace, scratch: Path) -> Iterator[Server]:
         weights = write_gguf(checkpoint, scratch, "BF16")
         for options in ["", *arguments.llama_args]:
             yield LlamaServer(arguments.llama_server, weights, threads, shlex.split(options))
-        if any(each.spec.model.quantization for each in ours):
+        if any(each.spec.model.quantization == "int8" for each in ours):
             yield LlamaServer(arguments.llama_server, write_gguf(checkpoint, scratch, "Q8_0"), threads)
     if arguments.vllm:
         for options in ["", *arguments.vllm_args]:

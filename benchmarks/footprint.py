@@ -19,7 +19,7 @@ from pdserve_cli.bench.workloads import Figures
 from pdserve_kernels.cpu.int8 import GROUP_BYTES, GROUP_INPUTS
 
 _MIB = 2**20
-_VALUE_BYTES = {"float32": 4, "bfloat16": 2, "int8": GROUP_BYTES / GROUP_INPUTS}
+_VALUE_BYTES = {"float32": 4, "bfloat16": 2, "fp8": 1, "int8": GROUP_BYTES / GROUP_INPUTS}
 _IMPORTS_ONLY = "import mooncake.engine, pdserve_worker.__main__; print(open('/proc/self/status').read())"
 
 

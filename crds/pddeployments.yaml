@@ -150,8 +150,12 @@ spec:
                     - float32
                   quantization:
                     type: string
-                    description: Rounds the weights of the model and its draft as they load. It runs only on a CPU,
-                      so device auto then means the CPU. The cache stays in dtype.
+                    description: Rounds weights as they load. fp8 is made for GPUs, and leaves the embedding, the
+                      head and the draft as they are. int8 rounds them all, and runs only on a CPU, so device auto
+                      then means the CPU. A quantised checkpoint needs neither.
+                    enum:
+                    - int8
+                    - fp8
                   maxContext:
                     type: integer
                     description: Most tokens in a prompt plus its output; by default, the model's own limit.
@@ -302,10 +306,14 @@ spec:
                     description: Tokens per page. By default it is 64 if both roles run on GPUs, and otherwise 16.
                     minimum: 1
                     maximum: 1024
+                  dtype:
+                    type: string
+                    description: Keeps keys and values in FP8, for families with grouped-query attention. By default
+                      they are in model.dtype.
                   rounding:
                     type: boolean
                     description: 'Keeps the cache in the model''s own FP8 and FP4 formats, if it has any. If false,
-                      the cache is in dtype. Default: true.'
+                      the cache is in model.dtype. Default: true.'
                   prefixCache:
                     type: boolean
                     description: 'Keeps the pages of earlier prompts, for later ones to reuse. Default: true.'

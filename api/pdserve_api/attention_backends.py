@@ -6,15 +6,7 @@ from typing import Literal
 from pdserve_api.errors import UserError
 
 Capability = Literal[
-    "cpu",
-    "cuda",
-    "sliding window",
-    "non-causal block",
-    "MLA",
-    "sparse",
-    "recurrent",
-    "wide heads",
-    "quantised weights",
+    "cpu", "cuda", "sliding window", "non-causal block", "MLA", "sparse", "recurrent", "wide heads"
 ]
 
 
@@ -27,9 +19,7 @@ class Backend:
 
 
 _DENSE_ON_A_CPU = frozenset[Capability]({"cpu", "sliding window", "non-causal block"})
-_EVERYTHING = _DENSE_ON_A_CPU | frozenset[Capability](
-    {"cuda", "MLA", "sparse", "recurrent", "wide heads", "quantised weights"}
-)
+_EVERYTHING = _DENSE_ON_A_CPU | frozenset[Capability]({"cuda", "MLA", "sparse", "recurrent", "wide heads"})
 
 # In order of preference.
 BACKENDS: dict[str, Backend] = {

@@ -19,34 +19,34 @@ class Traits(NamedTuple):
     mtp: bool = False  # or one MTP layer
     int8: bool = False  # the native kernels run all of it
     adapters: bool = True  # its attention is grouped-query, whose projections take LoRA
-    quantised: bool = False  # its checkpoints may be
+    fp8_cache: bool = True  # it caches keys and values, rather than latents
 
 
 FAMILIES: dict[str, Traits] = {
     "llama": Traits(int8=True),
     "qwen2": Traits(int8=True),
     "qwen3": Traits(int8=True),
-    "qwen3_moe": Traits(experts=True, int8=True, quantised=True),
-    "qwen3_5": Traits(mtp=True, quantised=True),
-    "qwen3_5_moe": Traits(experts=True, mtp=True, quantised=True),
+    "qwen3_moe": Traits(experts=True, int8=True),
+    "qwen3_5": Traits(mtp=True),
+    "qwen3_5_moe": Traits(experts=True, mtp=True),
     "mistral": Traits(int8=True),
     "granitemoe": Traits(experts=True, int8=True),
-    "glm4_moe": Traits(experts=True, mtp=True, int8=True, quantised=True),
-    "minimax_m2": Traits(experts=True, int8=True, quantised=True),
-    "gpt_oss": Traits(experts=True, int8=True, quantised=True),
+    "glm4_moe": Traits(experts=True, mtp=True, int8=True),
+    "minimax_m2": Traits(experts=True, int8=True),
+    "gpt_oss": Traits(experts=True, int8=True),
     "gemma3": Traits(int8=True),
     "gemma3_text": Traits(int8=True),
     "gemma4": Traits(experts=True),
-    "deepseek_v3": Traits(experts=True, mtp=True, quantised=True, adapters=False),
-    "deepseek_v32": Traits(experts=True, mtp=True, quantised=True, adapters=False),
+    "deepseek_v3": Traits(experts=True, mtp=True, adapters=False, fp8_cache=False),
+    "deepseek_v32": Traits(experts=True, mtp=True, adapters=False, fp8_cache=False),
     "deepseek_v4": Traits(
-        experts=True, context_parallel=True, dspark=True, mtp=True, quantised=True, adapters=False
+        experts=True, context_parallel=True, dspark=True, mtp=True, adapters=False, fp8_cache=False
     ),
-    "deepseek_v41": Traits(experts=True, context_parallel=True, dspark=True, quantised=True, adapters=False),
-    "glm_moe_dsa": Traits(experts=True, mtp=True, quantised=True, adapters=False),
-    "kimi_k2": Traits(experts=True, quantised=True, adapters=False),
-    "kimi_k25": Traits(experts=True, quantised=True, adapters=False),
-    "kimi_k3": Traits(experts=True, quantised=True, adapters=False),
+    "deepseek_v41": Traits(experts=True, context_parallel=True, dspark=True, adapters=False, fp8_cache=False),
+    "glm_moe_dsa": Traits(experts=True, mtp=True, adapters=False, fp8_cache=False),
+    "kimi_k2": Traits(experts=True, adapters=False, fp8_cache=False),
+    "kimi_k25": Traits(experts=True, adapters=False, fp8_cache=False),
+    "kimi_k3": Traits(experts=True, adapters=False, fp8_cache=False),
 }
 
 

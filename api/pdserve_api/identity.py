@@ -16,6 +16,7 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
     tokenizer: str  # fingerprint of the tokenizer and chat template
     dtype: str
     quantization: str | None = None
+    cache_dtype: str | None = None
 
 
 class Compatibility(Struct, frozen=True, kw_only=True):

@@ -132,7 +132,8 @@ class WorkerLaunch(ProcessLaunch, frozen=True, kw_only=True):
     chat_template: str | None = None  # the template itself, or its file
     architecture: str
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    quantization: Literal["int8"] | None = None
+    quantization: Literal["int8", "fp8"] | None = None
+    cache_dtype: Literal["fp8"] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     max_context: int | None = None  # None: the model's own limit
     page_size: int | None = None  # None: what suits the device

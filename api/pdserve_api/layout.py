@@ -13,7 +13,9 @@ GPU_PAGE_SIZE = 64  # with 16, a decode step takes up to 3% longer
 
 RowFormat = str  # a torch dtype's name, or that of a packed format
 
-_BYTES_PER_VALUE = {"float32": 4, "bfloat16": 2, "int32": 4}
+FP8_ROWS: RowFormat = "float8_e4m3fn"
+
+_BYTES_PER_VALUE = {"float32": 4, "bfloat16": 2, FP8_ROWS: 1, "int32": 4}
 _ALIGNMENT = 16
 
 

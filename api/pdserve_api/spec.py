@@ -127,10 +127,11 @@ class Model(Section):
     dtype: Literal["bfloat16", "float32"] = Field(
         "bfloat16", description="The data type of the weights and the cache."
     )
-    quantization: Literal["int8"] | None = Field(
+    quantization: Literal["int8", "fp8"] | None = Field(
         None,
-        description="Rounds the weights of the model and its draft as they load. It runs only on a CPU, so "
-        "device auto then means the CPU. The cache stays in dtype.",
+        description="Rounds weights as they load. fp8 is made for GPUs, and leaves the embedding, "
+        "the head and the draft as they are. int8 rounds them all, and runs only on a CPU, so device auto "
+        "then means the CPU. A quantised checkpoint needs neither.",
     )
     max_context: Annotated[int, Field(ge=2, le=2**24)] | None = Field(
         None, description="Most tokens in a prompt plus its output; by default, the model's own limit."
@@ -206,10 +207,15 @@ class KVCache(Section):
     page_size: Annotated[int, Field(ge=1, le=1024)] | None = Field(
         None, description="Tokens per page. By default it is 64 if both roles run on GPUs, and otherwise 16."
     )
+    dtype: Literal["fp8"] | None = Field(
+        None,
+        description="Keeps keys and values in FP8, for families with grouped-query attention. By default "
+        "they are in model.dtype.",
+    )
     rounding: bool = Field(
         True,
         description="Keeps the cache in the model's own FP8 and FP4 formats, if it has any. If false, the "
-        "cache is in dtype.",
+        "cache is in model.dtype.",
     )
     prefix_cache: bool = Field(
         True, description="Keeps the pages of earlier prompts, for later ones to reuse."

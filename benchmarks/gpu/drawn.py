@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pdserve_api.quantisation import Scheme
 from pdserve_kernels.formats import MXFP4_BLOCK, PackedMatrix, elements
 from pdserve_kernels.formats.elements import BITS, LARGEST, Element
 from pdserve_kernels.formats.matrices import SCALE_DTYPES
 from pdserve_tools.tiny.random_checkpoint import published_tensors
 from pdserve_worker.checkpoint.empty import EmptyCheckpoint
-from pdserve_worker.checkpoint.quantisation import NVFP4, Packing, Use
+from pdserve_worker.checkpoint.quantisation import Use
 from pdserve_worker.checkpoint.reader import Part, Typical
 
 _EMBEDDINGS = ("embed.weight", "embed_tokens.weight")
@@ -56,37 +57,42 @@ class DrawnCheckpoint(EmptyCheckpoint):
         self._sink(name, 0, {name: table})
         return table
 
-    def _quantised(self, module: str, shape: tuple[int, int], use: Use, packing: Packing) -> PackedMatrix:
-        packed = self._draw_codes(module, shape, use, packing)
-        self._sink(module, math.prod(shape), published_tensors(module, packed, packing))
+    def _quantised(self, module: str, shape: tuple[int, int], use: Use, scheme: Scheme) -> PackedMatrix:
+        packed = self._draw_codes(module, shape, use, scheme)
+        self._sink(module, math.prod(shape), published_tensors(module, packed, scheme))
         return packed.to(torch.device("cpu")) if use == "table" else packed
 
     def _mxfp4_parts(self, module: str, shape: tuple[int, int, int], own: range) -> tuple[Tensor, Tensor]:
         size = shape[0] * shape[1], shape[2] * MXFP4_BLOCK[1]
-        packed = self._draw_codes(module, size, "expert", Packing("e2m1", MXFP4_BLOCK, "e8m0", torch.uint8))
+        packed = self._draw_codes(module, size, "expert", Scheme("fp8", "e2m1", MXFP4_BLOCK, "e8m0"))
         assert packed.scales is not None
         values, scales = packed.values.view(*shape, -1), packed.scales.view(shape)
         self._sink(module, math.prod(size), {f"{module}_blocks": values, f"{module}_scales": scales})
         return values, scales
 
-    def _draw_codes(self, module: str, shape: tuple[int, int], use: Use, packing: Packing) -> PackedMatrix:
+    def _draw_codes(self, module: str, shape: tuple[int, int], use: Use, scheme: Scheme) -> PackedMatrix:
         """Draws the codes themselves, eight bytes at a time, which is far quicker than quantising."""
         generator, device = self._seeded(module), self._device
-        words, rms = _normal_codes(packing.element, device)
-        size = math.prod(shape) * BITS[packing.element] // 8
+        words, rms = _normal_codes(scheme.element, device)
+        size = math.prod(shape) * BITS[scheme.element] // 8
         picks = torch.randint(_WORDS, (-(-size // 8),), device=device, dtype=torch.int32, generator=generator)
         values = words.index_select(0, picks).view(torch.uint8)[:size].view(shape[0], -1)
 
         scale, factor = (1.0 if use == "table" else shape[1] ** -0.5) / rms / _JITTER_RMS, None
-        if packing == NVFP4:
-            scale, factor = _TYPICAL_NVFP4_SCALE, torch.tensor(scale / _TYPICAL_NVFP4_SCALE, device=device)
+        if scheme.scale == "e4m3":
+            scale, factor = (
+                _TYPICAL_NVFP4_SCALE,
+                torch.full(shape[:1], scale / _TYPICAL_NVFP4_SCALE, device=device),
+            )
         # Blocks with one scale would hide a reader that mixes them up.
-        blocks = [-(-length // side) for length, side in zip(shape, packing.block, strict=True)]
+        blocks = [-(-length // side) for length, side in zip(shape, scheme.block, strict=True)]
         powers = torch.empty(blocks, device=device)
         powers.uniform_(math.log2(scale) - 1, math.log2(scale) + 1, generator=generator)
-        scales = powers.round_().add_(127) if packing.scale == "e8m0" else powers.exp2_()
-        scales = scales.to(SCALE_DTYPES[packing.scale])
-        return PackedMatrix(values, scales, packing.element, packing.block, factor)
+        scales = powers.round_().add_(127) if scheme.scale == "e8m0" else powers.exp2_()
+        scales = scales.to(SCALE_DTYPES[scheme.scale])
+        return PackedMatrix(
+            values, scales, scheme.element, scheme.block, factor, fp8_inputs=scheme.fp8_inputs
+        )
 
     def _spread(self, name: str, shape: tuple[int, ...], typical: Typical) -> float:
         if typical.spread:

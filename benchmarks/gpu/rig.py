@@ -15,6 +15,7 @@ from pdserve_worker.cache.pool import Pool
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.engine.engine import Engine
 from pdserve_worker.models import family_of, load_model
+from pdserve_worker.models.layers.weights import NO_FP8, Fp8
 from pdserve_worker.sequence import Chunk, Sequence, Step
 
 _MOST_OUTPUT = 64
@@ -27,12 +28,14 @@ _NOBODY = ModelIdentity(weights="", tokenizer="", dtype="")
 class Rig:
     """Holds an engine with room for any one of `rows` at a time."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, rows: Iterable[StepRow]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, rows: Iterable[StepRow], fp8: Fp8 = NO_FP8
+    ) -> None:
         rows = list(rows)
         ops = load_ops("reference" if device.type == "cpu" else "triton", device, torch.bfloat16)
         limit = checkpoint.config.get("text_config", checkpoint.config)["max_position_embeddings"]
         self._chunk = min(_MOST_CHUNK, max(_CHUNK, *(row.prompt for row in rows)))
-        self._model = load_model(checkpoint, ops, "bfloat16", min(limit, _CONTEXT))
+        self._model = load_model(checkpoint, ops, "bfloat16", min(limit, _CONTEXT), fp8=fp8)
         self._layout = StateLayout(page_size=GPU_PAGE_SIZE, components=self._model.components)
         pages = max(row.streams * self._pages_for(row) for row in rows)
         self._pool = Pool(self._layout, pages, device, max(row.streams for row in rows))

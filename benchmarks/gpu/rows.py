@@ -53,7 +53,9 @@ _SERVED = {
     "prefill-1k": ServedRow(1, 1024, 1, repeats=9),
     "prefill-8k": ServedRow(1, 8192, 1, repeats=3),
     "prefill-32k": ServedRow(1, 32768, 1, repeats=2),
+    "throughput": ServedRow(512, 1000, 1000),
 }
+_BY_NAME_ONLY = {"throughput"}  # 80 GB hold its streams only with an FP8 cache
 _STEPS = {
     "decode-1": StepRow(1, 512),
     "decode-64": StepRow(64, 512),
@@ -72,7 +74,8 @@ def select(patterns: Sequence[str]) -> list[str]:
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in NAMES):
             raise UserError(f"no row matches {pattern!r}; the rows are {', '.join(NAMES)}")
-    return [name for name in NAMES if any(fnmatchcase(name, pattern) for pattern in patterns)]
+    matching = (name for name in NAMES if any(fnmatchcase(name, pattern) for pattern in patterns))
+    return [name for name in matching if name in patterns or name not in _BY_NAME_ONLY]
 
 
 def served_rows(names: Sequence[str], *, tiny: bool) -> dict[str, ServedRow]:

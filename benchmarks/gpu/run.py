@@ -17,8 +17,8 @@ from benchmarks.gpu.precompile import precompile
 from benchmarks.gpu.process import CALL_SECONDS, Process
 from benchmarks.gpu.report import OWN, Report
 from benchmarks.gpu.rows import FAMILIES, SERVED_MODEL, Result, StepRow, as_steps, served_rows, step_rows
-from benchmarks.gpu.serving import Setting, Up
-from benchmarks.gpu.shapes import SHAPES, real_config
+from benchmarks.gpu.serving import INT4_FOLDER, Setting, Up
+from benchmarks.gpu.shapes import INT4, SHAPES, real_config
 from benchmarks.servers import running
 from pdserve_api import UserError
 from pdserve_tools.tiny import tiny_config
@@ -70,6 +70,9 @@ class Run:
             draft = plan.checkpoint is not None or any(setting.draft for setting in plan.settings)
             first.submit(write_checkpoint, self._config(SERVED_MODEL), self._checkpoint, draft=draft).result()
             self._report.say(f"wrote {self._checkpoint}")
+        int4 = self._checkpoint / INT4_FOLDER
+        if self._served and any(each.int4 for each in plan.settings) and not (int4 / "config.json").exists():
+            first.submit(write_checkpoint, self._config(SERVED_MODEL) | INT4, int4).result()
         first.close()
         if self._served and not plan.write_only:
             self._serve(card)

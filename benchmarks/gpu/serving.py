@@ -11,7 +11,9 @@ from pdserve_api import UserError
 from pdserve_api.manifest import admit
 from pdserve_tools.tiny import DRAFT_FOLDER
 
-_WORDS = ("disaggregated", "draft")
+INT4_FOLDER = "int4"
+
+_WORDS = ("disaggregated", "draft", "int4")
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[{]*[\]}])")
 
 
@@ -21,9 +23,10 @@ class Setting:
     overrides: tuple[str, ...] = ()
     disaggregated: bool = False
     draft: bool = False
+    int4: bool = False
 
     def varied(self, text: str) -> Self:
-        """Adds `LABEL:CHANGE,...`, where a change is `PATH=VALUE`, `disaggregated` or `draft`."""
+        """Adds `LABEL:CHANGE,...`, where a change is `PATH=VALUE`, `disaggregated`, `draft` or `int4`."""
         name, _, rest = text.partition(":")
         changes = _COMMA_OUTSIDE_BRACKETS.split(rest)
         if not name or not all("=" in change or change in _WORDS for change in changes):
@@ -36,11 +39,13 @@ class Setting:
             overrides,
             self.disaggregated or "disaggregated" in changes,
             self.draft or "draft" in changes,
+            self.int4 or "int4" in changes,
         )
 
     def manifest(self, checkpoint: Path) -> dict[str, Any]:
         """Sets only what it must, so that the rest is at its defaults."""
-        spec: dict[str, Any] = {"model": {"uri": str(checkpoint), "architecture": "llama"}}
+        uri = checkpoint / INT4_FOLDER if self.int4 else checkpoint
+        spec: dict[str, Any] = {"model": {"uri": str(uri), "architecture": "llama"}}
         if self.draft:
             draft = str(checkpoint / DRAFT_FOLDER)
             spec["speculative"] = {"method": "dspark", "draft": draft, "blockSize": 5, "verify": "static"}

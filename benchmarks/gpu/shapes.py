@@ -10,6 +10,15 @@ from pdserve_tools.tiny.families import FAMILIES, standalone_draft_config
 
 Keys = dict[str, Any]
 
+INT4: Keys = {
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 128}}},
+        "ignore": ["lm_head"],
+    }
+}
+
 _FOLDED_TOKENS = 29  # bytes that Engram takes for another: the capitals, and three kinds of space
 _NARROWEST_REAL_MODEL = 1024
 

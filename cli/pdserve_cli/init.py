@@ -68,7 +68,7 @@ def init(
 def _describe(model: str, revision: str | None) -> str:
     from pdserve_api.hub import read_config
     from pdserve_api.locations import remote_source
-    from pdserve_api.quantisation import check_quantisation
+    from pdserve_api.quantisation import read_quantisation
     from pdserve_cli.sources import check_roles
 
     config = read_config(model, revision)
@@ -83,7 +83,7 @@ def _describe(model: str, revision: str | None) -> str:
         uri, revision = remote.name, remote.revision
     source = {"uri": uri, "architecture": architecture} | ({"revision": revision} if revision else {})
     manifest, spec = _manifest(_deployment_name(uri), source, _built_in_draft(config))
-    check_quantisation(config, uri)
+    read_quantisation(config, uri)
     if not missing_worker_packages():
         check_roles(spec, ["decode"], config, None)
     return manifest

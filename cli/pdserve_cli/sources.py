@@ -13,7 +13,7 @@ from pdserve_api.hub import read_config
 from pdserve_api.launch import Listener
 from pdserve_api.locations import FOLDER_STARTS, ID_FIX, may_be_on_hub, parse_url
 from pdserve_api.peft import Adapter, check_base_name, check_base_sizes, read_adapter
-from pdserve_api.quantisation import check_quantisation
+from pdserve_api.quantisation import read_quantisation
 from pdserve_api.rules.sources import locations
 from pdserve_api.spec import ROLES, Spec
 from pdserve_api.spec_to_launch import adapter_sources, worker_launch
@@ -81,7 +81,7 @@ def read_model_config(spec: Spec, location: str) -> dict[str, Any]:
             f"spec.model.architecture is {spec.model.architecture!r}, but the config.json of "
             f"{spec.model.uri} has model_type {found!r}"
         )
-    check_quantisation(config, spec.model.uri)
+    read_quantisation(config, spec.model.uri)
     return config
 
 

@@ -76,7 +76,9 @@ def test_rows_and_variants_are_read_or_refused():
     assert select(["k3/prefill-*", "decode-1"]) == ["decode-1", "k3/prefill-4k", "k3/prefill-at-32k"]
     with pytest.raises(UserError, match="no row matches 'decode-2'"):
         select(["decode-1", "decode-2"])
+    assert "throughput" not in select(["*"]) and "throughput" in select(["*", "throughput"])
     base = Setting("pdserve", ("a=1",))
+    assert base.varied("x:int4").manifest(Path("/model"))["spec"]["model"]["uri"] == "/model/int4"
     assert base.varied("x:b=[1,2],draft,c=3") == Setting("x", ("a=1", "b=[1,2]", "c=3"), draft=True)
     with pytest.raises(UserError, match="a variant is"):
         base.varied("b=2")

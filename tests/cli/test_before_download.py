@@ -21,7 +21,7 @@ LLAMA = tiny_config("llama")
 DRAFT = "speculative={method: dspark, draft: DRAFT}"
 CASES = {
     "model_type": (tiny_config("qwen2"), []),
-    "quantised with 'awq'": (LLAMA | {"quantization_config": {"quant_method": "awq"}}, []),
+    "quantised with 'hqq'": (LLAMA | {"quantization_config": {"quant_method": "hqq"}}, []),
     "hidden_act": (LLAMA | {"hidden_act": "relu"}, []),
     "heads": (LLAMA, ["decode.parallelism.tp=3"]),
     "stages at most": (LLAMA, ["prefill.parallelism.pp=64"]),
@@ -72,7 +72,7 @@ def test_a_manifest_that_its_config_rules_out(hub, tmp_path, cause, step):
     assert not asked_for_weights(hub)
 
 
-@pytest.mark.parametrize("cause", ["quantised with 'awq'", "hidden_act"])
+@pytest.mark.parametrize("cause", ["quantised with 'hqq'", "hidden_act"])
 def test_init_and_training_refuse_a_config_that_cannot_load(hub, tmp_path, cause):
     hub.files["config.json"] = json.dumps(CASES[cause][0]).encode()
     (tmp_path / "prompts").write_text('{"prompt": "a"}')

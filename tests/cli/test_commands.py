@@ -82,7 +82,7 @@ def test_init_prints_a_manifest_that_works_from_anywhere(pdserve, tmp_path):
     ("config", "cause"),
     [
         ('{"model_type": "gpt2"}', "[unsupported-architecture]"),
-        ('{"model_type": "llama", "quantization_config": {"quant_method": "awq"}}', "quantised with 'awq'"),
+        ('{"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}', "quantised with 'hqq'"),
         (
             '{"model_type": "kimi_k25", "text_config": {"quantization_config": {"quant_method": "gptq"}}}',
             "gptq",

@@ -149,6 +149,17 @@ def test_int8_matrices_take_8_and_a_half_bits(tmp_path):
     assert rounded == {"matrices": plain["matrices"] * 8.5 / 16, "other": plain["other"]}
 
 
+def test_fp8_halves_the_cache_and_the_layers_matrices(tmp_path):
+    config = tiny_config("llama", tie_word_embeddings=False)
+    plain, rounded = (
+        planned(tmp_path, config, *settings).whole
+        for settings in ([], ["model.quantization=fp8", "kvCache.dtype=fp8"])
+    )
+    assert 2 * rounded.layout.page_bytes == plain.layout.page_bytes
+    vocabulary = 2 * 2 * config["vocab_size"] * config["hidden_size"]
+    assert 0.5 < (rounded.weights["matrices"] - vocabulary) / (plain.weights["matrices"] - vocabulary) < 0.54
+
+
 def test_a_draft_with_a_reduced_vocabulary_is_sized(tmp_path):
     sizes = {"vocab_size": 49152, "hidden_size": 576, "num_hidden_layers": 30}
     draft = f"speculative={{method: dspark, draft: '{EXAMPLES / 'drafts/smollm2-135m'}'}}"

@@ -52,7 +52,14 @@ def test_products(op, outputs, inputs):
 @pytest.mark.parametrize("window", [None, 700])
 @pytest.mark.parametrize(
     "heads",
-    [Heads(32, 8, 128, 64), Heads(9, 3, 64, 256), Heads(32, 8, 128, 16), Heads(4, 2, 256, 64)],
+    [
+        Heads(32, 8, 128, 64),
+        Heads(9, 3, 64, 256),
+        Heads(32, 8, 128, 16),
+        Heads(4, 2, 256, 64),
+        Heads(32, 8, 128, 64, fp8=True),
+        Heads(9, 3, 64, 64, fp8=True),
+    ],
     ids=repr,
 )
 def test_attention(heads, window, monkeypatch):

@@ -53,25 +53,39 @@ RULES.append(
 @RULES.spec_rule(
     "int8-family",
     "spec.model.quantization",
-    when="`model.quantization` is set for a family that does not support it.",
+    when="`model.quantization` is `int8` for a family that does not support it.",
     reason=f"int8 weights exist only for {families_with('int8')}",
     fix="remove quantization",
 )
 def _int8_family(spec: Spec) -> str | None:
     family = spec.model.architecture
-    return f"the model is {family}" if spec.model.quantization and not traits_of(family).int8 else None
+    return (
+        f"the model is {family}" if spec.model.quantization == "int8" and not traits_of(family).int8 else None
+    )
 
 
 @RULES.spec_rule(
     "int8-device",
     "spec.model.quantization",
-    when="`model.quantization` is set, with `device: cuda` or a request for GPUs.",
+    when="`model.quantization` is `int8`, with `device: cuda` or a request for GPUs.",
     reason="int8 weights run only on a CPU",
-    fix="remove quantization, or ask for no GPU",
+    fix="use fp8, or ask for no GPU",
 )
 def _int8_device(spec: Spec) -> str | None:
     on_gpus = spec.device == "cuda" or any(gpu_requests(spec.workers(role)) for role in ROLES)
-    return "the manifest asks for GPUs" if spec.model.quantization and on_gpus else None
+    return "the manifest asks for GPUs" if spec.model.quantization == "int8" and on_gpus else None
+
+
+@RULES.spec_rule(
+    "fp8-cache-family",
+    "spec.kvCache.dtype",
+    when="`kvCache.dtype` is set for a family with latent or compressed attention.",
+    reason="only grouped-query attention has an FP8 cache",
+    fix="remove kvCache.dtype",
+)
+def _fp8_cache_family(spec: Spec) -> str | None:
+    family = spec.model.architecture
+    return f"the model is {family}" if spec.kv_cache.dtype and not traits_of(family).fp8_cache else None
 
 
 @RULES.role_rule(

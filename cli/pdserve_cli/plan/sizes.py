@@ -65,7 +65,7 @@ def plan_deployment(
     """`gpu_gib` wins over the memory of `card`, and both over the manifest's node selector."""
     spec = load_manifest(manifest, overrides).spec
     gpu = Gpu(card.name if card else "GPU", int(gpu_gib * GIB)) if gpu_gib else card
-    if gpu and (spec.device == "cpu" or spec.model.quantization):
+    if gpu and (spec.device == "cpu" or spec.model.quantization == "int8"):
         cause = "--gpu-memory" if gpu_gib else f"the {gpu.name}"
         raise UserError(f"{cause} does not apply, because spec.device is cpu or the weights are int8")
     folder, draft_uri = manifest.absolute().parent, spec.speculation("decode").draft

@@ -10,6 +10,7 @@ from pdserve_kernels.errors import KernelError
 from pdserve_kernels.interface import KVCache, Norm
 
 _MAX_HEAD_DIM = 256
+_CACHE_DTYPES = (torch.float32, torch.bfloat16, torch.float8_e4m3fn)
 ACTIVATIONS = (None, "silu", "gelu", "swigluoai")  # by `Activation`
 
 # A tensor stands for its address, and None for a null pointer.
@@ -72,11 +73,10 @@ def cache(value: KVCache) -> tuple[Field, ...]:
             f"not {head_dim}: set PDSERVE_KERNELS=reference"
         )
     for pool in (value.keys, value.values):
-        is_usable = dtype in (torch.float32, torch.bfloat16) and _is(pool, shape, dtype) and pool.numel()
+        is_usable = dtype in _CACHE_DTYPES and _is(pool, shape, dtype) and pool.numel()
         if not is_usable or (pages > 1 and pool.stride(0) != page_stride) or not pool[0].is_contiguous():
-            raise _mismatch(pool, "keys and values alike, in float32 or bfloat16, with contiguous pages")
-    is_bf16 = dtype == torch.bfloat16
-    return value.keys, value.values, is_bf16, page_stride, pages, kv_heads, page_tokens, head_dim
+            raise _mismatch(pool, "keys and values alike, in float32, bfloat16 or FP8, with contiguous pages")
+    return value.keys, value.values, dtype.itemsize, page_stride, pages, kv_heads, page_tokens, head_dim
 
 
 def staged(value: KVCache | None, ring: KVCache, count: int) -> tuple[Field, Field]:

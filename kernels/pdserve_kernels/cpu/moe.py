@@ -11,6 +11,7 @@ from pdserve_kernels.cpu.commands import Field, Opcode
 from pdserve_kernels.cpu.packing import Packer
 from pdserve_kernels.cpu.runner import Runner
 from pdserve_kernels.errors import KernelError
+from pdserve_kernels.formats import concatenate, have_one_format
 from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Experts, Routing, Scoring
 
 _MOST_EXPERTS = 4096  # a row's scores lie on a thread's stack
@@ -23,7 +24,7 @@ class PackedExperts:
 
 
 class Moe:
-    """Implements `Ops.moe` for unquantised checkpoints."""
+    """Implements `Ops.moe`."""
 
     def __init__(self, runner: Runner, packer: Packer) -> None:
         self._runner = runner
@@ -60,12 +61,14 @@ class Moe:
         raise KernelError("the native kernels cannot route by token: unset PDSERVE_KERNELS")
 
     def pack(self, experts: Experts) -> PackedExperts:
-        if experts.soft_limits or any(each.element for each in (experts.gate, experts.up, experts.down)):
+        if experts.soft_limits:
             raise KernelError("the native kernels have no such experts: unset PDSERVE_KERNELS")
-        count, width, hidden = experts.gate.values.shape
-        joined = (torch.cat(pair) for pair in zip(experts.gate.values, experts.up.values, strict=True))
-        gate_up, gate_up_bytes = self._packer.stack(joined, count, 2 * width, hidden)
-        down, down_bytes = self._packer.stack(experts.down.values.unbind(), count, hidden, width)
+        count, width, hidden = len(experts.gate.values), experts.gate.outputs, experts.gate.inputs
+        pairs = [(experts.gate[index], experts.up[index]) for index in range(count)]
+        if not all(map(have_one_format, pairs)):
+            raise KernelError("an expert's gate and up projection differ in format")
+        gate_up, gate_up_bytes = self._packer.stack(map(concatenate, pairs), count)
+        down, down_bytes = self._packer.stack((experts.down[index] for index in range(count)), count)
         biases: tuple[Field, Field] = None, None
         if experts.biases:
             gate_up_bias, down_bias = torch.cat(experts.biases[:2], 1).flatten(), experts.biases[2].flatten()

@@ -25,7 +25,7 @@ def _missing() -> NoReturn:
 
 
 class NativeOps:
-    """The ops of unquantised models with grouped-query attention. On a CPU, others use the reference."""
+    """The ops of models with grouped-query attention. On a CPU, others use the reference."""
 
     name = "native"
     pads_batches = False
@@ -73,15 +73,15 @@ class NativeOps:
         return self._runner.capture(function)
 
     def pack(self, weight: Tensor | PackedMatrix, *, groups: int = 1) -> Matrix:
-        if isinstance(weight, PackedMatrix):
+        if groups != 1:
             _missing()
-        assert groups == 1
         return self._packer.pack([weight])
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+    def pack_gated(self, gate: Tensor | PackedMatrix, up: Tensor | PackedMatrix) -> Matrix:
         return self._packer.pack([gate, up])
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
+        assert isinstance(table.data, Tensor)
         count = ids.shape[0]
         out = self._runner.empty(count, table.inputs)
         self._runner.run(

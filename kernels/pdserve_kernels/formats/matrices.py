@@ -1,6 +1,7 @@
 """Quantised matrices. Every checkpoint's layout is brought to this one, with no value changed."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -32,7 +33,7 @@ class PackedMatrix:
 
     `[outputs, inputs]`, or a stack of experts `[experts, outputs, inputs]`, in row-major order.
 
-    Entry `(o, i)` is its element times `scales[o // block[0], i // block[1]]`, times `factor`. The last
+    Entry `(o, i)` is its element times `scales[o // block[0], i // block[1]]`, times `factor[o]`. The last
     block of either side may be partial. An unquantised matrix has no element and no scales.
     """
 
@@ -40,7 +41,7 @@ class PackedMatrix:
     scales: Tensor | None = None  # in one of `SCALE_DTYPES`
     element: Element | None = None
     block: tuple[int, int] = (1, 1)
-    factor: Tensor | None = None  # float32 `[]`, or `[experts]`; it goes with e4m3 scales, as in NVFP4
+    factor: Tensor | None = None  # float32, one for each output; it goes with e4m3 scales, as in NVFP4
     zeros: Tensor | None = None  # uint8, one for each scale: the code of zero, if not `elements.ZERO`
     input_groups: Tensor | None = None  # int32 `[inputs]`, in the place of `i // block[1]`: act-order
     fp8_inputs: bool = False  # a kernel may round its inputs with `quantise_inputs`
@@ -60,7 +61,7 @@ class PackedMatrix:
     @property
     def by_row(self) -> bool:
         """Whether each output has one scale."""
-        return self.element is not None and self.block == (1, self.inputs)
+        return self.element is not None and self.input_groups is None and self.block == (1, self.inputs)
 
     @property
     def format(self) -> str:
@@ -93,6 +94,33 @@ class PackedMatrix:
         """Room for `count` matrices like this one, to be filled one by one."""
         return self._with_each(lambda part: torch.empty(count, *part.shape, dtype=part.dtype, device=device))
 
+    def part(self, rows: range | None = None, columns: range | None = None) -> Self:
+        """Copies some of a matrix's entries. A block that the part starts within becomes narrower blocks."""
+        matrix = self
+        if rows is not None and len(rows) < self.outputs:
+            matrix = matrix._cut(0, rows, _side_within(self.block[0], rows))
+        if columns is not None and len(columns) < self.inputs:
+            matrix = matrix._cut(
+                1, columns, len(columns) if self.by_row else _side_within(self.block[1], columns)
+            )
+        return matrix
+
+    def _cut(self, axis: int, span: range, side: int) -> Self:
+        packing = self.inputs // self.values.shape[-1] if axis else 1
+        assert span.start % packing == len(span) % packing == 0 and self.values.dim() == 2
+        values = self.values.narrow_copy(axis, span.start // packing, len(span) // packing)
+        changed: dict[str, Any] = {"values": values}
+        if axis and self.input_groups is not None:
+            changed["input_groups"] = self.input_groups.narrow_copy(0, span.start, len(span))
+        elif self.scales is not None:
+            blocks = torch.arange(span.start, span.stop, side, device=values.device) // self.block[axis]
+            changed["scales"] = self.scales.index_select(axis, blocks)
+            changed["zeros"] = None if self.zeros is None else self.zeros.index_select(axis, blocks)
+            changed["block"] = (self.block[0], side) if axis else (side, self.block[1])
+        if not axis and self.factor is not None:
+            changed["factor"] = self.factor.narrow_copy(0, span.start, len(span))
+        return replace(self, **changed)
+
     def dequantise(self) -> Tensor:
         """In float32, which is exact unless the scales are float32 or there is a factor."""
         if self.element is None or self.scales is None:
@@ -101,7 +129,11 @@ class PackedMatrix:
         if self.zeros is not None:
             values += elements.ZERO[self.element] - self._of_each_entry(self.zeros.float())
         values *= self._of_each_entry(decode_scales(self.scales))
-        return values if self.factor is None else values * self.factor[..., None, None]
+        return values if self.factor is None else values * self.factor[..., None]
+
+    def unpacked(self) -> Tensor:
+        """As `dequantise`, but an unquantised matrix keeps its dtype."""
+        return self.dequantise() if self.element else self.values
 
     def _of_each_entry(self, by_block: Tensor) -> Tensor:
         if self.input_groups is None:
@@ -114,6 +146,48 @@ class PackedMatrix:
     def _with_each(self, change: Callable[[Tensor], Tensor]) -> Self:
         changed: dict[str, Any] = {name: change(part) for name, part in self._parts().items()}
         return replace(self, **changed)
+
+
+def have_one_format(parts: Sequence[PackedMatrix]) -> bool:
+    """Returns whether `concatenate` takes them. The heights of their blocks may differ."""
+    first = parts[0]
+    kinds = {(replace(part, block=(1, part.block[1])).format, part.fp8_inputs) for part in parts}
+    if len(kinds) > 1 or first.input_groups is None or first.values.is_meta:
+        return len(kinds) == 1
+    return all(
+        part.input_groups is not None and part.input_groups.equal(first.input_groups) for part in parts
+    )
+
+
+def concatenate(parts: Sequence[PackedMatrix]) -> PackedMatrix:
+    """Stacks the outputs of matrices in one format. Blocks get lower if one would span two of them."""
+    height = math.gcd(*(part.block[0] for part in parts), *(part.outputs for part in parts[:-1]))
+    lowered = [
+        (part if part.block[0] == height else part._cut(0, range(part.outputs), height))._parts()
+        for part in parts
+    ]
+    joined: dict[str, Any] = {
+        name: torch.cat([each[name] for each in lowered]) for name in lowered[0] if name != "input_groups"
+    }
+    return replace(parts[0], block=(height, parts[0].block[1]), **joined)
+
+
+def in_group_order(parts: Sequence[PackedMatrix]) -> tuple[list[PackedMatrix], Tensor] | None:
+    """Sorts the columns of matrices with one act-order. Returns them, and the input that each column takes.
+
+    None if there is no such order, as where a rank has only some inputs of each group.
+    """
+    groups, element = parts[0].input_groups, parts[0].element
+    if groups is None or groups.dim() > 1 or groups.is_meta or not have_one_format(parts):
+        return None
+    ordered, order = groups.sort(stable=True)
+    wanted = torch.arange(len(groups), device=groups.device) // parts[0].block[1]
+    assert parts[0].scales is not None and element
+    if (ordered != wanted).any() or wanted[-1] + 1 != parts[0].scales.shape[1]:
+        return None
+    columns = [elements.pack(elements.unpack(part.values, element)[:, order], element) for part in parts]
+    pairs = zip(parts, columns, strict=True)
+    return [replace(part, values=values, input_groups=None) for part, values in pairs], order.int()
 
 
 def quantise(
@@ -131,6 +205,7 @@ def quantise(
     if scale == "e4m3":
         factor = wanted.max() / elements.LARGEST["e4m3"]
         weight, wanted = weight.float() / factor, (wanted / factor).clamp(2**-9, elements.LARGEST["e4m3"])
+        factor = factor.repeat(outputs)
     scales = elements.covering_e8m0(largest, element) if scale == "e8m0" else wanted.to(SCALE_DTYPES[scale])
     codes = elements.encode(weight.float() / _spread(decode_scales(scales), block, outputs, inputs), element)
     return PackedMatrix(codes, scales, element, block, factor)
@@ -143,6 +218,10 @@ def quantise_inputs(x: Tensor, weight: PackedMatrix) -> PackedMatrix:
 
 def decode_scales(scales: Tensor) -> Tensor:
     return elements.decode_e8m0(scales) if scales.dtype == torch.uint8 else scales.float()
+
+
+def _side_within(side: int, span: range) -> int:
+    return math.gcd(side, span.start, len(span)) if span.start % side else side
 
 
 def _spread(by_block: Tensor, block: tuple[int, int], outputs: int, inputs: int) -> Tensor:

@@ -16,10 +16,11 @@ Plan_co = TypeVar("Plan_co", covariant=True)
 class KVCache:
     """One layer's view of the pool. Only the page stride is not contiguous.
 
-    Rows that were never written may hold anything, NaN included.
+    Rows that were never written may hold anything, NaN included. FP8 has no scales, saturates at 448, and
+    is not for rings.
     """
 
-    keys: Tensor  # [pages, kv_heads, page_tokens, head_dim], float32 or bfloat16
+    keys: Tensor  # [pages, kv_heads, page_tokens, head_dim], float32, bfloat16 or float8_e4m3fn
     values: Tensor  # the same
     table_tokens: int = 0  # of a ring: the tokens in one of the pool's pages, which bound a context
 

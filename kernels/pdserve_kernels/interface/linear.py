@@ -32,8 +32,8 @@ class LinearOps(Protocol):
         only part `g` of the outputs.
         """
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        """Packs the two weights of `gated_linear`."""
+    def pack_gated(self, gate: Tensor | PackedMatrix, up: Tensor | PackedMatrix) -> Matrix:
+        """Packs the two weights of `gated_linear`, which have one format."""
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         """Rows of a weight that was packed from a tensor, so that a tied embedding is stored once."""

@@ -10,7 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.formats import PackedMatrix, concatenate
+from pdserve_kernels.formats.elements import encode
 from pdserve_kernels.interface import Activation, Batch, KVCache, Matrix, Norm, Result, SamplingRows
 from pdserve_kernels.interface.ops import at_once
 from pdserve_kernels.reference import adapters, moe, recurrent, residual, sampling
@@ -56,9 +57,11 @@ class ReferenceOps:
         outputs, inputs = weight.shape
         return Matrix(weight.detach().to(self.device, self._weight_dtype, copy=True), outputs, inputs)
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        outputs, inputs = gate.shape
-        return Matrix(self.pack(torch.cat([gate, up])).data, outputs, inputs)
+    def pack_gated(self, gate: Tensor | PackedMatrix, up: Tensor | PackedMatrix) -> Matrix:
+        both = concatenate(
+            [each if isinstance(each, PackedMatrix) else PackedMatrix(each) for each in (gate, up)]
+        )
+        return Matrix(self.pack(both if both.element else both.values).data, both.outputs // 2, both.inputs)
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         rows: Tensor = table.data.index_select(0, ids)
@@ -112,8 +115,8 @@ class ReferenceOps:
         queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
         angles = rotary.index_select(0, batch.positions).double()[:, None]
         pages, offsets = batch.cache_locations // page_tokens, batch.cache_locations % page_tokens
-        cache.keys[pages, :, offsets] = _rotate(_normalise(keys, key_norm), angles).to(cache.keys.dtype)
-        cache.values[pages, :, offsets] = _normalise(values, value_norm).to(cache.values.dtype)
+        cache.keys[pages, :, offsets] = _stored(_rotate(_normalise(keys, key_norm), angles), cache.keys.dtype)
+        cache.values[pages, :, offsets] = _stored(_normalise(values, value_norm), cache.values.dtype)
         return _rotate(_normalise(queries, query_norm), angles).flatten(1).to(self.activation_dtype)
 
     def rope_and_stage(
@@ -150,6 +153,10 @@ def _product(x: Tensor, weight: Matrix) -> Tensor:
         return by_group.transpose(0, 1).flatten(1)
     blocks = torch.split(weight.data, max(1, _WEIGHTS_AT_ONCE // weight.inputs))
     return torch.cat([x @ block.double().T for block in blocks], dim=1)
+
+
+def _stored(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return (encode(x, "e4m3").view(dtype) if dtype.itemsize == 1 else x).to(dtype)
 
 
 def _normalise(x: Tensor, norm: Norm | None) -> Tensor:

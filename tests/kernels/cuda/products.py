@@ -17,6 +17,7 @@ WEIGHTS = {
     "NVFP4": Packing("e2m1", (1, 16), "e4m3"),
     "INT4": Packing("int4", (1, 32), "bfloat16"),
     "INT4 with zero points": Packing("int4", (1, 128), "float16"),
+    "INT4 with act-order": Packing("int4", (1, 128), "float16"),
     "INT8 with zero points": Packing("int8", (1, 128), "bfloat16"),
     "FP8 by 32": Packing("e4m3", (32, 32)),
     "FP8 by 128": Packing("e4m3", (128, 128)),
@@ -34,6 +35,9 @@ def weight(draw, name, outputs, inputs, *stack):
     if "zero points" in name:
         middle = 8 if packing.element == "int4" else 128
         matrix = replace(matrix, zeros=(draw.below(5, *matrix.scales.shape) + middle - 2).to(torch.uint8))
+    if "act-order" in name:
+        order = torch.randperm(inputs, generator=torch.Generator().manual_seed(0)).repeat(*stack, 1)
+        matrix = replace(matrix, input_groups=draw.ints(order // packing.block[1]))
     return replace(matrix, fp8_inputs="FP8 inputs" in name)
 
 

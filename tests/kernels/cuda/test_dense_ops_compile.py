@@ -36,9 +36,9 @@ def test_every_kernel_compiles_and_fits(capability):
         assert kernel.tensor_core_instructions
         assert ".bf16" in kernel.ptx and "tf32" not in kernel.ptx
         # Blackwell's instruction takes its types from a descriptor, and the older ones name them.
-        assert all(
-            word.endswith("kind::f16") or ".f32.bf16.bf16" in word for word in kernel.tensor_core_instructions
-        )
+        fp8_cache = ".e4m3.e4m3" in kernel.ptx
+        types = (".f32.e4m3.e4m3", ".f32.f16.f16") if fp8_cache else ("kind::f16", ".f32.bf16.bf16")
+        assert all(word.endswith(types) or types[1] in word for word in kernel.tensor_core_instructions)
     families = {word.split(".")[0] for kernel in products for word in kernel.tensor_core_instructions}
     assert families == {"mma", "wgmma" if capability == 90 else "tcgen05"}
 

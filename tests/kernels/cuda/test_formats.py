@@ -91,7 +91,10 @@ def test_every_weight_code_is_multiplied_exactly(element):
 def test_every_code_under_every_kind_of_scale_is_rounded_once(element, activations):
     codes = torch.tensor([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE], dtype=torch.uint8).repeat(127, 1)
     if element == "e2m1":  # every scale but NaN, subnormals too
-        scales, factor = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn), torch.tensor(0.37)
+        scales, factor = (
+            torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn),
+            torch.full((127,), 0.37),
+        )
     else:
         scales, factor = torch.randn(127).bfloat16(), None
     weight = PackedMatrix(codes, scales[:, None], element, (1, 16), factor)

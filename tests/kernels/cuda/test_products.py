@@ -1,5 +1,7 @@
 """Packed products, under the interpreter. Of Hopper's own kernel, only the unpacking can run here."""
 
+import re
+
 import pytest
 import torch
 import triton
@@ -13,7 +15,9 @@ from tests.kernels.cuda.interpreted import bounds_checked, interpreted_ops
 
 DRAW = (torch.device("cpu"), torch.bfloat16, torch.bfloat16)
 FOR_FP8 = [name for name in products.WEIGHTS if "FP8 inputs" in name]
-IN_SLABS = [name for name in products.WEIGHTS if name not in FOR_FP8 and "INT8" not in name][1:]
+IN_SLABS = [
+    name for name in products.WEIGHTS if name not in FOR_FP8 and not re.search("INT8|act-order", name)
+][1:]
 
 
 @pytest.mark.parametrize(

@@ -215,7 +215,7 @@ def unquantise_one_expert(tensors):
         (fill(f"{QUERY}.weight", 0xFF, torch.uint8), f"{QUERY}.weight .* NaN"),
         (fill(f"{EXPERT}.scale", 0xFF, torch.uint8), f"{EXPERT}.scale .* NaN"),
         (recast("layers.0.ffn.gate.tid2eid", torch.float32), "tid2eid .* is F32"),
-        (recast("embed.weight", torch.float8_e4m3fn), "embed.weight .* is F8_E4M3"),
+        (recast("embed.weight", torch.float8_e4m3fn), "no tensor embed.scale"),
         (recast(f"{QUERY}.weight", torch.float8_e5m2), f"{QUERY}.weight .* is F8_E5M2"),
         (recast(f"{EXPERT}.scale", torch.float8_e4m3fn), f"{EXPERT}.scale .* is F8_E4M3"),
         (unquantise_one_expert, f"{EXPERT}.weight .* is bfloat16, but the first expert's is e2m1"),
@@ -229,8 +229,8 @@ def test_a_damaged_tensor_is_named(tiny, tmp_path, change, cause):
 @pytest.mark.parametrize(
     ("section", "cause"),
     [
-        (None, "no quantization_config.weight_block_size"),
-        ({"quant_method": "awq"}, "quant_method"),
+        (None, "is F8_E4M3, but config.json has no quantization_config"),
+        ({"quant_method": "awq"}, "has no quantization_config for that"),
         ({"quant_method": "fp8", "weight_block_size": [0, 32]}, "weight_block_size"),
         ({"quant_method": "fp8", "weight_block_size": [16, 16]}, r"wq_a.scale .* implies \[2, 4\]"),
         ({"quant_method": "fp8", "transform_config": {"config_groups": {"u": {}}}}, "transform_config"),

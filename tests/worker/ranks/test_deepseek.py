@@ -124,17 +124,8 @@ async def test_v41_at_tp4_with_dspark_and_retraction_equals_the_same_ranks_coloc
     assert {key: logits[key] for key in retracted} == retracted  # a step launched ahead may add one
 
 
-@pytest.mark.parametrize(
-    ("ranks", "cause"),
-    [
-        (ParallelConfig(pp=4), "can be cut into 3 stages at most"),
-        (
-            ParallelConfig(tp=4),
-            "in blocks of 32, which shares of 16 would cut; lower tp, or for experts raise ep",
-        ),
-    ],
-)
-async def test_a_split_that_the_model_does_not_allow_is_named(folders, ranks, cause):
-    with pytest.raises(UserError, match=cause):
+async def test_a_split_that_the_model_does_not_allow_is_named(folders):
+    ranks = ParallelConfig(pp=4)
+    with pytest.raises(UserError, match="can be cut into 3 stages at most"):
         async with served(folders["deepseek_v41"], "prefill", architecture="deepseek_v41", ranks=ranks):
             pass

@@ -21,7 +21,9 @@ from pdserve_worker.engine.preflight import Config, build_stages
 from pdserve_worker.models.layers.weights import HostTable
 from pdserve_worker.speculation.interface import Draft, Target
 
-Kind = Literal["experts", "matrices", "other", "host"]
+Kind = Literal[
+    "experts", "matrices", "other", "host", "plain"
+]  # a footprint counts plain matrices as matrices
 
 
 class Footprint(NamedTuple):
@@ -51,12 +53,13 @@ def _measure(launch: WorkerLaunch, target: Target, draft: Draft | None) -> Footp
     weights, seen = Counter[Kind](), set[int]()
     for kind, size in _held([target.model], seen):
         weights[kind] += size
-    target_bytes = weights["matrices"] + weights["experts"]
+    target_bytes = weights["matrices"] + weights["plain"] + weights["experts"]
     for kind, size in _held([draft], seen):
         weights[kind] += size
-    if launch.quantization:
-        values = weights["matrices"] // getattr(torch, launch.dtype).itemsize
-        weights["matrices"] = values * GROUP_BYTES // GROUP_INPUTS
+    plain = weights.pop("plain", 0)
+    if launch.quantization == "int8":
+        plain = plain // getattr(torch, launch.dtype).itemsize * GROUP_BYTES // GROUP_INPUTS
+    weights["matrices"] += plain
     components = target.model.components + (draft.components if draft else ())
     layout = StateLayout(page_size=launch.page_size or CPU_PAGE_SIZE, components=components)
     model = target.model
@@ -77,7 +80,7 @@ def _held(things: Iterable[object], seen: set[int]) -> Iterator[tuple[Kind, int]
             case PackedMatrix():
                 yield "experts" if thing.values.dim() == 3 else "matrices", thing.nbytes
             case Matrix():
-                yield "matrices", thing.data.nbytes
+                yield "plain" if isinstance(thing.data, Tensor) else "matrices", thing.data.nbytes
             case Tensor():
                 yield "other", thing.nbytes
             case list() | tuple():

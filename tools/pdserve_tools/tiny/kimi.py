@@ -19,7 +19,13 @@ _MXFP4_EXPERTS = {
             },
         }
     },
-    "ignore": ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\..*", "re:.*lm_head.*"],
+    "ignore": [
+        "re:.*self_attn.*",
+        "re:.*shared_experts.*",
+        r"re:.*mlp\..*",
+        "re:.*lm_head.*",
+        "re:.*routed_expert_.*",
+    ],
 }
 _TEXT = {
     "model_type": "kimi_linear",

@@ -11,9 +11,10 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from pdserve_api.quantisation import Scheme
 from pdserve_kernels.formats import PackedMatrix, quantise
 from pdserve_worker.checkpoint.empty import EmptyCheckpoint, part_shape
-from pdserve_worker.checkpoint.quantisation import FACTOR_NAME, Packing, Use
+from pdserve_worker.checkpoint.quantisation import Use, packing_of
 from pdserve_worker.checkpoint.reader import Part, Typical
 
 
@@ -41,17 +42,17 @@ class RandomCheckpoint(EmptyCheckpoint):
         self.tensors[name] = order[..., : shape[-1]].contiguous()
         return self.tensors[name]
 
-    def _quantised(self, module: str, shape: tuple[int, int], use: Use, packing: Packing) -> PackedMatrix:
+    def _quantised(self, module: str, shape: tuple[int, int], use: Use, scheme: Scheme) -> PackedMatrix:
         weight = self._draw(f"{module}.weight", shape, Typical(spread=1.0 if use == "table" else None))
-        packed = quantise(weight, packing.element, packing.block, scale=packing.scale)
+        packed = quantise(weight, scheme.element, scheme.block, scale=scheme.scale)
         assert packed.scales is not None
         scales = packed.scales
-        if packing.scale in ("e8m0", "float32"):
+        if scheme.scale in ("e8m0", "float32"):
             # Random blocks would nearly all get one scale, which would hide a reader that mixes them up.
             shifts = torch.randint(-1, 2, scales.shape, generator=self._generator(f"{module}.scale"))
-            scales = (scales + shifts).to(torch.uint8) if packing.scale == "e8m0" else scales * 2.0**shifts
-        packed = replace(packed, scales=scales)
-        self.tensors |= published_tensors(module, packed, packing)
+            scales = (scales + shifts).to(torch.uint8) if scheme.scale == "e8m0" else scales * 2.0**shifts
+        packed = replace(packed, scales=scales, fp8_inputs=scheme.fp8_inputs)
+        self.tensors |= published_tensors(module, packed, scheme)
         return packed
 
     def _mxfp4_parts(self, module: str, shape: tuple[int, int, int], own: range) -> tuple[Tensor, Tensor]:
@@ -69,17 +70,19 @@ class RandomCheckpoint(EmptyCheckpoint):
         return torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
 
 
-def published_tensors(module: str, packed: PackedMatrix, packing: Packing) -> dict[str, Tensor]:
-    """Names and types a quantised matrix's parts as a publisher stores them."""
-    assert packed.scales is not None
-    is_deepseeks = packing.scales_name == "scale"
+def published_tensors(module: str, packed: PackedMatrix, scheme: Scheme) -> dict[str, Tensor]:
+    """Names and types a symmetric matrix's parts as a publisher stores them, outputs first."""
+    packing = packing_of(scheme)
+    assert packed.scales is not None and not (packing.transposed or scheme.zero_points or scheme.act_order)
+    is_deepseeks = packing.scales[0] == "scale"
     stored = {
-        packing.values_name: packed.values.view(packing.values_dtype),
-        packing.scales_name: packed.scales.view(torch.float8_e8m0fnu) if is_deepseeks else packed.scales,
+        packing.values: packed.values.view(packing.values_dtype),
+        packing.scales[0]: packed.scales.view(torch.float8_e8m0fnu) if is_deepseeks else packed.scales,
     }
     # Published checkpoints have `input_scale` and `weight_shape`, though nothing here reads them.
     if packed.factor is not None:
-        stored |= {FACTOR_NAME: packed.factor, "input_scale": torch.tensor(1.0)}
-    if packing.element == "int4":
+        assert scheme.writer == "modelopt" and packing.factor
+        stored |= {packing.factor: packed.factor[0].clone(), "input_scale": torch.tensor(1.0)}
+    if scheme.in_words:
         stored["weight_shape"] = torch.tensor([packed.outputs, packed.inputs], dtype=torch.int32)
     return {f"{module}.{name}": tensor for name, tensor in stored.items()}

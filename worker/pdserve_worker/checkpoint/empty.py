@@ -11,11 +11,12 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from pdserve_api.errors import UserError
+from pdserve_api.quantisation import Scheme
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.formats.elements import BITS
 from pdserve_kernels.formats.matrices import SCALE_DTYPES
-from pdserve_worker.checkpoint.quantisation import NVFP4, Packing, Use
-from pdserve_worker.checkpoint.reader import Checkpoint, Part, Typical
+from pdserve_worker.checkpoint.quantisation import Use, packing_of, published
+from pdserve_worker.checkpoint.reader import Checkpoint, Part, Typical, spans
 
 _MOST_TENSORS = 10_000
 _MOST_VALUES = 2**37
@@ -44,23 +45,30 @@ class EmptyCheckpoint(Checkpoint):
         return self._empty(shape, torch.int64)
 
     def packed(self, module: str, outputs: int, inputs: int, use: Use, part: Part = ()) -> PackedMatrix:
-        outputs, inputs = part_shape(part, (outputs, inputs))
-        try:
-            packing = self.quantisation.published(module, use)
-        except ValueError as error:
-            raise UserError(f"{self.folder / 'config.json'} {error}") from None
-        if packing is None:
+        rows, columns = spans(part, outputs, inputs)
+        if (scheme := published(self.quantisation, module, use)) is None:
             typical = Typical(spread=1.0 if use == "table" else None)
-            return PackedMatrix(self.weight(f"{module}.weight", outputs, inputs, typical=typical))
-        self._check_part(f"{module}.{packing.values_name}", part, packing.block)
-        return self._quantised(module, (outputs, inputs), use, packing)
+            return PackedMatrix(self.weight(f"{module}.weight", len(rows), len(columns), typical=typical))
+        self._check_share(f"{module}.{packing_of(scheme).values}", scheme, columns)
+        block = scheme.block[0] or 1, scheme.block[1] or inputs
+        return self._quantised(module, (outputs, inputs), use, scheme._replace(block=block)).part(
+            rows, columns
+        )
 
-    def _quantised(self, module: str, shape: tuple[int, int], use: Use, packing: Packing) -> PackedMatrix:
-        values = self._empty((shape[0], shape[1] * BITS[packing.element] // 8), torch.uint8)
-        blocks = [-(-size // side) for size, side in zip(shape, packing.block, strict=True)]
-        scales = self._empty(blocks, SCALE_DTYPES[packing.scale])
-        factor = self._empty((), torch.float32) if packing == NVFP4 else None
-        return PackedMatrix(values, scales, packing.element, packing.block, factor)
+    def _quantised(self, module: str, shape: tuple[int, int], use: Use, scheme: Scheme) -> PackedMatrix:
+        values = self._empty((shape[0], shape[1] * BITS[scheme.element] // 8), torch.uint8)
+        blocks = [-(-size // side) for size, side in zip(shape, scheme.block, strict=True)]
+        scales = self._empty(blocks, SCALE_DTYPES[scheme.scale])
+        return PackedMatrix(
+            values,
+            scales,
+            scheme.element,
+            scheme.block,
+            values.new_empty(shape[0], dtype=torch.float32) if scheme.scale == "e4m3" else None,
+            values.new_empty(blocks) if scheme.zero_points else None,
+            values.new_empty(shape[1], dtype=torch.int32) if scheme.act_order else None,
+            scheme.fp8_inputs,
+        )
 
     def _mxfp4_parts(self, module: str, shape: tuple[int, int, int], own: range) -> tuple[Tensor, Tensor]:
         shape = (len(own), *shape[1:])

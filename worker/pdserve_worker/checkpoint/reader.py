@@ -15,12 +15,11 @@ from torch import Tensor
 
 from pdserve_api.errors import UserError
 from pdserve_api.hub import read_json
-from pdserve_api.quantisation import quantisation_section
+from pdserve_api.quantisation import Quantisation, Scheme, read_quantisation
 from pdserve_kernels.formats import MXFP4_BLOCK, PackedMatrix
-from pdserve_kernels.formats.elements import BITS, Element
-from pdserve_kernels.formats.matrices import Scale
 from pdserve_worker.checkpoint.fingerprint import Digests, first_release_fingerprint
-from pdserve_worker.checkpoint.quantisation import FACTOR_NAME, NVFP4, Packing, Quantisation, Use
+from pdserve_worker.checkpoint.quantisation import VALUES_NAMES, Use
+from pdserve_worker.checkpoint.quantised_matrices import QuantisedMatrix
 from pdserve_worker.checkpoint.shared_tables import shared_table
 from pdserve_worker.checkpoint.stored_tensors import StoredTensor
 from pdserve_worker.checkpoint.tokenizer import load_tokenizer
@@ -32,21 +31,12 @@ from pdserve_worker.system.cores import usable_cores
 Config = TypeVar("Config")
 
 _MAX_THREADS = 8
-_SCALES = ("scale", "weight_scale_inv")  # DeepSeek's name, and transformers'
+_NARROWEST_BLOCK = 16  # that a rank's share of the inputs may cut a block down to
+_PARAMETERS = tuple(f".{end}" for end in (*VALUES_NAMES, "bias"))
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_ELEMENTS: dict[str, Element] = {"F8_E4M3": "e4m3", "I8": "e2m1", "U8": "e2m1"}
+_CODES = ("F8_E4M3", "I8", "U8")
 _INTEGERS = {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16}
-_TORCH_DTYPES = (
-    _FLOATS | _INTEGERS | {"BOOL": torch.bool} | dict.fromkeys((*_ELEMENTS, "F8_E8M0"), torch.uint8)
-)
-_SCALE_DTYPES = _TORCH_DTYPES | {"F8_E4M3": torch.float8_e4m3fn}
-_BLOCK_SCALES = ("F8_E8M0", "U8", "F32")  # conversions hold either kind, whatever their config says
-_ALLOWED_SCALES: dict[Scale, Collection[str]] = {
-    "e8m0": _BLOCK_SCALES,
-    "float32": _BLOCK_SCALES,
-    "e4m3": ("F8_E4M3",),
-    "bfloat16": _FLOATS,
-}
+_TORCH_DTYPES = _FLOATS | _INTEGERS | {"BOOL": torch.bool} | dict.fromkeys((*_CODES, "F8_E8M0"), torch.uint8)
 
 
 class Typical(NamedTuple):
@@ -61,12 +51,13 @@ class Typical(NamedTuple):
 Part = tuple[range | None, ...]
 
 
-def slices(part: Part, steps: tuple[int, ...] = (1, 1)) -> tuple[slice, ...]:
-    """Where a part lies in a tensor that has one entry for each step."""
-    return tuple(
-        slice(None) if span is None else slice(span.start // step, -(-span.stop // step))
-        for span, step in zip(part, steps, strict=False)
-    )
+def slices(part: Part) -> tuple[slice, ...]:
+    return tuple(slice(None) if span is None else slice(span.start, span.stop) for span in part)
+
+
+def spans(part: Part, outputs: int, inputs: int) -> tuple[range, range]:
+    rows, columns, *_ = *part, None, None
+    return range(outputs) if rows is None else rows, range(inputs) if columns is None else columns
 
 
 class Checkpoint:
@@ -92,21 +83,32 @@ class Checkpoint:
         """Returns None if the tensor is absent, as every invented one is."""
         return self._stored[name].shape if name in self else None
 
+    def dtype_of(self, name: str) -> str:
+        return self._header(name).dtype
+
+    def values_name(self, module: str) -> str | None:
+        """The tensor with a module's weight, or with its codes."""
+        return next((name for end in reversed(VALUES_NAMES) if (name := f"{module}.{end}") in self), None)
+
+    def is_quantised(self, module: str) -> bool:
+        name = self.values_name(module)
+        return name is not None and (not name.endswith(".weight") or self.dtype_of(name) in _CODES)
+
     def are_equal(self, first: str, second: str) -> bool:
         return self._header(first).equals(self._header(second))
 
     def refuse_unused(self, prefix: str) -> None:
         """Refuses a parameter under `prefix` that has not been read, but no expert or bias of zeros."""
         for name in self._stored:
-            if name.startswith(prefix) and name.endswith((".weight", ".bias")) and ".experts." not in name:
+            if name.startswith(prefix) and name.endswith(_PARAMETERS) and ".experts." not in name:
                 self._refuse_if_unused(name)
 
     def refuse_unused_biases(self) -> None:
         """Refuses a bias beside a weight that has been read. A router's bias only sways its choice."""
         for name in self._stored:
             module, _, kind = name.rpartition(".")
-            is_used = f"{module}.weight" in self._used or f"{module}.weight_packed" in self._used
-            if kind == "bias" and is_used and not module.endswith(".gate"):
+            is_used = kind == "bias" and self.values_name(module) in self._used
+            if is_used and not module.endswith(".gate"):
                 self._refuse_if_unused(name)
 
     @property
@@ -140,14 +142,14 @@ class Checkpoint:
         self._check_shape(name, shape)
         tensor = self._read(name, slices(part))
         if not all(bound.isfinite() for bound in tensor.aminmax()):
-            raise self._fault(name, "is damaged: it holds NaN or infinity")
+            raise self.fault(name, "is damaged: it holds NaN or infinity")
         return tensor.float() if tensor.dtype == torch.float16 else tensor
 
     def integers(self, name: str, *shape: int, below: int) -> Tensor:
         self._check_dtype(name, _INTEGERS)
         tensor = self.tensor(name, *shape)
         if tensor.min() < 0 or tensor.max() >= below:
-            raise self._fault(name, f"is damaged: its values must be from 0 to {below - 1}")
+            raise self.fault(name, f"is damaged: its values must be from 0 to {below - 1}")
         return tensor
 
     def packed(self, module: str, outputs: int, inputs: int, use: Use, part: Part = ()) -> PackedMatrix:
@@ -155,37 +157,34 @@ class Checkpoint:
 
         A table is in shared memory. Its values are not checked, since every rank would read them all.
         """
-        if (packing := self._packing(module, use)) is None:
-            name = f"{module}.weight"
-            if use != "table":
-                return PackedMatrix(self.weight(name, outputs, inputs, part=part))
-            self._check_shape(name, (outputs, inputs))
-            return PackedMatrix(self._share(name))
-        element, block, read = packing.element, packing.block, self._share if use == "table" else self._read
-        name, scale = f"{module}.{packing.values_name}", f"{module}.{packing.scales_name}"
-        per_entry = packing.values_dtype.itemsize * 8 // BITS[element]
-        self._check_shape(name, (outputs, -(-inputs // per_entry)))
-        stored_scale = self._check_dtype(scale, _ALLOWED_SCALES[packing.scale])
-        self._check_shape(scale, (-(-outputs // block[0]), -(-inputs // block[1])))
-        self._check_part(name, part, block)
-        values = read(name, slices(part, (1, per_entry))).view(torch.uint8)
-        scales = read(scale, slices(part, block)).view(_SCALE_DTYPES[stored_scale])
-        scales = scales.float() if stored_scale == "F16" else scales
+        if self.is_quantised(module):
+            name, (rows, columns) = str(self.values_name(module)), spans(part, outputs, inputs)
+            matrix = QuantisedMatrix(self, module, name, (outputs, inputs), use)
+            self._check_share(name, matrix.scheme, columns)
+            return matrix.read(rows, columns)
+        name = f"{module}.weight"
         if use != "table":
-            if element == "e4m3" and (values.max() == 0xFF or values.view(torch.int8).max() == 0x7F):
-                raise self._fault(name, "is damaged: it holds NaN")
-            if not (scales.float().isfinite().all() if scales.is_floating_point() else scales.max() < 0xFF):
-                raise self._fault(scale, "is damaged: it holds NaN or infinity")
-        factor = self._scalar(f"{module}.{FACTOR_NAME}").to(values.device) if packing == NVFP4 else None
-        return PackedMatrix(values, scales, element, block, factor)
+            return PackedMatrix(self.weight(name, outputs, inputs, part=part))
+        return PackedMatrix(self.raw(name, _FLOATS, (outputs, inputs), (), shared=True))
+
+    def raw(
+        self,
+        name: str,
+        dtypes: Collection[str],
+        shape: tuple[int, ...],
+        where: tuple[slice, ...],
+        shared: bool,
+    ) -> Tensor:
+        """Part of a tensor, with unchecked values. Every dtype of one byte comes as uint8."""
+        self._check_dtype(name, dtypes)
+        self._check_shape(name, shape)
+        return self._share(name, where) if shared else self._read(name, where)
 
     def mxfp4_stack(self, module: str, count: int, outputs: int, inputs: int, own: range) -> PackedMatrix:
         """Some of the experts that gpt-oss stores together, as `MODULE_blocks` and `MODULE_scales`."""
         blocks, left_over = divmod(inputs, MXFP4_BLOCK[1])
         if left_over:
-            raise self._fault(
-                f"{module}_blocks", f"cannot hold {inputs} inputs in blocks of {MXFP4_BLOCK[1]}"
-            )
+            raise self.fault(f"{module}_blocks", f"cannot hold {inputs} inputs in blocks of {MXFP4_BLOCK[1]}")
         values, scales = self._mxfp4_parts(module, (count, outputs, blocks), own)
         return PackedMatrix(values.flatten(2), scales, "e2m1", MXFP4_BLOCK)
 
@@ -196,12 +195,12 @@ class Checkpoint:
             self._check_shape(name, expected)
         values, scales = (self._read(name, slices((own,))) for name in names)
         if scales.max() == 0xFF:
-            raise self._fault(names[1], "is damaged: it holds NaN")
+            raise self.fault(names[1], "is damaged: it holds NaN")
         return values, scales
 
     @functools.cached_property
     def quantisation(self) -> Quantisation:
-        return self.parse_config(Quantisation, quantisation_section(self.config) or {"quant_method": None})
+        return read_quantisation(self.config, self.folder)
 
     def fingerprint(self) -> str:
         """Identifies config and tensors together."""
@@ -241,30 +240,7 @@ class Checkpoint:
         if name in self._used:
             return
         if not name.endswith(".bias") or self.weight(name, *self._stored[name].shape).any():
-            raise self._fault(name, "has no place in the model that config.json describes")
-
-    def _packing(self, module: str, use: Use) -> Packing | None:
-        if (name := f"{module}.weight_packed") in self:
-            if (packing := self.quantisation.compressed) is None:
-                raise self._fault(name, "is packed, but config.json does not describe compressed-tensors")
-            self._check_dtype(name, ("I32",) if packing.element == "int4" else ("U8",))
-            return packing
-        name = f"{module}.weight"
-        if (element := _ELEMENTS.get(self._check_dtype(name, (*_FLOATS, *_ELEMENTS)))) is None:
-            return None
-        # Older ModelOpt checkpoints say nothing in config.json.
-        if self.quantisation.quant_method == "modelopt" or f"{module}.{FACTOR_NAME}" in self:
-            self._check_dtype(name, ("U8",))
-            if (smoothing := f"{module}.pre_quant_scale") in self:
-                raise self._fault(smoothing, "scales the inputs, which is not supported; use plain NVFP4")
-            return NVFP4
-        if (packing := self.quantisation.in_blocks(element, use)) is None:
-            raise self._fault(name, "is FP8, but config.json has no quantization_config.weight_block_size")
-        found = (end for end in _SCALES if f"{module}.{end}" in self)
-        return packing._replace(scales_name=next(found, packing.scales_name))
-
-    def _scalar(self, name: str) -> Tensor:
-        return self.weight(name, *([1] if self.shape_of(name) == [1] else [])).float().reshape(())
+            raise self.fault(name, "has no place in the model that config.json describes")
 
     def _read(self, name: str, where: tuple[slice, ...] = ()) -> Tensor:
         stored = self._stored[name]
@@ -298,25 +274,26 @@ class Checkpoint:
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
         if (found := self._header(name).shape) != list(shape):
-            raise self._fault(name, f"has shape {found}, but config.json implies {list(shape)}")
+            raise self.fault(name, f"has shape {found}, but config.json implies {list(shape)}")
         self._used.add(name)
 
-    def _check_part(self, name: str, part: Part, block: tuple[int, int]) -> None:
-        for span, side in zip(part, block, strict=False):
-            if span is not None and span.start % side:
-                raise self._fault(
-                    name,
-                    f"is quantised in blocks of {side}, which shares of {len(span)} would cut; "
-                    "lower tp, or for experts raise ep",
-                )
+    def _check_share(self, name: str, scheme: Scheme, columns: range) -> None:
+        side = scheme.block[1]
+        is_cut = side and columns.start % side and not scheme.act_order
+        if (is_cut and math.gcd(columns.start, len(columns), side) % _NARROWEST_BLOCK) or len(columns) % 2:
+            raise self.fault(
+                name,
+                f"is quantised in blocks of {side or 'whole rows'}, which shares of {len(columns)} "
+                "would cut; lower tp, or for experts raise ep",
+            )
 
     def _check_dtype(self, name: str, allowed: Collection[str]) -> str:
         found = self._header(name).dtype
         if found not in allowed:
-            raise self._fault(name, f"is {found}, which is not supported there; use {', '.join(allowed)}")
+            raise self.fault(name, f"is {found}, which is not supported there; use {', '.join(allowed)}")
         return found
 
-    def _fault(self, name: str, fault: str) -> UserError:
+    def fault(self, name: str, fault: str) -> UserError:
         return UserError(f"tensor {name} in {self.folder} {fault}")
 
 

@@ -7,6 +7,7 @@ from pdserve_kernels.reference import ReferenceOps
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
 from pdserve_worker.models import load_model
+from pdserve_worker.models.layers.weights import NO_FP8, Fp8
 from pdserve_worker.speculation import load_draft, load_standalone
 from pdserve_worker.speculation.interface import Draft, Target
 
@@ -18,9 +19,10 @@ def assemble_target(
     max_context: int | None = None,
     cache_rounding: bool = True,
     mesh: Mesh = ONE_RANK,
+    fp8: Fp8 = NO_FP8,
 ) -> Target:
     ops = ReferenceOps(device, getattr(torch, dtype))
-    model = load_model(checkpoint, ops, dtype, max_context, cache_rounding=cache_rounding, mesh=mesh)
+    model = load_model(checkpoint, ops, dtype, max_context, cache_rounding=cache_rounding, mesh=mesh, fp8=fp8)
     return Target(model, checkpoint, ops, dtype, mesh)
 
 

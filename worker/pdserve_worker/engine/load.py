@@ -44,6 +44,7 @@ from pdserve_worker.engine.pinning import at_pinned_commits, check_first_release
 from pdserve_worker.engine.pool_size import worker_pool_size
 from pdserve_worker.engine.preflight import check_architecture, check_before_download
 from pdserve_worker.models import family_of, load_model
+from pdserve_worker.models.layers.weights import Fp8
 from pdserve_worker.runner.grammar import Grammars
 from pdserve_worker.runner.shapes import Replay
 from pdserve_worker.speculation import load_draft
@@ -197,12 +198,19 @@ def _load_target(launch: WorkerLaunch, mesh: Mesh, folder: Path, device: torch.d
     needs = family_of(checkpoint).attention_needs | {device_capability(device.type)}
     kernels = os.environ.get("PDSERVE_KERNELS") or select_backend(needs)
     try:
-        ops = sharded(load_ops(kernels, device, getattr(torch, launch.quantization or launch.dtype)), mesh)
+        dtype = torch.int8 if launch.quantization == "int8" else getattr(torch, launch.dtype)
+        ops = sharded(load_ops(kernels, device, dtype), mesh)
         if gpu and kernels == "triton":
             hash_compiler_meanwhile()
         end_phase("kernels")
         model = load_model(
-            checkpoint, ops, launch.dtype, launch.max_context, cache_rounding=launch.cache_rounding, mesh=mesh
+            checkpoint,
+            ops,
+            launch.dtype,
+            launch.max_context,
+            cache_rounding=launch.cache_rounding,
+            mesh=mesh,
+            fp8=Fp8.of(launch),
         )
     except KernelError as error:
         raise UserError(str(error)) from None
@@ -302,6 +310,7 @@ def _compatibility(
             tokenizer=tokenizer.fingerprint,
             dtype=launch.dtype,
             quantization=launch.quantization,
+            cache_dtype=launch.cache_dtype,
         ),
         layout=whole_layout(page_size, (part for share in shares for part in share.components)),
         transfer_backend=launch.transfer_backend,

@@ -10,6 +10,7 @@ from pdserve_api.launch import WorkerLaunch
 from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.distributed.mesh import Mesh
 from pdserve_worker.engine.assemble import assemble_draft, assemble_target
+from pdserve_worker.models.layers.weights import Fp8
 from pdserve_worker.speculation.interface import Draft, Target
 
 Config = dict[str, Any]
@@ -40,7 +41,13 @@ def build_stages(
         checkpoint, mesh, draft = EmptyCheckpoint(config, launch.model), Mesh.of(ranks, rank), None
         with meta:
             target = assemble_target(
-                checkpoint, meta, launch.dtype, launch.max_context, launch.cache_rounding, mesh
+                checkpoint,
+                meta,
+                launch.dtype,
+                launch.max_context,
+                launch.cache_rounding,
+                mesh,
+                Fp8.of(launch),
             )
             if speculation:
                 own = None if draft_config is None else EmptyCheckpoint(draft_config, speculation.draft or "")

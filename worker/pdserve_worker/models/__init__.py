@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pdserve_api.attention_backends import Capability
 from pdserve_api.errors import UserError
-from pdserve_api.quantisation import check_quantisation, quantisation_section
+from pdserve_api.quantisation import read_quantisation
 from pdserve_kernels.interface import Ops
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
@@ -20,7 +20,7 @@ from pdserve_worker.models.decoders.qwen3_moe import load_qwen3_moe
 from pdserve_worker.models.deepseek.model import DeepSeek
 from pdserve_worker.models.interface import Model
 from pdserve_worker.models.kimi.model import load_kimi
-from pdserve_worker.models.layers.weights import Weights
+from pdserve_worker.models.layers.weights import NO_FP8, Fp8, Weights
 from pdserve_worker.models.llama import load_llama
 from pdserve_worker.models.mla.model import Mla
 
@@ -64,11 +64,8 @@ def family_of(checkpoint: Checkpoint) -> Family:
     architecture = checkpoint.config.get("model_type")
     if not isinstance(architecture, str) or architecture not in _FAMILIES:
         raise UserError(f"model_type {architecture!r} is not supported; these are: {', '.join(_FAMILIES)}")
-    check_quantisation(checkpoint.config, checkpoint.folder)
-    family = _FAMILIES[architecture]
-    if quantisation_section(checkpoint.config) is None:
-        return family
-    return family._replace(attention_needs=family.attention_needs | {"quantised weights"})
+    read_quantisation(checkpoint.config, checkpoint.folder)
+    return _FAMILIES[architecture]
 
 
 def load_model(
@@ -79,9 +76,10 @@ def load_model(
     *,
     cache_rounding: bool = True,
     mesh: Mesh = ONE_RANK,
+    fp8: Fp8 = NO_FP8,
 ) -> Model:
     """`dtype` is that of the unquantised weights, as `ops` packs them, and of an unrounded cache."""
-    weights = Weights(checkpoint, ops, dtype, cache_rounding=cache_rounding, mesh=mesh)
+    weights = Weights(checkpoint, ops, dtype, cache_rounding=cache_rounding, mesh=mesh, fp8=fp8)
     model = family_of(checkpoint).build(weights, max_context)
     checkpoint.refuse_unused_biases()
     return model

@@ -8,8 +8,8 @@ from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.models.layers.attention import AttentionStyle
 from pdserve_worker.models.layers.decoder import Decoder, Site
 from pdserve_worker.models.layers.decoder_config import DecoderConfig
+from pdserve_worker.models.layers.mlp import GatedMlp
 from pdserve_worker.models.layers.model_config import read_model_config
-from pdserve_worker.models.layers.moe import dense_mlp
 from pdserve_worker.models.layers.stack import DecoderLayer
 from pdserve_worker.models.layers.weights import Weights
 
@@ -47,7 +47,7 @@ def load_llama(weights: Weights, max_context: int | None) -> Decoder:
     def load_layer(site: Site) -> DecoderLayer[Tensor]:
         attention = site.attention(style)
         return site.pre_norm(
-            attention, dense_mlp(site.weights.under("mlp"), config.hidden_size, config.intermediate_size)
+            attention, GatedMlp(site.weights.under("mlp"), config.hidden_size, config.intermediate_size)
         )
 
     return Decoder(weights, config, max_context, load_layer)

@@ -35,6 +35,7 @@ typedef struct {
   vec total[QUERY_BLOCK];  // of the weights, lane by lane
   float peak[QUERY_BLOCK], rescale[QUERY_BLOCK];
   Span visible[QUERY_BLOCK];
+  float widened[2][KEY_TILE][MAX_HEAD_DIM];  // a tile's FP8 keys and values
 } Workspace;
 
 typedef struct {
@@ -50,13 +51,11 @@ static Span visible_keys(const Attention *op, int64_t sequence, int64_t row) {
   return (Span){op->window ? max(0, anchor + 1 - op->window) : 0, op->is_causal ? position + 1 : length};
 }
 
-static int64_t value_bytes(const Cache *cache) { return cache->is_bf16 ? sizeof(bf16) : sizeof(float); }
-
 static void locate_in_ring(TileRows *tile, const Attention *op, Block block) {
   const Cache ring = op->cache;
-  const int64_t row_bytes = ring.head_dim * value_bytes(&ring), first_row = op->row_starts[block.sequence];
+  const int64_t row_bytes = ring.head_dim * ring.value_bytes, first_row = op->row_starts[block.sequence];
   const int64_t row_of_start = op->row_starts[block.sequence + 1] - op->lengths[block.sequence] + tile->start;
-  const int64_t slot = op->page_table[block.sequence * op->table_stride] * ring.page_stride * value_bytes(&ring);
+  const int64_t slot = op->page_table[block.sequence * op->table_stride] * ring.page_stride * ring.value_bytes;
   for (int64_t key = tile->span.first; key < tile->span.end; key++) {
     const bool is_staged = row_of_start + key >= first_row;
     const int64_t within = block.kv_head * ring.page_tokens + (tile->start + key) % ring.page_tokens;
@@ -70,10 +69,10 @@ static void locate_in_ring(TileRows *tile, const Attention *op, Block block) {
 static void locate_in_pages(TileRows *tile, const Attention *op, Block block) {
   const Cache cache = op->cache;
   const Span span = tile->span;
-  const int64_t row_bytes = cache.head_dim * value_bytes(&cache), position = tile->start + span.first;
+  const int64_t row_bytes = cache.head_dim * cache.value_bytes, position = tile->start + span.first;
   const int32_t *page = op->page_table + block.sequence * op->table_stride + position / cache.page_tokens;
   for (int64_t key = span.first, offset = position % cache.page_tokens; key < span.end; page++, offset = 0) {
-    int64_t at = *page * cache.page_stride * value_bytes(&cache);
+    int64_t at = *page * cache.page_stride * cache.value_bytes;
     at += (block.kv_head * cache.page_tokens + offset) * row_bytes;
     for (int64_t end = min(span.end, key + cache.page_tokens - offset); key < end; key++, at += row_bytes) {
       tile->keys[key] = cache.keys + at;
@@ -90,6 +89,21 @@ static void locate_tile(TileRows *tile, const Attention *op, Block block, int64_
   for (int64_t key = span.end; key < span.first + KEY_TILE; key++) {
     tile->keys[key % KEY_TILE] = tile->keys[span.first];
     tile->values[key % KEY_TILE] = tile->values[span.first];
+  }
+}
+
+// Widens a tile of an FP8 cache, and points its rows at the copies.
+static void widen_tile(TileRows *tile, Workspace *w, int64_t head_dim) {
+  for (int part = 0; part < 2; part++) {
+    const char **rows = part ? tile->values : tile->keys;
+    for (int64_t key = 0; key < KEY_TILE; key++) {
+      for (int64_t i = 0; i < head_dim; i += LANES) {
+        const uvec codes = vec_load_bytes((const uint8_t *)rows[key] + i);
+        const vec values = vec_from_e4m3(codes);
+        vec_store(&w->widened[part][key][i], vec_select((codes & 0x7F) == 0x7F, vec_splat(NAN), values));
+      }
+      rows[key] = (const char *)w->widened[part][key];
+    }
   }
 }
 
@@ -126,7 +140,7 @@ static void soften(Workspace *w, int64_t queries, int64_t start) {
 static void attend_tile(Workspace *w, const Cache *cache, int64_t queries, const TileRows *tile,
                         const TileRows *next) {
   const int64_t head_dim = cache->head_dim, first = tile->span.first, end = tile->span.end;
-  const int64_t row_bytes = head_dim * value_bytes(cache);
+  const int64_t row_bytes = head_dim * cache->value_bytes;
   int64_t first_lane = first / LANES * LANES, end_lane = round_up(end, LANES);
   stage_keys(w->staged, tile->keys, first_lane, end_lane, cache);
   Product scores = {.out = {&w->scores[0][first_lane], KEY_TILE},
@@ -146,7 +160,7 @@ static void attend_tile(Workspace *w, const Cache *cache, int64_t queries, const
                  .rescale = w->rescale,
                  .values = tile->values + first,
                  .ahead = {next->values, 0, row_bytes}};
-  run_product(&mix, cache->is_bf16 ? MIX_BF16 : MIX_FLOAT32);
+  run_product(&mix, cache->value_bytes == sizeof(bf16) ? MIX_BF16 : MIX_FLOAT32);
 }
 
 static int64_t row_of(const Attention *op, Block block, int64_t query) {
@@ -188,6 +202,8 @@ static void attention_task(const void *argument, int64_t index, int thread) {
     w->peak[q] = -FLT_MAX;
   }
 
+  Cache widened = op->cache;
+  if (widened.value_bytes == 1) widened.value_bytes = sizeof(float);
   TileRows tiles[2], *tile = &tiles[0];
   locate_tile(tile, op, block, block.keys.first);
   for (bool is_last = false; !is_last;) {
@@ -196,7 +212,8 @@ static void attention_task(const void *argument, int64_t index, int thread) {
     // After its last tile, this thread most likely goes on to the next block.
     const Block *next_block = &job->blocks[min(index + is_last, job->count - 1)];
     locate_tile(next, op, *next_block, is_last ? next_block->keys.first : tile->start + KEY_TILE);
-    attend_tile(w, &op->cache, block.queries, tile, next);
+    if (op->cache.value_bytes == 1) widen_tile(tile, w, head_dim);
+    attend_tile(w, &widened, block.queries, tile, next);
     tile = next;
   }
 
@@ -206,7 +223,7 @@ static void attention_task(const void *argument, int64_t index, int thread) {
     float *out = head_of(op, op->out, block, q), inverse = 1 / total;
     const float *mixed = w->mixed + q * head_dim;
     int64_t dim = 0;
-    for (; op->cache.is_bf16 && dim + 2 * LANES <= head_dim; dim += 2 * LANES)
+    for (; op->cache.value_bytes == sizeof(bf16) && dim + 2 * LANES <= head_dim; dim += 2 * LANES)
       unrolled_for (int i = 0; i < LANES; i++) {
         out[dim + 2 * i] = mixed[dim + i] * inverse;
         out[dim + 2 * i + 1] = mixed[dim + LANES + i] * inverse;

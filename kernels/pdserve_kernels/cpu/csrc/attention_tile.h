@@ -10,7 +10,7 @@ static void stage_keys(float *staged, const char *const *rows, int first, int en
   for (int key = first; key < end; key += LANES) {
     vec columns[LANES];
     int64_t dim = 0;
-    if (!cache->is_bf16) {
+    if (cache->value_bytes == sizeof(float)) {
       for (; dim < head_dim; dim += LANES) {
         vec_load_columns(columns, rows + key, dim * sizeof(float));
         unrolled_for (int i = 0; i < LANES; i++) vec_store(staged + (dim + i) * KEY_TILE + key, columns[i]);

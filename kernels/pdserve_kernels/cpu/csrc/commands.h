@@ -33,7 +33,15 @@ typedef struct {
   int64_t stride;
 } Rows;
 
-typedef enum { WEIGHTS_FLOAT32, WEIGHTS_BF16, WEIGHTS_INT8 } WeightFormat;
+typedef enum {
+  WEIGHTS_FLOAT32,
+  WEIGHTS_BF16,
+  WEIGHTS_INT8,
+  CODES_INT4,
+  CODES_INT8,
+  CODES_E2M1,
+  CODES_E4M3,
+} WeightFormat;
 
 enum { GROUP_INPUTS = 32 };  // int8 weights of one output that share a scale
 
@@ -41,10 +49,14 @@ enum { GROUP_INPUTS = 32 };  // int8 weights of one output that share a scale
 //   float32   [panels][inputs][panel_width]
 //   bfloat16  [panels][inputs / 2][panel_width][2]
 //   int8      [panels][groups] of float16 scales [panel_width], then [GROUP_INPUTS / 2][panel_width][2]
+//   codes     [panels][groups] of float32 scales [panel_width], for integers the values of code 0 too, and
+//             then words [group * bits / 32][panel_width], each with its first input in the lowest bits
 // In a gated matrix, the first half of each panel is the gate and the second half is `up`.
 typedef struct {
   void *data;
   int64_t format, outputs, inputs;
+  int64_t group;         // the inputs whose codes share a scale
+  const int32_t *order;  // optional: the input that each column of codes takes
 } Matrix;
 
 typedef struct {
@@ -52,13 +64,13 @@ typedef struct {
   double eps;
 } Norm;
 
-// Keys and values are each [pages][kv_heads][page_tokens][head_dim].
+// Keys and values are each [pages][kv_heads][page_tokens][head_dim], in float32, bfloat16 or e4m3.
 typedef struct {
   char *keys, *values;
-  int64_t is_bf16, page_stride, pages, kv_heads, page_tokens, head_dim;
+  int64_t value_bytes, page_stride, pages, kv_heads, page_tokens, head_dim;
 } Cache;
 
-// Fills part `part` of `parts` of every panel. int8.py packs its own format.
+// Fills part `part` of `parts` of every panel. int8.py and codes.py pack their own formats.
 typedef struct {
   Matrix matrix;
   const void *source;

@@ -70,13 +70,13 @@ Status copy_rows(const CopyRows *op) {
 Status write_ring(const WriteRing *op) {
   const Cache ring = op->ring;
   if (!all_below(op->row_sequences, op->rows, op->sequences)) return BAD_INDEX;
-  const int64_t value_bytes = ring.is_bf16 ? sizeof(bf16) : sizeof(float), bytes = ring.head_dim * value_bytes;
+  const int64_t bytes = ring.head_dim * ring.value_bytes;
   for (int64_t row = 0; row < op->rows; row++) {
     const int64_t sequence = op->row_sequences[row], position = op->positions[row], slot = op->slots[sequence];
     if (slot < 0 || slot >= ring.pages || position < 0) return BAD_INDEX;
     if (position < op->lengths[sequence] - ring.page_tokens) continue;
     for (int64_t head = 0; head < ring.kv_heads; head++) {
-      int64_t to = slot * ring.page_stride * value_bytes, from = (row * ring.kv_heads + head) * bytes;
+      int64_t to = slot * ring.page_stride * ring.value_bytes, from = (row * ring.kv_heads + head) * bytes;
       to += (head * ring.page_tokens + position % ring.page_tokens) * bytes;
       memcpy(ring.keys + to, op->staged_keys + from, bytes);
       memcpy(ring.values + to, op->staged_values + from, bytes);

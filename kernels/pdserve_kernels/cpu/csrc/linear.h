@@ -2,6 +2,7 @@
 #pragma once
 #include <math.h>
 
+#include "linear_codes.h"
 #include "linear_int8.h"
 #include "linear_tile.h"
 
@@ -20,6 +21,7 @@ static void (*const MULTIPLY_TILE[TILE_ROWS + 1][3][3])(Sums, const Tile *) = {E
 
 enum {
   BLOCK_BYTES = 256 << 10,  // of the rows that stay in L2 while the weights stream past them
+  DECODED_ROWS = 8 * TILE_ROWS,  // that share one decoding of quantised weights
   READ_AHEAD_BYTES = 4096,  // of a lone tile, with one stream of weights
 };
 
@@ -70,12 +72,40 @@ INLINE void store_panel(const Linear *op, const vec *sums, int64_t row, int64_t 
   }
 }
 
+// Each chunk is summed on its own, and the chunks are added in ascending order, whatever the rows.
+static void multiply_codes(const LinearJob *job, int64_t first_row, int64_t rows, int64_t panel, int panels) {
+  const Matrix *weight = &job->op->weight;
+  vec decoded[2 * CHUNK_INPUTS][PANEL_VECTORS], totals[DECODED_ROWS][2 * PANEL_VECTORS];
+  memset(totals, 0, rows * sizeof *totals);
+  for (int64_t first = 0; first < weight->inputs; first += CHUNK_INPUTS) {
+    const int64_t count = min(CHUNK_INPUTS, weight->inputs - first);
+    for (int p = 0; p < panels; p++) decode_chunk((float *)decoded[p * count], weight, panel + p, first, count);
+    Tile tile = {.x = job->x, .weights = (char *)decoded, .panel_bytes = count * STEP_BYTES};
+    tile.prefetch = tile.weights;
+    for (int64_t row = 0; row < rows; row += TILE_ROWS) {
+      const int height = min(TILE_ROWS, rows - row);
+      Sums sums;
+      tile.x.data = job->x.data + (first_row + row) * job->x.stride + first;
+      MULTIPLY_TILE[height][panels][WEIGHTS_FLOAT32](sums, &tile);
+      for (int i = 0; i < height; i++)
+        for (int v = 0; v < panels * PANEL_VECTORS; v++) totals[row + i][v] += sums[i][v];
+    }
+  }
+  for (int64_t row = 0; row < rows; row++)
+    for (int p = 0; p < panels; p++)
+      store_panel(job->op, &totals[row][p * PANEL_VECTORS], first_row + row, panel + p);
+}
+
 static void linear_task(const void *argument, int64_t index, int thread) {
   const LinearJob *job = argument;
   const Linear *op = job->op;
   int64_t row = index / job->tasks_per_block * job->block_rows, end = min(row + job->block_rows, op->rows);
   int64_t panel = index % job->tasks_per_block * job->panels_per_task;
   int panels = min(job->panels_per_task, job->panels - panel);
+  if (op->weight.format >= CODES_INT4) {
+    for (; row < end; row += DECODED_ROWS) multiply_codes(job, row, min(DECODED_ROWS, end - row), panel, panels);
+    return;
+  }
   const int64_t panel_bytes = job->steps * job->step_bytes;
   const char *weights = (const char *)op->weight.data + panel * panel_bytes;
 
@@ -116,6 +146,8 @@ static void prepare_row(float *out, const float *x, const Matrix *weight) {
   } else if (weight->format == WEIGHTS_BF16 && HAS_BF16_DOT) {
     for (int64_t i = 0; i < inputs; i++) ((bf16 *)out)[i] = to_bf16(x[i]);
     if (inputs % 2) ((bf16 *)out)[inputs] = 0;
+  } else if (weight->order) {
+    for (int64_t i = 0; i < inputs; i++) out[i] = x[weight->order[i]];
   } else {
     memcpy(out, x, inputs * sizeof(float));
     if (weight->format == WEIGHTS_BF16 && inputs % 2) out[inputs] = 0;
@@ -157,7 +189,8 @@ static Status linear(Pool *pool, const Linear *op) {
   if (!op->rows) return OK;
   const Matrix *weight = &op->weight;
   LinearJob job = plan_linear(op);
-  if (weight->format == WEIGHTS_INT8 || (weight->format == WEIGHTS_BF16 && (HAS_BF16_DOT || weight->inputs % 2))) {
+  const bool needs_pairs = weight->format == WEIGHTS_BF16 && (HAS_BF16_DOT || weight->inputs % 2);
+  if (weight->format == WEIGHTS_INT8 || needs_pairs || weight->order) {
     job.x.stride = prepared_stride(weight);
     job.x.data = pool_scratch(pool, op->rows * job.x.stride * sizeof(float));
     if (!job.x.data) return NO_MEMORY;

@@ -37,7 +37,9 @@ static void rotate_head(float *restrict out, const float *head, const float *ang
 }
 
 static void store_head(const Cache *cache, char *pool, int64_t at, const float *head) {
-  if (cache->is_bf16)
+  if (cache->value_bytes == 1)
+    for (int64_t i = 0; i < cache->head_dim; i++) ((uint8_t *)pool)[at + i] = to_e4m3(head[i]);
+  else if (cache->value_bytes == sizeof(bf16))
     for (int64_t i = 0; i < cache->head_dim; i++) ((bf16 *)pool)[at + i] = to_bf16(head[i]);
   else
     memcpy((float *)pool + at, head, cache->head_dim * sizeof(float));

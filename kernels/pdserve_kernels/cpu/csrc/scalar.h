@@ -44,3 +44,15 @@ static inline bf16 to_bf16(float value) {
   uint32_t rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FC0 : rounded;
 }
+
+// Rounds to nearest, ties to even, and saturates.
+static inline uint8_t to_e4m3(float value) {
+  uint32_t bits, subnormal;
+  memcpy(&bits, &value, sizeof bits);
+  const uint32_t size = bits & 0x7FFFFFFF, sign = bits >> 24 & 0x80;
+  const float shifted = float_from_bits(size) + 0x1p14f;  // its last bit is worth the least subnormal
+  memcpy(&subnormal, &shifted, sizeof subnormal);
+  const uint32_t normal = ((size + 0x7FFFF + (size >> 20 & 1)) >> 20) - (120 << 3);
+  if (size > 0x7F800000) return 0x7F;
+  return sign | (size < 121 << 23 ? subnormal & 15 : normal < 0x7E ? normal : 0x7E);
+}

@@ -24,6 +24,25 @@ INLINE vec vec_from_pairs(vec pairs, int which) {
 // As from_half does.
 INLINE vec vec_load_half(const uint16_t *from) { return (vec)((uvec)vec_load_bf16(from) >> 3) * 0x1p112f; }
 
+INLINE uvec vec_load_bytes(const uint8_t *from) {
+  uint32_t lanes[LANES];
+  for (int i = 0; i < LANES; i++) lanes[i] = from[i];
+  return (uvec)vec_load(lanes);
+}
+
+// Decodes the float of `bits` bits at the bottom of each lane, which has no NaN. It takes every code for a
+// normal number and then mends the subnormal ones, since a CPU is slow to multiply those.
+INLINE vec vec_from_narrow(uvec codes, int bits, int mantissa, int bias) {
+  const uvec size = (codes & ((1 << (bits - 1)) - 1)) << (23 - mantissa);
+  const vec negated = (vec)(size + (0x80000000 + ((127 - bias) << 23)));
+  const vec least_normal = vec_splat(float_from_bits((128 - bias) << 23));
+  const vec mended = vec_max(negated, vec_fma(negated, vec_splat(2), least_normal));
+  return (vec)((uvec)mended ^ (~codes << (32 - bits) & 0x80000000));
+}
+
+INLINE vec vec_from_e4m3(uvec codes) { return vec_from_narrow(codes, 8, 3, 7); }
+INLINE vec vec_from_e2m1(uvec codes) { return vec_from_narrow(codes, 4, 1, 1); }
+
 INLINE ivec vec_count_from(int32_t first) {
   ivec lanes;
   unrolled_for (int i = 0; i < LANES; i++) lanes[i] = i;

@@ -25,7 +25,7 @@ def tiny(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "bytes_each"), [("glm_moe_dsa", 64 * (32 + 4) + 4), ("kimi_k25", 64 * (32 + 2 * 2))]
+    ("architecture", "bytes_each"), [("glm_moe_dsa", 64 * (32 + 4 + 4)), ("kimi_k25", 64 * (32 + 2 * 2))]
 )
 def test_a_share_of_packed_experts_is_that_part_of_the_whole(tiny, architecture, bytes_each):
     weights, pattern = weights_of(tiny[architecture]), EXPERTS[architecture]
@@ -106,11 +106,7 @@ def int4(**changes):
         ({"kv_lora_rank": 1024}, "kv_lora_rank"),
         ({"n_group": 3}, "n_group must divide"),
         ({"n_group": 4, "num_experts_per_tok": 3}, "must hold num_experts_per_tok"),
-        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}, "quant_algo"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "needs a format"),
-        (int4(symmetric=False), "must be symmetric"),
-        (int4(num_bits=8), "num_bits"),
-        (int4(actorder="group"), "actorder"),
+        (int4(num_bits=3), "num_bits"),
     ],
 )
 def test_a_config_that_would_be_served_wrongly_is_refused(overrides, cause):

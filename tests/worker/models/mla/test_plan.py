@@ -74,17 +74,18 @@ def test_the_glm_example_is_sized(tmp_path):
     assert f"cache per token    {(78 + 1) * layer + (21 + 1) * 132:,} bytes" in text
     seed = next(each for each in plan.whole.layout.components if each.name == "dsa_topk_indices")
     assert seed.bytes_for(1) == 8192
-    expert = 3 * 2048 * 6144
-    packed, plain = 75 * 256 * (expert * 9 // 16 + 3 * 4), (256 + 76 + 3 * 6) * expert * 2
+    expert, factors = 3 * 2048 * 6144, 4 * (2 * 2048 + 6144)
+    packed, plain = 75 * 256 * (expert * 9 // 16 + factors), (256 + 76 + 3 * 6) * expert * 2
     assert plan.whole.weights["experts"] == packed + plain
-    assert plan.whole.device_bytes == pytest.approx(464.8e9, rel=1e-3)  # the published files
+    stored = plan.whole.device_bytes - 75 * 256 * factors  # a file has one for a whole matrix
+    assert stored == pytest.approx(464.8e9, rel=1e-3)  # the published files
     assert "each on one B200" in text
     assert "warning" not in text
 
 
 @pytest.mark.parametrize(
     ("config", "per_token", "gigabytes"),
-    [(GLM, "92,628", 445), (KIMI, "70,272", 594), (V3, "70,272", 674)],
+    [(GLM, "92,628", 446), (KIMI, "70,272", 594), (V3, "70,272", 674)],
     ids=["glm", "kimi", "v3"],
 )
 def test_bytes_per_token_without_a_draft(tmp_path, config, per_token, gigabytes):

@@ -108,8 +108,8 @@ def packed(draw: Draw, packing: Packing, outputs: int, inputs: int, *stack: int)
     if scale == "e8m0":
         return PackedMatrix(values, exponents, element, block)
     scales, factor = (exponents - 127.3).exp2(), None
-    if scale == "e4m3":  # its range is narrow, so each matrix has a factor
-        factor = (draw.normal(*stack).sigmoid() + 0.5) * 2.0**middle
+    if scale == "e4m3":  # its range is narrow, so each output has a factor
+        factor = (draw.normal(*stack, outputs).sigmoid() + 0.5) * 2.0**middle
         scales /= 2.0**middle
     return PackedMatrix(values, scales.to(SCALE_DTYPES[scale]), element, block, factor)
 

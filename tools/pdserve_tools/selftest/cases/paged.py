@@ -21,9 +21,10 @@ class Heads(NamedTuple):
     keys: int
     dim: int
     page_tokens: int = 16
+    fp8: bool = False  # of the cache
 
     def __str__(self) -> str:
-        return f"{self.queries}/{self.keys} heads of {self.dim}"
+        return f"{self.queries}/{self.keys} heads of {self.dim}" + " in FP8" * self.fp8
 
 
 class Pages:
@@ -37,7 +38,8 @@ class Pages:
         for row, pages in zip(table, owned, strict=True):
             row[: len(pages)] = pages
         shape = (sum(counts) + 1, 3, heads.keys, size, heads.dim)
-        self.memory = torch.full(shape, torch.nan, dtype=draw.dtype, device=draw.device)
+        dtype = torch.float8_e4m3fn if heads.fp8 else draw.dtype
+        self.memory = torch.full(shape, torch.nan, dtype=dtype, device=draw.device)
         self.cache = KVCache(self.memory[:, 0], self.memory[:, 2])
         self._table, self._spans, self._draw = table, spans, draw
 
@@ -91,6 +93,25 @@ def rope_and_cache(label: str, heads: Heads, spans: Spans, *, norms: bool = Fals
     return Case("rope_and_cache", f"{label}, {heads}", prepare)
 
 
+def cache_in_fp8(heads: Heads, spans: Spans) -> Case:
+    """Keys turn by right angles, so that no value lies within a rounding error of a tie. Some saturate."""
+
+    def prepare(ops: Ops, draw: Draw) -> Call:
+        pages = Pages(draw, heads._replace(fp8=True), spans)
+        qkv = strided(draw, len(pages.batch.cache_locations), (heads.queries + 2 * heads.keys) * heads.dim)
+        qkv *= draw.normal(*qkv.shape, scale=5).round().exp2()
+        turns = draw.below(2, max(length for _, length in spans), heads.dim // 2).float()
+        rotary = torch.cat([turns, 1 - turns], dim=1)
+
+        def run() -> Tensor:
+            ops.rope_and_cache(qkv, rotary, pages.cache, pages.batch)
+            return pages.memory.view(torch.uint8)
+
+        return Call(run, 2 * qkv.nbytes)
+
+    return Case("rope_and_cache", f"{heads} in FP8", prepare)
+
+
 def attention(
     label: str,
     heads: Heads,
@@ -130,6 +151,9 @@ EDGE_CASES = [
     rope_and_cache("ragged", Heads(6, 2, 64), _RAGGED),
     rope_and_cache("norms", Heads(3, 1, 80, 5), _RAGGED, norms=True),
     rope_and_cache("keys only", Heads(0, 2, 256, 1), _BLOCKS, norms=True),
+    cache_in_fp8(Heads(2, 2, 64), _RAGGED),
+    attention("ragged", Heads(3, 1, 80, fp8=True), _RAGGED[:4]),
+    attention("window", Heads(4, 1, 128, 64, fp8=True), [(20, 200), (1, 600)], window=130),
     attention("no sequences", Heads(4, 2, 64), []),
     attention("no rows", Heads(4, 2, 64), [(0, 0), (0, 0)]),
     attention("ragged", Heads(6, 2, 64), _RAGGED),
@@ -157,6 +181,8 @@ MODEL_CASES = [
     attention("verify 8 x 2,048", _8B, [(6, 2048)] * 8),
     attention("draft 8 x 2,048", _8B, [(5, 2048)] * 8, causal=False, window=1024, anchored=True),
     attention("prefill 1,024 of 2,048", _8B, [(1024, 2048), (1, 1000), (6, 500)]),
+    cache_in_fp8(_8B, [(2048, 2048)]),
+    attention("prefill 1,024 of 2,048", _8B._replace(fp8=True), [(1024, 2048), (1, 1000), (6, 500)]),
     attention("decode 8 x 2,048", Heads(9, 3, 64), [(1, 2048)] * 8),
     attention("prefill 1,024", Heads(9, 3, 64, 64), [(1024, 1024)]),
     attention("decode 8 x 2,048", _WIDE, [(1, 2048)] * 8),

@@ -13,7 +13,7 @@ from pdserve_worker.models.layers.attention import AttentionStyle
 from pdserve_worker.models.layers.centred_norms import CentredNorms
 from pdserve_worker.models.layers.decoder import Decoder, Site, find_body
 from pdserve_worker.models.layers.decoder_config import DecoderConfig, PartlyRotatedConfig, Size, require
-from pdserve_worker.models.layers.moe import dense_mlp
+from pdserve_worker.models.layers.mlp import GatedMlp
 from pdserve_worker.models.layers.residual import PlainResidual, SandwichNorm
 from pdserve_worker.models.layers.rotary import PartialRotaryConfig, RotaryConfig
 from pdserve_worker.models.layers.stack import DecoderLayer
@@ -114,7 +114,7 @@ def load_gemma3(plain: Weights, max_context: int | None) -> Decoder:
         return DecoderLayer(
             mixer=site.attention(style, config.of_layer(checkpoint, site.index)),
             mixer_connection=sandwich(site, "input_layernorm", "post_attention_layernorm"),
-            feed_forward=dense_mlp(
+            feed_forward=GatedMlp(
                 site.weights.under("mlp"), config.hidden_size, config.intermediate_size, "gelu"
             ),
             feed_forward_connection=sandwich(site, "pre_feedforward_layernorm", "post_feedforward_layernorm"),

@@ -13,7 +13,8 @@ from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.decoder import Decoder, Site
 from pdserve_worker.models.layers.decoder_config import DecoderConfig, Size, require
 from pdserve_worker.models.layers.expert_weights import PROJECTIONS, ExpertShape, read_fused
-from pdserve_worker.models.layers.moe import RoutedExperts, dense_mlp
+from pdserve_worker.models.layers.mlp import GatedMlp
+from pdserve_worker.models.layers.moe import RoutedExperts
 from pdserve_worker.models.layers.rotary import PartialRotaryConfig
 from pdserve_worker.models.layers.routing import SoftmaxRouter
 from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
@@ -91,7 +92,7 @@ class _MlpWithExperts(Sublayer):
         scales = weights.tensor("router.per_expert_scale", count, mean=1.0)
         shape = ExpertShape(PROJECTIONS, hidden, config.moe_intermediate_size or 0, activation="gelu")
         self._ops = weights.ops
-        self._mlp = dense_mlp(weights.under("mlp"), hidden, config.intermediate_size, "gelu")
+        self._mlp = GatedMlp(weights.under("mlp"), hidden, config.intermediate_size, "gelu")
         self.adaptable = self._mlp.adaptable
         self._router_norm = Norm(weights.tensor("router.scale", hidden, mean=8.0) * hidden**-0.5, eps)
         self._router = SoftmaxRouter(
@@ -126,9 +127,7 @@ def load_gemma4(weights: Weights, max_context: int | None) -> Decoder:
             feed_forward=(
                 _MlpWithExperts(site.weights, config)
                 if config.enable_moe_block
-                else dense_mlp(
-                    site.weights.under("mlp"), config.hidden_size, config.intermediate_size, "gelu"
-                )
+                else GatedMlp(site.weights.under("mlp"), config.hidden_size, config.intermediate_size, "gelu")
             ),
             feed_forward_connection=sandwich(
                 site, before, "post_feedforward_layernorm", 1.0 if scalar.is_meta else float(scalar)

@@ -10,8 +10,9 @@ from pdserve_worker.models.layers.attention import AttentionStyle
 from pdserve_worker.models.layers.decoder import Decoder, MtpNames, Site
 from pdserve_worker.models.layers.decoder_config import PartlyRotatedConfig, Size, require
 from pdserve_worker.models.layers.expert_weights import PROJECTIONS, ExpertShape
+from pdserve_worker.models.layers.mlp import GatedMlp
 from pdserve_worker.models.layers.model_config import read_model_config
-from pdserve_worker.models.layers.moe import MixtureOfExperts, dense_mlp
+from pdserve_worker.models.layers.moe import MixtureOfExperts
 from pdserve_worker.models.layers.routing import TopKRouter
 from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
 from pdserve_worker.models.layers.weights import Weights
@@ -74,7 +75,7 @@ def load_glm4_moe(weights: Weights, max_context: int | None) -> Decoder:
 def _feed_forward(weights: Weights, config: Glm4MoeConfig, index: int) -> Sublayer:
     hidden = config.hidden_size
     if index < config.first_k_dense_replace:
-        return dense_mlp(weights, hidden, config.intermediate_size)
+        return GatedMlp(weights, hidden, config.intermediate_size)
     router = TopKRouter(
         weights,
         hidden,

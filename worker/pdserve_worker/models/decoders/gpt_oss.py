@@ -113,7 +113,7 @@ def _stack(weights: Weights, name: str, share: Share, outputs: int, inputs: int)
 
 def _part(weights: Weights, stack: PackedMatrix, rows: slice, columns: range) -> PackedMatrix:
     if stack.scales is None:
-        return as_stack(weights, stack.values[:, rows, columns.start : columns.stop])
+        return as_stack(weights, stack.values[:, rows], columns)
     values, scales = (
         each[:, rows, columns.start // step : columns.stop // step].contiguous()
         for each, step in ((stack.values, 2), (stack.scales, stack.block[1]))

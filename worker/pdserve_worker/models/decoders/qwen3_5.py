@@ -12,8 +12,9 @@ from pdserve_worker.models.layers.decoder import Decoder, MtpNames, Site
 from pdserve_worker.models.layers.decoder_config import PartlyRotatedConfig, Size, require
 from pdserve_worker.models.layers.expert_weights import PROJECTIONS, ExpertShape, read_fused
 from pdserve_worker.models.layers.gated_delta_net import DeltaShape, GatedDeltaNet
+from pdserve_worker.models.layers.mlp import GatedMlp
 from pdserve_worker.models.layers.model_config import read_model_config
-from pdserve_worker.models.layers.moe import RoutedExperts, SharedExpert, dense_mlp
+from pdserve_worker.models.layers.moe import RoutedExperts, SharedExpert
 from pdserve_worker.models.layers.routing import SoftmaxRouter
 from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
 from pdserve_worker.models.layers.weights import Weights
@@ -107,7 +108,7 @@ def load_qwen3_5(weights: Weights, max_context: int | None) -> Decoder:
             else site.attention(AttentionStyle(head_norms=True, output_gate=True)),
             _ExpertsWithGatedShare(mlp, config)
             if config.model_type == "qwen3_5_moe"
-            else dense_mlp(mlp, config.hidden_size, config.intermediate_size),
+            else GatedMlp(mlp, config.hidden_size, config.intermediate_size),
         )
 
     parts = ("layers.0", "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")

@@ -6,8 +6,9 @@ from pdserve_worker.models.layers.attention import AttentionStyle
 from pdserve_worker.models.layers.decoder import Decoder, Site
 from pdserve_worker.models.layers.decoder_config import DecoderConfig, Size, require
 from pdserve_worker.models.layers.expert_weights import PROJECTIONS, ExpertShape
+from pdserve_worker.models.layers.mlp import GatedMlp
 from pdserve_worker.models.layers.model_config import read_model_config
-from pdserve_worker.models.layers.moe import RoutedMlp, dense_mlp
+from pdserve_worker.models.layers.moe import RoutedMlp
 from pdserve_worker.models.layers.routing import SoftmaxRouter
 from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
 from pdserve_worker.models.layers.weights import Weights
@@ -52,7 +53,7 @@ def load_qwen3_moe(weights: Weights, max_context: int | None) -> Decoder:
 def _feed_forward(weights: Weights, config: Qwen3MoeConfig, index: int) -> Sublayer:
     hidden = config.hidden_size
     if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
-        return dense_mlp(weights, hidden, config.intermediate_size)
+        return GatedMlp(weights, hidden, config.intermediate_size)
     router = SoftmaxRouter(
         weights,
         "gate",

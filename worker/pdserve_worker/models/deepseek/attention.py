@@ -52,7 +52,7 @@ class Attention(Sublayer):
             groups=len(groups),
             quantisable=True,
         )
-        self._output_up = weights.row_parallel("wo_b", hidden, all_groups, columns=latents, quantisable=True)
+        self._output_up = weights.row_parallel("wo_b", hidden, all_groups, columns=latents)
 
         name = "draft_window" if plan.is_draft else "window"
         self._window = formatted(name, plan.index, width, formats.window, window=config.sliding_window)

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pdserve_api.layout import Component
+from pdserve_api.layout import FP8_ROWS, Component
 from pdserve_kernels.interface import Batch, KVCache, Matrix, Norm, Ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.group import widen
 from pdserve_worker.models.layers.adaptable import AdaptableMatrix, Projection
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.decoder_config import DecoderConfig
-from pdserve_worker.models.layers.projections import cut_rows, join, output_projection, read_projection
+from pdserve_worker.models.layers.projections import join
 from pdserve_worker.models.layers.stack import Sublayer
 from pdserve_worker.models.layers.weights import Weights
 
@@ -64,7 +64,7 @@ class GroupedQueryAttention(Sublayer):
                 first_head=kv_heads.start,
                 heads=len(kv_heads),
                 width=width,
-                row_format=weights.row_format,
+                row_format=FP8_ROWS if weights.fp8.cache and not ring_window else weights.row_format,
                 kind="ring" if ring_window else "paged",
                 window=ring_window,
             )
@@ -88,7 +88,7 @@ class GroupedQueryAttention(Sublayer):
         )
         qkv = _inputs(weights, config, style, sizes, own)
         self._qkv_bias = weights.bias(sizes, own) if style.qkv_bias else None
-        output = output_projection(weights, "o_proj", hidden, sizes["q_proj"], own["q_proj"])
+        output = weights.row_parallel("o_proj", hidden, sizes["q_proj"], columns=own["q_proj"])
         self._output_bias = weights.bias({"o_proj": hidden}) if style.output_bias else None
         written = Projection("o_proj", hidden, sizes["q_proj"], range(hidden), own["q_proj"])
         self._qkv, self._output = self.adaptable = (
@@ -196,12 +196,12 @@ def _inputs(
 ) -> Matrix:
     """This rank's queries, keys and values, and then any gates."""
     hidden, width, parts = style.input_width or config.hidden_size, config.head_width, 1 + style.output_gate
-    queries = read_projection(weights, "q_proj", parts * sizes["q_proj"], hidden, widen(own["q_proj"], parts))
+    queries = weights.projection("q_proj", parts * sizes["q_proj"], hidden, rows=widen(own["q_proj"], parts))
     keys, values = (
-        read_projection(weights, name, sizes[name], hidden, own[name])
+        weights.projection(name, sizes[name], hidden, rows=own[name])
         for name in ("k_proj", "k_proj" if style.keys_as_values else "v_proj")
     )
     if not style.output_gate:
-        return join(weights, [queries, keys, values])
-    halves = [cut_rows(weights, queries, range(row, row + width)) for row in range(0, queries.outputs, width)]
-    return join(weights, [*halves[::2], keys, values, *halves[1::2]])
+        return join(weights.ops, [queries, keys, values])
+    halves = [queries.part(range(row, row + width)) for row in range(0, queries.outputs, width)]
+    return join(weights.ops, [*halves[::2], keys, values, *halves[1::2]])

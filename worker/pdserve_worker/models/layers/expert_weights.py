@@ -8,6 +8,7 @@ import torch
 
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import Activation, Experts
+from pdserve_worker.checkpoint.reader import slices
 from pdserve_worker.models.layers.weights import Weights
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -59,14 +60,19 @@ def read_fused(
     hidden, width, own = shape.hidden, shape.width, slice(share.columns.start, share.columns.stop)
     gate_up = checkpoint.weight(gate_up_name, share.total, 2 * width, hidden, part=(share.experts,))
     down = checkpoint.weight(down_name, share.total, hidden, width, part=(share.experts,))
-    stacks = gate_up[:, :width][:, own], gate_up[:, width:][:, own], down[..., own]
-    gates, ups, downs = (as_stack(weights, each) for each in stacks)
+    gates, ups = (as_stack(weights, each[:, own]) for each in gate_up.chunk(2, dim=1))
+    downs = as_stack(weights, down, share.columns)
     return Experts(gates, ups, downs, shape.limit, shape.soft_limits, shape.activation)
 
 
-def as_stack(weights: Weights, values: torch.Tensor) -> PackedMatrix:
+def as_stack(weights: Weights, values: torch.Tensor, columns: range | None = None) -> PackedMatrix:
     """Copies part of an unquantised tensor, so that the rest can be freed."""
-    dtype = getattr(torch, weights.dtype)
+    if weights.fp8.weights:
+        stack = weights.rounded(values[0]).part(columns=columns).empty_stack(len(values), weights.ops.device)
+        for index, expert in enumerate(() if values.is_meta else values):
+            stack[index] = weights.rounded(expert).part(columns=columns)
+        return stack
+    dtype, values = getattr(torch, weights.dtype), values[slices((None, None, columns))]
     return PackedMatrix(
         values.to(weights.ops.device, dtype, copy=True, memory_format=torch.contiguous_format)
     )

@@ -10,7 +10,7 @@ from pdserve_kernels.interface.recurrent import DeltaRule
 from pdserve_worker.distributed.group import widen
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.delta_state import delta_components, delta_state
-from pdserve_worker.models.layers.projections import cut_rows, join, output_projection, read_projection
+from pdserve_worker.models.layers.projections import join
 from pdserve_worker.models.layers.stack import Sublayer
 from pdserve_worker.models.layers.weights import Weights
 
@@ -36,19 +36,19 @@ class GatedDeltaNet(Sublayer):
             range(start + part.start, start + part.stop)
             for start, part in ((0, own_keys), (keys, own_keys), (2 * keys, own))
         ]
-        qkv = read_projection(weights, "in_proj_qkv", 2 * keys + values, hidden)
-        gates = read_projection(weights, "in_proj_z", values, hidden, own)
+        qkv = weights.projection("in_proj_qkv", 2 * keys + values, hidden)
+        gates = weights.projection("in_proj_z", values, hidden, rows=own)
         by_head = ("in_proj_a", "in_proj_b")
         self._ops = weights.ops
         self._recurrent = weights.ops.recurrent
         self._width = width
-        self._inputs = join(weights, [*(cut_rows(weights, qkv, rows) for rows in channels), gates])
+        self._inputs = join(weights.ops, [*map(qkv.part, channels), gates])
         self._head_inputs = weights.stacked(
             dict.fromkeys(by_head, value_heads), hidden, dict.fromkeys(by_head, heads)
         )
         self._rule = _rule(weights, shape, heads, channels)
         self._norm = Norm(weights.tensor("norm.weight", width, mean=1.0), eps)
-        self._output = output_projection(weights, "out_proj", hidden, values, own)
+        self._output = weights.row_parallel("out_proj", hidden, values, columns=own)
         self.components = delta_components(layer, heads, width, taps, weights.row_format)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:

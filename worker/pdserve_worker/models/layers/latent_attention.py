@@ -1,6 +1,6 @@
 """Multi-head latent attention, always folded: keys and values are never expanded from their latents."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.indexer import Indexer
 from pdserve_worker.models.layers.stack import Sublayer
 from pdserve_worker.models.layers.token_cache import TokenCache
-from pdserve_worker.models.layers.weights import Weights
+from pdserve_worker.models.layers.weights import NO_FP8, Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,7 @@ class LatentAttention(Sublayer):
         self._key_fold, self._value_fold = _folds(weights, shape, heads)
         if shape.gated:
             self._gate = weights.matrix("g_proj", outputs, hidden, rows=own_outputs, quantisable=True)
-        self._output = weights.row_parallel("o_proj", hidden, outputs, columns=own_outputs, quantisable=True)
+        self._output = weights.row_parallel("o_proj", hidden, outputs, columns=own_outputs)
         self._cache = TokenCache(
             weights.ops, name, layer, shape.latent + shape.tail, row_format(weights.dtype)
         )
@@ -133,7 +133,9 @@ def _folds(weights: Weights, shape: LatentShape, heads: range) -> tuple[Matrix, 
 
     They are unpacked, because a quantised block may straddle keys, values and heads.
     """
-    stored = weights.stored("kv_b_proj", shape.heads * (shape.key + shape.value), shape.latent)
+    stored = replace(weights, fp8=NO_FP8).stored(
+        "kv_b_proj", shape.heads * (shape.key + shape.value), shape.latent
+    )
     own = stored.dequantise().view(shape.heads, -1, shape.latent)[heads.start : heads.stop]
     keys, values = own.tensor_split([shape.key], dim=1)
     key_fold, value_fold = (

@@ -10,7 +10,7 @@ from pdserve_worker.models.layers.weights import Weights
 
 
 class GatedMlp(Sublayer):
-    """Computes SwiGLU or GeGLU with unquantised weights. TP ranks split its width."""
+    """Computes SwiGLU or GeGLU. TP ranks split its width."""
 
     def __init__(self, weights: Weights, hidden: int, width: int, activation: Activation = "silu") -> None:
         own = weights.mesh.tensor.part(width, "columns in an MLP")

@@ -6,16 +6,14 @@ A pipeline stage's ranks hold one copy of the experts between them.
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import Activation, Experts, Routing
+from pdserve_kernels.interface import Experts, Routing
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.expert_weights import (
-    PROJECTIONS,
     ExpertShape,
     ReadExperts,
     Share,
     read_separate,
 )
-from pdserve_worker.models.layers.mlp import GatedMlp
 from pdserve_worker.models.layers.routing import Router
 from pdserve_worker.models.layers.stack import Sublayer
 from pdserve_worker.models.layers.weights import Weights
@@ -149,12 +147,6 @@ class RoutedMlp(Sublayer):
         if self._is_alone:
             return self._routed(x, self._router(x, context), residual)
         return self._ops.add(residual, self(x, context))
-
-
-def dense_mlp(weights: Weights, hidden: int, width: int, activation: Activation = "silu") -> Sublayer:
-    if weights.checkpoint.quantisation.quant_method:
-        return ExpertMlp(weights, ExpertShape(PROJECTIONS, hidden, width, activation=activation))
-    return GatedMlp(weights, hidden, width, activation)
 
 
 class ExpertMlp(Sublayer):

@@ -2,21 +2,37 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from pdserve_api.errors import UserError
+from pdserve_api.launch import WorkerLaunch
 from pdserve_api.layout import RowFormat
-from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.formats import PackedMatrix, quantise
 from pdserve_kernels.interface import Matrix, Norm, Ops
 from pdserve_worker.checkpoint.quantisation import Use
 from pdserve_worker.checkpoint.reader import Checkpoint, Part, Typical
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
 from pdserve_worker.distributed.ops import InputShare, VocabularyShare
+from pdserve_worker.models.layers.projections import join_gated
 
 _WHOLE: Mapping[str, range] = {}
+
+
+class Fp8(NamedTuple):
+    """What the manifest wants rounded to FP8."""
+
+    weights: bool = False
+    cache: bool = False
+
+    @classmethod
+    def of(cls, launch: WorkerLaunch) -> "Fp8":
+        return cls(launch.quantization == "fp8", launch.cache_dtype == "fp8")
+
+
+NO_FP8 = Fp8()
 
 
 @dataclass(frozen=True)
@@ -39,6 +55,7 @@ class Weights:
     prefix: str = ""
     cache_rounding: bool = True  # off, a model that quantises its cache keeps it in `dtype`
     mesh: Mesh = ONE_RANK
+    fp8: Fp8 = NO_FP8
 
     @property
     def row_format(self) -> RowFormat:
@@ -48,7 +65,7 @@ class Weights:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def has(self, name: str) -> bool:
-        return any(f"{self.prefix}{name}.{end}" in self.checkpoint for end in ("weight", "weight_packed"))
+        return self.checkpoint.values_name(self.prefix + name) is not None
 
     def matrix(
         self,
@@ -61,18 +78,28 @@ class Weights:
         groups: int = 1,
         quantisable: bool = False,
     ) -> Matrix:
-        """A linear layer. If publishers quantise it, it is `quantisable`, and keeps its stored format."""
-        if quantisable:
+        """A linear layer. If publishers quantise it, it is `quantisable`, and keeps its stored format.
+
+        Any other that a checkpoint has quantised is unpacked.
+        """
+        if groups > 1:
             return self.ops.pack(
                 self._packed(name, outputs, inputs, "linear", (rows, columns)), groups=groups
             )
-        return self.ops.pack(self._weight(name, outputs, inputs, part=(rows, columns)), groups=groups)
+        if quantisable:
+            matrix = self.projection(name, outputs, inputs, rows=rows, columns=columns)
+            return self.ops.pack(matrix if matrix.element else matrix.values)
+        return self.ops.pack(self._weight(name, outputs, inputs, part=(rows, columns)))
 
-    def row_parallel(
-        self, name: str, outputs: int, inputs: int, *, columns: range, quantisable: bool = False
-    ) -> Matrix:
-        """A linear layer whose products `Ops.linear` adds up over the tensor-parallel ranks."""
-        own = self.matrix(name, outputs, inputs, columns=columns, quantisable=quantisable)
+    def projection(
+        self, name: str, outputs: int, inputs: int, *, rows: range | None = None, columns: range | None = None
+    ) -> PackedMatrix:
+        """A quantisable matrix, for `join`."""
+        return self._read(name, outputs, inputs, "linear", (rows, columns))
+
+    def row_parallel(self, name: str, outputs: int, inputs: int, *, columns: range) -> Matrix:
+        """A quantisable linear layer whose products `Ops.linear` adds up over the tensor-parallel ranks."""
+        own = self.matrix(name, outputs, inputs, columns=columns, quantisable=True)
         return InputShare(own.data, own.outputs, own.inputs) if self.mesh.tensor.size > 1 else own
 
     def vocabulary(self, name: str, tokens: int, width: int, *, needed: bool = True) -> Matrix:
@@ -94,8 +121,8 @@ class Weights:
         return self.ops.pack(torch.cat(parts))
 
     def gated(self, gate: str, up: str, outputs: int, inputs: int, *, rows: range | None = None) -> Matrix:
-        return self.ops.pack_gated(
-            *(self._weight(name, outputs, inputs, part=(rows,)) for name in (gate, up))
+        return join_gated(
+            self.ops, *(self.projection(name, outputs, inputs, rows=rows) for name in (gate, up))
         )
 
     def stored(
@@ -156,9 +183,27 @@ class Weights:
         weight = self.checkpoint.weight(f"{self.prefix}{name}.weight", width, typical=Typical(mean=1.0))
         return Norm(weight.to(self.ops.device, torch.float32), eps)
 
+    def rounded(self, weight: Tensor) -> PackedMatrix:
+        """`model.quantization: fp8` gives each output a scale."""
+        if weight.is_meta:  # arithmetic is slow there
+            matrix = PackedMatrix(weight.byte(), weight[:, :1].float(), "e4m3", (1, weight.shape[1]))
+        else:
+            matrix = quantise(weight, "e4m3", (1, weight.shape[1]), scale="float32")
+        return replace(matrix, fp8_inputs=True)
+
+    def _read(self, name: str, outputs: int, inputs: int, use: Use, part: Part) -> PackedMatrix:
+        module, (rows, columns) = self.prefix + name, part
+        if not self.fp8.weights or self.checkpoint.is_quantised(module):
+            return self.checkpoint.packed(module, outputs, inputs, use, part)
+        # Scales come from whole rows, so that the weights do not depend on the split into ranks.
+        matrix = self.checkpoint.packed(module, outputs, inputs, use, (rows,))
+        return (matrix if matrix.element else self.rounded(matrix.values)).part(columns=columns)
+
     def _packed(self, name: str, outputs: int, inputs: int, use: Use, part: Part) -> PackedMatrix:
-        matrix = self.checkpoint.packed(self.prefix + name, outputs, inputs, use, part)
+        matrix = self._read(name, outputs, inputs, use, part)
         return matrix if matrix.element else PackedMatrix(matrix.values.to(getattr(torch, self.dtype)))
 
-    def _weight(self, name: str, *shape: int, part: Part) -> Tensor:
-        return self.checkpoint.weight(f"{self.prefix}{name}.weight", *shape, part=part)
+    def _weight(self, name: str, outputs: int, inputs: int, *, part: Part) -> Tensor:
+        if self.checkpoint.is_quantised(module := self.prefix + name):
+            return self.checkpoint.packed(module, outputs, inputs, "linear", part).dequantise()
+        return self.checkpoint.weight(f"{module}.weight", outputs, inputs, part=part)

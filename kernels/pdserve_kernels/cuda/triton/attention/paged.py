@@ -31,6 +31,7 @@ class _Tiling(NamedTuple):
 
 
 _HOPPER_SHORT, _HOPPER_LONG = _Tiling(64, 64, 4, 2, 2, 128), _Tiling(128, 64, 4, 4, 1)
+_HOPPER_FP8_SHORT = _HOPPER_SHORT._replace(stages=3)
 
 
 class Plan:
@@ -74,6 +75,8 @@ class PagedAttention:
             return result
         on_hopper = staged is None and _suits_hopper(queries, cache)
         short, long = (_HOPPER_SHORT, _HOPPER_LONG) if on_hopper else [_tiling(queries, head_dim)] * 2
+        if on_hopper and cache.keys.itemsize == 1:
+            short = _HOPPER_FP8_SHORT
         work = plan.work(
             kv_heads, heads // kv_heads, cache.table_tokens or page_tokens, short.lines, long.lines
         )
@@ -128,7 +131,8 @@ def _suits_hopper(queries: Tensor, cache: KVCache) -> bool:
     _, _, page_tokens, head_dim = cache.keys.shape
     return (
         capability(queries.device) == 90
-        and queries.dtype == cache.keys.dtype != torch.float32
+        and queries.dtype != torch.float32
+        and cache.keys.dtype in (queries.dtype, torch.float8_e4m3fn)
         and head_dim in (64, 128)
         and page_tokens % _HOPPER_LONG.keys == 0
         and cache.keys.stride(0) % head_dim == 0
@@ -140,8 +144,9 @@ def _hopper_arguments(cache: KVCache, tiling: _Tiling) -> dict[str, Any]:
     pages, kv_heads, page_tokens, head_dim = cache.keys.shape
     page_rows = cache.keys.stride(0) // head_dim
     shape = [(pages - 1) * page_rows + kv_heads * page_tokens, head_dim]
+    layout = NVMMASharedLayout(min(128, head_dim * cache.keys.itemsize), 8 * cache.keys.itemsize)
     key_tiles, value_tiles = (
-        TensorDescriptor(pool, shape, [head_dim, 1], [tiling.keys, head_dim], NVMMASharedLayout(128, 16))
+        TensorDescriptor(pool, shape, [head_dim, 1], [tiling.keys, head_dim], layout)
         for pool in (cache.keys, cache.values)
     )
     return {

@@ -2,6 +2,9 @@
 
 One warpgroup only loads keys and values, into a ring in shared memory. One or two others compute 64 lines
 each. A tile's softmax runs while the tensor cores weigh the values of the tile before it.
+
+FP8 keys enter the tensor cores as they are, and meet each query as two FP8 terms whose sum it is. FP8 values
+could enter only transposed, and with FP8 weights, so the loading warpgroup widens them to float16.
 """
 
 from triton.experimental import gluon
@@ -16,13 +19,15 @@ from pdserve_kernels.cuda.triton.chain import wait_for_previous
 
 LINES = gl.constexpr(64)  # of one warpgroup
 _READER_REGISTERS, _LOADER_REGISTERS = gl.constexpr(232), gl.constexpr(40)
+_WIDENED_AT_ONCE = gl.constexpr(32)  # rows, which the loader's registers hold
 
 
 @gluon.jit
-def _ring(descriptor, stages: gl.constexpr, readers: gl.constexpr):
+def _ring(descriptor, dtype: gl.constexpr, stages: gl.constexpr, readers: gl.constexpr):
     """Tiles, and for each a barrier that says it is full and one that says it is free."""
     shape: gl.constexpr = [stages, descriptor.block_shape[0], descriptor.block_shape[1]]
-    tiles = gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+    layout: gl.constexpr = descriptor.layout if dtype == descriptor.dtype else gl.NVMMASharedLayout(128, 16)
+    tiles = gl.allocate_shared_memory(dtype, shape, layout)
     full = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(stages):
@@ -81,8 +86,32 @@ def _copy_part(values, row, start, stop, ring, count):
 
 
 @gluon.jit
+def _widen(narrow_ring, ring, count, bounds):
+    """Moves a tile of FP8 values to the float16 ring. `bounds` has a byte each for `start` and `stop`."""
+    narrow = _take(narrow_ring, count)
+    tile, full = _claim(ring, count)
+    width: gl.constexpr = tile.shape[1]
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // width, width // 8], [4, 1], [1, 0])
+    tile_keys: gl.constexpr = tile.shape[0]
+    start, stop = bounds.to(gl.int32) >> 8 & 255, bounds.to(gl.int32) & 255
+    for first in gl.static_range(0, tile_keys, _WIDENED_AT_ONCE):
+        rows = narrow.slice(first, _WIDENED_AT_ONCE).load(layout).to(gl.float16)
+        tile.slice(first, _WIDENED_AT_ONCE).store(rows)
+    if stop - start < tile_keys:  # as in `_copy_part`
+        for first in gl.static_range(0, tile_keys, _WIDENED_AT_ONCE):
+            key = first + gl.arange(0, _WIDENED_AT_ONCE, gl.SliceLayout(1, layout))[:, None]
+            part = tile.slice(first, _WIDENED_AT_ONCE)
+            part.store(gl.where((key >= start) & (key < stop), part.load(layout), 0.0))
+    hopper.fence_async_shared()
+    mbarrier.arrive(full, count=1)
+    _release(narrow_ring, count)
+
+
+@gluon.jit
 def _load(rings, cache, items, masking, shape: gl.constexpr):
-    key_ring, value_ring = rings
+    key_ring, value_ring = rings[0], rings[1]
+    lag: gl.constexpr = key_ring[0].shape[0] - 1  # FP8 tiles that are on their way while one is widened
+    bounds = gl.to_tensor(0).to(gl.int64)  # theirs, the newest lowest
     key_tiles, value_tiles, values, page_table, table_stride, page_rows = cache
     kv_heads: gl.constexpr = shape[0]
     group: gl.constexpr = shape[1]
@@ -104,11 +133,41 @@ def _load(rings, cache, items, masking, shape: gl.constexpr):
             row = page * page_rows + kv_head * page_tokens + key % page_tokens
             page = gl.load(pages + (key + tile_keys) // page_tokens, key + tile_keys < high, 0)
             _copy(key_tiles, row, key_ring, count)
-            if (key >= seen[0]) & (key + tile_keys <= length):
+            if len(rings) == 3:
+                _copy(value_tiles, row, rings[2], count)
+                bounds = (
+                    bounds << 16 | gl.maximum(seen[0] - key, 0) << 8 | gl.minimum(length - key, tile_keys)
+                )
+                if count >= lag:
+                    _widen(rings[2], value_ring, count - lag, bounds >> 16 * lag)
+            elif (key >= seen[0]) & (key + tile_keys <= length):
                 _copy(value_tiles, row, value_ring, count)
             else:
                 _copy_part(values, row, seen[0] - key, length - key, value_ring, count)
             count += 1
+    if len(rings) == 3:
+        for left in range(gl.maximum(count - lag, 0), count):
+            _widen(rings[2], value_ring, left, bounds >> 16 * (count - 1 - left))
+
+
+@gluon.jit
+def _in_fp8_terms(query):
+    """Returns two terms that hold a bfloat16's bits, the smaller first, and each line's power of two."""
+    query = query.to(gl.float32)
+    exponent = gl.maximum(gl.max(gl.abs(query), 1).to(gl.int32, bitcast=True) >> 23, 32)
+    query *= (261 - exponent << 23).to(gl.float32, bitcast=True)[:, None]  # the largest is now 128 to 256
+    high = query.to(gl.float8e4nv)
+    low = (query - high.to(gl.float32)).to(gl.float8e4nv)
+    return (low, high), (exponent - 7 << 23).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def _score(terms, key_tile, layout: gl.constexpr):
+    tile_keys: gl.constexpr = key_tile.shape[0]
+    keys, scoring = key_tile.permute((1, 0)), gl.zeros([LINES, tile_keys], gl.float32, layout)
+    for term in gl.static_range(len(terms)):
+        scoring = hopper.warpgroup_mma(terms[term], keys, scoring, use_acc=term > 0, is_async=True)
+    return scoring
 
 
 @gluon.jit
@@ -126,19 +185,16 @@ def _segment(query, key_ring, value_ring, count, low, high, lowest, beyond, seen
     """One segment's online softmax. It has at least one tile."""
     tile_keys: gl.constexpr = key_ring[0].shape[1]
     head_dim: gl.constexpr = key_ring[0].shape[2]
-    dtype: gl.constexpr = key_ring[0].dtype
-    by_key: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tile_keys, 16])
+    dtype: gl.constexpr = value_ring[0].dtype
+    by_key: gl.constexpr = query[0].type.layout.parent
     by_column: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, head_dim, 16])
     operand: gl.constexpr = gl.DotOperandLayout(0, by_column, 2)
     by_line: gl.constexpr = gl.SliceLayout(1, by_column)
-    no_scores = gl.zeros([LINES, tile_keys], gl.float32, by_key)
     peak = gl.full([LINES], -float("inf"), gl.float32, gl.SliceLayout(1, by_key))
     total = gl.zeros([LINES], gl.float32, gl.SliceLayout(1, by_key))
     mixed = gl.zeros([LINES, head_dim], gl.float32, by_column)
 
-    scoring = hopper.warpgroup_mma(
-        query, _take(key_ring, count).permute((1, 0)), no_scores, use_acc=False, is_async=True
-    )
+    scoring = _score(query, _take(key_ring, count), by_key)
     scores = hopper.warpgroup_mma_wait(0, deps=[scoring])
     _release(key_ring, count)
     weights, decay, peak, total = weigh(_masked(scores, low, lowest, beyond, seen), scale, peak, total)
@@ -146,9 +202,7 @@ def _segment(query, key_ring, value_ring, count, low, high, lowest, beyond, seen
     _take(value_ring, count)
     for key in range(low + tile_keys, high, tile_keys):
         key_tile, value_tile = _take(key_ring, count + 1), _tile(value_ring, count)
-        scoring = hopper.warpgroup_mma(
-            query, key_tile.permute((1, 0)), no_scores, use_acc=False, is_async=True
-        )
+        scoring = _score(query, key_tile, by_key)
         mixing = hopper.warpgroup_mma(factors, value_tile, mixed, is_async=True)
         scores = hopper.warpgroup_mma_wait(1, deps=[scoring])
         _release(key_ring, count + 1)
@@ -175,7 +229,7 @@ def _segment(query, key_ring, value_ring, count, low, high, lowest, beyond, seen
 
 @gluon.jit
 def _compute(rings, all_folded, part: gl.constexpr, inputs, outputs, items, masking, shape: gl.constexpr):
-    key_ring, value_ring = rings
+    key_ring, value_ring = rings[0], rings[1]
     queries, query_stride, scale = inputs
     folded = all_folded.index(part)
     kv_heads: gl.constexpr = shape[0]
@@ -185,9 +239,10 @@ def _compute(rings, all_folded, part: gl.constexpr, inputs, outputs, items, mask
     window, causal, anchored = masking
     tile_keys: gl.constexpr = key_ring[0].shape[1]
     head_dim: gl.constexpr = key_ring[0].shape[2]
-    by_key: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tile_keys, 16])
+    in_a_word: gl.constexpr = 32 // key_ring[0].dtype.primitive_bitwidth
+    by_key: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tile_keys, 8 * in_a_word])
     by_column: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, head_dim, 16])
-    operand: gl.constexpr = gl.DotOperandLayout(0, by_key, 2)
+    operand: gl.constexpr = gl.DotOperandLayout(0, by_key, in_a_word)
     by_line: gl.constexpr = gl.SliceLayout(1, by_column)
     count = 0
     for number in range(turns(gl.load(items) * kv_heads)):
@@ -206,6 +261,11 @@ def _compute(rings, all_folded, part: gl.constexpr, inputs, outputs, items, mask
             group,
             head_dim,
         )
+        if len(rings) == 3:
+            terms, power = _in_fp8_terms(query)
+            own_scale = scale * gl.convert_layout(power, gl.SliceLayout(1, by_key))
+        else:
+            terms, own_scale = (query,), scale
         step = (own_line + gl.arange(0, LINES, gl.SliceLayout(1, by_key))) // group
         lowest, beyond = visible_keys(step, length - rows, length, window, causal, anchored)
 
@@ -218,7 +278,7 @@ def _compute(rings, all_folded, part: gl.constexpr, inputs, outputs, items, mask
             low, high = keys_of_segment(segment, seen[0], seen[1], per_doubling, tile_keys)
             if low < high:
                 part_peak, part_total, mixed, count = _segment(
-                    query, key_ring, value_ring, count, low, high, lowest, beyond, seen, scale
+                    terms, key_ring, value_ring, count, low, high, lowest, beyond, seen, own_scale
                 )
                 peak, total, mixed = fold(peak, total, folded.load(by_column), part_peak, part_total, mixed)
                 folded.store(mixed)
@@ -269,12 +329,18 @@ def hopper_attention_kernel(
 ):
     readers: gl.constexpr = tile_lines // LINES
     head_dim: gl.constexpr = key_tiles.block_shape[1]
-    key_ring, value_ring = _ring(key_tiles, stages, readers), _ring(value_tiles, stages, readers)
+    dtype: gl.constexpr = key_tiles.dtype
+    key_ring = _ring(key_tiles, dtype, stages, readers)
+    if dtype == gl.float8e4nv:
+        wide_ring = _ring(value_tiles, gl.float16, 1 + readers, readers)
+        rings = (key_ring, wide_ring, _ring(value_tiles, dtype, stages, 1))
+    else:
+        rings = (key_ring, _ring(value_tiles, dtype, stages, readers))  # type: ignore[assignment]
     # The segments so far wait in shared memory, as the registers are full.
     folded = gl.allocate_shared_memory(gl.float32, [readers, LINES, head_dim], gl.NVMMASharedLayout(128, 32))
     hopper.fence_async_shared()
     wait_for_previous(chained)
-    rings, masking = (key_ring, value_ring), (window, causal, anchored)
+    masking = (window, causal, anchored)
     inputs = (queries, query_stride, scale)
     if sinks is None:
         outputs = (result, parts, part_sums, most_segments)

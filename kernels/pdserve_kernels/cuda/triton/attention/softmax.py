@@ -36,9 +36,14 @@ def visible_keys(step, first_position, length, window, causal, anchored):
 
 @triton.jit
 def weigh(scores, scale, peak, total):
-    """Takes a tile's raw scores. Returns their weights, the decay of what came before, and the new state."""
+    """Takes a tile's raw scores. Returns their weights, the decay of what came before, and the new state.
+
+    The scale is one number, or one for each line.
+    """
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)  # a line may have seen no key yet
+    if len(scale.shape):
+        scale = scale[:, None]
     weights, decay = tl.exp2(tl.fma(scores, scale, -shift[:, None])), tl.exp2(peak - shift)
     return weights, decay, new_peak, tl.fma(total, decay, tl.sum(weights, 1))
 

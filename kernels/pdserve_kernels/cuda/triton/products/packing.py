@@ -10,11 +10,12 @@ from pdserve_kernels.cuda.triton.products import slabs
 from pdserve_kernels.cuda.triton.products.general import GeneralProduct
 from pdserve_kernels.cuda.triton.products.inputs import WIDEST_BLOCK
 from pdserve_kernels.cuda.triton.products.job import Product
+from pdserve_kernels.cuda.triton.products.reordered import ReorderedProduct
 from pdserve_kernels.cuda.triton.products.splits import Splits
 from pdserve_kernels.cuda.triton.products.tiled import BLOCK, TiledProduct, agreeing_tilings
 from pdserve_kernels.cuda.triton.products.tilings import Scaling, Tiling, tilings_for
 from pdserve_kernels.cuda.triton.products.unpacking import UnpackingProduct
-from pdserve_kernels.formats import PackedMatrix
+from pdserve_kernels.formats import PackedMatrix, in_group_order
 from pdserve_kernels.formats.matrices import decode_scales
 
 _TRIAL_ROWS, _TRIAL_OUTPUTS, _TRIAL_INPUTS = 144, 272, 1024
@@ -34,6 +35,8 @@ class Packer:
         """Takes a matrix or a stack, or a gate's and the one that it gates."""
         assert groups == 1 or len(weights) == 1
         packed = [each if isinstance(each, PackedMatrix) else PackedMatrix(each.detach()) for each in weights]
+        if groups == 1 and (reordered := in_group_order(packed)):
+            return ReorderedProduct(self(*reordered[0]), reordered[1].to(self._device))
         stacks = tuple(each[None] if each.values.dim() == 2 else each for each in packed)
         first = stacks[0]
         if not any(stack.element for stack in stacks):

@@ -1,0 +1,132 @@
+"""Every kind of layer takes quantised weights, and FP8 from the manifest, on one rank or several."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from pdserve_api.attention_backends import select_backend
+from pdserve_api.families import traits_of
+from pdserve_api.identity import differences
+from pdserve_api.launch import ParallelConfig
+from pdserve_api.layout import StateLayout
+from pdserve_kernels.select import load_ops
+from pdserve_tools.tiny import write_tiny
+from pdserve_worker.cache.pool import Pool
+from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.engine.load import load_worker
+from pdserve_worker.models import family_of, load_model
+from pdserve_worker.models.layers.weights import NO_FP8, Fp8
+from pdserve_worker.runner.model_runner import Runner
+from pdserve_worker.runner.shapes import Shapes
+from pdserve_worker.sequence import Span
+from tests.support import quantisers
+from tests.support.ranks import REQUESTS, assert_alike
+from tests.support.workers import colocated, disaggregated, launch_for, random_prompt
+
+FAMILIES = (
+    "qwen2",
+    "qwen3_5_moe",
+    "gpt_oss",
+    "gemma4",
+    "minimax_m2",
+    "deepseek_v41",
+    "glm_moe_dsa",
+    "kimi_k3",
+)
+LINEAR = re.compile(r".*(_proj\w*|\.w[123qkov]\w*|head)\.weight")
+TOKENS = random_prompt(24)
+
+
+def logits(folder, fp8=NO_FP8, kernels=None):
+    checkpoint = Checkpoint(folder)
+    kernels = kernels or select_backend(family_of(checkpoint).attention_needs | {"cpu"})
+    ops = load_ops(kernels, torch.device("cpu"), torch.float32)
+    model = load_model(checkpoint, ops, "float32", 128, cache_rounding=False, fp8=fp8)
+    pool = Pool(StateLayout(page_size=32, components=model.components), 1, ops.device)
+    pool.poison_all()
+    runner = Runner(model, ops, pool, Shapes(chunk_tokens=32, streams=1, context=128))
+    return ops.logits(runner.forward([Span([0], 0, TOKENS, len(TOKENS))]).hidden, model.head)
+
+
+def quantised(source, scheme, pattern=LINEAR):
+    """Returns a quantised copy of the checkpoint, and a plain one with the weights that the library reads."""
+    packed, plain = load_file(source / "model.safetensors"), {}
+    for name, weight in list(packed.items()):
+        plain[name] = weight
+        if pattern.fullmatch(name) and weight.dim() == 2 and weight.shape[1] % 32 == 0:
+            tensors, plain[name] = quantisers.compressed_tensor(packed.pop(name), scheme)
+            packed |= {name.removesuffix("weight") + end: each.contiguous() for end, each in tensors.items()}
+    folders = [shutil.copytree(source, source.with_name(name)) for name in ("packed", "unpacked")]
+    for folder, tensors in zip(folders, (packed, plain), strict=True):
+        save_file(tensors, folder / "model.safetensors")
+    groups = {"group_0": scheme.model_dump(mode="json")}
+    section = {"quant_method": "compressed-tensors", "format": scheme.format, "config_groups": groups}
+    config = json.loads((source / "config.json").read_text()) | {"quantization_config": section}
+    (folders[0] / "config.json").write_text(json.dumps(config))
+    return folders
+
+
+def tiny(family, folder):
+    return write_tiny(family, folder / "source", quantised=False, draft=False)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_takes_int4_in_every_linear_layer_and_fp8_as_it_loads(family, tmp_path):
+    scheme = quantisers.compressed_scheme("W4A16_ASYM", group_size=16)
+    scheme.format = "pack-quantized"
+    packed, unpacked = quantised(source := tiny(family, tmp_path), scheme)
+    torch.testing.assert_close(logits(packed), int4 := logits(unpacked), atol=1e-3, rtol=0)
+    exact, fp8 = logits(source), logits(source, Fp8(weights=True, cache=traits_of(family).fp8_cache))
+    assert 1e-3 < (fp8 - exact).abs().median() < (int4 - exact).abs().median()
+
+
+def test_fp8_as_it_loads_is_compressed_tensors_fp8_by_row(tmp_path):
+    scheme = quantisers.compressed_scheme("FP8_DYNAMIC")
+    scheme.format = "float-quantized"
+    _, unpacked = quantised(source := tiny("llama", tmp_path), scheme, re.compile(r".*_proj\.weight"))
+    torch.testing.assert_close(logits(source, Fp8(weights=True)), logits(unpacked), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kernels", ["native", "reference"])
+def test_an_fp8_cache_is_transformers_with_rounded_keys_and_values(tmp_path, kernels, monkeypatch):
+    from transformers import DynamicCache
+
+    def rounding(cache, keys, values, *others, **options):
+        return update(
+            cache, *(each.to(torch.float8_e4m3fn).float() for each in (keys, values)), *others, **options
+        )
+
+    folder, update = tiny("llama", tmp_path), DynamicCache.update
+    monkeypatch.setattr(DynamicCache, "update", rounding)
+    expected = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([TOKENS])).logits[0]
+    error, unrounded = ((logits(folder, Fp8(cache=each), kernels) - expected).abs() for each in (True, False))
+    assert error.median() < 1e-5 and unrounded.median() > 1e-3
+
+
+async def test_fp8_crosses_the_handoff_at_half_the_size_and_pairs_only_with_fp8(tmp_path):
+    folder, settings = tiny("llama", tmp_path), {"quantization": "fp8", "cache_dtype": "fp8"}
+    plain = load_worker(launch_for(folder)).info.compatibility
+    async with colocated(folder, **settings) as pair:
+        expected = await pair.generate_all(REQUESTS)
+    async with disaggregated(folder, prefill={"max_batch_tokens": 32}, **settings) as pair:
+        assert await pair.generate_all(REQUESTS) == expected
+        await pair.wait_idle()
+        assert await pair.decode.metric("kv_transfer_bytes_total") == 19 * plain.layout.page_bytes / 2
+        found = "\n".join(differences(plain, pair.decode.worker.info.compatibility))
+    assert "model.quantization" in found and "model.cache_dtype" in found
+
+
+async def test_ranks_that_cut_groups_with_act_order_answer_as_one_does(tmp_path):
+    folder = tiny("qwen2", tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    quantisers.gptq(model, folder, group_size=32, sym=False, desc_act=True)
+    settings = {"architecture": "qwen2", "dtype": "float32"}
+    async with colocated(folder, **settings) as pair:
+        expected = await pair.generate_all(REQUESTS)
+    async with colocated(folder, ranks=ParallelConfig(tp=2), **settings) as pair:
+        assert_alike(await pair.generate_all(REQUESTS), expected)
