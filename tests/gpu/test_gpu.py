@@ -7,8 +7,9 @@ from pdserve_api.rules.unsupported import ARCHITECTURES
 from pdserve_kernels.select import load_ops
 from pdserve_tools.selftest.cases.case import TOLERANCE
 from pdserve_tools.selftest.cases.catalogue import EDGE_CASES, MODEL_CASES
-from pdserve_tools.selftest.checks import check_op, check_transfer
+from pdserve_tools.selftest.checks import check_op
 from pdserve_tools.selftest.model import check_model
+from pdserve_tools.selftest.transfer import check_transfer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -45,5 +46,5 @@ def test_a_tiny_model_eagerly_and_by_replay(architecture):
 
 
 def test_a_transfer_between_device_buffers():
-    passed, detail = check_transfer(CUDA, "tcp")
+    passed, detail = check_transfer(CUDA, "mooncake", "tcp")
     assert passed, detail
