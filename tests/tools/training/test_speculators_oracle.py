@@ -114,7 +114,7 @@ def check_serving(oracle, model, draft, prompt):
     expected = oracle(tokens, oracle.taps(tokens), torch.tensor([len(prompt)]))
     assert_close(base_logits[-1], expected.base_logits[0])
     assert_close(torch.cat(block.logits), expected.logits[0, first:])
-    assert_close(block.confidence, expected.confidence_logits[0, first:].sigmoid())
+    assert_close(block.confidence.logit(), expected.confidence_logits[0, first:])
     best = expected.logits[0, first:].argmax(1)
     assert (
         proposals.tolist() == (best if oracle.draft.d2t is None else best + oracle.draft.d2t[best]).tolist()

@@ -83,7 +83,7 @@ async def test_ranks_make_the_same_adaptive_choices(model):
 @pytest.mark.parametrize(
     ("ranks", "cause"),
     [
-        (ParallelConfig(tp=3), "has 2 KV heads, which 3 ranks cannot share evenly"),
+        (ParallelConfig(tp=3), "has 4 attention heads, which 3 ranks cannot share evenly"),
         (ParallelConfig(pp=6), "pp is 6, but this model can be cut into 5 stages at most"),
     ],
 )

@@ -75,7 +75,8 @@ async def test_chunks_handoffs_and_retractions_change_nothing(folder, monkeypatc
     worker, prompt = load(folder, **settings), requests[-1]["prompt"]
     keys = [key for key in drafted if key[: len(prompt) + 1] == (SAMPLED["seed"], *prompt)]
     for key in (keys[0], keys[-1]):  # after the first handoff, and after the second
-        assert torch.equal(drafted[key][0], fresh_draft_logits(worker, key[1:], **SAMPLED))
+        tokens = [*prompt, *expected[-1].tokens][: -key[-1]]  # steps overlap, so a key ends in its length
+        assert torch.equal(drafted[key][0], fresh_draft_logits(worker, tokens, **SAMPLED))
 
 
 async def test_a_prefix_hit_restores_the_recurrent_state(folder):
