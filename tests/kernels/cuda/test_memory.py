@@ -11,9 +11,11 @@ import pytest
 import torch
 import triton
 
-from pdserve_kernels.cuda.triton import interpreter, linear
+from pdserve_kernels.cuda.triton import interpreter
 from pdserve_kernels.cuda.triton.host_memory import HostMemory
 from pdserve_kernels.cuda.triton.launch import launch, recording
+from pdserve_kernels.cuda.triton.products import general
+from pdserve_kernels.cuda.triton.products.job import Job, LineTiles
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.formats.rows import MXFP4, MXFP8
@@ -153,17 +155,14 @@ def test_an_expert_beyond_32_bits(unbacked):
     values, scales = unbacked(5 * 2**30).view(5, outputs, -1), unbacked(5 * 2**16).view(5, -1, 128)
     stack, first = PackedMatrix(values, scales, "e4m3", (128, 128)), packed(draw, cases.FP8_128, 64, 128)
     values[4, :64, :128], scales[4, 0, 0] = first.values, first.scales[0, 0]
-    x, grouping = (
-        draw.activations(1, stack.inputs),
-        linear.Grouping(draw.ints([0]), draw.ints([0] * 5 + [1])),
-    )
+    x, tiles = draw.activations(1, stack.inputs), LineTiles(draw.ints([[4, 0, 1]]), height=1)
     x[:, 128:] = 0
 
     def first_program(kernel, grid, *arguments, **keywords):
         launch(kernel, (1, 1, 1), *arguments, **keywords)
 
-    with mock.patch.object(linear, "launch", first_program):
-        (found,) = linear.partial_products(x, stack, grouping)
+    with mock.patch.object(general, "launch", first_program):
+        found = general.GeneralProduct((stack,), groups=1)(Job(x, torch.float32, tiles=tiles))
     torch.testing.assert_close(found[:, :64], x[:, :128] @ first.dequantise().T)
 
 
