@@ -611,6 +611,15 @@ spec:
                       type: string
                       maxLength: 253
                       pattern: ^[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?$
+                  imageHosts:
+                    type: array
+                    description: 'The hosts from which the router may fetch an image''s URL, in lower case: HOST
+                      for the scheme''s own port, or HOST:PORT. `data:` URLs always work.'
+                    maxItems: 64
+                    items:
+                      type: string
+                      maxLength: 260
+                      pattern: ^([a-z0-9]([a-z0-9._-]*[a-z0-9])?|\[[0-9a-f:]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?$
                   logLevel:
                     type: string
                     description: 'The least severe messages that a router logs. Default: info.'

@@ -15,4 +15,4 @@ python=${1:?usage: install-oracles.sh PYTHON}
     trl==1.20.0 peft==0.22.0 accelerate==1.16.0
 "$python" -m pip install --quiet --disable-pip-version-check --no-warn-conflicts \
     'loguru>=0.7.2,<0.8' 'multiprocess>=0.70,<0.71' 'pandas>=2,<4' 'pyarrow>=21' \
-    'pydantic-settings>=2,<3' 'requests>=2.32,<3' 'httpx>=0.28,<1' 'mlx[cpu]==0.32.5' 'pillow>=11,<14'
+    'pydantic-settings>=2,<3' 'requests>=2.32,<3' 'httpx>=0.28,<1' 'mlx[cpu]==0.32.5'

@@ -29,6 +29,7 @@ FAMILIES: dict[str, Traits] = {
     "qwen3_moe": Traits(experts=True, int8=True),
     "qwen3_5": Traits(mtp=True),
     "qwen3_5_moe": Traits(experts=True, mtp=True),
+    "idefics3": Traits(int8=True),
     "mistral": Traits(int8=True),
     "granitemoe": Traits(experts=True, int8=True),
     "glm4_moe": Traits(experts=True, mtp=True, int8=True),

@@ -17,6 +17,7 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
     dtype: str
     quantization: str | None = None
     cache_dtype: str | None = None
+    images: str = ""  # fingerprint of the image processor, if it reads images
 
 
 class Compatibility(Struct, frozen=True, kw_only=True):

@@ -202,6 +202,7 @@ class RouterLaunch(ProcessLaunch, frozen=True, kw_only=True):
     tracing_endpoint: str | None = None  # of an OTLP/HTTP collector
     memory_mib: int = ROUTER_MEMORY_MIB  # that its pod requests
     cors_origins: list[str] = []
+    image_hosts: list[str] = []
     processes: int = 1
     sibling: Sibling | None = None  # None in the first process
     adapter_file: str | None = None  # under `up`: a list of `AdapterSource`, which may change

@@ -25,7 +25,7 @@ def key_scheme(compatibility: Compatibility) -> KeyScheme:
 def extend_keys(
     keys: list[bytes], request: Request, tokens: list[int], count: int, scheme: KeyScheme
 ) -> list[bytes]:
-    """Brings `keys` to at least `count`. Each stands for the salt, adapter and tokens to its page's end.
+    """Extends `keys` to `count`. Each stands for the salt, adapter, tokens and images to its page's end.
 
     The hash is cryptographic, or a client could make another's request read a page of its choosing.
     """
@@ -33,7 +33,13 @@ def extend_keys(
         size, ahead = scheme
         key = keys[-1] if keys else _first_key(request)
         packed = array("I", tokens[len(keys) * size : count * size + ahead])
+        images: dict[int, bytes] = {}
+        for image in request.images:
+            place = b"%d-%d:" % (image.start, image.stop)
+            images[image.start // size] = images.get(image.start // size, b"image:") + place + image.digest
         for start in range(0, (count - len(keys)) * size, size):
+            if len(keys) in images:
+                key = hashlib.sha256(images[len(keys)] + key).digest()
             key = hashlib.sha256(b"page:" + key + packed[start : start + size + ahead].tobytes()).digest()
             keys.append(key)
     return keys

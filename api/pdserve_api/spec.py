@@ -33,6 +33,9 @@ _COLLECTOR_PATTERN = rf"^https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:{_PORT})?
 ORIGIN_PATTERN = r"^[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?$"
 Name = Annotated[str, Field(max_length=253, pattern=TEXT_PATTERN)]
 Location = Annotated[str, Field(max_length=4096, pattern=TEXT_PATTERN)]
+_HOST = r"[a-z0-9]([a-z0-9._-]*[a-z0-9])?|\[[0-9a-f:]+\]"
+_PORT = r"[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]"
+ImageHost = Annotated[str, Field(max_length=260, pattern=rf"^({_HOST})(:({_PORT}))?$")]
 Origin = Annotated[str, Field(max_length=253, pattern=ORIGIN_PATTERN)]
 Count = Annotated[int, Field(ge=1, le=1024)]
 BlockSize = Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)]
@@ -345,6 +348,12 @@ class Router(Section):
         max_length=64,
         description="The origins of web pages that may call the router from a browser, such as "
         "https://chat.example.com: in lower case, and without a path or a default port.",
+    )
+    image_hosts: list[ImageHost] = Field(
+        [],
+        max_length=64,
+        description="The hosts from which the router may fetch an image's URL, in lower case: HOST for the "
+        "scheme's own port, or HOST:PORT. `data:` URLs always work.",
     )
     log_level: LogLevel = Field("info", description="The least severe messages that a router logs.")
     tracing: Tracing | None = Field(None, description="Sends a trace of each request to a collector.")

@@ -117,6 +117,7 @@ def router_launch(
         processes=processes,
         cors_origins=spec.router.cors_origins,
         adapter_file=adapter_file,
+        image_hosts=spec.router.image_hosts,
         local=local,
         cluster=cluster,
     )

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.identity import Compatibility, ModelIdentity
+from pdserve_api.image_processors import ImageProcessor, ImageSpan
 from pdserve_api.layout import StateLayout
 from pdserve_api.worker_load import WorkerLoad
 
@@ -27,6 +28,7 @@ WIRE_VERSION_HEADER = "Pdserve-Wire-Version"  # a worker's own, when it refuses 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # a link that is quiet for this long has failed
 MAX_FRAME_BYTES = 64 * 2**20
+IMAGE_PIECE_BYTES = 2**20
 MAX_TOP_LOGPROBS = 20
 MAX_PROMPT_LOGPROBS = 2**21  # prompt tokens times (1 + alternatives); they must fit in one frame
 GREEDY_BELOW = 1e-5  # dividing logits by a lower temperature would overflow
@@ -60,6 +62,7 @@ class Request(Struct, frozen=True, kw_only=True):
     adapter: str = ""  # the fingerprint of its LoRA adapter, if it has one
     revision: str = ""  # that the router prefers for it
     prompt: list[int]
+    images: list[ImageSpan] = []  # in the prompt's order; the router keeps their files
     emitted: list[int] = []  # the last of these is the boundary token, which has no KV yet
     max_tokens: int  # counts `emitted` too
     sampling: Sampling
@@ -124,6 +127,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     pool_tokens: int
     prefix_tokens: int = 0  # about how many its prefix cache can keep
     needs_snapshots: bool = False  # it reuses pages only up to one that has a snapshot
+    image_processor: ImageProcessor | None = None  # None: it takes only text
     served_name: str | None = None  # the name that its weights were given; None: the router's own
     aliases: list[str] = []
     commit: str | None = None  # on the hub, of the model; None for a folder
@@ -151,6 +155,15 @@ class WantAdapters(Struct, tag=True, frozen=True):
     """Lists all the adapters that this router needs of a worker, in place of its last list."""
 
     sources: list[AdapterSource]
+
+
+class ImagePiece(Struct, tag=True, frozen=True):
+    """Answers `WantImage`. A router that does not have the file stays silent."""
+
+    digest: bytes
+    start: int
+    data: bytes
+    is_last: bool
 
 
 # Worker to router. The first message is `Hello`; a prefill worker sends no outputs.
@@ -199,6 +212,13 @@ class AdapterStates(Struct, tag=True, frozen=True):
     """Answers `WantAdapters`, and comes again with each change."""
 
     states: list[AdapterState]
+
+
+class WantImage(Struct, tag=True, frozen=True):
+    """Asks for an image's file from a byte on. Only a worker that computes prompts does."""
+
+    digest: bytes
+    start: int
 
 
 class FillReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -340,9 +360,10 @@ class Dropped(Struct, tag=True, frozen=True):
 
     attempt: int
     detail: str
+    cause: ReturnCause = "prefill_unavailable"
 
 
-ToWorker = Generate | Cancel | WantAdapters | Heartbeat
-ToRouter = Hello | Heartbeat | CacheChanges | Outputs | Returned | AdapterStates
+ToWorker = Generate | Cancel | WantAdapters | ImagePiece | Heartbeat
+ToRouter = Hello | Heartbeat | CacheChanges | Outputs | Returned | AdapterStates | WantImage
 ToPrefill = PeerHello | OpenInbox | Connected | Fill | Cancel | Heartbeat
 ToDecode = PeerHello | Refused | Outboxes | Connected | Filled | Dropped | Heartbeat

@@ -19,25 +19,31 @@ from pdserve_api.launch import Speculation
 from pdserve_api.spec import Method
 from pdserve_tools.tiny import DRAFT_FOLDER
 from pdserve_tools.tiny.families import FAMILIES
+from pdserve_tools.tiny.towers import TOWERS
 from pdserve_worker.checkpoint.empty import EmptyCheckpoint
-from pdserve_worker.engine.assemble import assemble_draft, assemble_target
+from pdserve_worker.engine.assemble import assemble_draft, assemble_target, with_vision
 
 _SHARD_BYTES = 2**30
 _WRITERS = 6
 _CONTEXT = 256  # no tensor depends on it, and rotary tables grow with it
 
 
-def write_checkpoint(config: dict[str, Any], folder: Path, *, draft: bool = False, seed: int = 0) -> Path:
+def write_checkpoint(
+    config: dict[str, Any], folder: Path, *, draft: bool = False, images: bool = False, seed: int = 0
+) -> Path:
     """Writes a checkpoint that can be served, drawing it on the GPU if there is one.
 
     It holds any draft that `config` describes. Otherwise `draft` adds a standalone one in `DRAFT_FOLDER`.
+    `images` adds the tower, and needs the token of images to be the last.
     `config.json` goes last, so a folder that has it is whole.
     """
     built_in = built_in_draft(config)
     with _writing(config, folder, seed) as checkpoint:
-        write_tokenizer(config, folder)
+        write_tokenizer(config, folder, TOWERS[config["model_type"]].markers if images else ())
         # The model lives on the meta device, so each tensor is dropped once it has been written.
         target = assemble_target(checkpoint, torch.device("meta"), "bfloat16", _CONTEXT)
+        if images:
+            with_vision(target, "prefill")
         if built_in:
             assemble_draft(target, Speculation(method=built_in[0], block_size=built_in[1]), None)
         elif draft:
@@ -55,10 +61,10 @@ def write_draft(target_config: dict[str, Any], folder: Path, method: Method, see
         assemble_draft(target, Speculation(method=method), standalone)
 
 
-def write_tokenizer(config: dict[str, Any], folder: Path) -> None:
+def write_tokenizer(config: dict[str, Any], folder: Path, last: tuple[str, ...] = ()) -> None:
     """Writes the family's markers, the bytes, and then words, each of which starts with one space."""
     vocabulary = FAMILIES[config["model_type"]].vocabulary
-    tokenizer = vocabulary.tokenizer(config.get("text_config", config)["vocab_size"], words=True)
+    tokenizer = vocabulary.tokenizer(config.get("text_config", config)["vocab_size"], words=True, last=last)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     (folder / "tokenizer_config.json").write_text(json.dumps(vocabulary.settings()))
 

@@ -1,14 +1,19 @@
 """`pdserve chat` talks to a served model in the terminal."""
 
+import base64
 import contextlib
+import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from pdserve_api.errors import UserError
+from pdserve_api.image_files import MAX_IMAGE_BYTES, ImageError, media_type
 from pdserve_cli.endpoint import Endpoint
 
 # A model's text must not be able to drive the terminal.
@@ -23,29 +28,42 @@ def chat(
     reasoning_effort: Annotated[
         str | None, typer.Option(metavar="LEVEL", help="Have the model think first: low, high or max.")
     ] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Attach an image to the first message. Repeatable."),
+    ] = None,
 ) -> None:
     """Chat in the terminal, or answer each line of standard input.
 
-    The model's reasoning goes to standard error. The API key comes from PDSERVE_API_KEY.
+    The line `/image FILE` attaches an image to the next message. The model's reasoning goes to standard
+    error. The API key comes from PDSERVE_API_KEY.
     """
     from pdserve_api.keys import client_api_key
 
+    attached = list(map(_image_part, image or []))
     endpoint = Endpoint(url, client_api_key())
     model = endpoint.first_model()
     optional = {"max_tokens": max_tokens, "reasoning_effort": reasoning_effort}
     settings = {"model": model, "temperature": temperature} | {
         name: value for name, value in optional.items() if value is not None
     }
-    opening = [{"role": "system", "content": system}] if system else []
+    opening: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     history = opening
     if interactive := sys.stdin.isatty():
-        _show(f"Chatting with {model}. /clear starts over, Ctrl-C stops a reply, Ctrl-D leaves.\n")
+        _show(
+            f"Chatting with {model}. /image FILE attaches an image, and /clear starts over.\n"
+            "Ctrl-C stops a reply, Ctrl-D leaves.\n"
+        )
     for line in _lines(interactive):
         if line == "/clear":
-            history = opening
+            history, attached = opening, []
             continue
-        messages = [*history, {"role": "user", "content": line}]
         try:
+            if (words := line.split(maxsplit=1))[0] == "/image":
+                attached.append(_image_part(_typed_path(words[1:])))
+                continue
+            content, attached = [*attached, {"type": "text", "text": line}] if attached else line, []
+            messages = [*history, {"role": "user", "content": content}]
             reply = _reply(endpoint, settings | {"messages": messages})
         except (UserError, KeyboardInterrupt) as error:
             if not interactive:
@@ -54,6 +72,30 @@ def chat(
         else:
             history = [*messages, {"role": "assistant", "content": reply}]
             _show("\n")
+
+
+def _typed_path(rest: list[str]) -> Path:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    if not rest:
+        raise UserError("/image needs the name of a file")
+    with contextlib.suppress(ValueError, OSError):
+        if not Path(rest[0]).exists() and len(words := shlex.split(rest[0])) == 1:
+            rest = words
+    return Path(os.path.expanduser(rest[0]))  # noqa: PTH111 (it keeps an unknown user's name)
+
+
+def _image_part(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_IMAGE_BYTES + 1)
+        if len(data) > MAX_IMAGE_BYTES:
+            raise ImageError(f"is larger than {MAX_IMAGE_BYTES >> 20} MiB")
+        url = f"data:{media_type(data)};base64,{base64.b64encode(data).decode()}"
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except ImageError as error:
+        raise UserError(f"{path} {error}") from None
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _reply(endpoint: Endpoint, body: dict[str, Any]) -> str:

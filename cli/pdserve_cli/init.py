@@ -93,7 +93,10 @@ def _write_tiny(architecture: str, folder: Path, method: str | None) -> None:
     require_worker_extra("tiny models need")
     from pdserve_tools.tiny import DRAFT_FOLDER, tiny_config, tiny_files, write_new_files
 
-    config, name = tiny_config(architecture, method=method), _deployment_name(f"tiny-{architecture}")
+    config, name = (
+        tiny_config(architecture, method=method, images=True),
+        _deployment_name(f"tiny-{architecture}"),
+    )
     manifest, _ = _manifest(
         name,
         {"uri": ".", "architecture": architecture, "servedName": name},

@@ -6,12 +6,15 @@ import os
 import torch
 
 from pdserve_kernels.cpu import Library, NativeOps
+from pdserve_kernels.cpu.vision import NativeVisionOps
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.interface import Ops
 from pdserve_kernels.interface.requests import RequestOps
+from pdserve_kernels.interface.vision import VisionOps
 from pdserve_kernels.reference import ReferenceOps, requests
+from pdserve_kernels.reference.vision import TorchVisionOps
 
-__all__ = ["KernelError", "load_ops", "load_request_ops"]
+__all__ = ["KernelError", "load_ops", "load_request_ops", "load_vision_ops"]
 
 
 def load_ops(name: str | None, device: torch.device, dtype: torch.dtype) -> Ops:
@@ -42,6 +45,11 @@ def load_request_ops(ops: Ops) -> RequestOps:
     from pdserve_kernels.cuda.triton.requests import RequestOps as TritonRequestOps
 
     return TritonRequestOps()
+
+
+def load_vision_ops(ops: Ops) -> VisionOps:
+    """Returns the ops of a vision tower that go with `ops`."""
+    return NativeVisionOps(ops) if ops.name == "native" else TorchVisionOps(ops.device, ops.activation_dtype)
 
 
 def _load_triton(device: torch.device, dtype: torch.dtype) -> Ops:

@@ -27,6 +27,7 @@ from pdserve_router.fleet.names import ServedNames
 from pdserve_router.generation.admission import Admission
 from pdserve_router.generation.choices import Services
 from pdserve_router.generation.history import PromptHistory
+from pdserve_router.generation.image_reader import ImageReader
 from pdserve_router.generation.lane import Lane
 from pdserve_router.generation.queue import Queue
 from pdserve_router.http.body import BodyReader
@@ -111,7 +112,9 @@ async def open_router(
         listeners = [stack.enter_context(listening_socket(launch.listener))] if processes.is_first else []
         stack.callback(processes.close)
         links = await stack.enter_async_context(contextlib.aclosing(Links(fleet, secret, timeouts)))
-        admission = Admission(fleet, timeouts, budget, share_across_keys=launch.share_across_keys)
+        images = ImageReader(launch.image_hosts, timeouts.images)
+        stack.push_async_callback(images.aclose)
+        admission = Admission(fleet, timeouts, budget, images, share_across_keys=launch.share_across_keys)
         stack.callback(admission.close)
         stack.callback(bodies.close)
 

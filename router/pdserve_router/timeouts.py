@@ -10,6 +10,7 @@ class Timeouts:
     idle: float = 30  # for a connection's next request, up to the end of its headers
     idle_with_key: float = 75  # the same after a request with a key; proxies reuse a connection for 60 s
     body: float = 60  # for a client to send its request
+    images: float = 10  # for all of a request's image URLs to be fetched
     reader: float = 300  # for a client that takes none of its reply
     keep_alive: float = 15  # on a quiet stream, before a comment is sent
     new_request: float = 5  # for a pair, before a 503

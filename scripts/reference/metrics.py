@@ -42,7 +42,7 @@ Each operator pod serves these on port 8080.
 _BY_ROLE = {
     "both": "requests_running requests_waiting kv_usage_ratio prefix_cache_tokens queue_time_seconds "
     "kv_transfer_bytes_total kv_transfer_failures_total handshakes_total",
-    "prefill": "kv_transfer_time_seconds prefilled_tokens_total recomputed_tokens_total "
+    "prefill": "images_total kv_transfer_time_seconds prefilled_tokens_total recomputed_tokens_total "
     "prefix_cache_queried_tokens_total prefix_cache_hit_tokens_total host_cache_tokens "
     "host_cache_capacity_tokens host_cache_stored_tokens_total host_cache_loaded_tokens_total",
     "decode": "generated_tokens_total time_to_first_token_seconds inter_token_latency_seconds "

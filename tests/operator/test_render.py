@@ -467,6 +467,18 @@ def test_a_router_is_given_its_collector_and_may_reach_it(endpoint, port):
     assert json.loads(own["env"][0]["value"])["tracing_endpoint"] == endpoint
 
 
+def test_a_router_may_reach_the_ports_of_its_image_hosts():
+    given = context('router.imageHosts=["pictures.example", "[::1]:9000"]')
+    policies = [each for each in supporting_objects(given) if each["kind"] == "NetworkPolicy"]
+    router = "team", router_pod(given)["metadata"]["labels"]
+    allowed = [
+        port for port in (80, 443, 9000, 9001) if _lets(policies, router, "egress", ("other", {}), port)
+    ]
+    assert allowed == [80, 443, 9000]
+    with pytest.raises(UserError, match="imageHosts"):
+        context('router.imageHosts=["https://pictures.example"]')
+
+
 @pytest.mark.parametrize("endpoint", ["collector:4318", "http://collector:99999", "http://me:word@collector"])
 def test_a_collector_needs_a_plain_url(endpoint):
     with pytest.raises(UserError, match="must be an http or https URL"):

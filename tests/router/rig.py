@@ -58,6 +58,7 @@ class Rig(contextlib.AsyncExitStack):
             tracing_endpoint=timeouts.pop("tracing_endpoint", None),
             aliases=timeouts.pop("aliases", []),
             cors_origins=timeouts.pop("cors_origins", []),
+            image_hosts=timeouts.pop("image_hosts", []),
             share_across_keys=share_across_keys,
         )
         timeouts = Timeouts(**{"reconnect": 0.02, "unusable_worker": 0.02, "first_retry": 0.01} | timeouts)

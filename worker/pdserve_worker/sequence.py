@@ -2,10 +2,11 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgspec
 
+from pdserve_api.image_processors import Size
 from pdserve_api.wire import Logprobs, Request
 
 MAX_PROMPTS = 256  # that have a chunk in one step
@@ -30,6 +31,16 @@ class Mask(NamedTuple):
     fault: str | None = None  # the grammar has failed, and allows nothing
 
 
+class ImageGate(Protocol):
+    """Lets a prompt be computed only as far as its images are encoded."""
+
+    def reach(self, sequence: "Sequence", start: int, budget: int, step: "Step") -> tuple[int, int]:
+        """Adds the tower's work to the step. Returns where the chunk stops, and that work's cost in tokens.
+
+        The two keep to the budget, except to finish an image that no chunk may end in.
+        """
+
+
 class Sequence:
     """Holds one request's tokens, pages and state slot.
 
@@ -48,6 +59,8 @@ class Sequence:
         self.mask: Mask | None = None  # the latest, if it has a grammar
         self.is_mask_late = False  # it sits out until the next one arrives
         self.steps = 0  # that decode it, and are planned but not committed
+        self.image_gate: ImageGate | None = None  # if it has images, and this worker computes its context
+        self.rotary_shift = sum(image.shift for image in request.images)  # after its prompt
         self._last_length = len(request.prompt) + request.max_tokens
         self._packed = bytearray()
 
@@ -83,6 +96,11 @@ class Sequence:
     @property
     def scores_prompt(self) -> bool:
         return self.request.prompt_logprobs and not self.emitted
+
+    def may_stop_at(self, position: int) -> bool:
+        return not any(
+            image.is_whole and image.start < position < image.stop for image in self.request.images
+        )
 
     def age(self) -> tuple[float, str]:
         return self.request.arrived, self.request.id
@@ -121,6 +139,23 @@ class SlotCopy(NamedTuple):
     group: int
     source: int
     target: int
+
+
+class Encoding(NamedTuple):
+    """Has the tower go on with an image until `share` of the work is done."""
+
+    group: int
+    digest: bytes
+    size: Size
+    share: float
+    pixels: bytearray | None  # with the first
+
+
+class Eviction(NamedTuple):
+    """Drops an image's embeddings, or the unfinished work on them."""
+
+    group: int
+    digest: bytes
 
 
 class Span(NamedTuple):
@@ -168,9 +203,10 @@ class Step:
     restores: list[SlotCopy] = field(default_factory=list)  # from snapshots, before the step
     saves: list[SlotCopy] = field(default_factory=list)  # to snapshots, after it
     guesses: dict[Sequence, Guess] = field(default_factory=dict)  # added by the speculator
+    images: list[Encoding | Eviction] = field(default_factory=list)  # a step may have nothing else
 
     def __bool__(self) -> bool:
-        return bool(self.decoding or self.chunks)
+        return bool(self.decoding or self.chunks or self.images)
 
     @property
     def has_adapters(self) -> bool:
@@ -186,6 +222,7 @@ class Step:
             whole.chunks.extend(step.chunks)
             whole.restores.extend(step.restores)
             whole.saves.extend(step.saves)
+            whole.images.extend(step.images)
         return whole
 
     def of_group(self, group: int) -> "Step":
@@ -195,6 +232,7 @@ class Step:
             [copy for copy in self.restores if copy.group == group],
             [copy for copy in self.saves if copy.group == group],
             self.guesses,
+            [each for each in self.images if each.group == group],
         )
 
     def merge(self, results: list[StepResult]) -> StepResult:

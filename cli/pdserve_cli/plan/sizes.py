@@ -75,8 +75,12 @@ def plan_deployment(
     built: dict[object, list[Footprint]] = {}
 
     def measure(launch: WorkerLaunch) -> list[Footprint]:
-        if (key := (launch.ranks, launch.speculation)) not in built:
-            paged = structs.replace(launch, page_size=launch.page_size or page_size)
+        # Only a worker that computes prompts has a vision tower.
+        role: Role = (
+            "colocated" if "vision_config" not in config or spec.topology == "colocated" else launch.role
+        )
+        if (key := (launch.ranks, launch.speculation, role)) not in built:
+            paged = structs.replace(launch, role=role, page_size=launch.page_size or page_size)
             built[key] = measure_stages(paged, config, draft_config)
         return built[key]
 
@@ -86,7 +90,7 @@ def plan_deployment(
         tables = sum(stage.weights["host"] for stage in stages)
         plans = [_plan_rank(spec, spec.workers(role), launch, stage, tables, gpu) for stage in stages]
         roles[role] = min(plans, key=lambda plan: (plan.pool.pages if plan.pool else 0, -plan.needed_bytes))
-    (whole,) = measure(structs.replace(launches["decode"], ranks=ParallelConfig()))
+    (whole,) = measure(structs.replace(launches["decode"], role="colocated", ranks=ParallelConfig()))
     return Plan(spec, whole, roles)
 
 

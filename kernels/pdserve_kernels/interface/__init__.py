@@ -1,7 +1,7 @@
 """The ops that models are written against, and the types that they take."""
 
 from pdserve_kernels.interface.attention import KVCache, KVCacheOps, PagedAttention, Planned
-from pdserve_kernels.interface.batch import Batch
+from pdserve_kernels.interface.batch import Batch, ImageRows
 from pdserve_kernels.interface.caches import CacheOps, Pooling, RowCache
 from pdserve_kernels.interface.indexer import Blocks, Candidates, IndexerOps
 from pdserve_kernels.interface.latent_attention import LatentAttention
@@ -24,6 +24,7 @@ __all__ = [
     "ExpertGroups",
     "Experts",
     "HyperConnectionWeights",
+    "ImageRows",
     "IndexerOps",
     "KVCache",
     "KVCacheOps",

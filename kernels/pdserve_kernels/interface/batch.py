@@ -6,6 +6,15 @@ from torch import Tensor
 
 
 @dataclass(frozen=True, slots=True)
+class ImageRows:
+    """What images add to a batch. Models read it, and ops do not."""
+
+    is_image: Tensor | None = None  # bool [rows, 1]; None if no row is
+    embeddings: Tensor | None = None  # [rows, hidden], on the first stage; only images' rows are valid
+    offsets: Tensor | None = None  # [rows, 3]: from a row's position to its rotary time, row and column
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """Where each row sits. A sequence's rows are its last, consecutive positions."""
 
@@ -18,3 +27,4 @@ class Batch:
     page_table: Tensor  # [sequences, any width]; entries past a sequence's length may hold anything
     most_rows: int  # no sequence has more rows
     adapter_slots: Tensor | None = None  # by request slot, at any stride; None if no row has an adapter
+    images: ImageRows = ImageRows()

@@ -115,9 +115,16 @@ def _policies(context: Context) -> list[Object]:
                 {"to": [{"podSelector": workers}], "ports": _tcp(HTTP_PORT, PARTNER_PORT)},
                 dns,
                 *_to_collector(context),
+                *_to_image_hosts(context),
             ],
         ),
     ]
+
+
+def _to_image_hosts(context: Context) -> list[Object]:
+    stated = [urlsplit(f"//{host.rpartition(']')[2]}").port for host in context.spec.router.image_hosts]
+    ports = {each for port in stated for each in ([port] if port else [80, 443])}
+    return [{"ports": _tcp(*sorted(ports))}] if ports else []
 
 
 def _to_collector(context: Context) -> list[Object]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pdserve_api.identity import ModelIdentity, differences
 from pdserve_api.page_keys import KeyScheme
 from pdserve_router.fleet.adapters import Adapters
+from pdserve_router.fleet.images import HeldImages
 from pdserve_router.fleet.names import ServedNames
 from pdserve_router.fleet.prefixes import ContextKeys, Held
 from pdserve_router.fleet.revisions import Revisions
@@ -98,6 +99,8 @@ class Fleet:
         self.workers: dict[str, Worker] = {}  # by URL
         self.adapters = Adapters(self.workers)
         self.longest_request = 0  # in tokens, on any worker so far
+        self.takes_images = False  # the same
+        self.images = HeldImages()
         self.pairs: list[Pair] = []  # compatible, in any state
         self._by_model: dict[ModelIdentity, _Served] = {}  # as of the last change, since pairs are many
         self._ready: list[Pair] = []
@@ -120,6 +123,7 @@ class Fleet:
                 self._pair_if_compatible(by_role["prefill"], by_role["decode"])
         self.workers[worker.url] = worker
         self.longest_request = max(self.longest_request, worker.max_length)
+        self.takes_images |= worker.info.image_processor is not None
         self.announce_change()
 
     def remove(self, worker: Worker) -> None:

@@ -104,7 +104,7 @@ class Links:
             self._names[address] = worker.name
             self._fleet.add(worker)
             try:
-                await worker.listen(self._fleet.announce_change)
+                await worker.listen(self._fleet.announce_change, self._fleet.images)
             finally:
                 self._fleet.remove(worker)
 

@@ -23,8 +23,10 @@ from pdserve_api.wire import (
     Returned,
     ToRouter,
     WantAdapters,
+    WantImage,
 )
 from pdserve_api.worker_load import WorkerLoad
+from pdserve_router.fleet.images import HeldImages
 from pdserve_router.fleet.prefixes import PrefixIndex
 from pdserve_router.metrics import DECODE_LOST
 from pdserve_router.shared import Shared
@@ -110,7 +112,7 @@ class Worker:
                 self._running.add(-1)
                 self._link.send(Cancel(number))
 
-    async def listen(self, on_state_change: Callable[[], None]) -> None:
+    async def listen(self, on_state_change: Callable[[], None], images: HeldImages) -> None:
         """Hands each message to its attempt, until the link fails with a `LinkError`."""
         try:
             while True:
@@ -119,6 +121,8 @@ class Worker:
                         self._deliver(items)
                     case Returned(number, cause, detail) if number in self._attempts:
                         self._fail(number, Failure(cause, detail))
+                    case WantImage() as wanted if piece := images.piece(wanted):
+                        self._link.send(piece)
                     case CacheChanges() as changes:
                         self.prefixes.update(changes)
                     case AdapterStates(states):

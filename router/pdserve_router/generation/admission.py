@@ -7,17 +7,21 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from pdserve_router.budget import Budget
+from msgspec import structs
+
+from pdserve_api.image_processors import ImageSpan
+from pdserve_router.budget import Account, Budget
 from pdserve_router.errors import ApiError
 from pdserve_router.fleet.fleet import Fleet, Pair
 from pdserve_router.generation.call import Call, TextPrompt
 from pdserve_router.generation.conversation import conversation_of
+from pdserve_router.generation.image_reader import ImageReader
 from pdserve_router.generation.job import Job
 from pdserve_router.generation.lane import Lane
 from pdserve_router.generation.requests import BoundModel, build_requests, check_total
 from pdserve_router.generation.reuse import Reuse
 from pdserve_router.text.chat import Chat
-from pdserve_router.text.codec import MAX_COUNTED_TOKENS
+from pdserve_router.text.codec import MAX_COUNTED_TOKENS, Prompt
 from pdserve_router.text.compiler import GrammarCompiler
 from pdserve_router.text.grammar import needs_grammar
 from pdserve_router.text.grammar_job import GrammarJob
@@ -78,8 +82,17 @@ def _adapter_error(name: str | None, cause: str) -> ApiError:
 class Admission:
     """Turns a `Call` into a `Job`: it chooses the model, tokenises, and compiles the grammar."""
 
-    def __init__(self, fleet: Fleet, timeouts: Timeouts, budget: Budget, *, share_across_keys: bool) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        timeouts: Timeouts,
+        budget: Budget,
+        images: ImageReader,
+        *,
+        share_across_keys: bool,
+    ) -> None:
         self._fleet = fleet
+        self._images = images
         self._share_across_keys = share_across_keys
         self._timeouts = timeouts
         # Tokenising stays off the loop, which streams need, and quick work does not queue behind slow work.
@@ -100,12 +113,14 @@ class Admission:
             pair.decode.info, pair.decode.codec, max_length, adapter.name if adapter else name, adapter
         )
 
-    async def admit(self, call: Call, reply_id: str, arrived: float, body_bytes: int) -> Job:
+    async def admit(
+        self, call: Call, reply_id: str, arrived: float, body_bytes: int, account: Account
+    ) -> Job:
         revisions = self._fleet.revisions
         conversation = conversation_of(call)
         model = await self.bind(call.model, conversation)
         try:
-            return await self._prepare(call, model, reply_id, arrived, body_bytes)
+            return await self._prepare(call, model, reply_id, arrived, body_bytes, account)
         except ApiError as error:
             if error.status != 429:  # the message may quote the request, and the status is not private
                 cause = f"status {error.status} ({error.code or 'invalid_request'}) before any worker had it"
@@ -113,15 +128,20 @@ class Admission:
             raise
 
     async def _prepare(
-        self, call: Call, model: BoundModel, reply_id: str, arrived: float, body_bytes: int
+        self, call: Call, model: BoundModel, reply_id: str, arrived: float, body_bytes: int, account: Account
     ) -> Job:
         if not self._share_across_keys:  # all tenants have one length, so no salt can spell another
             call = replace(call, cache_salt=call.tenant + call.cache_salt)
         codec, layout, grammar_job, shelf = model.codec, None, None, self._reuse.shelf(call.cache_salt)
+        spans, files = list[ImageSpan](), dict[bytes, bytes]()
         if isinstance(chat := call.prompt, Chat):
-            prepare = partial(codec.prepare_chat, chat, _most_tokens(call, model), shelf)
+            pictures = await self._images.read(chat, model.worker.image_processor, call.cache_salt, account)
+            prepare = partial(codec.prepare_chat, chat, _most_tokens(call, model), shelf, pictures)
             prompt = await self.offload(prepare, body_bytes)
             prompts, layout = [_truncated(prompt.tokens, call, model)], prompt.layout
+            if pictures:
+                spans = _kept_images(prompt, len(prompts[0]), keeps_start=call.keeps_start)
+                files = {file.digest: file.data for file in pictures.files.values()}
             if needs_grammar(chat):
                 grammar_job = GrammarJob.of_chat(chat, layout, codec.vocabulary.controls)
         else:
@@ -130,10 +150,21 @@ class Admission:
                 grammar_job = GrammarJob.of_format(call.json_format, call.pattern)
         grammar = await self._compiler.build(grammar_job, shelf) if grammar_job else None
         self._reuse.settle()
-        build = partial(build_requests, call, prompts, grammar, model, reply_id=reply_id, arrived=arrived)
+        build = partial(
+            build_requests, call, prompts, grammar, model, reply_id=reply_id, arrived=arrived, images=spans
+        )
         is_long = sum(map(len, prompts)) > _TOKENS_CHECKED_ON_THE_LOOP
         requests = await self.offload(build, body_bytes) if is_long else build()
-        return Job(reply_id, call, codec, requests, layout, model.served_name, adapter=model.adapter)
+        return Job(
+            reply_id, call, codec, requests, layout, model.served_name, adapter=model.adapter, images=files
+        )
+
+    async def encode_chat(
+        self, chat: Chat, model: BoundModel, body_bytes: int, account: Account
+    ) -> list[int]:
+        pictures = await self._images.read(chat, model.worker.image_processor, "", account)
+        prepare = partial(model.codec.prepare_chat, chat, model.max_length, None, pictures)
+        return (await self.offload(prepare, body_bytes)).tokens
 
     async def offload(self, work: Callable[[], Result], body_bytes: int) -> Result:
         """Runs `work` in a thread, apart from work for bodies of another size.
@@ -175,6 +206,18 @@ class Admission:
 def _most_tokens(call: Call, model: BoundModel) -> int:
     """Returns the length beyond which a prompt need not be tokenised to be refused."""
     return model.max_length if call.truncate_to is None else max(model.max_length, MAX_COUNTED_TOKENS)
+
+
+def _kept_images(prompt: Prompt, length: int, *, keeps_start: bool) -> list[ImageSpan]:
+    """Returns the images of a prompt that was truncated to `length`."""
+    first, kept = 0 if keeps_start else len(prompt.tokens) - length, []
+    for image in prompt.images:
+        start, stop = image.start - first, image.stop - first
+        if start < 0 < stop or start < length < stop:
+            raise ApiError(f"truncating the prompt would cut the image `{image.name}`", param=image.name)
+        if 0 <= start < length:
+            kept.append(structs.replace(image, start=start, stop=stop))
+    return kept
 
 
 def _truncated(tokens: list[int], call: Call, model: BoundModel) -> list[int]:

@@ -3,7 +3,7 @@
 from itertools import islice
 
 from pdserve_router.generation.call import Call
-from pdserve_router.text.chat import Chat
+from pdserve_router.text.chat import Chat, Image
 
 # This runs on the loop, so it reads only so much.
 _PIECES = 16
@@ -28,4 +28,4 @@ def conversation_of(call: Call) -> str:
 
 
 def _ends(piece: str | list[int]) -> object:
-    return len(piece), piece[:_EDGE], piece[-_EDGE:]
+    return repr(piece) if isinstance(piece, Image) else (len(piece), piece[:_EDGE], piece[-_EDGE:])

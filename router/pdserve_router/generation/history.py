@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from pdserve_api.wire import Request
 from pdserve_router.fleet.misses import Precedent
 from pdserve_router.generation.job import Job
 from pdserve_router.shared import Shared
@@ -51,7 +52,7 @@ class PromptHistory:
     def hashes_of(self, job: Job) -> Hashes:
         """Takes time in proportion to the prompt, and may run in any thread."""
         request, secret = job.requests[0], self._secret
-        blocks = block_hashes(request.prompt, secret)
+        blocks = block_hashes(_with_digests(request), secret)
         messages, context = (
             list[_Message](),
             stable_hash(f"{request.tenant} {request.cache_salt}".encode(), secret),
@@ -118,6 +119,14 @@ class PromptHistory:
 def stable_hash(data: bytes, secret: bytes) -> int:
     """It is the same in all of a router's processes, and no client can predict it."""
     return int.from_bytes(hashlib.blake2b(data, key=secret, digest_size=7).digest())
+
+
+def _with_digests(request: Request) -> list[int]:
+    """Returns the prompt, with a number that stands for each image in the place of its first token."""
+    tokens = [*request.prompt] if request.images else request.prompt
+    for image in request.images:
+        tokens[image.start] = int.from_bytes(image.digest[:7])
+    return tokens
 
 
 def block_hashes(tokens: list[int], secret: bytes) -> list[int]:

@@ -1,6 +1,6 @@
 """Defines a call that is bound to a model, and the updates that its choices produce."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ class Job:
     layout: Layout | None  # of a chat's reply
     served_name: str  # of the weights that answer
     adapter: AdapterSource | None = None
+    images: dict[bytes, bytes] = field(default_factory=dict)  # files, by digest
 
     @cached_property
     def keys(self) -> list[ContextKeys]:

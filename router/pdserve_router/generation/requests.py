@@ -1,13 +1,14 @@
 """Builds the requests that workers get from a `Call`, and makes every check that needs the model."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from msgspec import structs
 
 from pdserve_api.adapter_source import AdapterSource
+from pdserve_api.image_processors import ImageSpan
 from pdserve_api.wire import GREEDY_BELOW, GenerationDefaults, Request, Sampling, WorkerInfo
 from pdserve_router.errors import ApiError, ContextOverflowError
 from pdserve_router.generation.call import Call, SamplingParams
@@ -42,6 +43,7 @@ def build_requests(
     *,
     reply_id: str,
     arrived: float,
+    images: Sequence[ImageSpan] = (),
 ) -> list[Request]:
     """Builds one for each choice. A prompt's choices are the same in a list as when it is sent alone."""
     vocab_size, files = model.worker.vocab_size, model.codec.files
@@ -64,6 +66,7 @@ def build_requests(
                 adapter=model.adapter.fingerprint if model.adapter else "",
                 revision=model.worker.revision,
                 prompt=prompt,
+                images=list(images),
                 max_tokens=max_tokens,
                 sampling=structs.replace(sampling, choice=choice),
                 stop_token_ids=stop_token_ids,

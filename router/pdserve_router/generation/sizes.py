@@ -22,7 +22,7 @@ _SAMPLED_TOKENS = 256
 
 
 def job_bytes(job: Job) -> int:
-    total = 0
+    total = sum(map(len, job.images.values()))
     for request in job.requests:
         options = len(request.grammar or "") + 16 * len(request.sampling.logit_bias)
         total += _CHOICE + options + 64 * len(request.stop_token_ids) + _SENT_TOKEN * len(request.prompt)

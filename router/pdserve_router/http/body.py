@@ -7,11 +7,13 @@ from typing import NamedTuple, TypeVar
 
 from aiohttp import web
 
+from pdserve_api.image_files import MAX_REQUEST_IMAGE_BYTES
 from pdserve_router.budget import Account
 from pdserve_router.errors import ApiError
 from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.generation.lane import Lane
 from pdserve_router.generation.sizes import INTEGER, TOKEN
+from pdserve_router.text.chat import Chat
 from pdserve_router.timeouts import Timeouts
 
 Body = TypeVar("Body")
@@ -19,6 +21,7 @@ Body = TypeVar("Body")
 # Decoding holds up the streams, so a body may be only as large as the model's context can justify.
 BYTES_PER_TOKEN = 32
 MIN_BYTE_LIMIT = 4 * 2**20
+IMAGE_BYTE_LIMIT = MAX_REQUEST_IMAGE_BYTES * 4 // 3  # of `data:` URLs, on top of that
 MAX_DEPTH = 128
 MAX_NODES = 2**17  # objects, arrays and fields
 MAX_VALUES = 2**20  # and one for each token of the context
@@ -53,22 +56,33 @@ class BodyReader:
         self._lane.close()
 
     async def read(
-        self, request: web.Request, account: Account, parse: Callable[[bytes], Body]
+        self,
+        request: web.Request,
+        account: Account,
+        parse: Callable[[bytes], Body],
+        prompt_of: Callable[[Body], object] | None = None,
     ) -> tuple[Body, BodySize]:
-        """Reserves the body's memory, and parses it."""
+        """Reserves the body's memory, and parses it. It may be larger by the images in its prompt."""
         tokens = self._fleet.longest_request
         shape, limit = JsonMeter(MAX_VALUES + tokens), max(MIN_BYTE_LIMIT, BYTES_PER_TOKEN * tokens)
+        for_images = IMAGE_BYTE_LIMIT if prompt_of and self._fleet.takes_images else 0
         try:
             async with asyncio.timeout(self._timeouts.body):
-                data = await self._receive(request, account, shape, limit)
+                data = await self._receive(request, account, shape, limit + for_images)
         except web.RequestPayloadError:
             raise ApiError("the body does not match its Content-Encoding or Transfer-Encoding") from None
         except TimeoutError:
             raise ApiError(f"the body did not arrive within {self._timeouts.body:g} s", status=408) from None
-        text = len(data) * await self._run(_character_bytes, data)
-        working = len(data) + _WORKING_COPIES * text + TOKEN * min(len(data), _MOST_TOKENS)
-        account.reserve(text + _NODE_BYTES * shape.nodes + INTEGER * shape.commas + working)
-        return await self._run(parse, data), BodySize(len(data), working)
+        width, length = await self._run(_character_bytes, data), min(len(data), limit)
+        working = len(data) + _WORKING_COPIES * width * length + TOKEN * min(length, _MOST_TOKENS)
+        account.reserve(width * len(data) + _NODE_BYTES * shape.nodes + INTEGER * shape.commas + working)
+        body = await self._run(parse, data)
+        if prompt_of and len(data) > limit:
+            images = chat.images if isinstance(chat := prompt_of(body), Chat) else []
+            # Some encoders write the slashes of base64, one character in 64, as two.
+            if len(data) - sum(len(image.url) for image in images) * 33 // 32 > limit:
+                raise ApiError(f"without its images, the body is larger than {limit} bytes", status=413)
+        return body, BodySize(len(data), working)
 
     async def _run(self, work: Callable[[bytes], Body], data: bytes) -> Body:
         """In a thread, a large body holds up the streams for one pass over it at a time, and not for all."""

@@ -61,7 +61,7 @@ class CompletionRoutes:
         with self._limits.admit(tenant, lambda: log.completion_tokens) as allowance:
             async with self._gate.admit(request) as account:
                 self._queue.refuse_unread(sender_of(request, tenant, ""), request.content_length)
-                parsed, size = await self._bodies.read(request, account, parse)
+                parsed, size = await self._bodies.read(request, account, parse, lambda each: each.call.prompt)
                 sender = sender_of(request, tenant, parsed.call.user)
                 parsed = parsed._replace(call=replace(parsed.call, sender=sender, request_id=log.request_id))
                 with self._queue.enter(sender, parsed.call.choices) as places:
@@ -85,15 +85,19 @@ class CompletionRoutes:
         """Generates the reply. It changes model only once, so a request that crashes workers still ends."""
         log, parsed_bytes = request[LOG], account.size - size.working
         log.reply_id = reply_id = f"{parsed.id_prefix}{log.unique}"
+        fleet = self._services.fleet
         for movable in (True, False):
-            job = await self._admission.admit(parsed.call, reply_id, log.arrived, size.length)
+            job = await self._admission.admit(parsed.call, reply_id, log.arrived, size.length, account)
             account.reserve(parsed_bytes + job_bytes(job) - account.size)
             await self._note_prompts(job, log, allowance, size)
             choices = Choices(job, places, log, account, self._services, movable=movable)
             renderer = request[RENDERER] = parsed.renderer(job, job.served_name, log.statistics)
             writer = ReplyWriter(job, choices, renderer, account, self._services.rendering)
             try:
-                with self._services.fleet.adapters.holding(job.requests[0].model, job.adapter):
+                with (
+                    fleet.adapters.holding(job.requests[0].model, job.adapter),
+                    fleet.images.holding(job.images),
+                ):
                     return await (writer.stream(stream) if stream else writer.document(request))
             except ModelGoneError:
                 if stream and stream.has_events:

@@ -1,13 +1,14 @@
 """The tokenizer's routes, in vLLM's shapes and Anthropic's."""
 
 from functools import partial
+from operator import itemgetter
 
 import msgspec
 from aiohttp import web
 
 from pdserve_router.errors import ApiError
 from pdserve_router.generation.admission import Admission
-from pdserve_router.generation.requests import BoundModel, check_token_ids
+from pdserve_router.generation.requests import check_token_ids
 from pdserve_router.generation.sizes import INTEGER, detokenized_bytes
 from pdserve_router.http.body import BodyReader
 from pdserve_router.http.gate import Gate
@@ -18,6 +19,7 @@ from pdserve_router.protocols.openai.chat import read_chat
 from pdserve_router.protocols.openai.echo import detokenize
 from pdserve_router.protocols.openai.fields import decode_body, unsupported
 from pdserve_router.protocols.openai.schema import DetokenizeBody, TokenizeBody
+from pdserve_router.text.chat import Chat
 
 
 class TokenRoutes:
@@ -38,11 +40,15 @@ class TokenRoutes:
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
         async with self._gate.admit(request) as account:
-            body, (length, _) = await self._bodies.read(
-                request, account, partial(decode_body, kind=TokenizeBody)
-            )
+            (body, prompt), (length, _) = await self._bodies.read(request, account, _parse, itemgetter(1))
             model = await self._admission.bind(body.model)
-            tokens, vocabulary = await self._encode(body, model, length), model.codec.vocabulary
+            if isinstance(prompt, Chat):
+                tokens = await self._admission.encode_chat(prompt, model, length, account)
+            else:
+                add_special = body.add_special_tokens is not False
+                encode = partial(model.codec.encode_text, prompt, model.max_length, add_special)
+                tokens = await self._admission.offload(encode, length)
+            vocabulary = model.codec.vocabulary
             size = detokenized_bytes(tokens, vocabulary) if body.return_token_strs else INTEGER * len(tokens)
             account.reserve(size)
 
@@ -73,11 +79,9 @@ class TokenRoutes:
 
     async def _count(self, request: web.Request) -> web.Response:
         async with self._gate.admit(request) as account:
-            (name, chat), (length, _) = await self._bodies.read(request, account, parse_count)
+            (name, chat), (length, _) = await self._bodies.read(request, account, parse_count, itemgetter(1))
             model = await self._admission.bind(name)
-            tokens = await self._admission.offload(
-                partial(model.codec.encode_chat, chat, model.max_length), length
-            )
+            tokens = await self._admission.encode_chat(chat, model, length, account)
             return json_response({"input_tokens": len(tokens)})
 
     async def _describe(self, request: web.Request) -> web.Response:
@@ -86,23 +90,14 @@ class TokenRoutes:
             files = (await self._admission.bind(None)).codec.files
         return json_response(files.special_tokens | {"chat_template": files.chat_template})
 
-    async def _encode(self, body: TokenizeBody, model: BoundModel, length: int) -> list[int]:
-        codec, offload = model.codec, self._admission.offload
-        of_a_chat = (
-            body.messages,
-            body.tools,
-            body.thinking,
-            body.reasoning_effort,
-            body.chat_template_kwargs,
-        )
-        if body.prompt is not None and not any(of_a_chat):
-            add_special = body.add_special_tokens is not False
-            encode = partial(codec.encode_text, body.prompt, model.max_length, add_special)
-            return await offload(encode, length)
-        if body.messages is None or body.prompt is not None:
-            raise ApiError("give either `prompt`, or `messages` with a chat's other fields", param="prompt")
-        if body.add_special_tokens:
-            raise unsupported("a chat's format writes its own special tokens", "add_special_tokens")
-        chat = read_chat(body.messages, body)
-        encode = partial(codec.encode_chat, chat, model.max_length)
-        return await offload(encode, length)
+
+def _parse(data: bytes) -> tuple[TokenizeBody, str | Chat]:
+    body = decode_body(data, TokenizeBody)
+    of_a_chat = body.messages, body.tools, body.thinking, body.reasoning_effort, body.chat_template_kwargs
+    if body.prompt is not None and not any(of_a_chat):
+        return body, body.prompt
+    if body.messages is None or body.prompt is not None:
+        raise ApiError("give either `prompt`, or `messages` with a chat's other fields", param="prompt")
+    if body.add_special_tokens:
+        raise unsupported("a chat's format writes its own special tokens", "add_special_tokens")
+    return body, read_chat(body.messages, body)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pdserve_router.errors import ApiError
-from pdserve_router.text.chat import Tool, ToolCall, Turn, to_json
+from pdserve_router.text.chat import Image, Tool, ToolCall, Turn, to_json
 
 _VERBOSITY = {
     "low": "Keep your replies brief: give only what was asked for.",
@@ -61,6 +61,12 @@ class Conversation:
         if not self._drafts or self._drafts[-1].role != role or self._drafts[-1].results:
             self._drafts.append(_Draft(role, [], [], [], []))
         return self._drafts[-1]
+
+
+def image_part(url: str | None, name: str) -> Image:
+    if not url:
+        raise ApiError(f"`{name}` is an image without data or a URL; this server stores no files", param=name)
+    return Image(url, name)
 
 
 def announcement(tool: Tool) -> str:

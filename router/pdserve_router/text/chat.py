@@ -1,9 +1,10 @@
 """A conversation, with its tools and the form that the reply must take."""
 
 import json
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 
@@ -22,6 +23,8 @@ EFFORT_LEVELS = {
     "xhigh": "high",
     "max": "max",
 }
+
+IMAGE_TAG = f"image{secrets.randbits(128)}"  # no client can guess it, and no template's filter changes it
 
 _MAX_ARGUMENT_DEPTH = 128
 
@@ -79,6 +82,22 @@ class ToolCall(NamedTuple):
         return {"arguments": self.arguments} if values is None else values
 
 
+class Image(str):
+    """An image among a turn's parts. To a chat format it is the text `IMAGE_TAG`."""
+
+    url: str
+    name: str  # of its part in the client's request
+
+    def __new__(cls, url: str, name: str) -> Self:
+        image = super().__new__(cls, IMAGE_TAG)
+        image.url, image.name = url, name
+        return image
+
+    def __repr__(self) -> str:
+        """Tells most images apart at little cost, and is the same in every process."""
+        return f"<image {len(self.url)} {self.url[:: len(self.url) // 256 + 1]}>"
+
+
 class Turn(NamedTuple):
     role: str  # system, user, assistant or tool
     parts: list[str]
@@ -126,6 +145,10 @@ class Chat:
             len(turn.name) + sum(map(len, turn.parts)) + sum(len(call.arguments) for call in turn.tool_calls)
             for turn in self.turns
         )
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, Image)]
 
     @property
     def constraint(self) -> JsonFormat | Pattern | None:

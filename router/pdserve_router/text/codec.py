@@ -1,13 +1,14 @@
 """Tokenises prompts and chats for one model."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from pdserve_api.families import DEEPSEEK_V4_PREVIEW
+from pdserve_api.image_processors import ImageSpan
 from pdserve_api.wire import TokenizerFiles
 from pdserve_router.errors import ApiError, ContextOverflowError
 from pdserve_router.text.chat import Chat
@@ -15,6 +16,7 @@ from pdserve_router.text.continuation import render_open
 from pdserve_router.text.formats.deepseek import DeepseekV4, DeepseekV4Preview, DeepseekV41
 from pdserve_router.text.formats.deepseek_v32 import DeepseekV32
 from pdserve_router.text.formats.kimi import KimiK3
+from pdserve_router.text.images import Pictures
 from pdserve_router.text.in_place import keeps_system_in_place, render_in_place
 from pdserve_router.text.layout import ChatFormat, Layout
 from pdserve_router.text.memo import Shelf
@@ -43,6 +45,7 @@ class Prompt(NamedTuple):
 
     tokens: list[int]
     layout: Layout  # for the grammar and the `Detokenizer`
+    images: Sequence[ImageSpan] = ()
 
 
 class Codec:
@@ -81,15 +84,23 @@ class Codec:
     def encode_chat(self, chat: Chat, max_length: int, shelf: Shelf | None = None) -> list[int]:
         return self.prepare_chat(chat, max_length, shelf).tokens
 
-    def prepare_chat(self, chat: Chat, max_length: int, shelf: Shelf | None = None) -> Prompt:
+    def prepare_chat(
+        self, chat: Chat, max_length: int, shelf: Shelf | None = None, pictures: Pictures | None = None
+    ) -> Prompt:
         """Only the format writes markers, so a message cannot end its turn or forge another."""
         self._refuse_if_too_long(chat.characters, max_length)
         render = partial(render_in_place, self._format, escape=self._escape, keeps_system=self._keeps_system)
-        segments, layout = render_open(render, checked(chat)) if chat.continues else render(checked(chat))
+        chat = checked(chat)
+        segments, layout = render_open(render, chat) if chat.continues else render(chat)
+        if pictures:
+            pictures.check_length(max_length)
+            segments = pictures.write(segments, chat.images)
         marks = sum(segment.count(_MARK) for segment in segments)
         self._refuse_if_too_long(sum(map(len, segments)) - len(_MARK) * marks, max_length)
         tokenizer = self._tokenizer if marks else self._unmarked
-        return Prompt(self._tokens(tokenizer, segments, max_length, shelf, add_special_tokens=False), layout)
+        tokens = self._tokens(tokenizer, segments, max_length, shelf, add_special_tokens=False)
+        tokens, images = pictures.expand(tokens, chat.images) if pictures else (tokens, [])
+        return Prompt(tokens, layout, images)
 
     def _tokens(
         self,

@@ -9,6 +9,7 @@ from pdserve_router.errors import ApiError
 from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Escape, Option, Tool, unsupported_option
 from pdserve_router.text.formats.harmony import effort_level
 from pdserve_router.text.formats.typescript import typescript
+from pdserve_router.text.images import takes_typed_parts, with_typed_parts
 from pdserve_router.text.layout import GEMMA_CHANNEL, HARMONY, Layout, Thinking
 from pdserve_router.text.template_thinking import TemplateThinking
 from pdserve_router.text.template_tools import TemplateTools, escape_all
@@ -27,6 +28,7 @@ class TemplateFormat:
         self._template = ChatTemplate(files.chat_template or "", files.special_tokens)
         self._tools = TemplateTools.of(self._template)
         self._reasoning = TemplateThinking.of(self._template, THINKING_SWITCHES)
+        self._types_images = takes_typed_parts(self._template)
         self._is_glm = files.architecture == "glm_moe_dsa"
 
     def render(self, chat: Chat, escape: Escape) -> tuple[list[str], Layout]:
@@ -46,9 +48,10 @@ class TemplateFormat:
         if tools and _TYPESCRIPT in self._template.options:
             variables[_TYPESCRIPT] = typescript(tools)
             declarations = json.loads(json.dumps(declarations, sort_keys=True))
+        messages = self._tools.messages(chat, escape)
         try:
             prompt = self._template.render(
-                self._tools.messages(chat, escape),
+                list(map(with_typed_parts, messages)) if self._types_images else messages,
                 escape_all(variables, escape),
                 escape_all(declarations, escape) or None,
             )

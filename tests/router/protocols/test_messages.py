@@ -186,8 +186,8 @@ async def test_every_kind_of_text_block_reaches_the_prompt(rig, client):
 
 
 REFUSALS = [
-    ({"messages": [user(IMAGE)]}, "image input"),
-    ({"messages": [*HELLO, CALL, user(result([IMAGE]))]}, "image input"),
+    ({"messages": [user(IMAGE)]}, "only text"),
+    ({"messages": [*HELLO, CALL, user(result([IMAGE]))]}, "only text"),
     ({"messages": [user(result("a"))]}, "answers no earlier call"),
     ({"messages": [CALL | {"role": "user"}]}, "belongs in a message of the assistant"),
     ({"messages": [user({"type": "document", "source": {"type": "url", "url": "x"}})]}, "plain text"),

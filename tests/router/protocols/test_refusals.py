@@ -60,7 +60,7 @@ BAD = {
             [{"role": "tool", "content": "x"}],
             [{"role": "function", "content": "x"}],
             [{"role": "assistant", "content": "x", "tool_calls": [{"id": "1"}]}],
-            [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
+            [{"role": "user", "content": [{"type": "input_audio"}]}],
             [{"role": "user", "content": [{"type": "text"}]}],
             [{"role": "user", "content": "the " * 600}],
             [*HELLO, {"role": "system", "content": "the template refuses this order"}],

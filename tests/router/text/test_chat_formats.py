@@ -124,7 +124,7 @@ def test_v41_takes_an_effort_as_a_number():
         ({"chat_template_kwargs": {"thinking": [1]}}, "chat_template_kwargs"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "image input is not supported",
+            "without data or a URL",
         ),
     ],
 )

@@ -19,11 +19,20 @@ from pdserve_worker.cache.sizing import stream_workspace
 from pdserve_worker.engine.engine import verify_width
 from pdserve_worker.engine.preflight import Config, build_stages
 from pdserve_worker.models.layers.weights import HostTable
+from pdserve_worker.runner.images import ImageEncoder
 from pdserve_worker.speculation.interface import Draft, Target
 
 Kind = Literal[
     "experts", "matrices", "other", "host", "plain"
 ]  # a footprint counts plain matrices as matrices
+
+
+SCREENSHOT = (1280, 720)
+
+
+class ImageCost(NamedTuple):
+    tokens: int
+    tower_tokens: int  # of a prompt, that take about as long as the tower
 
 
 class Footprint(NamedTuple):
@@ -35,6 +44,7 @@ class Footprint(NamedTuple):
     verify_width: int
     stream_workspace: int  # in bytes, on a GPU
     target_bytes: int  # of the matrices and experts, as stored, without the draft
+    screenshot: ImageCost | None = None  # if it has a tower
 
     @property
     def device_bytes(self) -> int:
@@ -54,7 +64,7 @@ def _measure(launch: WorkerLaunch, target: Target, draft: Draft | None) -> Footp
     for kind, size in _held([target.model], seen):
         weights[kind] += size
     target_bytes = weights["matrices"] + weights["plain"] + weights["experts"]
-    for kind, size in _held([draft], seen):
+    for kind, size in _held([draft, target.vision], seen):
         weights[kind] += size
     plain = weights.pop("plain", 0)
     if launch.quantization == "int8":
@@ -65,7 +75,14 @@ def _measure(launch: WorkerLaunch, target: Target, draft: Draft | None) -> Footp
     model = target.model
     rows = verify_width(draft)
     workspace = stream_workspace(layout, rows, model.hidden_size, model.vocab_size, model.max_context)
-    return Footprint(weights, layout, model.max_context, rows, workspace, target_bytes)
+    return Footprint(weights, layout, model.max_context, rows, workspace, target_bytes, _screenshot(target))
+
+
+def _screenshot(target: Target) -> ImageCost | None:
+    if not (tower := target.vision and target.vision.tower):
+        return None
+    cost = ImageEncoder(tower, target.model, ranks=1).cost(SCREENSHOT)
+    return ImageCost(tower.processor.layout(*SCREENSHOT).tokens, math.ceil(cost))
 
 
 def _held(things: Iterable[object], seen: set[int]) -> Iterator[tuple[Kind, int]]:

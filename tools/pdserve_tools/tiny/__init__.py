@@ -15,7 +15,8 @@ from pdserve_api.families import MTP_COUNTS, built_in_draft, families_with, trai
 from pdserve_api.launch import Speculation
 from pdserve_tools.tiny.families import FAMILIES, Family, standalone_draft_config
 from pdserve_tools.tiny.random_checkpoint import RandomCheckpoint
-from pdserve_worker.engine.assemble import assemble_draft, assemble_target
+from pdserve_tools.tiny.towers import TOWERS
+from pdserve_worker.engine.assemble import assemble_draft, assemble_target, with_vision
 
 DRAFT_FOLDER = "draft"
 
@@ -26,9 +27,10 @@ def tiny_config(
     quantised: bool = True,
     draft: bool = True,
     method: str | None = None,
+    images: bool = False,
     **overrides: Any,
 ) -> dict[str, Any]:
-    """`method` is the draft's, if not the family's usual one.
+    """`method` is the draft's, if not the family's usual one. `images` adds the family's tower, if any.
 
     An override replaces a key of the text model's section, and None removes it.
     """
@@ -47,6 +49,9 @@ def tiny_config(
         without = {key: None for key in text if key.startswith("dspark_")}
         counts = {key: int(draft and method == "mtp") for key in MTP_COUNTS if key in text}
         overrides = without | counts | overrides
+    if images and (tower := TOWERS.get(architecture)):
+        config |= tower.keys | {tower.token_key: overrides.get("vocab_size", text["vocab_size"]) - 1}
+        text |= tower.text_keys
     for key, value in overrides.items():
         section = config if key in config else text
         section[key] = value
@@ -60,9 +65,10 @@ def tiny_files(
 ) -> dict[str, bytes]:
     """The contents of a checkpoint's files, by relative path."""
     family, text = _family(config["model_type"]), config.get("text_config", config)
-    tokenizer = family.vocabulary.tokenizer(text["vocab_size"])
+    tower = TOWERS[config["model_type"]] if "vision_config" in config else None
+    tokenizer = family.vocabulary.tokenizer(text["vocab_size"], last=tower.markers if tower else ())
     checkpoints = {"": RandomCheckpoint(config, tokenizer, seed)}
-    target = assemble_target(checkpoints[""], torch.device("cpu"), "float32")
+    target = with_vision(assemble_target(checkpoints[""], torch.device("cpu"), "float32"), "prefill")
     if draft and (built_in := built_in_draft(config)):
         assemble_draft(target, Speculation(method=built_in[0], block_size=built_in[1]), None)
     elif draft:
@@ -74,6 +80,8 @@ def tiny_files(
         "tokenizer.json": tokenizer.to_str().encode(),
         "tokenizer_config.json": _json(family.vocabulary.settings()),
     }
+    if tower and tower.preprocessing:
+        files["preprocessor_config.json"] = _json(tower.preprocessing)
     for prefix, checkpoint in checkpoints.items():
         files[f"{prefix}config.json"] = _json(checkpoint.config)
         files[f"{prefix}model.safetensors"] = save(checkpoint.tensors, {"format": "pt"})

@@ -23,6 +23,10 @@ _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "w
 _ALTERNATING = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
 
 MISTRAL = DENSE | {"sliding_window": 24}
+IDEFICS3 = {
+    "architectures": ["Idefics3ForConditionalGeneration"],
+    "text_config": DENSE | {"model_type": "llama"},
+}
 QWEN3_MOE = _SPARSE | {
     "moe_intermediate_size": 64,
     "num_experts": 8,

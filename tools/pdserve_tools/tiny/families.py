@@ -2,7 +2,15 @@
 
 from typing import Any, NamedTuple
 
-from pdserve_tools.tiny import chat_vocabularies, decoder_vocabularies, decoders, kimi, mla, vocabularies
+from pdserve_tools.tiny import (
+    chat_vocabularies,
+    decoder_vocabularies,
+    decoders,
+    kimi,
+    mla,
+    towers,
+    vocabularies,
+)
 from pdserve_tools.tiny.vocabularies import Vocabulary
 
 
@@ -102,6 +110,7 @@ FAMILIES = {
         ("qwen3_moe", "Qwen3Moe", decoders.QWEN3_MOE, vocabularies.QWEN),
         ("qwen3_5", "Qwen3_5", decoders.QWEN3_5, decoder_vocabularies.QWEN3_5),
         ("qwen3_5_moe", "Qwen3_5Moe", decoders.QWEN3_5_MOE, decoder_vocabularies.QWEN3_5),
+        ("idefics3", "Idefics3", decoders.IDEFICS3, towers.SMOLVLM),
         ("mistral", "Mistral", decoders.MISTRAL, decoder_vocabularies.MISTRAL),
         ("granitemoe", "GraniteMoe", decoders.GRANITE, decoder_vocabularies.GRANITE),
         ("glm4_moe", "Glm4Moe", decoders.GLM4_MOE, chat_vocabularies.GLM),

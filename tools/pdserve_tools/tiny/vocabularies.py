@@ -15,14 +15,15 @@ class Vocabulary:
     visible: tuple[str, ...] = ()  # single tokens that decode as text
     chat_template: str | None = None
 
-    def tokenizer(self, size: int, *, words: bool = False) -> Tokenizer:
-        """Markers, then bytes, then as many reserved tokens, or else words, as fill `size`."""
+    def tokenizer(self, size: int, *, words: bool = False, last: tuple[str, ...] = ()) -> Tokenizer:
+        """Markers, then bytes, then as many reserved tokens, or else words, as fill `size`, then `last`."""
         tokens = [*self.special, *self.visible, *sorted(pre_tokenizers.ByteLevel.alphabet())]
-        assert len(tokens) <= size, f"vocab_size must be at least {len(tokens)}"
+        size -= len(last)
+        assert len(tokens) <= size, f"vocab_size must be at least {len(tokens) + len(last)}"
         if words:
             spellings = itertools.product(_SPACE, *[string.ascii_lowercase] * 4)
             tokens += map("".join, itertools.islice(spellings, size - len(tokens)))
-        reserved = [f"<|reserved_{index}|>" for index in range(len(tokens), size)]
+        reserved = [f"<|reserved_{index}|>" for index in range(len(tokens), size)] + list(last)
         tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens + reserved)}, []))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()

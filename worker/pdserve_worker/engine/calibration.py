@@ -45,6 +45,8 @@ def warm_up(engine: Engine, pool: Pool) -> None:
         engine.finish()
     for shape in reversed(blocks.padded) if engine.proposer is not None else ():
         engine.draft(padding(shape, in_blocks=True), 1)
+    if engine.image_encoder:
+        engine.image_encoder.warm_up()
     if engine.samples:
         engine.sampler.warm_up()
 

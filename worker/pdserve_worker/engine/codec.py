@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pdserve_kernels.interface.requests import FROM_TABLE, NO_MASK, VOID
+from pdserve_worker.runner.image_work import image_works
 from pdserve_worker.runner.sampler import TOPS, StepMasks, mask_words, read_logprobs, result_width
-from pdserve_worker.runner.shapes import BlockShapes, Shapes
+from pdserve_worker.runner.shapes import BlockShapes, Shape, Shapes
 from pdserve_worker.runner.work import Geometry, Work, WorkBuilder
 from pdserve_worker.sequence import NO_GUESS, Decoded, Sample, Sequence, Step, StepResult
 from pdserve_worker.speculation.interface import Proposal
@@ -42,8 +43,11 @@ class Encoded:
 class Codec:
     """Encodes steps and drafts, and decodes their results. The ranks must run works in this order."""
 
-    def __init__(self, geometry: Geometry, shapes: Shapes, blocks: BlockShapes, groups: int) -> None:
+    def __init__(
+        self, geometry: Geometry, shapes: Shapes, blocks: BlockShapes, groups: int, *, has_axes: bool = False
+    ) -> None:
         self.adapter_slots: dict[str, int] = {}  # of those that every rank has loaded, by fingerprint
+        self._has_axes = has_axes
         self._geometry = geometry
         self._shapes = shapes
         self._blocks = blocks
@@ -66,7 +70,8 @@ class Codec:
     def encode(self, step: Step) -> Encoded:
         parts = [step] if len(self._sent) == 1 else map(step.of_group, range(len(self._sent)))
         shares = [self._share(part, sent) for part, sent in zip(parts, self._sent, strict=True)]
-        shape = self._shapes.fit([share.builder.need for share in shares])
+        needs = [share.builder.need for share in shares]
+        shape = self._shapes.fit(needs) if step.decoding or step.chunks else Shape(0, 0, 0)
         if self.adapter_slots and step.has_adapters:
             shape = shape._replace(has_adapters=True)
         works = [share.builder.finish(shape) for share in shares]
@@ -74,6 +79,9 @@ class Codec:
             work.cleared = [chunk.sequence.slot for chunk in share.step.chunks if chunk.start == 0]
             work.restores, work.saves, work.scored = share.step.restores, share.step.saves, share.scored
             work.top = self._top(max(share.tops)) if share.tops else None
+        if images := image_works([share.step for share in shares], shape.rows, has_axes=self._has_axes):
+            for work, own in zip(works, images, strict=True):
+                work.images = own
         return Encoded(step, works, shares)
 
     def encode_masks(

@@ -14,8 +14,10 @@ from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
 from pdserve_worker.engine.codec import Codec
 from pdserve_worker.models.interface import Model
+from pdserve_worker.models.vision import Vision
 from pdserve_worker.runner.copies import Download
 from pdserve_worker.runner.grammar import Grammars
+from pdserve_worker.runner.images import ImageInputs
 from pdserve_worker.runner.model_runner import Runner
 from pdserve_worker.runner.request_table import Inputs
 from pdserve_worker.runner.sampler import Sampler, StepMasks
@@ -52,6 +54,7 @@ class Engine:
         *,
         role: Role = "colocated",
         is_sparse: bool = False,
+        vision: Vision | None = None,
     ) -> None:
         self.verify_width = verify_width(draft)
         self.limits = Limits(
@@ -71,15 +74,23 @@ class Engine:
         self._launched: _Launched | None = None
 
         streams = 0 if role == "prefill" else self.limits.running
+        # Each half of a step's budget may be exceeded to finish an image.
+        most_chunk_rows = max_batch_tokens + (2 * vision.processor.whole_tokens if vision else 0)
         shapes = Shapes(
-            chunk_tokens=0 if role == "decode" else max_batch_tokens,
+            chunk_tokens=0 if role == "decode" else most_chunk_rows,
             streams=streams,
             context=model.max_context,
             block_rows=self.verify_width,
             replay=replay,
             is_sparse=is_sparse,
         )
-        self.runner = runner = Runner(model, ops, pool, shapes, taps=draft.taps, absorb=draft.absorber)
+        images = (
+            ImageInputs(vision, model, ops, shapes, mesh.world.size // mesh.data.size) if vision else None
+        )
+        self.image_encoder = images.encoder if images else None
+        self.runner = runner = Runner(
+            model, ops, pool, shapes, taps=draft.taps, absorb=draft.absorber, images=images
+        )
         samples = min(shapes.max_rows, streams * self.verify_width + MAX_PROMPTS)
         self.sampler = Sampler(ops, model.head, runner.inputs, samples, replay, mesh.tensor)
         self.blocks = blocks = BlockShapes(streams=streams, block_rows=draft.block_rows, replay=replay)
@@ -88,7 +99,13 @@ class Engine:
         self.draft_inputs = Inputs(runner.requests, rows=rows, sequences=sequences, samples=rows)
         self.proposer = draft.proposer(pool, self.draft_inputs)
         self._extend = draft.extender(pool, runner.inputs)
-        self.codec = Codec(runner.requests.geometry, shapes, blocks, mesh.data.size)
+        self.codec = Codec(
+            runner.requests.geometry,
+            shapes,
+            blocks,
+            mesh.data.size,
+            has_axes=bool(images and images.has_axes),
+        )
         self.speculator = Speculator(draft.block_size, self.limits, has_model=self.proposer is not None)
 
     def draft(self, work: Work, threads: int) -> Download:
@@ -105,6 +122,9 @@ class Engine:
     def launch(self, work: Work, threads: int) -> None:
         """Starts the forward pass. `finish` must follow, and grammars may use the time until then."""
         self._begin(threads)
+        if self.runner.images and not work.shape.rows:
+            self.runner.images.load(work.images, work.shape)
+            return
         self._pool.copy_slots(work.restores)
         entries, (hidden, taps) = self.runner.run(work)
         scores = []
@@ -120,7 +140,8 @@ class Engine:
 
     def finish(self, masks: StepMasks | None = None) -> Download:
         """Samples and accepts. Once the result is collected, the step's pages may be sent or freed."""
-        assert self._launched is not None
+        if self._launched is None:  # only a tower ran
+            return Download([], self.ops.device)
         (work, entries, scores), self._launched = self._launched, None
         outputs, requests = [], self.runner.requests
         if work.samples and self.samples:

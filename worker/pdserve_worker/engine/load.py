@@ -37,9 +37,11 @@ from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
 from pdserve_worker.distributed.ops import sharded
 from pdserve_worker.engine.adapter_bank import AdapterBank
 from pdserve_worker.engine.allocators import build_allocators
+from pdserve_worker.engine.assemble import with_vision
 from pdserve_worker.engine.batch_limits import BatchLimits, batch_limits
 from pdserve_worker.engine.calibration import measure_step_costs, warm_up
 from pdserve_worker.engine.engine import Engine, verify_width
+from pdserve_worker.engine.image_checks import image_fault, processor_fingerprint
 from pdserve_worker.engine.pinning import at_pinned_commits, check_first_release_pin, check_pinned, read_pin
 from pdserve_worker.engine.pool_size import worker_pool_size
 from pdserve_worker.engine.preflight import check_architecture, check_before_download
@@ -121,7 +123,7 @@ class Worker:
             return f"the prompt's logprobs and their alternatives would number over {MAX_PROMPT_LOGPROBS:,}"
         if min(ids) < 0 or max(ids) >= vocab_size:
             return f"a token id is outside the vocabulary of {vocab_size}"
-        return None
+        return image_fault(request, self.info.image_processor)
 
 
 def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
@@ -148,7 +150,9 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     shares = _exchange_shares(launch, target, draft)
     end_phase("draft")
     on_gpu = target.ops.device.type == "cuda"
-    compatibility = _compatibility(launch, shares, tokenizer, draft, on_gpu=on_gpu)
+    compatibility = _compatibility(
+        launch, shares, tokenizer, draft, processor_fingerprint(target.vision), on_gpu=on_gpu
+    )
     page_size = compatibility.layout.page_tokens  # even on a stage that lacks the largest ratio
     ranks = [RankLayout(group, StateLayout(page_size=page_size, components=own)) for group, own, *_ in shares]
     limits = batch_limits(launch, verify_width(draft), on_gpu=target.ops.device.type != "cpu")
@@ -177,6 +181,7 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
         pool_tokens=pool.tokens,
         prefix_tokens=sum(each.most_cached for each in allocators) * page_size,
         needs_snapshots=caching.snapshots > 0,
+        image_processor=target.vision.processor if target.vision else None,
         commit=commit_of(launch.model, target.checkpoint.folder),
         draft_commit=draft_commit,
     )
@@ -212,12 +217,13 @@ def _load_target(launch: WorkerLaunch, mesh: Mesh, folder: Path, device: torch.d
             mesh=mesh,
             fp8=Fp8.of(launch),
         )
+        target = with_vision(Target(model, checkpoint, ops, launch.dtype, mesh), launch.role)
     except KernelError as error:
         raise UserError(str(error)) from None
     end_phase("weights")
     checkpoint.hash_tensors(mesh.world)
     end_phase("fingerprint")
-    return Target(model, checkpoint, ops, launch.dtype, mesh)
+    return target
 
 
 def _load_draft(launch: WorkerLaunch, target: Target, pin: Pin | None) -> tuple[Draft | None, str | None]:
@@ -275,7 +281,7 @@ def _engine(
     replay, mesh = _replay(launch, target), target.mesh
     is_sparse = "sparse" in family_of(target.checkpoint).attention_needs
     parts = target.model, draft, target.ops, pool, chunk_tokens, replay, mesh, grammars
-    engine = Engine(*parts, role=launch.role, is_sparse=is_sparse)
+    engine = Engine(*parts, role=launch.role, is_sparse=is_sparse, vision=target.vision)
     if target.ops.device.type == "cuda":
         warm_up(engine, pool)
     if launch.speculation and launch.speculation.verify == "adaptive" and launch.role != "prefill":
@@ -299,6 +305,7 @@ def _compatibility(
     shares: list[_Share],
     tokenizer: TokenizerFiles,
     draft: Draft | None,
+    images: str,
     *,
     on_gpu: bool,
 ) -> Compatibility:
@@ -311,6 +318,7 @@ def _compatibility(
             dtype=launch.dtype,
             quantization=launch.quantization,
             cache_dtype=launch.cache_dtype,
+            images=images,
         ),
         layout=whole_layout(page_size, (part for share in shares for part in share.components)),
         transfer_backend=launch.transfer_backend,

@@ -9,7 +9,7 @@ from pdserve_api.hub import needs_download, read_config
 from pdserve_api.launch import WorkerLaunch
 from pdserve_worker.checkpoint.empty import EmptyCheckpoint
 from pdserve_worker.distributed.mesh import Mesh
-from pdserve_worker.engine.assemble import assemble_draft, assemble_target
+from pdserve_worker.engine.assemble import assemble_draft, assemble_target, with_vision
 from pdserve_worker.models.layers.weights import Fp8
 from pdserve_worker.speculation.interface import Draft, Target
 
@@ -49,6 +49,7 @@ def build_stages(
                 mesh,
                 Fp8.of(launch),
             )
+            target = with_vision(target, launch.role)
             if speculation:
                 own = None if draft_config is None else EmptyCheckpoint(draft_config, speculation.draft or "")
                 draft = assemble_draft(target, speculation, own)

@@ -21,7 +21,7 @@ from pdserve_worker.models.deepseek.model import DeepSeek
 from pdserve_worker.models.interface import Model
 from pdserve_worker.models.kimi.model import load_kimi
 from pdserve_worker.models.layers.weights import NO_FP8, Fp8, Weights
-from pdserve_worker.models.llama import load_llama
+from pdserve_worker.models.llama import load_idefics3, load_llama
 from pdserve_worker.models.mla.model import Mla
 
 
@@ -41,6 +41,7 @@ _FAMILIES = {
     "qwen3_moe": Family(load_qwen3_moe),
     "qwen3_5": Family(load_qwen3_5, frozenset(["recurrent"])),
     "qwen3_5_moe": Family(load_qwen3_5, frozenset(["recurrent"])),
+    "idefics3": Family(load_idefics3),
     "mistral": Family(load_llama),
     "granitemoe": Family(load_granite),
     "glm4_moe": Family(load_glm4_moe),

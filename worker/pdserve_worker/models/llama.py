@@ -23,7 +23,10 @@ _DEFAULTS = {
 
 def read_config(checkpoint: Checkpoint) -> DecoderConfig:
     config = read_model_config(checkpoint, DecoderConfig, _DEFAULTS)
-    if config.model_type == "llama":  # it has no windows, whatever a conversion left in its config
+    if config.model_type in (
+        "llama",
+        "idefics3",
+    ):  # no windows, whatever a conversion left in the config
         return structs.replace(config, sliding_window=None)
     if config.model_type == "mistral":  # a window needs no flag, and is in every layer unless they have types
         return structs.replace(config, use_sliding_window=True, max_window_layers=0, attention_bias=False)
@@ -36,7 +39,7 @@ def read_config(checkpoint: Checkpoint) -> DecoderConfig:
     return config
 
 
-def load_llama(weights: Weights, max_context: int | None) -> Decoder:
+def load_llama(weights: Weights, max_context: int | None, body: str = "model") -> Decoder:
     config = read_config(weights.checkpoint)
     style = AttentionStyle(
         head_norms=config.model_type == "qwen3",
@@ -50,4 +53,14 @@ def load_llama(weights: Weights, max_context: int | None) -> Decoder:
             attention, GatedMlp(site.weights.under("mlp"), config.hidden_size, config.intermediate_size)
         )
 
-    return Decoder(weights, config, max_context, load_layer)
+    return Decoder(weights, config, max_context, load_layer, body=body)
+
+
+def load_idefics3(weights: Weights, max_context: int | None) -> Decoder:
+    """SmolVLM's text model."""
+    section = weights.checkpoint.config.get("text_config")
+    if isinstance(section, dict) and (found := section.get("model_type", "llama")) != "llama":
+        raise UserError(
+            f"{weights.checkpoint.folder} is not supported: its text model is {found!r}, not llama"
+        )
+    return load_llama(weights, max_context, "model.text_model")

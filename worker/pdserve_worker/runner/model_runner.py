@@ -11,6 +11,7 @@ from pdserve_kernels.interface.requests import Column
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.models.interface import Model
 from pdserve_worker.runner.graphs import Graphs
+from pdserve_worker.runner.images import ImageInputs
 from pdserve_worker.runner.request_table import Inputs, Requests
 from pdserve_worker.runner.shapes import Shape, Shapes
 from pdserve_worker.runner.work import Work, WorkBuilder
@@ -38,6 +39,7 @@ class Runner:
         *,
         taps: Sequence[int] = (),
         absorb: Callable[[list[Tensor], Batch, Pool], None] | None = None,
+        images: ImageInputs | None = None,
     ) -> None:
         """`absorb` takes the taps inside the recorded pass, so it must compute only through `ops`."""
         self.shapes = shapes
@@ -47,6 +49,7 @@ class Runner:
             self.requests, rows=rows, sequences=shapes.max_sequences, samples=rows + _SPARE_SAMPLES
         )
         self.graphs = Graphs(self._compute, ops)
+        self.images = images
         self._model = model
         self._pool = pool
         self._taps = taps
@@ -56,7 +59,8 @@ class Runner:
         """Returns the work's entries on the device, and the results of all its rows."""
         for slot in work.cleared:
             self._pool.clear(slot)
-        return self.inputs.load(work), self.graphs.run(work.shape)
+        shape = self.images.load(work.images, work.shape) if self.images else work.shape
+        return self.inputs.load(work), self.graphs.run(shape)
 
     def forward(self, spans: Sequence[Span]) -> Forward:
         """Runs a pass for a caller that keeps its own state. `hidden` has only the sampled rows."""
@@ -73,6 +77,8 @@ class Runner:
         batch = self.inputs.batch(shape)
         slots = self.requests.table.rows[:, Column.ADAPTER]
         own = replace(batch, adapter_slots=slots) if shape.has_adapters else batch
+        if self.images:
+            own = replace(own, images=self.images.rows(shape))
         hidden, taps = self._model.forward(self.inputs.token_ids(shape), own, self._pool, self._taps)
         if self._absorb is None:
             return Forward(hidden, taps)

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from pdserve_api.wire import GREEDY_BELOW, Sampling
 from pdserve_kernels.interface.requests import BIASED, IN_PROMPT, PENALISED, STOPS, Column, Entry
+from pdserve_worker.runner.image_work import ImageWork
 from pdserve_worker.runner.shapes import Need, Shape
 from pdserve_worker.sequence import Sequence, SlotCopy
 
@@ -46,6 +47,7 @@ class Work(Struct, array_like=True):
     saves: list[SlotCopy] = []
     top: int | None = None  # how many alternatives each sample reports; None: no logprobs
     scored: list[tuple[int, int, int]] = []  # rows that score their next token: the first, how many, the top
+    images: ImageWork | None = None
 
 
 class WorkBuilder:

@@ -60,9 +60,15 @@ class ChunkQueue:
             if sequence not in self._started and not self._start(sequence):
                 continue
             start = self._next[sequence]
-            whole = Chunk(sequence, start, min(start + budget, sequence.context_length))
-            step.chunks.append(chunk := self._snapshots.plan(whole, step))
-            budget -= chunk.stop - start
+            stop = min(start + budget, sequence.context_length)
+            if sequence.image_gate is not None:
+                stop, encoded = sequence.image_gate.reach(sequence, start, budget, step)
+                budget -= encoded
+                self.ledger.charge(sequence, encoded)
+                if stop == start:
+                    continue
+            step.chunks.append(chunk := self._snapshots.plan(Chunk(sequence, start, stop), step))
+            budget = max(0, budget - (chunk.stop - start))
             self.ledger.charge(sequence, chunk.stop - start)
             self._next[sequence] = chunk.stop
             if chunk.is_last:

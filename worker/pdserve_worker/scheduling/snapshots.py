@@ -23,6 +23,8 @@ class Snapshots:
         if not allocator.caching.snapshots or not slots.available:
             return chunk
         for pages in self._snapshot_positions(chunk):
+            if not sequence.may_stop_at(pages * allocator.page_tokens):
+                continue
             if slots.find(key := allocator.keys(sequence, pages)[pages - 1]) is None:
                 chunk, (slot,) = chunk._replace(stop=pages * allocator.page_tokens), slots.allocate(1)
                 self._saving[chunk] = slot, key

@@ -8,6 +8,7 @@ from pdserve_worker.engine.load import Worker
 from pdserve_worker.scheduling.chunks import ChunkQueue
 from pdserve_worker.sequence import Chunk, Sample, Sequence, Step
 from pdserve_worker.serving.fill_meter import FillMeter
+from pdserve_worker.serving.images import PromptImages
 from pdserve_worker.serving.metrics import Metrics
 
 
@@ -42,32 +43,35 @@ class Filler(Protocol):
 class LocalFiller:
     """Prefills on a colocated worker: chunks share each step with the decodes, and nothing is copied."""
 
-    def __init__(self, listener: FillListener, worker: Worker, metrics: Metrics) -> None:
+    def __init__(
+        self, listener: FillListener, worker: Worker, metrics: Metrics, images: PromptImages | None = None
+    ) -> None:
+        self._images = images
         self._listener = listener
         self._metrics = metrics
         self._queues = [ChunkQueue(each, worker.engine.limits.chunk_tokens) for each in worker.allocators]
         self._mixed_chunk_tokens = worker.limits.mixed_chunk_tokens
         self._meters: dict[Sequence, FillMeter] = {}
         self._stepping = Counter[Sequence]()  # their chunks that are not committed
-        self._cancelled: set[Sequence] = set()  # those of `_stepping` that nobody wants
+        self._cancelled: dict[
+            Sequence, tuple[ReturnCause, str]
+        ] = {}  # those of `_stepping` that cannot go on
 
     def start(self, sequence: Sequence, prefill_url: str) -> None:
         self._meters[sequence] = FillMeter(self._metrics)
         self._queues[sequence.group].add(sequence)
+        if self._images:
+            self._images.add(sequence, self._fail)
 
     def cancel(self, sequence: Sequence, prefill_url: str) -> None:
-        self._queues[sequence.group].discard(sequence)
-        if sequence in self._stepping:
-            self._cancelled.add(sequence)
-        else:
-            self._give_up(sequence)
+        self._fail(sequence, "prefill_unavailable", "cancelled")
 
     def begin_step(self, *, with_decodes: bool) -> list[Step]:
         steps = [queue.take(self._mixed_chunk_tokens if with_decodes else None) for queue in self._queues]
         for chunk in (chunk for step in steps for chunk in step.chunks):
             self._stepping[chunk.sequence] += 1
             self._meters[chunk.sequence].begin(chunk)
-        return steps
+        return [*steps, self._images.end_step(Step())] if self._images else steps
 
     def commit(self, chunks: list[Chunk], first_tokens: list[Sample | None]) -> None:
         for chunk, first_token in zip(chunks, first_tokens, strict=True):
@@ -79,11 +83,19 @@ class LocalFiller:
                 continue
             del self._stepping[sequence]
             if sequence in self._cancelled:
-                self._cancelled.remove(sequence)
-                self._give_up(sequence)
+                self._fail(sequence, *self._cancelled.pop(sequence))
             elif chunk.is_last:
-                self._listener.filled(sequence, first_token, self._meters.pop(sequence).report(sequence))
+                self._listener.filled(sequence, first_token, self._end(sequence).report(sequence))
 
-    def _give_up(self, sequence: Sequence) -> None:
-        del self._meters[sequence]
-        self._listener.fill_failed(sequence, "prefill_unavailable", "cancelled")
+    def _fail(self, sequence: Sequence, cause: ReturnCause, detail: str) -> None:
+        self._queues[sequence.group].discard(sequence)
+        if sequence in self._stepping:
+            self._cancelled.setdefault(sequence, (cause, detail))
+        else:
+            self._end(sequence)
+            self._listener.fill_failed(sequence, cause, detail)
+
+    def _end(self, sequence: Sequence) -> FillMeter:
+        if self._images:
+            self._images.discard(sequence)
+        return self._meters.pop(sequence)

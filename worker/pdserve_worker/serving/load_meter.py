@@ -25,7 +25,7 @@ class LoadMeter:
         """Steps overlap, so each is charged only the time since the one before it ended."""
         now = time.monotonic()
         seconds, self._ended_at = now - max(launched_at, self._ended_at), now
-        if step.chunks:
+        if step.chunks or step.images:
             ended = [chunk.stop for chunk in step.chunks if chunk.is_last]
             self._prefill_seconds += seconds
             self._prompts += len(ended)

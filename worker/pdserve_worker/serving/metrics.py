@@ -53,6 +53,11 @@ class Metrics:
         }
         self.prompt_tokens = counter("prefilled_tokens", "Context tokens computed here, resumes included.")
         self.recomputed_tokens = counter("recomputed_tokens", "Context tokens computed here for resumes.")
+        self.images = counter(
+            "images",
+            "Images that prompts needed here: encoded by the tower, or reused from its cache.",
+            "result",
+        )
         self.generated_tokens = counter("generated_tokens", "Tokens generated and sent to routers.")
         self.transfer_bytes = counter(
             "kv_transfer_bytes", "Bytes of KV cache that prefill sent, or that decode received."
@@ -86,6 +91,8 @@ class Metrics:
         )
         for result in ("accepted", "refused"):
             self.handshakes.labels(result)
+        for result in ("encoded", "reused"):
+            self.images.labels(result)
 
     def count_verifications(self, proposed: int, accepted: list[int]) -> None:
         """Counts a step's: all the tokens that were proposed, and how many each sequence kept."""

@@ -15,6 +15,7 @@ from pdserve_worker.scheduling.dp_schedulers import DpSchedulers
 from pdserve_worker.scheduling.prefill import PrefillScheduler, Write
 from pdserve_worker.sequence import TOKEN_BYTES, Sequence, Step, StepResult
 from pdserve_worker.serving.fill_meter import FillMeter
+from pdserve_worker.serving.images import PromptImages
 from pdserve_worker.serving.masks import Masks
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.request_log import log_arrival
@@ -44,12 +45,16 @@ class _Job:
     fill: wire.Fill
     meter: FillMeter
     bytes_written: int = 0
+    failure: tuple[str, wire.ReturnCause] = "cancelled", "prefill_unavailable"  # if it is dropped
 
 
 class PrefillService:
     """Schedules fills, hands their finished pages over for sending, and reports each outcome."""
 
-    def __init__(self, worker: Worker, metrics: Metrics, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, worker: Worker, metrics: Metrics, wake: Callable[[], None], images: PromptImages | None = None
+    ) -> None:
+        self._images = images
         chunk_tokens = worker.engine.limits.chunk_tokens
         self.scheduler = DpSchedulers(PrefillScheduler(each, chunk_tokens) for each in worker.allocators)
         pages = _STAGED_CHUNK_BYTES // worker.pool.layout.page_bytes
@@ -101,7 +106,7 @@ class PrefillService:
         for chunk in step.chunks:
             if (meter := self._jobs[chunk.sequence].meter).begin(chunk):
                 self._metrics.queue_time.observe(meter.queue_seconds)
-        return step
+        return self._images.end_step(step) if self._images else step
 
     def commit(self, step: Step, result: StepResult) -> None:
         for chunk, first_token in zip(step.chunks, result.first_tokens, strict=True):
@@ -147,6 +152,8 @@ class PrefillService:
         peer.requests += 1  # until its next heartbeat
         peer.sequences[fill.attempt] = sequence
         self._jobs[sequence] = _Job(peer, fill, FillMeter(self._metrics))
+        if self._images:
+            self._images.add(sequence, self._fail)
         if sequence.emitted:  # a resume samples nothing here
             self._enqueue(sequence)
         else:
@@ -155,6 +162,10 @@ class PrefillService:
     def _enqueue(self, sequence: Sequence) -> None:
         self.scheduler.place(sequence).add(sequence, self._jobs[sequence].fill.held)
         self._wake()
+
+    def _fail(self, sequence: Sequence, cause: wire.ReturnCause, detail: str) -> None:
+        self._jobs[sequence].failure = detail, cause
+        self._cancel([sequence])
 
     def _cancel(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -168,12 +179,14 @@ class PrefillService:
         outcomes = [outcome for scheduler in self.scheduler for outcome in scheduler.take_outcomes()]
         for sequence, cancelled, first_token in outcomes:
             job = self._jobs.pop(sequence)
+            if self._images:
+                self._images.discard(sequence)
             del job.peer.sequences[attempt := job.fill.attempt]
             self._wake()  # its pages may be what the next one waits for
             if job.peer.lost:
                 continue
             if cancelled:
-                job.peer.send(wire.Dropped(attempt, "cancelled"))
+                job.peer.send(wire.Dropped(attempt, *job.failure))
                 continue
             token, logprobs, fault = first_token or (None, None, None)
             self._metrics.transfer_time.observe(job.meter.transfer_seconds)

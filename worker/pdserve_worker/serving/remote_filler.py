@@ -59,9 +59,7 @@ class PrefillPeer:
         if not isinstance(message, wire.Filled | wire.Dropped) or message.attempt not in self._fills:
             raise LinkError(f"it sent an unexpected {type(message).__name__}")
         if isinstance(message, wire.Dropped):
-            self._listener.fill_failed(
-                self._fills.pop(message.attempt), "prefill_unavailable", message.detail
-            )
+            self._listener.fill_failed(self._fills.pop(message.attempt), message.cause, message.detail)
             return
         self._check(message, self._fills[message.attempt])
         self._metrics.transfer_bytes.inc(message.bytes_written)

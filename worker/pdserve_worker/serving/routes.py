@@ -17,6 +17,7 @@ from pdserve_api.link import Link, LinkError, accept, server_socket
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.serving.adapters import AdapterKeeper
 from pdserve_worker.serving.decode import DecodeService
+from pdserve_worker.serving.images import ImageFiles
 from pdserve_worker.serving.load_meter import LoadMeter
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.sender import Sender
@@ -40,7 +41,9 @@ class Routes:
         meter: LoadMeter,
         secret: Keys,
         adapters: AdapterKeeper,
+        files: ImageFiles,
     ) -> None:
+        self._files = files
         self._worker = worker
         self._service = service
         self._meter = meter
@@ -105,6 +108,7 @@ class Routes:
             router.send(wire.Hello(self._info, self._state))
             router.send(self._inventory.whole())
             router.start_heartbeats(self._heartbeat)
+            self._files.routers.add(router)
             try:
                 await self._receive_requests(router)
             except LinkError as error:
@@ -112,6 +116,7 @@ class Routes:
             finally:
                 self._routers.remove(router)
                 self._adapters.router_left(router)
+                self._files.routers.remove(router)
                 if isinstance(self._service, DecodeService):
                     self._service.router_left(router)
         return socket
@@ -138,6 +143,8 @@ class Routes:
                 service.cancel(router, attempt)
             case wire.WantAdapters(sources), _:
                 self._adapters.want(router, sources)
+            case wire.ImagePiece() as piece, _:
+                self._files.receive(piece)
 
     async def _peer_link(self, request: web.Request) -> web.StreamResponse:
         if not isinstance(self._service, Sender):

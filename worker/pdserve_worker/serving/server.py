@@ -19,6 +19,7 @@ from pdserve_worker.serving.adapters import AdapterKeeper
 from pdserve_worker.serving.decode import DecodeService
 from pdserve_worker.serving.dialer import Dialer
 from pdserve_worker.serving.fillers import LocalFiller
+from pdserve_worker.serving.images import ImageFiles, PromptImages
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.prefill import PrefillService
 from pdserve_worker.serving.remote_filler import RemoteFiller
@@ -54,14 +55,14 @@ async def serve_worker(
     ):
         TierMoves(worker, rank_group, metrics, step_loop.wake).start(spawn)
         dialer = Dialer(worker.info, metrics, session, secret, rank_group, spawn)
-        service = _service(worker, metrics, step_loop.wake, dialer)
+        service = _service(worker, metrics, step_loop.wake, dialer, files := ImageFiles())
         handler = (
             Sender(worker.info, metrics, service, rank_group)
             if isinstance(service, PrefillService)
             else service
         )
         adapters = AdapterKeeper(worker, rank_group, step_loop, spawn, launch.model, service.requests)
-        routes = Routes(worker, handler, metrics, step_loop.meter, secret, adapters)
+        routes = Routes(worker, handler, metrics, step_loop.meter, secret, adapters, files)
         runner = web.AppRunner(routes.app, access_log=None, shutdown_timeout=_DRAIN_POLL_SECONDS)
         await runner.setup()
         await web.SockSite(runner, listener).start()
@@ -72,16 +73,20 @@ async def serve_worker(
 
 
 def _service(
-    worker: Worker, metrics: Metrics, wake: Callable[[], None], dialer: Dialer
+    worker: Worker, metrics: Metrics, wake: Callable[[], None], dialer: Dialer, files: ImageFiles
 ) -> DecodeService | PrefillService:
     service: DecodeService | PrefillService
+    encoder = worker.engine.image_encoder
+    images = PromptImages(encoder, files, metrics, wake) if encoder else None
     if worker.info.role == "colocated":
-        service = DecodeService(worker, metrics, wake, lambda owner: LocalFiller(owner, worker, metrics))
+        service = DecodeService(
+            worker, metrics, wake, lambda owner: LocalFiller(owner, worker, metrics, images)
+        )
     elif worker.info.role == "decode":
         remote = functools.partial(RemoteFiller, worker=worker, metrics=metrics, dial=dialer.dial)
         service = DecodeService(worker, metrics, wake, remote)
     else:
-        service = PrefillService(worker, metrics, wake)
+        service = PrefillService(worker, metrics, wake, images)
     metrics.running.set_function(lambda: service.scheduler.running)
     metrics.waiting.set_function(lambda: service.scheduler.waiting)
     metrics.kv_usage.set_function(lambda: worker.kv_usage)

@@ -11,6 +11,7 @@ from pdserve_worker.cache.pool import Pool
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.distributed.mesh import ONE_RANK, Mesh
 from pdserve_worker.models.interface import Model
+from pdserve_worker.models.vision import Vision
 from pdserve_worker.runner.request_table import Inputs
 from pdserve_worker.runner.shapes import Shape
 
@@ -23,6 +24,7 @@ class Target(NamedTuple):
     ops: Ops
     dtype: str
     mesh: Mesh = ONE_RANK
+    vision: Vision | None = None
 
 
 class Proposal(NamedTuple):

@@ -36,7 +36,9 @@ class PagedAttention:
         scaled = queries.double() * scale
         if staged is not None:
             assert window is not None
-            return _attend_in_ring(scaled, cache, staged, plan, window, sinks).to(self.activation_dtype)
+            return _attend_in_ring(scaled, cache, staged, plan, window, sinks, causal).to(
+                self.activation_dtype
+            )
         mixed = attend(scaled, cache, plan, window=window, causal=causal, anchored=anchored, sinks=sinks)
         return mixed.to(self.activation_dtype)
 
@@ -80,21 +82,29 @@ def attend(
 
 
 def _attend_in_ring(
-    queries: Tensor, ring: KVCache, staged: KVCache, batch: Batch, window: int, sinks: Tensor | None
+    queries: Tensor,
+    ring: KVCache,
+    staged: KVCache,
+    batch: Batch,
+    window: int,
+    sinks: Tensor | None,
+    causal: bool,
 ) -> Tensor:
     """Each row gathers its own window."""
     _, kv_heads, size, head_dim = ring.keys.shape
     grouped = torch.unflatten(queries, 1, (kv_heads, -1, head_dim))
     result = torch.zeros_like(grouped)
-    rows, back = (torch.arange(count, device=queries.device) for count in (len(queries), window))
-    for tile in tiles(len(queries), window * kv_heads * head_dim):
+    rows = torch.arange(len(queries), device=queries.device)
+    back = torch.arange(0 if causal else 1 - batch.most_rows, window, device=queries.device)
+    for tile in tiles(len(queries), len(back) * kv_heads * head_dim):
         sequences = batch.row_sequences[tile, None]
         positions, own_rows = batch.positions[tile, None] - back, rows[tile, None] - back
-        is_own, is_absent = own_rows >= batch.row_starts[sequences], positions < 0
+        is_own = own_rows >= batch.row_starts[sequences]
+        is_absent = (positions < 0) | (positions >= batch.lengths[sequences])
         keys, values = (
             torch.where(
                 is_own[..., None, None],
-                own[own_rows.clamp(min=0), :, 0],
+                own[own_rows.clamp(0, len(queries) - 1), :, 0],
                 earlier[batch.request_slots[sequences], :, positions % size],
             )
             .double()

@@ -37,8 +37,11 @@ class ToolChange(Struct):
 
 
 class DocumentSource(Struct):
+    """Also an image's source."""
+
     type: str
     data: str | None = None
+    url: str | None = None
     content: "str | list[InputBlock] | None" = None
 
 

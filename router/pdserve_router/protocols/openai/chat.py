@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from pdserve_router.errors import ApiError
-from pdserve_router.protocols.conversation import with_verbosity
+from pdserve_router.protocols.conversation import image_part, with_verbosity
 from pdserve_router.protocols.openai.fields import unsupported
 from pdserve_router.protocols.openai.schema import (
     REASONING_PARTS,
@@ -19,6 +19,7 @@ from pdserve_router.protocols.openai.schema import (
     EarlierCall,
     Effort,
     Function,
+    ImageUrl,
     Message,
     NamedTool,
     TokenizeBody,
@@ -51,7 +52,7 @@ def read_chat(messages: list[Message], body: ChatBody | TokenizeBody) -> Chat:
         )
     choice = body.tool_choice
     chat = Chat(
-        with_verbosity([_turn(message) for message in messages], body.verbosity),
+        with_verbosity([_turn(message, at) for at, message in enumerate(messages)], body.verbosity),
         thinking,
         effort if thinking and effort != "none" else None,
         options,
@@ -115,13 +116,13 @@ def _tool(declared: DeclaredTool) -> Tool:
     return Tool(declared.function)
 
 
-def _turn(message: Message) -> Turn:
+def _turn(message: Message, index: int) -> Turn:
     if message.role == "function":
         raise unsupported("the role `function` is not supported; use `tool`", "messages")
     for name in _ONLY_IF_EMPTY:
         if getattr(message, name):
             raise unsupported(f"`{name}` in a message is not supported", "messages")
-    texts, thoughts = _parts(message)
+    texts, thoughts = _parts(message, index)
     if message.role == "assistant":
         reasoning = message.reasoning if isinstance(message.reasoning, str) else ""
         reasoning = message.reasoning_content or reasoning or "".join(thoughts)
@@ -147,12 +148,12 @@ def _call(call: EarlierCall) -> ToolCall:
     return ToolCall(call.id or "", call.function.name, text)
 
 
-def _parts(message: Message) -> tuple[list[str], list[str]]:
-    """Returns the texts of a message's content, and the reasoning in it."""
+def _parts(message: Message, index: int) -> tuple[list[str], list[str]]:
+    """Returns the texts and images of a message's content, and the reasoning in it."""
     if isinstance(message.content, str):
         return [message.content], []
     texts, thoughts = [], []
-    for part in message.content or ():
+    for at, part in enumerate(message.content or ()):
         if isinstance(part, str):
             texts.append(part)
         elif part.type in TEXT_PARTS or part.type == "refusal":
@@ -161,10 +162,11 @@ def _parts(message: Message) -> tuple[list[str], list[str]]:
             texts.append(text)
         elif part.type in REASONING_PARTS and message.role == "assistant":
             thoughts.append(part.thinking or part.reasoning or part.text or "")
-        elif "image" in part.type:
-            raise unsupported(
-                "image input is not supported, even for a model that was trained on it", "messages"
-            )
+        elif part.type in ("image_url", "input_image"):
+            url = part.image_url.url if isinstance(part.image_url, ImageUrl) else part.image_url
+            texts.append(image_part(url, f"messages[{index}].content[{at}]"))
         else:
-            raise unsupported(f"content of type {part.type[:64]!r} is not supported, only text", "messages")
+            raise unsupported(
+                f"content of type {part.type[:64]!r} is not supported, only text and `image_url`", "messages"
+            )
     return texts, thoughts

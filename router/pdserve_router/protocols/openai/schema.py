@@ -45,7 +45,9 @@ LengthOrUnlimited = Annotated[int, Meta(ge=-1, lt=2**31)]
 # Decoded more loosely than the OpenAPI document says, so that a later check can word the refusal.
 Empty = Annotated[Any, Meta(extra_json_schema={"enum": [None, [], {}, ""]})]
 Off = Annotated[Any, Meta(extra_json_schema={"enum": [None, False]})]
-PartType = Annotated[str, Meta(extra_json_schema={"enum": [*TEXT_PARTS, *REASONING_PARTS, "refusal"]})]
+PartType = Annotated[
+    str, Meta(extra_json_schema={"enum": [*TEXT_PARTS, *REASONING_PARTS, "refusal", "image_url"]})
+]
 ChatOption = bool | int | float | OptionText | None
 
 
@@ -127,12 +129,17 @@ class Body(Struct, kw_only=True):
     safety_identifier: Any = None
 
 
+class ImageUrl(Struct, gc=False):
+    url: str
+
+
 class ContentPart(Struct, gc=False):
     type: PartType
     text: str | None = None
     refusal: str | None = None
     thinking: str | None = None
     reasoning: str | None = None
+    image_url: str | ImageUrl | None = None
 
 
 class CalledFunction(Struct):

@@ -47,6 +47,7 @@ class InputPart(Struct, gc=False):
     type: Annotated[str, Meta(examples=["input_text", "output_text"])]
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
 
 
 class InputItem(Struct):

@@ -108,7 +108,9 @@ def load_gemma3(plain: Weights, max_context: int | None) -> Decoder:
     weights, checkpoint = CentredNorms.of(plain), plain.checkpoint
     config = checkpoint.parse_config(Gemma3Config, checkpoint.text_config)
     has_bias, scale = config.attention_bias, config.query_pre_attn_scalar**-0.5
-    style = AttentionStyle(head_norms=True, qkv_bias=has_bias, output_bias=has_bias, scale=scale)
+    style = AttentionStyle(
+        head_norms=True, qkv_bias=has_bias, output_bias=has_bias, scale=scale, whole_images=True
+    )
 
     def load_layer(site: Site) -> DecoderLayer[Tensor]:
         return DecoderLayer(
@@ -131,6 +133,11 @@ def sandwich(site: Site, before: str | None, after: str, scale: float = 1.0) -> 
     return SandwichNorm(site.weights, norm(before) if before else None, norm(after), scale)
 
 
+def embedding_scale(hidden: int, dtype: str) -> float:
+    """The models were trained with this factor rounded to their dtype."""
+    return float(torch.tensor(hidden**0.5, dtype=getattr(torch, dtype), device="cpu"))
+
+
 def gemma(
     weights: Weights,
     config: GemmaConfig,
@@ -138,9 +145,7 @@ def gemma(
     load_layer: Callable[[Site], DecoderLayer[Tensor]],
     body: str,
 ) -> Decoder:
-    hidden = config.hidden_size
-    # The models were trained with this factor rounded to their dtype.
-    scale = float(torch.tensor(hidden**0.5, dtype=getattr(torch, weights.dtype), device="cpu"))
+    hidden, scale = config.hidden_size, embedding_scale(config.hidden_size, weights.dtype)
     return Decoder(
         weights,
         config.as_decoder(weights.checkpoint),

@@ -118,7 +118,10 @@ def load_gemma4(weights: Weights, max_context: int | None) -> Decoder:
 
     def load_layer(site: Site) -> DecoderLayer[Tensor]:
         shares = config.attention_k_eq_v and config.types[site.index] == "full_attention"
-        style = AttentionStyle(head_norms=True, value_norm=True, keys_as_values=shares, scale=1.0)
+        whole = bool(config.use_bidirectional_attention) and config.types[site.index] == "sliding_attention"
+        style = AttentionStyle(
+            head_norms=True, value_norm=True, keys_as_values=shares, scale=1.0, whole_images=whole
+        )
         scalar = site.weights.tensor("layer_scalar", 1, mean=1.0)
         before = None if config.enable_moe_block else "pre_feedforward_layernorm"
         return DecoderLayer(

@@ -56,6 +56,14 @@ class Qwen35Config(PartlyRotatedConfig, frozen=True, kw_only=True):
             }
         )
 
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """Rotated pairs take an image's time, row and column in turn, until an axis has its share."""
+        shares = self._rotary.mrope_section or (11, 11, 10)
+        return tuple(
+            pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(self.rotated_width // 2)
+        )
+
     def window(self, layer: int) -> None:
         return None
 
@@ -105,7 +113,7 @@ def load_qwen3_5(weights: Weights, max_context: int | None) -> Decoder:
         return site.pre_norm(
             GatedDeltaNet(site.weights.under("linear_attn"), delta, site.index)
             if config.is_recurrent(site.index)
-            else site.attention(AttentionStyle(head_norms=True, output_gate=True)),
+            else site.attention(AttentionStyle(head_norms=True, output_gate=True, axes=config.axes)),
             _ExpertsWithGatedShare(mlp, config)
             if config.model_type == "qwen3_5_moe"
             else GatedMlp(mlp, config.hidden_size, config.intermediate_size),

@@ -29,6 +29,7 @@ class Engram:
         self._ops = weights.ops
         self._eps = config.rms_norm_eps
         self._hashing = hashing
+        self._padding = config.engram_pad_token_id
         self._table = weights.host_table("embed", rows, width)
         weights.ops.residual.map_table(self._table.matrix)
         self._projection = weights.matrix(
@@ -48,11 +49,15 @@ class Engram:
 
     def __call__(self, state: Streams, context: ForwardContext) -> Streams:
         token_ids, ring = context.token_ids, context.view(self.components[0])
+        if (is_image := context.batch.images.is_image) is not None:  # no n-gram reaches into an image
+            token_ids = token_ids.masked_fill(is_image[:, 0], self._padding)
         found = self._ops.residual.ngram_embed(
             token_ids, ring, context.batch, self._hashing, self._table.matrix
         )
         self._ops.caches.write_ring(token_ids[:, None], ring, context.batch)
         keys_and_value = self._ops.linear(context.own.take(found), self._projection)
+        if context.own_image_rows is not None:
+            keys_and_value.masked_fill_(context.own_image_rows, 0)
         streams = self._ops.residual.ngram_update(state.streams, keys_and_value, self._weight, eps=self._eps)
         return state._replace(streams=streams)
 

@@ -12,6 +12,7 @@ from pdserve_worker.models.layers.expert_weights import ExpertShape
 from pdserve_worker.models.layers.moe import MixtureOfExperts
 from pdserve_worker.models.layers.routing import Router, TokenRouter, TopKRouter
 from pdserve_worker.models.layers.stack import DecoderLayer, Transformer
+from pdserve_worker.models.layers.towers import has_tower
 from pdserve_worker.models.layers.weights import Weights
 
 
@@ -57,6 +58,11 @@ def load_layer(weights: Weights, shared: Shared, plan: LayerPlan) -> DecoderLaye
     )
 
 
+def _routes_images(weights: Weights) -> bool:
+    """A draft's layers see no images."""
+    return weights.prefix.startswith("layers.") and has_tower(weights.checkpoint)
+
+
 def _experts(weights: Weights, config: DeepSeekConfig, plan: LayerPlan) -> MixtureOfExperts:
     hidden, top, scale = config.hidden_size, plan.active_experts, config.routed_scaling_factor
     router: Router
@@ -73,6 +79,7 @@ def _experts(weights: Weights, config: DeepSeekConfig, plan: LayerPlan) -> Mixtu
             scale=scale,
             scoring=config.scoring_func,
             bias_name="gate.bias",
+            image_bias_name="gate.bias_vl" if _routes_images(weights) else None,
         )
     shape = ExpertShape(
         ("w1", "w3", "w2"), hidden, config.moe_intermediate_size, config.swiglu_limit or math.inf

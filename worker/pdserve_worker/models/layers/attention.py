@@ -1,7 +1,9 @@
 """Grouped-query attention over pages of keys and values, or over a ring of them if it has a window."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from pdserve_api.layout import FP8_ROWS, Component
@@ -32,6 +34,8 @@ class AttentionStyle:
     causal: bool = True
     anchored_window: bool = False  # the window is that many rows of context, plus the whole block
     ring: bool = False  # a window's keys and values lie in the request's slot
+    whole_images: bool = False  # an image's rows see all of it; a chunk that has one ends with it
+    axes: tuple[int, ...] = ()  # for each rotated pair, whether an image's time, row or column turns it
     cache_prefix: str = ""
     input_width: int | None = None  # if not the hidden size
 
@@ -74,6 +78,7 @@ class GroupedQueryAttention(Sublayer):
         self._attention = (attention_ops or weights.ops).paged_attention
         self._style = style
         self._rotary = rotary
+        self._axes = torch.tensor(2 * style.axes, device=rotary.device) if style.axes else None
         self._scale = float(width**-0.5 if style.scale is None else style.scale)
         self._widths = [len(rows) for rows in own.values()]
         self._norms = _head_norms(weights, config, style, rotary)
@@ -121,24 +126,37 @@ class GroupedQueryAttention(Sublayer):
 
     def _attend(self, qkv: Tensor, context: ForwardContext) -> Tensor:
         ops, cache, batch = self._ops, self._cache(context.pool), context.batch
+        rotary, turned = context.shared(id(self._rotary), partial(self._turns, batch))
         if self.components[0].request_scoped:
-            queries, staged = ops.rope_and_stage(qkv, self._rotary, cache, batch, **self._norms)
+            queries, staged = ops.rope_and_stage(qkv, rotary, cache, turned, **self._norms)
         else:
-            queries, staged = ops.rope_and_cache(qkv, self._rotary, cache, batch, **self._norms), None
-        attended = self._attention.run(
+            queries, staged = ops.rope_and_cache(qkv, rotary, cache, turned, **self._norms), None
+        attend = partial(
+            self._attention.run,
             queries,
             cache,
             context.plan(self._attention),
             scale=self._scale,
             window=self._window,
-            causal=self._style.causal,
             anchored=self._style.anchored_window,
             sinks=self._sinks,
             staged=staged,
         )
+        attended = attend(causal=self._style.causal)
+        if self._style.whole_images and context.own_image_rows is not None:
+            attended = attend(causal=False).where(context.own_image_rows, attended)
         if staged is not None:
             ops.write_kv_ring(staged, cache, batch)
         return attended
+
+    def _turns(self, batch: Batch) -> tuple[Tensor, Batch]:
+        """Returns a rotary table, and the batch whose positions index it. With axes, each row has its own."""
+        if self._axes is None or batch.images.offsets is None:
+            return self._rotary, batch
+        positions = (batch.positions[:, None] + batch.images.offsets).clamp(0, len(self._rotary) - 1).long()
+        numbers = torch.arange(len(positions), dtype=torch.int32, device=positions.device)
+        table = self._rotary.gather(0, positions.index_select(1, self._axes))
+        return table, replace(batch, positions=numbers)
 
     def _cache(self, pool: Pool) -> KVCache:
         keys, values = self.components

@@ -42,6 +42,18 @@ class ForwardContext:
     def own_token_ids(self) -> Tensor:
         return self.own.take(self.token_ids)
 
+    @cached_property
+    def own_image_rows(self) -> Tensor | None:
+        """Bool `[rows, 1]`. It is None unless the pass may have some."""
+        is_image = self.batch.images.is_image
+        return None if is_image is None else self.own.take(is_image)
+
+    def with_images(self, embedded: Tensor) -> Tensor:
+        """Puts the tower's rows in the place of the images' tokens."""
+        if self.own_image_rows is None or (rows := self.batch.images.embeddings) is None:
+            return embedded
+        return self.own.take(rows).where(self.own_image_rows, embedded)
+
     def plan(self, attention: Planned[Shared]) -> Shared:
         """The attention's plan for this batch. The first layer to ask makes it."""
         return self.shared(attention, lambda: attention.plan(self.batch))

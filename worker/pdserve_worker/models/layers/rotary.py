@@ -28,6 +28,7 @@ class RotaryConfig(Struct, frozen=True, kw_only=True):
     mscale_all_dim: float | None = None
     truncate: bool = True
     partial_rotary_factor: float | None = None
+    mrope_section: tuple[int, int, int] | None = None  # the pairs that an image's three axes turn
 
     def __post_init__(self) -> None:
         if self.scheme not in ("default", "proportional") and not self.factor:

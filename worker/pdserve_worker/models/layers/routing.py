@@ -31,15 +31,23 @@ class TopKRouter:
         scoring: Scoring,
         groups: ExpertGroups = ONE_GROUP,
         bias_name: str = "gate.e_score_correction_bias",
+        image_bias_name: str | None = None,
     ) -> None:
         self.experts = experts
         self._ops = weights.ops
         self._gate = weights.matrix("gate", experts, hidden)
         self._bias = weights.tensor(bias_name, experts)
+        self._image_bias = weights.tensor(image_bias_name, experts) if image_bias_name else None
         self._route = partial(weights.ops.moe.route, top=top, scale=scale, scoring=scoring, groups=groups)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Routing:
-        return self._route(self._ops.logits(x, self._gate), self._bias)
+        text = self._route(logits := self._ops.logits(x, self._gate), self._bias)
+        if self._image_bias is None or (is_image := context.own_image_rows) is None:
+            return text
+        image = self._route(logits, self._image_bias)
+        return Routing(
+            image.experts.where(is_image, text.experts), image.weights.where(is_image, text.weights)
+        )
 
 
 class SoftmaxRouter:

@@ -133,7 +133,9 @@ class Transformer(Generic[State]):
     ) -> tuple[Tensor, list[Tensor]]:
         residual, context = self._residual, ForwardContext(batch, pool, token_ids, self._context_group)
         if self._mesh.is_first_stage:
-            state = residual.start(self._ops.embed(context.own_token_ids, self.embedding))
+            state = residual.start(
+                context.with_images(self._ops.embed(context.own_token_ids, self.embedding))
+            )
         else:
             state = residual.receive(context)
         tapped = {}

@@ -22,7 +22,7 @@ class Mla(Transformer[Tensor]):
             rotary=config.rotary_table(max_context).to(weights.ops.device),
             index_format=FP8 if weights.cache_rounding else row_format(weights.dtype),
         )
-        if config.model_type == "kimi_k25":  # beside a vision tower, which is never loaded
+        if config.model_type == "kimi_k25":  # beside a vision tower
             weights = weights.under("language_model")
         own_layers, sizes = mesh.layers(config.num_hidden_layers), (config.vocab_size, config.hidden_size)
         super().__init__(

@@ -1,0 +1,67 @@
+"""Random prompts, loads and cancels against a model of what the ranks hold."""
+
+import random
+
+import pytest
+
+from pdserve_api.image_processors import ImageSpan
+from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.scheduling.chunks import ChunkQueue
+from pdserve_worker.scheduling.images import MOST_UNFINISHED, ImageScheduler
+from pdserve_worker.sequence import Encoding, Sequence
+from tests.support.workers import make_request
+
+BUDGET, CAPACITY, LARGEST = 16, 60, 40
+
+
+def random_sequence(draw, is_whole):
+    images, length = [], draw.randrange(30)
+    for number in draw.choices(range(1, LARGEST + 1, 4), k=draw.randrange(5)):
+        images.append(ImageSpan(bytes([number]), "", (number, 1), length, length + number, 0, is_whole))
+        length += number + draw.choice([0, 1, 25])
+    return Sequence(make_request([5] * max(1, length), images=images))
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_every_prompt_ends_and_finds_its_embeddings_within_the_limits(is_whole):
+    for seed in range(40):
+        draw, loading, shares = random.Random(seed), [], {}
+
+        def abandon(image, loading=loading):
+            loading[:] = [each for each in loading if each is not image]
+
+        images = ImageScheduler(CAPACITY, lambda span: 3 * span.size[0], loading.append, abandon)
+        queue = ChunkQueue(allocator := PageAllocator(2000, 4), BUDGET)
+        live = [random_sequence(draw, is_whole) for _ in range(12)]
+        for sequence in live:
+            sequence.image_gate = images
+            assert allocator.reserve(sequence, allocator.pages_for(sequence.context_length))
+            queue.add(sequence)
+        while live:
+            step, spent = images.end_step(queue.take()), 0
+            assert step or loading, "it is stuck"
+            for each in step.images:
+                if isinstance(each, Encoding):
+                    assert (each.pixels is None) == (each.digest in shares)
+                    spent += round((each.share - shares.get(each.digest, 0)) * 3 * each.size[0])
+                    shares[each.digest] = each.share
+            for sequence, start, stop in step.chunks:
+                needed = [each for each in sequence.request.images if each.start < stop and start < each.stop]
+                assert all(shares[each.digest] == 1 for each in needed)
+                assert not is_whole or all(each.stop == stop for each in needed)
+                spent += stop - start
+            assert spent <= BUDGET + 2 * LARGEST * is_whole
+            for each in step.images:
+                if not isinstance(each, Encoding):
+                    del shares[each.digest]
+            assert sum(digest[0] for digest in shares) < CAPACITY + LARGEST
+            assert len(loading) + sum(share < 1 for share in shares.values()) <= MOST_UNFINISHED
+            for chunk in step.chunks:
+                queue.commit(chunk)
+            ended = [chunk.sequence for chunk in step.chunks if chunk.is_last]
+            for sequence in {*ended, *draw.sample(live, draw.random() < 0.02)}:
+                queue.discard(sequence)
+                images.release(sequence)
+                live.remove(sequence)
+            if loading and draw.random() < 0.5:
+                loading.pop(draw.randrange(len(loading))).pixels = b"pixels"

@@ -1,0 +1,118 @@
+"""Runs a rank's tower a little in each step, keeps its results, and lays them out for the text model."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pdserve_api.image_processors import Size
+from pdserve_kernels.interface import ImageRows, Ops
+from pdserve_worker.models.interface import Model
+from pdserve_worker.models.vision import Vision
+from pdserve_worker.models.vision.tower import Pieces, Tower
+from pdserve_worker.runner.copies import upload
+from pdserve_worker.runner.image_work import ROW_FIELDS, ImageWork
+from pdserve_worker.runner.shapes import Shape, Shapes
+from pdserve_worker.sequence import Encoding
+
+CACHE_BYTES = 256 << 20  # of embeddings
+
+# A layer has about 12 weights for each square of the hidden size, and each takes two operations. A tower
+# gets two thirds of that for a token, since its norms and activations are not fused.
+_FLOPS_PER_SQUARE = 16
+
+
+@dataclass
+class _Unfinished:
+    pieces: Pieces
+    flops: int
+    spent: int = 0
+
+
+class ImageEncoder:
+    """Holds the embeddings that the leader's `ImageScheduler` keeps track of."""
+
+    def __init__(self, tower: Tower, model: Model, ranks: int) -> None:
+        """`ranks` share the text model's work, but each runs all of the tower."""
+        self.tower = tower
+        self.capacity = CACHE_BYTES // (model.hidden_size * tower.ops.dtype.itemsize)  # in tokens
+        self.embeddings: dict[bytes, Tensor] = {}
+        self._token_flops = _FLOPS_PER_SQUARE * model.layer_count * model.hidden_size**2 / ranks
+        self._unfinished: dict[bytes, _Unfinished] = {}
+
+    def cost(self, size: Size) -> float:
+        """Returns how many prompt tokens take about as long as the tower does."""
+        return self.tower.flops(self.tower.processor.layout(*size)) / self._token_flops
+
+    def advance(self, encoding: Encoding) -> None:
+        _, digest, size, share, pixels = encoding
+        if pixels is not None:
+            layout = self.tower.processor.layout(*size)
+            tiles = torch.frombuffer(pixels, dtype=torch.uint8).view(layout.tiles, *layout.tile[::-1], 3)
+            self._unfinished[digest] = _Unfinished(self.tower.encode(layout, tiles), self.tower.flops(layout))
+        try:
+            while (image := self._unfinished.get(digest)) and (
+                share == 1 or image.spent < share * image.flops
+            ):
+                image.spent += next(image.pieces)
+        except StopIteration as end:
+            del self._unfinished[digest]
+            self.embeddings[digest] = end.value
+
+    def evict(self, digest: bytes) -> None:
+        self._unfinished.pop(digest, None)
+        self.embeddings.pop(digest, None)
+
+    def warm_up(self) -> None:
+        """Loads the libraries' kernels, for which the first image would otherwise wait."""
+        layout = self.tower.processor.layout(*(size := (640, 480)))
+        self.advance(Encoding(0, b"", size, 1, bytearray(3 * layout.tiles * layout.tile[0] * layout.tile[1])))
+        self.evict(b"")
+
+
+class ImageInputs:
+    """Holds what images add to a pass's inputs, at fixed addresses."""
+
+    def __init__(self, vision: Vision, model: Model, ops: Ops, shapes: Shapes, ranks: int) -> None:
+        self.has_axes = vision.processor.has_axes
+        self.encoder = vision.tower and ImageEncoder(vision.tower, model, ranks)
+        # A GPU's graphs for prompts always look for images. All other passes that have some run eagerly.
+        self._records = ops.pads_batches and not vision.processor.whole_tokens
+        self._block_rows = shapes.block_rows
+        self._table = torch.zeros(shapes.max_rows, ROW_FIELDS, dtype=torch.int32, device=ops.device)
+        self._embeddings = None
+        if vision.tower:
+            self._embeddings = self._table.new_zeros(
+                shapes.max_rows, model.hidden_size, dtype=ops.activation_dtype
+            )
+        self._written = 0  # the table's rows that may not be zero
+        self._has_images = False
+
+    def load(self, work: ImageWork | None, shape: Shape) -> Shape:
+        """Runs the tower, and returns the shape in which the pass must run."""
+        if self._written:
+            self._table[: self._written].zero_()
+        self._written, self._has_images = shape.rows * bool(work), bool(work and work.has_images)
+        if work is None:
+            return shape
+        if work.rows:
+            upload(work.rows, self._table.view(-1))
+        if (encoder := self.encoder) and self._embeddings is not None:
+            for encoding in work.encodings:
+                encoder.advance(encoding)
+            for digest, source, target, rows in work.copies:
+                self._embeddings[target : target + rows] = encoder.embeddings[digest][source : source + rows]
+            for eviction in work.evictions:
+                encoder.evict(eviction.digest)
+        return shape._replace(is_graph=False) if work.has_images and not self._is_recorded(shape) else shape
+
+    def rows(self, shape: Shape) -> ImageRows:
+        table = self._table[: shape.rows]
+        offsets = table[:, 1:] if self.has_axes else None
+        if not (self._is_recorded(shape) or (self._has_images and not shape.is_graph)):
+            return ImageRows(offsets=offsets)
+        embeddings = None if self._embeddings is None else self._embeddings[: shape.rows]
+        return ImageRows(table[:, :1] != 0, embeddings, offsets)
+
+    def _is_recorded(self, shape: Shape) -> bool:
+        return self._records and shape.is_graph and shape.most_rows > self._block_rows

@@ -1,0 +1,155 @@
+"""Decides when images are loaded, encoded and forgotten. A chunk goes only as far as its images are ready."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pdserve_api.image_processors import ImageSpan
+from pdserve_worker.sequence import Encoding, Eviction, Sequence, Step
+
+MOST_UNFINISHED = 4  # images that are being loaded or encoded
+
+
+@dataclass(eq=False)
+class CachedImage:
+    """One image's embeddings in one data-parallel group, from the moment that they are wanted."""
+
+    group: int
+    span: ImageSpan  # of the first request that had it
+    cost: int  # of encoding it, in prompt tokens that take as long
+    spent: int = 0
+    pixels: bytearray | None = None  # from when they are loaded until the ranks have them
+    holders: set[Sequence] = field(default_factory=set)
+
+    @property
+    def key(self) -> tuple[int, bytes]:
+        return self.group, self.span.digest
+
+    @property
+    def tokens(self) -> int:
+        return self.span.stop - self.span.start
+
+    @property
+    def is_encoded(self) -> bool:
+        """For the step that is being planned, and all after it."""
+        return self.spent == self.cost
+
+
+class ImageScheduler:
+    """Keeps the ranks' cache of embeddings within `capacity` tokens, and one image more.
+
+    A sequence holds only the next image that it needs, so sequences cannot wait for each other in a ring.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        cost: Callable[[ImageSpan], int],
+        load: Callable[[CachedImage], None],
+        abandon: Callable[[CachedImage], None],
+    ) -> None:
+        """`load` must later set the image's pixels, or release its holders. `abandon` calls it off."""
+        self.encoded = self.reused = 0
+        self._capacity = capacity
+        self._cost = cost
+        self._load = load
+        self._abandon = abandon
+        self._images: dict[tuple[int, bytes], CachedImage] = {}
+        self._idle: OrderedDict[CachedImage, None] = OrderedDict()  # the least recently used first
+        self._unfinished: set[CachedImage] = set()
+        self._held: dict[Sequence, tuple[ImageSpan, CachedImage]] = {}
+        self._tokens = self._idle_tokens = 0
+        self._evictions: list[Eviction] = []
+
+    def reach(self, sequence: Sequence, start: int, budget: int, step: Step) -> tuple[int, int]:
+        """Implements `ImageGate`."""
+        spent = 0
+        for span in sequence.request.images:
+            if span.stop <= start:
+                continue
+            image, ahead = self._hold(sequence, span), max(0, span.start - start)
+            if budget - spent <= ahead:
+                return start + budget - spent, spent
+            if image is not None:
+                spent += self._encode(image, budget - spent - ahead, step)
+            stop = start + budget - spent
+            if image is None or not image.is_encoded or stop == start + ahead:
+                return start + ahead, spent
+            if span.is_whole:
+                return span.start if ahead and stop < span.stop else span.stop, spent
+            if stop < span.stop:
+                return stop, spent
+        self.release(sequence)
+        return min(start + budget - spent, sequence.context_length), spent
+
+    def span_held_by(self, sequence: Sequence) -> ImageSpan:
+        return self._held[sequence][0]
+
+    def release(self, sequence: Sequence) -> None:
+        if sequence not in self._held:
+            return
+        _, image = self._held.pop(sequence)
+        image.holders.remove(sequence)
+        if image.holders:
+            return
+        if image.is_encoded:
+            self._idle[image] = None
+            self._idle_tokens += image.tokens
+        else:
+            self._unfinished.remove(image)
+            self._abandon(image)
+            self._forget(image)
+
+    def end_step(self, step: Step) -> Step:
+        """Adds the evictions, which the ranks carry out once the step has read its embeddings."""
+        step.images.extend(self._evictions)
+        self._evictions.clear()
+        return step
+
+    def _hold(self, sequence: Sequence, span: ImageSpan) -> CachedImage | None:
+        if (held := self._held.get(sequence)) and held[0] is span:
+            return held[1]
+        self.release(sequence)
+        if (image := self._images.get((sequence.group, span.digest))) is not None:
+            self.reused += 1
+            if image in self._idle:
+                self._wake(image)
+        elif len(self._unfinished) < MOST_UNFINISHED and self._tokens - self._idle_tokens < self._capacity:
+            image = self._admit(sequence.group, span)
+        else:
+            return None
+        image.holders.add(sequence)
+        self._held[sequence] = span, image
+        return image
+
+    def _admit(self, group: int, span: ImageSpan) -> CachedImage:
+        image = CachedImage(group, span, self._cost(span))
+        self._images[image.key] = image
+        self._unfinished.add(image)
+        self._tokens += image.tokens
+        while self._tokens > self._capacity and self._idle:
+            self._wake(oldest := next(iter(self._idle)))
+            self._forget(oldest)
+        self._load(image)
+        return image
+
+    def _encode(self, image: CachedImage, budget: int, step: Step) -> int:
+        if image.is_encoded or (image.pixels is None and not image.spent):
+            return 0
+        image.spent += (spent := min(budget, image.cost - image.spent))
+        step.images.append(Encoding(*image.key, image.span.size, image.spent / image.cost, image.pixels))
+        image.pixels = None
+        if image.is_encoded:
+            self._unfinished.remove(image)
+            self.encoded += 1
+        return spent
+
+    def _wake(self, image: CachedImage) -> None:
+        del self._idle[image]
+        self._idle_tokens -= image.tokens
+
+    def _forget(self, image: CachedImage) -> None:
+        del self._images[image.key]
+        self._tokens -= image.tokens
+        if image.spent:
+            self._evictions.append(Eviction(*image.key))
