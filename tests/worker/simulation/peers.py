@@ -162,7 +162,11 @@ class PullLink(PeerLink):
             "freed pages are read"
         )
         self.copies += 1
-        self.world.clock.later(self._end_copy, self._taken)
+        clock = self.world.clock
+        clock.later(self._end_copy, self._taken)
+        if clock.rng.random() < self.world.write_faults:  # chance alone seldom kills it in mid-copy
+            for place in (url for url, node in self.world.prefills.items() if node is self.prefill):
+                clock.at(clock.now, self.world.kill, place)
 
     def may_close(self):
         return not self.copies

@@ -76,8 +76,10 @@ class World:
         self.clock.rng.choice(self.routers).node.service.hand_over()
 
     def _kill(self):
+        self.kill(self.clock.rng.choice([*self.prefills, *range(len(self.routers))]))
+
+    def kill(self, place):
         """A new incarnation takes its place."""
-        place = self.clock.rng.choice([*self.prefills, *range(len(self.routers))])
         if place in self.prefills:
             dead, self.prefills[place] = self.prefills[place], Node(self, "prefill")
         else:
