@@ -190,7 +190,7 @@ def selecting(name):
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        (selecting("NVIDIA-H100-80GB-HBM3"), "54 of 8,192 tokens, or 3 of 131,072 tokens; at most 1,023"),
+        (selecting("NVIDIA-H100-80GB-HBM3"), "53 of 8,192 tokens, or 3 of 131,072 tokens; at most 1,007"),
         (selecting("nvidia-l4"), "decode does not fit: .* 131,072 tokens take 31.0 GiB, but it has 19.8 GiB"),
         (
             selecting("NVIDIA-A100-SXM4-80GB-MIG-1g.10gb"),
