@@ -1,4 +1,7 @@
-"""The Triton kernels in bfloat16 err no more than 1.5 times what an oracle does in bfloat16."""
+"""The Triton kernels in bfloat16 err no more than 1.5 times what an oracle does in bfloat16.
+
+The same models show that a token's logits do not depend on its step.
+"""
 
 import shutil
 
@@ -8,7 +11,7 @@ import torch
 from pdserve_kernels.select import load_ops
 from tests.gpu.accuracy_cases import REAL_CASES, TINY_CASES, WORKLOAD
 from tests.gpu.comparison import failed_phases, free_memory, run_oracle
-from tests.gpu.logits import served_logits
+from tests.gpu.logits import Workload, served_logits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -36,3 +39,9 @@ def test_our_error_is_near_the_oracles_own(case, folder, record_property):
     print(f"accuracy of {case} against {case.oracle}: {summary}")
     record_property("accuracy", f"{case} against {case.oracle}: {summary}")
     assert not failed_phases(errors), summary
+    as_prompts = Workload(tuple(length + WORKLOAD.steps for length in WORKLOAD.prompts), chunk=245, steps=0)
+    again = served_logits(
+        folder, load_ops("triton", CUDA, torch.bfloat16), as_prompts, rounding=case.rounding
+    )
+    differing = (again != ours).any(dim=1).nonzero().flatten().tolist()
+    assert not differing, f"{len(differing)} positions have other bits in other steps, first {differing[:9]}"

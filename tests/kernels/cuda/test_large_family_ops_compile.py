@@ -50,6 +50,11 @@ def test_every_kernel_compiles_and_fits(capability):
             assert "are serialized" not in assembler_log(kernel), kernel.name
 
 
+def test_the_compiler_fuses_no_arithmetic_where_rows_share_a_tile():
+    fusing = {each.kernel.__name__ for each in record(cases.EDGE_CASES) if each.keywords["enable_fp_fusion"]}
+    assert fusing == {"delta_scan_kernel"}
+
+
 def test_the_largest_float32_kernels_fit():
     layout = Layout([(6, 4096)], 128)
     largest = [

@@ -215,7 +215,7 @@ def _addend(x: Tensor, low_rank: LowRank, plan: Plan, bias: Tensor | None, resid
         _PROGRAMS[not is_few] * multiprocessors(x.device),
     )
     # A pipelined load could come before a wait, and a fused sum would differ from that of stored splits.
-    options = {"overlaps": is_few, "num_stages": 1, "enable_fp_fusion": False}
+    options = {"overlaps": is_few, "num_stages": 1}
     launch(
         shrink_kernel,
         (min(programs, len(plan.slots) * parts * stored),),

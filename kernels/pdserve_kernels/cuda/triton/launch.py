@@ -71,6 +71,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **keywords: Any)
         raise KernelError(f"{kernel.__name__} needs a grid of {grid}, and the limit is {_LARGEST_GRID}")
     if 0 in grid:
         return
+    # The compiler fuses multiply-adds differently for each row of a tile, which would show in its bits.
+    keywords.setdefault("enable_fp_fusion", False)
     if "chained" in kernel.arg_names:
         chained = capability(device) >= 90
         keywords |= {"chained": chained, "launch_pdl": chained}

@@ -288,6 +288,7 @@ class Recurrent:
             (heads * triton.cdiv(width, _TILE_VALUES.value), sequences),
             *(terms, result, state.matrices, state.matrices.stride(0), width**-0.5, *step),
             num_warps=1,
+            enable_fp_fusion=True,  # every position takes the same instructions
         )
         launch(delta_record_kernel, (rows, head_tiles), *inputs, *step)
         return result

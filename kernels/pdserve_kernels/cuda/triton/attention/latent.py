@@ -56,7 +56,6 @@ class LatentAttention:
                 *(count, heads, tile_rows, scale * math.log2(math.e), cached.shape[1], *more),
                 num_warps=8,
                 num_stages=stages,
-                enable_fp_fusion=False,
             )
 
         is_bfloat16 = cached.dtype == folded.dtype == torch.bfloat16

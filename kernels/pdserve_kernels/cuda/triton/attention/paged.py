@@ -114,14 +114,12 @@ class PagedAttention:
                 tile_lines=tiling.lines,
                 num_warps=tiling.warps,
                 maxnreg=tiling.registers,
-                enable_fp_fusion=False,
             )
         launch(
             merge_segments_kernel,
             (min(work.most_parts * triton.cdiv(heads, _MERGED_HEADS), _MERGERS * processors),),
             *(parts, part_sums, result, work.merges, sinks, work.most_segments),
             *(heads, head_dim, _MERGED_HEADS, triton.next_power_of_2(head_dim)),
-            enable_fp_fusion=False,
         )
         return result
 

@@ -47,7 +47,6 @@ class SparseAttention(Selector):
             *(queries.stride(0), ring.rows.stride(0), pages.rows.stride(0), addresses.stride(0)),
             *(len(own), ring_rows, len(own) + slots * ring_rows, pages.rows.shape[1], heads, scale, *layouts),
         )
-        options = {"num_warps": 8, "enable_fp_fusion": False}
         if (
             capability(queries.device) == 90
             and queries.dtype == torch.bfloat16
@@ -58,7 +57,7 @@ class SparseAttention(Selector):
             fits = rows * heads <= splits.lines_that_fit(segments, width)
             programs = splits.programs_for(tiles, segments, queries.device) if fits else 1
             parts = splits.new_parts(rows * heads, segments if programs > 1 else 1, width, queries)
-            launch(hopper_sparse_attention_kernel, (tiles, programs), *arguments, *parts, **options)
+            launch(hopper_sparse_attention_kernel, (tiles, programs), *arguments, *parts, num_warps=8)
             if programs > 1:
                 splits.merge_splits(parts, result)
         else:
@@ -72,7 +71,7 @@ class SparseAttention(Selector):
                 tile_heads,
                 _TILE_KEYS,
                 num_stages=stages,
-                **options,
+                num_warps=8,
             )
         return result
 

@@ -121,5 +121,4 @@ def merge_splits(parts: Parts, result: Tensor) -> None:
         merge_splits_kernel,
         (-(-lines // _MERGED_LINES.value),),
         *(*parts, result, lines, width, triton.next_power_of_2(width)),
-        enable_fp_fusion=False,
     )

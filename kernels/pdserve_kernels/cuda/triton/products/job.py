@@ -67,7 +67,6 @@ class Job:
             "width": result.shape[1],
             "group_outputs": outputs // groups if groups > 1 else None,
             "gating": self.gating,
-            "enable_fp_fusion": False,  # or the compiler would round differently in each tiling
         }
 
 
