@@ -1,12 +1,11 @@
 """Finds tokens that were lost or repeated, and state that was restored wrongly, with no run to compare with.
 
-On a GPU a token may depend on its batch, so two runs differ. Two things hold in any run:
+Two things hold in any run:
 
 - A token is drawn with the noise of its seed and position, so its logprob plus that noise is the maximum
   over the vocabulary: at temperature 1, a standard Gumbel variable. A token that has moved meets another
-  position's noise, and falls short by about its own logprob. Rounding plays no part in this.
-- Its logprob is what a fresh pass over the finished sequence gives it, but for rounding. Rounding can flip
-  a choice of experts or entries, which throws single positions off. Wrong state throws a whole run off.
+  position's noise, and falls short by about its own logprob.
+- Its logprob is what a fresh pass over the finished sequence gives it, bit for bit.
 """
 
 from dataclasses import dataclass, field
@@ -16,8 +15,6 @@ import torch
 from pdserve_kernels.reference.sampling import gumbel_noise
 
 LEAST_DRAW = -3.5  # with a top_p of 0.9, one honest token in 10^12 is lower
-WINDOW = 64  # positions
-MOST_WINDOW_ERROR = 0.3  # the median in any window; unrelated logprobs differ by about 1
 
 
 @dataclass
@@ -41,16 +38,13 @@ class Stream:
         differences = _numbers(self.logprobs) - _numbers(self.rescored)
         return differences.abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
 
-    def window_errors(self):
-        return self.errors().unfold(0, WINDOW, 1).median(dim=1).values
-
     def faults(self):
         if (len(self.tokens), len(self.logprobs), self.finish) != (self.length, self.length, "length"):
             return [f"it ended with {self.finish} after {len(self.tokens)} of {self.length} tokens"]
         failures = {
             "a logprob is not a number": self.errors().isinf(),
             "a token was not drawn for its position": self.draws() < LEAST_DRAW,
-            "a window's logprobs differ from a fresh pass's": self.window_errors() > MOST_WINDOW_ERROR,
+            "logprobs differ from a fresh pass's": self.errors() > 0,
         }
         return [
             f"{what}: {len(places)} times, from token {places[0]} to {places[-1]}"
@@ -65,17 +59,12 @@ def faults(streams):
 
 def summary(streams):
     """The figures that `faults` judges, beside their limits."""
-    errors = torch.cat([stream.errors() for stream in streams]).sort().values
-    quantiles = ", ".join(
-        f"{share:.0%} {errors[int(share * (len(errors) - 1))]:.4f}" for share in (0.5, 0.9, 0.99, 1)
-    )
-    windows = [stream.window_errors().max() for stream in streams]
+    errors = torch.cat([stream.errors() for stream in streams])
     draws = torch.cat([stream.draws() for stream in streams])
-    unrelated = torch.cat([_numbers(stream.logprobs).diff().abs() for stream in streams]).median()
     return (
-        f"{len(errors)} logprobs against a fresh pass: error at {quantiles}; worst window {max(windows):.4f} "
-        f"(limit {MOST_WINDOW_ERROR}; unrelated tokens {unrelated:.2f}); "
-        f"least draw {draws.min():.2f} (limit {LEAST_DRAW}), mean {draws.mean():.2f}"
+        f"{errors.count_nonzero()} of {len(errors)} logprobs differ from a fresh pass, "
+        f"by up to {errors.max():.2g}; least draw {draws.min():.2f} (limit {LEAST_DRAW}), "
+        f"mean {draws.mean():.2f}"
     )
 
 

@@ -199,8 +199,6 @@ def _check_streams(deployment, streams):
     print(boundaries.summary(streams))
     faults = boundaries.faults(streams)
     assert not faults, "\n".join(faults)
-    differing = [stream.seed for stream in streams if stream.logprobs != stream.rescored]
-    assert not differing, f"the streams with seeds {differing} differ from their text as one prompt"
     deployment.wait_idle()  # no page has leaked
     assert 0 < counts["spec_accepted_tokens"] < counts["spec_proposed_tokens"]
     assert counts["spec_proposed_tokens"] > (BLOCK_SIZE - 1) * counts["spec_steps"]

@@ -29,9 +29,8 @@ def faults_after(tmp_path_factory):
         yield check
 
 
-def test_an_honest_stream_passes_even_with_a_few_logprobs_far_off(faults_after):
+def test_an_honest_stream_passes(faults_after):
     assert not faults_after(list)
-    assert not faults_after(list, lambda values: [v + 2 * (i % 10 == 0) for i, v in enumerate(values)])
 
 
 @pytest.mark.parametrize("at", [1, BOUNDARY, LENGTH - 8])
@@ -41,7 +40,7 @@ def test_a_lost_or_repeated_token_fails(faults_after, at):
 
 
 def test_logprobs_from_another_state_fail(faults_after):
-    drifted = faults_after(list, lambda values: values[:BOUNDARY] + [v + 0.4 for v in values[BOUNDARY:]])
+    drifted = faults_after(list, lambda values: values[:BOUNDARY] + [v + 1e-6 for v in values[BOUNDARY:]])
     assert "differ from a fresh pass" in drifted
 
 
