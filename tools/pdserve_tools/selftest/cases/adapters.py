@@ -11,6 +11,9 @@ from pdserve_kernels.interface.adapters import ADAPTER_SLOTS, ALIGNMENT, Field, 
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.dense import strided
 
+# Of the base product's size. At 1, rounding the addends to bfloat16 alone reaches a gated row's tolerance.
+_SHARE = 0.25
+
 
 class Layer(NamedTuple):
     inputs: int
@@ -70,7 +73,10 @@ def _low_rank(draw: Draw, layer: Layer, slots: Sequence[int]) -> LowRank:
             if (number + part) % 3 == 2:
                 continue
             index[part, slot, Field.RANK] = rank
-            for field, columns, summed in ((Field.DOWN, layer.inputs, layer.inputs), (Field.UP, width, rank)):
+            for field, columns, summed in (
+                (Field.DOWN, layer.inputs, layer.inputs),
+                (Field.UP, width, rank / _SHARE**2),
+            ):
                 index[part, slot, field] = offset
                 values, gap = (
                     draw.activations(rank * columns, scale=summed**-0.5),
