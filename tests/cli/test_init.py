@@ -52,7 +52,7 @@ def test_tiny_explains_bad_arguments(tmp_path):
         init("--tiny", "gpt2", tmp_path)
     with pytest.raises(UserError, match=r"llama has no MTP layer; these have: .*deepseek_v4"):
         init("--tiny", "llama", "--method", "mtp", tmp_path)
-    with pytest.raises(UserError, match="dspark or mtp, not 'ngram'"):
+    with pytest.raises(UserError, match="dspark, mtp, eagle3 or dflash, not 'ngram'"):
         init("--tiny", "llama", "--method", "ngram", tmp_path)
     with pytest.raises(UserError, match="add --tiny"):
         init("--method", "mtp", tmp_path)
