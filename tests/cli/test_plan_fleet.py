@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 
 from pdserve_api.errors import UserError
 from pdserve_cli.__main__ import app
+from pdserve_cli.plan.setups import setup_of
+from pdserve_cli.plan.sizes import plan_deployment
 from pdserve_tools.plan.profile import read_profile
 from pdserve_tools.tiny import write_tiny
 from tests.cli.test_plan import DENSE, configured
@@ -53,6 +55,15 @@ def test_paired_pods_win_where_pauses_count_and_the_network_is_slow(plan):
     text = plan(*TRAFFIC, "--pause=0.02", "--gpus=2", split=1e-4, paired=1e-7).stdout
     assert re.search(r"colocated fleet needs prefill.maxBatchTokens: (256|512)\.", text)
     assert "Disaggregate within each pod: run 1 paired pod on 2 GPUs" in text
+
+
+@pytest.mark.parametrize(
+    ("topology", "protocol", "tokens"),
+    [("split", "tcp", 2048), ("split", "rdma", 8192), ("paired", "tcp", 8192)],
+)
+def test_prefill_is_simulated_with_the_chunks_that_it_would_send(tmp_path, topology, protocol, tokens):
+    sized = plan_deployment(configured(tmp_path, DENSE)[0], [f"transfer.protocol={protocol}"], 140)
+    assert setup_of(sized, imagined_profile(split=1e-5, paired=0), topology).prefill.chunk_tokens == tokens
 
 
 def test_targets_that_nothing_meets_are_explained(plan):

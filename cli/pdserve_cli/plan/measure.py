@@ -21,7 +21,7 @@ from pdserve_api.spec import Topology
 from pdserve_cli.endpoint import Endpoint
 from pdserve_cli.outputs import earlier_results, make_room
 from pdserve_cli.plan.hardware import Gpu, known_gpu, named_gpu
-from pdserve_cli.plan.setups import model_shape, worker_size
+from pdserve_cli.plan.setups import model_shape, sent_chunk_tokens, worker_size
 from pdserve_cli.plan.sizes import Plan, plan_deployment
 from pdserve_tools.plan import probes
 from pdserve_tools.plan.client import Client
@@ -91,7 +91,7 @@ def write_profile(
                 profile = uvloop.run(_measure_colocated(url, plan, name))
                 make_room({output: FILE_START})
             else:
-                profile = uvloop.run(_add_handoff(url, profile, topology))
+                profile = uvloop.run(_add_handoff(url, plan, profile, topology))
             output.write_bytes(profile.encode())
     assert profile is not None
     return profile
@@ -118,10 +118,11 @@ async def _measure_colocated(url: str, plan: Plan, card: str) -> Profile:
         )
 
 
-async def _add_handoff(url: str, profile: Profile, topology: Topology) -> Profile:
+async def _add_handoff(url: str, plan: Plan, profile: Profile, topology: Topology) -> Profile:
+    """Its prompts are of one chunk, so that their transfers do not overlap with their steps."""
     async with Client.open(url, client_api_key()) as client:
         prefill_urls = await probes.check_deployment(client, topology)
-        prompts = await probes.time_prompts(client, profile.chunk_tokens, prefill_urls)
+        prompts = await probes.time_prompts(client, sent_chunk_tokens(plan, topology), prefill_urls)
     return structs.replace(profile, prompts=profile.prompts | {topology: prompts})
 
 

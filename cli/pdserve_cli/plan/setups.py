@@ -10,7 +10,7 @@ from pdserve_tools.plan.costs import Costs, Handoff
 from pdserve_tools.plan.fleet import Counts, Setup
 from pdserve_tools.plan.profile import ModelShape, Profile, shipped_profiles
 from pdserve_tools.plan.schedulers import WorkerSize
-from pdserve_worker.engine.batch_limits import batch_limits
+from pdserve_worker.engine.batch_limits import batch_limits, staged_chunk_tokens
 
 _MEASURE = "measure one with `pdserve profile`, and give it as --profile"
 
@@ -64,6 +64,13 @@ def worker_size(plan: Plan, role: Role) -> WorkerSize:
     )
 
 
+def sent_chunk_tokens(plan: Plan, topology: Topology) -> int:
+    """The most rows that prefill computes before it hands any over."""
+    tokens = worker_size(plan, "prefill").chunk_tokens
+    is_staged = topology == "split" and plan.spec.transfer.protocol == "tcp"
+    return staged_chunk_tokens(plan.roles["prefill"].rank.layout, tokens) if is_staged else tokens
+
+
 def setup_of(plan: Plan, profile: Profile, topology: Topology, handoff_gbps: float | None = None) -> Setup:
     """`handoff_gbps` stands for the measured handoff."""
     handoff = None
@@ -75,6 +82,8 @@ def setup_of(plan: Plan, profile: Profile, topology: Topology, handoff_gbps: flo
         )
     decode = worker_size(plan, "colocated" if topology == "colocated" else "decode")
     prefill = decode if topology == "colocated" else worker_size(plan, "prefill")
+    if topology != "colocated" and not handoff:
+        prefill = prefill._replace(chunk_tokens=sent_chunk_tokens(plan, topology))
     ranks = Counts(*(plan.spec.workers(role).parallelism.ranks for role in ROLES))
     return Setup(topology, Costs(profile, topology, handoff), prefill, decode, ranks)
 

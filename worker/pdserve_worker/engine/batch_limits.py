@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from pdserve_api.launch import WorkerLaunch
+from pdserve_api.layout import StateLayout
 from pdserve_worker.sequence import MAX_PROMPTS
 
 
@@ -15,6 +16,10 @@ class BatchLimits(NamedTuple):
 CPU_DEFAULTS = BatchLimits(chunk_tokens=512, mixed_chunk_tokens=128, streams=256)
 GPU_DEFAULTS = BatchLimits(chunk_tokens=8192, mixed_chunk_tokens=1024, streams=4096)
 
+# Over TCP, the first token waits for the last chunk to travel. So chunks are cut to about that many bytes,
+# but to no fewer rows than keep a GPU busy.
+_STAGED_CHUNK_BYTES, _LEAST_STAGED_CHUNK = 256 << 20, 2048
+
 
 def batch_limits(launch: WorkerLaunch, verify_width: int, *, on_gpu: bool) -> BatchLimits:
     limits = GPU_DEFAULTS if on_gpu else CPU_DEFAULTS
@@ -23,3 +28,8 @@ def batch_limits(launch: WorkerLaunch, verify_width: int, *, on_gpu: bool) -> Ba
     elif not on_gpu:
         limits = limits._replace(streams=min(limits.streams, limits.chunk_tokens // verify_width))
     return limits._replace(streams=MAX_PROMPTS) if launch.role == "prefill" else limits
+
+
+def staged_chunk_tokens(layout: StateLayout, chunk_tokens: int) -> int:
+    tokens = _STAGED_CHUNK_BYTES // layout.page_bytes * layout.page_tokens
+    return min(chunk_tokens, max(1, tokens // _LEAST_STAGED_CHUNK) * _LEAST_STAGED_CHUNK)

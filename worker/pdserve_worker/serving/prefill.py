@@ -9,6 +9,7 @@ from msgspec import structs
 
 from pdserve_api import wire
 from pdserve_api.link import LinkError
+from pdserve_worker.engine.batch_limits import staged_chunk_tokens
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks import messages
 from pdserve_worker.scheduling.dp_schedulers import DpSchedulers
@@ -19,10 +20,6 @@ from pdserve_worker.serving.images import PromptImages
 from pdserve_worker.serving.masks import Masks
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.request_log import log_arrival
-
-# Over TCP, the first token waits for the last chunk to travel. So chunks are cut to about that many bytes,
-# but to no fewer rows than keep a GPU busy.
-_STAGED_CHUNK_BYTES, _LEAST_STAGED_CHUNK = 256 << 20, 2048
 
 
 @dataclass(eq=False)
@@ -57,9 +54,7 @@ class PrefillService:
         self._images = images
         chunk_tokens = worker.engine.limits.chunk_tokens
         self.scheduler = DpSchedulers(PrefillScheduler(each, chunk_tokens) for each in worker.allocators)
-        pages = _STAGED_CHUNK_BYTES // worker.pool.layout.page_bytes
-        multiple = max(1, pages * worker.pool.page_tokens // _LEAST_STAGED_CHUNK)
-        self._staged_chunk_tokens = min(chunk_tokens, multiple * _LEAST_STAGED_CHUNK)
+        self._staged_chunk_tokens = staged_chunk_tokens(worker.pool.layout, chunk_tokens)
         self._worker = worker
         self._metrics = metrics
         self._wake = wake
