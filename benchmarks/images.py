@@ -15,6 +15,7 @@ import threading
 import time
 import urllib.request
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -155,11 +156,10 @@ def main() -> None:
     overrides = [f"device={options.device}", "model.dtype=bfloat16"]
     overrides += [f"model.uri={write_random(options.random.absolute())}"] if options.random else []
     server = PdServe(_MANIFEST, "colocated", [*overrides, "decode.kvCacheTokens=32768"])
-    theirs, seeds = (
-        _transformers(str(fetch_checkpoint(server.spec.model.uri)), options.device),
-        itertools.count(),
-    )
+    folder, seeds = str(fetch_checkpoint(server.spec.model.uri)), itertools.count()
+    loading = ThreadPoolExecutor(1).submit(_transformers, folder, options.device)
     with running(server) as served:
+        theirs = loading.result()
         client, pairs = _Client(served.url), []
         tokens = client.post("/tokenize", _chat(screenshot(0)))["tokens"]
         for _ in range(options.rounds + (options.device == "cuda")):  # a GPU's first round loads kernels

@@ -102,10 +102,10 @@ async def test_smolvlm_answers_as_transformers_does(serve, smolvlm):
     for colour in ("red", "blue"):
         ImageDraw.Draw(picture := Image.new("RGB", (400, 300), "white")).ellipse((100, 50, 300, 250), colour)
         reply = await ask(rig, part(picture), question, return_token_ids=True)
+        assert colour in reply.choices[0].message.content.lower()
         inputs = processor(text=prompt, images=[picture], return_tensors="pt")
         expected = await asyncio.to_thread(oracle.generate, **inputs, max_new_tokens=8, do_sample=False)
         assert reply.prompt_token_ids + reply.choices[0].token_ids == expected[0].tolist()
-        assert colour in reply.choices[0].message.content.lower()
 
 
 async def test_the_three_protocols_agree_also_in_tool_results(serve, tiny):

@@ -19,6 +19,9 @@ from pdserve_worker.scheduling.images import MOST_UNFINISHED, CachedImage, Image
 from pdserve_worker.sequence import Sequence, Step
 from pdserve_worker.serving.metrics import Metrics
 
+# The tower is charged more than its estimate, since a step's last piece runs over its budget.
+_MARGIN = 1.6
+
 _log = logging.getLogger(__name__)
 
 OnFailure = Callable[[Sequence, wire.ReturnCause, str], None]
@@ -98,7 +101,7 @@ class PromptImages:
         return scheduler.end_step(step)
 
     def _cost(self, span: ImageSpan) -> int:
-        return math.ceil(self._encoder.cost(span.size))
+        return math.ceil(_MARGIN * self._encoder.cost(span.size))
 
     def _start(self, image: CachedImage) -> None:
         self._loading[image] = asyncio.create_task(self._load(image))
