@@ -43,7 +43,11 @@ def tp(prefill, decode):
 CASES = [
     ("adapter-family", [adapters("sql"), GLM], [adapters("sql")]),
     ("adapter-name", [adapters("sql", "sql")], [adapters("sql", "poems")]),
-    ("adapter-name", [adapters("owner/model")], [adapters("owner/model"), "model.servedName=base"]),
+    (
+        "adapter-name",
+        [adapters("a/b"), "model.uri=a/b"],
+        [adapters("a/b"), "model.uri=a/b", "model.servedName=c"],
+    ),
     ("adapter-name", [adapters("chat"), "model.aliases=[chat]"], [adapters("sql"), "model.aliases=[chat]"]),
     ("adapter-address", [adapters("sql", uri="gs://bucket/sql")], [adapters("sql", uri="s3://bucket/sql")]),
     ("adapter-list", [adapters(*"abcde", uri="/" * 4000)], [adapters(*"abcd", uri="/" * 4000)]),
