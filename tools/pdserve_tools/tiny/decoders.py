@@ -52,7 +52,12 @@ GLM4_MOE = _SPARSE | {
     "routed_scaling_factor": 2.5,
     "num_nextn_predict_layers": 1,
 }
-MINIMAX_M2 = _SPARSE | {"num_local_experts": 8, "rotary_dim": 16, "quantization_config": _FP8}
+MINIMAX_M2 = _SPARSE | {
+    "num_local_experts": 8,
+    "rotary_dim": 16,
+    "partial_rotary_factor": 0.5,
+    "quantization_config": _FP8,
+}
 GPT_OSS = (_SPARSE | _ALTERNATING) | {
     "attention_bias": True,
     "num_local_experts": 8,

@@ -18,6 +18,7 @@ VARIANTS = [
     ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
     ("gemma4", {"enable_moe_block": False, "attention_k_eq_v": False, "final_logit_softcapping": None}),
     ("glm4_moe", {"use_qk_norm": False, "n_group": 2}),
+    ("minimax_m2", {"partial_rotary_factor": None}),
     ("granitemoe", {"tie_word_embeddings": True}),
 ]
 

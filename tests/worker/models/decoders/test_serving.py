@@ -29,9 +29,12 @@ async def check_same_bits(folder, family, **settings):
     prefill, decode = {"max_batch_tokens": 16, "prefix_cache": True}, {"kv_cache_tokens": 84}
     async with disaggregated(folder, prefill=prefill, decode=decode, **settings) as pair:
         await pair.generate(TEXT, 1)
-        replies = await pair.generate_all(REQUESTS)
-        assert replies == expected
-        assert all(reply.fills[0].cached_tokens for reply in replies)
+        for _ in range(10):  # one request may end before the other has joined it
+            replies = await pair.generate_all(REQUESTS)
+            assert replies == expected
+            assert all(reply.fills[0].cached_tokens for reply in replies)
+            if await pair.decode.metric("retractions_total"):
+                break
         assert await pair.decode.metric("retractions_total") > 0
         assert not has_mtp or await pair.decode.metric("spec_accepted_tokens_total") > 0
         await pair.wait_idle()
