@@ -52,7 +52,7 @@ def admitted(*choices: Choice) -> PDDeployment | None:
 
 def completed(*choices: Choice) -> dict[str, object] | None:
     """A value for every factor, these among them, that is admitted. Only a few factors enable another."""
-    for family, method, tp in itertools.product(FACTORS[FAMILY], FACTORS[METHOD], (1, 2)):
+    for family, method, tp in itertools.product(FACTORS[FAMILY], (None, "ngram", "dspark", "mtp"), (1, 2)):
         enablers = {FAMILY: family, METHOD: method, SIZES[0]: tp, SIZES[5]: tp}
         if admitted(*(settings := _DEFAULTS | enablers | dict(choices)).items()):
             return settings
