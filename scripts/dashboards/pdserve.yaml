@@ -232,6 +232,13 @@ rows:
       unit: short
       queries:
         "{{pod}} {{component}}": max by (pod, component) (pdserve_prefix_cache_tokens{<workers>})
+    - title: Why prefixes missed
+      about: Requests whose prompt was not wholly cached, by the cause, for all revisions and pods.
+      unit: reqps
+      queries:
+        "{{reason}}": sum by (reason) (rate(pdserve_router_prefix_misses_total{<routers>}[<rate>]))
+
+  Host tier:
     - title: Host tier in use
       about: The share of kvCache.hostMemory's pages that hold prefixes. Once it is full, the oldest give way.
       unit: percentunit
@@ -246,11 +253,6 @@ rows:
       queries:
         stored: sum(rate(pdserve_host_cache_stored_tokens_total{<workers>}[<rate>]))
         loaded: sum(rate(pdserve_host_cache_loaded_tokens_total{<workers>}[<rate>]))
-    - title: Why prefixes missed
-      about: Requests whose prompt was not wholly cached, by the cause, for all revisions and pods.
-      unit: reqps
-      queries:
-        "{{reason}}": sum by (reason) (rate(pdserve_router_prefix_misses_total{<routers>}[<rate>]))
 
   Transfers:
     - title: Transfer rate

@@ -70,7 +70,7 @@ def _runs(units: list[int], blocks: list[int]) -> Iterator[tuple[int, int, int]]
 
 def _pin(memory: Tensor, owner: object) -> None:
     """Torch's own pinned tensors round their size up to a power of two."""
-    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    runtime = torch.cuda.cudart()
     if (status := runtime.cudaHostRegister(memory.data_ptr(), len(memory), 0)) != runtime.cudaError.success:
         raise UserError(
             f"cannot pin {len(memory) / 2**20:,.0f} MiB for the host tier "

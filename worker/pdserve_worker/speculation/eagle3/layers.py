@@ -74,7 +74,7 @@ class Eagle3Layers:
             own = weights.under(f"layers.{index}")
             self._later.append(pre_norm_layer(own, *sublayers(own, index, style), hidden, eps))
         self._norm = weights.norm("norm", hidden, eps)
-        self.components = tuple(each for part in (self._attention, *self._later) for each in part.components)
+        self.components = sum((layer.components for layer in self._later), self._attention.components)
 
     def __call__(
         self, token_ids: Tensor, state: Tensor, batch: Batch, pool: Pool, seed: Tensor | None = None
