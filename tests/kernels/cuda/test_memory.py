@@ -71,8 +71,9 @@ def test_an_experts_weights_are_read_once_for_each_tile_of_its_rows(choices, til
     draw, chosen = Draw(CPU, torch.bfloat16, torch.bfloat16), torch.tensor(choices, dtype=torch.int32)
     stacks = [packed(draw, cases.FP4_ROWS, 64, 64, 4) for _ in range(3)]
     ops, routing = interpreted_ops(torch.bfloat16), Routing(chosen, torch.ones(chosen.shape))
+    experts = ops.moe.pack(Experts(*stacks, limit=7))
     with loads() as seen:
-        ops.moe.experts(draw.activations(len(chosen), 64), Experts(*stacks, limit=7), routing)
+        ops.moe.experts(draw.activations(len(chosen), 64), experts, routing)
     for stack in stacks:
         assert [reads_of(seen, expert) / expert.nbytes for expert in stack.values] == tiles
 
