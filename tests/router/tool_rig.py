@@ -90,7 +90,7 @@ class Family(NamedTuple):
 
     def prepare(self, messages=HELLO, **fields):
         chat = models.chat_of(messages, **fields)
-        tokens, layout = self.codec.prepare_chat(chat, 10**6)
+        tokens, layout, _ = self.codec.prepare_chat(chat, 10**6)
         grammar = reply_grammar(chat, layout, self.codec.vocabulary.controls) if needs_grammar(chat) else None
         return Prepared(tokens, layout, grammar)
 
