@@ -98,8 +98,10 @@ class Outlet:
     def close(self) -> None:
         """Follows the last write."""
         self._threads.shutdown()
-        for each in (*self._sockets, *self._channels):
-            each.close()
+        for connection in self._sockets:
+            connection.close()
+        for channel in self._channels:
+            channel.close()
 
     def _connect(self, index: int) -> None:
         receiver = self._receivers[index]
