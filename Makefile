@@ -13,7 +13,7 @@ BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find kernels -name '
 # `worker` or `worker-cuda`, read when a recipe runs.
 EXTRA = $$(cat $(DONE)/extra)
 # Two processes, each with whole files, so that a file's fixtures are built once.
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: help run test test-gpu test-cluster test-images test-clients lint format docs bench bench-gpu chaos
 .PHONY: setup setup-dev setup-test setup-nixl always

@@ -7,6 +7,14 @@ from aiohttp import web_app
 # Tests share the cores with the servers that they start, and OpenMP crawls when its threads wait for one.
 torch.set_num_threads(1)
 
+# The longest files go first, so that at the end no process works alone for minutes.
+_FIRST = [f"tests/{folder}/" for folder in ("kernels/cuda", "e2e", "benchmarks", "tools", "cli", "worker")]
+_FIRST += [f"tests/cluster/test_{name}.py" for name in ("serving", "upgrade", "scaling")]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*map(item.nodeid.startswith, _FIRST), True].index(True))
+
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection would walk all that the tests have imported

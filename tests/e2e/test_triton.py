@@ -1,5 +1,6 @@
 """The whole system on the GPU's kernels, under Triton's interpreter, against the reference kernels."""
 
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,7 +52,8 @@ if "pdserve_worker" in sys.orig_argv:
 
 def serve(manifest, kernels, *overrides, colocated=False):
     (logits := manifest.with_name(kernels)).mkdir()
-    observed = {"PYTHONPATH": str(manifest.parent), "LOGITS": str(logits)}
+    path = os.pathsep.join(filter(None, [str(manifest.parent), os.environ.get("PYTHONPATH")]))
+    observed = {"PYTHONPATH": path, "LOGITS": str(logits)}
     # With an instruction set that does not exist, any use of the native kernels would fail.
     environment = POISONED | observed | {"PDSERVE_KERNELS": kernels, "PDSERVE_CPU_ISA": "none"}
     settings = ("model.dtype=float32", "model.maxContext=64", *overrides)

@@ -1,15 +1,15 @@
 """From `pdserve init --tiny` to a chat, through real processes."""
 
-import subprocess
-
 import pytest
+from typer.testing import CliRunner
 
-from tests.support.deployment import PDSERVE, Deployment
+from pdserve_cli.__main__ import app
+from tests.support.deployment import Deployment
 
 
 @pytest.mark.parametrize("architecture", ["deepseek_v4", "deepseek_v41"])
 def test_a_tiny_checkpoint_serves_with_the_draft_inside_it(tmp_path, architecture):
-    subprocess.run([*PDSERVE, "init", "--tiny", architecture, str(tmp_path)], check=True)
+    assert CliRunner().invoke(app, ["init", "--tiny", architecture, str(tmp_path)]).exit_code == 0
     with Deployment(tmp_path / "manifest.yaml", env={"PDSERVE_POISON_PAGES": "1"}) as deployment:
         replies = [
             deployment.client.chat.completions.create(
