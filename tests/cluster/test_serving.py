@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -149,6 +150,30 @@ def test_scaling_up_restarts_nothing(demo, traffic):
     assert (len(pods(demo)), len(added)) == (4, 2)
     for pod in added:
         eventually(lambda pod=pod: metric(pod, "pdserve_kv_transfer_bytes_total"), "a new worker to get work")
+
+
+def test_adapters_come_and_go_without_a_restart(demo, models, traffic):
+    from tests.support.adapters import write_adapter
+
+    for name in ("sql", "dora"):
+        write_adapter(models / name, models / "model", use_dora=name == "dora")
+    subprocess.run(["chmod", "-R", "a+rX", models], check=True)
+    before = pods(demo, "prefill,decode,router").keys()
+
+    change(demo, model={"adapters": [{"name": name, "uri": name} for name in ("sql", "dora")]})
+    refused = wait_for_reason(demo, "Progressing", "AdapterRefused")
+    assert "adapter 'dora': it sets use_dora" in refused["Degraded"]["message"]
+    assert [(each["state"], bool(each["fingerprint"])) for each in refused["adapters"]] == [
+        ("Ready", True),
+        ("Refused", False),
+    ]
+    with client_of(demo) as client:
+        reply = client.chat.completions.create(model="sql", **CHAT)
+        assert reply.model == "sql" and reply.choices[0] != reference(models)[0]
+        change(demo, model={"adapters": None})
+        assert "adapters" not in settle(demo)
+        eventually(lambda: [each.id for each in client.models.list()] == ["model"], "the adapter to go")
+    assert pods(demo, "prefill,decode,router").keys() == before
 
 
 def test_a_change_is_reverted_half_way(demo, traffic):
