@@ -7,18 +7,20 @@ import argparse
 import gc
 import timeit
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from benchmarks.gpu.drawn import DrawnCheckpoint
 from benchmarks.gpu.rig import Rig
-from benchmarks.gpu.rows import SERVED_MODEL, StepRow, as_steps, served_rows
+from benchmarks.gpu.rows import SERVED_MODEL, as_steps, served_rows
 from benchmarks.gpu.shapes import INT4, real_config
 from pdserve_tools.tiny import tiny_config
 from pdserve_worker.models.layers.weights import Fp8
 
 _DECODE_RUNS, _PREFILL_RUNS = 12, 3
+_TINY_OUTPUT, _TINY_CONTEXT = 8, 384
 
 
 class Variant(NamedTuple):
@@ -39,8 +41,9 @@ VARIANTS = {
 def measure(variant: Variant, config: dict[str, Any], *, tiny: bool) -> Iterator[tuple[str, float]]:
     """Yields each row's least seconds for a step."""
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    rows: dict[str, StepRow] = {
-        name: as_steps(row) for name, row in served_rows(variant.rows, tiny=tiny).items()
+    rows = {
+        name: as_steps(replace(row, output=min(row.output, _TINY_OUTPUT)) if tiny else row)
+        for name, row in served_rows(variant.rows, tiny=tiny).items()
     }
     checkpoint = DrawnCheckpoint(config | (variant.config or {}), device, lambda *_: None)
     rig = Rig(checkpoint, device, rows.values(), variant.fp8)
@@ -67,7 +70,7 @@ def main() -> None:
         parser.error("torch finds no GPU; --tiny tries the benchmark on a CPU")
     torch.set_num_threads(1)  # as in a worker
     config = (
-        tiny_config("llama")
+        tiny_config("llama", max_position_embeddings=_TINY_CONTEXT)
         if options.tiny
         else real_config(SERVED_MODEL) | {"num_hidden_layers": options.layers}
     )

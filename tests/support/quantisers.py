@@ -82,11 +82,12 @@ def compressed_tensors(model, folder, schemes, ignore=("lm_head",)):
 def compressed_tensor(weight, scheme):
     """Returns one weight's tensors, and what they mean."""
     from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import fake_quantize
 
     kind = BaseCompressor.get_value_from_registry(scheme.format)
     observed = {name: value for name, value in _observe(weight, scheme.weights).items() if value is not None}
-    tensors = kind.compress(observed | {"weight": weight}, scheme)
-    return tensors, kind.decompress(tensors, scheme)["weight"]
+    meant = fake_quantize(weight, observed["weight_scale"], observed["weight_zero_point"], scheme.weights)
+    return kind.compress(observed | {"weight": weight}, scheme), meant
 
 
 def _observe(weight, arguments):

@@ -17,6 +17,7 @@ from pdserve_api.errors import UserError
 from pdserve_api.hub import read_json
 from pdserve_api.quantisation import Quantisation, Scheme, read_quantisation
 from pdserve_kernels.formats import MXFP4_BLOCK, PackedMatrix
+from pdserve_kernels.formats.elements import BITS
 from pdserve_worker.checkpoint.fingerprint import Digests, first_release_fingerprint
 from pdserve_worker.checkpoint.quantisation import VALUES_NAMES, Use
 from pdserve_worker.checkpoint.quantised_matrices import QuantisedMatrix
@@ -280,7 +281,8 @@ class Checkpoint:
     def _check_share(self, name: str, scheme: Scheme, columns: range) -> None:
         side = scheme.block[1]
         is_cut = side and columns.start % side and not scheme.act_order
-        if (is_cut and math.gcd(columns.start, len(columns), side) % _NARROWEST_BLOCK) or len(columns) % 2:
+        cuts_a_byte = len(columns) * BITS[scheme.element] % 8
+        if cuts_a_byte or (is_cut and math.gcd(columns.start, len(columns), side) % _NARROWEST_BLOCK):
             raise self.fault(
                 name,
                 f"is quantised in blocks of {side or 'whole rows'}, which shares of {len(columns)} "
