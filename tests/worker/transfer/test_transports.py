@@ -230,7 +230,7 @@ def test_nixl_over_rdma_never_falls_back_to_tcp(tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"NIXL cannot start on 127\.0\.0\.1 over rdma"):
         transport = load_transport("nixl", "rdma", "127.0.0.1", ["not_a_card"])
         Handoff(transport, filled(0, 64), None, 1, "auto").check()
-    assert (os.environ["UCX_TLS"], os.environ["UCX_NET_DEVICES"]) == ("ib", "not_a_card:1")
+    assert (os.environ["UCX_TLS"], os.environ["UCX_NET_DEVICES"]) == ("ib,cuda_copy", "not_a_card:1")
     assert os.environ["UCX_PROTO_EMULATION_ENABLE"] == "n"
 
 
@@ -242,11 +242,11 @@ def test_ucx_gets_the_interface_that_has_the_workers_address(monkeypatch, host, 
     known = {"eth0": ["10.1.0.1", "fd00::7"], "eth1:pod": ["10.0.0.7"]}
     interfaces = {name: [SimpleNamespace(address=each) for each in known[name]] for name in known}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
-    settings = ucx_environment(host, "tcp", [], gpu=True)
+    settings = ucx_environment(host, "tcp", [])
     assert (settings["UCX_NET_DEVICES"], settings["UCX_TCP_AF_PRIO"]) == (interface, family)
     assert settings["UCX_TLS"] == "tcp,cuda_copy"
     with pytest.raises(UserError, match=r"no interface has 10\.9\.9\.9"):
-        ucx_environment("10.9.9.9", "tcp", [], gpu=False)
+        ucx_environment("10.9.9.9", "tcp", [])
 
 
 def test_nixl_is_told_each_sides_kind_of_memory_and_device(stack):

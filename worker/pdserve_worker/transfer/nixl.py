@@ -51,7 +51,7 @@ class NixlTransport:
 
     def open(self, memory: Tensor) -> "NixlChannel":
         with (
-            starting_engine(memory, self._environment(gpu=memory.is_cuda)),
+            starting_engine(memory, self._environment()),
             _failing_as(f"NIXL cannot start on {self.host} over {self._protocol}"),
         ):
             return NixlChannel(self._bindings, self.host, memory, self._retired)

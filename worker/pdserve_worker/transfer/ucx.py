@@ -8,18 +8,19 @@ import psutil
 from pdserve_api.errors import UserError
 
 
-def ucx_environment(host: str, protocol: str, devices: Sequence[str], *, gpu: bool) -> dict[str, str | None]:
+def ucx_environment(host: str, protocol: str, devices: Sequence[str]) -> dict[str, str | None]:
     # Never shared memory or CUDA IPC: a peer that writes through a mapping cannot be fenced.
-    staging = ",cuda_copy" if gpu else ""
+    # On a machine with a GPU, NIXL refuses to start without `cuda_copy`, even for the host's memory.
     if protocol == "rdma":
         return {
-            "UCX_TLS": f"ib{staging}",
+            "UCX_TLS": "ib,cuda_copy",
             "UCX_NET_DEVICES": ",".join(f"{name}:1" for name in devices) or "all",
             "UCX_PROTO_EMULATION_ENABLE": "n",  # or, without GPUDirect, it would copy through the host
         }
     address = ipaddress.ip_address(host)
     return {
-        "UCX_TLS": f"tcp{staging}",
+        "UCX_TLS": "tcp,cuda_copy",
+        "UCX_WARN_INVALID_CONFIG": "n",  # of `cuda_copy`, on any other machine
         # UCX takes an interface, and listens on the first address of the family that it has.
         "UCX_NET_DEVICES": "lo" if address.is_loopback else _interface_of(address),
         "UCX_TCP_AF_PRIO": "inet6" if address.version == 6 else "inet",
