@@ -110,7 +110,7 @@ class ReplyParser:
         if self.is_reasoning:
             yield from self._reasoning()
         silent = layout.envelope.around_text
-        at_start = [*silent, calls.opener] if calls else silent
+        at_start = [*silent, calls.opener, *calls.other_openers] if calls else silent
         within_text = silent if layout.is_json or (calls and calls.is_bare) else at_start
         gap = "\n" if within_text and not silent else ""
         while marker := (yield from scanner.opens_with(at_start)) or (

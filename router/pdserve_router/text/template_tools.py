@@ -87,7 +87,7 @@ class TemplateTools:
                     alike.append(guess)
             if alike:
                 return alike[0]
-        if _GRANITE.opener in shown:  # it asks for calls, yet never writes one
+        if in_json.GRANITE_TOKEN in shown:  # it asks for calls, yet never writes one
             return TemplateTools(_GRANITE, declares, writes=False)
         asks_for_hermes = _HERMES.call_start in shown and '"arguments"' in shown  # yet never writes it
         if not declares or asks_for_hermes:

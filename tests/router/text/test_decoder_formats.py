@@ -35,7 +35,7 @@ FORMATS = {
     "gemma4": ("<|tool_call>", "<|channel>thought\nhm\n<channel|>"),
     "mistral": ("[TOOL_CALLS]", "[THINK]hm[/THINK]"),
     "mistral_list": ("[TOOL_CALLS]", ""),
-    "granitemoe": ("<|tool_call|>", ""),
+    "granitemoe": ("<tool_call>", ""),
     "gpt_oss": (" to=functions.", "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"),
 }
 FORMATS |= {f"tiny_{name}": FORMATS[name] for name in ("qwen3_5", "gpt_oss", "gemma4")}
@@ -173,6 +173,7 @@ FINAL = "<|start|>assistant<|channel|>final<|message|>"
             [("get", {"count": None})],
         ),
         ("mistral", "[TOOL_CALLS]get[CALL_ID]a1b2c3d4e[ARGS]{}", "", "", [("get", {})]),
+        ("granitemoe", '<|tool_call|>[{"arguments": {}, "name": "get"}]', "", "", [("get", {})]),
         ("granitemoe", "<|tool_call|> [1]", "", "<|tool_call|> [1]", []),
     ],
 )

@@ -96,8 +96,11 @@ def _held(things: Iterable[object], seen: set[int]) -> Iterator[tuple[Kind, int]
                 yield "host", thing.matrix.nbytes
             case PackedMatrix():
                 yield "experts" if thing.values.dim() == 3 else "matrices", thing.nbytes
-            case Matrix():
+            case Matrix() if id(thing.data) not in seen:  # a capped head may share the embedding's
+                seen.add(id(thing.data))
                 yield "plain" if isinstance(thing.data, Tensor) else "matrices", thing.data.nbytes
+            case Matrix():
+                pass
             case Tensor():
                 yield "other", thing.nbytes
             case list() | tuple():

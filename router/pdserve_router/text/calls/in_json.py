@@ -11,6 +11,8 @@ from pdserve_router.text.lark import Lark, literal
 from pdserve_router.text.scanner import Scanner, Steps, discard
 
 _USUAL_HEAD = re.compile(rf'\s*"name"\s*:\s*"({NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*{{')
+GRANITE_TOKEN = "<|tool_call|>"  # its template asks for this, though Granite 3.1 then writes a plain tag
+
 _MISTRAL_ID = "/[A-Za-z0-9]{9}/"
 _BRACE = re.compile("[{}]")
 
@@ -82,7 +84,8 @@ class Llama(Hermes):
 class JsonList(Hermes):
     """Granite's syntax: a marker, and then a list of objects like Hermes'."""
 
-    section_start, call_start, call_end, gap = "<|tool_call|>", "", "", ", "
+    section_start, call_start, call_end, gap = "<tool_call>", "", "", ", "
+    other_openers: tuple[str, ...] = (GRANITE_TOKEN,)
     _before_name, _after_arguments = '{"name": "', "}"
 
     def write(self, calls: Sequence[ToolCall], escape: Escape) -> str:
@@ -110,7 +113,7 @@ def _mistral_id(number: int) -> str:
 class MistralList(JsonList):
     """The syntax of Mistral 7B and NeMo, in which each object ends with the call's id."""
 
-    section_start = "[TOOL_CALLS]"
+    section_start, other_openers = "[TOOL_CALLS]", ()
 
     def call_id(self, call: ToolCall, number: int) -> str:
         return _mistral_id(number)

@@ -34,6 +34,7 @@ class CallSyntax(ABC):
     call_start = ""
     call_end = ""
     section_end = ""
+    other_openers: tuple[str, ...] = ()  # that are read too, and that no grammar allows
     inner_markers: tuple[str, ...] = ()
     gap = ""  # between calls, and between them and the section's markers
     lead = ""  # between the text and the calls
@@ -48,7 +49,7 @@ class CallSyntax(ABC):
     @property
     def markers(self) -> list[str]:
         frame = (self.section_start, self.call_start, self.call_end, self.section_end)
-        return [marker for marker in (*frame, *self.inner_markers) if marker]
+        return [marker for marker in (*frame, *self.other_openers, *self.inner_markers) if marker]
 
     def call_id(self, call: ToolCall, number: int) -> str:
         """As a prompt must show it. `number` counts the conversation's calls."""

@@ -25,9 +25,10 @@ from tests.worker.speculation.mtp.rig import exact, mtp
         ("deepseek_v4", oracles.mlx_vlm_v4, {}),
         ("glm_moe_dsa", oracles.mlx_vlm_glm, {"index_share_for_mtp_iteration": False}),
         ("glm_moe_dsa", oracles.mlx_vlm_glm, {"index_share_for_mtp_iteration": True}),
+        ("glm4_moe", oracles.transformers_v3, {}),
         ("qwen3_5_moe", oracles.mlx_vlm_qwen, {}),
     ],
-    ids=["v3", "v4", "glm", "glm with a seed", "qwen3.5"],
+    ids=["v3", "v4", "glm", "glm with a seed", "glm-4.5", "qwen3.5"],
 )
 def test_four_steps_match_the_oracle(tmp_path, monkeypatch, architecture, oracle, overrides):
     folder = write_tiny(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pdserve_kernels.interface import Norm
 from pdserve_worker.checkpoint.reader import Checkpoint
-from pdserve_worker.models.decoders.gemma3 import GemmaConfig, LayerType, gemma, sandwich
+from pdserve_worker.models.decoders.gemma import GemmaConfig, LayerType, gemma, sandwich
 from pdserve_worker.models.layers.attention import AttentionStyle
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.decoder import Decoder, Site

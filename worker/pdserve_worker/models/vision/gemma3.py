@@ -8,7 +8,7 @@ from msgspec import Struct
 from pdserve_api.errors import UserError
 from pdserve_api.image_processors import BILINEAR, Gemma3, ImageProcessor
 from pdserve_worker.checkpoint.reader import Checkpoint
-from pdserve_worker.models.decoders.gemma3 import embedding_scale
+from pdserve_worker.models.decoders.gemma import embedding_scale
 from pdserve_worker.models.layers.towers import GEMMA3_TOWERS
 from pdserve_worker.models.vision.config import Preprocessing, Side, TokenId, preprocessing, vision_config
 from pdserve_worker.models.vision.parts import Norm, TowerWeights

@@ -9,7 +9,7 @@ from msgspec import Struct
 from pdserve_api.errors import UserError
 from pdserve_api.image_processors import Gemma4, ImageProcessor
 from pdserve_worker.checkpoint.reader import Checkpoint
-from pdserve_worker.models.decoders.gemma3 import embedding_scale
+from pdserve_worker.models.decoders.gemma import embedding_scale
 from pdserve_worker.models.decoders.gemma4 import Gemma4Config
 from pdserve_worker.models.layers.decoder_config import Size, require
 from pdserve_worker.models.vision.config import (
