@@ -19,7 +19,7 @@ NEW_WORKER, NEW_ROUTER = "pdserve-worker:next", "pdserve-operator:next"
 # Beside the one that serves. They have no processes, and show only what the operator decides.
 OTHERS = {
     "pinned": [f"image={OLD_WORKER}", "model.servedName=kept"],
-    "tight": ["rollout={maxSurge: 0, maxUnavailable: 1}"],
+    "tight": ["rollout.maxSurge=0", "rollout.maxUnavailable=1"],
     "zero": [],
 }
 
