@@ -163,6 +163,9 @@ class Weights:
 
     def tensor(self, name: str, *shape: int, mean: float = 0.0, spread: float | None = None) -> Tensor:
         """A float32 tensor by its whole name. `mean` and `spread` matter only in a random checkpoint."""
+        module, _, end = name.rpartition(".")
+        if end == "weight" and len(shape) == 2 and self.checkpoint.is_quantised(self.prefix + module):
+            return self._weight(module, shape[0], shape[1], part=()).to(self.ops.device)
         typical = Typical(mean, spread, is_float32=True)
         tensor = self.checkpoint.weight(self.prefix + name, *shape, typical=typical)
         return tensor.to(self.ops.device, torch.float32)
