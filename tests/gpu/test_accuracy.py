@@ -39,7 +39,8 @@ def test_our_error_is_near_the_oracles_own(case, folder, record_property):
     print(f"accuracy of {case} against {case.oracle}: {summary}")
     record_property("accuracy", f"{case} against {case.oracle}: {summary}")
     assert not failed_phases(errors), summary
-    as_prompts = Workload(tuple(length + WORKLOAD.steps for length in WORKLOAD.prompts), chunk=245, steps=0)
+    # All chunks have one shape, as a graph that is first recorded in mid-prompt would write its rings twice.
+    as_prompts = Workload(tuple(length + WORKLOAD.steps for length in WORKLOAD.prompts), chunk=251, steps=0)
     again = served_logits(
         folder, load_ops("triton", CUDA, torch.bfloat16), as_prompts, rounding=case.rounding
     )

@@ -1,6 +1,7 @@
 """Runs transformers on a checkpoint in a published format, which it unpacks without the product's code."""
 
 import json
+import re
 
 import torch
 from safetensors.torch import load_file
@@ -8,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 _E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+_TEXT_PREFIX = re.compile(r"(language|text)_model\.")
 _INT4 = list(range(-8, 8))
 _SCALES = ("scale", "weight_scale", "weight_scale_inv")
 _PACKING = (*_SCALES, "weight", "weight_packed", "weight_scale_2", "weight_shape", "input_scale")
@@ -19,7 +21,7 @@ class TransformersOracle:
         self._device = device
         stored = {}
         for path in folder.glob("*.safetensors"):
-            stored |= {name.replace("language_model.", "", 1): each for name, each in load_file(path).items()}
+            stored |= {_TEXT_PREFIX.sub("", name, 1): each for name, each in load_file(path).items()}
         self._weights = _unpacked(stored, self._config, device)
 
     @torch.no_grad()
