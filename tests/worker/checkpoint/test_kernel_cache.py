@@ -21,8 +21,8 @@ hash_compiler_meanwhile()
 def one(out):
     tl.store(out, 1.0)
 
-def start():
-    os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=".")
+def start(folder=None):
+    os.environ["TRITON_CACHE_DIR"] = folder or tempfile.mkdtemp(dir=".")
     triton.knobs.compilation.listener = lambda cache_hit, **_: print("found" if cache_hit else "compiled")
     return triton.compile(triton.compiler.ASTSource(one, {"out": "*fp32"}), GPUTarget("cuda", 90, 32)).kernel
 
@@ -33,6 +33,8 @@ binary.write_bytes(binary.read_bytes()[:100])
 assert start() == start() == first
 shutil.rmtree("shared")
 assert start() == first
+del os.environ["TRITON_CACHE_MANAGER"]  # a process that shares nothing, on the same disk
+assert start(os.environ["TRITON_CACHE_DIR"]) == first
 """
 
 
@@ -42,7 +44,7 @@ def test_triton_compiles_a_kernel_only_if_the_folder_lacks_it_whole(tmp_path):
     environment = os.environ | {KERNELS_VARIABLE: str(tmp_path / "shared"), "TRITON_INTERPRET": "0"}
     ran = subprocess.run([sys.executable, "pods.py"], cwd=tmp_path, env=environment, capture_output=True)
     assert ran.returncode == 0, ran.stderr.decode()
-    assert ran.stdout.split() == [b"compiled", b"found", b"compiled", b"found", b"compiled"]
+    assert ran.stdout.split() == [b"compiled", b"found", b"compiled", b"found", b"compiled", b"compiled"]
     assert ran.stderr.count(b"cannot be kept in model.cache") == 1
 
 

@@ -9,7 +9,7 @@ from pdserve_api.locations import KERNELS_VARIABLE
 def share_kernels() -> None:
     """Has Triton use the cache, if the pod has one. Call it before other ranks start."""
     if os.environ.get(KERNELS_VARIABLE):
-        os.environ.setdefault("TRITON_CACHE_MANAGER", "triton.runtime.cache:RemoteCacheManager")
+        os.environ.setdefault("TRITON_CACHE_MANAGER", f"{__package__}.kernel_cache:SharedKernelsManager")
         os.environ.setdefault("TRITON_REMOTE_CACHE_BACKEND", f"{__package__}.kernel_cache:SharedKernels")
 
 

@@ -12,13 +12,26 @@ import uuid
 from pathlib import Path
 
 import xxhash
-from triton.runtime.cache import RemoteCacheBackend
+from triton.runtime.cache import RemoteCacheBackend, RemoteCacheManager
 
 from pdserve_api.locations import KERNELS_VARIABLE
 
 _DIGEST_BYTES = 16
 
 _log = logging.getLogger(__name__)
+
+
+class SharedKernelsManager(RemoteCacheManager):  # type: ignore[misc]
+    """Gives its lists of a kernel's files names of their own.
+
+    They are copied to `TRITON_CACHE_DIR` too, where Triton's default manager would crash on their format.
+    """
+
+    def get_group(self, filename: str) -> object:
+        return super().get_group(f"shared.{filename}")
+
+    def put_group(self, filename: str, group: dict[str, str]) -> object:
+        return super().put_group(f"shared.{filename}", group)
 
 
 class SharedKernels(RemoteCacheBackend):  # type: ignore[misc]
