@@ -26,7 +26,7 @@ _MAX_CONFIG_BYTES, _MAX_HEADER_BYTES = 1 << 20, 4 << 20
 _READERS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
 _WRITERS = ("self_attn.o_proj", "mlp.down_proj")  # to the residual
 _WRAPPER = "base_model.model."
-_LAYER_MODULE = re.compile(r"(?:(?:model|language_model)\.){0,3}layers\.(\d{1,4})\.([\w.]+)")
+_LAYER_MODULE = re.compile(r"(?:(?:model|language_model|text_model)\.){0,3}layers\.(\d{1,4})\.([\w.]+)")
 _TENSOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 _FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
