@@ -79,10 +79,14 @@ class Served:
         self.task = None
         engine, encode = worker.engine, worker.engine.codec.encode
 
+        self.stepping, self.has_ended = threading.Lock(), False
+
         def held(run):
             def call(*arguments):
                 self.may_step.wait()
-                with _ONE_STEP_AT_A_TIME:
+                with _ONE_STEP_AT_A_TIME, self.stepping:
+                    if self.has_ended:
+                        return None
                     return run(*arguments[:1], *(self.threads or threads for threads in arguments[1:]))
 
             return call
@@ -129,6 +133,9 @@ async def served(folder, role, *, prepare=None, **settings):
             handle.may_step.set()
             handle.stop.set()
             await handle.task
+    # A step that was launched ahead must not run on into the next test.
+    handle.has_ended = True
+    await until(lambda: not handle.stepping.locked())
 
 
 @dataclasses.dataclass

@@ -43,7 +43,7 @@ def test_triton_is_the_default_away_from_a_cpu(monkeypatch):
 def test_the_self_test_checks_every_op_of_the_triton_kernels():
     for device in (CPU, torch.device("cuda")):
         cases = cases_for(SimpleNamespace(name="triton", device=device))
-        assert {case.op for case in cases} == DENSE_OPS | DECODER_OPS | LARGE_FAMILY_OPS
+        assert {case.op for case in cases} == DENSE_OPS | DECODER_OPS | LARGE_FAMILY_OPS | {"adapted_linear"}
 
 
 def test_what_is_missing_is_named(monkeypatch):
