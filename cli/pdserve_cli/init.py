@@ -39,7 +39,7 @@ def init(
     method: Annotated[
         str | None,
         typer.Option(
-            metavar="dspark|mtp",
+            metavar="dspark|mtp|eagle3|dflash",
             help="With --tiny, the kind of draft. The usual one is mtp for a family with an MTP layer, "
             "and dspark for the others and for deepseek_v4, which takes both.",
             show_default="the family's usual one",
@@ -100,9 +100,10 @@ def _write_tiny(architecture: str, folder: Path, method: str | None) -> None:
     manifest, _ = _manifest(
         name,
         {"uri": ".", "architecture": architecture, "servedName": name},
-        _built_in_draft(config) or {"method": "dspark", "draft": f"./{DRAFT_FOLDER}", "blockSize": 5},
+        _built_in_draft(config)
+        or {"method": method or "dspark", "draft": f"./{DRAFT_FOLDER}", "blockSize": 5},
     )
-    write_new_files(folder, tiny_files(config) | {"manifest.yaml": manifest.encode()})
+    write_new_files(folder, tiny_files(config, method=method) | {"manifest.yaml": manifest.encode()})
     print("Wrote a model with random weights, so its replies are noise. To serve it:")
     print(f"  {command_line('up', str(folder / 'manifest.yaml'))}")
 
