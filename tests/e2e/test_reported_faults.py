@@ -161,7 +161,10 @@ def test_the_router_prints_a_line_of_json_for_a_request(served):
     reply = complete(served, " ".join(COLOURS * 6), temperature=0)
 
     (line,) = wait_for(
-        lambda: [each for each in served.output.splitlines() if reply.id in each], "its record"
+        lambda: [
+            each for each in served.output.splitlines() if reply.id in each and each.startswith("router")
+        ],
+        "its record",
     )
     record = json.loads(line.partition("| ")[2])
     assert record["workers"] == [served.workers(role)[0]["url"] for role in ("prefill", "decode")]

@@ -17,7 +17,7 @@ SAMPLINGS = [
     {"temperature": 1.2, "min_p": 0.02},
 ]
 TOKENS = 20
-FORWARD = {"rms_norm", "rope_and_cache", "attention", "dense", "sample", "logprobs"}
+FORWARD = {"rms_norm", "rope_and_cache", "attention", "tiled_product", "sample", "logprobs"}
 
 # Python runs this in each process. A worker names the kernels that it runs, and saves its draft's logits.
 OBSERVER = """
