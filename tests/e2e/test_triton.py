@@ -110,5 +110,5 @@ def test_speculation_transfer_and_retraction_on_triton_kernels_alone(tmp_path):
     assert metrics["pdserve_retractions_total"] > 0
     assert metrics["pdserve_kv_transfer_bytes_total"] > metrics["pdserve_prefilled_tokens_total"] == 0
     assert 0 < metrics["pdserve_spec_accepted_tokens_total"] < metrics["pdserve_spec_proposed_tokens_total"]
-    for role, kernels in (("prefill", FORWARD), ("decode", FORWARD | {"accept"})):
+    for role, kernels in (("prefill", FORWARD), ("decode", FORWARD | {"advance"})):
         assert set(re.findall(rf"(?m)^\W*{role}.* ran (\w+)_kernel", output)) >= kernels
