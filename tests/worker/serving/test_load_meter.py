@@ -11,7 +11,9 @@ def test_overlapping_steps_are_charged_once_and_idle_time_not_at_all(monkeypatch
     def record(launched_at, ended_at, streams=0, chunks=()):
         clock.monotonic = lambda: ended_at
         result = SimpleNamespace(decoded=[SimpleNamespace(samples=[1, 2])] * streams)
-        meter.record(SimpleNamespace(decoding=[None] * streams, chunks=chunks), result, launched_at)
+        meter.record(
+            SimpleNamespace(decoding=[None] * streams, chunks=chunks, images=[]), result, launched_at
+        )
 
     record(10, 13, chunks=[SimpleNamespace(stop=8, is_last=False), SimpleNamespace(stop=5, is_last=True)])
     record(20, 50, streams=1)  # it compiled a kernel

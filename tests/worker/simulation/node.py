@@ -109,7 +109,10 @@ class Node:
         self._hosts = [HostMemory(self, memory) for memory in self.memories if has_tier]
         self.limits = Limits(MOST_TOKENS, rng.choice([3, 5, 8, 32]), slots, rng.choice([0, 3]))
         info = SimpleNamespace(
-            role=role, vocab_size=VOCABULARY, compatibility=SimpleNamespace(model=world.model)
+            role=role,
+            vocab_size=VOCABULARY,
+            compatibility=SimpleNamespace(model=world.model),
+            image_processor=None,
         )
         ranks = [RankLayout(group, self.pool.layout) for group in range(len(allocators))]
         parts = {"info": info, "pool": self.pool, "allocators": allocators, "ranks": ranks}
