@@ -57,11 +57,11 @@ def released(release, models, tmp_path):
 
 
 def stored(namespace):
-    """Every object but the workers' Deployments, with what users put in it."""
+    """Every object but the workers' Deployments, with what users put in it. Policies follow the release."""
     found = {}
     for kind in ("pddeployments", *CHILD_KINDS):
         for item in namespace.get(kind, labels="!pdserve.dev/revision"):
-            content = item.get("data") or (kind != "deployments" and item["spec"])
+            content = item.get("data") or (kind not in ("deployments", "networkpolicies") and item["spec"])
             found[kind, item["metadata"]["name"]] = item["metadata"]["uid"], content
     return found
 
