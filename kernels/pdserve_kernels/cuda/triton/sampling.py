@@ -20,8 +20,6 @@ from pdserve_kernels.cuda.triton.sort_keys import (
 )
 from pdserve_kernels.interface import SamplingRows
 
-_SEQUENCES_AT_ONCE = 32
-
 
 @triton.jit
 def _splitmix64(state, index):

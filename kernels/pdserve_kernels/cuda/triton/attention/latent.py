@@ -66,9 +66,7 @@ class LatentAttention:
         ):
             segments = splits.most_segments(keys, latent_hopper.LEAST_SEGMENT.value)
             tiles = max(min(rows, len(plan.lengths)), rows // tile_rows) * head_tiles
-            fits = rows * heads <= splits.lines_that_fit(segments, latent)
-            programs = splits.programs_for(tiles, segments, folded.device) if fits else 1
-            parts = splits.new_parts(rows * heads, segments if programs > 1 else 1, latent, folded)
+            programs, parts = splits.share(tiles, rows * heads, segments, latent, folded)
             start(latent_hopper.hopper_latent_attention_kernel, slice(None), programs, parts, result)
             if programs > 1:
                 splits.merge_splits(parts, result)

@@ -54,9 +54,7 @@ class SparseAttention(Selector):
         ):
             tiles = rows * triton.cdiv(heads, LINES.value)
             segments = splits.most_segments(addresses.shape[1] + KEYS.value, LEAST_SEGMENT.value)
-            fits = rows * heads <= splits.lines_that_fit(segments, width)
-            programs = splits.programs_for(tiles, segments, queries.device) if fits else 1
-            parts = splits.new_parts(rows * heads, segments if programs > 1 else 1, width, queries)
+            programs, parts = splits.share(tiles, rows * heads, segments, width, queries)
             launch(hopper_sparse_attention_kernel, (tiles, programs), *arguments, *parts, num_warps=8)
             if programs > 1:
                 splits.merge_splits(parts, result)

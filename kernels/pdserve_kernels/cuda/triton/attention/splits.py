@@ -43,9 +43,11 @@ def lines_that_fit(segments: int, width: int) -> int:
     return _MOST_PART_BYTES // (4 * segments * width)
 
 
-def programs_for(tiles: int, segments: int, device: torch.device) -> int:
-    """Among how many programs to share the segments of each tile of lines."""
-    return max(1, min(segments, multiprocessors(device) // max(1, tiles)))
+def share(tiles: int, lines: int, segments: int, width: int, like: Tensor) -> tuple[int, Parts]:
+    """Among how many programs Hopper shares the segments of each tile of lines, and room for their parts."""
+    fits = lines <= lines_that_fit(segments, width)
+    programs = max(1, min(segments, multiprocessors(like.device) // max(1, tiles))) if fits else 1
+    return programs, new_parts(lines, segments if programs > 1 else 1, width, like)
 
 
 def new_parts(lines: int, segments: int, width: int, like: Tensor) -> Parts:

@@ -48,7 +48,7 @@ class Packer:
         is_hopper = capability(self._device) == 90 and self._activation_dtype == torch.bfloat16
         if is_hopper and all(stack.format == first.format for stack in stacks):
             if scaling := fp8_scaling(first, groups):
-                return self.fp8(stacks, scaling, groups)
+                return self._fp8(stacks, scaling, groups)
             has_whole_tiles = (
                 first.outputs // groups % (2 * slabs.SLAB.value) == first.inputs % slabs.LONGEST_STEP == 0
             )
@@ -58,7 +58,7 @@ class Packer:
                 return UnpackingProduct(slabs.arrange(*stacks), outputs, first.inputs, groups, splits)
         return GeneralProduct(stacks, groups)
 
-    def fp8(self, stacks: tuple[PackedMatrix, ...], scaling: Scaling, groups: int) -> TiledProduct:
+    def _fp8(self, stacks: tuple[PackedMatrix, ...], scaling: Scaling, groups: int) -> TiledProduct:
         codes = self._interleaved([stack.values for stack in stacks], torch.uint8).view(torch.float8_e4m3fn)
         scales = torch.stack(
             [decode_scales(each.scales) for each in stacks if each.scales is not None], dim=2

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_STEP = 256  # inputs; every tiling's step divides it
+from pdserve_kernels.cuda.triton.products.slabs import LONGEST_STEP
+
 _LEAST_STEPS = 2
 _MOST_SPLITS = 8
 _ENOUGH_OUTPUTS = 264 * 64  # for two programs on each multiprocessor
@@ -28,12 +29,12 @@ class Splits:
     @classmethod
     def of(cls, outputs: int, inputs: int, device: torch.device) -> Self:
         """`outputs` counts those of all matrices of a stack."""
-        steps = -(-inputs // _STEP)
+        steps = -(-inputs // LONGEST_STEP)
         each = -(-steps // max(1, min(_MOST_SPLITS, _ENOUGH_OUTPUTS // outputs, steps // _LEAST_STEPS)))
         count = -(-steps // each)
         return cls(
             count,
-            each * _STEP,
+            each * LONGEST_STEP,
             torch.zeros(_MOST_TILES, dtype=torch.int32, device=device) if count > 1 else None,
         )
 

@@ -41,7 +41,7 @@ _HOPPER = (
     Tiling(16, 64, 128, 4, 5, 0.9, 0, 16, transposed=True),
     Tiling(16, 32, 256, 4, 6, 0.8, 0, 16, copy_engine=False),
 )
-# Hopper's older instruction, which tiles of under 64 by 16 would take, sums FP8 products with other bits.
+# All have a side of at least 64, so that all take the same kind of instruction.
 _FP8: dict[Scaling, tuple[Tiling, ...]] = {
     "row": (
         Tiling(128, 256, 128, 8, 4, 1.0, 129, persistent=True),

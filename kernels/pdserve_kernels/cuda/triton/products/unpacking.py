@@ -1,8 +1,8 @@
 """Multiplies bfloat16 activations by quantised weights on Hopper, and chooses the tiling for each shape."""
 
 import functools
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 from triton.experimental.gluon import language as gl
@@ -29,8 +29,8 @@ class Tiling(NamedTuple):
     crowded: float  # and if not
 
 
-# Measured on an H200.
-TILINGS = (
+# The cycles are estimated from whole products' times on an H200.
+_TILINGS = (
     Tiling(8, 1, 256, 52, 64, 250, 150),
     Tiling(8, 2, 128, 52, 64, 480, 280),
     Tiling(16, 1, 256, 70, 64, 260, 170),
@@ -44,12 +44,12 @@ TILINGS = (
 
 
 @functools.lru_cache(4096)
-def choose(tilings: tuple[Tiling, ...], rows: int, outputs: int, splits: int, processors: int) -> Tiling:
+def choose(rows: int, outputs: int, splits: int, processors: int) -> Tiling:
     def time(tiling: Tiling) -> float:
         programs = splits * -(-rows // tiling.lines) * -(-outputs // (tiling.blocks * SLAB.value))
         return max(tiling.alone, -(-programs // processors) * tiling.crowded)
 
-    return tilings[-1] if rows > MANY_ROWS else min(tilings, key=time)
+    return _TILINGS[-1] if rows > MANY_ROWS else min(_TILINGS, key=time)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,6 @@ class UnpackingProduct:
     inputs: int
     groups: int
     splits: Splits
-    tilings: tuple[Tiling, ...] = TILINGS
 
     @property
     def nbytes(self) -> int:
@@ -71,9 +70,9 @@ class UnpackingProduct:
             return result
         x = lines_of(job, aligned=True)
         if job.tiles is None:
-            tiling = choose(self.tilings, len(x), self.outputs, self.splits.count, multiprocessors(x.device))
+            tiling = choose(len(x), self.outputs, self.splits.count, multiprocessors(x.device))
         else:
-            fitting = (each for each in self.tilings if each.lines >= job.tiles.height)
+            fitting = (each for each in _TILINGS if each.lines >= job.tiles.height)
             tiling = min(fitting, key=lambda each: (each.lines, -each.blocks))
 
         def x_tiles(lines: int) -> TensorDescriptor:
@@ -102,6 +101,3 @@ class UnpackingProduct:
             stages=max(3, tiling.kib * 1024 // stage_bytes),
         )
         return result
-
-    def with_tilings(self, *tilings: Tiling) -> Self:
-        return replace(self, tilings=tilings)
