@@ -20,7 +20,7 @@ _PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") f
 
 @contextlib.contextmanager
 def serve_s3(folder):
-    """Yields a client, and the variables that lead another only there. A first large write waits 15 s."""
+    """Yields a client, and the variables that lead another only there."""
     with contextlib.ExitStack() as stack:
         taken = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in _PORTS]
         ports = {name: each.getsockname()[1] for name, each in zip(_PORTS, taken, strict=True)}
@@ -42,17 +42,21 @@ def serve_s3(folder):
         "s3", endpoint_url=variables["AWS_ENDPOINT_URL_S3"], config=Config(retries={"max_attempts": 0})
     )
 
-    def has_bucket():
+    def answer(request, **fields):
         assert server.poll() is None, (folder / "log").read_text()
         with contextlib.suppress(BotoCoreError, ClientError):
-            return client.create_bucket(Bucket=BUCKET)
+            return request(Bucket=BUCKET, **fields)
 
     with (
         (folder / "log").open("w") as log,
         subprocess.Popen(command, cwd=folder, env={"HOME": str(folder)}, stdout=log, stderr=log) as server,
     ):
         try:
-            eventually(has_bucket, "the S3 server", 60)
+            eventually(lambda: answer(client.create_bucket), "the S3 server", 60)
+            # For about 15 s after its start it is still making volumes, and large writes wait or fail.
+            eventually(
+                lambda: answer(client.put_object, Key="probe", Body=bytes(2**24)), "a large write", 120
+            )
             yield client, variables
         finally:
             server.kill()
