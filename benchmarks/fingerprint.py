@@ -71,10 +71,12 @@ def _read_parts(folder: Path, index: dict[str, str], *, ranks: int, hashes: bool
         for rank, own in enumerate(digests):
             if hashes:
                 own.note_part(name, rank, ranks)
-            part = stored.map(torch.bfloat16).chunk(ranks, dim=int(place % 3 == 2))[rank]
+            shape, where, axis = list(_SHAPE), [slice(None), slice(None)], int(place % 3 == 2)
+            shape[axis] //= ranks
+            where[axis] = slice(rank * shape[axis], (rank + 1) * shape[axis])
             # New pages, as in a worker that starts. The heap would reuse those of the last round.
-            pages = mmap.mmap(-1, part.nbytes, flags=mmap.MAP_PRIVATE)
-            torch.frombuffer(pages, dtype=part.dtype).view(part.shape).copy_(part)
+            pages = mmap.mmap(-1, stored.size // ranks, flags=mmap.MAP_PRIVATE)
+            stored.read_part(tuple(where), torch.frombuffer(pages, dtype=torch.bfloat16).view(shape))
     for own in digests:
         own.wait()
 

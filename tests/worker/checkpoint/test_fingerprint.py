@@ -17,7 +17,7 @@ from pdserve_api.launch import ParallelConfig, Speculation
 from pdserve_kernels.select import load_ops
 from pdserve_tools.tiny import write_tiny
 from pdserve_worker.checkpoint import fingerprint
-from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.checkpoint.reader import Checkpoint, slices
 from pdserve_worker.checkpoint.stored_tensors import StoredTensor
 from pdserve_worker.checkpoint.weight_files import WeightFiles
 from pdserve_worker.distributed.mesh import Mesh
@@ -131,6 +131,17 @@ def test_a_file_that_changes_while_it_loads_is_refused(tiny, tmp_path, monkeypat
     monkeypatch.setattr(loading, step, lambda *args, **more: (change(folder), real(*args, **more))[1])
     with pytest.raises(UserError, match="changed while it was being loaded"):
         load(folder, speculation=Speculation(method="mtp", block_size=2))
+
+
+@pytest.mark.parametrize("part", [(range(100, 700),), (None, range(8, 24)), (range(3, 900), range(1, 299))])
+def test_a_part_is_read_in_blocks_and_a_file_cut_short_meanwhile_is_named(tmp_path, monkeypatch, part):
+    save_file({"w": (weight := torch.randn(1000, 300))}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    assert torch.equal(Checkpoint(tmp_path).weight("w", 1000, 300, part=part), weight[slices(part)])
+    real = StoredTensor._open
+    monkeypatch.setattr(StoredTensor, "_open", lambda self: (real(self), os.truncate(self.path, 9000))[0])
+    with pytest.raises(UserError, match="changed while it was being loaded"):
+        Checkpoint(tmp_path).weight("w", 1000, 300, part=part)
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v41"])

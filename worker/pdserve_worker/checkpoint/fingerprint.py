@@ -60,7 +60,7 @@ class Digests:
     def hash_meanwhile(self, name: str) -> None:
         """Hashes a tensor on another thread, which reads it again from the page cache."""
         if name not in self._pending and not self._is_finished:
-            self._pending[name] = self._threads.submit(_digest, self._stored[name].mapped_chunks())
+            self._pending[name] = self._threads.submit(_digest, self._stored[name].chunks())
 
     def wait(self) -> None:
         """Waits for the digests that the background thread has been given."""

@@ -261,7 +261,8 @@ class Checkpoint:
         if self._uploader and len(cuts) == 1 and 0 < len(spans[0]) < stored.shape[0]:
             rows = stored.rows(spans[0])
             return self._uploader.read(rows).view(dtype).view(rows.shape)
-        part = stored.map(dtype)[where].clone(memory_format=torch.contiguous_format)
+        part = torch.empty(*map(len, spans), *stored.shape[len(spans) :], dtype=dtype)
+        stored.read_part(where, part)
         return part.to(self._uploader.device) if self._uploader else part
 
     def _share(self, name: str, where: tuple[slice, ...] = ()) -> Tensor:

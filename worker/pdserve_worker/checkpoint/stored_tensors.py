@@ -1,10 +1,11 @@
-"""Reads parts of a safetensors file, since the library's `pread` backend reads only whole tensors."""
+"""Reads parts of a safetensors file, since the library's `pread` backend reads only whole tensors.
+
+Nothing is mapped: if a mapped file is truncated, its reader dies by a signal and cannot say why.
+"""
 
 import io
 import json
-import mmap
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,6 @@ from torch import Tensor
 from pdserve_api.errors import UserError
 
 _CHUNK_BYTES = 2**19  # fits a core's cache
-_WINDOW_BYTES = 2**24
 
 
 class StoredTensor(NamedTuple):
@@ -38,17 +38,14 @@ class StoredTensor(NamedTuple):
         with self._open() as file:
             file.seek(self.start)
             for at in range(0, self.size, _CHUNK_BYTES):
-                chunk = target[at : at + _CHUNK_BYTES]
-                if file.readinto(chunk) != len(chunk):
-                    raise changed_error(self.path)
+                self._fill(chunk := target[at : at + _CHUNK_BYTES], file)
                 yield chunk
 
     def read_at(self, start: int, target: memoryview) -> None:
         """Fills `target` with the tensor's bytes from `start` on."""
         with self._open() as file:
             file.seek(self.start + start)
-            if file.readinto(target) != len(target):
-                raise changed_error(self.path)
+            self._fill(target, file)
 
     def rows(self, span: range) -> "StoredTensor":
         row = self.size // self.shape[0]
@@ -58,28 +55,29 @@ class StoredTensor(NamedTuple):
     def chunks(self) -> Iterator[bytes]:
         return self._bytes(range(self.start, self.end, _CHUNK_BYTES), _CHUNK_BYTES)
 
-    def mapped_chunks(self) -> Iterator[memoryview]:
-        """Yields pages of the file itself, which spares a copy."""
-        with self._open() as file:
-            for start in range(self.start, self.end, _WINDOW_BYTES):
-                lead, size = start % mmap.ALLOCATIONGRANULARITY, min(_WINDOW_BYTES, self.end - start)
-                pages = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=start - lead)
-                yield memoryview(pages)[lead:]
-
     def end_rows(self, count: int) -> Iterator[bytes]:
         """The first rows, and the last."""
         size = self.size // self.shape[0] * count
         return self._bytes((self.start, self.end - size), size)
 
-    def map(self, dtype: torch.dtype) -> Tensor:
-        """Read-only pages of the file itself. They change with it, so copy what must last."""
-        lead = self.start % mmap.ALLOCATIONGRANULARITY
+    def read_part(self, where: tuple[slice, ...], target: Tensor) -> None:
+        """Fills `target`, which is contiguous and has the tensor's dtype, with a slice of the tensor."""
+        rows = self.rows(range(self.shape[0])[where[0]])
+        if list(target.shape) == rows.shape:
+            rows.read_at(0, _bytes_of(target))
+            return
+        row_bytes = self.size // self.shape[0]
+        buffer = target.new_empty(max(1, _CHUNK_BYTES // row_bytes), *self.shape[1:])
+        columns, data = buffer[:, *where[1:]], _bytes_of(buffer)
         with self._open() as file:
-            offset = self.start - lead
-            pages = mmap.mmap(file.fileno(), self.end - offset, access=mmap.ACCESS_READ, offset=offset)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given buffer is not writable")
-            return torch.frombuffer(pages, dtype=dtype, offset=lead).view(self.shape)
+            file.seek(rows.start)
+            for block in target.split(len(buffer)):
+                self._fill(data[: len(block) * row_bytes], file)
+                block.copy_(columns[: len(block)])
+
+    def _fill(self, target: memoryview, file: io.BufferedReader) -> None:
+        if file.readinto(target) != len(target):
+            raise changed_error(self.path)
 
     def _bytes(self, starts: range | tuple[int, int], size: int) -> Iterator[bytes]:
         with self._open() as file:
@@ -93,6 +91,10 @@ class StoredTensor(NamedTuple):
             return self.path.open("rb")
         except OSError as error:
             raise UserError(f"cannot read {self.path}: {error.strerror}") from None
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
 
 
 def file_version(path: Path) -> tuple[int, ...]:
