@@ -143,6 +143,7 @@ class Generate(Struct, tag=True, frozen=True, kw_only=True):
     attempt: int  # names this dispatch; never reused on a link
     request: Request
     prefill_url: str | None  # None for a colocated worker
+    page_keys: list[bytes] = []  # of the prompt, as far as the router has hashed them
 
 
 class Cancel(Struct, tag=True, frozen=True):

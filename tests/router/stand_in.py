@@ -31,6 +31,7 @@ class Attempt:
 
     def __init__(self, worker, link, generate):
         self.request, self.prefill_url = generate.request, generate.prefill_url
+        self.page_keys = generate.page_keys
         self.cancelled = asyncio.Event()
         self._worker, self._link, self._number = worker, link, generate.attempt
         self._position = len(self.request.emitted)

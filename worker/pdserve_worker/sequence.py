@@ -1,6 +1,6 @@
 """Defines a request inside a worker, and the records that schedulers and the engine exchange."""
 
-from array import array
+import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -66,7 +66,8 @@ class Sequence:
 
     def packed_tokens(self) -> bytearray:
         """As int32, for the engine's searches. Only the new ones are converted."""
-        self._packed += array("i", self.tokens[len(self._packed) // TOKEN_BYTES :])
+        new = self.tokens[len(self._packed) // TOKEN_BYTES :]
+        self._packed += struct.pack(f"{len(new)}i", *new)
         return self._packed
 
     @property

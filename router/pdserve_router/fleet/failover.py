@@ -73,7 +73,7 @@ class Generation:
         pairs = self._with_room(self._fleet.ready_pairs(self._request.model)) or await self._wait_for_room()
         while True:
             failures = self._retries.failures if self._retries else Counter()
-            keys = ContextKeys(self._request, self._emitted) if self._emitted else self._keys
+            keys = self._keys.followed_by(self._emitted)
             is_scored = self._request.prompt_logprobs and not self._emitted
             held = {} if is_scored else self._fleet.holders(self._request.model, keys)
             pair = self._fleet.choose_pair(
@@ -133,7 +133,8 @@ class Generation:
         deliver = rewrite_and_receive if rewrite else note_and_receive
         prefill_url, self._goes_on = pair.prefill.url if pair.prefill else None, False
         request, can_move = self._request_for(pair), partial(self._can_leave, pair)
-        with pair.decode.attempt(request, prefill_url, deliver, can_move) as ending:
+        page_keys = pair.decode.prefixes.keys_for_worker(self._keys)
+        with pair.decode.attempt(request, page_keys, prefill_url, deliver, can_move) as ending:
             count_as_filling(1)
             record = self.statistics.begin_attempt(pair)
             try:

@@ -1,5 +1,6 @@
 """Knows what each worker's prefix cache holds, from its reports. A stale answer costs only time."""
 
+import itertools
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -9,24 +10,40 @@ from pdserve_api.page_keys import KeyScheme, digest_of, extend_keys, key_scheme,
 from pdserve_api.wire import CacheChanges, Request, WorkerInfo
 
 EXPECTED_SECONDS = 30.0  # for which a prompt that was sent counts as cached, if the worker says nothing of it
+_MOST_EXPECTED_PAGES = 8192  # of one prompt; so many already decide where its twins go
 
 
 class ContextKeys:
-    """The digests of a request's pages that could be cached, hashed once for each scheme."""
+    """The keys of a request's pages that could be cached, hashed once for each scheme.
 
-    def __init__(self, request: Request, emitted: Sequence[int] = ()) -> None:
+    The first call for a scheme takes time in proportion to the context, and may run in any thread.
+    """
+
+    def __init__(
+        self, request: Request, emitted: Sequence[int] = (), of_prompt: "ContextKeys | None" = None
+    ) -> None:
         self._request = request
         self._emitted = emitted[:-1]  # the boundary token has no state yet
+        self._of_prompt = of_prompt
+        self._keys: dict[KeyScheme, list[bytes]] = {}
         self._digests: dict[KeyScheme, list[int]] = {}
 
-    def digests(self, scheme: KeyScheme) -> list[int]:
-        """The first call takes time in proportion to the context, and may run in any thread."""
-        if scheme not in self._digests:
+    def followed_by(self, emitted: Sequence[int]) -> "ContextKeys":
+        """Returns those of a resume, which hashes only what follows this prompt."""
+        return ContextKeys(self._request, emitted, self) if emitted else self
+
+    def keys(self, scheme: KeyScheme) -> list[bytes]:
+        if scheme not in self._keys:
             tokens = [*self._request.prompt, *self._emitted] if self._emitted else self._request.prompt
             count = (len(tokens) - 1) // scheme.page_tokens  # the last token is always computed
-            self._digests[scheme] = list(
-                map(digest_of, extend_keys([], self._request, tokens, count, scheme))
-            )
+            known = [*self._of_prompt.keys(scheme)] if self._of_prompt else []
+            self._keys[scheme] = extend_keys(known, self._request, tokens, count, scheme)
+        return self._keys[scheme]
+
+    def digests(self, scheme: KeyScheme) -> list[int]:
+        if scheme not in self._digests:
+            known = self._of_prompt.digests(scheme) if self._of_prompt else []
+            self._digests[scheme] = [*known, *map(digest_of, self.keys(scheme)[len(known) :])]
         return self._digests[scheme]
 
 
@@ -57,9 +74,14 @@ class PrefixIndex:
             self._expected.pop(digest, None)
 
     def missing(self, keys: ContextKeys) -> list[int]:
-        """The digests that the worker will report once it has computed the context."""
+        """The first digests that the worker will report once it has computed the context."""
         digests = keys.digests(self.scheme)[: self._most_pages] if self._most_pages else []
-        return [each for each in digests if each not in self._pages and not each % self._stride]
+        new = (each for each in digests if each not in self._pages and not each % self._stride)
+        return list(itertools.islice(new, _MOST_EXPECTED_PAGES))
+
+    def keys_for_worker(self, keys: ContextKeys) -> list[bytes]:
+        """The worker needs the same keys, and would hash them on the loop that runs its steps."""
+        return keys.keys(self.scheme) if self._most_pages else []
 
     def expect(self, digests: list[int]) -> None:
         """So that a burst of one prefix goes to one worker."""

@@ -64,7 +64,9 @@ class Prober:
 
         prefill_url = pair.prefill.url if pair.prefill else None
         try:
-            with pair.decode.attempt(_request(pair), prefill_url, receive, can_move=lambda: True) as ending:
+            with pair.decode.attempt(
+                _request(pair), [], prefill_url, receive, can_move=lambda: True
+            ) as ending:
                 failure = await asyncio.wait_for(ending, self._timeouts.probe)
         except TimeoutError:
             return f"no answer within {self._timeouts.probe:g} s"

@@ -98,11 +98,18 @@ class Worker:
 
     @contextlib.contextmanager
     def attempt(
-        self, request: Request, prefill_url: str | None, receive: Receiver, can_move: Callable[[], bool]
+        self,
+        request: Request,
+        page_keys: list[bytes],
+        prefill_url: str | None,
+        receive: Receiver,
+        can_move: Callable[[], bool],
     ) -> Iterator[AttemptResult]:
         """Leaving the block cancels the attempt, unless the worker has already ended it."""
         number, ending = next(self._attempt_numbers), AttemptResult()
-        self._link.send(Generate(attempt=number, request=request, prefill_url=prefill_url))
+        self._link.send(
+            Generate(attempt=number, request=request, prefill_url=prefill_url, page_keys=page_keys)
+        )
         self._attempts[number] = receive, ending, can_move
         self._running.add(1)
         try:

@@ -28,7 +28,12 @@ class _Message(NamedTuple):
     is_reply: bool
 
 
-class Hashes(NamedTuple):
+class Recorded(NamedTuple):
+    precedent: Precedent
+    entries: _Entries  # for `publish`, which tells the router's other processes
+
+
+class _Hashes(NamedTuple):
     """A job's first prompt, hashed."""
 
     prompt_tokens: int
@@ -47,10 +52,26 @@ class PromptHistory:
     def __init__(self, shared: Shared) -> None:
         self._secret = shared.secret
         self._words = memoryview(mmap.mmap(-1, 16 * _SLOTS)).cast("q")  # a key and its value in turn
-        self._publish = shared.channel("prompt history", _Entries, self._store)
+        self.publish = shared.channel("prompt history", _Entries, self._store)
 
-    def hashes_of(self, job: Job) -> Hashes:
-        """Takes time in proportion to the prompt, and may run in any thread."""
+    def record(self, job: Job) -> Recorded:
+        """Returns what was known of the prompt, and remembers the rest. Call it before the prompt is sent.
+
+        It takes time in proportion to the prompt, and may run in any thread.
+        """
+        hashes = self._hashes_of(job)
+        chains = hashes.own, hashes.of_tenant, hashes.of_anyone
+        known = [self._longest(chain) for chain in chains]
+        same = self._longest([hash((each.context, _IN_CONTEXT)) for each in hashes.messages])
+        changed = self._rendered_anew(hashes.messages[:same], known[0])
+        changed = self._edited(hashes.messages, same) if changed is None else changed
+        entries = [(key, 1) for chain, start in zip(chains, known, strict=True) for key in chain[start:]]
+        entries += _message_entries(hashes, same)
+        self._store(entries)
+        own, of_tenant, of_anyone = (BLOCK_TOKENS * blocks for blocks in known)
+        return Recorded(Precedent(hashes.prompt_tokens, own, of_tenant, of_anyone, changed), entries)
+
+    def _hashes_of(self, job: Job) -> _Hashes:
         request, secret = job.requests[0], self._secret
         blocks = block_hashes(_with_digests(request), secret)
         messages, context = (
@@ -65,21 +86,7 @@ class PromptHistory:
             messages.append(_Message(text, context, len(data), turn.role == "assistant"))
         own = salted(blocks, f"{request.adapter} {request.cache_salt}", secret)
         of_tenant = [hash((key, _ANY_SALT)) for key in salted(blocks, request.tenant, secret)]
-        return Hashes(len(request.prompt), own, of_tenant, blocks, messages)
-
-    def record(self, hashes: Hashes) -> Precedent:
-        """Returns what was known of the prompt, and remembers the rest. Call it before the prompt is sent."""
-        chains = hashes.own, hashes.of_tenant, hashes.of_anyone
-        known = [self._longest(chain) for chain in chains]
-        same = self._longest([hash((each.context, _IN_CONTEXT)) for each in hashes.messages])
-        changed = self._rendered_anew(hashes.messages[:same], known[0])
-        changed = self._edited(hashes.messages, same) if changed is None else changed
-        entries = [(key, 1) for chain, start in zip(chains, known, strict=True) for key in chain[start:]]
-        entries += _message_entries(hashes, same)
-        self._store(entries)
-        self._publish(entries)
-        own, of_tenant, of_anyone = (BLOCK_TOKENS * blocks for blocks in known)
-        return Precedent(hashes.prompt_tokens, own, of_tenant, of_anyone, changed)
+        return _Hashes(len(request.prompt), own, of_tenant, blocks, messages)
 
     def _rendered_anew(self, same: list[_Message], known_blocks: int) -> int | None:
         """Finds equal messages that now make other tokens, as when tools change or reasoning is dropped."""
@@ -142,7 +149,7 @@ def salted(hashes: list[int], salt: str, secret: bytes) -> list[int]:
     return [hash((seed, each)) for each in hashes]
 
 
-def _message_entries(hashes: Hashes, same: int) -> _Entries:
+def _message_entries(hashes: _Hashes, same: int) -> _Entries:
     messages = hashes.messages
     keys = [hash((each.text, _SEEN)) for each in messages[same:]]
     keys += [hash((each.context, _IN_CONTEXT)) for each in messages[same:]]

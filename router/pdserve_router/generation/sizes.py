@@ -13,7 +13,8 @@ INTEGER = 40  # in a list, with an object of its own
 UPDATE = 560  # without its tokens
 
 _CHOICE = 12 << 10  # its task, detokeniser and statistics
-_SENT_TOKEN = 6  # in a frame that waits for the link
+_SENT_TOKEN = 8  # in a frame that waits for the link, with its share of a page's key
+_HASHED_TOKEN = 8  # its share of a page's key and digest, for pages of 16
 _LOGPROBS, _ALTERNATIVE = 280, 72
 _RENDERED_ENTRY = 200  # a token or logprob as JSON, twice while the reply is joined
 _ENTRY_OBJECTS = 400  # from which it is made; only one choice has them at a time
@@ -28,7 +29,9 @@ def job_bytes(job: Job) -> int:
         total += _CHOICE + options + 64 * len(request.stop_token_ids) + _SENT_TOKEN * len(request.prompt)
         if request.prompt_logprobs:
             total += len(request.prompt) * _logprobs_bytes(request.logprobs)
-    return total + TOKEN * sum(len(request.prompt) for request in job.requests[:: job.call.n])
+    return total + (TOKEN + _HASHED_TOKEN) * sum(
+        len(request.prompt) for request in job.requests[:: job.call.n]
+    )
 
 
 def token_bytes(job: Job) -> int:

@@ -11,7 +11,7 @@ from pdserve_router.errors import ApiError
 from pdserve_router.fleet.failover import ModelGoneError
 from pdserve_router.generation.admission import Admission
 from pdserve_router.generation.choices import Choices, Services
-from pdserve_router.generation.history import Hashes, PromptHistory
+from pdserve_router.generation.history import PromptHistory, Recorded
 from pdserve_router.generation.job import Job
 from pdserve_router.generation.queue import Queue, QueuePlaces
 from pdserve_router.generation.sizes import job_bytes
@@ -109,12 +109,11 @@ class CompletionRoutes:
         log.choices_per_prompt = job.call.n
         schemes, is_long = self._services.fleet.key_schemes(), size.length > _BYTES_HASHED_ON_THE_LOOP
 
-        def work() -> Hashes | None:
+        def work() -> Recorded | None:
             for keys, scheme in itertools.product(job.keys, schemes):
                 keys.digests(scheme)
-            return (
-                None if job.call.prompt_logprobs else self._history.hashes_of(job)
-            )  # those are never cached
+            return None if job.call.prompt_logprobs else self._history.record(job)  # those are never cached
 
-        if hashes := await self._admission.offload(work, size.length) if is_long else work():
-            log.precedent = self._history.record(hashes)
+        if recorded := await self._admission.offload(work, size.length) if is_long else work():
+            log.precedent = recorded.precedent
+            self._history.publish(recorded.entries)

@@ -4,7 +4,11 @@ import pytest
 
 from pdserve_api import page_keys
 from pdserve_router.fleet import prefixes
+from pdserve_worker.cache.allocator import PageAllocator
+from pdserve_worker.cache.prefixes import Caching
+from pdserve_worker.sequence import Sequence
 from tests.router.rig import Rig, eventually
+from tests.support.workers import make_request
 
 FIRST, SECOND = [30] * 400, [31] * 400
 
@@ -34,6 +38,25 @@ async def test_a_prefix_returns_to_its_workers_unless_the_salt_differs(rig):
 
     await ask(rig, FIRST, cache_salt="other")
     assert [each.attempts[-1].request.prompt for each in decodes] == [FIRST, FIRST]
+
+
+async def test_each_choice_brings_the_keys_that_its_worker_would_have_hashed(rig):
+    worker = await add_caching(rig, "colocated")
+    await ask(rig, [FIRST, SECOND[:321]], n=2, cache_salt="own")
+    assert len(worker.attempts) == 4
+    allocator = PageAllocator(64, 16, caching=Caching(pages=64))
+    for attempt in worker.attempts:
+        sequence = Sequence(attempt.request)
+        assert attempt.page_keys == allocator.keys(sequence, allocator.reusable(sequence)) != []
+
+
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_a_resumes_keys_go_on_from_its_prompts(looks_ahead):
+    request, emitted = make_request(list(range(48)), 50), list(range(100, 134))
+    scheme, of_prompt = page_keys.KeyScheme(16, looks_ahead), prefixes.ContextKeys(request)
+    expected = page_keys.extend_keys([], request, request.prompt + emitted, 5, scheme)
+    assert of_prompt.followed_by(emitted).digests(scheme) == list(map(page_keys.digest_of, expected))
+    assert of_prompt.keys(scheme) == expected[:2]
 
 
 async def test_load_outweighs_a_prefix(rig):

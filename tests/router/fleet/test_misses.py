@@ -125,5 +125,7 @@ def test_the_processes_of_a_router_have_one_history():
     one.send = other.deliver
     first, second = (PromptHistory(each) for each in (one, other))
     job = SimpleNamespace(requests=[make_request(list(range(200)), 1)], call=SimpleNamespace(prompt=[]))
-    assert [each.record(each.hashes_of(job)).own for each in (first, second)] == [0, 192]
+    precedent, entries = first.record(job)
+    first.publish(entries)
+    assert (precedent.own, second.record(job).precedent.own) == (0, 192)
     os.close(one.descriptor)

@@ -73,7 +73,7 @@ class Memory:
             (self.allocator._pages, self.allocator.total),
             (self.allocator.slots, len(self.slots)),
         ):
-            assert sorted([*blocks._free, *blocks._idle]) == list(range(total)), "leaked"
+            assert sorted([*blocks._free, *blocks._untouched, *blocks._idle]) == list(range(total)), "leaked"
             assert len(blocks._idle) == blocks.cached <= blocks._max_idle
 
     def _wipe(self, pages, slots):

@@ -25,7 +25,9 @@ class BlockPool:
         count_key: Callable[[bytes, int], None] = lambda key, change: None,
     ) -> None:
         """`on_free` gets blocks whose content is given up, and their keys if they were evicted."""
-        self._free = list(range(total))  # a heap: few blocks get touched, and neighbours merge in a transfer
+        # The lowest free blocks go first, so that few get touched, and neighbours merge in a transfer.
+        self._free: list[int] = []  # a heap
+        self._untouched = range(total)  # free too, and above all others
         self._ref_counts: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # the least recently used first
         self._blocks: dict[bytes, int] = {}
@@ -36,7 +38,7 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return self.unused + len(self._idle)
 
     @property
     def cached(self) -> int:
@@ -44,7 +46,7 @@ class BlockPool:
 
     @property
     def unused(self) -> int:
-        return len(self._free)
+        return len(self._free) + len(self._untouched)
 
     def next_evicted(self, count: int) -> dict[int, bytes]:
         return {block: self._keys[block] for block in itertools.islice(self._idle, max(0, count))}
@@ -56,10 +58,15 @@ class BlockPool:
         return sum(block in self._idle for block in blocks)
 
     def allocate(self, count: int) -> list[int]:
-        self._evict(count - len(self._free))
-        if count * _SORTED_FOR_ONE_POP > len(self._free) >= count:
+        self._evict(count - self.unused)
+        if count > self.unused:
+            raise IndexError(f"{count} blocks are wanted, and {self.unused} are free")
+        if count * _SORTED_FOR_ONE_POP > len(self._free):
             self._free.sort()  # a sorted list is a heap too
             blocks, self._free = self._free[:count], self._free[count:]
+            new = count - len(blocks)
+            blocks += self._untouched[:new]
+            self._untouched = self._untouched[new:]
         else:
             blocks = [heapq.heappop(self._free) for _ in range(count)]
         self._ref_counts.update(dict.fromkeys(blocks, 1))
@@ -119,5 +126,8 @@ class BlockPool:
     def _recycle(self, blocks: list[int], keys: list[bytes]) -> None:
         if blocks:
             self._on_free(blocks, keys)
-        for block in blocks:
-            heapq.heappush(self._free, block)
+        if len(blocks) * _SORTED_FOR_ONE_POP > len(self._free):
+            self._free = sorted(self._free + blocks)
+        else:
+            for block in blocks:
+                heapq.heappush(self._free, block)

@@ -94,6 +94,7 @@ class DecodeService:
             )
             return
         sequence = self._sequences[router, message.attempt] = Sequence(message.request)
+        sequence.page_keys = message.page_keys
         sequence.source, now = message.prefill_url or "", time.monotonic()
         self._attempts[sequence] = _Attempt(router, message.attempt, sequence.source, now, now)
         self.masks.hold(sequence, partial(self._enqueue, sequence))
