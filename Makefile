@@ -15,12 +15,13 @@ EXTRA = $$(cat $(DONE)/extra)
 # Two processes, each with whole files, so that a file's fixtures are built once.
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: help run test test-gpu test-cluster test-images test-clients lint format docs bench bench-gpu chaos
+.PHONY: help run test test-slow test-gpu test-cluster test-images test-clients lint format docs bench bench-gpu chaos
 .PHONY: setup setup-dev setup-test setup-nixl always
 
 help:
 	@echo 'make run           serve $(MANIFEST) on port $(PORT); ARGS go to `pdserve up`'
 	@echo 'make test          run the tests that need no cluster; ARGS go to pytest'
+	@echo 'make test-slow     run the further cases that `make test` leaves out to save time; takes ARGS'
 	@echo 'make test-gpu      run the tests that need a GPU; takes ARGS'
 	@echo 'make test-cluster  test the chart and the operator on a local control plane; needs root and micromamba'
 	@echo 'make test-images   build the operator and CPU worker images, and run them; needs the same'
@@ -39,6 +40,9 @@ run: setup
 
 test: setup-test
 	$(PYTEST) --ignore tests/cluster $(ARGS)
+
+test-slow: setup-test
+	$(PYTEST) --ignore tests/cluster -m slow $(ARGS)
 
 test-gpu: setup-test
 	$(BIN)/python -m tests.gpu $(ARGS)

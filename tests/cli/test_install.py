@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.support.deployment import Deployment
+from tests.support.slow import slow
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ["api", "cli", "kernels", "router", "tools", "worker"]
@@ -55,7 +56,7 @@ def environment_with_our_dependencies(prefix):
     return prefix / "bin" / "python"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
+@pytest.mark.parametrize("package", [wheel, slow(git_url)])
 def test_an_installed_copy_serves_with_the_native_kernels(package, tiny_manifest, tmp_path, monkeypatch):
     for variable in ("PYTHONPATH", "PDSERVE_KERNELS"):
         monkeypatch.delenv(variable, raising=False)

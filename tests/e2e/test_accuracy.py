@@ -76,6 +76,7 @@ def test_int8_is_transformers_on_the_weights_of_q8_0_with_or_without_a_draft():
         assert answer.logprobs == pytest.approx(oracle.score(prompt, answer.tokens)[1].tolist(), abs=3e-3)
 
 
+@pytest.mark.slow
 def test_another_model_serves_from_its_generated_manifest(tmp_path):
     name = "HuggingFaceTB/SmolLM2-360M-Instruct"
     (manifest := tmp_path / "manifest.yaml").write_bytes(subprocess.check_output([*PDSERVE, "init", name]))

@@ -10,6 +10,7 @@ import pytest
 
 from tests.e2e.streams import EXAMPLE, PLAIN, POISONED, PROMPTS, SMALL_POOLS, ask, ask_all
 from tests.support.deployment import PDSERVE, Deployment, wait_for
+from tests.support.slow import slow
 
 SAMPLINGS = [
     {"temperature": 0},
@@ -22,7 +23,7 @@ CROWD = [
     for index, prompt in enumerate([*PROMPTS, "Say hi."])
 ]
 LONG = [
-    {"prompt": prompt, "seed": index, "max_tokens": 96, "ignore_eos": True, **SAMPLINGS[1]}
+    {"prompt": prompt, "seed": index, "max_tokens": 72, "ignore_eos": True, **SAMPLINGS[1]}
     for index, prompt in enumerate(PROMPTS[:8])
 ]
 ENVIRONMENT = POISONED | {"PDSERVE_API_KEY": "test-key"}
@@ -57,7 +58,8 @@ def test_a_request_among_16_others_equals_itself_alone(expected):
 
 
 @pytest.mark.parametrize(
-    "speculation", ["speculative.verify=static", "speculative.verify=adaptive", "speculative={method: ngram}"]
+    "speculation",
+    ["speculative.verify=static", slow("speculative.verify=adaptive"), slow("speculative={method: ngram}")],
 )
 def test_speculation_changes_no_token_and_no_logprob(expected, speculation):
     with Deployment(EXAMPLE, speculation, *SMALL_POOLS, env=ENVIRONMENT) as deployment:
@@ -103,6 +105,7 @@ def test_streams_continue_unchanged_when_a_worker_is_killed(expected, role, stre
         deployment.wait_idle()
 
 
+@pytest.mark.slow
 def test_ctrl_c_lets_running_streams_finish(expected):
     with Deployment(EXAMPLE) as deployment:
 

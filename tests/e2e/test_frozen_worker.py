@@ -8,6 +8,7 @@ import pytest
 from tests.e2e.streams import POISONED, PROMPTS, ask_all
 from tests.support.checkpoints import write_tiny_model
 from tests.support.deployment import Deployment, wait_for, write_manifest
+from tests.support.slow import slow
 
 REQUESTS = [
     {"prompt": prompt * 8, "seed": seed, "max_tokens": 600, "ignore_eos": True}
@@ -16,7 +17,7 @@ REQUESTS = [
 
 
 @pytest.mark.parametrize(
-    ("role", "backend"), [("prefill", "mooncake"), ("decode", "mooncake"), ("prefill", "nixl")]
+    ("role", "backend"), [("prefill", "mooncake"), ("decode", "mooncake"), slow("prefill", "nixl")]
 )
 def test_requests_move_away_from_a_frozen_worker_and_its_return_harms_none(tmp_path, role, backend):
     manifest = write_manifest(

@@ -3,6 +3,8 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.e2e.streams import POISONED
 from tests.support.checkpoints import write_tiny_draft, write_tiny_model
 from tests.support.deployment import Deployment, write_manifest
@@ -43,6 +45,7 @@ def run(manifest, decode_tokens):
     return answers, acceptance, metrics["pdserve_retractions_total"]
 
 
+@pytest.mark.slow
 def test_many_retractions_change_no_token_no_logprob_and_no_acceptance(tmp_path):
     manifest = os.environ.get("RETRACTION_MANIFEST") or write_manifest(
         tmp_path / "manifest.yaml",

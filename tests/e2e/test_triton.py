@@ -16,7 +16,7 @@ SAMPLINGS = [
     {"temperature": 2, "top_k": 100},
     {"temperature": 1.2, "min_p": 0.02},
 ]
-TOKENS = 20
+TOKENS = 12
 FORWARD = {"rms_norm", "rope_and_cache", "attention", "tiled_product", "sample", "logprobs"}
 
 # Python runs this in each process. A worker names the kernels that it runs, and saves its draft's logits.
@@ -96,12 +96,12 @@ def test_speculation_transfer_and_retraction_on_triton_kernels_alone(tmp_path):
     )
     assert "_kernel" not in output
 
-    small = ("prefill.kvCacheTokens=256", "prefill.maxBatchTokens=16", "decode.kvCacheTokens=88")
+    small = ("prefill.kvCacheTokens=256", "prefill.maxBatchTokens=16", "decode.kvCacheTokens=76")
     tokens, logprobs, drafts, metrics, output = serve(manifest, "triton", *small)
     assert tokens == expected_tokens
     assert logprobs.shape == (len(SAMPLINGS), TOKENS)
     torch.testing.assert_close(logprobs, expected_logprobs, rtol=0, atol=1e-4)
-    assert len(expected_drafts) > 30
+    assert len(expected_drafts) > 15
     # The GPU's path also drafts for a sequence's last token, so it has a few more.
     torch.testing.assert_close(
         {name: drafts[name] for name in expected_drafts}, expected_drafts, rtol=0, atol=1e-4

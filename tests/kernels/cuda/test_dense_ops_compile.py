@@ -12,13 +12,14 @@ from tests.kernels.ahead_of_time import (
     specialisations,
 )
 from tests.kernels.cuda.miscompiles import assert_products_fill_their_operands
+from tests.support.slow import slow
 
 CASES = dense.MODEL_CASES + paged.MODEL_CASES + sampling.MODEL_CASES
 MOST_SPILLED_BYTES = 64
 HOPPER = "hopper_attention_kernel"
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("capability", [90, 100, slow(103)])
 def test_every_kernel_compiles_and_fits(capability):
     kernels = compile_all(record(CASES, capability=capability), capability)
     assert {kernel.name for kernel in kernels} == DENSE_KERNELS - ({HOPPER} if capability != 90 else set())

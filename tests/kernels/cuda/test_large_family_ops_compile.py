@@ -19,6 +19,7 @@ from tests.kernels.ahead_of_time import (
     specialisations,
 )
 from tests.kernels.cuda.miscompiles import assert_products_fill_their_operands
+from tests.support.slow import slow
 
 MOST_SPILLED_BYTES = 64
 TENSOR_MEMORY_COLUMNS = 512
@@ -26,7 +27,7 @@ FOR_OTHER_GPUS = {"general_product_kernel", "latent_attention_kernel", "sparse_a
 IN_BFLOAT16 = ("product_kernel", "index_kernel", "attention_kernel")
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("capability", [90, slow(100), slow(103)])
 def test_every_kernel_compiles_and_fits(capability):
     kernels = compile_all(record(cases.MODEL_CASES, capability=capability), capability)
     unused = FOR_OTHER_GPUS if capability == 90 else HOPPER_KERNELS

@@ -12,15 +12,15 @@ from pdserve_tools.selftest.cases import large_families
 from pdserve_tools.selftest.cases.catalogue import EDGE_CASES
 from tests.kernels.cuda.interpreted import interpreted_ops
 from tests.kernels.cuda.miscompiles import checked_for_miscompiles
+from tests.support.slow import slow
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float32)], ids=str)
 @pytest.mark.parametrize("case", EDGE_CASES, ids=str)
-def test_edge_cases(case, monkeypatch):
+def test_edge_cases(case, dtype, monkeypatch):
+    monkeypatch.setattr(tilings, "_INTERPRETED", tilings.tilings_for(torch.device("meta"), dtype))
     with checked_for_miscompiles():
-        for dtype in (torch.float32, torch.bfloat16):
-            on_a_gpu = tilings.tilings_for(torch.device("meta"), dtype)
-            monkeypatch.setattr(tilings, "_INTERPRETED", on_a_gpu)
-            case.call(interpreted_ops(dtype), dtype).run()
+        case.call(interpreted_ops(dtype), dtype).run()
 
 
 def test_a_load_that_is_wider_than_its_alignment_is_caught(monkeypatch):

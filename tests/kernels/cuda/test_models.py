@@ -8,6 +8,7 @@ from pdserve_kernels.cuda.triton.launch import recording
 from pdserve_tools.selftest.model import check_model
 from pdserve_tools.tiny import DRAFT_FOLDER, tiny_config, write_tiny
 from tests.kernels.ahead_of_time import HOPPER_KERNELS, LARGE_FAMILY_KERNELS
+from tests.support.slow import slow
 from tests.support.workers import colocated, disaggregated, random_prompt
 from tests.worker.models.deepseek.rig import record_draft_logits
 
@@ -74,8 +75,13 @@ def test_the_self_tests_model_takes_its_familys_own_draft():
 @pytest.mark.parametrize(
     ("architecture", "method"),
     [
-        *((name, "dspark") for name in ("deepseek_v4", "deepseek_v41", "kimi_k25", "kimi_k3")),
-        *((name, "mtp") for name in ("deepseek_v4", "deepseek_v3", "glm_moe_dsa")),
+        ("deepseek_v4", "mtp"),
+        ("deepseek_v41", "dspark"),
+        ("glm_moe_dsa", "mtp"),
+        ("kimi_k3", "dspark"),
+        slow("deepseek_v3", "mtp"),
+        slow("deepseek_v4", "dspark"),
+        slow("kimi_k25", "dspark"),
     ],
 )
 async def test_the_triton_kernels_give_the_references_tokens(architecture, method, tmp_path, monkeypatch):

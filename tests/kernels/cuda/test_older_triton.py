@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.slow import slow
+
 OLDER = Path(sys.prefix) / "triton-3.6"  # from scripts/install-triton.sh
 HERE = Path(__file__).parent
 FOR_HOPPER = "::test_every_kernel_compiles_and_fits[90]"
@@ -22,13 +24,14 @@ def python(*arguments):
 
 
 @pytest.mark.parametrize(
-    "tests",
+    ("tests", "marks"),
     [
-        f"test_dense_ops_compile.py{FOR_HOPPER}",
-        f"test_large_family_ops_compile.py{FOR_HOPPER}",
-        "test_miscompiles.py",
+        (f"test_dense_ops_compile.py{FOR_HOPPER}", ""),
+        ("test_miscompiles.py", "not slow"),
+        slow(f"test_large_family_ops_compile.py{FOR_HOPPER}", ""),
+        slow("test_miscompiles.py", "slow"),
     ],
 )
-def test_with_triton_3_6(tests):
+def test_with_triton_3_6(tests, marks):
     assert python("-c", "import triton; print(triton.__version__)").startswith("3.6.")
-    python("-m", "pytest", "-q", "-p", "no:cacheprovider", str(HERE / tests))
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", marks, str(HERE / tests))

@@ -23,6 +23,7 @@ from pdserve_worker.sequence import Chunk, Sequence, Step
 from pdserve_worker.system.device import select_device, sharers
 from pdserve_worker.transfer.handoff import Handoff
 from tests.kernels.ahead_of_time import specialisations
+from tests.support.slow import slow
 from tests.support.workers import colocated, disaggregated, launch_for, make_request, random_prompt
 from tests.worker.speculation.test_speculation import REQUESTS, dspark, record_draft_logits
 
@@ -105,7 +106,7 @@ def test_the_watch_sees_mixed_devices_and_reads():
             fault()
 
 
-@pytest.mark.parametrize(("architecture", "method"), [("llama", "dspark"), ("glm_moe_dsa", "mtp")])
+@pytest.mark.parametrize(("architecture", "method"), [("llama", "dspark"), slow("glm_moe_dsa", "mtp")])
 def test_after_warming_up_no_step_records_a_graph_or_compiles_a_kernel(
     on_meta, monkeypatch, architecture, method
 ):

@@ -4,13 +4,14 @@ from pdserve_api.errors import UserError
 from pdserve_api.launch import ParallelConfig, Speculation
 from tests.support.checkpoints import write_tiny_draft, write_tiny_model
 from tests.support.ranks import REQUESTS, assert_alike
+from tests.support.slow import slow
 from tests.support.workers import colocated, disaggregated, random_prompt, served, until
 from tests.worker.speculation.test_speculation import dspark, record_draft_logits
 
 FLOAT32 = {"dtype": "float32"}
 
 
-@pytest.mark.parametrize("backend", ["mooncake", "nixl"])
+@pytest.mark.parametrize("backend", ["mooncake", slow("nixl")])
 @pytest.mark.parametrize(
     ("prefill", "decode"),
     [

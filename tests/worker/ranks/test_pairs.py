@@ -11,6 +11,7 @@ from pdserve_api.spec_to_launch import worker_launch
 from pdserve_tools.tiny import write_tiny
 from scripts.reference.parallelism import FACTORS, FAMILY, METHOD, SIZES, admitted, completed
 from tests.support.ranks import assert_alike
+from tests.support.slow import one_in
 from tests.support.workers import colocated, disaggregated, random_prompt
 
 TAPS_ONLY = ("eagle3", "dflash")  # they see no more of a family than a standalone DSpark draft does
@@ -67,7 +68,7 @@ def made():
     return {}
 
 
-@pytest.mark.parametrize("settings", covering_settings(), ids=name_of)
+@pytest.mark.parametrize("settings", one_in(6, covering_settings()), ids=name_of)
 async def test_admitted_settings_answer_as_one_plain_rank_does(tmp_path, made, settings):
     family, method = settings[FAMILY], settings[METHOD]
     kind = family, "dspark" if method in (None, "ngram") else method

@@ -23,6 +23,7 @@ from pdserve_api.launch import (
 )
 from tests.support.deployment import Deployment, wait_for, write_manifest
 from tests.support.ranks import REQUESTS, assert_alike
+from tests.support.slow import slow
 from tests.support.workers import SECRET, colocated, launch_for, linked, served, until
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,22 +40,23 @@ def has_ended(process):
     return True
 
 
-def test_when_a_rank_dies_or_freezes_its_worker_exits_and_the_stream_goes_on(tmp_path, model):
+@pytest.mark.parametrize("fault", [signal.SIGKILL, slow(signal.SIGSTOP)], ids=["dies", "freezes"])
+def test_when_a_rank_is_lost_its_worker_exits_and_the_stream_goes_on(tmp_path, model, fault):
     manifest = write_manifest(tmp_path / "manifest.yaml", model, decode={"parallelism": {"tp": 2}})
     with Deployment(manifest) as deployment:
         request = {"model": deployment.model, "prompt": "Hello", "max_tokens": 200, "seed": 1}
         request["extra_body"] = {"ignore_eos": True}
         expected = deployment.client.completions.create(**request).choices[0].text
-        for count, fault in enumerate((signal.SIGKILL, signal.SIGSTOP), start=1):
-            (worker,) = deployment.workers("decode")
-            leader, (rank,) = psutil.Process(worker["pid"]), followers_of(worker["pid"])
-            stream = deployment.client.completions.create(**request, stream=True)
-            text = next(stream).choices[0].text
-            rank.send_signal(fault)
-            assert text + "".join(chunk.choices[0].text for chunk in stream) == expected
-            wait_for(lambda ranks=(leader, rank): all(map(has_ended, ranks)), "both ranks to end")
-            assert deployment.metrics("router")["pdserve_router_failovers_total"] >= count
-        assert "rank 1 is lost: silent for 10 s" in deployment.output
+        (worker,) = deployment.workers("decode")
+        leader, (rank,) = psutil.Process(worker["pid"]), followers_of(worker["pid"])
+        stream = deployment.client.completions.create(**request, stream=True)
+        text = next(stream).choices[0].text
+        rank.send_signal(fault)
+        assert text + "".join(chunk.choices[0].text for chunk in stream) == expected
+        wait_for(lambda: has_ended(leader) and has_ended(rank), "both ranks to end")
+        assert deployment.metrics("router")["pdserve_router_failovers_total"] > 0
+        if fault == signal.SIGSTOP:
+            assert "rank 1 is lost: silent for 10 s" in deployment.output
 
 
 async def test_the_real_model_behind_a_pipeline_and_nixl_gives_one_ranks_tokens():

@@ -14,11 +14,11 @@ from pdserve_worker.scheduling.snapshots import Snapshots
 from pdserve_worker.sequence import Step
 from pdserve_worker.serving.decode import DecodeService
 from pdserve_worker.serving.remote_filler import PrefillPeer
+from tests.support.slow import slow
 from tests.worker.simulation.peers import PeerLink, PullLink
 from tests.worker.simulation.tier import HostMemory
 from tests.worker.simulation.world import World
 
-SCHEDULES = 10_000
 EVENTS = [
     *("cancels", "retractions", "hits", "restores", "pages not sent", "draining", "steps launched ahead"),
     *("prefill deaths", "decode deaths", "colocated deaths", "prefill_lost", "prefill_unavailable"),
@@ -40,9 +40,10 @@ def run(seeds):
     return counts
 
 
-def test_no_page_is_leaked_shared_or_written_late_and_every_request_ends_once():
-    counts = run(range(SCHEDULES))
-    assert {event: counts[event] for event in EVENTS if counts[event] < 50} == {}
+@pytest.mark.parametrize("schedules", [2000, slow(10_000)])
+def test_no_page_is_leaked_shared_or_written_late_and_every_request_ends_once(schedules):
+    counts = run(range(schedules))
+    assert {event: counts[event] for event in EVENTS if counts[event] < schedules // 200} == {}
 
 
 def test_a_seed_decides_its_schedule():

@@ -178,6 +178,7 @@ def test_a_write_to_a_dead_peer_fails_at_once_and_its_successor_is_reached(backe
             sender.write(endpoint, pieces)
 
 
+@pytest.mark.slow
 def test_quiet_peers_use_no_core_and_can_write_afterwards(start_peer):
     """Both backends at once, to wait only once."""
     trios = [[start_peer(name, fill) for fill in (0, 1, 2)] for name in BACKENDS]

@@ -1,5 +1,6 @@
 """The GLM example's own layout, as real processes on a tiny NVFP4 checkpoint."""
 
+import pytest
 import yaml
 
 from pdserve_tools.tiny import write_tiny
@@ -8,6 +9,7 @@ from tests.support.deployment import Deployment
 from tests.support.workers import colocated, random_prompt
 
 
+@pytest.mark.slow
 async def test_the_example_serves_what_one_plain_rank_does(tmp_path):
     folder, prompt = write_tiny("glm_moe_dsa", tmp_path / "model"), random_prompt(40)
     manifest = yaml.safe_load((EXAMPLES / "glm-5.2.yaml").read_text())

@@ -8,6 +8,7 @@ import torch
 
 from pdserve_api.launch import ParallelConfig
 from tests.support.ranks import assert_alike
+from tests.support.slow import slow
 from tests.support.workers import colocated, disaggregated
 from tests.worker.models.deepseek.rig import edit_config
 from tests.worker.speculation.mtp.rig import (
@@ -59,7 +60,7 @@ def assert_stages_are_awkward(folder, stages):
     assert hosts == [3]
 
 
-@pytest.mark.parametrize(("prefill_steps", "has_seed"), [(3, True), (1, True), (1, False)])
+@pytest.mark.parametrize(("prefill_steps", "has_seed"), [(3, True), slow(1, True), slow(1, False)])
 async def test_a_random_model_answers_and_drafts_alike(folders, tmp_path, prefill_steps, has_seed):
     folder = shutil.copytree(folders["glm_moe_dsa"], tmp_path / "copy")
     edit_config(folder, index_share_for_mtp_iteration=has_seed)

@@ -118,6 +118,7 @@ async def test_the_draft_stays_up_to_date_while_a_policy_has_it_off(folders, one
     assert_same_drafts({key: found[key] for key in shared}, {key: drafts[key] for key in shared})
 
 
+@pytest.mark.slow
 async def test_the_triton_kernels_draft_as_the_reference_does(folder, monkeypatch):
     requests, outcomes = (
         [{"prompt": random_prompt(10 + seed), "max_tokens": 3, "seed": seed} for seed in (0, 1)],
