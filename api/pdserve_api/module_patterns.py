@@ -1,13 +1,15 @@
 """Matches module names against a config's patterns, in time that no pattern can blow up."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 _MOST_GLOBS = 4096
 _MOST_EXPRESSIONS = 256
+
+Matcher = Callable[[str], bool]
 
 
 class Modules:
@@ -33,16 +35,17 @@ class Modules:
         return (
             not self._names.isdisjoint(runs)
             or any(fnmatchcase(module, glob) for glob in self._globs)
-            or any(expression.isinstance_python(module) for expression in self._compiled)
+            or any(matches(module) for matches in self._compiled)
         )
 
     @functools.cached_property
-    def _compiled(self) -> list[SchemaValidator]:
-        """Pydantic's engine never backtracks, unlike `re`."""
-        compiled = []
-        for expression in self._expressions:
-            try:
-                compiled.append(SchemaValidator(core_schema.str_schema(pattern=f"^(?:{expression})")))
-            except SchemaError:
-                continue
-        return compiled
+    def _compiled(self) -> list[Matcher]:
+        return list(filter(None, map(matcher, self._expressions)))
+
+
+def matcher(expression: str) -> Matcher | None:
+    """Matches from the start, with Pydantic's engine, which never backtracks. None if that refuses it."""
+    try:
+        return SchemaValidator(core_schema.str_schema(pattern=f"^(?:{expression})")).isinstance_python
+    except SchemaError:
+        return None

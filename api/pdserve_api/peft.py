@@ -14,6 +14,7 @@ from msgspec import Meta
 from pdserve_api.errors import UserError
 from pdserve_api.files import read_bytes, read_text
 from pdserve_api.locations import may_be_on_hub, plain_name
+from pdserve_api.module_patterns import matcher
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 LACKS_A_FILE = (
@@ -37,13 +38,16 @@ _FEATURES = (
     *("alora_invocation_tokens", "layer_replication", "lora_bias", "modules_to_save"),
     *("target_parameters", "trainable_token_indices"),
 )
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica")  # the others change the base weights
+# The others change the base weights.
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 # Mirrors and quantised copies of a model differ from it by its owner, and by these.
 _PACKAGING = re.compile(
-    r"^meta-|[-_.](?:hf|unsloth|bnb|[48]bit|fp8|nvfp4|bf16|fp16|awq|gptq|int[48]|w\d+a\d+|dynamic|quantized)\b"
+    r"^meta-|[-_.](?:hf|unsloth|bnb|[48]bit|(?:mx|nv)?fp[48]|bf16|fp16|awq|gptq|int[48]|w\d+a\d+"
+    r"|block|dynamic|quantized)\b"
 )
 
 _Rank = Annotated[int, Meta(ge=1)]
+_FEW = Meta(max_length=2048)  # patterns; PEFT may write one for each module
 
 
 class _Config(msgspec.Struct):
@@ -52,8 +56,8 @@ class _Config(msgspec.Struct):
     r: _Rank = 8
     lora_alpha: float = 8
     use_rslora: bool | None = False
-    rank_pattern: dict[str, _Rank] | None = None
-    alpha_pattern: dict[str, float] | None = None
+    rank_pattern: Annotated[dict[str, _Rank], _FEW] | None = None
+    alpha_pattern: Annotated[dict[str, float], _FEW] | None = None
     base_model_name_or_path: str | None = None
 
 
@@ -200,11 +204,15 @@ def _read_header(path: Path) -> dict[str, Stored]:
 
 def _by_pattern(patterns: dict[str, int] | dict[str, float], default: float) -> Callable[[str], float]:
     """As in PEFT, the first pattern that matches the end of a module's path counts."""
-    try:
-        compiled = [(re.compile(rf"(.*\.)?({key})"), value) for key, value in patterns.items()]
-    except (re.error, RecursionError, OverflowError) as error:
-        raise UserError(f"its rank_pattern or alpha_pattern has an invalid pattern: {error}") from None
-    return lambda path: next((value for pattern, value in compiled if pattern.fullmatch(path)), default)
+    compiled = []
+    for key, value in patterns.items():
+        if (matches := matcher(rf"(.*\.)?({key})$")) is None:
+            raise UserError(
+                f"its rank_pattern or alpha_pattern has {key!r:.200}, which is an invalid pattern, "
+                "or one that looks around or refers back"
+            )
+        compiled.append((matches, value))
+    return lambda path: next((value for matches, value in compiled if matches(path)), default)
 
 
 def _module(path: str, pair: dict[str, Stored], rank: int, alpha: float, *, is_stabilised: bool) -> Module:

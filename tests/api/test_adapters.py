@@ -1,9 +1,12 @@
 """Reading and fetching adapters as PEFT writes them, and refusing what would not be computed as it does."""
 
+import contextlib
 import json
 import shutil
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.adapters import download_adapter, fetch_adapter, pinned
@@ -78,6 +81,20 @@ def test_damaged_files_are_refused(folder, damage, cause):
         read_adapter(folder)
 
 
+def test_every_start_is_served_exactly_if_it_leaves_the_base_weights_alone(model, tmp_path):
+    for start in (False, "gaussian", "orthogonal", "mica", "nora", "olora", "pissa"):
+        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        before = (projection := loaded.model.layers[0].mlp.up_proj).weight.clone()
+        write_adapter(folder := tmp_path / str(start), loaded, load=lambda it: it, init_lora_weights=start)
+        with contextlib.nullcontext() if projection.weight.equal(before) else pytest.raises(UserError):
+            read_adapter(folder)
+
+
+def test_a_pattern_that_would_backtrack_for_years_is_simply_matched(folder):
+    configure(folder, alpha_pattern={"(.*)*(.*)*!": 1, r"^model\.layers\.1\..*up_proj": 16})
+    assert [str(each) for each in read_adapter(folder).modules if each.scale != 1] == ["layers.1.mlp.up_proj"]
+
+
 def test_the_fingerprint_follows_only_what_changes_the_output(folder):
     first = read_adapter(folder).fingerprint()
     assert read_adapter(configure(folder, "utf-16", lora_dropout=0.5, notes="new")).fingerprint() == first
@@ -90,6 +107,8 @@ def test_another_base_model_is_refused_unless_the_manifest_names_it(folder):
     for model in (
         "meta-llama/Llama-3.1-8B-Instruct",
         "hf://meta-llama/Llama-3.1-8B-Instruct@v2",
+        "nvidia/Llama-3.1-8B-Instruct-FP4",
+        "RedHatAI/Llama-3.1-8B-Instruct-FP8-block",
         "/models/x",
     ):
         check_base_name(adapter, model, None)
