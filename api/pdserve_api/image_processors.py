@@ -54,6 +54,10 @@ class Layout(NamedTuple):
     def tiles(self) -> int:
         return math.prod(self.canvas) // math.prod(self.tile) + self.overview
 
+    @property
+    def pixel_bytes(self) -> int:
+        return 3 * self.tiles * math.prod(self.tile)
+
 
 class Processor(Struct, frozen=True, kw_only=True, tag=True):
     """What the families' processors share."""

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from pdserve_api.errors import UserError
-from pdserve_api.image_files import MAX_IMAGE_BYTES, ImageError, media_type
+from pdserve_api.image_files import MAX_IMAGE_BYTES, ImageError, read_header
 from pdserve_cli.endpoint import Endpoint
 
 # A model's text must not be able to drive the terminal.
@@ -90,7 +90,7 @@ def _image_part(path: Path) -> dict[str, Any]:
             data = file.read(MAX_IMAGE_BYTES + 1)
         if len(data) > MAX_IMAGE_BYTES:
             raise ImageError(f"is larger than {MAX_IMAGE_BYTES >> 20} MiB")
-        url = f"data:{media_type(data)};base64,{base64.b64encode(data).decode()}"
+        url = f"data:image/{read_header(data).kind};base64,{base64.b64encode(data).decode()}"
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except ImageError as error:

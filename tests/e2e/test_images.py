@@ -185,6 +185,8 @@ async def test_large_files_pass_and_bad_ones_are_named(serve, tiny):
         ("photo.png", "has a URL that is neither"),
     ]:
         assert f"`messages[0].content[1]` {words}" in await refusal(rig, QUESTION, part(bad))
+    with pytest.raises(openai.BadRequestError, match=r"content\[0\]` is an image in a later system"):
+        await rig.chat([user(part(PICTURE)), {"role": "system", "content": [part(OTHER)]}])
     assert "one image too many" in await refusal(rig, *[part(PICTURE)] * (MAX_IMAGES + 1))
     assert "its images take" in await refusal(rig, *[part(PICTURE)] * 30)
     assert "without its images" in await refusal(

@@ -17,7 +17,7 @@ from pdserve_tools.tiny import write_tiny
 from pdserve_tools.tiny.towers import TOWERS
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.engine.assemble import assemble_target, with_vision
-from pdserve_worker.models.vision.pixels import tiles_of
+from pdserve_worker.pixels.tiles import tiles_of
 from pdserve_worker.runner.images import ImageEncoder
 from pdserve_worker.sequence import Encoding
 from tests.gpu import scenarios
@@ -117,7 +117,7 @@ def test_every_tower_matches_the_cpu(tmp_path):
             target = with_vision(assemble_target(Checkpoint(folder), torch.device(device), dtype), "prefill")
             encoder = ImageEncoder(target.vision.tower, target.model, 1)
             pixels = tiles_of(saved(noise(171, 118)), target.vision.processor, (171, 118))
-            encoder.advance(Encoding(0, b"", (171, 118), 1, pixels))
+            encoder.advance(Encoding(0, b"", (171, 118), 1, [pixels]))
             found.append(encoder.embeddings[b""].float().cpu())
         print(
             f"{architecture}: relative error {(error := (found[0] - found[1]).norm() / found[1].norm()):.4f}"

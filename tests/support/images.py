@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from pdserve_api import wire
-from pdserve_api.image_files import upright_size
+from pdserve_api.image_files import read_header
 from pdserve_api.link import connect
 from pdserve_router.fleet.images import HeldImages
 from pdserve_router.text import chat
@@ -55,7 +55,9 @@ class Prompter:
                     each if isinstance(each, bytes) else saved(each),
                     chat.Image("", f"part {len(turn.parts)}"),
                 )
-                files[each.name] = ImageFile(data, hashlib.sha256(data).digest(), upright_size(data))
+                files[each.name] = ImageFile(
+                    data, hashlib.sha256(data).digest(), read_header(data).upright_size
+                )
             turn.parts.append(each)
         self._holding.enter_context(self.held.holding({file.digest: file.data for file in files.values()}))
         prompt = self._codec.prepare_chat(chat.Chat([turn]), 2**20, None, Pictures(self._processor, files))

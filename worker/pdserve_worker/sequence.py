@@ -149,7 +149,7 @@ class Encoding(NamedTuple):
     digest: bytes
     size: Size
     share: float
-    pixels: bytearray | None  # with the first
+    pixels: list[bytes]  # the next of its tiles' pieces; `share` is 0 until the last has come
 
 
 class Eviction(NamedTuple):

@@ -12,7 +12,7 @@ from pdserve_api.image_files import (
     MAX_IMAGES,
     MAX_REQUEST_IMAGE_BYTES,
     ImageError,
-    upright_size,
+    read_header,
 )
 from pdserve_api.image_processors import ImageProcessor
 from pdserve_router.budget import Account
@@ -43,6 +43,9 @@ class ImageReader:
             return None
         if processor is None:
             raise _refusal(images[0], "is an image, but this model takes only text", "unsupported_parameter")
+        instructions = Chat([turn for turn in chat.turns[1:] if turn.role == "system"])
+        if misplaced := instructions.images:  # a format may move these turns, and their images would swap
+            raise _refusal(misplaced[0], "is an image in a later system message; send it as the user's")
         if len(images) > MAX_IMAGES:
             raise _refusal(images[MAX_IMAGES], f"is one image too many: a request may have {MAX_IMAGES}")
         pictures, total = Pictures(processor, {}), 0
@@ -87,7 +90,7 @@ class ImageReader:
 def _file(load: Callable[[], bytes], salt: str) -> ImageFile:
     digest = hashlib.sha256(hashlib.sha256(salt.encode()).digest())
     digest.update(data := load())
-    return ImageFile(data, digest.digest(), upright_size(data))
+    return ImageFile(data, digest.digest(), read_header(data).upright_size)
 
 
 def _from_base64(url: str, start: int) -> bytes:

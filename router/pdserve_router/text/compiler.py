@@ -7,8 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 
+from pdserve_api.frames import read_frame, write_frame
 from pdserve_router.errors import ApiError
-from pdserve_router.text.compiler_process import MAX_BYTES, Outcome, read_frame, write_frame
+from pdserve_router.text.compiler_process import MAX_BYTES, Outcome
 from pdserve_router.text.grammar_job import GrammarJob
 from pdserve_router.text.memo import Shelf
 

@@ -9,16 +9,16 @@ import resource
 import signal
 import sys
 import traceback
-from typing import IO, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import msgspec
 
+from pdserve_api.frames import read_frame, write_frame
 from pdserve_router.errors import ApiError
 from pdserve_router.text.grammar_job import GrammarJob
 
 MAX_BYTES = 192 << 20
 
-_LENGTH_BYTES = 4
 _JOBS = msgspec.json.Decoder(GrammarJob)
 
 
@@ -28,17 +28,6 @@ class Outcome(NamedTuple):
     grammar: str | None
     error: str = ""
     param: str | None = None
-
-
-def write_frame(pipe: IO[bytes], data: bytes) -> None:
-    pipe.write(len(data).to_bytes(_LENGTH_BYTES) + data)
-    pipe.flush()
-
-
-def read_frame(pipe: IO[bytes]) -> bytes:
-    if len(length := pipe.read(_LENGTH_BYTES)) < _LENGTH_BYTES:
-        raise EOFError("the pipe between the router and its grammar compiler has closed")
-    return pipe.read(int.from_bytes(length))
 
 
 def _serve(seconds: float) -> None:

@@ -12,6 +12,7 @@ from pdserve_worker.sequence import Encoding, Sequence
 from tests.support.workers import make_request
 
 BUDGET, CAPACITY, LARGEST = 16, 60, 40
+PIECES = [b"first", b"second", b"third"]
 
 
 def random_sequence(draw, is_whole):
@@ -25,7 +26,7 @@ def random_sequence(draw, is_whole):
 @pytest.mark.parametrize("is_whole", [False, True])
 def test_every_prompt_ends_and_finds_its_embeddings_within_the_limits(is_whole):
     for seed in range(40):
-        draw, loading, shares = random.Random(seed), [], {}
+        draw, loading, shares, pieces = random.Random(seed), [], {}, {}
 
         def abandon(image, loading=loading):
             loading[:] = [each for each in loading if each is not image]
@@ -42,7 +43,8 @@ def test_every_prompt_ends_and_finds_its_embeddings_within_the_limits(is_whole):
             assert step or loading, "it is stuck"
             for each in step.images:
                 if isinstance(each, Encoding):
-                    assert (each.pixels is None) == (each.digest in shares)
+                    pieces[each.digest] = pieces.get(each.digest, []) + each.pixels
+                    assert not each.share or pieces[each.digest] == PIECES
                     spent += round((each.share - shares.get(each.digest, 0)) * 3 * each.size[0])
                     shares[each.digest] = each.share
             for sequence, start, stop in step.chunks:
@@ -50,10 +52,11 @@ def test_every_prompt_ends_and_finds_its_embeddings_within_the_limits(is_whole):
                 assert all(shares[each.digest] == 1 for each in needed)
                 assert not is_whole or all(each.stop == stop for each in needed)
                 spent += stop - start
+            assert sum(len(each.pixels) for each in step.images if isinstance(each, Encoding)) <= 2
             assert spent <= BUDGET + 2 * LARGEST * is_whole
             for each in step.images:
                 if not isinstance(each, Encoding):
-                    del shares[each.digest]
+                    del shares[each.digest], pieces[each.digest]
             assert sum(digest[0] for digest in shares) < CAPACITY + LARGEST
             assert len(loading) + sum(share < 1 for share in shares.values()) <= MOST_UNFINISHED
             for chunk in step.chunks:
@@ -64,4 +67,38 @@ def test_every_prompt_ends_and_finds_its_embeddings_within_the_limits(is_whole):
                 images.release(sequence)
                 live.remove(sequence)
             if loading and draw.random() < 0.5:
-                loading.pop(draw.randrange(len(loading))).pixels = b"pixels"
+                loading.pop(draw.randrange(len(loading))).pixels = PIECES
+
+
+def loaded_at_once():
+    images = ImageScheduler(10**6, lambda span: 20, lambda image: setattr(image, "pixels", [b""]), print)
+    queue = ChunkQueue(allocator := PageAllocator(2000, 4), BUDGET)
+
+    def add(owner, spans, length, is_whole=False):
+        own = [ImageSpan(f"{owner} {each}".encode(), "", (1, 1), *each, 0, is_whole) for each in spans]
+        sequence = Sequence(make_request([5] * length, images=own, tenant=owner))
+        sequence.image_gate = images
+        assert allocator.reserve(sequence, allocator.pages_for(length))
+        queue.add(sequence)
+        return sequence
+
+    return add, lambda: images.end_step(queue.take())
+
+
+@pytest.mark.parametrize(
+    "spans", [[(at, at + 1) for at in range(300)], [(999, 1000)]], ids=["many images", "a late one"]
+)
+def test_long_prompts_do_not_keep_the_places_for_images_from_another_tenant(spans):
+    add, take = loaded_at_once()
+    for owner in range(MOST_UNFINISHED):
+        add(str(owner), spans, 1000)
+    for _ in range(20):
+        take()
+    short = add("another", [(0, 2)], 3)
+    assert any(chunk.sequence is short and chunk.is_last for _ in range(20) for chunk in take().chunks)
+
+
+def test_a_whole_image_does_not_join_the_step_that_its_tower_has_filled():
+    add, take = loaded_at_once()
+    add("", [(0, 14)], 14, is_whole=True)
+    assert [[chunk[1:] for chunk in take().chunks] for _ in range(3)] == [[], [], [(0, 14)]]

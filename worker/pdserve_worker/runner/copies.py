@@ -1,4 +1,4 @@
-"""Copies int32 values to and from the device without waiting for it.
+"""Copies values to and from the device without waiting for it.
 
 Torch's allocator of pinned memory rotates the buffers: it hands one out again only after its copy has ended.
 """
@@ -12,9 +12,10 @@ _BYTES = torch.int32.itemsize
 
 def upload(data: bytes, into: Tensor) -> None:
     """Queues a copy of `data` to the start of the flat tensor `into`."""
-    target = into[: len(data) // _BYTES]
-    source = target if target.is_cpu else _on_host(len(target), target.device)
-    source.numpy()[:] = np.frombuffer(data, np.int32)
+    target = into[: len(data) // into.itemsize]
+    source = target if target.is_cpu else _on_host(len(target), target.device, into.dtype)
+    values = source.numpy()
+    values[:] = np.frombuffer(data, values.dtype)
     if source is not target:
         target.copy_(source, non_blocking=True)
 
@@ -53,5 +54,5 @@ class Download:
         return b"" if self._values is None else self._values.numpy().tobytes()
 
 
-def _on_host(count: int, device: torch.device) -> Tensor:
-    return torch.empty(count, dtype=torch.int32, pin_memory=device.type == "cuda")
+def _on_host(count: int, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
+    return torch.empty(count, dtype=dtype, pin_memory=device.type == "cuda")

@@ -59,13 +59,13 @@ def _work(step: Step, rows: int) -> ImageWork:
 def _lay_out(chunk: Chunk, first_row: int, table: NDArray[np.int32]) -> list[RowCopy]:
     sequence, start, stop = chunk
     copies = []
+    table[:, 1:] = sum(span.shift for span in sequence.request.images if span.stop <= start)
     for span in sequence.request.images:
         if span.start >= stop:
             break
-        if span.shift:
-            table[max(0, span.stop - start) :, 1:] += span.shift
         if span.stop <= start:
             continue
+        table[span.stop - start :, 1:] += span.shift
         tokens = np.array(sequence.tokens[span.start : min(span.stop, stop)])
         rows = (tokens == tokens[0]).nonzero()[0] + span.start - start
         numbers, rows = (rows >= 0).nonzero()[0], rows[rows >= 0]

@@ -26,6 +26,7 @@ _FLOPS_PER_SQUARE = 16
 class _Unfinished:
     pieces: Pieces
     flops: int
+    missing: Tensor  # the part of its pixels that has yet to come
     spent: int = 0
 
 
@@ -46,14 +47,14 @@ class ImageEncoder:
 
     def advance(self, encoding: Encoding) -> None:
         _, digest, size, share, pixels = encoding
-        if pixels is not None:
-            layout = self.tower.processor.layout(*size)
-            tiles = torch.frombuffer(pixels, dtype=torch.uint8).view(layout.tiles, *layout.tile[::-1], 3)
-            self._unfinished[digest] = _Unfinished(self.tower.encode(layout, tiles), self.tower.flops(layout))
+        if digest in self.embeddings:  # it took less than its estimate
+            return
+        image = self._unfinished.get(digest) or self._begin(digest, size)
+        for piece in pixels:
+            upload(piece, image.missing)
+            image.missing = image.missing[len(piece) :]
         try:
-            while (image := self._unfinished.get(digest)) and (
-                share == 1 or image.spent < share * image.flops
-            ):
+            while share == 1 or image.spent < share * image.flops:
                 image.spent += next(image.pieces)
         except StopIteration as end:
             del self._unfinished[digest]
@@ -66,8 +67,15 @@ class ImageEncoder:
     def warm_up(self) -> None:
         """Loads the libraries' kernels, for which the first image would otherwise wait."""
         layout = self.tower.processor.layout(*(size := (640, 480)))
-        self.advance(Encoding(0, b"", size, 1, bytearray(3 * layout.tiles * layout.tile[0] * layout.tile[1])))
+        self.advance(Encoding(0, b"", size, 1, [bytes(layout.pixel_bytes)]))
         self.evict(b"")
+
+    def _begin(self, digest: bytes, size: Size) -> _Unfinished:
+        tower, layout = self.tower, self.tower.processor.layout(*size)
+        pixels = torch.empty(layout.pixel_bytes, dtype=torch.uint8, device=tower.ops.device)
+        pieces = tower.encode(layout, pixels.view(layout.tiles, *layout.tile[::-1], 3))
+        image = self._unfinished[digest] = _Unfinished(pieces, tower.flops(layout), pixels)
+        return image
 
 
 class ImageInputs:

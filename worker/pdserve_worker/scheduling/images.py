@@ -9,6 +9,10 @@ from pdserve_worker.sequence import Encoding, Eviction, Sequence, Step
 
 MOST_UNFINISHED = 4  # images that are being loaded or encoded
 
+_STEPS_AHEAD = 4  # an image takes one of those places only when its prompt is about so near to it
+# A step copies its pixels for each rank. So it takes few pieces, unless its budget makes it long anyway.
+_LEAST_PIECES, _TOKENS_PER_PIECE = 2, 512
+
 
 @dataclass(eq=False)
 class CachedImage:
@@ -18,7 +22,8 @@ class CachedImage:
     span: ImageSpan  # of the first request that had it
     cost: int  # of encoding it, in prompt tokens that take as long
     spent: int = 0
-    pixels: bytearray | None = None  # from when they are loaded until the ranks have them
+    pixels: list[bytes] | None = None  # once they are loaded, the pieces that the ranks lack
+    is_begun: bool = False  # the ranks have some of it
     holders: set[Sequence] = field(default_factory=set)
 
     @property
@@ -60,6 +65,7 @@ class ImageScheduler:
         self._held: dict[Sequence, tuple[ImageSpan, CachedImage]] = {}
         self._tokens = self._idle_tokens = 0
         self._evictions: list[Eviction] = []
+        self._pieces = self._finished = 0  # in the step that is being planned
 
     def reach(self, sequence: Sequence, start: int, budget: int, step: Step) -> tuple[int, int]:
         """Implements `ImageGate`."""
@@ -67,7 +73,10 @@ class ImageScheduler:
         for span in sequence.request.images:
             if span.stop <= start:
                 continue
-            image, ahead = self._hold(sequence, span), max(0, span.start - start)
+            ahead = max(0, span.start - start)
+            if ahead > _STEPS_AHEAD * budget and not self._holds(sequence, span):
+                break
+            image = self._hold(sequence, span)
             if budget - spent <= ahead:
                 return start + budget - spent, spent
             if image is not None:
@@ -76,7 +85,7 @@ class ImageScheduler:
             if image is None or not image.is_encoded or stop == start + ahead:
                 return start + ahead, spent
             if span.is_whole:
-                return span.start if ahead and stop < span.stop else span.stop, spent
+                return start + ahead if (ahead or spent) and stop < span.stop else span.stop, spent
             if stop < span.stop:
                 return stop, spent
         self.release(sequence)
@@ -104,17 +113,23 @@ class ImageScheduler:
         """Adds the evictions, which the ranks carry out once the step has read its embeddings."""
         step.images.extend(self._evictions)
         self._evictions.clear()
+        self._pieces = self._finished = 0
         return step
 
+    def _holds(self, sequence: Sequence, span: ImageSpan) -> bool:
+        return sequence in self._held and self.span_held_by(sequence) is span
+
     def _hold(self, sequence: Sequence, span: ImageSpan) -> CachedImage | None:
-        if (held := self._held.get(sequence)) and held[0] is span:
-            return held[1]
+        if self._holds(sequence, span):
+            return self._held[sequence][1]
         self.release(sequence)
+        # A place that is freed now goes to whoever is first in the next step, and not to its last user.
+        has_place = len(self._unfinished) + self._finished < MOST_UNFINISHED
         if (image := self._images.get((sequence.group, span.digest))) is not None:
             self.reused += 1
             if image in self._idle:
                 self._wake(image)
-        elif len(self._unfinished) < MOST_UNFINISHED and self._tokens - self._idle_tokens < self._capacity:
+        elif has_place and self._tokens - self._idle_tokens < self._capacity:
             image = self._admit(sequence.group, span)
         else:
             return None
@@ -134,13 +149,18 @@ class ImageScheduler:
         return image
 
     def _encode(self, image: CachedImage, budget: int, step: Step) -> int:
-        if image.is_encoded or (image.pixels is None and not image.spent):
+        if image.is_encoded or image.pixels is None:
             return 0
-        image.spent += (spent := min(budget, image.cost - image.spent))
-        step.images.append(Encoding(*image.key, image.span.size, image.spent / image.cost, image.pixels))
-        image.pixels = None
+        count = max(0, max(_LEAST_PIECES, budget // _TOKENS_PER_PIECE) - self._pieces)
+        pixels, image.pixels = image.pixels[:count], image.pixels[count:]
+        self._pieces += len(pixels)
+        spent = 0 if image.pixels else min(budget, image.cost - image.spent)
+        if pixels or spent:
+            image.spent, image.is_begun = image.spent + spent, True
+            step.images.append(Encoding(*image.key, image.span.size, image.spent / image.cost, pixels))
         if image.is_encoded:
             self._unfinished.remove(image)
+            self._finished += 1
             self.encoded += 1
         return spent
 
@@ -151,5 +171,5 @@ class ImageScheduler:
     def _forget(self, image: CachedImage) -> None:
         del self._images[image.key]
         self._tokens -= image.tokens
-        if image.spent:
+        if image.is_begun:
             self._evictions.append(Eviction(*image.key))

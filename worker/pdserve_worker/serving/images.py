@@ -1,11 +1,10 @@
-"""Gets the images that prompts need: it asks the routers for each file, and decodes it in a thread."""
+"""Gets the images that prompts need: it asks the routers for each file, and has it decoded."""
 
 import asyncio
 import contextlib
 import logging
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from msgspec import Struct
@@ -13,7 +12,7 @@ from msgspec import Struct
 from pdserve_api import wire
 from pdserve_api.image_files import ImageError
 from pdserve_api.image_processors import ImageSpan
-from pdserve_worker.models.vision.pixels import tiles_of
+from pdserve_worker.pixels.decoders import Decoders
 from pdserve_worker.runner.images import ImageEncoder
 from pdserve_worker.scheduling.images import MOST_UNFINISHED, CachedImage, ImageScheduler
 from pdserve_worker.sequence import Sequence, Step
@@ -77,7 +76,7 @@ class PromptImages:
         self._metrics = metrics
         self._wake = wake
         self._scheduler = ImageScheduler(encoder.capacity, self._cost, self._start, self._abandon)
-        self._threads = ThreadPoolExecutor(MOST_UNFINISHED, "images")
+        self._decoders = Decoders(encoder.tower.processor, MOST_UNFINISHED)
         self._loading: dict[CachedImage, asyncio.Task[None]] = {}
         self._on_failure: dict[Sequence, OnFailure] = {}
 
@@ -100,6 +99,11 @@ class PromptImages:
             scheduler.encoded = scheduler.reused = 0
         return scheduler.end_step(step)
 
+    def close(self) -> None:
+        for image in list(self._loading):
+            self._abandon(image)
+        self._decoders.close()
+
     def _cost(self, span: ImageSpan) -> int:
         return math.ceil(_MARGIN * self._encoder.cost(span.size))
 
@@ -111,19 +115,16 @@ class PromptImages:
             self._loading.pop(image).cancel()
 
     async def _load(self, image: CachedImage) -> None:
-        processor, loop = self._encoder.tower.processor, asyncio.get_running_loop()
         try:
-            pieces = await self._files.fetch(image.span.digest)
-            image.pixels = await loop.run_in_executor(
-                self._threads, lambda: tiles_of(b"".join(pieces), processor, image.span.size)
-            )
+            file = await self._files.fetch(image.span.digest)
+            image.pixels = await self._decoders.decode(file, image.span.size)
         except TimeoutError:
             self._fail(image, "prefill_unavailable", "was sent by no router")
         except ImageError as error:
             self._fail(image, "invalid", str(error))
-        except Exception as error:  # such as a lack of memory; no request may be left waiting
+        except Exception as error:  # no process can be started; another worker may do better
             _log.exception("could not prepare an image")
-            self._fail(image, "invalid", f"could not be prepared: {type(error).__name__}")
+            self._fail(image, "prefill_unavailable", f"could not be prepared: {type(error).__name__}")
         self._loading.pop(image, None)
         self._wake()
 

@@ -51,11 +51,16 @@ async def serve_worker(
         allocator.on_free = functools.partial(rank_group.poison, group) if worker.pool.is_poisoned else None
     async with (
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
+        contextlib.AsyncExitStack() as stack,
         background() as spawn,
     ):
         TierMoves(worker, rank_group, metrics, step_loop.wake).start(spawn)
         dialer = Dialer(worker.info, metrics, session, secret, rank_group, spawn)
-        service = _service(worker, metrics, step_loop.wake, dialer, files := ImageFiles())
+        files, images = ImageFiles(), None
+        if encoder := worker.engine.image_encoder:
+            images = PromptImages(encoder, files, metrics, step_loop.wake)
+            stack.callback(images.close)
+        service = _service(worker, metrics, step_loop.wake, dialer, images)
         handler = (
             Sender(worker.info, metrics, service, rank_group)
             if isinstance(service, PrefillService)
@@ -73,11 +78,9 @@ async def serve_worker(
 
 
 def _service(
-    worker: Worker, metrics: Metrics, wake: Callable[[], None], dialer: Dialer, files: ImageFiles
+    worker: Worker, metrics: Metrics, wake: Callable[[], None], dialer: Dialer, images: PromptImages | None
 ) -> DecodeService | PrefillService:
     service: DecodeService | PrefillService
-    encoder = worker.engine.image_encoder
-    images = PromptImages(encoder, files, metrics, wake) if encoder else None
     if worker.info.role == "colocated":
         service = DecodeService(
             worker, metrics, wake, lambda owner: LocalFiller(owner, worker, metrics, images)

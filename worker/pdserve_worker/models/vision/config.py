@@ -14,7 +14,7 @@ from pdserve_worker.models.layers.decoder_config import require
 
 Config = TypeVar("Config")
 
-MOST_PIXELS = 2**24  # that a tower sees of one image; they travel to its ranks in one frame
+MOST_PIXELS = 2**24  # that a tower sees of one image
 
 Side = Annotated[int, Meta(gt=0, le=4096)]
 Small = Annotated[int, Meta(gt=0, le=256)]

@@ -73,12 +73,12 @@ class Tower:
         return layout.tiles * count * (self.patches.flops + layers) + layout.tokens * self.projector.flops
 
     def encode(self, layout: Layout, pixels: Tensor) -> Pieces:
-        """Takes uint8 `[tiles, height, width, 3]` on the host, and returns `[tokens, hidden]`."""
+        """Takes uint8 `[tiles, height, width, 3]`, and returns `[tokens, hidden]`."""
         patch, merge = self.processor.patch, self.processor.merge
         grid = layout.tile[0] // patch, layout.tile[1] // patch
         found = []
         for tiles in pixels.split(max(1, self.ops.block_rows // math.prod(grid))):
-            x = yield from self._transform(tiles.to(self.ops.device, non_blocking=True), grid)
+            x = yield from self._transform(tiles, grid)
             x = x.view(len(tiles), grid[1], grid[0], -1)
             if grid[0] % merge or grid[1] % merge:
                 x = functional.pad(x, (0, 0, 0, -grid[0] % merge, 0, -grid[1] % merge))

@@ -1,0 +1,94 @@
+"""Decodes images in other processes.
+
+In a thread, Pillow would keep the interpreter from the steps for milliseconds, and no limit could stop it.
+"""
+
+import asyncio
+import contextlib
+import queue
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from pdserve_api.frames import read_frame, write_frame
+from pdserve_api.image_files import ImageError
+from pdserve_api.image_processors import ImageProcessor, Size
+from pdserve_worker.pixels.job import MAX_BYTES, Job
+
+MAX_SECONDS = 20.0
+PIECE_BYTES = 1 << 20
+
+Process = subprocess.Popen[bytes]
+
+
+class Decoders:
+    """Starts up to `count` processes, as they are needed."""
+
+    def __init__(self, processor: ImageProcessor, count: int) -> None:
+        self._processor = processor
+        self._threads = ThreadPoolExecutor(count, "images")
+        self._idle = queue.LifoQueue[Process]()
+        self._all: set[Process] = set()
+
+    async def decode(self, file: list[bytes], size: Size) -> list[bytes]:
+        """Takes a file in pieces, and returns its tiles in pieces, so that no long copy is ever made."""
+        return await asyncio.wrap_future(self._threads.submit(self._decode, file, size))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for process in list(self._all):
+            process.kill()
+        while idle := self._take_idle():
+            self._end(idle)
+
+    def _decode(self, file: list[bytes], size: Size) -> list[bytes]:
+        process = self._take_idle() or self._start()
+        try:
+            fault, pixels = self._exchange(process, file, size)
+        except (EOFError, BrokenPipeError):
+            self._end(process)
+            raise ImageError(
+                f"could not be decoded within {MAX_SECONDS:g} s and {MAX_BYTES >> 30} GiB"
+            ) from None
+        self._idle.put(process)
+        if fault:
+            raise ImageError(fault)
+        return pixels
+
+    def _exchange(self, process: Process, file: list[bytes], size: Size) -> tuple[str, list[bytes]]:
+        assert process.stdin is not None
+        assert process.stdout is not None
+        job = Job(self._processor, size, sum(map(len, file)), MAX_SECONDS)
+        write_frame(process.stdin, msgspec.msgpack.encode(job))
+        process.stdin.writelines(file)
+        process.stdin.flush()
+        if fault := read_frame(process.stdout):
+            return fault.decode(), []
+        total = self._processor.layout(*size).pixel_bytes
+        pixels = [process.stdout.read(min(PIECE_BYTES, total - at)) for at in range(0, total, PIECE_BYTES)]
+        if sum(map(len, pixels)) < total:
+            raise EOFError
+        return "", pixels
+
+    def _take_idle(self) -> Process | None:
+        """One that has been killed meanwhile must not fail a good image."""
+        with contextlib.suppress(queue.Empty):
+            while (process := self._idle.get_nowait()).poll() is not None:
+                self._end(process)
+            return process
+        return None
+
+    def _start(self) -> Process:
+        command = [sys.executable, "-P", "-m", "pdserve_worker.pixels.process"]
+        process = Process(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pipesize=PIECE_BYTES, process_group=0
+        )
+        self._all.add(process)
+        return process
+
+    def _end(self, process: Process) -> None:
+        self._all.discard(process)
+        with contextlib.suppress(BrokenPipeError), process:
+            process.kill()
