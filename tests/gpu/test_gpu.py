@@ -34,9 +34,16 @@ def test_a_replay_computes_anew_what_an_eager_run_does():
     for case in MODEL_CASES:
         run = case.call(ops, torch.bfloat16).run
         captured = ops.capture(run)
+        captured()  # the first call runs eagerly
         result = captured()
         (result if isinstance(result, torch.Tensor) else result[0]).zero_()
         torch.testing.assert_close(captured(), run(), equal_nan=True, msg=str(case))
+
+
+def test_each_call_of_a_captured_function_takes_effect_once():
+    count = torch.zeros(1, device=CUDA)
+    captured = load_ops("triton", CUDA, torch.bfloat16).capture(lambda: count.add_(1).clone())
+    assert [captured().item() for _ in range(3)] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

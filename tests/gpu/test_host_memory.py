@@ -53,7 +53,7 @@ def test_two_ranks_read_a_table_from_a_read_only_file(tmp_path, quantised):
     runs = [look_up(ops, Checkpoint(tmp_path).packed("embed", ROWS, WIDTH, "table")) for _ in range(2)]
     (tmp_path / "model.safetensors").chmod(0o644)
     os.truncate(tmp_path / "model.safetensors", 0)
-    for run in (*runs, ops.capture(runs[0])):
+    for run in (*runs, *[ops.capture(runs[0])] * 2):
         assert torch.equal(run().cpu(), expected)
 
 

@@ -33,8 +33,11 @@ class Graphs:
             if self._is_capturing:  # inside another capture, which records these ops too
                 return function()
             with torch.cuda.device(self._device):
-                graph, result = captured = captured or self._record(function)
-                graph.replay()  # a capture only records, so the first call replays as well
+                if captured is None:
+                    result, captured = self._run_and_record(function)
+                else:
+                    graph, result = captured
+                    graph.replay()
             return result
 
         return call
@@ -57,18 +60,20 @@ class Graphs:
 
         return join
 
-    def _record(self, function: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+    def _run_and_record(
+        self, function: Callable[[], Result]
+    ) -> tuple[Result, tuple[torch.cuda.CUDAGraph, Result]]:
+        """The run compiles the kernels, and is the call's only effect: a capture computes nothing."""
         graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._is_capturing = True
         try:
-            # A first run compiles and loads the kernels.
             self._stream.wait_stream(caller)
             with torch.cuda.stream(self._stream):
-                function()
+                first = function()
             caller.wait_stream(self._stream)
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 result = function()
         finally:
             self._is_capturing = False
         self._graphs.append(graph)
-        return graph, result
+        return first, (graph, result)

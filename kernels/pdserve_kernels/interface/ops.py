@@ -88,6 +88,6 @@ class Ops(LinearOps, RowwiseOps, KVCacheOps, SamplingOps, Protocol):
         """Returns a callable with the effect of `function`, which may replay it as a graph.
 
         `function` must compute only through these ops and views, on tensors whose addresses and
-        shapes never change. It may run more than once for a call, so it must be idempotent. Its result is
-        valid until the next call of any captured function begins, so it cannot be the input of another.
+        shapes never change. Its ops take effect once for each call. Its result is valid until the next call
+        of any captured function begins, so it cannot be the input of another.
         """

@@ -112,11 +112,11 @@ def test_the_order_of_a_capture(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
     torch.cuda.stream.return_value, torch.cuda.graph.return_value = calls.side, calls.graph
     torch.cuda.CUDAGraph.return_value.replay = calls.replay
-    calls.function.side_effect = ["warm-up", "captured"]
+    calls.function.side_effect = ["run", "captured"]
 
     graphs = Graphs(torch.device("cuda"))
     captured = graphs.capture(graphs.capture(calls.function))
-    assert [captured(), captured()] == ["captured", "captured"]
+    assert [captured(), captured(), captured()] == ["run", "captured", "captured"]  # one effect for each
     assert [name for name, _, _ in calls.mock_calls] == [
         *("side.__enter__", "function", "side.__exit__"),
         *("graph.__enter__", "function", "graph.__exit__"),
