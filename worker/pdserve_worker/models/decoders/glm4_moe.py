@@ -5,16 +5,13 @@ from typing import Annotated
 from msgspec import Meta
 from torch import Tensor
 
-from pdserve_kernels.interface import ExpertGroups
 from pdserve_worker.models.layers.attention import AttentionStyle
 from pdserve_worker.models.layers.decoder import Decoder, MtpNames, Site
 from pdserve_worker.models.layers.decoder_config import PartlyRotatedConfig, Size, require
-from pdserve_worker.models.layers.expert_weights import PROJECTIONS, ExpertShape
 from pdserve_worker.models.layers.mlp import GatedMlp
 from pdserve_worker.models.layers.model_config import read_model_config
-from pdserve_worker.models.layers.moe import MixtureOfExperts
-from pdserve_worker.models.layers.routing import TopKRouter
-from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
+from pdserve_worker.models.layers.moe import grouped_experts
+from pdserve_worker.models.layers.stack import DecoderLayer
 from pdserve_worker.models.layers.weights import Weights
 
 _Count = Annotated[int, Meta(ge=0, le=2**24)]
@@ -64,28 +61,10 @@ def load_glm4_moe(weights: Weights, max_context: int | None) -> Decoder:
     style = AttentionStyle(head_norms=config.use_qk_norm, qkv_bias=config.attention_bias)
 
     def load_layer(site: Site) -> DecoderLayer[Tensor]:
-        return site.pre_norm(
-            site.attention(style), _feed_forward(site.weights.under("mlp"), config, site.index)
-        )
+        attention, mlp = site.attention(style), site.weights.under("mlp")
+        if site.index < config.first_k_dense_replace:
+            return site.pre_norm(attention, GatedMlp(mlp, config.hidden_size, config.intermediate_size))
+        return site.pre_norm(attention, grouped_experts(mlp, config))
 
     mtp = MtpNames.next_n(config.num_nextn_predict_layers, config.num_hidden_layers)
     return Decoder(weights, config, max_context, load_layer, mtp=mtp)
-
-
-def _feed_forward(weights: Weights, config: Glm4MoeConfig, index: int) -> Sublayer:
-    hidden = config.hidden_size
-    if index < config.first_k_dense_replace:
-        return GatedMlp(weights, hidden, config.intermediate_size)
-    router = TopKRouter(
-        weights,
-        hidden,
-        config.n_routed_experts,
-        top=config.num_experts_per_tok,
-        scale=config.routed_scaling_factor,
-        scoring="sigmoid",
-        groups=ExpertGroups(config.n_group, config.topk_group),
-    )
-    routed = ExpertShape(PROJECTIONS, hidden, config.moe_intermediate_size)
-    return MixtureOfExperts(
-        weights, router, routed, routed._replace(width=routed.width * config.n_shared_experts)
-    )

@@ -3,18 +3,21 @@
 A pipeline stage's ranks hold one copy of the experts between them.
 """
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import Experts, Routing
+from pdserve_kernels.interface import ExpertGroups, Experts, Routing
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.expert_weights import (
+    PROJECTIONS,
     ExpertShape,
     ReadExperts,
     Share,
     read_separate,
 )
-from pdserve_worker.models.layers.routing import Router
+from pdserve_worker.models.layers.routing import Router, TopKRouter
 from pdserve_worker.models.layers.stack import Sublayer
 from pdserve_worker.models.layers.weights import Weights
 
@@ -127,6 +130,43 @@ class MixtureOfExperts(Sublayer):
 
     def add_to(self, residual: Tensor, x: Tensor, context: ForwardContext) -> Tensor:
         return self._ops.add(residual, self(x, context))
+
+
+class GroupedExpertsConfig(Protocol):
+    """The keys of DeepSeek V3's experts, which GLM and Kimi K2 have too."""
+
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def moe_intermediate_size(self) -> int: ...
+    @property
+    def n_routed_experts(self) -> int: ...
+    @property
+    def n_shared_experts(self) -> int: ...
+    @property
+    def num_experts_per_tok(self) -> int: ...
+    @property
+    def n_group(self) -> int: ...
+    @property
+    def topk_group(self) -> int: ...
+    @property
+    def routed_scaling_factor(self) -> float: ...
+
+
+def grouped_experts(weights: Weights, config: GroupedExpertsConfig) -> MixtureOfExperts:
+    router = TopKRouter(
+        weights,
+        config.hidden_size,
+        config.n_routed_experts,
+        top=config.num_experts_per_tok,
+        scale=config.routed_scaling_factor,
+        scoring="sigmoid",
+        groups=ExpertGroups(config.n_group, config.topk_group),
+    )
+    routed = ExpertShape(PROJECTIONS, config.hidden_size, config.moe_intermediate_size)
+    return MixtureOfExperts(
+        weights, router, routed, routed._replace(width=routed.width * config.n_shared_experts)
+    )
 
 
 class RoutedMlp(Sublayer):

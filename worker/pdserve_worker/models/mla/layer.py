@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from pdserve_kernels.formats import RowFormat
-from pdserve_kernels.interface import ExpertGroups
 from pdserve_worker.models.layers.expert_weights import PROJECTIONS, ExpertShape
 from pdserve_worker.models.layers.indexer import Indexer, IndexerShape
 from pdserve_worker.models.layers.latent_attention import LatentAttention, LatentShape
-from pdserve_worker.models.layers.moe import ExpertMlp, MixtureOfExperts
+from pdserve_worker.models.layers.moe import ExpertMlp, grouped_experts
 from pdserve_worker.models.layers.residual import pre_norm_layer
-from pdserve_worker.models.layers.routing import TopKRouter
-from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
+from pdserve_worker.models.layers.stack import DecoderLayer
 from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.models.mla.config import MlaConfig
 
@@ -47,27 +45,9 @@ def load_layer(weights: Weights, shared: Shared, index: int, prefix: str = "") -
         # An MTP layer's later steps may be given its first step's choice.
         reuses_topk=config.shares_index(index) or index >= config.num_hidden_layers,
     )
-    feed_forward = _feed_forward(weights.under("mlp"), config, index)
+    mlp, dense = weights.under("mlp"), ExpertShape(PROJECTIONS, config.hidden_size, config.intermediate_size)
+    feed_forward = grouped_experts(mlp, config) if config.has_experts(index) else ExpertMlp(mlp, dense)
     return pre_norm_layer(weights, attention, feed_forward, config.hidden_size, config.rms_norm_eps)
-
-
-def _feed_forward(weights: Weights, config: MlaConfig, index: int) -> Sublayer:
-    hidden = config.hidden_size
-    if not config.has_experts(index):
-        return ExpertMlp(weights, ExpertShape(PROJECTIONS, hidden, config.intermediate_size))
-    router = TopKRouter(
-        weights,
-        hidden,
-        config.n_routed_experts,
-        top=config.num_experts_per_tok,
-        scale=config.routed_scaling_factor,
-        scoring=config.scoring_func,
-        groups=ExpertGroups(config.n_group, config.topk_group),
-    )
-    routed = ExpertShape(PROJECTIONS, hidden, config.moe_intermediate_size)
-    return MixtureOfExperts(
-        weights, router, routed, routed._replace(width=routed.width * config.n_shared_experts)
-    )
 
 
 def _indexer_shape(shared: Shared) -> IndexerShape:
