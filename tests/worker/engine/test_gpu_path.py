@@ -106,7 +106,9 @@ def test_the_watch_sees_mixed_devices_and_reads():
             fault()
 
 
-@pytest.mark.parametrize(("architecture", "method"), [("llama", "dspark"), slow("glm_moe_dsa", "mtp")])
+@pytest.mark.parametrize(
+    ("architecture", "method"), [("llama", "dspark"), slow("glm_moe_dsa", "mtp"), slow("deepseek_v41", None)]
+)
 def test_after_warming_up_no_step_records_a_graph_or_compiles_a_kernel(
     on_meta, monkeypatch, architecture, method
 ):
@@ -121,6 +123,8 @@ def test_after_warming_up_no_step_records_a_graph_or_compiles_a_kernel(
         worker.allocators[0].reserve(prompt, 1)
         for count, rows in ((1, 0), (5, 0), (25, 0), (0, 1), (0, 17), (7, 33), (25, 300)):
             engine.step(Step(sequences[-count:] if count else [], [Chunk(prompt, 0, rows)][: bool(rows)]), 1)
+        worker.allocators[0].reserve(skipping := Sequence(make_request(random_prompt(300))), 1)
+        engine.step(Step(sequences[:3], [Chunk(skipping, 0, 300)]), 1)
     assert len(recorded) == graphs > len(engine.runner.shapes.graphs)
     assert len(specialisations(launches, 90)) == kernels
 

@@ -108,6 +108,7 @@ class Codec:
             sequence, start, stop = chunk
             given = sequence.tokens[start : stop + 1]  # scores and MTP read one token further
             if sequence.scores_prompt:
+                builder.reads_all_rows = True
                 share.scored.append((builder.rows, len(given) - 1, self._top(sequence.request.logprobs or 0)))
             _note_samples(share, sequence, samples := int(chunk.is_last and not sequence.emitted))
             builder.update(sequence)

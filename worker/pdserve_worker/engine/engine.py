@@ -17,6 +17,7 @@ from pdserve_worker.models.interface import Model
 from pdserve_worker.models.vision import Vision
 from pdserve_worker.runner.copies import Download
 from pdserve_worker.runner.grammar import Grammars
+from pdserve_worker.runner.graphs import records_torch
 from pdserve_worker.runner.images import ImageInputs
 from pdserve_worker.runner.model_runner import Runner
 from pdserve_worker.runner.request_table import Inputs
@@ -55,7 +56,9 @@ class Engine:
         role: Role = "colocated",
         is_sparse: bool = False,
         vision: Vision | None = None,
+        skips: bool = True,
     ) -> None:
+        """Unless it `skips`, every layer computes every row, which gives the same results."""
         self.verify_width = verify_width(draft)
         self.limits = Limits(
             tokens=min(model.max_context, pool.tokens),
@@ -76,6 +79,8 @@ class Engine:
         streams = 0 if role == "prefill" else self.limits.running
         # Each half of a step's budget may be exceeded to finish an image.
         most_chunk_rows = max_batch_tokens + (2 * vision.processor.whole_tokens if vision else 0)
+        tails = model.tails(self.verify_width if streams else 1, draft.taps, draft.tap_rows)
+        tails = mesh.world.exchange(tails, tuple[int, ...])[-1]  # the first stage chooses the shapes
         shapes = Shapes(
             chunk_tokens=0 if role == "decode" else most_chunk_rows,
             streams=streams,
@@ -83,6 +88,7 @@ class Engine:
             block_rows=self.verify_width,
             replay=replay,
             is_sparse=is_sparse,
+            tails=tails if skips and (replay != "padded" or records_torch(ops)) else (),
         )
         images = (
             ImageInputs(vision, model, ops, shapes, mesh.world.size // mesh.data.size) if vision else None

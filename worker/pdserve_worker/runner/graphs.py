@@ -12,13 +12,18 @@ Result = TypeVar("Result")
 _MOST_GRAPHS = 256  # more than padded replay ever has
 
 
+def records_torch(ops: Ops) -> bool:
+    """The native ops record only their own calls."""
+    return ops.name != "native"
+
+
 class Graphs(Generic[Result]):
     """Runs `function` for a shape. A result is valid until the next run of any graph."""
 
     def __init__(self, function: Callable[[Shape], Result], ops: Ops, *, uses_torch: bool = False) -> None:
-        """The native ops record only their own calls, so with them a function that `uses_torch` is rerun."""
+        """A function that `uses_torch` is rerun unless the ops record that too."""
         self._function = function
-        self._can_replay = not (uses_torch and ops.name == "native")
+        self._can_replay = records_torch(ops) or not uses_torch
         self._graph = functools.lru_cache(_MOST_GRAPHS)(lambda shape: ops.capture(lambda: function(shape)))
 
     @property

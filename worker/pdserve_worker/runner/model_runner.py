@@ -9,7 +9,7 @@ from torch import Tensor
 from pdserve_kernels.interface import Batch, Ops
 from pdserve_kernels.interface.requests import Column
 from pdserve_worker.cache.pool import Pool
-from pdserve_worker.models.interface import Model
+from pdserve_worker.models.interface import Cut, Model
 from pdserve_worker.runner.graphs import Graphs
 from pdserve_worker.runner.images import ImageInputs
 from pdserve_worker.runner.request_table import Inputs, Requests
@@ -65,6 +65,7 @@ class Runner:
     def forward(self, spans: Sequence[Span]) -> Forward:
         """Runs a pass for a caller that keeps its own state. `hidden` has only the sampled rows."""
         builder = WorkBuilder(self.requests.geometry, {})
+        builder.reads_all_rows = True
         for pages, start, tokens, sampled, slot in spans:
             builder.send_pages(slot, pages)
             builder.add(slot, len(tokens), sampled, start, start, tokens)
@@ -79,7 +80,8 @@ class Runner:
         own = replace(batch, adapter_slots=slots) if shape.has_adapters else batch
         if self.images:
             own = replace(own, images=self.images.rows(shape))
-        hidden, taps = self._model.forward(self.inputs.token_ids(shape), own, self._pool, self._taps)
+        cuts = list(map(Cut, self.shapes.tails, shape.kept))
+        hidden, taps = self._model.forward(self.inputs.token_ids(shape), own, self._pool, self._taps, cuts)
         if self._absorb is None:
             return Forward(hidden, taps)
         self._absorb(taps, batch, self._pool)

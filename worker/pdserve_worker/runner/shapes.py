@@ -1,5 +1,6 @@
 """Chooses the shape in which a batch runs, and so which graphs exist."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -26,6 +27,7 @@ class Need(NamedTuple):
     sequences: int
     most_rows: int  # of any one sequence
     pages: int  # the same
+    row_counts: Sequence[int] | None = None  # of each sequence; None if every row's result is read
 
 
 class Shape(NamedTuple):
@@ -37,6 +39,7 @@ class Shape(NamedTuple):
     table_width: int | None = None  # None: as wide as any context needs
     is_graph: bool = True
     has_adapters: bool = False
+    kept: tuple[int, ...] = ()  # the rows that go on for each of `Shapes.tails`; empty if all do
 
 
 def bucket(count: int) -> int:
@@ -61,6 +64,7 @@ def round_up(count: int, step: int) -> int:
 # Products choose their tiles by the rows up to here, so only these sizes run, and all of them are warmed up.
 _GRAPH_ROWS = [*buckets(1280), 1536, 1792, 2048]
 _EAGER_ROWS = [rows for rows in _GRAPH_ROWS if rows >= _EAGER_STEP]
+_PROMPT_ROWS = [rows for rows in _GRAPH_ROWS if rows % 64 == 0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +77,7 @@ class Shapes:
     block_rows: int = 1  # the most rows of a decoding sequence
     replay: Replay = "exact"
     is_sparse: bool = False  # attention's work grows with the page table's width, so prompts narrow it
+    tails: tuple[int, ...] = ()  # the model's
 
     @property
     def max_rows(self) -> int:
@@ -93,8 +98,7 @@ class Shapes:
         if self.block_rows > 1:
             shapes |= {Shape(rows, rows, self.block_rows) for rows in _covering(_GRAPH_ROWS[1:], decoded)}
         if self.chunk_tokens and not self.is_sparse:
-            sizes = _covering([rows for rows in _GRAPH_ROWS if rows % 64 == 0], self.chunk_tokens + decoded)
-            shapes |= {Shape(rows, min(rows, _MOST_PROMPT_GRAPH_SEQUENCES), rows) for rows in sizes}
+            shapes |= set(map(self._prompt_graph, _covering(_PROMPT_ROWS, self.chunk_tokens + decoded)))
         return sorted(shapes, key=lambda shape: (shape.rows, shape.most_rows))
 
     @property
@@ -112,25 +116,41 @@ class Shapes:
         ]
 
     def fit(self, needs: list[Need]) -> Shape:
-        rows, _, most_rows, pages = map(max, zip(*needs, strict=True))
+        rows, most_rows, pages = _largest(needs)
         if self.replay != "padded":
             sequences = self._sequences(needs, rows, most_rows)
             if self.replay == "exact" and (most_rows <= self.block_rows or rows <= _MOST_EXACT_ROWS):
                 return Shape(rows, sequences, rows)
-            return Shape(rows, sequences, most_rows, pages, is_graph=False)
+            return Shape(rows, sequences, most_rows, pages, is_graph=False, kept=self._kept(needs, rows))
         for shape in self.graphs:
             is_large_enough = shape.rows >= rows and shape.most_rows >= most_rows
             if is_large_enough and shape.sequences >= self._sequences(needs, shape.rows, shape.most_rows):
-                return shape
+                is_all_read = shape.kept and any(need.row_counts is None for need in needs)
+                return shape._replace(is_graph=False, kept=()) if is_all_read else shape
         return self._eager(needs)
 
+    def _prompt_graph(self, rows: int) -> Shape:
+        """It keeps enough rows for the tails of any batch that fits it."""
+        sequences = min(rows, _MOST_PROMPT_GRAPH_SEQUENCES)
+        fullest = Need(rows, sequences, rows, 1, [rows] * min(sequences, self.streams + MAX_PROMPTS))
+        return Shape(rows, sequences, rows, kept=self._kept([fullest], rows))
+
+    def _kept(self, needs: list[Need], rows: int) -> tuple[int, ...]:
+        groups = [need.row_counts for need in needs if need.row_counts is not None]
+        if len(groups) < len(needs) or _largest(needs)[1] <= self.block_rows:
+            return ()
+        kept = [max(sum(min(count, tail) for count in counts) for counts in groups) for tail in self.tails]
+        if self.replay == "padded":
+            kept = [_padded(count, _PROMPT_ROWS) for count in kept]
+        return tuple(min(count, rows) for count in kept) if kept and kept[-1] < rows else ()
+
     def _eager(self, needs: list[Need]) -> Shape:
-        rows, _, most_rows, pages = map(max, zip(*needs, strict=True))
-        rows = next((each for each in _EAGER_ROWS if each >= rows), round_up(rows, _EAGER_STEP))
+        rows, most_rows, pages = _largest(needs)
+        rows = _padded(rows, _EAGER_ROWS)
         most_rows = next(each for each in (1, self.block_rows, rows) if each >= most_rows)
         sequences = round_up(self._sequences(needs, rows, most_rows), _EAGER_STEP)
         width = round_up(pages, _EAGER_STEP) if self.is_sparse else None
-        return Shape(rows, sequences, most_rows, width, is_graph=False)
+        return Shape(rows, sequences, most_rows, width, is_graph=False, kept=self._kept(needs, rows))
 
     def _sequences(self, needs: list[Need], rows: int, most_rows: int) -> int:
         piece = min(most_rows, self.context)
@@ -158,6 +178,16 @@ class BlockShapes:
         count = bucket(count) if self.replay == "padded" else count
         is_graph = self.replay != "off" and count <= _MOST_GRAPH_BLOCKS
         return Shape(count * self.block_rows, count, self.block_rows, is_graph=is_graph)
+
+
+def _largest(needs: list[Need]) -> tuple[int, int, int]:
+    """Returns the most rows, rows of one sequence, and pages."""
+    rows, _, most_rows, pages, _ = zip(*needs, strict=True)
+    return max(rows), max(most_rows), max(pages)
+
+
+def _padded(rows: int, sizes: list[int]) -> int:
+    return next((size for size in sizes if size >= rows), round_up(rows, _EAGER_STEP))
 
 
 def _covering(sizes: list[int], most: int) -> list[int]:

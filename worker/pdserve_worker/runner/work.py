@@ -61,6 +61,7 @@ class WorkBuilder:
     ) -> None:
         """`sent` outlives it. It has each slot's list of pages, and how many of them the table has."""
         self.rows = self.samples = self.sequences = 0
+        self.reads_all_rows = False  # and not only those that a step samples
         self._geometry = geometry
         self._sent = sent
         self._adapter_slots = adapter_slots
@@ -73,7 +74,8 @@ class WorkBuilder:
 
     @property
     def need(self) -> Need:
-        return Need(self.rows, self.sequences, self._most_rows, self._most_pages)
+        row_counts = None if self.reads_all_rows else self._entries[Entry.ROWS :: len(Entry)]
+        return Need(self.rows, self.sequences, self._most_rows, self._most_pages, row_counts)
 
     def add(self, slot: int, rows: int, samples: int, start: int, given_start: int, given: list[int]) -> None:
         firsts = self.rows, self.samples, len(self._given)

@@ -39,7 +39,7 @@ class Block(NamedTuple):
 
     tokens: Tensor  # int32 [sequences, block]
     confidence: Tensor  # float32, the same
-    logits: list[Tensor]  # of each token that this pass drew, if `Proposer.keeps_logits`
+    logits: list[Tensor]  # of each token that this rank drew in this pass, if `Proposer.keeps_logits`
 
 
 class Proposer(Protocol):
@@ -64,6 +64,7 @@ class Draft:
 
     components: tuple[Component, ...] = ()  # its caches, which share the target's pages and slots
     taps: tuple[int, ...] = ()
+    tap_rows: int | None = None  # if it keeps only so many of each sequence's last rows
     fingerprint: str | None = None  # of weights that the target's fingerprint may not cover
     block_rows = 0  # of each sequence in its proposer's batch: the newest token, then masks
     mask_token_id = 0

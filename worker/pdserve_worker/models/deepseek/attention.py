@@ -57,6 +57,7 @@ class Attention(Sublayer):
         name = "draft_window" if plan.is_draft else "window"
         self._window = formatted(name, plan.index, width, formats.window, window=config.sliding_window)
         self.components = (self._window,)
+        self.reach = None if plan.compresses else config.sliding_window
         if plan.compresses:
             self._entries = formatted("entries", plan.index, width, formats.entries, ratio=plan.ratio)
             self._compressor = Compressor(weights.under("compressor"), shared, plan, width, "compressor_ring")

@@ -1,7 +1,7 @@
 """Declares the layers' caches, and holds what one forward pass hands from layer to layer."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from pdserve_api.layout import Component
 from pdserve_kernels.formats import RowFormat, row_format, rows
 from pdserve_kernels.interface import Candidates, RowCache, Selection, SparseAttention
 from pdserve_worker.models.deepseek.config import DeepSeekConfig
-from pdserve_worker.models.layers.context import ForwardContext
+from pdserve_worker.models.layers.context import ForwardContext, OutlivesCuts, Take
 from pdserve_worker.models.layers.weights import Weights
 
 
@@ -56,7 +56,7 @@ class Shared:
 
 
 @dataclass
-class RatioState:
+class RatioState(OutlivesCuts):
     """What the latest sources of one ratio have left for the layers after them."""
 
     entries: RowCache | None = None
@@ -64,6 +64,15 @@ class RatioState:
     raw_indices: Tensor | None = None  # [rows, topk], counted within each request
     candidates: Candidates | None = None
     selection: Selection | None = None  # addresses and lengths, kept until `raw_indices` change
+
+    def cut(self, take: Take) -> Self:
+        indices, candidates = self.raw_indices, self.candidates
+        return replace(
+            self,
+            raw_indices=None if indices is None else take(indices),
+            candidates=candidates and replace(candidates, blocks=take(candidates.blocks)),
+            selection=None,
+        )
 
 
 def ratio_state(context: ForwardContext, ratio: int) -> RatioState:

@@ -100,22 +100,17 @@ class GroupedQueryAttention(Sublayer):
             AdaptableMatrix(weights, qkv, _input_parts(config, style, sizes, own)),
             AdaptableMatrix(weights, output, [written]),
         )
+        if not (ring_window or style.whole_images):
+            self.fill_caches = self._fill_caches
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         return self.add_to(None, x, context)
 
     def add_to(self, residual: Tensor | None, x: Tensor, context: ForwardContext) -> Tensor:
-        ops = self._ops
-        projected = self._qkv.linear(x, context, bias=self._qkv_bias)
-        qkv, gates = projected.tensor_split([sum(self._widths)], dim=1)
-        if self._whole_norms:
-            *normed, values = qkv.split_with_sizes(self._widths, dim=1)
-            qkv = ops.concat(
-                [*(norm(each) for norm, each in zip(self._whole_norms, normed, strict=True)), values]
-            )
+        qkv, gates = self._project(x, context)
         attended = self._attend(qkv, context)
         if self._style.output_gate:
-            attended = ops.sigmoid_gate(attended, gates)
+            attended = self._ops.sigmoid_gate(attended, gates)
         return self._output.linear(attended, context, bias=self._output_bias, residual=residual)
 
     def store(self, keys_and_values: Tensor, batch: Batch, pool: Pool) -> None:
@@ -124,13 +119,30 @@ class GroupedQueryAttention(Sublayer):
             keys_and_values, self._rotary, self._cache(pool), batch, key_norm=self._norms.get("key_norm")
         )
 
+    def _fill_caches(self, x: Tensor, context: ForwardContext) -> None:
+        self._rotate(self._project(x, context)[0], self._cache(context.pool), context)
+
+    def _project(self, x: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        """Returns the queries, keys and values, and any gates."""
+        projected = self._qkv.linear(x, context, bias=self._qkv_bias)
+        qkv, gates = projected.tensor_split([sum(self._widths)], dim=1)
+        if self._whole_norms:
+            *normed, values = qkv.split_with_sizes(self._widths, dim=1)
+            qkv = self._ops.concat(
+                [*(norm(each) for norm, each in zip(self._whole_norms, normed, strict=True)), values]
+            )
+        return qkv, gates
+
+    def _rotate(self, qkv: Tensor, cache: KVCache, context: ForwardContext) -> tuple[Tensor, KVCache | None]:
+        """Returns the queries. The keys and values go to their pages, or for a ring are returned too."""
+        rotary, turned = context.shared(id(self._rotary), partial(self._turns, context.batch))
+        if self.components[0].request_scoped:
+            return self._ops.rope_and_stage(qkv, rotary, cache, turned, **self._norms)
+        return self._ops.rope_and_cache(qkv, rotary, cache, turned, **self._norms), None
+
     def _attend(self, qkv: Tensor, context: ForwardContext) -> Tensor:
         ops, cache, batch = self._ops, self._cache(context.pool), context.batch
-        rotary, turned = context.shared(id(self._rotary), partial(self._turns, batch))
-        if self.components[0].request_scoped:
-            queries, staged = ops.rope_and_stage(qkv, rotary, cache, turned, **self._norms)
-        else:
-            queries, staged = ops.rope_and_cache(qkv, rotary, cache, turned, **self._norms), None
+        queries, staged = self._rotate(qkv, cache, context)
         attend = partial(
             self._attention.run,
             queries,

@@ -1,8 +1,9 @@
 """Carries one forward pass's inputs to the layers, and their results to later layers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from torch import Tensor
 
@@ -12,8 +13,19 @@ from pdserve_kernels.interface import Batch, Planned, RowCache
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.group import ALONE, Group
 from pdserve_worker.distributed.rows import OwnRows
+from pdserve_worker.models.interface import Cut
+from pdserve_worker.models.layers.tails import cut_batch
 
 Shared = TypeVar("Shared")
+
+Take = Callable[[Tensor], Tensor]  # from this rank's rows before a cut to those after it
+
+
+class OutlivesCuts(ABC):
+    """Something that layers share, and that later ones could not make anew for fewer rows."""
+
+    @abstractmethod
+    def cut(self, take: Take) -> Self: ...
 
 
 class ForwardContext:
@@ -32,6 +44,9 @@ class ForwardContext:
         self.own = OwnRows(batch, group)
         self.topk_indices: Tensor | None = None  # the positions that latent attention last attended to
         self._shared: dict[object, Any] = {}
+        self._group = group
+        self._pass_rows = len(batch.positions)
+        self._places: Tensor | None = None  # after a cut, its rows' numbers in the whole pass
 
     @property
     def token_ids(self) -> Tensor:
@@ -64,6 +79,29 @@ class ForwardContext:
             self._shared[key] = make()
         found: Shared = self._shared[key]
         return found
+
+    def cut(self, cut: Cut) -> tuple["ForwardContext", Take]:
+        """Returns the context of the rows that go on."""
+        batch, index = cut_batch(self.batch, cut)
+        after = ForwardContext(batch, self.pool, self.token_ids.index_select(0, index), self._group)
+
+        def take(own: Tensor) -> Tensor:
+            return after.own.take(self.own.gather(own).index_select(0, index))
+
+        after.topk_indices = None if self.topk_indices is None else take(self.topk_indices)
+        after._shared = {
+            key: each.cut(take) for key, each in self._shared.items() if isinstance(each, OutlivesCuts)
+        }
+        after._pass_rows = self._pass_rows
+        after._places = index.long() if self._places is None else self._places.index_select(0, index)
+        return after, take
+
+    def whole(self, own: Tensor) -> Tensor:
+        """Lays all ranks' results out as the pass's rows, with zeros for those that were cut."""
+        rows = self.own.gather(own)
+        if self._places is None:
+            return rows
+        return rows.new_zeros(self._pass_rows, rows.shape[1]).index_copy_(0, self._places, rows)
 
     def view(self, component: Component) -> Tensor:
         """`[pages or slots, rows, columns]` of a cache whose rows all heads share."""

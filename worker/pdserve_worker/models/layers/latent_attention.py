@@ -86,6 +86,7 @@ class LatentAttention(Sublayer):
         self.components = (self._cache.component,)
         if indexer is not None:
             self.components += (indexer.component,)
+        self.fill_caches = self._fill_caches
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         """Leaves the positions that it attended to in the context. None stands for all."""
@@ -107,6 +108,11 @@ class LatentAttention(Sublayer):
             values = ops.sigmoid_gate(values, ops.linear(x, self._gate))
         context.topk_indices = chosen
         return ops.linear(values, self._output)
+
+    def _fill_caches(self, x: Tensor, context: ForwardContext) -> None:
+        self._store(x, context)
+        if self._indexer:
+            self._indexer.store_keys(x, context.batch, context.pool)
 
     def _store(self, x: Tensor, context: ForwardContext) -> RowCache:
         ops = self._ops

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, cast
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from pdserve_api.layout import Component
 from pdserve_kernels.interface import Batch, Matrix
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.group import ALONE
+from pdserve_worker.models.interface import Cut
 from pdserve_worker.models.layers.adaptable import AdaptableMatrix
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.weights import Weights
@@ -26,6 +27,10 @@ class Sublayer(ABC):
 
     components: tuple[Component, ...] = ()  # its caches
     adaptable: tuple[AdaptableMatrix, ...] = ()
+    # Of a mixer that keeps nothing but one ring: a row depends on the inputs of so many, up to itself.
+    reach: int | None = None
+    # Of a mixer whose cache rows each follow from one input row: writes them, and computes no more.
+    fill_caches: Callable[[Tensor, ForwardContext], None] | None = None
 
     @abstractmethod
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -34,6 +39,20 @@ class Sublayer(ABC):
     def add_to(self, residual: Tensor, x: Tensor, context: ForwardContext) -> Tensor:
         """`residual + self(x)`. A sublayer may fuse the sum into its last product."""
         return residual + self(x, context)
+
+
+class _Filling(Sublayer):
+    """Stands in for a mixer, to get its input from its connection. The result means nothing."""
+
+    def __init__(self, fill_caches: Callable[[Tensor, ForwardContext], None]) -> None:
+        self._fill_caches = fill_caches
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        self._fill_caches(x, context)
+        return x
+
+    def add_to(self, residual: Tensor, x: Tensor, context: ForwardContext) -> Tensor:
+        return self(x, context)
 
 
 class Connection(Protocol[State]):
@@ -87,6 +106,23 @@ class DecoderLayer(Generic[State]):
         state = self.mixer_connection(state, self.mixer, context)
         return self.feed_forward_connection(state, self.feed_forward, context)
 
+    def cutting(self, state: State, context: ForwardContext, cut: Cut) -> tuple[State, ForwardContext]:
+        """Writes all rows to the caches, but computes the result only of those that go on."""
+        if self.mixer.fill_caches is None:
+            state, context = _cut(self.mixer_connection(state, self.mixer, context), context, cut)
+            return self.feed_forward_connection(state, self.feed_forward, context), context
+        self.mixer_connection(state, _Filling(self.mixer.fill_caches), context)
+        state, context = _cut(state, context, cut)
+        return self(state, context), context
+
+
+def _cut(state: State, context: ForwardContext, cut: Cut) -> tuple[State, ForwardContext]:
+    """A state is a tensor, or a named tuple of them."""
+    context, take = context.cut(cut)
+    if isinstance(state, tuple):
+        return type(state)(*map(take, state)), context
+    return cast(State, take(cast(Tensor, state))), context
+
 
 class Transformer(Generic[State]):
     """Implements `Model` for one pipeline stage, from the parts that a family loads."""
@@ -128,8 +164,23 @@ class Transformer(Generic[State]):
                 self.components += self._preludes[index].components
             self.components += layer.components
 
+    def tails(self, read_rows: int, taps: Sequence[int], tap_rows: int | None) -> tuple[int, ...]:
+        tapped = {self.layer_count if tap == STATE_TAP else min(tap, self.layer_count) for tap in taps}
+        tails, rows = [], read_rows
+        for index, layer in reversed(self._layers.items()) if self._mesh.is_last_stage else ():
+            if index + 1 in tapped:
+                if tap_rows is None:
+                    break
+                rows = max(rows, tap_rows)
+            tails.append(rows)
+            if layer.mixer.reach is None or index in self._preludes:
+                break
+            (ring,) = layer.components
+            rows = max(rows + layer.mixer.reach - 1, ring.ring_rows)
+        return tuple(reversed(tails))
+
     def forward(
-        self, token_ids: Tensor, batch: Batch, pool: Pool, taps: Sequence[int] = ()
+        self, token_ids: Tensor, batch: Batch, pool: Pool, taps: Sequence[int] = (), cuts: Sequence[Cut] = ()
     ) -> tuple[Tensor, list[Tensor]]:
         residual, context = self._residual, ForwardContext(batch, pool, token_ids, self._context_group)
         if self._mesh.is_first_stage:
@@ -138,18 +189,22 @@ class Transformer(Generic[State]):
             )
         else:
             state = residual.receive(context)
-        tapped = {}
+        tapped, cut_at = {}, dict(enumerate(cuts, self.layer_count - len(cuts)))
         for index, layer in self._layers.items():
             if index in self._preludes:
                 state = self._preludes[index](state, context)
             if index in taps:
-                tapped[index] = residual.tap(state)
-            state = layer(state, context)
+                tapped[index] = context.whole(residual.tap(state))
+            if index in cut_at and cut_at[index].rows < len(context.token_ids):
+                state, context = layer.cutting(state, context, cut_at[index])
+            else:
+                state = layer(state, context)
         if not self._mesh.is_last_stage:
             residual.send(state, context)
             return residual.flat(state), []
         if self.layer_count in taps:
-            tapped[self.layer_count] = residual.tap(state)
-        tapped[STATE_TAP] = residual.flat(state)
-        tapped[self.layer_count + 1] = hidden = residual.finish(state)
-        return context.own.gather(hidden), [context.own.gather(tapped[tap]) for tap in taps]
+            tapped[self.layer_count] = context.whole(residual.tap(state))
+        if STATE_TAP in taps:
+            tapped[STATE_TAP] = context.whole(residual.flat(state))
+        tapped[self.layer_count + 1] = hidden = context.whole(residual.finish(state))
+        return hidden, [tapped[tap] for tap in taps]

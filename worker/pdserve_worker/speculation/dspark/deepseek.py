@@ -42,6 +42,7 @@ class DeepSeekDraft(Draft):
         self.block_rows, self.mask_token_id = config.dspark_block_size, config.dspark_noise_token_id
         self.absorber = self._absorb
         self._ops = target.ops
+        self._group = target.mesh.tensor
         self._model = model
         shared = replace(model.shared, attention=attention_ops.sparse_attention)
 
