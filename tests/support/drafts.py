@@ -10,7 +10,8 @@ from pdserve_worker.speculation.interface import Block
 def intercept_drafts(worker, handle):
     """Calls `handle(sequence, length, block)` with each sequence's own rows. It may change the tokens.
 
-    `length` is the device's, which may be ahead of `sequence.tokens`.
+    `length` is the device's, which may be ahead of `sequence.tokens`. A block has no logits if another
+    tensor-parallel rank drew it.
     """
     engine, batches = worker.engine, deque()
     real, encode = engine.proposer, engine.codec.encode_draft
@@ -24,9 +25,8 @@ def intercept_drafts(worker, handle):
         tokens, confidence, logits = real(shape)
         tokens, lengths = tokens.clone(), engine.draft_inputs.buffers.sampling.position.tolist()
         for row, sequence in enumerate(batches.popleft()):
-            handle(
-                sequence, lengths[row], Block(tokens[row], confidence[row], [each[row] for each in logits])
-            )
+            own = [each[row] for each in logits if row < len(each)]
+            handle(sequence, lengths[row], Block(tokens[row], confidence[row], own))
         return Block(tokens, confidence, logits)
 
     engine.codec.encode_draft, engine.proposer = encode_draft, propose

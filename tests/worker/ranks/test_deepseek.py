@@ -121,7 +121,9 @@ async def test_v41_at_tp4_with_dspark_and_retraction_equals_the_same_ranks_coloc
         assert await pair.decode.metric("spec_accepted_tokens_total") > 0
         retracted = dict(logits)
         assert await pair.generate(**requests[1]) == expected[1]
-    assert {key: logits[key] for key in retracted} == retracted  # a step launched ahead may add one
+    for key, values in retracted.items():  # another rank's blocks have only their confidences
+        assert logits[key][-len(values) :] == values
+    assert any(values[5:] for (seed, _), values in retracted.items() if seed == 1)
 
 
 async def test_a_split_that_the_model_does_not_allow_is_named(folders):

@@ -2,10 +2,13 @@ import pytest
 
 from pdserve_api.errors import UserError
 from pdserve_api.launch import ParallelConfig, Speculation
+from pdserve_tools.tiny import write_tiny
+from pdserve_worker.distributed.group import Group
 from tests.support.checkpoints import write_tiny_draft, write_tiny_model
 from tests.support.ranks import REQUESTS, assert_alike
 from tests.support.slow import slow
 from tests.support.workers import colocated, disaggregated, random_prompt, served, until
+from tests.worker.speculation.mtp.rig import assert_same_drafts, record_drafts
 from tests.worker.speculation.test_speculation import dspark, record_draft_logits
 
 FLOAT32 = {"dtype": "float32"}
@@ -66,8 +69,29 @@ async def test_a_draft_is_split_too_and_survives_retraction(tmp_path, padded):
         assert await pair.decode.metric("retractions_total") > 0
         assert await pair.decode.metric("spec_accepted_tokens_total") > 0
     assert len(expected_logits) > 50
-    for key, wanted in expected_logits.items():
-        assert logits[key] == pytest.approx(wanted, abs=1e-4)
+    for key, wanted in expected_logits.items():  # the other rank's blocks have only their confidences
+        assert logits[key] == pytest.approx(wanted[-len(logits[key]) :], abs=1e-4)
+    assert 20 < sum(logits[key][5:] != [] for key in expected_logits) < len(expected_logits)
+
+
+@pytest.mark.parametrize("method", ["dspark", "dflash", "eagle3"])
+async def test_no_rank_gathers_a_drafts_logits(tmp_path, monkeypatch, method):
+    folder = write_tiny("llama", tmp_path, method=method, num_hidden_layers=6)
+    settings = {
+        "speculation": Speculation(method=method, draft=str(folder / "draft"), block_size=3),
+        **FLOAT32,
+    }
+    requests = [{"prompt": random_prompt(9, seed), "max_tokens": 12, "seed": seed} for seed in range(3)]
+    async with colocated(folder, **settings) as pair:
+        expected_drafts, expected = record_drafts(pair.decode.worker), await pair.generate_all(requests)
+    async with colocated(folder, ranks=ParallelConfig(tp=2), **settings) as pair:
+        worker, widths, gather = pair.decode.worker, set(), Group.gather
+        monkeypatch.setattr(Group, "gather", lambda group, x: widths.add(x.shape[-1]) or gather(group, x))
+        drafts = record_drafts(worker)
+        assert_alike(await pair.generate_all(requests), expected)
+    assert_same_drafts({key: drafts[key] for key in expected_drafts}, expected_drafts, 1e-4)
+    assert len({len(each) for each in drafts.values()}) == 2  # both ranks drew some
+    assert max(widths) == worker.engine.sampler.head.inputs < worker.info.vocab_size // 2
 
 
 async def test_ranks_make_the_same_adaptive_choices(model):

@@ -96,8 +96,5 @@ class _ShardedOps:
         return self._group.sum(torch.where((ids // rows == self._group.rank)[:, None], found, 0))
 
     def logits(self, x: Tensor, weight: Matrix, *, residual: Tensor | None = None) -> Tensor:
-        if not isinstance(weight, VocabularyShare):
-            return self._ops.logits(x, weight, residual=residual)
-        assert residual is None
-        by_rank = self._group.gather(self._ops.logits(x, weight.own))
-        return by_rank.transpose(0, 1).flatten(1)[:, : weight.outputs]
+        assert not isinstance(weight, VocabularyShare), "no rank gathers all logits: see `logits_of_own_rows`"
+        return self._ops.logits(x, weight, residual=residual)

@@ -205,15 +205,16 @@ async def test_an_absent_seed_stands_for_the_latest_positions_on_every_rank(fold
 
         async def first_drafts(replaced):
             seeds.update(replaced)
-            assert (await pair.generate_all([short, long]))[1].tokens == replies[0].tokens[:3]
+            await pair.generate(**short)  # alone, so that this rank has its logits
+            assert (await pair.generate(**long)).tokens == replies[0].tokens[:3]
             return found[99, 8], found[16, 17]
 
         worker.engine.codec.decode = replacing
         present, absent, latest = [
             await first_drafts(each) for each in ({}, {7: -1, 16: -1}, {16: range(8, 16)})
         ]
-    assert_same_drafts([present[1]], [drafts[16, 17]], 1e-4)
-    assert_same_drafts(absent, latest)
+    torch.testing.assert_close(present[1], drafts[16, 17], atol=1e-4, rtol=0)
+    assert all(map(torch.equal, absent, latest))
     assert absent[0].equal(present[0])  # a short context is selected whole
     assert not absent[1].equal(present[1])
 

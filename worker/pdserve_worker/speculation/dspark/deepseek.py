@@ -8,6 +8,7 @@ from pdserve_api.attention_backends import Capability, device_capability, select
 from pdserve_api.errors import UserError
 from pdserve_kernels.interface import Batch, Matrix
 from pdserve_worker.cache.pool import Pool
+from pdserve_worker.distributed.ops import logits_of_own_rows
 from pdserve_worker.models.deepseek.attention import Attention
 from pdserve_worker.models.deepseek.config import DeepSeekConfig
 from pdserve_worker.models.deepseek.model import DeepSeek, load_layer
@@ -55,6 +56,7 @@ class DeepSeekDraft(Draft):
         self._residual = StreamResidual(stages[-1], config, norm=None)
         self._heads = _Heads(stages[-1], config, model.head)
         self.components = tuple(each for layer in self._layers for each in layer.components)
+        self.tap_rows = max(ring.ring_rows for ring in self.components)
 
     def _absorb(self, taps: list[Tensor], batch: Batch, pool: Pool) -> None:
         ops, context = self._ops, ForwardContext(batch, pool)
@@ -66,6 +68,7 @@ class DeepSeekDraft(Draft):
     def proposer(self, pool: Pool, inputs: Inputs) -> DSparkProposer:
         model = BlockModel(
             ops=self._ops,
+            group=self._group,
             backbone=self._backbone,
             heads=self._heads,
             proposals=self.block_size,
@@ -92,6 +95,7 @@ class _Heads:
         is_short = markov.has("embed") or (config.is_v41 and not markov.has("markov_w1"))
         names = ("embed", "head") if is_short else ("markov_w1", "markov_w2")
         self._ops = weights.ops
+        self._group = weights.mesh.tensor
         self._head = head
         self._norm = weights.norm("norm", config.hidden_size, config.rms_norm_eps)
         self._markov_in, self._markov_out = (
@@ -100,7 +104,7 @@ class _Heads:
         self._confidence = weights.matrix("confidence_head.proj", 1, config.hidden_size + markov_rank)
 
     def base_logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.logits(self._ops.rms_norm(hidden, self._norm), self._head)
+        return logits_of_own_rows(self._ops, self._group, self._ops.rms_norm(hidden, self._norm), self._head)
 
     def __call__(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
         ops, embedded = self._ops, self._ops.embed(previous, self._markov_in)

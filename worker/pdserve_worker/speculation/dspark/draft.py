@@ -34,6 +34,7 @@ class DSparkDraft(Draft):
         self.taps = config.taps
         self.block_rows, self.mask_token_id = config.settings.block_size, config.settings.mask_token_id
         self.ops = target.ops
+        self._group = target.mesh.tensor
         self.max_context = target.model.max_context
         self.attention_backend = select_backend(
             attention_needs(config, target.ops.device), explicit=attention_backend, preferred=target.ops.name
@@ -51,6 +52,7 @@ class DSparkDraft(Draft):
     def proposer(self, pool: Pool, inputs: Inputs) -> DSparkProposer:
         model = BlockModel(
             ops=self.ops,
+            group=self._group,
             backbone=self.backbone,
             heads=self.heads,
             first_predicting_row=self.config.first_predicting_row,

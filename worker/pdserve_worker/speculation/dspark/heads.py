@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from pdserve_kernels.interface import Matrix
+from pdserve_worker.distributed.ops import logits_of_own_rows
 from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.speculation.dspark.config import DSparkConfig
 from pdserve_worker.speculation.standalone import load_head
@@ -16,6 +17,7 @@ class Heads:
             config.settings.markov_rank,
         )
         self._ops = weights.ops
+        self._group = weights.mesh.tensor
         self._head, self.token_ids = load_head(weights, target_head, config.vocab_size, hidden)
         self._markov: tuple[Matrix, Matrix] | None = None
         if markov_rank:
@@ -34,7 +36,7 @@ class Heads:
             )
 
     def base_logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.logits(hidden, self._head)
+        return logits_of_own_rows(self._ops, self._group, hidden, self._head)
 
     def __call__(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, Tensor | None]:
         """One position of each sequence: logits, and the logit `[sequences, 1]` of its acceptance."""

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from pdserve_kernels.interface import Batch, Ops
 from pdserve_worker.cache.pool import Pool
+from pdserve_worker.distributed.group import Group
 from pdserve_worker.runner.graphs import Graphs
 from pdserve_worker.runner.request_table import Inputs
 from pdserve_worker.runner.shapes import Shape
 from pdserve_worker.speculation.interface import Block
+from pdserve_worker.speculation.own_sequences import OwnSequences
 
 _CONFIDENCE_WITHOUT_A_HEAD = 0.6
 
@@ -20,7 +22,8 @@ _CONFIDENCE_WITHOUT_A_HEAD = 0.6
 class BlockHeads(Protocol):
     token_ids: Tensor | None  # the target's id for each column of the logits, if the vocabulary is reduced
 
-    def base_logits(self, hidden: Tensor) -> Tensor: ...
+    def base_logits(self, hidden: Tensor) -> Tensor:
+        """Takes all rows, and returns the logits of this rank's even share."""
 
     def __call__(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, Tensor | None]:
         """One position of each sequence: logits, and the logit `[sequences, 1]` of its acceptance."""
@@ -29,6 +32,7 @@ class BlockHeads(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class BlockModel:
     ops: Ops
+    group: Group  # of tensor-parallel ranks
     backbone: Callable[[Tensor, Batch, Pool], Tensor]  # from the block's token ids to `[rows, hidden]`
     heads: BlockHeads
     first_predicting_row: int = 0
@@ -51,24 +55,26 @@ class DSparkProposer:
         drawn, logits, confidences = (
             self._graphs.run(shape) if self._model.can_replay else self._compute(shape)
         )
-        tokens = torch.stack(drawn, dim=1)
+        own = OwnSequences(self._model.group, shape.sequences)
+        tokens = own.gather(torch.stack(drawn, dim=1))
         if not confidences:
             return Block(
                 tokens, torch.full_like(tokens, _CONFIDENCE_WITHOUT_A_HEAD, dtype=torch.float32), logits
             )
         # In float32, the last bit of torch's sigmoid depends on the batch.
-        return Block(tokens, torch.cat(confidences, dim=1).double().sigmoid().float(), logits)
+        return Block(tokens, own.gather(torch.cat(confidences, dim=1).double().sigmoid().float()), logits)
 
     def _compute(self, shape: Shape) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        """Returns each position's tokens, logits, and logits of acceptance."""
+        """Returns each position's tokens, logits, and logits of acceptance, for this rank's sequences."""
         model, inputs, count = self._model, self._inputs, shape.sequences
         hidden = model.backbone(inputs.token_ids(shape), inputs.batch(shape), self._pool)
-        base_logits = model.heads.base_logits(hidden)
-        tokens, kept_logits, confidences = [inputs.buffers.first_token_ids[:count]], [], []
+        own = OwnSequences(model.group, count)
+        base_logits, hidden = model.heads.base_logits(own.padded(hidden)), own.take(hidden)
+        tokens, kept_logits, confidences = [own.take(inputs.buffers.first_token_ids[:count])], [], []
         for step in range(model.proposals):
             rows = slice(model.first_predicting_row + step, None, shape.most_rows)
             logits, confidence = model.heads(hidden[rows], base_logits[rows], tokens[-1])
-            sampling = inputs.sampling(step * count, (step + 1) * count)
+            sampling = own.sampling(inputs.sampling(step * count, (step + 1) * count))
             tokens.append(model.ops.sample(logits, sampling, token_ids=model.heads.token_ids))
             if self.keeps_logits:
                 kept_logits.append(logits)
