@@ -84,7 +84,7 @@ def loaded(monkeypatch, folder, *, skips, **launch):
         ("qwen3_5", {}, "mtp", False, [74, 114]),
         ("gemma3_text", {}, None, False, [2, 3]),
         ("glm_moe_dsa", {}, None, False, [2, 3]),
-        ("gpt_oss", {}, None, True, [64, 64]),
+        ("deepseek_v3", {}, None, True, [64, 64]),
         ("kimi_k3", {}, None, False, [2, 3]),
         ("deepseek_v4", V4, None, False, [2, 3]),
         ("deepseek_v41", V41, None, False, [2, 3]),

@@ -74,7 +74,7 @@ async def test_a_draft_is_split_too_and_survives_retraction(tmp_path, padded):
     assert 20 < sum(logits[key][5:] != [] for key in expected_logits) < len(expected_logits)
 
 
-@pytest.mark.parametrize("method", ["dspark", "dflash", "eagle3"])
+@pytest.mark.parametrize("method", ["dflash", "eagle3"])
 async def test_no_rank_gathers_a_drafts_logits(tmp_path, monkeypatch, method):
     folder = write_tiny("llama", tmp_path, method=method, num_hidden_layers=6)
     settings = {

@@ -23,7 +23,9 @@ def sample(sequences):
     """Returns what each samples after `DRAFTED`, from a model whose logits are always `LOGITS`."""
     ops = load_ops("native", torch.device("cpu"), torch.float32)
     sizes = {"vocab_size": VOCABULARY, "max_context": 16, "head": ops.pack(LOGITS[:, None])}
-    model = SimpleNamespace(forward=lambda token_ids, *_: (torch.ones(len(token_ids), 1), []), **sizes)
+    model = SimpleNamespace(
+        forward=lambda token_ids, *_: (torch.ones(len(token_ids), 1), []), tails=lambda *_: (), **sizes
+    )
     layout = StateLayout(
         page_size=16, components=(Component(name="keys", layer=0, width=4, row_format="float32"),)
     )
