@@ -341,11 +341,11 @@ async def test_prompt_logprobs_equal_transformers_however_the_prompt_is_cut(mode
     )
 
 
-def test_only_the_threads_that_no_step_waits_for_give_way(files):
+def test_the_grammars_threads_give_way_to_steps(files):
     before, own = set(threading.enumerate()), os.nice(0)
     _grammars = Grammars(files)
     found = {
         (thread.name.partition("-")[0], os.getpriority(os.PRIO_PROCESS, thread.native_id))
         for thread in set(threading.enumerate()) - before
     }
-    assert found == {("quick", own), ("new", min(19, own + 5)), ("slow", min(19, own + 5))}
+    assert found == {(pace, min(19, own + 5)) for pace in ("new", "quick", "slow")}

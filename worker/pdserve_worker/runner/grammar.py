@@ -30,19 +30,15 @@ _DECAY = 0.9
 _PATIENCE = 100  # a turn lets cheaper ones pass for this many times its own length
 _THREADS = 8  # of each pace
 _TENANT_THREADS = {"new": 2, "quick": 2, "slow": 1}  # the most of them that one tenant takes
-_NICENESS = {
-    "new": 5,
-    "quick": 0,
-    "slow": 5,
-}  # any more, and one could be set aside with the interpreter held
+_NICENESS = 5  # steps go first; any more, and a thread could be set aside with the interpreter held
 
 
 class _Pool:
     """Runs turns on its threads. Tenants alternate, and each one's turn with the lowest key goes first."""
 
     def __init__(self, pace: str) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS, f"{pace}-grammars", os.nice, (_NICENESS[pace],))
-        # All start now, since a thread inherits the niceness of the one that starts it.
+        self._threads = ThreadPoolExecutor(_THREADS, f"{pace}-grammars", os.nice, (_NICENESS,))
+        # All start now, since a thread that another of them started would be nice twice.
         started = threading.Barrier(_THREADS)
         futures.wait([self._threads.submit(started.wait) for _ in range(_THREADS)])
         self._share = _TENANT_THREADS[pace]
@@ -183,7 +179,7 @@ class Grammars:
 
     def __init__(self, files: TokenizerFiles) -> None:
         self._tokenizer = _load_tokenizer(files)  # now, since it holds the interpreter for up to a second
-        self._pools = {pace: _Pool(pace) for pace in _NICENESS}
+        self._pools = {pace: _Pool(pace) for pace in _TENANT_THREADS}
         self._large = LargeLexers()
         self._lanes = weakref.WeakValueDictionary[tuple[str, float, str], _Lane]()
         self._matchers = weakref.WeakKeyDictionary[Sequence, tuple[_Lane, Matcher]]()
