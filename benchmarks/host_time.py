@@ -173,7 +173,7 @@ async def _measure(worker: Worker, tokenizer: Tokenizer, row: Row) -> None:
             grammar=LLMatcher.grammar_from_json_schema(schema) if number < row.constrained else None,
         )
         text.append(0)
-        service.generate(router, wire.Generate(attempt=number, request=request, prefill_url=None))
+        service.generate(router, wire.Generate.of(number, request, None))
     while service.scheduler.running < _STREAMS:  # noqa: ASYNC110
         await asyncio.sleep(0.01)
     task = asyncio.create_task(loop.run(service))

@@ -108,7 +108,7 @@ async def _steps(
             max_tokens=128,
             sampling=wire.Sampling(seed=number),  # greedy text would repeat itself, and be guessed
         )
-        service.generate(router, wire.Generate(attempt=number, request=request, prefill_url=None))
+        service.generate(router, wire.Generate.of(number, request, None))
     if service.scheduler.running != streams:
         raise RuntimeError(f"only {service.scheduler.running} of {streams} streams fit")
     task = asyncio.create_task(step_loop.run(service))

@@ -5,9 +5,11 @@ cancel cannot overtake its call, a message cannot outlive the two incarnations t
 and closing a link cancels all the work that was started on it.
 """
 
-from typing import Annotated, Literal
+from array import array
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.identity import Compatibility, ModelIdentity
@@ -20,6 +22,7 @@ from pdserve_api.worker_load import WorkerLoad
 # runs routers for each version until its workers have left.
 WIRE_VERSION = 3
 WIRE_PREFIX = f"/wire/{WIRE_VERSION}"
+TOKEN_BYTES = 4  # when packed, as int32
 ROUTER_LINK_PATH = f"{WIRE_PREFIX}/router"
 PEER_LINK_PATH = f"{WIRE_PREFIX}/peer"
 TOKENIZER_PATH = f"{WIRE_PREFIX}/tokenizer"
@@ -137,13 +140,48 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
 # Router to worker.
 
 
-class Generate(Struct, tag=True, frozen=True, kw_only=True):
-    """Asks a decode or colocated worker to start or resume a request."""
+def packed(tokens: list[int]) -> bytes:
+    return array("i", tokens).tobytes()
+
+
+class Dispatch(Struct, frozen=True, kw_only=True):
+    """Carries a request. Its prompt comes packed and hashed, since a worker reads it between two steps."""
 
     attempt: int  # names this dispatch; never reused on a link
-    request: Request
+    request: Request  # without its prompt
+    prompt: bytes
+    page_keys: list[bytes] = []  # as far as the sender has hashed them
+
+    def __post_init__(self) -> None:
+        if len(self.prompt) % TOKEN_BYTES:
+            raise ValueError("the prompt is not whole tokens")
+
+    def whole_request(self) -> Request:
+        return structs.replace(self.request, prompt=memoryview(self.prompt).cast("i").tolist())
+
+
+class Generate(Dispatch, tag=True, frozen=True, kw_only=True):
+    """Asks a decode or colocated worker to start or resume a request."""
+
     prefill_url: str | None  # None for a colocated worker
-    page_keys: list[bytes] = []  # of the prompt, as far as the router has hashed them
+
+    @classmethod
+    def of(
+        cls,
+        attempt: int,
+        request: Request,
+        prefill_url: str | None,
+        prompt: bytes | None = None,
+        page_keys: Sequence[bytes] = (),
+    ) -> Self:
+        """`prompt` is the request's own, if the caller has packed it already."""
+        return cls(
+            attempt=attempt,
+            request=structs.replace(request, prompt=[]),
+            prompt=packed(request.prompt) if prompt is None else prompt,
+            page_keys=list(page_keys),
+            prefill_url=prefill_url,
+        )
 
 
 class Cancel(Struct, tag=True, frozen=True):
@@ -332,13 +370,9 @@ class OpenInbox(Struct, tag=True, frozen=True):
     inboxes: list[Inbox]
 
 
-class Fill(Struct, tag=True, frozen=True, kw_only=True):
+class Fill(Dispatch, tag=True, frozen=True, kw_only=True):
     """Asks prefill to compute a request's KV, and to write it into decode's pages."""
 
-    attempt: int
-    request: Request  # without its prompt
-    prompt: bytes  # as int32
-    page_keys: list[bytes] = []  # as far as decode has hashed them, so that prefill need not
     held: int = 0  # leading pages that decode has cached; they are neither named nor sent
     pages: list[int]  # decode's others, reserved until `Filled` or `Dropped` arrives or the inbox is closed
     slot: int  # the same

@@ -30,7 +30,7 @@ class Attempt:
     """One request on a stand-in worker, which a test can answer step by step."""
 
     def __init__(self, worker, link, generate):
-        self.request, self.prefill_url = generate.request, generate.prefill_url
+        self.request, self.prefill_url = generate.whole_request(), generate.prefill_url
         self.page_keys = generate.page_keys
         self.cancelled = asyncio.Event()
         self._worker, self._link, self._number = worker, link, generate.attempt

@@ -164,9 +164,7 @@ class Pair:
     def start(self, *args, via=None, **kwargs):
         self._replies.append(reply := Reply(attempt=len(self._replies)))
         url = via or (self.prefill and self.prefill.url)
-        self.link.send(
-            wire.Generate(attempt=reply.attempt, request=self.request(*args, **kwargs), prefill_url=url)
-        )
+        self.link.send(wire.Generate.of(reply.attempt, self.request(*args, **kwargs), url))
         return reply
 
     async def generate(self, *args, **kwargs):

@@ -1,16 +1,14 @@
 """Defines a request inside a worker, and the records that schedulers and the engine exchange."""
 
-import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import msgspec
 
 from pdserve_api.image_processors import Size
-from pdserve_api.wire import Logprobs, Request
+from pdserve_api.wire import TOKEN_BYTES, Dispatch, Logprobs, Request, packed
 
 MAX_PROMPTS = 256  # that have a chunk in one step
-TOKEN_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -47,8 +45,9 @@ class Sequence:
     Only the event loop changes it. While steps are in flight, the device's table is ahead of it.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, packed_prompt: bytes | None = None) -> None:
         self.request = request
+        self.packed_prompt = packed(request.prompt) if packed_prompt is None else packed_prompt
         self.tokens = request.prompt + request.emitted  # it only ever grows
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []  # in the prefix cache, as far as they have been needed
@@ -64,10 +63,16 @@ class Sequence:
         self._last_length = len(request.prompt) + request.max_tokens
         self._packed = bytearray()
 
+    @classmethod
+    def received(cls, dispatch: Dispatch) -> "Sequence":
+        sequence = cls(dispatch.whole_request(), dispatch.prompt)
+        sequence.page_keys = dispatch.page_keys
+        return sequence
+
     def packed_tokens(self) -> bytearray:
         """As int32, for the engine's searches. Only the new ones are converted."""
-        new = self.tokens[len(self._packed) // TOKEN_BYTES :]
-        self._packed += struct.pack(f"{len(new)}i", *new)
+        self._packed = self._packed or bytearray(self.packed_prompt)
+        self._packed += packed(self.tokens[len(self._packed) // TOKEN_BYTES :])
         return self._packed
 
     @property

@@ -133,8 +133,7 @@ class Generation:
         deliver = rewrite_and_receive if rewrite else note_and_receive
         prefill_url, self._goes_on = pair.prefill.url if pair.prefill else None, False
         request, can_move = self._request_for(pair), partial(self._can_leave, pair)
-        page_keys = pair.decode.prefixes.keys_for_worker(self._keys)
-        with pair.decode.attempt(request, page_keys, prefill_url, deliver, can_move) as ending:
+        with pair.decode.attempt(request, self._keys, prefill_url, deliver, can_move) as ending:
             count_as_filling(1)
             record = self.statistics.begin_attempt(pair)
             try:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pdserve_api.page_keys import KeyScheme, digest_of, extend_keys, key_scheme, reporting_stride
-from pdserve_api.wire import CacheChanges, Request, WorkerInfo
+from pdserve_api.wire import CacheChanges, Request, WorkerInfo, packed
 
 EXPECTED_SECONDS = 30.0  # for which a prompt that was sent counts as cached, if the worker says nothing of it
 _MOST_EXPECTED_PAGES = 8192  # of one prompt; so many already decide where its twins go
@@ -16,7 +16,7 @@ _MOST_EXPECTED_PAGES = 8192  # of one prompt; so many already decide where its t
 class ContextKeys:
     """The keys of a request's pages that could be cached, hashed once for each scheme.
 
-    The first call for a scheme takes time in proportion to the context, and may run in any thread.
+    It also packs the prompt. A first call takes time in proportion to the context, and may run in a thread.
     """
 
     def __init__(
@@ -25,12 +25,17 @@ class ContextKeys:
         self._request = request
         self._emitted = emitted[:-1]  # the boundary token has no state yet
         self._of_prompt = of_prompt
+        self._packed = b""
         self._keys: dict[KeyScheme, list[bytes]] = {}
         self._digests: dict[KeyScheme, list[int]] = {}
 
     def followed_by(self, emitted: Sequence[int]) -> "ContextKeys":
         """Returns those of a resume, which hashes only what follows this prompt."""
         return ContextKeys(self._request, emitted, self) if emitted else self
+
+    def packed_prompt(self) -> bytes:
+        self._packed = self._packed or packed(self._request.prompt)
+        return self._packed
 
     def keys(self, scheme: KeyScheme) -> list[bytes]:
         if scheme not in self._keys:
@@ -78,10 +83,6 @@ class PrefixIndex:
         digests = keys.digests(self.scheme)[: self._most_pages] if self._most_pages else []
         new = (each for each in digests if each not in self._pages and not each % self._stride)
         return list(itertools.islice(new, _MOST_EXPECTED_PAGES))
-
-    def keys_for_worker(self, keys: ContextKeys) -> list[bytes]:
-        """The worker needs the same keys, and would hash them on the loop that runs its steps."""
-        return keys.keys(self.scheme) if self._most_pages else []
 
     def expect(self, digests: list[int]) -> None:
         """So that a burst of one prefix goes to one worker."""

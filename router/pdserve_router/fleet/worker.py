@@ -27,7 +27,7 @@ from pdserve_api.wire import (
 )
 from pdserve_api.worker_load import WorkerLoad
 from pdserve_router.fleet.images import HeldImages
-from pdserve_router.fleet.prefixes import PrefixIndex
+from pdserve_router.fleet.prefixes import ContextKeys, PrefixIndex
 from pdserve_router.metrics import DECODE_LOST
 from pdserve_router.shared import Shared
 from pdserve_router.text.codec import Codec
@@ -100,16 +100,18 @@ class Worker:
     def attempt(
         self,
         request: Request,
-        page_keys: list[bytes],
+        keys: ContextKeys,
         prefill_url: str | None,
         receive: Receiver,
         can_move: Callable[[], bool],
     ) -> Iterator[AttemptResult]:
-        """Leaving the block cancels the attempt, unless the worker has already ended it."""
+        """Leaving the block cancels the attempt, unless the worker has already ended it.
+
+        `keys` must be those of this request's prompt, since the worker trusts them.
+        """
         number, ending = next(self._attempt_numbers), AttemptResult()
-        self._link.send(
-            Generate(attempt=number, request=request, prefill_url=prefill_url, page_keys=page_keys)
-        )
+        page_keys = keys.keys(self.prefixes.scheme) if self.info.prefix_tokens else []
+        self._link.send(Generate.of(number, request, prefill_url, keys.packed_prompt(), page_keys))
         self._attempts[number] = receive, ending, can_move
         self._running.add(1)
         try:

@@ -14,7 +14,7 @@ UPDATE = 560  # without its tokens
 
 _CHOICE = 12 << 10  # its task, detokeniser and statistics
 _SENT_TOKEN = 8  # in a frame that waits for the link, with its share of a page's key
-_HASHED_TOKEN = 8  # its share of a page's key and digest, for pages of 16
+_HASHED_TOKEN = 12  # packed, with its share of a page's key and digest for pages of 16
 _LOGPROBS, _ALTERNATIVE = 280, 72
 _RENDERED_ENTRY = 200  # a token or logprob as JSON, twice while the reply is joined
 _ENTRY_OBJECTS = 400  # from which it is made; only one choice has them at a time

@@ -1,6 +1,5 @@
 """Serves the routes that generate, each through its protocol's parser and renderer."""
 
-import itertools
 from dataclasses import replace
 from functools import partial
 
@@ -110,8 +109,10 @@ class CompletionRoutes:
         schemes, is_long = self._services.fleet.key_schemes(), size.length > _BYTES_HASHED_ON_THE_LOOP
 
         def work() -> Recorded | None:
-            for keys, scheme in itertools.product(job.keys, schemes):
-                keys.digests(scheme)
+            for keys in job.keys:
+                keys.packed_prompt()
+                for scheme in schemes:
+                    keys.digests(scheme)
             return None if job.call.prompt_logprobs else self._history.record(job)  # those are never cached
 
         if recorded := await self._admission.offload(work, size.length) if is_long else work():

@@ -91,7 +91,7 @@ async def test_a_router_that_does_not_read_delays_no_other(model, monkeypatch, b
             deaf.start_heartbeats()
             for attempt in range(12):
                 request = pair.request(random_prompt(4), 2, cache_salt="bulky")
-                deaf.send(wire.Generate(attempt=attempt, request=request, prefill_url=None))
+                deaf.send(wire.Generate.of(attempt, request, None))
             await until(lambda: has_generated(pair.decode, 24 + 2))
             assert await pair.generate(random_prompt(8)) == expected
             await pair.wait_idle()

@@ -74,7 +74,7 @@ class RouterLink:
         client.attempt = self, (number := next(self._numbers))
         self._attempts[number] = client
         request = structs.replace(client.request, emitted=list(client.emitted))
-        self._down.send(wire.Generate(attempt=number, request=request, prefill_url=prefill_url))
+        self._down.send(wire.Generate.of(number, request, prefill_url))
 
     def cancel(self, number):
         if self._attempts.pop(number, None):

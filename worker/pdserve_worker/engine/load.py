@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 
@@ -49,6 +50,7 @@ from pdserve_worker.models import family_of, load_model
 from pdserve_worker.models.layers.weights import Fp8
 from pdserve_worker.runner.grammar import Grammars
 from pdserve_worker.runner.shapes import Replay
+from pdserve_worker.sequence import Sequence
 from pdserve_worker.speculation import load_draft
 from pdserve_worker.speculation.interface import Draft, Target
 from pdserve_worker.speculation.policy import AdaptivePolicy
@@ -101,10 +103,9 @@ class Worker:
     def lacks_adapter(self, request: Request) -> bool:
         return bool(request.adapter) and request.adapter not in self.engine.codec.adapter_slots
 
-    def validate(self, request: Request) -> str | None:
+    def validate(self, sequence: Sequence) -> str | None:
         """Returns why this worker cannot run the request. Routers check first; this guards the kernels."""
-        limit, vocab_size = self.engine.limits.tokens, self.info.vocab_size
-        ids = {*request.prompt, *request.emitted, *request.sampling.logit_bias}
+        request, limit, vocab_size = sequence.request, self.engine.limits.tokens, self.info.vocab_size
         if request.model != self.info.compatibility.model:
             return "the request was made for other weights or another tokenizer"
         if self.lacks_adapter(request):
@@ -121,6 +122,8 @@ class Worker:
             and len(request.prompt) * (1 + (request.logprobs or 0)) > MAX_PROMPT_LOGPROBS
         ):
             return f"the prompt's logprobs and their alternatives would number over {MAX_PROMPT_LOGPROBS:,}"
+        prompt = np.frombuffer(sequence.packed_prompt, np.int32)
+        ids = [prompt.min(), prompt.max(), *request.emitted, *request.sampling.logit_bias]
         if min(ids) < 0 or max(ids) >= vocab_size:
             return f"a token id is outside the vocabulary of {vocab_size}"
         return image_fault(request, self.info.image_processor)

@@ -83,8 +83,8 @@ class DecodeService:
         )
 
     def generate(self, router: RouterLink, message: wire.Generate) -> None:
-        log_arrival(message.request)
-        if error := self._worker.validate(message.request):
+        log_arrival((sequence := Sequence.received(message)).request)
+        if error := self._worker.validate(sequence):
             router.send(
                 wire.Returned(
                     message.attempt,
@@ -93,8 +93,7 @@ class DecodeService:
                 )
             )
             return
-        sequence = self._sequences[router, message.attempt] = Sequence(message.request)
-        sequence.page_keys = message.page_keys
+        self._sequences[router, message.attempt] = sequence
         sequence.source, now = message.prefill_url or "", time.monotonic()
         self._attempts[sequence] = _Attempt(router, message.attempt, sequence.source, now, now)
         self.masks.hold(sequence, partial(self._enqueue, sequence))

@@ -1,11 +1,8 @@
 """Serves decode workers' fills on a prefill worker. `sender.py` does the I/O."""
 
-from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-
-from msgspec import structs
 
 from pdserve_api import wire
 from pdserve_api.link import LinkError
@@ -14,7 +11,7 @@ from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks import messages
 from pdserve_worker.scheduling.dp_schedulers import DpSchedulers
 from pdserve_worker.scheduling.prefill import PrefillScheduler, Write
-from pdserve_worker.sequence import TOKEN_BYTES, Sequence, Step, StepResult
+from pdserve_worker.sequence import Sequence, Step, StepResult
 from pdserve_worker.serving.fill_meter import FillMeter
 from pdserve_worker.serving.images import PromptImages
 from pdserve_worker.serving.masks import Masks
@@ -131,14 +128,10 @@ class PrefillService:
         self._report_outcomes()
 
     def _add(self, peer: DecodePeer, fill: wire.Fill) -> None:
-        if len(fill.prompt) % TOKEN_BYTES:
-            raise LinkError("it sent a prompt that is not whole tokens")
-        log_arrival(request := structs.replace(fill.request, prompt=array("i", fill.prompt).tolist()))
-        if error := self._worker.validate(request):
+        log_arrival((sequence := Sequence.received(fill)).request)
+        if error := self._worker.validate(sequence):
             peer.send(wire.Dropped(fill.attempt, error))
             return
-        sequence = Sequence(request)
-        sequence.page_keys = fill.page_keys
         pages = self._worker.pool.layout.pages_for(sequence.context_length)
         inboxes = [inbox for inbox in peer.inboxes if inbox.group == fill.group]
         adds_up = 0 < len(fill.pages) == pages - fill.held <= pages

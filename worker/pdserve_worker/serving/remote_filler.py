@@ -9,7 +9,7 @@ from msgspec import structs
 from pdserve_api import wire
 from pdserve_api.link import LinkError
 from pdserve_worker.engine.load import Worker
-from pdserve_worker.sequence import TOKEN_BYTES, Chunk, Sample, Sequence, Step
+from pdserve_worker.sequence import Chunk, Sample, Sequence, Step
 from pdserve_worker.serving.fillers import FillListener
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.transfer.plan import planned_bytes
@@ -89,7 +89,7 @@ class PrefillPeer:
             fill = wire.Fill(
                 attempt=attempt,
                 request=structs.replace(sequence.resumable_request(), prompt=[]),
-                prompt=bytes(sequence.packed_tokens()[: len(sequence.request.prompt) * TOKEN_BYTES]),
+                prompt=sequence.packed_prompt,
                 page_keys=list(allocator.keys(sequence, allocator.reusable(sequence))),
                 held=held,
                 pages=sequence.pages[held:count],

@@ -24,8 +24,8 @@ from pdserve_worker.serving.sender import Sender
 from pdserve_worker.transfer.interface import TransferError
 
 _OPEN_PATHS = ("/health", "/metrics")
-_TOKENS_BETWEEN_RESTS = 32_768  # a few milliseconds of checking and copying
-_REST_SECONDS = 0.003
+_TOKENS_BETWEEN_RESTS = 32_768  # a few milliseconds of copying
+_REST_SECONDS = 0.002
 _REPORT_SECONDS = 0.1  # for which changes to the cache are gathered
 _log = logging.getLogger(__name__)
 
@@ -122,14 +122,15 @@ class Routes:
         return socket
 
     async def _receive_requests(self, router: Link[wire.ToWorker]) -> None:
-        """Rests within a burst of prompts, which would keep the loop and the interpreter from the steps."""
+        """Rests before a long prompt and within a burst, which would keep the loop from the steps."""
         tokens = 0
         while True:
-            self._handle(router, message := await router.receive())
-            tokens += len(message.request.prompt) if isinstance(message, wire.Generate) else 0
-            if tokens >= _TOKENS_BETWEEN_RESTS:
+            message = await router.receive()
+            tokens += len(message.prompt) // wire.TOKEN_BYTES if isinstance(message, wire.Generate) else 0
+            if rests := tokens // _TOKENS_BETWEEN_RESTS:
                 tokens = 0
-                await asyncio.sleep(_REST_SECONDS)
+                await asyncio.sleep(rests * _REST_SECONDS)
+            self._handle(router, message)
 
     def _handle(self, router: Link[wire.ToWorker], message: wire.ToWorker) -> None:
         match message, self._service:

@@ -1,6 +1,7 @@
 """Drafts without a model: proposes what followed the last time that the newest tokens appeared."""
 
-from pdserve_worker.sequence import TOKEN_BYTES, Sequence
+from pdserve_api.wire import TOKEN_BYTES
+from pdserve_worker.sequence import Sequence
 from pdserve_worker.speculation.interface import Proposal
 
 _MATCH_LENGTHS = (2, 3, 5, 8)  # the longest match wins

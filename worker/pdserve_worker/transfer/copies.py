@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import numpy as np
+import numpy.ma  # or `np.unique` would import it during the first transfer
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
