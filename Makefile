@@ -16,7 +16,7 @@ EXTRA = $$(cat $(DONE)/extra)
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: help run test test-slow test-gpu test-cluster test-images test-clients lint format docs bench bench-gpu chaos
-.PHONY: setup setup-dev setup-test setup-nixl always
+.PHONY: setup setup-dev setup-test setup-cluster setup-nixl always
 
 help:
 	@echo 'make run           serve $(MANIFEST) on port $(PORT); ARGS go to `pdserve up`'
@@ -33,6 +33,7 @@ help:
 	@echo 'make bench-gpu     run the benchmark on a GPU; see `make bench-gpu ARGS=--help`'
 	@echo 'make chaos         kill and freeze workers under load for 15 minutes; see `make chaos ARGS=--help`'
 	@echo 'make setup         only install, into $(VENV); setup-dev adds the tools, and setup-test the oracles'
+	@echo 'make setup-cluster add the programs of the cluster tests'
 	@echo 'make setup-nixl    add NIXL, for `transfer.backend: nixl`'
 
 run: setup
@@ -47,7 +48,7 @@ test-slow: setup-test
 test-gpu: setup-test
 	$(BIN)/python -m tests.gpu $(ARGS)
 
-test-cluster: setup-dev $(DONE)/cluster-tools
+test-cluster: setup-cluster
 	$(PYTEST) --override-ini testpaths=tests/cluster $(ARGS)
 
 test-images: setup-dev $(DONE)/image-tools
@@ -86,6 +87,8 @@ setup-dev: $(DONE)/dev
 	@scripts/install-mooncake-libraries.sh $(BIN)/python
 
 setup-test: setup-dev $(DONE)/oracles $(DONE)/quantisers $(DONE)/triton $(DONE)/nixl
+
+setup-cluster: setup-dev $(DONE)/cluster-tools
 
 setup-nixl: setup $(DONE)/nixl
 
