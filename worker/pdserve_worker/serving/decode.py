@@ -157,8 +157,8 @@ class DecodeService:
 
     def _enqueue(self, sequence: Sequence) -> None:
         self.scheduler.place(sequence).add(sequence)
-        self._wake()
         self._admit()
+        self._wake()  # last, so that a fill is sent first
 
     def _note_evictions(self, plan: Plan) -> None:
         for sequence in plan.retracted:

@@ -170,7 +170,6 @@ class PrefillService:
             if self._images:
                 self._images.discard(sequence)
             del job.peer.sequences[attempt := job.fill.attempt]
-            self._wake()  # its pages may be what the next one waits for
             if job.peer.lost:
                 continue
             if cancelled:
@@ -187,6 +186,8 @@ class PrefillService:
                 report=job.meter.report(sequence),
             )
             job.peer.send(filled)
+        if outcomes:
+            self._wake()  # last, so that they are sent first; the next one may wait for their pages
 
 
 def _holds(inbox: wire.Inbox, fill: wire.Fill) -> bool:

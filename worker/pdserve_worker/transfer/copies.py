@@ -14,6 +14,7 @@ from pdserve_worker.transfer.plan import packed
 
 ALIGNMENT = 16  # of every head in a page or slot, and so of every piece
 _FEW_PIECES = 16
+_LONG_PIECE_BYTES = 256 << 10  # a call for each then costs less than indexing, which copies twice
 
 
 class Copier:
@@ -74,7 +75,7 @@ def check_within(pieces: Pieces, side: int, size: int) -> None:
 
 
 def _copy(source: Tensor, destination: Tensor, pieces: Pieces) -> None:
-    if len(pieces) <= _FEW_PIECES:
+    if len(pieces) <= _FEW_PIECES or bytes_in(pieces) >= len(pieces) * _LONG_PIECE_BYTES:
         for start, end, length in pieces.tolist():
             destination[end : end + length].copy_(source[start : start + length], non_blocking=True)
         return

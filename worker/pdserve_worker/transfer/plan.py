@@ -13,6 +13,8 @@ from pdserve_worker.transfer.interface import DESTINATION, LENGTH, SOURCE, Piece
 
 _SCOPES = (False, True)  # pages, and then slots
 
+_NO_PIECES = as_pieces([])
+
 _Head = tuple[str, int]  # a component's label, and a head counted over the whole model
 
 
@@ -49,14 +51,17 @@ def plan_pieces(
     route: Route, origins: Sequence[tuple[int, int]], sources: list[list[int]], destinations: list[list[int]]
 ) -> Pieces:
     """For each state pool, `origins` has the sender's offset and unit size, and the others list units."""
-    inbox, parts = route.inbox, []
+    inbox, parts = route.inbox, [_NO_PIECES]
     targets = [(inbox.pages.offset, inbox.layout.page_bytes), (inbox.slots.offset, inbox.layout.slot_bytes)]
     for runs, (origin, origin_size), (target, target_size), ours, theirs in zip(
         route.runs, origins, targets, sources, destinations, strict=True
     ):
-        units = as_pieces(zip(ours, theirs, [0] * len(ours), strict=True))
-        starts = units * (origin_size, target_size, 0) + (origin, target, 0)
-        parts.append(merged((starts[:, None] + runs).reshape(-1, 3)))
+        if len(runs) and ours:
+            starts = as_pieces(
+                (origin + source * origin_size, target + destination * target_size, 0)
+                for source, destination in zip(ours, theirs, strict=True)
+            )
+            parts.append(merged((starts[:, None] + runs).reshape(-1, 3)))
     return np.concatenate(parts)
 
 
@@ -78,13 +83,11 @@ def merged(pieces: Pieces) -> Pieces:
     """Joins each piece to the one before, if it continues that on both sides."""
     if len(pieces) < 2:
         return pieces
-    sources, destinations, lengths = pieces.T
+    gaps = pieces[1:, :LENGTH] - pieces[:-1, :LENGTH] - pieces[:-1, LENGTH:]
     starts = np.ones(len(pieces), bool)
-    starts[1:] = (np.diff(sources) != lengths[:-1]) | (np.diff(destinations) != lengths[:-1])
-    if starts.all():
-        return pieces
-    joined: Pieces = pieces[starts]
-    joined[:, LENGTH] = np.add.reduceat(lengths, np.flatnonzero(starts))
+    starts[1:] = gaps[:, SOURCE] | gaps[:, DESTINATION]
+    joined: Pieces = pieces[firsts := starts.nonzero()[0]]
+    joined[:, LENGTH] = np.add.reduceat(pieces[:, LENGTH], firsts)
     return joined
 
 
