@@ -54,10 +54,15 @@ def first_token(url: str, model: str, tokens: int, seed: int) -> None:
 
 
 def bytes_sent(url: str) -> int:
-    workers = [worker for worker in json.loads(Endpoint(url).get("/workers")) if worker["role"] == "prefill"]
+    return int(prefill_metric(url, "pdserve_kv_transfer_bytes_total"))
+
+
+def prefill_metric(url: str, name: str) -> float:
+    """Summed over the workers that compute prompts."""
+    workers = [worker for worker in json.loads(Endpoint(url).get("/workers")) if worker["role"] != "decode"]
     families = (text_string_to_metric_families(Endpoint(worker["url"]).get("/metrics")) for worker in workers)
     samples = (sample for each in families for family in each for sample in family.samples)
-    return int(sum(sample.value for sample in samples if sample.name == "pdserve_kv_transfer_bytes_total"))
+    return sum(sample.value for sample in samples if sample.name == name)
 
 
 def _time_first_tokens(servers: dict[str, PdServe], tokens: int, rounds: int) -> tuple[Timings, int]:

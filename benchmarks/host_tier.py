@@ -4,30 +4,19 @@ The pool holds one prompt, so two prompts in turn evict each other.
 """
 
 import argparse
-import itertools
-import json
 import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from benchmarks.gpu.serving import Setting, Up
-from benchmarks.handoff import first_token
+from benchmarks.handoff import first_token, prefill_metric
 from benchmarks.servers import running
 from pdserve_api import UserError
 from pdserve_cli.endpoint import Endpoint
 
 _CASES = ("computed", "computed", "loaded, while as much is stored", "loaded")
-
-
-def _loaded_tokens(url: str) -> int:
-    workers = json.loads(Endpoint(url).get("/workers"))
-    families = (text_string_to_metric_families(Endpoint(worker["url"]).get("/metrics")) for worker in workers)
-    samples = (sample for family in itertools.chain(*families) for sample in family.samples)
-    return int(sum(each.value for each in samples if each.name == "pdserve_host_cache_loaded_tokens_total"))
 
 
 def _measure(url: str, tokens: int, rounds: int) -> None:
@@ -43,10 +32,8 @@ def _measure(url: str, tokens: int, rounds: int) -> None:
         print(
             f"| {case} | {1000 * median(values):.1f} | {median(values) / median(seconds['computed']):.3f} |"
         )
-    print(
-        f"\n{_loaded_tokens(url) / (2 * rounds * tokens):.1%} of the repeated tokens came from the tier.",
-        flush=True,
-    )
+    loaded = prefill_metric(url, "pdserve_host_cache_loaded_tokens_total")
+    print(f"\n{loaded / (2 * rounds * tokens):.1%} of the repeated tokens came from the tier.", flush=True)
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from benchmarks.gpu import load
 from benchmarks.gpu.process import Process
 from benchmarks.gpu.rows import ServedRow, served_rows
 from benchmarks.gpu.serving import Setting, Up
-from benchmarks.handoff import bytes_sent, first_token
+from benchmarks.handoff import bytes_sent, first_token, prefill_metric
 from benchmarks.servers import Running, running
 from pdserve_api import UserError
 from pdserve_cli.endpoint import Endpoint
@@ -33,6 +33,7 @@ _LONG_TOKENS, _LONG_PROMPTS, _DECODE_PROMPTS, _PREFILL_PROMPTS = 8192, 7, 6, 8
 _BESIDE = ServedRow(32, 128, 1152)
 _WINDOW_SECONDS = 0.75
 _TINY_DIVISOR = 8
+_TRANSFER_SECONDS = "pdserve_kv_transfer_time_seconds_sum"
 
 
 class _Server(Up):
@@ -96,37 +97,33 @@ class _Benchmark:
         return row.streams * row.output / seconds
 
     def _step_beside_arrivals(self, way: str, url: str) -> None:
-        """Compares the mean step while prompts arrive back to back with that just before and after."""
+        """Compares the mean step while KV arrives with that just before and after.
+
+        A prompt's one write ends its request. The time before that is left out, since prefill then computes
+        on the same card.
+        """
         model, seeds = Endpoint(url).first_model(), [random.getrandbits(32) for _ in range(_LONG_PROMPTS)]
         for seed in seeds:
             first_token(url, model, self._long_tokens, seed)
         window, turns = _WINDOW_SECONDS / self._divisor, itertools.cycle(seeds)
         with self._streaming(url, replace(_BESIDE, streams=_BESIDE.streams // self._divisor)) as streams:
             time.sleep(_WINDOW_SECONDS)
-            before, count = bytes_sent(url), 0
-            marks = [time.monotonic()]
-            time.sleep(window)
-            marks.append(time.monotonic())
-            while time.monotonic() < marks[1] + 2 * window:
+            before, busy = bytes_sent(url), list[tuple[float, float]]()
+            transferring, quiet = prefill_metric(url, _TRANSFER_SECONDS), [_slept(window)]
+            while time.monotonic() < quiet[0][1] + 2 * window:
                 first_token(url, model, self._long_tokens, next(turns))
-                count += 1
-            marks.append(time.monotonic())
-            time.sleep(window)
-            marks.append(time.monotonic())
+                ended, so_far = time.monotonic(), prefill_metric(url, _TRANSFER_SECONDS)
+                busy.append((ended - (so_far - transferring), ended))
+                transferring = so_far
+            quiet.append(_slept(window))
             sent = bytes_sent(url) - before
-        if any(stream[1].at > marks[0] or stream[-1].at < marks[-1] for stream in streams):
+        if any(stream[1].at > quiet[0][0] or stream[-1].at < quiet[-1][1] for stream in streams):
             raise UserError("the streams did not all run throughout")
-        early, busy, late = (
-            (end - start)
-            * 1e3
-            * len(streams)
-            / sum(event.tokens for stream in streams for event in stream if start < event.at <= end)
-            for start, end in itertools.pairwise(marks)
-        )
         arrivals = (
-            f"{count} x {sent / count / 2**20:,.0f} MiB at {sent / (marks[2] - marks[1]) / 1e9:.1f} GB/s"
+            f"{len(busy)} x {sent / len(busy) / 2**20:,.0f} MiB at {sent / _seconds(busy) / 1e9:.1f} GB/s"
         )
-        _report(way, f"a step while {arrivals} arrive, to a quiet one, ms", busy, (early + late) / 2)
+        steps = (_step_milliseconds(streams, spans) for spans in (busy, quiet))
+        _report(way, f"a step while {arrivals} arrive, to a quiet one, ms", *steps)
 
     @contextmanager
     def _streaming(self, url: str, row: ServedRow) -> Iterator[list[load.Stream]]:
@@ -135,6 +132,22 @@ class _Benchmark:
         jobs = [client.submit(load.send, url, share, self._vocab_size) for client in self._clients]
         yield streams
         streams += (stream for job in jobs for stream in job.result())
+
+
+def _slept(seconds: float) -> tuple[float, float]:
+    start = time.monotonic()
+    time.sleep(seconds)
+    return start, time.monotonic()
+
+
+def _seconds(spans: list[tuple[float, float]]) -> float:
+    return sum(end - start for start, end in spans)
+
+
+def _step_milliseconds(streams: list[load.Stream], spans: list[tuple[float, float]]) -> float:
+    events = [event for stream in streams for event in stream]
+    tokens = sum(event.tokens for event in events for start, end in spans if start < event.at <= end)
+    return _seconds(spans) * 1e3 * len(streams) / tokens
 
 
 def _report(way: str, row: str, ours: float, theirs: float) -> None:
