@@ -21,7 +21,6 @@ from pdserve_worker.system.device import select_device, wait_for
 from pdserve_worker.transfer import BACKENDS, load_transport
 from pdserve_worker.transfer.handoff import Handoff, lanes_for
 from pdserve_worker.transfer.interface import Pieces
-from pdserve_worker.transfer.sockets import own_addresses
 
 _PAGE_BYTES, _HEAD_BYTES, _WRITES = 8 << 20, 16 << 10, 4
 _SHAPES = {"pages": _PAGE_BYTES, "heads": _HEAD_BYTES}
@@ -54,8 +53,6 @@ def _receive(pipe: Connection, options: argparse.Namespace, runs: list[tuple[str
         handoff = _handoff(way, pool, lanes)
         with contextlib.closing(handoff.inlet([pipe.recv()])) as inlet:
             pipe.send(inlet.entrance.encode())
-            inlet.admit_only(pipe.recv())
-            pipe.send(own_addresses())
             while length := pipe.recv():
                 is_right = torch.equal(pool.view(-1, length).flip(0), expected.view(-1, length))
                 pool.zero_()
@@ -67,8 +64,6 @@ def _send(pipe: Connection, handoff: Handoff, size: int, rounds: int) -> list[st
     pipe.send(handoff.outbox())
     cells = []
     with contextlib.closing(handoff.outlet(0, [pipe.recv()])) as outlet:
-        pipe.send(own_addresses())
-        outlet.admit_only(pipe.recv())
         for length in _SHAPES.values():
             seconds = []
             for _ in range(1 + rounds):

@@ -310,7 +310,7 @@ class Returned(Struct, tag=True, frozen=True):
 
 
 # Between decode and prefill. Decode opens the link, and each side starts with `PeerHello`. Then come
-# prefill's `Outboxes`, decode's `OpenInbox`, and a `Connected` from each, prefill first.
+# prefill's `Outboxes`, decode's `OpenInbox`, and prefill's `Connected`.
 
 
 class Region(Struct, frozen=True):
@@ -356,9 +356,7 @@ class Outboxes(Struct, tag=True, frozen=True):
 
 
 class Connected(Struct, tag=True, frozen=True):
-    """Names the sender's ends of its ranks' connections, so that the other side can shut out all others."""
-
-    addresses: list[tuple[str, int]]
+    """Says that every prefill rank has reached its inboxes."""
 
 
 class OpenInbox(Struct, tag=True, frozen=True):
@@ -400,5 +398,5 @@ class Dropped(Struct, tag=True, frozen=True):
 
 ToWorker = Generate | Cancel | WantAdapters | ImagePiece | Heartbeat
 ToRouter = Hello | Heartbeat | CacheChanges | Outputs | Returned | AdapterStates | WantImage
-ToPrefill = PeerHello | OpenInbox | Connected | Fill | Cancel | Heartbeat
+ToPrefill = PeerHello | OpenInbox | Fill | Cancel | Heartbeat
 ToDecode = PeerHello | Refused | Outboxes | Connected | Filled | Dropped | Heartbeat

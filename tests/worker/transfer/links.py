@@ -8,11 +8,17 @@ import torch
 from pdserve_api.layout import Component, StateLayout
 from pdserve_worker.transfer import load_transport
 from pdserve_worker.transfer.handoff import Handoff
-from pdserve_worker.transfer.sockets import own_addresses
 
 LAYOUT = StateLayout(
     page_size=1, components=(Component(name="keys", layer=0, width=4, row_format="float32"),)
 )
+
+
+def open_transport(backend):
+    """An engine on loopback that any other can call, as over RDMA."""
+    transport = load_transport(backend, "tcp", "127.0.0.1")
+    transport.is_direct = True
+    return transport
 
 
 def handoff_for(pool, way, lanes=1):
@@ -42,13 +48,9 @@ def is_reversed(source, destination, length):
 
 
 @contextlib.contextmanager
-def link(sender, receiver, meanwhile=lambda inlet: None):
-    """`meanwhile` runs after the sender has connected, and before the others are shut out."""
+def link(sender, receiver):
     with (
         contextlib.closing(receiver.inlet([sender.outbox()])) as inlet,
         contextlib.closing(sender.outlet(0, [inlet.entrance.encode()])) as outlet,
     ):
-        peers = set(own_addresses())
-        meanwhile(inlet)
-        inlet.admit_only(peers)
         yield outlet, inlet

@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from pdserve_worker.transfer import load_transport
 from pdserve_worker.transfer.interface import TransferError, as_pieces
 from tests.support.deployment import wait_for
+from tests.worker.transfer.links import open_transport
 
 SIZE = 16 << 20  # more than the sockets between two peers hold
 TIMEOUT_SECONDS = 25  # less than any timeout that the engines have of their own
@@ -23,7 +23,7 @@ class _Inside:
     def __init__(self, backend, fill):
         torch.set_num_threads(1)
         self._memory = torch.full((SIZE,), fill, dtype=torch.uint8)
-        self._channel = load_transport(backend, "tcp", "127.0.0.1").open(self._memory)
+        self._channel = open_transport(backend).open(self._memory)
 
     def where(self):
         return self._channel.endpoint, self._memory.data_ptr()

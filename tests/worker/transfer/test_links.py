@@ -1,9 +1,14 @@
 """What a link promises: whole bytes in their places, a fence, and over TCP privacy."""
 
 import contextlib
+import fcntl
 import socket
+import struct
+import termios
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -11,8 +16,9 @@ import torch
 
 from pdserve_api.errors import UserError
 from pdserve_api.wire import Outbox
-from pdserve_worker.transfer import BACKENDS, load_transport, waiting
+from pdserve_worker.transfer import BACKENDS, gate, load_transport, sockets, waiting
 from pdserve_worker.transfer.copies import Copier
+from pdserve_worker.transfer.gate import Gate
 from pdserve_worker.transfer.handoff import HANDOFF_VARIABLE, Handoff, handoff_choice
 from pdserve_worker.transfer.interface import TransferError, as_pieces
 from pdserve_worker.transfer.outlet import Outlet
@@ -20,7 +26,15 @@ from pdserve_worker.transfer.peer_pool import PoolHandle, _HostPool
 from pdserve_worker.transfer.protocol import encode_order
 from pdserve_worker.transfer.sealing import KEY_BYTES, SealedConnection
 from pdserve_worker.transfer.staging import FRAME_BYTES
-from tests.worker.transfer.links import LAYOUT, handoff_for, is_reversed, link, random_pool, reversing
+from tests.worker.transfer.links import (
+    LAYOUT,
+    handoff_for,
+    is_reversed,
+    link,
+    open_transport,
+    random_pool,
+    reversing,
+)
 
 SIZE = 4096
 WHOLE = [(0, as_pieces([(0, 0, SIZE)]))]
@@ -39,9 +53,7 @@ def destination():
 @pytest.fixture
 def linked(source, destination):
     with contextlib.ExitStack() as stack:
-        yield lambda way, **more: stack.enter_context(
-            link(handoff_for(source, way), handoff_for(destination, way), **more)
-        )
+        yield lambda way: stack.enter_context(link(handoff_for(source, way), handoff_for(destination, way)))
 
 
 @pytest.fixture
@@ -51,7 +63,7 @@ def other_engine():
 
         def start(backend):
             memory = torch.full((SIZE,), 7, dtype=torch.uint8)
-            channel = load_transport(backend, "tcp", "127.0.0.1").open(memory)
+            channel = open_transport(backend).open(memory)
             return stack.enter_context(contextlib.closing(channel)), memory
 
         yield start
@@ -191,37 +203,90 @@ def test_a_frame_that_another_engine_overwrote_never_reaches_the_pool(
     assert not destination.any()
 
 
-@pytest.mark.parametrize("when", ["during the set-up", "afterwards"])
-def test_another_nixl_agent_is_shut_out(linked, other_engine, source, destination, monkeypatch, when):
+def test_another_nixl_agent_is_always_shut_out(linked, other_engine, source, destination, monkeypatch):
+    """It calls both ends as soon as they listen, while the sender is expected, and on the finished link."""
     channel, memory = other_engine("nixl")
+    answered, supervise, accepted = [], gate.supervise, Gate._accepted
 
-    def write(inlet):
-        (lane,) = inlet.entrance.lanes
-        channel.write(lane.endpoint, as_pieces([(memory.data_ptr(), lane.address, SIZE)]))
+    def call(address):
+        with socket.socket() as caller:
+            caller.settimeout(0.05)
+            answered.append(caller.connect_ex(address) == 0)
 
-    outlet, inlet = linked("nixl", **({} if when == "afterwards" else {"meanwhile": write}))
-    inlet._exposed[0, :SIZE] = 0
-    with monkeypatch.context() as patch, pytest.raises(TransferError):
-        patch.setattr(waiting, "GRACE_SECONDS", 0.3)
-        write(inlet)
-    assert not inlet._exposed[0, :SIZE].any()
+    def supervise_and_call(run, on_listen, on_connect):
+        def listen(listener, make_call):
+            error = on_listen(listener, make_call)
+            call(listener.getsockname())
+            return error
+
+        return supervise(run, listen, on_connect)
+
+    monkeypatch.setattr(gate, "supervise", supervise_and_call)
+    monkeypatch.setattr(Gate, "_accepted", lambda it, *more: call(it._listening_at) or accepted(it, *more))
+    outlet, inlet = linked("nixl")
+    assert answered == [False] * 5
+    ends = [(inlet.entrance.lanes[0].endpoint, inlet._exposed), (outlet._channels[0].endpoint, outlet._slots)]
+    for endpoint, exposed in ends:
+        with monkeypatch.context() as patch, pytest.raises(TransferError):
+            patch.setattr(waiting, "GRACE_SECONDS", 0.2)
+            channel.write(endpoint, as_pieces([(memory.data_ptr(), exposed.data_ptr(), SIZE)]))
+        assert not exposed[0, :SIZE].any()
     outlet.write(WHOLE)
     assert torch.equal(destination, source)
 
 
-def test_only_a_caller_with_the_links_key_gives_orders(linked, source, destination):
-    def call_without_the_key(inlet):
-        with socket.create_connection((inlet.entrance.host, inlet.entrance.port), 60) as raw:
-            connection = SealedConnection(raw, bytes(KEY_BYTES), is_caller=True)
-            with pytest.raises(ConnectionError):
-                connection.send(b"")
-                connection.send(encode_order(*WHOLE[0]))
-                connection.receive()
+def is_ignored(connection):
+    """Whether a byte stays unacknowledged."""
+    connection.sendall(b"x")
+    time.sleep(0.1)
+    return fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)) == struct.pack("i", 1)
 
-    outlet, inlet = linked("pull", meanwhile=call_without_the_key)
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+def test_a_call_from_a_dead_senders_address_delivers_no_byte(host):
+    """The sender named its address and died, and another process has taken the port."""
+    transport = load_transport("nixl", "tcp", host)
+    with (
+        contextlib.closing(transport.open(_memory := torch.zeros(SIZE))) as channel,
+        socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as caller,
+    ):
+        caller.bind((host, 0))
+        caller.settimeout(60)
+        sender = Mock(is_abandoned=bool)
+        sender.receive.side_effect = [msgspec.msgpack.encode(caller.getsockname()[:2]), ConnectionError]
+        sender.send.side_effect = lambda _: sockets.peer_of(caller) or caller.connect((host, *channel.ports))
+        with pytest.raises(ConnectionError):
+            channel.accept(sender)
+        assert is_ignored(caller)
+
+
+def test_nixl_never_speaks_to_a_listener_that_the_peer_has_not_vouched_for():
+    """The receiver died, and another process has taken its port."""
+    transport, memory = open_transport("nixl"), torch.zeros(SIZE)
+    (dead := transport.open(memory)).close()
+    transport._retired.pop().close()
+    transport.is_direct = False
+    receiver = Mock(**{"receive.side_effect": [b"", ConnectionError("it died")]})
+    with socket.create_server(("127.0.0.1", *dead.ports)) as successor:
+        with contextlib.closing(transport.open(memory)) as channel:
+            with pytest.raises(TransferError, match="it died"):
+                channel.connect(dead.endpoint, receiver)
+            connection, _ = successor.accept()
+            assert is_ignored(connection)
+        with connection:
+            connection.settimeout(5)
+            assert connection.recv(1) == b""
+
+
+def test_only_a_caller_with_the_links_key_gives_orders(linked, source, destination):
+    outlet, inlet = linked("pull")
+    with socket.create_connection((inlet.entrance.host, inlet.entrance.port), 60) as raw:
+        connection = SealedConnection(raw, bytes(KEY_BYTES), is_caller=True)
+        with pytest.raises(ConnectionError):
+            connection.send(b"")
+            connection.send(encode_order(*WHOLE[0]))
+            connection.receive()
     assert not destination.any()
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection((inlet.entrance.host, inlet.entrance.port))
     outlet.write(WHOLE)
     assert torch.equal(destination, source)
 

@@ -22,6 +22,7 @@ from pdserve_worker.transfer.interface import TransferError, as_pieces
 from pdserve_worker.transfer.nixl import NixlChannel
 from pdserve_worker.transfer.ucx import ucx_environment
 from tests.support.deployment import wait_for
+from tests.worker.transfer.links import open_transport
 from tests.worker.transfer.peer import SIZE, TIMEOUT_SECONDS, Peer
 
 
@@ -38,7 +39,7 @@ def stack():
 
 @pytest.fixture
 def opened(backend, stack):
-    transport = load_transport(backend, "tcp", "127.0.0.1")
+    transport = open_transport(backend)
     return lambda memory: stack.enter_context(contextlib.closing(transport.open(memory)))
 
 
@@ -259,7 +260,7 @@ def test_nixl_is_told_each_sides_kind_of_memory_and_device(stack):
         disguised = SimpleNamespace(
             data_ptr=memory.data_ptr, nbytes=64, device=device, is_cuda=device.type == "cuda"
         )
-        channel = NixlChannel(transport._bindings, "127.0.0.1", disguised, transport._retired)
+        channel = NixlChannel(transport._bindings, "127.0.0.1", disguised, transport._retired, None)
         return stack.enter_context(contextlib.closing(channel))
 
     sender = open_as(source, torch.device("cpu", 3))

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pdserve_api.wire import Inbox, Region
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks.messages import (
-    Admit,
     Close,
     Describe,
     OpenInlet,
@@ -22,7 +21,6 @@ from pdserve_worker.transfer.inlet import Inlet
 from pdserve_worker.transfer.interface import TransferError, bytes_in
 from pdserve_worker.transfer.outlet import Outlet
 from pdserve_worker.transfer.plan import Route, plan_pieces, plan_routes
-from pdserve_worker.transfer.sockets import own_addresses
 
 
 @dataclass
@@ -63,10 +61,6 @@ class Channels:
                     return Reply(inbox=self._open_inlet(opening, channel))
                 case OpenOutlet() as opening, _:
                     self._open_outlet(opening, channel)
-                    return Reply(addresses=own_addresses())
-                case Admit(_, peers), Inlet() | Outlet() as end:
-                    end.admit_only(set(peers))
-                    return Reply(addresses=own_addresses())
                 case Write() as write, Outlet() as outlet:
                     return Reply(bytes_written=self._write(write, outlet, channel.routes))
                 case Close(), Inlet() | Outlet() as end:

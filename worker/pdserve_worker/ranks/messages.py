@@ -70,13 +70,6 @@ class OpenOutlet(Struct, tag=True, frozen=True):
     receivers: list[Inbox]
 
 
-class Admit(Struct, tag=True, frozen=True):
-    """Shuts all but the link's peer out of a channel."""
-
-    channel: int
-    peers: list[tuple[str, int]]
-
-
 class Write(Struct, tag=True, frozen=True, kw_only=True):
     channel: int
     group: int  # the DP group of the receiver
@@ -88,7 +81,7 @@ class Close(Struct, tag=True, frozen=True):
     channel: int
 
 
-Transfer = Describe | OpenInlet | OpenOutlet | Admit | Write | Close
+Transfer = Describe | OpenInlet | OpenOutlet | Write | Close
 
 
 class Poison(Struct, tag=True, frozen=True):
@@ -120,7 +113,6 @@ class Reply(Struct, tag=True, frozen=True, omit_defaults=True):
     output: bytes | None = None  # from one rank of each data-parallel group
     inbox: Inbox | None = None
     outbox: Outbox | None = None
-    addresses: list[tuple[str, int]] = []  # of this rank's connections
     bytes_written: int = 0
     transfer_error: str | None = None
     adapter_problem: str | None = None

@@ -11,7 +11,6 @@ from pdserve_worker.cache.moves import AwaitMoves, Move
 from pdserve_worker.engine.load import Worker
 from pdserve_worker.ranks.follower_links import FollowerLink
 from pdserve_worker.ranks.messages import (
-    Admit,
     Close,
     Compute,
     Describe,
@@ -31,7 +30,7 @@ from pdserve_worker.ranks.rank import RankExecutor
 from pdserve_worker.runner.sampler import StepMasks
 from pdserve_worker.runner.work import Work
 from pdserve_worker.transfer.handoff import Handoff
-from pdserve_worker.transfer.interface import Address, TransferError
+from pdserve_worker.transfer.interface import TransferError
 
 
 class Replies:
@@ -83,20 +82,16 @@ class RankGroup:
         return [reply.outbox for reply in await self._broadcast(Describe()) if reply.outbox]
 
     @contextlib.asynccontextmanager
-    async def inlet(self, senders: list[Outbox]) -> AsyncIterator[tuple[int, list[Inbox]]]:
+    async def inlet(self, senders: list[Outbox]) -> AsyncIterator[list[Inbox]]:
         """Opens a channel for receiving on each rank. Leaving the block is a fence on all of them."""
-        async with self._opened(OpenInlet(number := next(self._channels), senders)) as replies:
-            yield number, [reply.inbox for reply in replies if reply.inbox]
+        async with self._opened(OpenInlet(next(self._channels), senders)) as replies:
+            yield [reply.inbox for reply in replies if reply.inbox]
 
     @contextlib.asynccontextmanager
-    async def outlet(self, receivers: list[Inbox]) -> AsyncIterator[tuple[int, list[Address]]]:
+    async def outlet(self, receivers: list[Inbox]) -> AsyncIterator[int]:
         """Opens a channel for sending on each rank, and connects it."""
-        async with self._opened(OpenOutlet(number := next(self._channels), receivers)) as replies:
-            yield number, [address for reply in replies for address in reply.addresses]
-
-    async def admit_only(self, channel: int, peers: list[Address]) -> list[Address]:
-        """Returns our own ends of the connections, for the peer to do the same."""
-        return [each for reply in await self._broadcast(Admit(channel, peers)) for each in reply.addresses]
+        async with self._opened(OpenOutlet(number := next(self._channels), receivers)):
+            yield number
 
     async def write(self, command: Write, group: int) -> int:
         """Returns the bytes that the ranks of one DP group wrote."""

@@ -64,10 +64,9 @@ class Dialer:
     async def _receive_fills(self, link: Link[wire.ToDecode], peer: PrefillPeer) -> None:
         senders, started = (await expect(link, wire.Outboxes)).outboxes, time.monotonic()
         # Its end is the fence that makes it safe to free the pages of unfinished fills.
-        async with self.rank_group.inlet(senders) as (channel, inboxes):
+        async with self.rank_group.inlet(senders) as inboxes:
             link.send(wire.OpenInbox(inboxes))
-            theirs = (await expect(link, wire.Connected)).addresses
-            link.send(wire.Connected(await self.rank_group.admit_only(channel, theirs)))
+            await expect(link, wire.Connected)
             modes = " and ".join(sorted(modes_of(inboxes)))
             _log.info(
                 "linked to %s in %.2f s; the handoff is: %s", peer.url, time.monotonic() - started, modes

@@ -43,9 +43,8 @@ class Sender:
         writes = _Writes()
         peer = DecodePeer(await self._handshake(link), link.send, writes.put_nowait)
         peer.is_staged = "staged" in modes_of(peer.inboxes)
-        async with self.rank_group.outlet(peer.inboxes) as (channel, ours):
-            link.send(wire.Connected(ours))
-            await self.rank_group.admit_only(channel, (await expect(link, wire.Connected)).addresses)
+        async with self.rank_group.outlet(peer.inboxes) as channel:
+            link.send(wire.Connected())
             self.service.join(peer)
             writer = asyncio.create_task(self._write_pages(peer, writes, channel))
             try:

@@ -99,7 +99,7 @@ class Handoff:
             for _ in range(self._lanes):
                 channels.append(self.transport.open(slots))
                 stack.callback(channels[-1].close)
-            server = OrderServer(self.transport.host, staged_store(self._pool, self._stager, slots))
+            server = OrderServer(self.transport.host, staged_store(self._pool, self._stager, slots), channels)
             stack.callback(server.close)
             return Inlet("staged", stack.pop_all(), server, channels, slots)
 

@@ -6,7 +6,7 @@ import logging
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
@@ -15,7 +15,6 @@ from pdserve_worker.transfer.copies import Copier, check_within
 from pdserve_worker.transfer.interface import (
     DESTINATION,
     SOURCE,
-    Address,
     Channel,
     Pieces,
     TransferError,
@@ -67,25 +66,20 @@ class OrderServer:
     These threads make every write to the pool. So to stop them is a fence, whatever became of the senders.
     """
 
-    def __init__(self, host: str, store: Store) -> None:
+    def __init__(self, host: str, store: Store, channels: Sequence[Channel] = ()) -> None:
         family = socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family)
         self.host, self.port, self.key = host, self._listener.getsockname()[1], secrets.token_bytes(KEY_BYTES)
-        self._store = store
+        self._store, self._channels = store, channels
         self._threads: dict[socket.socket, threading.Thread] = {}
         self._unknown: dict[socket.socket, None] = {}  # in the order of their calls
         self._acceptor = threading.Thread(target=self._accept, name="kv accept", daemon=True)
         self._acceptor.start()
 
-    def stop_listening(self) -> None:
+    def close(self) -> None:
         hang_up(self._listener)
         self._acceptor.join()
         self._listener.close()
-        for connection in list(self._unknown):
-            hang_up(connection)
-
-    def close(self) -> None:
-        self.stop_listening()
         threads = self._threads.copy()
         for connection in threads:
             hang_up(connection)
@@ -106,8 +100,10 @@ class OrderServer:
         try:
             raw.settimeout(SILENCE_SECONDS)
             connection = SealedConnection(raw, self.key, is_caller=False)
-            connection.receive()  # shows that the caller has the key
+            lanes = connection.receive()  # shows that the caller has the key
             del self._unknown[raw]
+            for lane in lanes:  # those that its engine is about to call
+                self._channels[lane].accept(connection)
             raw.settimeout(None)
             while True:
                 connection.send(b"")
@@ -129,24 +125,17 @@ class Inlet:
         mode: Mode,
         resources: contextlib.ExitStack,
         server: OrderServer | None = None,
-        channels: Collection[Channel] = (),
+        channels: Sequence[Channel] = (),
         exposed: Tensor | None = None,
     ) -> None:
         self.mode = mode
-        self._resources, self._server, self._channels, self._exposed = resources, server, channels, exposed
+        self._resources, self._server, self._exposed = resources, server, exposed
         lanes = [Lane(each.endpoint, exposed.data_ptr()) for each in channels] if exposed is not None else []
         self.entrance = (
             Entrance(mode=mode, lanes=lanes, host=server.host, port=server.port, key=server.key)
             if server
             else Entrance(mode=mode, lanes=lanes)
         )
-
-    def admit_only(self, peers: Collection[Address]) -> None:
-        """Call it once all senders have connected."""
-        if self._server is not None:
-            self._server.stop_listening()
-            for channel in self._channels:
-                channel.admit_only(peers)
 
     def close(self) -> None:
         """A fence: once it returns, nothing that the peer has sent or will send can reach the pool."""

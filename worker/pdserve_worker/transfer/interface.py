@@ -1,6 +1,6 @@
 """Defines what the handoff needs from a transfer engine."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Protocol
 
 import numpy as np
@@ -28,6 +28,16 @@ def bytes_in(pieces: Pieces) -> int:
     return int(pieces[:, LENGTH].sum())
 
 
+class Conversation(Protocol):
+    """Carries messages to and from a process that has the link's key."""
+
+    def send(self, message: bytes) -> None: ...
+
+    def receive(self) -> bytes: ...
+
+    def is_abandoned(self) -> bool: ...
+
+
 class Channel(Protocol):
     """One engine, which exposes a range of memory. It serves one link, which can be cut off alone."""
 
@@ -36,11 +46,11 @@ class Channel(Protocol):
     def write(self, endpoint: str, pieces: Pieces) -> None:
         """Blocks until the bytes are in the peer's memory, or raises `TransferError`. Thread-safe."""
 
-    def admit_only(self, peers: Collection[Address]) -> None:
-        """Shuts out all but these callers, if others could reach more than the exposed memory.
+    def connect(self, endpoint: str, peer: Conversation) -> None:
+        """Over TCP, it precedes the first write to each endpoint, whose channel must `accept` meanwhile."""
 
-        Every peer must have made its first write.
-        """
+    def accept(self, peer: Conversation) -> None:
+        """Lets one channel in, if this engine must not be open to strangers."""
 
     def close(self) -> None:
         """A fence: once it returns, nothing that the peer has sent or will send can land.

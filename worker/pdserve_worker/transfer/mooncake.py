@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from torch import Tensor
 from pdserve_api.errors import UserError
 from pdserve_api.wire import SILENCE_SECONDS
 from pdserve_worker.transfer import sockets
-from pdserve_worker.transfer.interface import DESTINATION, LENGTH, SOURCE, Address, Pieces, TransferError
+from pdserve_worker.transfer.interface import DESTINATION, LENGTH, SOURCE, Conversation, Pieces, TransferError
 from pdserve_worker.transfer.native import PINNING_NEEDS, starting_engine
 from pdserve_worker.transfer.waiting import Deadline
 
@@ -123,7 +123,10 @@ class MooncakeChannel:
             self._drained_at = time.monotonic() + self._drain_seconds
             raise
 
-    def admit_only(self, peers: Collection[Address]) -> None:
+    def connect(self, endpoint: str, peer: Conversation) -> None:
+        """The engine connects at its first write."""
+
+    def accept(self, peer: Conversation) -> None:
         """The engine keeps every caller within the registered memory."""
 
     def close(self) -> None:

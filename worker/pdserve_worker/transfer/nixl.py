@@ -11,7 +11,7 @@ import socket
 import threading
 import uuid
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -20,7 +20,8 @@ from torch import Tensor
 
 from pdserve_api.errors import UserError
 from pdserve_worker.transfer import sockets
-from pdserve_worker.transfer.interface import DESTINATION, LENGTH, SOURCE, Address, Pieces, TransferError
+from pdserve_worker.transfer.gate import Gate
+from pdserve_worker.transfer.interface import DESTINATION, LENGTH, SOURCE, Conversation, Pieces, TransferError
 from pdserve_worker.transfer.native import PINNING_NEEDS, starting_engine
 from pdserve_worker.transfer.ucx import ucx_environment
 from pdserve_worker.transfer.waiting import Deadline
@@ -54,16 +55,20 @@ class NixlTransport:
             starting_engine(memory, self._environment()),
             _failing_as(f"NIXL cannot start on {self.host} over {self._protocol}"),
         ):
-            return NixlChannel(self._bindings, self.host, memory, self._retired)
+            gate = None if self.is_direct else Gate()
+            return NixlChannel(self._bindings, self.host, memory, self._retired, gate)
 
 
 class NixlChannel:
     """Runs one NIXL agent for one link, since a live agent takes writes even to deregistered memory."""
 
-    def __init__(self, bindings: Any, host: str, memory: Tensor, retired: deque[socket.socket]) -> None:
+    def __init__(
+        self, bindings: Any, host: str, memory: Tensor, retired: deque[socket.socket], gate: Gate | None
+    ) -> None:
+        self._gate = gate
         self._nixl = bindings
         self._retired = retired
-        self._lock = threading.Lock()  # for every use of the agent; no call under it waits for a peer
+        self._lock = threading.Lock()  # for every use of the agent; only `connect` waits for a peer under it
         self._peers: dict[str, bytes] = {}  # agents' names, by endpoint
         self._requests: set[int] = set()
 
@@ -72,7 +77,10 @@ class NixlChannel:
         before = sockets.listening_ports()
         # A name is never used twice, so a restarted peer cannot be taken for the one before.
         agent = bindings.nixlAgent(uuid.uuid4().hex, config)
-        agent.createBackend("UCX", {})
+        if gate:
+            gate.start(lambda: agent.createBackend("UCX", {}))
+        else:
+            agent.createBackend("UCX", {})
         self.ports = sockets.listening_ports() - before
 
         kind: Literal["DRAM_SEG", "VRAM_SEG"] = "VRAM_SEG" if memory.is_cuda else "DRAM_SEG"
@@ -87,14 +95,14 @@ class NixlChannel:
     def write(self, endpoint: str, pieces: Pieces) -> None:
         if not len(pieces):
             return
-        with _failing_as("the peer's endpoint is not NIXL's"):
-            theirs = msgspec.json.decode(endpoint, type=_Endpoint)
+        theirs = _decoded(endpoint)
         deadline = Deadline(theirs.host, pieces)
         with _failing_as(f"a write to {theirs.host} failed"):
             sources = self._spans(self._ours, pieces, SOURCE)
             destinations = self._spans(theirs, pieces, DESTINATION)
             with self._while_open():
                 if endpoint not in self._peers:
+                    assert self._gate is None, "a write over TCP follows `connect`"
                     self._peers[endpoint] = self._agent.loadRemoteMD(theirs.metadata)
                 # This refuses a span outside either side's registered memory.
                 request = self._agent.createXferReq(
@@ -109,10 +117,15 @@ class NixlChannel:
                 with self._lock:
                     self._release({request})
 
-    def admit_only(self, peers: Collection[Address]) -> None:
-        """Over TCP, UCX reads and writes at any address of this process that a caller names."""
-        sockets.ignore_calls(self.ports)
-        sockets.cut_strangers(self.ports, peers)
+    def connect(self, endpoint: str, peer: Conversation) -> None:
+        assert self._gate is not None
+        theirs = _decoded(endpoint)
+        with _failing_as(f"NIXL cannot connect to {theirs.host}"), self._while_open():
+            self._peers[endpoint] = self._gate.dial(lambda: self._agent.loadRemoteMD(theirs.metadata), peer)
+
+    def accept(self, peer: Conversation) -> None:
+        assert self._gate is not None
+        self._gate.admit(peer)
 
     def close(self) -> None:
         with self._lock:
@@ -145,6 +158,11 @@ class NixlChannel:
             if self._agent is None:
                 raise TransferError("the channel is closed")
             yield
+
+
+def _decoded(endpoint: str) -> _Endpoint:
+    with _failing_as("the peer's endpoint is not NIXL's"):
+        return msgspec.json.decode(endpoint, type=_Endpoint)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import contextlib
 import socket
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from torch import Tensor
@@ -12,7 +12,6 @@ from pdserve_worker.system.device import use_device
 from pdserve_worker.transfer import waiting
 from pdserve_worker.transfer.copies import ALIGNMENT
 from pdserve_worker.transfer.interface import (
-    Address,
     Channel,
     Pieces,
     TransferError,
@@ -91,10 +90,6 @@ class Outlet:
         wait(others)
         self._raise_error()
 
-    def admit_only(self, peers: Collection[Address]) -> None:
-        for channel in self._channels if self._is_staged else ():
-            channel.admit_only(peers)
-
     def close(self) -> None:
         """Follows the last write."""
         self._threads.shutdown()
@@ -111,10 +106,14 @@ class Outlet:
             connection = self._connections[index, stream] = SealedConnection(
                 raw, receiver.key, is_caller=True
             )
-            connection.send(b"")
+            if receiver.mode == "staged" and stream < len(self._channels):  # a lane's first stream
+                connection.send(bytes([lane := stream % len(receiver.lanes)]))
+                self._channels[stream].connect(receiver.lanes[lane].endpoint, connection)
+            else:
+                connection.send(b"")
             connection.receive()
             if receiver.mode == "staged":
-                self._move(receiver, stream, ALIGNMENT)  # the engines connect at their first write
+                self._move(receiver, stream, ALIGNMENT)  # so that a link that cannot write fails now
 
     def _parts(self, receiver: Entrance, pieces: Pieces) -> Iterator[Pieces]:
         """Frames are of one size, and as many as keep every stream busy to the end."""

@@ -1,17 +1,12 @@
 """Reaches sockets that a native library opened in this process."""
 
 import contextlib
-import ctypes
 import socket
-import struct
 from collections import deque
 from collections.abc import Container, Iterator
 from pathlib import Path
 
 from pdserve_worker.transfer.interface import Address
-
-_SO_ATTACH_FILTER = 26
-_DROP_ALL = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))  # classic BPF: `ret #0`
 
 
 def own_sockets() -> Iterator[tuple[int, socket.socket]]:
@@ -45,22 +40,12 @@ def set_listener_option(ports: set[int], option: int, value: bytes) -> None:
             found.setsockopt(socket.SOL_SOCKET, option, value)
 
 
-def ignore_calls(ports: set[int]) -> None:
-    """Makes the listeners drop every packet, unknown to their owner. Their connections go on."""
-    set_listener_option(ports, _SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(_DROP_ALL)))
-
-
-def own_addresses() -> list[Address]:
-    """This process's ends of its connections."""
-    return [found.getsockname()[:2] for _, found in own_sockets() if not is_listening(found)]
-
-
-def cut_strangers(ports: set[int], peers: Container[Address]) -> None:
-    """Cuts the connections that were accepted on `ports` from any but `peers`."""
-    for port, found in own_sockets():
-        with contextlib.suppress(OSError):
-            if port in ports and not is_listening(found) and found.getpeername()[:2] not in peers:
-                found.shutdown(socket.SHUT_RDWR)
+def peer_of(connection: socket.socket) -> Address | None:
+    try:
+        host, port = connection.getpeername()[:2]
+    except OSError:
+        return None
+    return host, port
 
 
 def stop_listening(port: int) -> None:
@@ -74,7 +59,7 @@ def cut_connections(ports: Container[int] = (), peers: Container[Address] = ()) 
     """Those accepted on `ports`, and those made to `peers`."""
     for port, found in own_sockets():
         with contextlib.suppress(OSError):
-            if not is_listening(found) and (port in ports or found.getpeername()[:2] in peers):
+            if not is_listening(found) and (port in ports or peer_of(found) in peers):
                 found.shutdown(socket.SHUT_RDWR)
 
 
