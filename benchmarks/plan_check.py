@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -41,6 +41,7 @@ from pdserve_tools.plan.traffic import Job, Lengths, Summary, Targets, Traffic, 
 TOLERANCE = 0.15
 
 _FIGURES = ("tokens/s", "first token, ms", "between tokens, ms")
+_QUIET_CORES = 0.1
 _MOST_REQUESTS = 240  # a router queues 256
 # So that three deployments of an 8B model fit on one card of 140 GiB.
 _COLOCATED_GPU_TOKENS, _OTHER_GPU_TOKENS = 180_000, 24_000
@@ -149,6 +150,21 @@ async def _replay(url: str, jobs: list[Job]) -> None:
         await client.replay(jobs)
 
 
+@contextmanager
+def _noting_other_work(name: str) -> Iterator[None]:
+    """Transfers over TCP and CPU steps slow down beside it, and no profile can foresee that."""
+
+    def others_seconds() -> float:
+        whole, us = psutil.cpu_times(), psutil.Process()
+        ours = sum(sum(each.cpu_times()[:4]) for each in (us, *us.children(recursive=True)))
+        return float(whole.user + whole.nice + whole.system + whole.steal - ours)
+
+    began, before = time.monotonic(), others_seconds()
+    yield
+    if (cores := (others_seconds() - before) / (time.monotonic() - began)) > _QUIET_CORES:
+        print(f"warning: other work took {cores:.2f} cores during {name}", file=sys.stderr, flush=True)
+
+
 def _compare(real: Summary, predicted: Summary) -> Iterator[tuple[str, float, float]]:
     for name, scale, ours, theirs in zip(_FIGURES, (1, 1000, 1000), real, predicted, strict=True):
         if ours:  # a reply of one token has no time between tokens
@@ -171,7 +187,9 @@ def main() -> int:
                 device = torch.cuda.get_device_properties(0)
                 card = device.name
                 gib = None if named_gpu(card) else device.total_memory / 2**30
-            write_profile(manifest, _overrides("colocated", on_gpu=on_gpu), urls, card, gib, options.profile)
+            with _noting_other_work("the profile"):
+                overrides = _overrides("colocated", on_gpu=on_gpu)
+                write_profile(manifest, overrides, urls, card, gib, options.profile)
             print(f"wrote {options.profile} after {time.monotonic() - began:.0f} s", flush=True)
         worst = _check(manifest, urls, options, on_gpu=on_gpu) if options.seconds else 0
     print(f"the worst error is {worst:.0%}, and {TOLERANCE:.0%} is allowed; {time.monotonic() - began:.0f} s")
@@ -191,7 +209,8 @@ def _check(manifest: Path, urls: dict[Topology, str], options: argparse.Namespac
             name, real = f"{topology}, {scenario.name}", _jobs(setup, scenario, options.seconds)
             predicted = [replace(job) for job in real]
             Fleet(setup, Counts(not is_colocated, 1), scenario.traffic).serve(predicted)
-            uvloop.run(_replay(url, real))
+            with _noting_other_work(name):
+                uvloop.run(_replay(url, real))
             for figure, ours, theirs in _compare(summarise(real), summarise(predicted)):
                 worst = max(worst, abs(error := theirs / ours - 1))
                 print(

@@ -123,7 +123,10 @@ async def _add_handoff(url: str, plan: Plan, profile: Profile, topology: Topolog
     async with Client.open(url, client_api_key()) as client:
         prefill_urls = await probes.check_deployment(client, topology)
         prompts = await probes.time_prompts(client, sent_chunk_tokens(plan, topology), prefill_urls)
-    return structs.replace(profile, prompts=profile.prompts | {topology: prompts})
+        burst = await probes.time_burst(client, prompts[-1].tokens)
+    return structs.replace(
+        profile, prompts=profile.prompts | {topology: prompts}, bursts=profile.bursts | {topology: burst}
+    )
 
 
 def _local_gpu(manifest: Path, overrides: Sequence[str]) -> Gpu | None:

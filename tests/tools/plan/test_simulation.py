@@ -5,17 +5,19 @@ import random
 import statistics
 
 import pytest
+from msgspec import structs
 
 from pdserve_router.fleet.fleet import _REQUEST_COST
 from pdserve_tools.plan import fleet as fleet_module
 from pdserve_tools.plan import fleet_slice
 from pdserve_tools.plan.costs import Costs
 from pdserve_tools.plan.fleet import Counts, Fleet, Setup
+from pdserve_tools.plan.profile import BurstTime, PromptTime
 from pdserve_tools.plan.schedulers import WorkerSize
 from pdserve_tools.plan.search import highest_rate, smallest_fleet
 from pdserve_tools.plan.traffic import Job, Lengths, Targets, Traffic, draw_jobs
 from pdserve_tools.plan.trial import Trials
-from tests.support.profiles import ROUND_TRIP, decode_seconds, imagined_profile, prompt_seconds
+from tests.support.profiles import LLAMA_8B, ROUND_TRIP, decode_seconds, imagined_profile, prompt_seconds
 
 SEND = 4e-6
 CHAT = Traffic(Lengths(1000, 3000), Lengths(20, 100))
@@ -54,6 +56,31 @@ def test_a_lone_request_takes_the_sum_of_its_steps(topology, last_chunk_sent, de
     served(setup_for(topology, 1e-6, steps_in_flight=depth), [job := Job(5.0, prompt, 200)])
     assert job.ttft == pytest.approx(ROUND_TRIP + prompt_seconds(prompt) + last_chunk_sent * 1e-6)
     assert job.itl == pytest.approx(decode_seconds(1, prompt + 100), rel=1e-4)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("send", [SEND, 20 * SEND])
+@pytest.mark.parametrize("contention", [0, 0.4, 1])
+def test_writes_and_steps_slow_each_other_as_much_as_in_the_profiles_burst(contention, send, depth):
+    def burst_seconds(prompts):
+        shorter, longer = sorted([prompt_seconds(8192), 8192 * send])
+        return ROUND_TRIP + shorter + longer + (prompts - 1) * (longer + contention * shorter)
+
+    profile = structs.replace(imagined_profile(split=send), bursts={"split": BurstTime(6, burst_seconds(6))})
+    setup = setup_for("split", steps_in_flight=depth)._replace(costs=Costs(profile, "split"))
+    for count in (1, 20):
+        served(setup, jobs := [Job(0.0, 8192, 1) for _ in range(count)])
+        assert max(job.ttft for job in jobs) == pytest.approx(burst_seconds(count))
+
+
+@pytest.mark.parametrize(("ranks", "scale", "delay"), [({}, 1, 0.002), ({"tp": 2}, 0.5, 0)])
+def test_prefill_has_the_colocated_steps_unless_its_ranks_differ(ranks, scale, delay):
+    profile = imagined_profile(structs.replace(LLAMA_8B, prefill_ranks=ranks))
+    own = [PromptTime(n, ROUND_TRIP + delay + scale * prompt_seconds(n)) for n in (64, 512, 1024, 2048)]
+    own[2] = structs.replace(own[2], seconds=own[2].seconds * 1.1)  # noise, which must not be extrapolated
+    costs = Costs(structs.replace(profile, prompts=profile.prompts | {"split": own}), "split")
+    served(setup_for("split")._replace(costs=costs), jobs := [Job(0.0, 8192, 1), Job(0.0, 8192, 1)])
+    assert jobs[1].ttft == pytest.approx(ROUND_TRIP + delay + 2 * scale * prompt_seconds(8192))
 
 
 def test_a_shared_prefix_is_attended_to_but_neither_computed_nor_sent():

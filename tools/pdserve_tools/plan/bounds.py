@@ -33,7 +33,7 @@ def estimate(setup: Setup, traffic: Traffic, targets: Targets) -> Estimate:
     within = bisect.bisect(range(1, fitting + 1), targets.itl * steps, key=lambda each: each * seconds(each))
     streams = max(1, within)
     return Estimate(
-        1 / max(computing, sending),
+        1 / (max(computing, sending) + costs.handoff.stall(sending, computing)),
         1 / max(seconds(streams), sending),
         computing + sending + streams * seconds(streams),
     )

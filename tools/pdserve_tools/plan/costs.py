@@ -1,11 +1,12 @@
 """Derives the cost of any step or handoff from a profile's measurements."""
 
 import bisect
+import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from pdserve_api.spec import Topology
-from pdserve_tools.plan.profile import Profile, PromptTime
+from pdserve_tools.plan.profile import BurstTime, Profile, PromptTime
 
 
 class Curve:
@@ -32,9 +33,14 @@ class Handoff(NamedTuple):
 
     per_write: float
     per_token: float
+    contention: float = 0.0  # the share of a write's overlap with a step that both of them lose
 
     def seconds(self, tokens: float) -> float:
         return self.per_write + self.per_token * tokens
+
+    def stall(self, write: float, step: float) -> float:
+        """What a write and a step of so many seconds each take longer, if they begin together."""
+        return self.contention * min(write, step)
 
 
 class PromptCosts:
@@ -60,12 +66,15 @@ class Costs:
         self.round_trip = profile.round_trip
         own, colocated = profile.prompts.get(topology), profile.prompts["colocated"]
         self.handoff = handoff or _fit_handoff(own or colocated)
-        local = _prompt_costs(profile, colocated, _per_pair(profile))
-        self.prompts = local
+        self.prompts = local = _prompt_costs(profile, colocated, _per_pair(profile))
+        self.fill_delay = 0.0  # of the messages between decode and prefill, which keep neither busy
         if own and topology != "colocated":
-            # Only prompts of one chunk show prefill apart from the transfer, and they hardly show attention.
-            scale = _computing(profile, own[-1]) / local.step([(0, own[-1].tokens)])
-            self.prompts = _prompt_costs(profile, own, local.per_pair * scale)
+            if profile.model.prefill_ranks == profile.model.decode_ranks:  # so the steps are the same
+                self.fill_delay = _fill_delay(profile, own, local)
+            else:
+                self.prompts = _other_ranks_costs(profile, own, local)
+            if not handoff and (burst := profile.bursts.get(topology)):
+                self.handoff = self.handoff._replace(contention=self._contention(own[-1], burst))
         self._per_key = per_key = _per_key(profile)
         self._streams = Curve(
             (each.streams, max(each.seconds - per_key * each.context, each.seconds / 10))
@@ -86,6 +95,12 @@ class Costs:
         together = alone + self._beside_chunk(streams) + self._per_key * context
         return max(together, self.decode(streams, context))
 
+    def _contention(self, alone: PromptTime, burst: BurstTime) -> float:
+        """Without any, each further prompt would add only the longer of its step and its write."""
+        shorter, longer = sorted([self.prompts.step([(0, alone.tokens)]), self.handoff.seconds(alone.tokens)])
+        lost = (burst.seconds - alone.seconds) / (burst.prompts - 1) - longer
+        return min(1.0, max(0.0, lost / shorter)) if shorter else 0.0
+
 
 def _computing(profile: Profile, prompt: PromptTime) -> float:
     return max(prompt.seconds - prompt.transfer_seconds - profile.round_trip, prompt.seconds / 100)
@@ -103,6 +118,23 @@ def _prompt_costs(profile: Profile, prompts: list[PromptTime], per_pair: float) 
     whole = [(each.tokens, _computing(profile, each)) for each in single]
     rows = Curve((tokens, max(time - per_pair * tokens**2 / 2, time / 10)) for tokens, time in whole)
     return PromptCosts(rows, per_pair)
+
+
+def _fill_delay(profile: Profile, own: list[PromptTime], local: PromptCosts) -> float:
+    """It is taken from the shorter prompts, whose steps vary the least."""
+    extra = (_computing(profile, each) - local.step([(0, each.tokens)]) for each in own[: len(own) // 2])
+    return max(0.0, statistics.median(extra))
+
+
+def _other_ranks_costs(profile: Profile, own: list[PromptTime], local: PromptCosts) -> PromptCosts:
+    """Only prompts of one chunk were timed apart from their transfers. Longer ones follow `local`'s curve."""
+    scale = _computing(profile, own[-1]) / local.step([(0, own[-1].tokens)])
+    longer = [
+        PromptTime(each.tokens, profile.round_trip + scale * _computing(profile, each))
+        for each in profile.prompts["colocated"]
+        if each.tokens > own[-1].tokens
+    ]
+    return _prompt_costs(profile, own + longer, local.per_pair * scale)
 
 
 def _per_key(profile: Profile) -> float:

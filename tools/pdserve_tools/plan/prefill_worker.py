@@ -1,5 +1,6 @@
 """Simulates a prefill worker, and the links over which it hands KV to decode workers."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -33,32 +34,41 @@ class PrefillWorker:
         self._scheduling = PrefillScheduling(size)
         self._port = Port()
         self._fills: dict[Sequence, tuple[Port, Callable[[], None]]] = {}
-        self._in_flight, self._depth = 0, size.steps_in_flight
-        self._busy_until = 0.0
+        self._depth = size.steps_in_flight
+        self._in_flight: deque[tuple[list[Chunk], float]] = deque()  # with their seconds; the first runs
+        self._is_computing = False
 
     def fill(self, sequence: Sequence, receiver: Port, on_filled: Callable[[], None]) -> None:
         self._fills[self._scheduling.add(sequence)] = receiver, on_filled
         self._launch()
 
-    def _launch(self) -> None:
-        while self._in_flight < self._depth and (chunks := self._scheduling.take_chunks()):
-            self._in_flight += 1
-            seconds = self._costs.prompts.step(spans(chunks, self._cached))
-            self._busy_until = max(self._clock.now, self._busy_until) + seconds
-            self._clock.call_at(self._busy_until, self._collect, chunks)
+    def _launch(self, writing: float = 0.0) -> float:
+        """A step that begins beside `writing` seconds of writes contends with them. Returns the delay."""
+        while len(self._in_flight) < self._depth and (chunks := self._scheduling.take_chunks()):
+            self._in_flight.append((chunks, self._costs.prompts.step(spans(chunks, self._cached))))
+        if self._is_computing or not self._in_flight:
+            return 0.0
+        self._is_computing, (_, seconds) = True, self._in_flight[0]
+        stall = self._costs.handoff.stall(writing, seconds)
+        self._clock.call_at(self._clock.now + seconds + stall, self._collect)
+        return stall
 
-    def _collect(self, chunks: list[Chunk]) -> None:
-        self._in_flight -= 1
-        for chunk in chunks:
-            if tokens := self._scheduling.commit(chunk):
-                now, seconds = self._clock.now, self._costs.handoff.seconds(tokens)
-                receiver, _ = self._fills[chunk.sequence]
-                ends = max(self._port.occupy(now, seconds), receiver.occupy(now, seconds))
-                self._clock.call_at(ends, self._sent, chunk.sequence)
-        self._launch()
+    def _collect(self) -> None:
+        self._is_computing, (chunks, _) = False, self._in_flight.popleft()
+        writes = [
+            (chunk.sequence, self._costs.handoff.seconds(tokens))
+            for chunk in chunks
+            if (tokens := self._scheduling.commit(chunk))
+        ]
+        now, writing = self._clock.now, sum(seconds for _, seconds in writes)
+        stall = self._launch(writing)
+        for sequence, seconds in writes:
+            slowed = seconds * (1 + stall / writing) if stall else seconds
+            ends = max(port.occupy(now, slowed) for port in (self._port, self._fills[sequence][0]))
+            self._clock.call_at(ends, self._sent, sequence)
 
     def _sent(self, sequence: Sequence) -> None:
         for done in self._scheduling.sent(sequence):
             _, on_filled = self._fills.pop(done)
-            on_filled()
+            self._clock.call_at(self._clock.now + self._costs.fill_delay, on_filled)
         self._launch()

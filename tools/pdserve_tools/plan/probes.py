@@ -10,7 +10,7 @@ from functools import partial
 from pdserve_api.errors import UserError
 from pdserve_api.spec import Topology
 from pdserve_tools.plan.client import Client
-from pdserve_tools.plan.profile import PromptTime, StepTime
+from pdserve_tools.plan.profile import BurstTime, PromptTime, StepTime
 from pdserve_tools.plan.schedulers import WorkerSize
 
 # The larger counts lie halfway between the sizes that a GPU pads to, so they have the mean padding.
@@ -22,6 +22,7 @@ _ROOM = 384  # tokens of the cache for each short stream
 _WAVE = 128  # requests that wait together; a router queues 256 by default
 _MOST_OUTPUT = 8192
 _REPEATS, _REPEAT_SECONDS = 5, 1.0  # a measurement ends at whichever comes first
+_BURST = 6
 _SPAN = 4  # steps that are timed together, since tokens do not arrive evenly
 _TRANSFER_SECONDS = "pdserve_kv_transfer_time_seconds_sum"
 
@@ -65,6 +66,15 @@ async def time_prompts(client: Client, longest: int, prefill_urls: list[str]) ->
             runs.append(await once(tokens))
         times.append(sorted(runs, key=lambda each: each.seconds)[(len(runs) - 1) // 2])
     return times
+
+
+async def time_burst(client: Client, tokens: int) -> BurstTime:
+    """Each prompt travels while the next is computed, so this shows what the two take from each other."""
+
+    async def burst() -> None:
+        await asyncio.gather(*(client.complete(tokens, 1) for _ in range(_BURST)))
+
+    return BurstTime(_BURST, await _median(partial(_timed, burst)))
 
 
 async def time_steps(

@@ -59,6 +59,13 @@ class PromptTime(_Record, frozen=True):
     transfer_seconds: Annotated[float, Meta(ge=0, le=3600)] = 0.0  # a part of `seconds`
 
 
+class BurstTime(_Record, frozen=True):
+    """The time to the last first token, when several of a topology's longest prompts come at once."""
+
+    prompts: Annotated[int, Meta(ge=2, le=2**31)]
+    seconds: Seconds
+
+
 class StepTime(_Record, frozen=True):
     """The time of a colocated worker's step."""
 
@@ -81,6 +88,7 @@ class Profile(_Record, frozen=True):
     decode: Annotated[list[StepTime], Meta(min_length=2)]  # with short contexts
     long_decode: StepTime
     mixed: Annotated[list[StepTime], Meta(min_length=1)]
+    bursts: dict[Topology, BurstTime] = {}
 
     def __post_init__(self) -> None:
         if "colocated" not in self.prompts:
