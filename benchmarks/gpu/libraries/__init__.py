@@ -1,0 +1,1 @@
+"""Times our hot kernels beside libraries that do the same work."""
