@@ -22,6 +22,7 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from benchmarks.schemas import SCHEMAS, WORDS, nested_schema
 from benchmarks.step_costs import InstantFiller
 from pdserve_api import wire
 from pdserve_api.hub import fetch_checkpoint
@@ -42,10 +43,9 @@ from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.step_loop import StepLoop
 from pdserve_worker.system.heap import freeze_and_trim
 
-_STREAMS, _SCHEMAS, _CONTEXT = 256, 32, 33_000
+_STREAMS, _CONTEXT = 256, 33_000
 _WARM_STEPS, _STEPS = 60, 200
 _DEVICE_SECONDS, _SAMPLER_SHARE = 0.013, 0.04
-_WORDS = ["river", "stone", "lamp", "orchard", "signal", "harbour", "winter", "ladder"]
 
 
 class Row(NamedTuple):
@@ -123,33 +123,20 @@ class Router:
 def _schema_and_text(number: int, rng: random.Random) -> tuple[dict[str, Any], str]:
     """Returns a nested schema with its own keys, and a long document that it allows."""
 
-    def closed(**properties: object) -> dict[str, Any]:
-        return {
-            "type": "object",
-            "properties": properties,
-            "required": [*properties],
-            "additionalProperties": False,
-        }
-
-    name, items = f"name_{number}", f"items_{number}"
-    place = closed(
-        city={"type": "string"}, floor={"type": "integer"}, kind={"enum": _WORDS[: 2 + number % 6]}
-    )
-    item = closed(**{name: {"type": "string"}, "place": place, "done": {"type": "boolean"}})
     values = [
         {
-            name: " ".join(rng.choices(_WORDS, k=5)),
-            "place": {"city": rng.choice(_WORDS), "floor": rng.randrange(999), "kind": _WORDS[1]},
+            f"name_{number}": " ".join(rng.choices(WORDS, k=5)),
+            "place": {"city": rng.choice(WORDS), "floor": rng.randrange(999), "kind": WORDS[1]},
             "done": True,
         }
         for _ in range(20)
     ]
-    return closed(**{items: {"type": "array", "items": item}}), json.dumps({items: values})
+    return nested_schema(number), json.dumps({f"items_{number}": values})
 
 
 async def _measure(worker: Worker, tokenizer: Tokenizer, row: Row) -> None:
     rng, length = random.Random(0), _WARM_STEPS + _STEPS + 20
-    documents = [_schema_and_text(index % _SCHEMAS, rng) for index in range(_STREAMS)]
+    documents = [_schema_and_text(index % SCHEMAS, rng) for index in range(_STREAMS)]
     texts = [tokenizer.encode(text, add_special_tokens=False).ids[:length] for _, text in documents]
     device = Device(by_slot := np.zeros((_STREAMS, length), np.int32))
     worker.engine.launch, worker.engine.finish = device.launch, device.finish  # type: ignore[method-assign, assignment]

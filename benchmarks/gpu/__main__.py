@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.gpu.report import OWN, Report
-from benchmarks.gpu.rows import NAMES, select
+from benchmarks.gpu.rows import NAMES, select, served_rows
 from benchmarks.gpu.run import Plan, Run
-from benchmarks.gpu.serving import Setting
+from benchmarks.gpu.serving import TOKENIZER_FILES, Setting
 from pdserve_api import UserError
 
 
@@ -20,6 +20,14 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--rows", nargs="+", action="extend", metavar="ROW", help="names or globs; by default all")
     add("--profile", action="store_true", help="also profile each row's steps by kernel")
+    add(
+        "--idle",
+        action="store_true",
+        help="also give the GPU's idle share in decode rows; needs nvidia-ml-py",
+    )
+    add(
+        "--tokenizer", type=Path, metavar="FOLDER", help="serve with this real one, as rows with schemas must"
+    )
     add("--set", action="append", default=[], metavar="PATH=VALUE", help="change a field, as in pdserve up")
     add("--disaggregated", action="store_true", help="serve with a prefill and a decode worker")
     add("--draft", action="store_true", help="serve with a static DSpark draft")
@@ -50,8 +58,15 @@ def _plan(options: argparse.Namespace) -> Plan:
         raise UserError(f"each variant and peer needs a name of its own, other than {OWN}")
     if options.write_only and not options.checkpoint:
         raise UserError("--write-only needs --checkpoint")
+    rows, tokenizer = select(options.rows or ["*"]), options.tokenizer
+    if tokenizer and not all((tokenizer / name).is_file() for name in TOKENIZER_FILES):
+        raise UserError(f"--tokenizer needs a folder with {' and '.join(TOKENIZER_FILES)}")
+    if not tokenizer and any(row.constrained for row in served_rows(rows, tiny=False).values()):
+        raise UserError("rows with schemas need --tokenizer")
     return Plan(
-        rows=select(options.rows or ["*"]),
+        rows=rows,
+        tokenizer=tokenizer.absolute() if tokenizer else None,
+        idle=options.idle,
         settings=settings,
         peers=peers,
         checkpoint=options.checkpoint.absolute() if options.checkpoint else None,

@@ -27,10 +27,12 @@ class Variant(NamedTuple):
     rows: tuple[str, ...]
     fp8: Fp8 = Fp8()
     config: dict[str, Any] | None = None
+    skips: bool = True
 
 
 VARIANTS = {
     "bfloat16": Variant(("decode-1", "decode-32", "decode-long", "prefill-1k", "prefill-8k")),
+    "no-skipping": Variant(("prefill-1k", "prefill-8k"), skips=False),
     "fp8-cache": Variant(("decode-long", "prefill-8k"), Fp8(cache=True)),
     "fp8": Variant(("decode-1", "decode-32", "prefill-8k"), Fp8(weights=True)),
     "int4": Variant(("decode-1", "decode-32", "prefill-8k"), config=INT4),
@@ -45,6 +47,7 @@ def measure(variant: Variant, config: dict[str, Any], *, tiny: bool) -> Iterator
         name: as_steps(replace(row, output=min(row.output, _TINY_OUTPUT)) if tiny else row)
         for name, row in served_rows(variant.rows, tiny=tiny).items()
     }
+    rows = {name: replace(row, skips=variant.skips) for name, row in rows.items()}
     checkpoint = DrawnCheckpoint(config | (variant.config or {}), device, lambda *_: None)
     rig = Rig(checkpoint, device, rows.values(), variant.fp8)
     for name, row in rows.items():

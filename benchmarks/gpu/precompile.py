@@ -1,6 +1,8 @@
 """Fills Triton's cache with a model's kernels, from a rehearsal on the meta device."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,16 +11,26 @@ from torch import Tensor
 from benchmarks.gpu.rig import Rig
 from benchmarks.gpu.rows import StepRow
 from pdserve_worker.checkpoint.empty import EmptyCheckpoint
-from pdserve_worker.sequence import Step
+from pdserve_worker.sequence import Sequence, Step
 
 
 class _Rehearsal(Rig):
+    def draft(self, sequences: list[Sequence]) -> None:
+        with _until_the_download():
+            super().draft(sequences)
+
     def step(self, step: Step) -> None:
-        try:
+        with _until_the_download():
             super().step(step)
-        except NotImplementedError as error:
-            if "meta tensor" not in str(error):  # a step ends by copying its tokens to the host
-                raise
+
+
+@contextmanager
+def _until_the_download() -> Iterator[None]:
+    try:
+        yield
+    except NotImplementedError as error:
+        if "meta tensor" not in str(error):
+            raise
 
 
 def precompile(config: dict[str, Any], rows: list[StepRow], share: int, shares: int) -> int:

@@ -37,6 +37,7 @@ class Report:
         self.results.setdefault(row, {})[column] = result
         parts = [result.error or f"{result.ms:.2f} ms, floor {result.floor_ms:.2f}"]
         parts += [f"{result.tokens_per_s:.0f} tokens/s in all"] if result.tokens_per_s else []
+        parts += [] if result.idle is None else [f"the GPU idle for {result.idle:.1%}"]
         self.say(f"{row}, {column}: {', '.join(parts)}")
         self._save()
 

@@ -5,7 +5,7 @@ import tempfile
 import traceback
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,16 @@ from benchmarks.gpu.floors import Card, DenseFloors
 from benchmarks.gpu.precompile import precompile
 from benchmarks.gpu.process import CALL_SECONDS, Process
 from benchmarks.gpu.report import OWN, Report
-from benchmarks.gpu.rows import FAMILIES, SERVED_MODEL, Result, StepRow, as_steps, served_rows, step_rows
+from benchmarks.gpu.rows import (
+    DRAFTED,
+    FAMILIES,
+    SERVED_MODEL,
+    Result,
+    StepRow,
+    as_steps,
+    served_rows,
+    step_rows,
+)
 from benchmarks.gpu.serving import INT4_FOLDER, Setting, Up
 from benchmarks.gpu.shapes import INT4, SHAPES, real_config
 from benchmarks.servers import running
@@ -36,7 +45,9 @@ class Plan:
     settings: list[Setting]
     peers: dict[str, str]  # URLs by name
     checkpoint: Path | None  # a folder to keep it in
+    tokenizer: Path | None  # a real one's folder
     write_only: bool
+    idle: bool
     profile: bool
     tiny: bool
 
@@ -50,7 +61,10 @@ class Run:
         self._stack = stack
         self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._checkpoint = plan.checkpoint or self._scratch / SERVED_MODEL
-        self._served = served_rows(plan.rows, tiny=plan.tiny)
+        self._served = {
+            name: replace(row, asks_for_ids=plan.tokenizer is not None)
+            for name, row in served_rows(plan.rows, tiny=plan.tiny).items()
+        }
         self._compiling: list[tuple[str, Process, Future[int]]] = []
 
     def run(self) -> None:
@@ -124,7 +138,7 @@ class Run:
             client.wait()
         for setting in self._plan.settings:
             try:
-                with running(Up(setting, self._checkpoint, self._scratch)) as server:
+                with running(Up(setting, self._checkpoint, self._scratch, self._plan.tokenizer)) as server:
                     self._report.say(f"{setting.name} started in {server.start_seconds:.0f} s")
                     if not self._load(clients, setting.name, server.url, card):
                         self._report.say(f"{setting.name}'s log ends:\n{_last_faults(server.log)}")
@@ -142,10 +156,11 @@ class Run:
         """Returns whether every row gave a time."""
         self._finish_compiling()
         config, results = self._config(SERVED_MODEL), []
+        vocab_size, floors = config["vocab_size"], DenseFloors.of(config, card)
         for name, row in self._served.items():
             try:
                 results.append(
-                    load.measure_served(clients, url, row, config["vocab_size"], DenseFloors.of(config, card))
+                    load.measure_served(clients, url, row, vocab_size, floors, idle=self._plan.idle)
                 )
             except Exception as error:
                 results.append(Result(error=_described(error)))
@@ -183,10 +198,12 @@ class Run:
             self._report.add(row, column, Result(error=error))
 
     def _config(self, model: str) -> dict[str, Any]:
+        name, draft = model.removesuffix(DRAFTED), model.endswith(DRAFTED)
         if not self._plan.tiny:
-            return real_config(model)
-        sizes: dict[str, Any] = {"vocab_size": _TINY_VOCABULARY} if model == SERVED_MODEL else {}
-        return tiny_config(SHAPES[model].architecture, draft=False, **sizes)
+            return real_config(name, draft=draft)
+        vocab_size = real_config(SERVED_MODEL)["vocab_size"] if self._plan.tokenizer else _TINY_VOCABULARY
+        sizes: dict[str, Any] = {"vocab_size": vocab_size} if model == SERVED_MODEL else {}
+        return tiny_config(SHAPES[name].architecture, draft=draft, **sizes)
 
     def _process(self, module: str = steps.__name__) -> Process:
         process = Process(module)

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from pdserve_api.manifest import admit
 from pdserve_tools.tiny import DRAFT_FOLDER
 
 INT4_FOLDER = "int4"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 _WORDS = ("disaggregated", "draft", "int4")
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[{]*[\]}])")
@@ -57,12 +59,28 @@ class Setting:
 
 
 class Up:
-    def __init__(self, setting: Setting, checkpoint: Path, scratch: Path) -> None:
+    def __init__(
+        self, setting: Setting, checkpoint: Path, scratch: Path, tokenizer: Path | None = None
+    ) -> None:
         self.name = setting.name
-        manifest = scratch / "manifest.json"
-        manifest.write_text(json.dumps(setting.manifest(checkpoint)))
+        manifest, content = scratch / "manifest.json", setting.manifest(checkpoint)
+        if tokenizer:
+            model = content["spec"]["model"]
+            model["uri"] = str(_with_tokenizer(Path(model["uri"]), tokenizer, scratch))
+        manifest.write_text(json.dumps(content))
         self._arguments = [str(manifest), *(f"--set={override}" for override in setting.overrides)]
         self._arguments += [] if setting.disaggregated else ["--colocated"]
 
     def command(self, port: int) -> list[str]:
         return [sys.executable, "-m", "pdserve_cli", "up", *self._arguments, "--port", str(port)]
+
+
+def _with_tokenizer(checkpoint: Path, tokenizer: Path, scratch: Path) -> Path:
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    for file in [*checkpoint.glob("model*"), *(tokenizer / name for name in TOKENIZER_FILES)]:
+        (folder / file.name).symlink_to(file)
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    # The old markers' ids are now those of text, which would end a reply.
+    kept = {key: value for key, value in config.items() if not key.endswith("_token_id")}
+    (folder / "config.json").write_text(json.dumps(kept))
+    return folder

@@ -107,6 +107,14 @@ _V41_SERVED = _V41 | {
     "engram_num_embeddings": [2**22, 2**22],  # rows of 256 bytes
     "engram_vocab_size": 174_000,  # a table holds the sum of 24 primes from here on
 }
+_V41_DEEP = _V41 | {
+    "num_hidden_layers": 40,
+    "n_routed_experts": 32,
+    "compress_ratios": [0] * 2 + [2] * 18 + [1] * 20,
+    "kv_source_layer_ids": [2, 8, 14, 20],
+    "index_source_layer_ids": [2, 8, 14, *range(20, 40, 4)],
+    "candidate_source_layer_id": 20,
+}
 _V41_DRAFT = {
     "compress_ratios": [0, 2, 2, 1, 1, 1, 0, 0, 0],
     "num_nextn_predict_layers": 3,
@@ -238,6 +246,7 @@ SHAPES = {
     "qwen3.5-35b": Shape("qwen3_5_moe", _QWEN3_5),
     "gemma4-26b": Shape("gemma4", _GEMMA4),
     "v41": Shape("deepseek_v41", _V41, _V41_DRAFT),
+    "v41-deep": Shape("deepseek_v41", _V41_DEEP),
     "v41-served": Shape("deepseek_v41", _V41_SERVED, _V41_DRAFT | {"dspark_n_routed_experts": 64}),
     "v4": Shape("deepseek_v4", _V4),
     "glm": Shape("glm_moe_dsa", _GLM),

@@ -35,12 +35,15 @@ _loaded: _Loaded
 
 
 def load(config: dict[str, Any], rows: list[StepRow], card: Card) -> int:
-    """Draws the model on the card, and returns the bytes of its weights."""
+    """Draws the model on the card, and returns the bytes of its weights, without any draft's."""
     global _loaded
     weights: dict[str, Size] = {}
 
+    of_draft = ("mtp.", f"model.layers.{config.get('text_config', config)['num_hidden_layers']}.")
+
     def count(name: str, values: int, tensors: dict[str, Tensor]) -> None:
-        if values:  # a table of integers has none, and a step reads only a few of its rows
+        # A table of integers has no values, and a step reads only a few of its rows.
+        if values and not name.startswith(of_draft):
             weights[name] = Size(sum(tensor.nbytes for tensor in tensors.values()), values)
 
     torch.set_num_threads(1)  # as in a worker

@@ -4,11 +4,15 @@ import json
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
 from benchmarks.gpu.floors import Card, DenseFloors, ExpertFloors, Size
+from benchmarks.gpu.idle import IdleMeter
 from benchmarks.gpu.load import Event, decode_result
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.rows import Result, ServedRow, select
@@ -57,6 +61,21 @@ def test_a_decode_row_is_timed_only_while_all_its_streams_run():
     assert "never all ran" in decode_result([early[:3], late], row, LLAMA).error
 
 
+def test_the_idle_share_counts_only_readings_that_lie_within_its_span(monkeypatch):
+    readings, has_read = iter([(10.0, 0), (10.9, 50), (11.0, 99), (12.0, 97)]), threading.Event()
+    now = [None]
+
+    def clock():
+        now[0] = next(readings, None) or has_read.set() or (12.1, 0)
+        return now[0][0]
+
+    monkeypatch.setattr("benchmarks.gpu.idle.time", mock.Mock(monotonic=clock))
+    monkeypatch.setattr(torch.cuda, "utilization", lambda device: now[0][1])
+    with IdleMeter() as meter:
+        has_read.wait()
+    assert (meter.share(10, 12), meter.share(11.5, 12)) == (pytest.approx(0.02), None)
+
+
 def test_the_table_compares_settings_and_leaves_peers_out_of_the_best():
     report = Report(None, ["wide"], ["other"])
     report.card = CARD
@@ -73,7 +92,12 @@ def test_the_table_compares_settings_and_leaves_peers_out_of_the_best():
 
 
 def test_rows_and_variants_are_read_or_refused():
-    assert select(["k3/prefill-*", "decode-1"]) == ["decode-1", "k3/prefill-4k", "k3/prefill-at-32k"]
+    assert select(["k3/prefill-*", "decode-1"]) == [
+        "decode-1",
+        "k3/prefill-4k",
+        "k3/prefill-4k-skipping",
+        "k3/prefill-at-32k",
+    ]
     with pytest.raises(UserError, match="no row matches 'decode-2'"):
         select(["decode-1", "decode-2"])
     assert "throughput" not in select(["*"]) and "throughput" in select(["*", "throughput"])
