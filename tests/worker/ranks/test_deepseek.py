@@ -100,6 +100,16 @@ async def test_dp_groups_pad_to_one_replayed_shape(folders):
         assert await pair.decode.metric("spec_accepted_tokens_total") > 0
 
 
+async def test_a_rows_bits_do_not_depend_on_its_data_parallel_group(tmp_path):
+    folder, request = write_tiny("glm4_moe", tmp_path, draft=False), {"prompt": [5, 6, 7], "max_tokens": 8}
+    async with colocated(
+        folder, architecture="glm4_moe", dtype="float32", ranks=ParallelConfig(dp=2)
+    ) as pair:
+        first, second = await pair.generate_all([request, request])
+        assert {chunk.sequence.group for step in pair.decode.steps for chunk in step.chunks} == {0, 1}
+    assert first == second
+
+
 async def test_v41_at_tp4_with_dspark_and_retraction_equals_the_same_ranks_colocated(folders):
     folder, settings = (
         folders["deepseek_v41"],

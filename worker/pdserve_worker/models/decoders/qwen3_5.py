@@ -92,7 +92,7 @@ class _ExpertsWithGatedShare(Sublayer):
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         if (shared := self._shared(x)) is not None:
             shared = self._ops.sigmoid_gate(shared, self._ops.logits(x, self._gate))
-        return self._routed(x, self._router(x, context), shared)
+        return self._routed.with_shared(x, self._router(x, context), shared)
 
 
 def load_qwen3_5(weights: Weights, max_context: int | None) -> Decoder:

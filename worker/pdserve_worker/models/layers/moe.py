@@ -34,15 +34,22 @@ class RoutedExperts:
         self._experts = self._moe.pack(read(weights, shape, Share(count, self._own, columns)))
 
     def __call__(self, x: Tensor, routing: Routing, partial: Tensor | None) -> Tensor:
-        """`partial` is this rank's term of a sum over the TP ranks, which is added in."""
+        """`partial` is added to this rank's term. Ranks that have other rows take none."""
         others = self._mesh.rows
         if others.size == 1:
             return self._mesh.stage.sum(self._compute(x, routing.experts, routing.weights, partial))
         gathered = [others.gather(each).flatten(0, 1) for each in (x, routing.experts, routing.weights)]
         by_rank = self._compute(gathered[0], gathered[1], gathered[2], None).view(others.size, len(x), -1)
-        if partial is not None:
-            by_rank[others.rank] += partial
+        assert partial is None
         return self._mesh.stage.sum(by_rank)[others.rank]
+
+    def with_shared(self, x: Tensor, routing: Routing, term: Tensor | None) -> Tensor:
+        """Adds the shared expert's result, of which each TP rank may have a `term`."""
+        if self._mesh.rows.size == 1:
+            return self(x, routing, term)
+        # Within the stage's sum, its place would depend on which rank has the row, and so would the bits.
+        shared = self._mesh.tensor.sum(torch.zeros_like(x) if term is None else term)
+        return self(x, routing, None) + shared
 
     def _compute(self, x: Tensor, chosen: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
         within_stack = chosen - self._own.start if self._own.start else chosen
@@ -122,7 +129,7 @@ class MixtureOfExperts(Sublayer):
         sharing = self._ops.beside(self._shared, x)
         routing = self._router(x, context)
         if self._latent is None:
-            return self._routed(x, routing, sharing())
+            return self._routed.with_shared(x, routing, sharing())
         # The latent norm needs the routed experts' whole sum, so TP ranks add up twice.
         term = self._latent.widen(self._routed(self._latent.narrow(x), routing, None))
         shared = sharing()
