@@ -1,9 +1,13 @@
+import json
+import shutil
+
 import msgspec
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from pdserve_api import wire
+from pdserve_api.errors import UserError
 from pdserve_api.launch import ParallelConfig
 from pdserve_cli.plan.report import report
 from pdserve_cli.plan.sizes import plan_deployment
@@ -88,6 +92,14 @@ def test_plan_gives_the_tower_only_to_workers_that_compute_prompts(folder, tmp_p
     assert prefill - decode == 2 * values
     assert joined.roles["decode"].rank.device_bytes == prefill
     assert "image of 1280 x 720" in report(split)
+
+
+@pytest.mark.parametrize("setting", [{"image_mean": [float("nan")] * 3}, {"resample": 9}])
+def test_a_setting_that_would_spoil_every_image_is_refused(folder, tmp_path, setting):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(setting))
+    with pytest.raises(UserError, match=next(iter(setting))):
+        poisoned_worker(launch_for(tmp_path, **SMOL))
 
 
 def test_a_checkpoint_without_its_towers_tensors_serves_text(tmp_path):

@@ -1,5 +1,6 @@
 """Reads a checkpoint's `vision_config`, and the settings of its image processor."""
 
+import math
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -20,6 +21,7 @@ Side = Annotated[int, Meta(gt=0, le=4096)]
 Small = Annotated[int, Meta(gt=0, le=256)]
 Positive = Annotated[float, Meta(gt=0)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**24)]
+Resample = Annotated[int, Meta(ge=0, le=5)]
 Gelu = Literal["gelu", "gelu_pytorch_tanh"]
 
 
@@ -32,12 +34,15 @@ class Preprocessing(Struct, frozen=True, kw_only=True):
     rescale_factor: float = 1 / 255
     image_mean: Colour = (0.5, 0.5, 0.5)
     image_std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
-    resample: Annotated[int, Meta(ge=0, le=5)] = BICUBIC
+    resample: Resample = BICUBIC
 
     def __post_init__(self) -> None:
         require(
             {
                 "do_resize and do_rescale must be true": self.do_resize and self.do_rescale,
+                "image_mean and image_std must be finite": math.isfinite(
+                    sum(self.image_mean + self.image_std)
+                ),
                 "rescale_factor must be 1/255": abs(self.rescale_factor * 255 - 1) < 1e-6,
             }
         )

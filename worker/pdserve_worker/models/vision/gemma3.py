@@ -10,7 +10,14 @@ from pdserve_api.image_processors import BILINEAR, Gemma3, ImageProcessor
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.models.decoders.gemma import embedding_scale
 from pdserve_worker.models.layers.towers import GEMMA3_TOWERS
-from pdserve_worker.models.vision.config import Preprocessing, Side, TokenId, preprocessing, vision_config
+from pdserve_worker.models.vision.config import (
+    Preprocessing,
+    Resample,
+    Side,
+    TokenId,
+    preprocessing,
+    vision_config,
+)
 from pdserve_worker.models.vision.parts import Norm, TowerWeights
 from pdserve_worker.models.vision.pooling import Pooler
 from pdserve_worker.models.vision.siglip import SiglipConfig, load_siglip
@@ -23,7 +30,7 @@ class _Config(Struct, frozen=True):
 
 
 class _Preprocessing(Preprocessing, frozen=True, kw_only=True):
-    resample: int = BILINEAR
+    resample: Resample = BILINEAR
     do_pan_and_scan: Literal[False] = False
 
 

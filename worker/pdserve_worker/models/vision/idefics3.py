@@ -8,6 +8,7 @@ from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.models.layers.decoder_config import Size
 from pdserve_worker.models.vision.config import (
     Preprocessing,
+    Resample,
     Side,
     Small,
     TokenId,
@@ -35,7 +36,7 @@ class _Edge(Struct, frozen=True):
 
 
 class _Preprocessing(Preprocessing, frozen=True, kw_only=True):
-    resample: int = LANCZOS
+    resample: Resample = LANCZOS
     size: _Edge | None = None
     max_image_size: _Edge | None = None
     do_image_splitting: bool = True
