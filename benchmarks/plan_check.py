@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -35,13 +35,13 @@ from pdserve_cli.plan.sizes import plan_deployment
 from pdserve_tools.plan.bounds import estimate
 from pdserve_tools.plan.client import Client
 from pdserve_tools.plan.fleet import Counts, Fleet, Setup
-from pdserve_tools.plan.profile import TOPOLOGIES, read_profile
+from pdserve_tools.plan.probes import time_prompt
+from pdserve_tools.plan.profile import TOPOLOGIES, PromptTime, read_profile
 from pdserve_tools.plan.traffic import Job, Lengths, Summary, Targets, Traffic, draw_jobs, summarise
 
 TOLERANCE = 0.15
 
 _FIGURES = ("tokens/s", "first token, ms", "between tokens, ms")
-_QUIET_CORES = 0.1
 _MOST_REQUESTS = 240  # a router queues 256
 # So that three deployments of an 8B model fit on one card of 140 GiB.
 _COLOCATED_GPU_TOKENS, _OTHER_GPU_TOKENS = 180_000, 24_000
@@ -145,24 +145,15 @@ def _jobs(setup: Setup, scenario: Scenario, seconds: float) -> list[Job]:
     return list(itertools.islice(draw_jobs(scenario.traffic, rate), count))
 
 
-async def _replay(url: str, jobs: list[Job]) -> None:
+async def _replay(url: str, jobs: list[Job], control: PromptTime) -> float:
+    """Returns how much longer than in the profile a lone prompt takes, just before and after.
+
+    That is the machine's own change of speed, which no profile can foresee.
+    """
     async with Client.open(url) as client:
+        before = await time_prompt(client, control.tokens)
         await client.replay(jobs)
-
-
-@contextmanager
-def _noting_other_work(name: str) -> Iterator[None]:
-    """Transfers over TCP and CPU steps slow down beside it, and no profile can foresee that."""
-
-    def others_seconds() -> float:
-        whole, us = psutil.cpu_times(), psutil.Process()
-        ours = sum(sum(each.cpu_times()[:4]) for each in (us, *us.children(recursive=True)))
-        return float(whole.user + whole.nice + whole.system + whole.steal - ours)
-
-    began, before = time.monotonic(), others_seconds()
-    yield
-    if (cores := (others_seconds() - before) / (time.monotonic() - began)) > _QUIET_CORES:
-        print(f"warning: other work took {cores:.2f} cores during {name}", file=sys.stderr, flush=True)
+        return (before + await time_prompt(client, control.tokens)) / 2 / control.seconds - 1
 
 
 def _compare(real: Summary, predicted: Summary) -> Iterator[tuple[str, float, float]]:
@@ -187,9 +178,7 @@ def main() -> int:
                 device = torch.cuda.get_device_properties(0)
                 card = device.name
                 gib = None if named_gpu(card) else device.total_memory / 2**30
-            with _noting_other_work("the profile"):
-                overrides = _overrides("colocated", on_gpu=on_gpu)
-                write_profile(manifest, overrides, urls, card, gib, options.profile)
+            write_profile(manifest, _overrides("colocated", on_gpu=on_gpu), urls, card, gib, options.profile)
             print(f"wrote {options.profile} after {time.monotonic() - began:.0f} s", flush=True)
         worst = _check(manifest, urls, options, on_gpu=on_gpu) if options.seconds else 0
     print(f"the worst error is {worst:.0%}, and {TOLERANCE:.0%} is allowed; {time.monotonic() - began:.0f} s")
@@ -209,15 +198,16 @@ def _check(manifest: Path, urls: dict[Topology, str], options: argparse.Namespac
             name, real = f"{topology}, {scenario.name}", _jobs(setup, scenario, options.seconds)
             predicted = [replace(job) for job in real]
             Fleet(setup, Counts(not is_colocated, 1), scenario.traffic).serve(predicted)
-            with _noting_other_work(name):
-                uvloop.run(_replay(url, real))
+            control = min(profile.prompts[topology], key=lambda each: abs(each.tokens - real[0].prompt))
+            drift = uvloop.run(_replay(url, real, control))
             for figure, ours, theirs in _compare(summarise(real), summarise(predicted)):
                 worst = max(worst, abs(error := theirs / ours - 1))
                 print(
                     f"| {name} | {len(real)} | {figure} | {ours:,.1f} | {theirs:,.1f} | {error:+.0%} |",
                     flush=True,
                 )
-            runs.append({"name": name, "requests": [asdict(job) for job in real]})
+            print(f"| {name} | | a lone prompt, to the profile's | {drift:+.0%} | | |", flush=True)
+            runs.append({"name": name, "drift": drift, "requests": [asdict(job) for job in real]})
             if options.json:
                 options.json.write_text(json.dumps({"runs": runs}))
     return worst

@@ -59,13 +59,16 @@ async def time_prompts(client: Client, longest: int, prefill_urls: list[str]) ->
         seconds = await _timed(partial(client.complete, tokens, 1))
         return PromptTime(tokens, round(seconds, 6), round(await transferred() - before, 6))
 
-    times = []
-    for tokens in reversed(lengths):
-        runs = [await once(tokens)]
-        while len(runs) < _REPEATS and sum(each.seconds for each in runs) < _REPEAT_SECONDS:
-            runs.append(await once(tokens))
-        times.append(sorted(runs, key=lambda each: each.seconds)[(len(runs) - 1) // 2])
-    return times
+    runs = {tokens: list[PromptTime]() for tokens in reversed(lengths)}
+    for _ in range(_REPEATS):  # in rounds, so that a slow moment does not bend the curve
+        for tokens, own in runs.items():
+            if sum(each.seconds for each in own) < _REPEAT_SECONDS:
+                own.append(await once(tokens))
+    return [sorted(own, key=lambda each: each.seconds)[(len(own) - 1) // 2] for own in runs.values()]
+
+
+async def time_prompt(client: Client, tokens: int) -> float:
+    return await _median(partial(_timed, partial(client.complete, tokens, 1)))
 
 
 async def time_burst(client: Client, tokens: int) -> BurstTime:
