@@ -43,11 +43,11 @@ class Gate:
 
     def __init__(self) -> None:
         self._listening_at: Address = ("", 0)
+        self.own_callers: list[Address] = []  # of the agent's connections to itself
         self._one_caller = threading.Lock()
 
     def start(self, create: Callable[[], object]) -> None:
         """`create` listens, and then connects to itself."""
-        own: list[Address] = []
 
         def listen(listener: socket.socket, call: Callable[[], int]) -> int:
             _set_filter(listener, [_DROP])
@@ -55,12 +55,12 @@ class Gate:
             return call()
 
         def connect(ours: socket.socket, call: Callable[[], int]) -> int:
-            own.append(self._bound(ours))
-            self._filter_calls([*_only_from(own[-1]), _PASS])  # no other can have a port that we hold
+            self.own_callers.append(address := self._bound(ours))
+            self._filter_calls([*_only_from(address), _PASS])  # no other can have a port that we hold
             return _connect(ours, call)
 
         supervise(create, listen, connect)
-        for address in own:
+        for address in self.own_callers:
             with self._accepted(address):
                 self._filter_calls([_DROP])
 

@@ -133,7 +133,7 @@ class NixlChannel:
                 return
             self._release(self._requests)
             # The destructor joins the progress thread, which does not look up while bytes keep coming.
-            sockets.cut_connections(self.ports)
+            sockets.cut_connections(self.ports, spared=self._gate.own_callers if self._gate else ())
             with sockets.retire(self.ports, self._retired):
                 self._agent = None
 
