@@ -22,6 +22,7 @@ _ROOM = 384  # tokens of the cache for each short stream
 _WAVE = 128  # requests that wait together; a router queues 256 by default
 _MOST_OUTPUT = 8192
 _REPEATS, _REPEAT_SECONDS = 5, 1.0  # a measurement ends at whichever comes first
+_LEAST_PROMPT_REPEATS = 3  # the cost of attention is a small difference between the two longest prompts
 _BURST = 6
 _SPAN = 4  # steps that are timed together, since tokens do not arrive evenly
 _TRANSFER_SECONDS = "pdserve_kv_transfer_time_seconds_sum"
@@ -62,7 +63,7 @@ async def time_prompts(client: Client, longest: int, prefill_urls: list[str]) ->
     runs = {tokens: list[PromptTime]() for tokens in reversed(lengths)}
     for _ in range(_REPEATS):  # in rounds, so that a slow moment does not bend the curve
         for tokens, own in runs.items():
-            if sum(each.seconds for each in own) < _REPEAT_SECONDS:
+            if len(own) < _LEAST_PROMPT_REPEATS or sum(each.seconds for each in own) < _REPEAT_SECONDS:
                 own.append(await once(tokens))
     return [sorted(own, key=lambda each: each.seconds)[(len(own) - 1) // 2] for own in runs.values()]
 
