@@ -1,5 +1,6 @@
 """Defines a request inside a worker, and the records that schedulers and the engine exchange."""
 
+import ctypes
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -9,6 +10,9 @@ from pdserve_api.image_processors import Size
 from pdserve_api.wire import TOKEN_BYTES, Dispatch, Logprobs, Request, packed
 
 MAX_PROMPTS = 256  # that have a chunk in one step
+
+# Hides a list of tokens from the cycle collector, whose every full pass would otherwise walk all contexts.
+_untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Sequence:
         self.request = request
         self.packed_prompt = packed(request.prompt) if packed_prompt is None else packed_prompt
         self.tokens = request.prompt + request.emitted  # it only ever grows
+        for tokens in (self.tokens, request.prompt, request.emitted):
+            _untrack(tokens)
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []  # in the prefix cache, as far as they have been needed
         self.source = ""  # on a decode worker, the prefill worker that fills its pages
