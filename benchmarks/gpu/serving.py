@@ -48,6 +48,7 @@ class Setting:
         """Sets only what it must, so that the rest is at its defaults."""
         uri = checkpoint / INT4_FOLDER if self.int4 else checkpoint
         spec: dict[str, Any] = {"model": {"uri": str(uri), "architecture": "llama"}}
+        spec["router"] = {"maxQueue": 1024}  # a row's streams all arrive at once
         if self.draft:
             draft = str(checkpoint / DRAFT_FOLDER)
             spec["speculative"] = {"method": "dspark", "draft": draft, "blockSize": 5, "verify": "static"}
