@@ -5,6 +5,7 @@ In a thread, Pillow would keep the interpreter from the steps for milliseconds, 
 
 import asyncio
 import contextlib
+import fcntl
 import queue
 import subprocess
 import sys
@@ -82,9 +83,10 @@ class Decoders:
 
     def _start(self) -> Process:
         command = [sys.executable, "-P", "-m", "pdserve_worker.pixels.process"]
-        process = Process(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pipesize=PIECE_BYTES, process_group=0
-        )
+        process = Process(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
+        for pipe in filter(None, (process.stdin, process.stdout)):
+            with contextlib.suppress(PermissionError):  # one user's pods on a node share 64 MiB of pipes
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIECE_BYTES)
         self._all.add(process)
         return process
 
