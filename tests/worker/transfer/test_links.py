@@ -21,6 +21,7 @@ from pdserve_worker.transfer.copies import Copier
 from pdserve_worker.transfer.gate import Gate
 from pdserve_worker.transfer.handoff import HANDOFF_VARIABLE, Handoff, handoff_choice
 from pdserve_worker.transfer.interface import TransferError, as_pieces
+from pdserve_worker.transfer.nixl import NixlChannel
 from pdserve_worker.transfer.outlet import Outlet
 from pdserve_worker.transfer.peer_pool import PoolHandle, _HostPool
 from pdserve_worker.transfer.protocol import encode_order
@@ -262,10 +263,9 @@ def test_a_call_from_a_dead_senders_address_delivers_no_byte(host):
 
 def test_nixl_never_speaks_to_a_listener_that_the_peer_has_not_vouched_for():
     """The receiver died, and another process has taken its port."""
-    transport, memory = open_transport("nixl"), torch.zeros(SIZE)
+    transport, memory = load_transport("nixl", "tcp", "127.0.0.1"), torch.zeros(SIZE)
     (dead := transport.open(memory)).close()
     transport._retired.pop().close()
-    transport.is_direct = False
     receiver = Mock(**{"receive.side_effect": [b"", ConnectionError("it died")]})
     with socket.create_server(("127.0.0.1", *dead.ports)) as successor:
         with contextlib.closing(transport.open(memory)) as channel:
@@ -276,6 +276,31 @@ def test_nixl_never_speaks_to_a_listener_that_the_peer_has_not_vouched_for():
         with connection:
             connection.settimeout(5)
             assert connection.recv(1) == b""
+
+
+@pytest.mark.parametrize("first", ["receiver", "sender"])
+def test_nixl_outlives_a_link_that_ends_during_its_handshake(source, destination, monkeypatch, first):
+    """UCX would crash the process, in about one of three tries."""
+    sender, receiver, connect = (
+        handoff_for(source, "nixl"),
+        handoff_for(destination, "nixl"),
+        NixlChannel.connect,
+    )
+
+    def connect_and_end(channel, *arguments):
+        connect(channel, *arguments)
+        (inlet if first == "receiver" else channel).close()
+        raise TransferError("it has ended")
+
+    monkeypatch.setattr(NixlChannel, "connect", connect_and_end)
+    for _ in range(8):
+        inlet = receiver.inlet([sender.outbox()])
+        with contextlib.closing(inlet), pytest.raises(TransferError, match="it has ended"):
+            sender.outlet(0, [inlet.entrance.encode()])
+    monkeypatch.undo()
+    with link(sender, receiver) as (outlet, _):
+        outlet.write(WHOLE)
+    assert torch.equal(destination, source)
 
 
 def test_only_a_caller_with_the_links_key_gives_orders(linked, source, destination):

@@ -10,7 +10,7 @@ Instruction = tuple[int, int, int, int]
 
 LOAD_WORD, LOAD_HALF, LOAD_BYTE, LOAD_LENGTH = 0x20, 0x28, 0x30, 0x80
 SHIFT_LEFT, SHIFT_RIGHT, KEEP = 0x64, 0x74, 0x07
-IF_EQUAL, IF_EQUAL_TO_KEPT, RETURN = 0x15, 0x1D, 0x06
+IF_EQUAL, IF_EQUAL_TO_KEPT, IF_ANY_BIT, RETURN = 0x15, 0x1D, 0x45, 0x06
 
 
 @contextlib.contextmanager

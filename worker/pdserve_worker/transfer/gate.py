@@ -3,6 +3,9 @@
 UCX reads and writes at any address of this process that the other end of a connection names. So its listener
 has a packet filter before it listens, and each connection carries nothing until both ends have vouched for
 it over a sealed one.
+
+UCX may not call a second time, since that call would not pass through here. It then crashes if a connection
+ends during its handshake. So the filters also hide a connection's end for that long.
 """
 
 import contextlib
@@ -11,6 +14,7 @@ import ipaddress
 import os
 import select
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,7 +28,8 @@ from pdserve_worker.transfer.seccomp import supervise
 
 Result = TypeVar("Result")
 
-_SO_ATTACH_FILTER, _SO_DETACH_FILTER = 26, 27
+_SO_ATTACH_FILTER = 26
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _PASS, _DROP = (bpf.RETURN, 0, 0, 0xFFFFFFFF), (bpf.RETURN, 0, 0, 0)
 _SOURCE_ADDRESS = {4: 0xFFF00000 + 12, 6: 0xFFF00000 + 8}  # offsets of the IP header; others are TCP's
 _WITHOUT_PAYLOAD = [  # the packet is no longer than its header
@@ -36,6 +41,7 @@ _WITHOUT_PAYLOAD = [  # the packet is no longer than its header
     (bpf.IF_EQUAL_TO_KEPT, 1, 0, 0),
     _DROP,
 ]
+_WITHOUT_END = [(bpf.LOAD_BYTE, 0, 0, 13), (bpf.IF_ANY_BIT, 0, 1, 0x05), _DROP]  # neither FIN nor RST
 
 
 class Gate:
@@ -43,7 +49,7 @@ class Gate:
 
     def __init__(self) -> None:
         self._listening_at: Address = ("", 0)
-        self.own_callers: list[Address] = []  # of the agent's connections to itself
+        self._own_callers: list[Address] = []  # of the agent's connections to itself
         self._one_caller = threading.Lock()
 
     def start(self, create: Callable[[], object]) -> None:
@@ -55,17 +61,20 @@ class Gate:
             return call()
 
         def connect(ours: socket.socket, call: Callable[[], int]) -> int:
-            self.own_callers.append(address := self._bound(ours))
+            self._own_callers.append(address := self._bound(ours))
             self._filter_calls([*_only_from(address), _PASS])  # no other can have a port that we hold
             return _connect(ours, call)
 
         supervise(create, listen, connect)
-        for address in self.own_callers:
+        for address in self._own_callers:
             with self._accepted(address):
                 self._filter_calls([_DROP])
 
-    def dial(self, load: Callable[[], Result], peer: Conversation) -> Result:
-        """`load` connects to the agent whose gate runs `admit`. UCX gets the socket only after that."""
+    def dial(self, load: Callable[[], Result], peer: Conversation) -> tuple[Result, Callable[[], None]]:
+        """`load` connects to the agent whose gate runs `admit`. UCX gets the socket only after that.
+
+        Call the returned function after the first write, which ends the handshake.
+        """
         vouched: list[Address] = []
 
         def connect(ours: socket.socket, call: Callable[[], int]) -> int:
@@ -79,11 +88,16 @@ class Gate:
             peer.receive()  # so the port was still the peer's
             peer.send(b"")
             peer.receive()
-            ours.setsockopt(socket.SOL_SOCKET, _SO_DETACH_FILTER, 0)
             vouched.append(address)
+            _set_filter(ours, [*_WITHOUT_END, _PASS])
             return 0
 
-        return supervise(load, lambda *_: errno.EPERM, connect)
+        def show_ends() -> None:
+            for _, found in sockets.own_sockets():
+                if found.getsockname()[:2] in vouched:
+                    _set_filter(found, [_PASS])
+
+        return supervise(load, lambda *_: errno.EPERM, connect), show_ends
 
     def admit(self, peer: Conversation) -> None:
         """A connection inherits the listener's filter.
@@ -102,8 +116,15 @@ class Gate:
                     self._filter_calls([_DROP])
             peer.send(b"")
             peer.receive()
-            connection.setsockopt(socket.SOL_SOCKET, _SO_DETACH_FILTER, 0)
+            _set_filter(connection, [*_WITHOUT_END, _PASS])  # for good, since the link's end closes it
             peer.send(b"")
+
+    def shut(self) -> None:
+        """Lets no more bytes in from callers. They learn of it when UCX closes their connections."""
+        for port, found in sockets.own_sockets():
+            if port == self._listening_at[1] and sockets.peer_of(found) not in (None, *self._own_callers):
+                _set_filter(found, [_DROP])
+                found.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
 
     def _bound(self, ours: socket.socket) -> Address:
         if not ours.getsockname()[1]:

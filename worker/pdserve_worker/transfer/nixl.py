@@ -11,7 +11,7 @@ import socket
 import threading
 import uuid
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -51,11 +51,12 @@ class NixlTransport:
         self._retired: deque[socket.socket] = deque(maxlen=_RETIRED_PORTS)
 
     def open(self, memory: Tensor) -> "NixlChannel":
+        gate = None if self.is_direct else Gate()
+        calls = {"UCX_TCP_MAX_CONN_RETRIES": "1" if gate else None}  # a second would not pass the gate
         with (
-            starting_engine(memory, self._environment()),
+            starting_engine(memory, self._environment() | calls),
             _failing_as(f"NIXL cannot start on {self.host} over {self._protocol}"),
         ):
-            gate = None if self.is_direct else Gate()
             return NixlChannel(self._bindings, self.host, memory, self._retired, gate)
 
 
@@ -70,6 +71,7 @@ class NixlChannel:
         self._retired = retired
         self._lock = threading.Lock()  # for every use of the agent; only `connect` waits for a peer under it
         self._peers: dict[str, bytes] = {}  # agents' names, by endpoint
+        self._after_first_write: dict[str, Callable[[], None]] = {}
         self._requests: set[int] = set()
 
         config = bindings.nixlAgentConfig()
@@ -113,6 +115,7 @@ class NixlChannel:
                 with self._while_open():
                     self._agent.postXferReq(request)
                 deadline.wait_for(lambda: self._has_ended(request))
+                self._after_first_write.pop(endpoint, lambda: None)()
             finally:
                 with self._lock:
                     self._release({request})
@@ -121,7 +124,8 @@ class NixlChannel:
         assert self._gate is not None
         theirs = _decoded(endpoint)
         with _failing_as(f"NIXL cannot connect to {theirs.host}"), self._while_open():
-            self._peers[endpoint] = self._gate.dial(lambda: self._agent.loadRemoteMD(theirs.metadata), peer)
+            dialled = self._gate.dial(lambda: self._agent.loadRemoteMD(theirs.metadata), peer)
+            self._peers[endpoint], self._after_first_write[endpoint] = dialled
 
     def accept(self, peer: Conversation) -> None:
         assert self._gate is not None
@@ -133,7 +137,10 @@ class NixlChannel:
                 return
             self._release(self._requests)
             # The destructor joins the progress thread, which does not look up while bytes keep coming.
-            sockets.cut_connections(self.ports, spared=self._gate.own_callers if self._gate else ())
+            if self._gate:
+                self._gate.shut()
+            else:
+                sockets.cut_connections(self.ports)
             with sockets.retire(self.ports, self._retired):
                 self._agent = None
 

@@ -55,14 +55,11 @@ def stop_listening(port: int) -> None:
             found.shutdown(socket.SHUT_RDWR)
 
 
-def cut_connections(
-    ports: Container[int] = (), peers: Container[Address] = (), spared: Container[Address] = ()
-) -> None:
-    """Those accepted on `ports` from any but `spared`, and those made to `peers`."""
+def cut_connections(ports: Container[int] = (), peers: Container[Address] = ()) -> None:
+    """Those accepted on `ports`, and those made to `peers`."""
     for port, found in own_sockets():
         with contextlib.suppress(OSError):
-            peer = peer_of(found)
-            if not is_listening(found) and peer not in spared and (port in ports or peer in peers):
+            if not is_listening(found) and (port in ports or peer_of(found) in peers):
                 found.shutdown(socket.SHUT_RDWR)
 
 

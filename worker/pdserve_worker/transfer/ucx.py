@@ -27,7 +27,6 @@ def ucx_environment(host: str, protocol: str, devices: Sequence[str]) -> dict[st
         "UCX_TCP_BRIDGE_ENABLE": "y",
         "UCX_TCP_PORT_RANGE": "20000-29999",  # `sockets.retire` cannot hold a port that the kernel chose
         "UCX_TCP_CONN_NB": "y",  # or dialling a host that is gone blocks the agent for minutes
-        "UCX_TCP_MAX_CONN_RETRIES": "1",  # a second call would not pass through the gate
         "UCX_PROTO_EMULATION_ENABLE": None,
     }
 
