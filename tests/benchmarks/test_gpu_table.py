@@ -110,6 +110,7 @@ def test_rows_and_variants_are_read_or_refused():
         Setting("x", ("prefill.maxBatchToken=1",)).check(Path("/model"))
 
 
+@pytest.mark.slow
 def test_a_tiny_run_goes_on_past_a_peer_that_is_down(tmp_path):
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))

@@ -18,6 +18,7 @@ def run_module(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_the_benchmark_reports_each_variant(tiny_manifest, tmp_path):
     result = run_module(
         *("benchmarks", "--manifest", tiny_manifest, "--variants", "off+colocated", "ngram"),

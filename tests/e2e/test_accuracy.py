@@ -63,6 +63,7 @@ def test_bfloat16_is_no_less_accurate_than_in_transformers(exact):
     assert our_error <= their_error
 
 
+@pytest.mark.slow
 def test_int8_is_transformers_on_the_weights_of_q8_0_with_or_without_a_draft():
     settings = (*SMALL_POOLS, "model.quantization=int8", "model.dtype=float32")
     with Deployment(EXAMPLE, *settings, "speculative.verify=static", env=POISONED) as deployment:

@@ -83,7 +83,7 @@ def test_a_client_that_disconnects_frees_its_pages_on_both_workers():
 
 
 @pytest.mark.parametrize(
-    ("role", "streams_begun", "redone"), [("decode", 4, "recomputed"), ("prefill", 1, "prefilled")]
+    ("role", "streams_begun", "redone"), [("decode", 4, "recomputed"), slow("prefill", 1, "prefilled")]
 )
 def test_streams_continue_unchanged_when_a_worker_is_killed(expected, role, streams_begun, redone):
     # Decode dies with replies to recompute. Prefill dies with prompts in hand, and counts from 0 again.

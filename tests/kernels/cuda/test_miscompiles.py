@@ -12,11 +12,11 @@ from pdserve_tools.selftest.cases import large_families
 from pdserve_tools.selftest.cases.catalogue import EDGE_CASES
 from tests.kernels.cuda.interpreted import interpreted_ops
 from tests.kernels.cuda.miscompiles import checked_for_miscompiles
-from tests.support.slow import slow
+from tests.support.slow import one_in, slow
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float32)], ids=str)
-@pytest.mark.parametrize("case", EDGE_CASES, ids=str)
+@pytest.mark.parametrize("case", one_in(2, EDGE_CASES), ids=str)
 def test_edge_cases(case, dtype, monkeypatch):
     monkeypatch.setattr(tilings, "_INTERPRETED", tilings.tilings_for(torch.device("meta"), dtype))
     with checked_for_miscompiles():

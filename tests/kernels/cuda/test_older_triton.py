@@ -24,14 +24,14 @@ def python(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("tests", "marks"),
+    ("tests", "choice"),
     [
-        (f"test_dense_ops_compile.py{FOR_HOPPER}", ""),
-        ("test_miscompiles.py", "not slow"),
+        ("test_miscompiles.py", "slow and not torch.float32"),  # the half that the newer one leaves out
+        slow("test_miscompiles.py", "not slow or torch.float32"),
+        slow(f"test_dense_ops_compile.py{FOR_HOPPER}", ""),
         slow(f"test_large_family_ops_compile.py{FOR_HOPPER}", ""),
-        slow("test_miscompiles.py", "slow"),
     ],
 )
-def test_with_triton_3_6(tests, marks):
+def test_with_triton_3_6(tests, choice):
     assert python("-c", "import triton; print(triton.__version__)").startswith("3.6.")
-    python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", marks, str(HERE / tests))
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "", "-k", choice, str(HERE / tests))
