@@ -122,7 +122,7 @@ def _parts() -> Iterator[int]:
 def _orientation(data: bytes, start: int, length: int) -> int:
     """Damaged EXIF data is ignored, as in a viewer."""
     tiff = memoryview(data)[start + len(_EXIF) * data.startswith(_EXIF, start) : start + length]
-    order = "<" if tiff[:2] == b"II" else ">"
+    order = "<" if bytes(tiff[:2]) == b"II" else ">"
     try:
         (table,) = struct.unpack_from(f"{order}I", tiff, 4)
         for entry in range(struct.unpack_from(f"{order}H", tiff, table)[0]):
