@@ -21,7 +21,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscop
 help:
 	@echo 'make run           serve $(MANIFEST) on port $(PORT); ARGS go to `pdserve up`'
 	@echo 'make test          run the tests that need no cluster; ARGS go to pytest'
-	@echo 'make test-slow     run the further cases that `make test` leaves out to save time; takes ARGS'
+	@echo 'make test-slow     run the tests that `make test` leaves out to save time; takes ARGS'
 	@echo 'make test-gpu      run the tests that need a GPU; takes ARGS'
 	@echo 'make test-cluster  test the chart and the operator on a local control plane; needs root and micromamba'
 	@echo 'make test-images   build the operator and CPU worker images, and run them; needs the same'

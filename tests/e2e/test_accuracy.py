@@ -50,6 +50,7 @@ def test_float32_gives_the_greedy_tokens_and_logprobs_of_transformers(exact):
         assert answer.logprobs == pytest.approx(logprobs.tolist(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_bfloat16_is_no_less_accurate_than_in_transformers(exact):
     with Deployment(EXAMPLE, PLAIN) as deployment:
         answers = ask_all(deployment, GREEDY[:6])  # torch is slow in bfloat16 on most processors

@@ -17,7 +17,7 @@ REQUESTS = [
 
 
 @pytest.mark.parametrize(
-    ("role", "backend"), [("prefill", "mooncake"), ("decode", "mooncake"), slow("prefill", "nixl")]
+    ("role", "backend"), [("prefill", "mooncake"), slow("decode", "mooncake"), slow("prefill", "nixl")]
 )
 def test_requests_move_away_from_a_frozen_worker_and_its_return_harms_none(tmp_path, role, backend):
     manifest = write_manifest(

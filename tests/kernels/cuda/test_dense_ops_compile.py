@@ -19,7 +19,7 @@ MOST_SPILLED_BYTES = 64
 HOPPER = "hopper_attention_kernel"
 
 
-@pytest.mark.parametrize("capability", [90, 100, slow(103)])
+@pytest.mark.parametrize("capability", [90, slow(100), slow(103)])
 def test_every_kernel_compiles_and_fits(capability):
     kernels = compile_all(record(CASES, capability=capability), capability)
     assert {kernel.name for kernel in kernels} == DENSE_KERNELS - ({HOPPER} if capability != 90 else set())

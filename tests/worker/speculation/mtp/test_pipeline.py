@@ -70,6 +70,7 @@ async def test_a_random_model_answers_and_drafts_alike(folders, tmp_path, prefil
     assert length > 1
 
 
+@pytest.mark.slow
 async def test_a_fitted_model_has_the_same_high_acceptance(folders, tmp_path):
     folder = fit(shutil.copytree(folders["glm_moe_dsa"], tmp_path / "fitted"))
     length = await assert_pipeline_answers_as_one_rank(folder, TOY_REQUESTS, prefill_steps=3, cache_tokens=96)
