@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -49,9 +50,8 @@ class Sequence:
     Only the event loop changes it. While steps are in flight, the device's table is ahead of it.
     """
 
-    def __init__(self, request: Request, packed_prompt: bytes | None = None) -> None:
+    def __init__(self, request: Request) -> None:
         self.request = request
-        self.packed_prompt = packed(request.prompt) if packed_prompt is None else packed_prompt
         self.tokens = request.prompt + request.emitted  # it only ever grows
         for tokens in (self.tokens, request.prompt, request.emitted):
             _untrack(tokens)
@@ -71,9 +71,13 @@ class Sequence:
 
     @classmethod
     def received(cls, dispatch: Dispatch) -> "Sequence":
-        sequence = cls(dispatch.whole_request(), dispatch.prompt)
-        sequence.page_keys = dispatch.page_keys
+        sequence = cls(dispatch.whole_request())
+        sequence.packed_prompt, sequence.page_keys = dispatch.prompt, dispatch.page_keys
         return sequence
+
+    @cached_property
+    def packed_prompt(self) -> bytes:
+        return packed(self.request.prompt)
 
     def packed_tokens(self) -> bytearray:
         """As int32, for the engine's searches. Only the new ones are converted."""
