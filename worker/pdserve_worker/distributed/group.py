@@ -11,6 +11,9 @@ from pdserve_api.errors import UserError
 
 Value = TypeVar("Value")
 
+# Beyond this, each rank adds up only its share of a sum. That takes two collectives, but moves fewer bytes.
+_MOST_GATHERED_BYTES = 4 << 20
+
 
 @dataclass(frozen=True)
 class Group:
@@ -45,16 +48,12 @@ class Group:
         return received.view(self.size, -1, *x.shape[1:])
 
     def sum(self, x: Tensor) -> Tensor:
-        """May overwrite `x`. On a CPU it adds in rank order, so no value depends on the tensor's size."""
+        """Adds in rank order. The order of NCCL's own sum follows the tensor's size, and so the batch."""
         if self.size == 1:
             return x
-        if x.device.type != "cpu":
-            self.backend.allreduce([x := x.contiguous()]).wait()
-            return x
-        total, *others = self.gather(x).unbind()
-        for other in others:
-            total += other
-        return total
+        if self.size == 2 or x.nbytes * self.size < _MOST_GATHERED_BYTES or x.numel() % self.size:
+            return _added(self.gather(x))
+        return self.gather(_added(self.swap(x.flatten()))).view(x.shape)
 
     def send(self, x: Tensor, rank: int) -> None:
         self.backend.send([x.contiguous()], rank, 0).wait()
@@ -77,6 +76,13 @@ class Group:
 
 
 ALONE = Group()
+
+
+def _added(terms: Tensor) -> Tensor:
+    total, *others = terms.unbind()
+    for other in others:
+        total += other
+    return total
 
 
 def widen(heads: range, width: int) -> range:
