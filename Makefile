@@ -15,7 +15,7 @@ EXTRA = $$(cat $(DONE)/extra)
 # Two processes, each with whole files, so that a file's fixtures are built once.
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: help run test test-slow test-gpu test-cluster test-images test-clients lint format docs bench bench-gpu chaos
+.PHONY: help run test test-slow test-gpu test-cluster test-images test-clients lint format docs bench bench-gpu chaos chaos-gpu
 .PHONY: setup setup-dev setup-test setup-cluster setup-nixl always
 
 help:
@@ -32,6 +32,7 @@ help:
 	@echo 'make bench         run the benchmark; see `make bench ARGS=--help`'
 	@echo 'make bench-gpu     run the benchmark on a GPU; see `make bench-gpu ARGS=--help`'
 	@echo 'make chaos         kill and freeze workers under load for 15 minutes; see `make chaos ARGS=--help`'
+	@echo 'make chaos-gpu     do the same to two real models on one H200 for 5 minutes; takes the same ARGS'
 	@echo 'make setup         only install, into $(VENV); setup-dev adds the tools, and setup-test the oracles'
 	@echo 'make setup-cluster add the programs of the cluster tests'
 	@echo 'make setup-nixl    add NIXL, for `transfer.backend: nixl`'
@@ -79,6 +80,9 @@ bench-gpu: setup-dev
 
 chaos: setup-dev $(DONE)/nixl
 	exec $(BIN)/python -m tests.chaos --manifest $(MANIFEST) $(ARGS)
+
+chaos-gpu: setup-dev
+	exec $(BIN)/python -m tests.chaos --shapes v41-served llama-8b --set device=cuda --seconds 300 --streams 24 $(ARGS)
 
 setup: $(DONE)/worker
 	@scripts/install-mooncake-libraries.sh $(BIN)/python

@@ -1,6 +1,6 @@
-"""Mixed load on 2 prefill and 2 decode workers, while they are killed, frozen and thawed, and clients leave.
+"""Mixed load on prefill and decode workers, while they are killed, frozen and thawed, and clients leave.
 
-Every stream must equal its undisturbed run, and memory must stay flat. Exits with 1 if not.
+Every stream must equal its undisturbed run, and memory must return to where it began. Exits with 1 if not.
 """
 
 import argparse
@@ -8,28 +8,21 @@ import asyncio
 import contextlib
 import io
 import json
-import re
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
 
-import aiohttp
-import psutil
+import torch
 
-from pdserve_api import UserError, load_manifest
+from pdserve_api import UserError
+from pdserve_api.spec_to_launch import worker_roles
 from pdserve_cli.outputs import make_room
-from tests.chaos.faults import Faults, own_process
-from tests.chaos.load import Load, make_requests
-from tests.chaos.resources import Resources, growth, quarters
-from tests.support.deployment import Deployment
+from tests.chaos import targets
+from tests.chaos.resources import MOMENTS, memory_in_use, not_returned
+from tests.chaos.run import Run
 
-_ROLES = ("prefill", "decode")
-# Caches so small that pages are retracted, evicted and reused all the time.
-_SETTINGS = ["prefill.kvCacheTokens=1024", "decode.kvCacheTokens=2048", "prefill.maxBatchTokens=64"]
-_TIER = "kvCache.hostMemory=32Mi"  # full so soon that memory stays flat
-_REPLICAS = [f"{role}.replicas=2" for role in _ROLES]
-_PROGRESS_SECONDS = 30
 _STARTED = time.monotonic()
 
 
@@ -39,6 +32,13 @@ def _parse_arguments():
     add("--seconds", type=float, default=900, help="of faults; it takes about 90 to deal each kind once")
     add("--seed", type=int, default=0, help="decides the requests and the order of faults")
     add("--manifest", type=Path, default=Path(__file__).parents[2] / "examples" / "smollm2.yaml")
+    add(
+        "--shapes",
+        nargs="+",
+        metavar="NAME[=FOLDER]",
+        help=f"serve these at once, in place of the manifest: {', '.join(targets.SHAPES)}. "
+        "A folder keeps the random checkpoint, or has it already",
+    )
     add("--set", action="append", default=[], metavar="PATH=VALUE")
     add("--streams", type=int, default=12, help="clients at once")
     add("--requests", type=int, default=32, help="different ones, each first run undisturbed")
@@ -46,6 +46,8 @@ def _parse_arguments():
     arguments = parser.parse_args()
     if not arguments.seconds >= 10 or min(arguments.streams, arguments.requests) < 1:
         parser.error("it takes at least 10 seconds, 1 stream and 1 request")
+    if len({each.partition("=")[0] for each in arguments.shapes or []}) < len(arguments.shapes or []):
+        parser.error("--shapes takes each name once")
     return arguments
 
 
@@ -53,99 +55,80 @@ def _log(line):
     print(f"{time.monotonic() - _STARTED:6.1f} s  {line}", file=sys.stderr, flush=True)
 
 
-def _survivors(deployment):
-    up = psutil.Process(deployment.process.pid)
-    (router,) = (child for child in up.children() if "pdserve_router" in child.cmdline())
-    workers = {f"{role}-0": own_process(deployment, deployment.workers(role)[0]["pid"]) for role in _ROLES}
-    return {"up": up, "router": router} | workers
+async def _drive(runs, note_memory):
+    """The deployments share a card, so they keep in step, and all are idle when its memory is read."""
+    async with contextlib.AsyncExitStack() as stack:
+        for run in runs:
+            await stack.enter_async_context(run.serving())
+        for phase in (Run.warm_up, Run.disturb):
+            async with asyncio.TaskGroup() as tasks:
+                for run in runs:
+                    tasks.create_task(phase(run))
+            note_memory()
+    return {run.name: run.report() for run in runs}
 
 
-async def _disturb(deployment, arguments, load, faults):
-    stop, resources = asyncio.Event(), Resources(_survivors(deployment))
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(load.run(arguments.seed, stop))
-        tasks.create_task(resources.watch(stop))
-        for role in _ROLES:
-            tasks.create_task(faults.run(role, arguments.seed, stop))
-        end = time.monotonic() + arguments.seconds
-        while (left := end - time.monotonic()) > 0:
-            await asyncio.sleep(min(left, _PROGRESS_SECONDS))
-            _log(f"{', '.join(f'{n:,} {what}' for what, n in load.counts.items())}; {len(load.wrong)} wrong")
-        stop.set()
-    return resources.samples
+def _serve_and_disturb(runs):
+    on_gpu, memory = torch.cuda.is_available() and runs[0].spec.device != "cpu", {}
+
+    def note_memory(running=runs):
+        processes = [process for run in running for process in run.deployment.processes()]
+        moment = MOMENTS[len(memory)]
+        memory[moment] = memory_in_use(processes, on_gpu=on_gpu)
+        _log(f"{moment}: {', '.join(f'{size:,.0f} {what}' for what, size in memory[moment].items())}")
+
+    note_memory(running=[])
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as stack:
+        for run in runs:
+            stack.enter_context(run.deployment)
+        reports = asyncio.run(_drive(runs, note_memory))
+    note_memory()
+    problems = [f"{name}: {each}" for name, report in reports.items() for each in report.pop("problems")]
+    problems += not_returned(memory, workers=sum(len(worker_roles(run.spec)) for run in runs))
+    return {"deployments": reports, "memory": memory, "problems": problems}
 
 
-async def _run(deployment, arguments, spec):
-    requests, faults = make_requests(arguments.requests, arguments.seed), Faults(deployment, _log)
-    options = {"connector": aiohttp.TCPConnector(limit=0, force_close=True), "read_bufsize": 2**20}
-    async with aiohttp.ClientSession(deployment.url, timeout=aiohttp.ClientTimeout(), **options) as session:
-        load = Load(session, requests, arguments.streams, _log)
-        _log(f"running {len(requests)} requests undisturbed")
-        await load.record_undisturbed()
-        _log(f"faults for {arguments.seconds:g} s, with seed {arguments.seed}")
-        samples = await _disturb(deployment, arguments, load, faults)
-        _log("running each request once more")
-        await load.check_all()
-    await asyncio.to_thread(deployment.wait_idle)
-
-    router, decode = deployment.metrics("router"), deployment.metrics("decode")
-    happened = {
-        f"failovers: {cause}": router.get(f'pdserve_router_failovers_total{{cause="{cause}"}}', 0)
-        for cause in ("prefill_lost", "decode_lost")
-    }
-    happened["retractions, on the decode workers left"] = decode["pdserve_retractions_total"]
-    if spec.kv_cache.host_memory:
-        loaded = deployment.metrics("prefill")["pdserve_host_cache_loaded_tokens_total"]
-        happened["tokens from the host tier, on those left"] = loaded
-    if spec.speculation("decode").method:
-        happened["drafted tokens kept, on those left"] = decode["pdserve_spec_accepted_tokens_total"]
-    counts = dict(sorted((load.counts + faults.counts).items())) | happened
-    needed = [f"{role}: {kind} while it computed" for role in _ROLES for kind in ("kill", "long freeze")]
-    unseen = [name for name in (*needed, "streams cancelled", *happened) if not counts.get(name)]
-    problems = load.wrong + growth(samples) + _log_problems(deployment.output, faults.counts)
-    problems += [f"the run proves too little, with no {name}" for name in unseen]
-    sizes = {f"{name}, {what}": quarters(values) for (name, what), values in samples.items()}
-    return {"counts": counts, "quarters": sizes, "problems": problems}
+def _print(report):
+    for title, part in report["deployments"].items():
+        print(f"\n{title}")
+        for name, count in part["counts"].items():
+            print(f"{name:<45}{count:>9,.0f}")
+        print("\nmedians of each quarter of the run")
+        for name, values in part["quarters"].items():
+            print(f"{name:<26}", *(f"{value:6.0f}" for value in values))
+    print(f"\n{'':<20}", *(f"{moment:>18}" for moment in MOMENTS))
+    for what in report["memory"][MOMENTS[0]]:
+        print(f"{what:<20}", *(f"{report['memory'][moment][what]:18,.0f}" for moment in MOMENTS))
+    print("", *report["problems"], "FAILED" if report["problems"] else "passed", sep="\n")
 
 
-def _log_problems(output, counts):
-    restarts = len(re.findall(r"^up +\| .*; restarting it", output, re.MULTILINE))
-    kills = sum(counts[f"{role}: kill"] for role in _ROLES)
-    problems = [f"{restarts} restarts, for {kills} kills"] if restarts != kills else []
-    return problems + ([f"{count} tracebacks in the log"] if (count := output.count("Traceback")) else [])
-
-
-def _main():
+def _main(scratch):
     arguments = _parse_arguments()
-    overrides = [*_SETTINGS, _TIER, *arguments.set, *_REPLICAS]
-    spec = load_manifest(arguments.manifest, overrides).spec
-    if any(size > 1 for role in _ROLES for size in spec.workers(role).parallelism.model_dump().values()):
-        raise UserError("a worker of several ranks exits when one is frozen; set every parallelism to 1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no frozen worker is left behind
+    served = [targets.of_shapes(option, arguments.set, scratch) for option in arguments.shapes or []]
+    runs = [
+        Run(each, arguments, _log)
+        for each in served or [targets.of_manifest(arguments.manifest, arguments.set)]
+    ]
     arguments.output.mkdir(parents=True, exist_ok=True)
     make_room({arguments.output / name: b"" for name in ("report.json", "servers.log")})
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no frozen worker is left behind
-    deployment = Deployment(arguments.manifest, *overrides, env={"PDSERVE_POISON_PAGES": "1"})
     try:
-        with contextlib.redirect_stdout(io.StringIO()), deployment:
-            report = asyncio.run(_run(deployment, arguments, spec))
+        report = _serve_and_disturb(runs)
     finally:
-        (arguments.output / "servers.log").write_text(deployment.output, encoding="utf-8")
+        logs = "".join(f"==== {run.name}\n{run.deployment.output}" for run in runs)
+        (arguments.output / "servers.log").write_text(logs, encoding="utf-8")
         _log(f"the servers' log is {arguments.output / 'servers.log'}")
     record = json.dumps({"arguments": vars(arguments)} | report, indent=1, default=str)
     (arguments.output / "report.json").write_text(record)
-    for name, count in report["counts"].items():
-        print(f"{name:<45}{count:>9,.0f}")
-    print("\nmedians of each quarter of the run")
-    for name, values in report["quarters"].items():
-        print(f"{name:<26}", *(f"{value:6.0f}" for value in values))
-    print("", *report["problems"], "FAILED" if report["problems"] else "passed", sep="\n")
+    _print(report)
     return 1 if report["problems"] else 0
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(_main())
-    except UserError as error:
+        with tempfile.TemporaryDirectory(prefix="pdserve-chaos-") as folder:
+            sys.exit(_main(Path(folder)))
+    except (UserError, FileExistsError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -17,14 +17,14 @@ _FREEZE_SECONDS = {
     "long freeze": (SILENCE_SECONDS + 2, SILENCE_SECONDS + 8),  # it is given up, and then comes back
     "short freeze": (0.2, SILENCE_SECONDS + 1),  # up to the very moment when it is given up
 }
-_AIM_SECONDS = 10
+_AIM_SECONDS = 60  # the other role's only worker may have to start first
 _RECOVERY_SECONDS = 300
 
 
 class Faults:
     """Injects faults into a deployment's workers.
 
-    Each role has one fault at a time. Its first worker is never killed, so that a leak can add up.
+    Each role has one fault at a time. Only its last worker is killed, so a leak can add up in the others.
     """
 
     def __init__(self, deployment, log):
@@ -39,14 +39,15 @@ class Faults:
                     await asyncio.wait_for(stop.wait(), rng.uniform(*_PAUSE_SECONDS))
                 if stop.is_set():
                     return
-                place = 1 if kind == "kill" else rng.randrange(2)
+                last = len(workers := await self._when_ready(role)) - 1
+                place = last if kind == "kill" else rng.randint(0, last)
                 seconds = None if kind == "kill" else rng.uniform(*_FREEZE_SECONDS[kind])
-                await self._strike(role, place, kind, seconds)
+                process = await asyncio.to_thread(own_process, self._deployment, workers[place]["pid"])
+                busy = await asyncio.to_thread(_wait_until_busy, workers[place]["url"], stop)
+                if not stop.is_set():
+                    await self._strike(role, place, process, kind, seconds, busy)
 
-    async def _strike(self, role, place, kind, seconds):
-        worker = (await self._when_ready(role))[place]
-        process = await asyncio.to_thread(own_process, self._deployment, worker["pid"])
-        busy = await asyncio.to_thread(_wait_until_busy, worker["url"])
+    async def _strike(self, role, place, process, kind, seconds, busy):
         self.counts[f"{role}: {kind}"] += 1
         self.counts[f"{role}: {kind} while it computed"] += busy
         self._log(f"{kind} of {role}-{place}{f' for {seconds:.1f} s' if seconds else ''}")
@@ -81,10 +82,10 @@ def own_process(deployment, pid):
     raise RuntimeError(f"process {pid} is not a worker of this run")
 
 
-def _wait_until_busy(url):
+def _wait_until_busy(url, stop):
     """A fault should find writes under way."""
     deadline = time.monotonic() + _AIM_SECONDS
-    while time.monotonic() < deadline:
+    while time.monotonic() < deadline and not stop.is_set():
         lines = Endpoint(url).get("/metrics").splitlines()
         if any(float(line.split()[-1]) for line in lines if line.startswith("pdserve_requests_running")):
             return True

@@ -8,7 +8,7 @@ import pytest
 
 from tests.chaos.faults import own_process
 from tests.chaos.load import Choice, Stream, difference
-from tests.chaos.resources import growth
+from tests.chaos.resources import MOMENTS, growth, not_returned
 
 WHOLE = Choice("abc", [1, 2, 3], [-0.1, -0.2, -0.3], "stop")
 START = Choice("ab", [1, 2], [-0.1, -0.2])
@@ -41,6 +41,19 @@ def test_a_leak_is_told_from_warming_up_and_from_peaks():
     assert growth({("flat", "MiB resident"): flat, ("leaking", "MiB resident"): leaking}) == [
         "leaking grew from 418 to 444 MiB resident"
     ]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "verdicts"),
+    [
+        ((600, 60_000, 60_190, 600), []),
+        ((600, 60_000, 60_512, 600), ["60,512 MiB on the GPUs are in use after the faults"]),
+        ((600, 60_000, 59_000, 728), ["728 MiB on the GPUs are in use after the end"]),
+    ],
+)
+def test_memory_must_return_to_where_it_began(sizes, verdicts):
+    memory = {moment: {"MiB on the GPUs": size} for moment, size in zip(MOMENTS, sizes, strict=True)}
+    assert [each.partition(", and")[0] for each in not_returned(memory, workers=3)] == verdicts
 
 
 def test_only_a_child_of_its_own_deployment_can_be_signalled():

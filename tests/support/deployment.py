@@ -88,7 +88,7 @@ class Deployment:
         self._reader.start()
         try:
             if self._wait:
-                self._connect()
+                self.connect()
         except BaseException:
             self.__exit__(*sys.exc_info())
             raise
@@ -182,7 +182,8 @@ class Deployment:
             for line in lines:
                 self._lines.append(line)
 
-    def _connect(self):
+    def connect(self):
+        """Waits for the start, which `with` does unless `wait` is false."""
         wait_for(
             lambda: _READY.search(self.output) or not self._reader.is_alive(),
             "`up` to be ready",
