@@ -1,4 +1,7 @@
-"""`python -m benchmarks.overload MANIFEST`: ten times too many requests, and input past each limit."""
+"""`python -m benchmarks.overload MANIFEST`: ten times too many requests, and input past each limit.
+
+It exits with 1 if less than 90% of the throughput is kept, or if the client could not send so many.
+"""
 
 import argparse
 import asyncio
@@ -9,6 +12,7 @@ import itertools
 import json
 import random
 import statistics
+import sys
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -19,39 +23,49 @@ import psutil
 import uvloop
 
 from benchmarks.servers import PdServe, running
+from pdserve_cli.bench import allow_open_files
 
 _TEXT, _CHAT = "/v1/completions", "/v1/chat/completions"
-_PROMPT_TOKENS, _REPLY_TOKENS = 16, 32
-_CONCURRENCIES = (8, 32, 128)
 _OVERLOAD = 10
-_ROUNDS = 5
+_LEAST_KEPT = 0.9  # of the peak throughput
+_RETRY_SECONDS = 0.1
+_CONNECTIONS = 8192  # as many as a router's process keeps
 
 
 class Load:
-    def __init__(self, session: aiohttp.ClientSession) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, prompt_tokens: int, reply_tokens: int, seed: int
+    ) -> None:
         self.seconds: dict[int, list[float]] = defaultdict(list)  # of each answer, by its status
+        self.sent = 0
         self._session = session
-        self._random = random.Random(0)
+        self._prompt_tokens, self._reply_tokens = prompt_tokens, reply_tokens
+        self._random = random.Random(seed)
 
-    async def request(self) -> None:
-        prompt = self._random.choices(range(20, 250), k=_PROMPT_TOKENS)  # so that none is cached
-        body = {"prompt": prompt, "max_tokens": _REPLY_TOKENS, "temperature": 0, "ignore_eos": True}
+    async def request(self) -> int:
+        """Returns the status."""
+        prompt = self._random.choices(range(20, 250), k=self._prompt_tokens)  # so that none is cached
+        body = {"prompt": prompt, "max_tokens": self._reply_tokens, "temperature": 0, "ignore_eos": True}
         started = time.perf_counter()
+        self.sent += 1
         async with self._session.post(_TEXT, json=body) as response:
             await response.read()
         self.seconds[response.status].append(time.perf_counter() - started)
+        return response.status
 
     async def one_after_another(self) -> None:
         while True:
-            await self.request()
+            if await self.request() != 200:
+                await asyncio.sleep(_RETRY_SECONDS)
 
     async def at_rate(self, per_second: float) -> None:
         due = time.perf_counter()
         async with asyncio.TaskGroup() as requests:
             while True:
-                due += self._random.expovariate(per_second)
                 await asyncio.sleep(due - time.perf_counter())
-                requests.create_task(self.request())
+                while due <= time.perf_counter():  # the loop's clock is too coarse for one at a time
+                    due += self._random.expovariate(per_second)
+                    requests.create_task(self.request())
 
     async def tokens_per_second(self, warm_up: float, seconds: float) -> float:
         await asyncio.sleep(warm_up)
@@ -77,28 +91,32 @@ async def _meanwhile(*tasks: asyncio.Task[None]) -> AsyncIterator[None]:
 
 async def _with_clients(load: Load, clients: int, seconds: float) -> float:
     async with _meanwhile(*(asyncio.create_task(load.one_after_another()) for _ in range(clients))):
-        return await load.tokens_per_second(seconds * (0.2 + clients / 256), seconds)
+        return await load.tokens_per_second(seconds * min(0.2 + clients / 256, 1), seconds)
 
 
-async def _overload(session: aiohttp.ClientSession, seconds: float) -> None:
+async def _overload(session: aiohttp.ClientSession, options: argparse.Namespace) -> bool:
     """Rounds alternate between the best number of clients and the flood, since a machine's speed drifts."""
-    calm, flood = Load(session), Load(session)
-    speeds = {clients: await _with_clients(calm, clients, seconds) for clients in _CONCURRENCIES}
+    load, flood = (Load(session, options.prompt_tokens, options.reply_tokens, seed) for seed in range(2))
+    seconds = options.seconds
+    speeds = {clients: await _with_clients(load, clients, seconds) for clients in options.clients}
     best = max(speeds, key=speeds.__getitem__)
     print(", ".join(f"{clients} clients: {speed:.0f} tokens/s" for clients, speed in speeds.items()))
-    rate, ratios = _OVERLOAD * speeds[best] / _REPLY_TOKENS, []
-    for _ in range(_ROUNDS):
-        peak = await _with_clients(calm, best, seconds)
+    rate, ratios, rates = _OVERLOAD * speeds[best] / options.reply_tokens, [], []
+    for _ in range(options.rounds):
+        peak = await _with_clients(load, best, seconds)
+        sent, started = flood.sent, time.perf_counter()
         async with _meanwhile(asyncio.create_task(flood.at_rate(rate))):
             speed = await flood.tokens_per_second(seconds, 1.5 * seconds)
+            rates.append((flood.sent - sent) / (time.perf_counter() - started))
         ratios.append(speed / peak)
-        print(f"{best} clients: {peak:.0f} tokens/s; {rate:.0f} requests/s: {speed:.0f} tokens/s")
-    print(
-        f"under overload: {statistics.median(ratios):.2f}x the peak ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
+        print(f"{best} clients: {peak:.0f} tokens/s; {rates[-1]:.0f} requests/s: {speed:.0f} tokens/s")
+    kept, offered = statistics.median(ratios), _OVERLOAD * statistics.median(rates) / rate
+    print(f"at {offered:.1f}x its capacity: {kept:.2f}x the peak ({min(ratios):.2f} to {max(ratios):.2f})")
     for status, times in sorted(flood.seconds.items()):
         median, longest = statistics.median(times), max(times)
         print(f"  status {status}: {len(times)} answers, median {median:.3f} s, longest {longest:.3f} s")
+    # Arrivals are random, so a client that keeps up may still send a little less.
+    return kept >= _LEAST_KEPT and offered >= _OVERLOAD - 1 and flood.seconds.keys() <= {200, 429}
 
 
 def _bad_inputs() -> dict[str, tuple[str, bytes]]:
@@ -155,26 +173,34 @@ async def _refusals(session: aiohttp.ClientSession, router: psutil.Process) -> N
     print(f"router memory: {resident >> 20} MiB before, {peak >> 20} MiB at most")
 
 
-async def _measure(url: str, router: psutil.Process, seconds: float) -> None:
+async def _measure(url: str, router: psutil.Process, options: argparse.Namespace) -> bool:
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
-        await _refusals(session, router)
-        if seconds:
-            await _overload(session, seconds)
+        if not options.no_refusals:
+            await _refusals(session, router)
+        return not options.seconds or await _overload(session, options)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path)
     parser.add_argument(
         "--set", action="append", default=[], metavar="PATH=VALUE", help="as for `pdserve up`"
     )
     parser.add_argument("--seconds", type=float, default=10, help="scales the load's phases; 0 skips them")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--clients", type=int, nargs="+", default=[8, 32, 128], help="tried for the peak")
+    parser.add_argument("--prompt-tokens", type=int, default=16)
+    parser.add_argument("--reply-tokens", type=int, default=32)
+    parser.add_argument("--no-refusals", action="store_true", help="skip the input past the limits")
     arguments = parser.parse_args()
+    if min(arguments.rounds, *arguments.clients, arguments.prompt_tokens, arguments.reply_tokens) < 1:
+        parser.error("each count must be at least 1")
+    allow_open_files(_CONNECTIONS)
     with running(PdServe(arguments.manifest, "shipped", arguments.set)) as server:
         children = psutil.Process(server.pid).children(recursive=True)
         router = next(child for child in children if "pdserve_router" in child.cmdline())
-        uvloop.run(_measure(server.url, router, arguments.seconds))
+        return 0 if uvloop.run(_measure(server.url, router, arguments)) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -80,7 +80,7 @@ def bench(
     body |= _extra_fields(extra_body)
     endpoint = Endpoint(url, client_api_key())
     session = Session(endpoint, {"model": model or endpoint.first_model()} | body, seed)
-    _allow_open_files(levels[-1])
+    allow_open_files(levels[-1])
     try:
         output.mkdir(parents=True, exist_ok=True)
         earlier_results(result_files(output))  # refuses other files before the run
@@ -128,7 +128,7 @@ def _extra_fields(text: str) -> dict[str, Any]:
     return fields
 
 
-def _allow_open_files(streams: int) -> None:
+def allow_open_files(streams: int) -> None:
     """Raises the limit of open files, whose failures would otherwise be blamed on the server."""
     import resource
 
