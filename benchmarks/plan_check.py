@@ -29,7 +29,7 @@ from pdserve_api.spec import Topology
 from pdserve_cli.endpoint import Endpoint
 from pdserve_cli.outputs import make_room
 from pdserve_cli.plan.hardware import named_gpu, profiled_gpu
-from pdserve_cli.plan.measure import up_command, write_profile
+from pdserve_cli.plan.measure import topology_command, write_profile
 from pdserve_cli.plan.setups import choose_profile, setup_of
 from pdserve_cli.plan.sizes import plan_deployment
 from pdserve_tools.plan.bounds import estimate
@@ -84,7 +84,7 @@ class _Up:
 
     def command(self, port: int) -> list[str]:
         pinned = [] if self.core is None else ["taskset", "--cpu-list", str(self.core)]
-        return [*pinned, *up_command(self.manifest, self.overrides, self.name, port)]
+        return [*pinned, *topology_command(self.manifest, self.overrides, self.name, port)]
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -12,6 +12,7 @@ from pdserve_cli.chat import chat
 from pdserve_cli.check import check
 from pdserve_cli.init import init
 from pdserve_cli.plan import plan, profile
+from pdserve_cli.qualify import qualify
 from pdserve_cli.selftest import selftest
 from pdserve_cli.train_draft import train_draft
 from pdserve_cli.up import up
@@ -20,7 +21,7 @@ from pdserve_cli.up import up
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (init, check, plan, profile, up, chat, bench, compare, train_draft, selftest):
+for command in (init, check, plan, profile, up, chat, bench, compare, train_draft, selftest, qualify):
     app.command()(command)
 
 

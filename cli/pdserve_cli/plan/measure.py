@@ -2,9 +2,6 @@
 
 import contextlib
 import os
-import re
-import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +20,7 @@ from pdserve_cli.outputs import earlier_results, make_room
 from pdserve_cli.plan.hardware import Gpu, known_gpu, named_gpu
 from pdserve_cli.plan.setups import model_shape, sent_chunk_tokens, worker_size
 from pdserve_cli.plan.sizes import Plan, plan_deployment
+from pdserve_cli.served import served, up_command
 from pdserve_tools.plan import probes
 from pdserve_tools.plan.client import Client
 from pdserve_tools.plan.profile import FILE_START, TOPOLOGIES, Profile
@@ -43,8 +41,6 @@ _UP_OPTIONS: dict[Topology, list[str]] = {
 }
 # A split fleet's pods cannot see each other's GPUs, as workers on this machine would.
 _UP_PREFIXES: dict[Topology, list[str]] = {"split": ["env", "PDSERVE_HANDOFF=backend"]}
-
-_READY = re.compile(r"Ready at (\S+)/v1")
 
 
 def read_topologies(options: Sequence[str]) -> dict[Topology, str | None]:
@@ -137,27 +133,15 @@ def _local_gpu(manifest: Path, overrides: Sequence[str]) -> Gpu | None:
     return named_gpu(card.name) or Gpu(card.name, card.total_memory)
 
 
-def up_command(manifest: Path, overrides: Sequence[str], topology: Topology, port: int) -> list[str]:
-    program = [*_UP_PREFIXES.get(topology, ()), sys.executable, "-m", "pdserve_cli", "up"]
-    options = [*(f"--set={override}" for override in overrides), *_UP_OPTIONS[topology]]
-    return [*program, str(manifest.absolute()), f"--port={port}", *options]
+def topology_command(manifest: Path, overrides: Sequence[str], topology: Topology, port: int) -> list[str]:
+    return [*_UP_PREFIXES.get(topology, ()), *up_command(manifest, overrides, port), *_UP_OPTIONS[topology]]
 
 
 @contextlib.contextmanager
 def _served(manifest: Path, overrides: Sequence[str], topology: Topology) -> Iterator[str]:
-    command = up_command(manifest, overrides, topology, port=0)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the deployment is stopped too
+    command = topology_command(manifest, overrides, topology, port=0)
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, text=True
-        ) as up,
+        served(command, log, f"the {topology} deployment") as url,
     ):
-        try:
-            if not (ready := next(filter(None, map(_READY.match, up.stdout or ())), None)):
-                log.seek(0)
-                raise UserError(f"the {topology} deployment did not start:\n{log.read()[-2000:]}")
-            yield ready[1]
-        finally:
-            up.terminate()
-            up.communicate()
+        yield url

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import time
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
 import msgspec
@@ -26,7 +27,7 @@ _REVERSED = as_pieces(
 _NO_LAYOUT = StateLayout(page_size=1, components=())
 
 
-def check_transfer(device: torch.device, backend: str, protocol: str) -> Finding:
+def check_transfer(device: torch.device, backend: str, protocol: str, devices: Sequence[str] = ()) -> Finding:
     """From the device's memory into it, with the pages in reverse.
 
     Over RDMA it writes directly, after registering the memory as often as three links would.
@@ -34,7 +35,7 @@ def check_transfer(device: torch.device, backend: str, protocol: str) -> Finding
     source = _pages(device)
     destination = torch.zeros_like(source)
     wait_for(device)
-    transport, lanes = load_transport(backend, protocol, "127.0.0.1"), lanes_for(usable_cores())
+    transport, lanes = load_transport(backend, protocol, "127.0.0.1", devices), lanes_for(usable_cores())
     sender, receiver = (
         Handoff(transport, each, _NO_LAYOUT, lanes, "backend") for each in (source, destination)
     )

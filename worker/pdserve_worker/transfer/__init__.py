@@ -21,10 +21,13 @@ def load_transport(backend: str, protocol: str, host: str, devices: Sequence[str
     return BACKENDS[backend](host, protocol, devices)
 
 
+def rdma_devices() -> list[str]:
+    return sorted(path.name for path in _RDMA_DEVICES.glob("*"))
+
+
 def _check_rdma_devices(wanted: Sequence[str]) -> None:
     """An engine would pass over a name that it does not know."""
-    present = sorted(path.name for path in _RDMA_DEVICES.glob("*"))
-    if not present:
+    if not (present := rdma_devices()):
         raise UserError(
             "transfer.protocol is rdma, but there is no RDMA device here. "
             "On a cluster, ask for one in the role's resources.limits; or set protocol: tcp"
