@@ -13,6 +13,7 @@ from pdserve_kernels.cpu.runner import Runner
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats import concatenate, have_one_format
 from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Experts, Routing, Scoring
+from pdserve_kernels.interface.moe import Addend, ready
 
 _MOST_EXPERTS = 4096  # a row's scores lie on a thread's stack
 
@@ -87,7 +88,7 @@ class Moe:
         experts: PackedExperts,
         routing: Routing | None = None,
         *,
-        residual: Tensor | None = None,
+        residual: Addend = None,
     ) -> Tensor:
         rows, hidden, top = len(x), experts.hidden, routing.experts.shape[1] if routing else 1
         out = self._runner.empty(rows, hidden)
@@ -95,7 +96,7 @@ class Moe:
             Opcode.EXPERTS,
             *(out, hidden),
             *commands.rows(x, rows, hidden),
-            *commands.rows(residual, rows, hidden),
+            *commands.rows(ready(residual), rows, hidden),
             commands.vector(routing.experts.view(-1) if routing else None, rows * top, torch.int32),
             commands.vector(routing.weights.view(-1) if routing else None, rows * top, torch.float32),
             *(rows, top, *experts.fields),

@@ -1,5 +1,6 @@
 """Ops of a mixture of experts: routing, and experts whose weights stay in the checkpoint's formats."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -9,6 +10,13 @@ from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface.linear import Activation
 
 Scoring = Literal["sqrtsoftplus", "sigmoid", "softmax"]
+Addend = (
+    Tensor | Callable[[], Tensor | None] | None
+)  # a callable, as from `beside`, is called as late as can be
+
+
+def ready(addend: Addend) -> Tensor | None:
+    return addend if addend is None or isinstance(addend, Tensor) else addend()
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +75,7 @@ class MoeOps(Protocol):
         """Returns the weights in the form that `experts` takes."""
 
     def experts(
-        self, x: Tensor, experts: Any, routing: Routing | None = None, *, residual: Tensor | None = None
+        self, x: Tensor, experts: Any, routing: Routing | None = None, *, residual: Addend = None
     ) -> Tensor:
         """The weighted sum of each row's experts, in their order, plus `residual`.
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Experts, Routing, Scoring
+from pdserve_kernels.interface.moe import Addend, ready
 from pdserve_kernels.reference.common import activate, best, tiles
 
 
@@ -46,9 +47,10 @@ class Moe:
         return _weigh(_scores(logits), table.index_select(0, token_ids), scale)
 
     def experts(
-        self, x: Tensor, experts: Experts, routing: Routing | None = None, *, residual: Tensor | None = None
+        self, x: Tensor, experts: Experts, routing: Routing | None = None, *, residual: Addend = None
     ) -> Tensor:
         total = _run(x, experts, None)[0] if routing is None else _run_routed(x, experts, routing)
+        residual = ready(residual)
         return (total if residual is None else total + residual).to(self.activation_dtype)
 
 

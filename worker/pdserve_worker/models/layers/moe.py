@@ -3,12 +3,14 @@
 A pipeline stage's ranks hold one copy of the experts between them.
 """
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from pdserve_kernels.interface import ExpertGroups, Experts, Routing
+from pdserve_kernels.interface.moe import Addend
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.expert_weights import (
     PROJECTIONS,
@@ -33,7 +35,7 @@ class RoutedExperts:
         self._own, columns = weights.mesh.experts(count, shape.width)
         self._experts = self._moe.pack(read(weights, shape, Share(count, self._own, columns)))
 
-    def __call__(self, x: Tensor, routing: Routing, partial: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, routing: Routing, partial: Addend) -> Tensor:
         """`partial` is added to this rank's term. Ranks that have other rows take none."""
         others = self._mesh.rows
         if others.size == 1:
@@ -43,15 +45,16 @@ class RoutedExperts:
         assert partial is None
         return self._mesh.stage.sum(by_rank)[others.rank]
 
-    def with_shared(self, x: Tensor, routing: Routing, term: Tensor | None) -> Tensor:
-        """Adds the shared expert's result, of which each TP rank may have a `term`."""
+    def with_shared(self, x: Tensor, routing: Routing, sharing: Callable[[], Tensor | None]) -> Tensor:
+        """Adds the shared expert's result, of which each TP rank may have a term."""
         if self._mesh.rows.size == 1:
-            return self(x, routing, term)
+            return self(x, routing, sharing)
         # Within the stage's sum, its place would depend on which rank has the row, and so would the bits.
+        term = sharing()
         shared = self._mesh.tensor.sum(torch.zeros_like(x) if term is None else term)
         return self(x, routing, None) + shared
 
-    def _compute(self, x: Tensor, chosen: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
+    def _compute(self, x: Tensor, chosen: Tensor, weights: Tensor, residual: Addend) -> Tensor:
         within_stack = chosen - self._own.start if self._own.start else chosen
         return self._moe.experts(x, self._experts, Routing(within_stack, weights), residual=residual)
 
@@ -127,11 +130,12 @@ class MixtureOfExperts(Sublayer):
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         sharing = self._ops.beside(self._shared, x)
-        routing = self._router(x, context)
         if self._latent is None:
-            return self._routed.with_shared(x, routing, sharing())
+            return self._routed.with_shared(x, self._router(x, context), sharing)
+        narrowing = self._ops.beside(self._latent.narrow, x)
+        routing = self._router(x, context)
         # The latent norm needs the routed experts' whole sum, so TP ranks add up twice.
-        term = self._latent.widen(self._routed(self._latent.narrow(x), routing, None))
+        term = self._latent.widen(self._routed(narrowing(), routing, None))
         shared = sharing()
         return self._tensor_ranks.sum(term if shared is None else term + shared)
 

@@ -16,6 +16,7 @@ from pdserve_kernels.cuda.triton.products.job import ENTRY, MANY_ROWS, Job, Line
 from pdserve_kernels.cuda.triton.products.packing import Packer
 from pdserve_kernels.cuda.triton.tiles import span
 from pdserve_kernels.interface import Experts, Routing
+from pdserve_kernels.interface.moe import Addend, ready
 
 _LINES_AT_ONCE, _ENTRIES_AT_ONCE = tl.constexpr(1024), tl.constexpr(128)
 _HEIGHTS = ((6, 16), (16, 32), (36, 64), (math.inf, 128))  # of tiles, up to each mean of lines for an expert
@@ -119,16 +120,17 @@ class Moe(Router):
         experts: PackedExperts,
         routing: Routing | None = None,
         *,
-        residual: Tensor | None = None,
+        residual: Addend = None,
     ) -> Tensor:
         places, tiles = (
             (None, None) if routing is None else _sort_lines(routing.experts, experts.count, x.dtype)
         )
         gated = experts.gate_up(Job(x, x.dtype, None, experts.gating, experts.gate_up_biases, tiles, places))
-        addend = residual if routing is None else None
+        addend = ready(residual) if routing is None else None
         products = experts.down(Job(gated, x.dtype, addend, None, experts.down_biases, tiles))
         if routing is None:
             return products
+        residual = ready(residual)
         result = x.new_empty(len(x), width := products.shape[1])
         launch(
             sum_experts_kernel,

@@ -12,6 +12,8 @@ from pdserve_kernels.cuda.triton.sort_keys import BELOW_ALL, logit_of, sort_key_
 from pdserve_kernels.cuda.triton.tiles import span, whole_rows
 from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Routing, Scoring
 
+_EXPERTS_OF_A_WARP = 128
+
 
 @triton.jit
 def _scores(logits):
@@ -44,7 +46,7 @@ def _sort_keys_of_groups(sort_key, group, groups):
     return result
 
 
-@triton.jit(do_not_specialize=["rows", "top", "groups", "kept_groups"])
+@triton.jit(do_not_specialize=["top", "groups", "kept_groups"])
 def route_kernel(
     logits,
     bias,
@@ -52,7 +54,6 @@ def route_kernel(
     chosen,
     weights,
     stride,
-    rows,
     experts,
     top,
     groups,
@@ -60,22 +61,22 @@ def route_kernel(
     scale,
     scoring: tl.constexpr,
     normalise: tl.constexpr,
-    tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
     chained: tl.constexpr,
 ):
+    row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, tile_width)[None, :]
+    inside = expert < experts
+    biases = tl.load(bias + expert, inside, -float("inf"))
     wait_for_previous(chained)
     let_next_start(chained)
-    row, expert = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
-    inside = (row < rows) & (expert < experts)
     logit = tl.load(logits + row * stride + expert, inside, 0.0)
     if scoring == "softmax":
-        rating = logit + tl.load(bias + expert, expert < experts, -float("inf"))
+        rating = logit + biases
         scores = tl.exp(rating - tl.max(rating, 1)[:, None])
         scores /= tl.sum(scores, 1)[:, None]
     else:
         scores = tl.sigmoid(logit) if scoring == "sigmoid" else _scores(logit)
-        rating = scores + tl.load(bias + expert, expert < experts, 0.0)
+        rating = scores + biases
     sort_key = tl.where(inside, sort_key_of(rating, expert), BELOW_ALL)
     if kept_groups < groups:
         group_sort_key = _sort_keys_of_groups(sort_key, expert // (experts // groups), groups)
@@ -130,10 +131,13 @@ class Router:
         expert_scales: Tensor | None = None,
     ) -> Routing:
         chosen, weights = _empty(logits, top)
-        grid, tiles = whole_rows(*logits.shape)
-        sizes = (logits.stride(0), *logits.shape, top, *groups)
+        (rows, experts), tile = logits.shape, triton.next_power_of_2(logits.shape[1])
+        sizes = (logits.stride(0), experts, top, *groups)
         tensors = (logits, bias, expert_scales, chosen, weights)
-        launch(route_kernel, grid, *tensors, *sizes, float(scale), scoring, normalise, **tiles)
+        warps = triton.cdiv(tile, _EXPERTS_OF_A_WARP)
+        launch(
+            route_kernel, (rows,), *tensors, *sizes, float(scale), scoring, normalise, tile, num_warps=warps
+        )
         return Routing(chosen, weights)
 
     def route_by_token(self, logits: Tensor, table: Tensor, token_ids: Tensor, *, scale: float) -> Routing:
