@@ -35,15 +35,13 @@ class Backbone:
         self, weights: Weights, config: DSparkConfig, embedding: Matrix, max_context: int, attention_ops: Ops
     ) -> None:
         layers, hidden, eps = config.layers, config.layers.hidden_size, config.layers.rms_norm_eps
-        context_outputs = dict.fromkeys(("k_proj", "v_proj"), layers.kv_heads * layers.head_width)
-        own = dict.fromkeys(context_outputs, widen(weights.mesh.kv_heads(layers.kv_heads), layers.head_width))
         self._ops = weights.ops
         self._embedding = embedding
         self._fuse = weights.matrix("fc", hidden, len(config.taps) * hidden)
         self._context_norm = weights.norm("hidden_norm", hidden, eps)
         rotary = layers.rotary_table(max_context).to(weights.ops.device)
         self._layers: list[DecoderLayer[Tensor]] = []
-        self._context_projections: list[tuple[GroupedQueryAttention, Matrix, Tensor | None]] = []
+        self._attentions: list[GroupedQueryAttention] = []
         for index in range(layers.num_hidden_layers):
             style = AttentionStyle(
                 head_norms=True,
@@ -58,10 +56,14 @@ class Backbone:
             attention = GroupedQueryAttention(projections, layers, index, style, rotary, attention_ops)
             mlp = GatedMlp(layer.under("mlp"), hidden, layers.intermediate_size)
             self._layers.append(pre_norm_layer(layer, attention, mlp, hidden, eps))
-            bias = projections.bias(context_outputs, own) if layers.attention_bias else None
-            self._context_projections.append(
-                (attention, projections.stacked(context_outputs, hidden, own), bias)
-            )
+            self._attentions.append(attention)
+        names = [
+            f"layers.{index}.self_attn.{part}_proj" for index in range(len(self._layers)) for part in "kv"
+        ]
+        outputs = dict.fromkeys(names, layers.kv_heads * layers.head_width)
+        own = dict.fromkeys(names, widen(weights.mesh.kv_heads(layers.kv_heads), layers.head_width))
+        self._context_projection = weights.stacked(outputs, hidden, own)
+        self._context_bias = weights.bias(outputs, own) if layers.attention_bias else None
         self._norm = weights.norm("norm", hidden, eps)
         self.components = tuple(component for layer in self._layers for component in layer.components)
 
@@ -69,8 +71,9 @@ class Backbone:
         """Fills each layer's cache from the target's taps."""
         ops = self._ops
         fused = ops.rms_norm(ops.linear(ops.concat(taps), self._fuse), self._context_norm)
-        for attention, projection, bias in self._context_projections:
-            attention.store(ops.linear(fused, projection, bias=bias), batch, pool)
+        projected = ops.linear(fused, self._context_projection, bias=self._context_bias)
+        for attention, own in zip(self._attentions, projected.chunk(len(self._attentions), 1), strict=True):
+            attention.store(own, batch, pool)
 
     def __call__(self, token_ids: Tensor, batch: Batch, pool: Pool) -> Tensor:
         """The block's own KV is scratch: `inject` overwrites those positions before they are context."""

@@ -106,10 +106,12 @@ class _Heads:
     def base_logits(self, hidden: Tensor) -> Tensor:
         return logits_of_own_rows(self._ops, self._group, self._ops.rms_norm(hidden, self._norm), self._head)
 
-    def __call__(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
-        ops, embedded = self._ops, self._ops.embed(previous, self._markov_in)
-        logits = ops.logits(embedded, self._markov_out, residual=base_logits)
-        return logits, ops.logits(ops.concat([hidden, embedded]), self._confidence)
+    def __call__(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, list[Tensor]]:
+        embedded = self._ops.embed(previous, self._markov_in)
+        return self._ops.logits(embedded, self._markov_out, residual=base_logits), [hidden, embedded]
+
+    def confidence(self, features: Tensor) -> Tensor:
+        return self._ops.logits(features, self._confidence)
 
 
 def _check_fit(target: Target, config: DeepSeekConfig, block_size: int) -> None:

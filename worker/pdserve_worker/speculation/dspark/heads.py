@@ -38,14 +38,15 @@ class Heads:
     def base_logits(self, hidden: Tensor) -> Tensor:
         return logits_of_own_rows(self._ops, self._group, hidden, self._head)
 
-    def __call__(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, Tensor | None]:
-        """One position of each sequence: logits, and the logit `[sequences, 1]` of its acceptance."""
+    def __call__(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, list[Tensor]]:
         ops, logits, features = self._ops, base_logits, [hidden]
         if self._markov is not None:
             embedded = ops.embed(previous, self._markov[0])
             logits = ops.logits(embedded, self._markov[1], residual=base_logits)
             if self._confidence_sees_markov:
                 features.append(embedded)
-        if self._confidence is None:
-            return logits, None
-        return logits, ops.linear(ops.concat(features), self._confidence[0], bias=self._confidence[1])
+        return logits, features if self._confidence else []
+
+    def confidence(self, features: Tensor) -> Tensor:
+        assert self._confidence is not None
+        return self._ops.linear(features, self._confidence[0], bias=self._confidence[1])

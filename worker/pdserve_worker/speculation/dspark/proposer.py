@@ -25,8 +25,11 @@ class BlockHeads(Protocol):
     def base_logits(self, hidden: Tensor) -> Tensor:
         """Takes all rows, and returns the logits of this rank's even share."""
 
-    def __call__(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, Tensor | None]:
-        """One position of each sequence: logits, and the logit `[sequences, 1]` of its acceptance."""
+    def __call__(self, hidden: Tensor, base_logits: Tensor, previous: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """One position of each sequence: logits, and the parts of what the confidence head reads, if any."""
+
+    def confidence(self, features: Tensor) -> Tensor:
+        """The logit `[rows, 1]` of a token's acceptance."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,32 +55,34 @@ class DSparkProposer:
         self._graphs = Graphs(self._compute, model.ops)
 
     def __call__(self, shape: Shape) -> Block:
-        drawn, logits, confidences = (
+        drawn, logits, confidence = (
             self._graphs.run(shape) if self._model.can_replay else self._compute(shape)
         )
         own = OwnSequences(self._model.group, shape.sequences)
         tokens = own.gather(torch.stack(drawn, dim=1))
-        if not confidences:
+        if confidence is None:
             return Block(
                 tokens, torch.full_like(tokens, _CONFIDENCE_WITHOUT_A_HEAD, dtype=torch.float32), logits
             )
         # In float32, the last bit of torch's sigmoid depends on the batch.
-        return Block(tokens, own.gather(torch.cat(confidences, dim=1).double().sigmoid().float()), logits)
+        return Block(tokens, own.gather(confidence.double().sigmoid().float()), logits)
 
-    def _compute(self, shape: Shape) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        """Returns each position's tokens, logits, and logits of acceptance, for this rank's sequences."""
+    def _compute(self, shape: Shape) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
+        """For this rank's sequences: each position's tokens and logits, and the logits of acceptance."""
         model, inputs, count = self._model, self._inputs, shape.sequences
         hidden = model.backbone(inputs.token_ids(shape), inputs.batch(shape), self._pool)
         own = OwnSequences(model.group, count)
         base_logits, hidden = model.heads.base_logits(own.padded(hidden)), own.take(hidden)
-        tokens, kept_logits, confidences = [own.take(inputs.buffers.first_token_ids[:count])], [], []
+        tokens, kept_logits, features = [own.take(inputs.buffers.first_token_ids[:count])], [], []
         for step in range(model.proposals):
             rows = slice(model.first_predicting_row + step, None, shape.most_rows)
-            logits, confidence = model.heads(hidden[rows], base_logits[rows], tokens[-1])
+            logits, read = model.heads(hidden[rows], base_logits[rows], tokens[-1])
             sampling = own.sampling(inputs.sampling(step * count, (step + 1) * count))
             tokens.append(model.ops.sample(logits, sampling, token_ids=model.heads.token_ids))
             if self.keeps_logits:
                 kept_logits.append(logits)
-            if confidence is not None:
-                confidences.append(confidence)
-        return tokens[1:], kept_logits, confidences
+            features += read
+        if not features:
+            return tokens[1:], kept_logits, None
+        by_token = model.ops.concat(features).view(len(tokens[0]) * model.proposals, -1)
+        return tokens[1:], kept_logits, model.heads.confidence(by_token).view(-1, model.proposals)
