@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import msgspec
 import torch
 
-from benchmarks.gpu.rows import StepRow
+from benchmarks.gpu.rows import DRAFT_BLOCK, StepRow
 from pdserve_api.families import built_in_draft
 from pdserve_api.identity import ModelIdentity
 from pdserve_api.launch import Speculation
@@ -20,7 +20,7 @@ from pdserve_worker.engine.engine import Engine
 from pdserve_worker.models import family_of, load_model
 from pdserve_worker.models.layers.weights import NO_FP8, Fp8
 from pdserve_worker.sequence import Chunk, Guess, Sequence, Step
-from pdserve_worker.speculation import load_draft
+from pdserve_worker.speculation import load_draft, load_standalone
 from pdserve_worker.speculation.interface import Target
 
 _MOST_OUTPUT = 64
@@ -32,10 +32,15 @@ _NOBODY = ModelIdentity(weights="", tokenizer="", dtype="")
 
 
 class Rig:
-    """Holds an engine with room for any one of `rows` at a time. It runs any draft that is built in."""
+    """Holds an engine with room for any one of `rows` at a time. It runs any built-in or given draft."""
 
     def __init__(
-        self, checkpoint: Checkpoint, device: torch.device, rows: Iterable[StepRow], fp8: Fp8 = NO_FP8
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        rows: Iterable[StepRow],
+        fp8: Fp8 = NO_FP8,
+        dspark: Checkpoint | None = None,
     ) -> None:
         rows = list(rows)
         ops = load_ops("reference" if device.type == "cpu" else "triton", device, torch.bfloat16)
@@ -43,10 +48,12 @@ class Rig:
         self._chunk = min(_MOST_CHUNK, max(_CHUNK, *(row.prompt for row in rows)))
         context = max(_LEAST_CONTEXT, *(row.context + row.prompt for row in rows)) + _SPARE_CONTEXT
         self._model = load_model(checkpoint, ops, "bfloat16", min(limit, context), fp8=fp8)
-        draft = None
+        draft, target = None, Target(self._model, checkpoint, ops, "bfloat16")
         if built_in := built_in_draft(checkpoint.config):
             speculation = Speculation(method=built_in[0], block_size=built_in[1])
-            draft = load_draft(speculation, Target(self._model, checkpoint, ops, "bfloat16"))
+            draft = load_draft(speculation, target)
+        elif dspark:
+            draft = load_standalone(Speculation(method="dspark", block_size=DRAFT_BLOCK), target, dspark)
         components = self._model.components + (draft.components if draft else ())
         self._layout = StateLayout(page_size=GPU_PAGE_SIZE, components=components)
         pages = max(row.streams * self._pages_for(row) for row in rows)

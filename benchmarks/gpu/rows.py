@@ -8,6 +8,7 @@ from pdserve_api import UserError
 
 SERVED_MODEL = "llama-8b"
 DRAFTED = "+draft"  # ends the name of a model that runs its built-in draft
+DRAFT_BLOCK = 5  # of the served model's
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ FAMILIES = {
     **dict.fromkeys(("k3", "gpt-oss-20b", "qwen3.5-35b"), _STEPS),
 }
 NAMES = [*_SERVED, *(f"{family}/{name}" for family, rows in FAMILIES.items() for name in rows)]
-_BY_NAME_ONLY = {
+_ON_REQUEST = {  # a glob takes these only if it matches no others
     "throughput",  # 80 GB hold its streams only with an FP8 cache
     "v41/decode-at-128k",  # its model's other rows would get wider page tables
     *(name for name, row in _SERVED.items() if row.constrained),  # they need a real tokenizer
@@ -93,11 +94,12 @@ _TINY_CONTEXT = 1024
 
 def select(patterns: Sequence[str]) -> list[str]:
     """Returns the names that match any of these names or globs, in the table's order."""
+    chosen = set[str]()
     for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in NAMES):
+        if not (matching := {name for name in NAMES if fnmatchcase(name, pattern)}):
             raise UserError(f"no row matches {pattern!r}; the rows are {', '.join(NAMES)}")
-    matching = (name for name in NAMES if any(fnmatchcase(name, pattern) for pattern in patterns))
-    return [name for name in matching if name in patterns or name not in _BY_NAME_ONLY]
+        chosen |= matching - _ON_REQUEST or matching
+    return [name for name in NAMES if name in chosen]
 
 
 def served_rows(names: Sequence[str], *, tiny: bool) -> dict[str, ServedRow]:

@@ -171,10 +171,11 @@ class Run:
         """Profiles last, since a profiler slows later launches. After a fault, a new process goes on."""
         jobs = [(name, False) for name in rows if model in FAMILIES]
         jobs += [(name, True) for name in rows if self._plan.profile]
+        dspark = model == SERVED_MODEL and self._plan.settings[0].draft
         while jobs:
             is_loaded = False
             try:
-                size = process.call(steps.load, self._config(model), list(rows.values()), card)
+                size = process.call(steps.load, self._config(model), list(rows.values()), card, dspark=dspark)
                 self._report.say(f"{model} is loaded, with {size / 1e9:.1f} GB of weights")
                 is_loaded = True
                 while jobs:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from benchmarks.gpu.rows import DRAFT_BLOCK
 from pdserve_api import UserError
 from pdserve_api.manifest import admit
 from pdserve_tools.tiny import DRAFT_FOLDER
@@ -51,7 +52,12 @@ class Setting:
         spec["router"] = {"maxQueue": 1024}  # a row's streams all arrive at once
         if self.draft:
             draft = str(checkpoint / DRAFT_FOLDER)
-            spec["speculative"] = {"method": "dspark", "draft": draft, "blockSize": 5, "verify": "static"}
+            spec["speculative"] = {
+                "method": "dspark",
+                "draft": draft,
+                "blockSize": DRAFT_BLOCK,
+                "verify": "static",
+            }
         kind = {"apiVersion": "pdserve.dev/v1alpha1", "kind": "PDDeployment"}
         return kind | {"metadata": {"name": "bench"}, "spec": spec}
 

@@ -12,6 +12,7 @@ from benchmarks.gpu.drawn import DrawnCheckpoint
 from benchmarks.gpu.floors import Card, ExpertFloors, Size
 from benchmarks.gpu.rig import Rig
 from benchmarks.gpu.rows import Result, StepRow
+from benchmarks.gpu.shapes import draft_config
 
 _DECODE_RUNS = 10
 _PREFILL_RUNS = 3
@@ -34,7 +35,7 @@ class _Loaded:
 _loaded: _Loaded
 
 
-def load(config: dict[str, Any], rows: list[StepRow], card: Card) -> int:
+def load(config: dict[str, Any], rows: list[StepRow], card: Card, *, dspark: bool = False) -> int:
     """Draws the model on the card, and returns the bytes of its weights, without any draft's."""
     global _loaded
     weights: dict[str, Size] = {}
@@ -48,7 +49,9 @@ def load(config: dict[str, Any], rows: list[StepRow], card: Card) -> int:
 
     torch.set_num_threads(1)  # as in a worker
     device = torch.device("cuda", 0) if card.device == "cuda" else torch.device("cpu")
-    _loaded = _Loaded(Rig(DrawnCheckpoint(config, device, count), device, rows), config, weights, card)
+    draft = DrawnCheckpoint(draft_config(config), device, lambda *_: None) if dspark else None
+    rig = Rig(DrawnCheckpoint(config, device, count), device, rows, dspark=draft)
+    _loaded = _Loaded(rig, config, weights, card)
     return sum(size.bytes for size in weights.values())
 
 

@@ -101,6 +101,7 @@ def test_rows_and_variants_are_read_or_refused():
     with pytest.raises(UserError, match="no row matches 'decode-2'"):
         select(["decode-1", "decode-2"])
     assert "throughput" not in select(["*"]) and "throughput" in select(["*", "throughput"])
+    assert select(["decode-256-schemas-*"]) == ["decode-256-schemas-32", "decode-256-schemas-all"]
     base = Setting("pdserve", ("a=1",))
     assert base.varied("x:int4").manifest(Path("/model"))["spec"]["model"]["uri"] == "/model/int4"
     assert base.varied("x:b=[1,2],draft,c=3") == Setting("x", ("a=1", "b=[1,2]", "c=3"), draft=True)
