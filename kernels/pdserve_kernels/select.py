@@ -49,7 +49,13 @@ def load_request_ops(ops: Ops) -> RequestOps:
 
 def load_vision_ops(ops: Ops) -> VisionOps:
     """Returns the ops of a vision tower that go with `ops`."""
-    return NativeVisionOps(ops) if ops.name == "native" else TorchVisionOps(ops.device, ops.activation_dtype)
+    if ops.name == "native":
+        return NativeVisionOps(ops)
+    if ops.device.type == "cpu":
+        return TorchVisionOps(ops.device, ops.activation_dtype)
+    from pdserve_kernels.cuda.triton.resize import TritonResizer
+
+    return TorchVisionOps(ops.device, ops.activation_dtype, TritonResizer())
 
 
 def _load_triton(device: torch.device, dtype: torch.dtype) -> Ops:

@@ -12,18 +12,21 @@ from functools import partial
 import pytest
 import torch
 
+from pdserve_api.image_processors import Idefics3
 from pdserve_api.launch import Speculation
+from pdserve_kernels.cuda.triton.resize import TritonResizer
 from pdserve_tools.tiny import write_tiny
 from pdserve_tools.tiny.towers import TOWERS
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.engine.assemble import assemble_target, with_vision
-from pdserve_worker.pixels.tiles import tiles_of
+from pdserve_worker.pixels.tiles import pixels_of, tiles_of
 from pdserve_worker.runner.images import ImageEncoder
 from pdserve_worker.sequence import Encoding
 from tests.gpu import scenarios
 from tests.support.deployment import wait_for
 from tests.support.images import noise, part, prompter, saved
 from tests.support.workers import colocated, disaggregated, until
+from tests.worker.images.same_tiles import assert_tiles_are_pillows
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -116,13 +119,24 @@ def test_every_tower_matches_the_cpu(tmp_path):
         for device, dtype in (("cuda", "bfloat16"), ("cpu", "float32")):
             target = with_vision(assemble_target(Checkpoint(folder), torch.device(device), dtype), "prefill")
             encoder = ImageEncoder(target.vision.tower, target.model, 1)
-            pixels = tiles_of(saved(noise(171, 118)), target.vision.processor, (171, 118))
-            encoder.advance(Encoding(0, b"", (171, 118), 1, [pixels]))
+            file, size, processor = saved(noise(171, 118)), (171, 118), target.vision.processor
+            pixels = tiles_of(file, processor, size) if encoder.takes_tiles(size) else pixels_of(file, size)
+            encoder.advance(Encoding(0, b"", size, 1, [pixels]))
             found.append(encoder.embeddings[b""].float().cpu())
         print(
             f"{architecture}: relative error {(error := (found[0] - found[1]).norm() / found[1].norm()):.4f}"
         )
         assert error < 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("resample", sorted(TritonResizer.filters))
+def test_a_gpu_makes_pillows_tiles(resample):
+    """At these sizes, all versions of Pillow resize the width first."""
+    smol = Idefics3(token_id=0, patch=16, merge=4, longest_side=2048, tile=512, resample=resample)
+    for size in ((1280, 720), (333, 217), (3001, 1999)):
+        assert_tiles_are_pillows(noise(*size), smol, "cuda")
 
 
 def test_after_killed_workers(tmp_path):

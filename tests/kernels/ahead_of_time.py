@@ -96,9 +96,9 @@ HOPPER_KERNELS = _kernels_in(
     *(_PREFIX + name for name in ("products.slabs", "products.unpacking_hopper")),
 )
 ADAPTER_KERNELS = _kernels_in(_PREFIX + "adapters")
-_TRANSFER_KERNELS = _kernels_in(_PREFIX + "pieces")
+_OTHER_KERNELS = _kernels_in(_PREFIX + "pieces", _PREFIX + "resize")
 LARGE_FAMILY_KERNELS = (
-    KERNELS - DENSE_KERNELS - REQUEST_KERNELS - DECODER_KERNELS - ADAPTER_KERNELS - _TRANSFER_KERNELS
+    KERNELS - DENSE_KERNELS - REQUEST_KERNELS - DECODER_KERNELS - ADAPTER_KERNELS - _OTHER_KERNELS
 )
 
 

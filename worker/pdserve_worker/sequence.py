@@ -164,7 +164,7 @@ class Encoding(NamedTuple):
     digest: bytes
     size: Size
     share: float
-    pixels: list[bytes]  # the next of its tiles' pieces; `share` is 0 until the last has come
+    pixels: list[bytes]  # the next of its pieces; `share` is 0 until the last has come
 
 
 class Eviction(NamedTuple):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.interface import Batch, KVCache, Matrix, Ops
+from pdserve_kernels.interface.vision import Resizer
 
 
 class NativeVisionOps:
@@ -13,6 +14,7 @@ class NativeVisionOps:
     block_rows = 256
     block_scores = 2**20
     head_multiple = 16
+    resizer: Resizer | None = None
 
     def __init__(self, ops: Ops) -> None:
         self.device = ops.device

@@ -10,12 +10,22 @@ import torch
 from torch import Tensor
 
 
+class Resizer(Protocol):
+    """Resizes an image on the device, and gives the bytes that Pillow does."""
+
+    filters: frozenset[int]  # those that it has, by Pillow's numbers
+
+    def __call__(self, image: Tensor, size: tuple[int, int], resample: int) -> Tensor:
+        """Takes contiguous uint8 `[height, width, 3]`, and the new width and height."""
+
+
 class VisionOps(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations
     block_rows: int  # the most rows that should be computed at once
     block_scores: int  # the same for a block's rows times its keys
     head_multiple: int  # heads are padded with zeros to a multiple of it
+    resizer: Resizer | None  # none on a CPU, where Pillow does it outside the steps
 
     def pack(self, weight: Tensor) -> Any:
         """Takes `[outputs, inputs]`, on any device."""

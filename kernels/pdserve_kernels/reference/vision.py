@@ -5,6 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from pdserve_kernels.interface.vision import Resizer
+
 # cuDNN's attention would compile for every new size of image.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -14,9 +16,10 @@ class TorchVisionOps:
 
     head_multiple = 8
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, resizer: Resizer | None = None) -> None:
         self.device = device
         self.dtype = dtype
+        self.resizer = resizer
         self.block_rows, self.block_scores = (256, 2**20) if device.type == "cpu" else (8192, 2**26)
 
     def pack(self, weight: Tensor) -> Tensor:

@@ -137,11 +137,12 @@ async def test_a_decoding_process_keeps_to_its_limits_and_is_replaced(monkeypatc
     edited = with_chunk(b"zTXt", b"XML:com.adobe.xmp\0\0" + zlib.compress(bytes(2**21)))
     with contextlib.closing(decoders.Decoders(AS_IT_IS, 1)) as pool:
         with pytest.raises(ImageError, match="is damaged"):
-            await pool.decode([edited[:-999]], PICTURE.size)
+            await pool.decode([edited[:-999]], PICTURE.size, is_tiled=True)
         with monkeypatch.context() as patch, pytest.raises(ImageError, match="could not be decoded within"):
             patch.setattr(decoders, "MAX_SECONDS", 0.001)
-            await pool.decode([saved(Image.new("1", (4000, 4000)))], (4000, 4000))
-        pieces = await pool.decode([edited[:99], edited[99:]], PICTURE.size)
+            await pool.decode([saved(Image.new("1", (4000, 4000)))], (4000, 4000), is_tiled=True)
+        pieces = await pool.decode([edited[:99], edited[99:]], PICTURE.size, is_tiled=True)
+        assert await pool.decode([edited], PICTURE.size, is_tiled=False) == pieces
     assert b"".join(pieces) == PICTURE.tobytes()
     assert len(pieces) == 5
 

@@ -39,6 +39,7 @@ def test_every_prompt_ends_and_finds_its_embeddings_within_the_limits(is_whole):
             assert allocator.reserve(sequence, allocator.pages_for(sequence.context_length))
             queue.add(sequence)
         while live:
+            images.streams_wait = draw.random() < seed / 40
             step, spent = images.end_step(queue.take()), 0
             assert step or loading, "it is stuck"
             for each in step.images:
@@ -70,8 +71,9 @@ def test_every_prompt_ends_and_finds_its_embeddings_within_the_limits(is_whole):
                 loading.pop(draw.randrange(len(loading))).pixels = PIECES
 
 
-def loaded_at_once():
+def loaded_at_once(streams_wait=False):
     images = ImageScheduler(10**6, lambda span: 20, lambda image: setattr(image, "pixels", [b""]), print)
+    images.streams_wait = streams_wait
     queue = ChunkQueue(allocator := PageAllocator(2000, 4), BUDGET)
 
     def add(owner, spans, length, is_whole=False):
@@ -102,3 +104,11 @@ def test_a_whole_image_does_not_join_the_step_that_its_tower_has_filled():
     add, take = loaded_at_once()
     add("", [(0, 14)], 14, is_whole=True)
     assert [[chunk[1:] for chunk in take().chunks] for _ in range(3)] == [[], [], [(0, 14)]]
+
+
+def test_beside_streams_no_step_takes_as_much_as_text_of_that_length_would():
+    add, take = loaded_at_once(streams_wait=True)
+    add("", [(0, 9)], 10)
+    steps = [take() for _ in range(4)]
+    assert [[each.share for each in step.images] for step in steps] == [[0.5], [1], [], []]
+    assert [[chunk[1:] for chunk in step.chunks] for step in steps] == [[], [], [(0, 5)], [(5, 10)]]

@@ -16,7 +16,7 @@ import msgspec
 from pdserve_api.frames import read_frame, write_frame
 from pdserve_api.image_files import ImageError
 from pdserve_api.image_processors import ImageProcessor, Size
-from pdserve_worker.pixels.job import MAX_BYTES, Job
+from pdserve_worker.pixels.job import MAX_BYTES, Job, pixel_bytes
 
 MAX_SECONDS = 20.0
 PIECE_BYTES = 1 << 20
@@ -33,9 +33,10 @@ class Decoders:
         self._idle = queue.LifoQueue[Process]()
         self._all: set[Process] = set()
 
-    async def decode(self, file: list[bytes], size: Size) -> list[bytes]:
-        """Takes a file in pieces, and returns its tiles in pieces, so that no long copy is ever made."""
-        return await asyncio.wrap_future(self._threads.submit(self._decode, file, size))
+    async def decode(self, file: list[bytes], size: Size, *, is_tiled: bool) -> list[bytes]:
+        """Takes a file in pieces, and returns its pixels in pieces, so that no long copy is ever made."""
+        job = Job(self._processor, size, is_tiled, sum(map(len, file)), MAX_SECONDS)
+        return await asyncio.wrap_future(self._threads.submit(self._decode, job, file))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -44,10 +45,10 @@ class Decoders:
         while idle := self._take_idle():
             self._end(idle)
 
-    def _decode(self, file: list[bytes], size: Size) -> list[bytes]:
+    def _decode(self, job: Job, file: list[bytes]) -> list[bytes]:
         process = self._take_idle() or self._start()
         try:
-            fault, pixels = self._exchange(process, file, size)
+            fault, pixels = self._exchange(process, job, file)
         except (EOFError, BrokenPipeError):
             self._end(process)
             raise ImageError(
@@ -58,16 +59,15 @@ class Decoders:
             raise ImageError(fault)
         return pixels
 
-    def _exchange(self, process: Process, file: list[bytes], size: Size) -> tuple[str, list[bytes]]:
+    def _exchange(self, process: Process, job: Job, file: list[bytes]) -> tuple[str, list[bytes]]:
         assert process.stdin is not None
         assert process.stdout is not None
-        job = Job(self._processor, size, sum(map(len, file)), MAX_SECONDS)
         write_frame(process.stdin, msgspec.msgpack.encode(job))
         process.stdin.writelines(file)
         process.stdin.flush()
         if fault := read_frame(process.stdout):
             return fault.decode(), []
-        total = self._processor.layout(*size).pixel_bytes
+        total = pixel_bytes(job.processor, job.size, is_tiled=job.is_tiled)
         pixels = [process.stdout.read(min(PIECE_BYTES, total - at)) for at in range(0, total, PIECE_BYTES)]
         if sum(map(len, pixels)) < total:
             raise EOFError

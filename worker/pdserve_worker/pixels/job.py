@@ -12,5 +12,10 @@ class Job(NamedTuple):
 
     processor: ImageProcessor
     size: Size
+    is_tiled: bool  # the pixels are the tiles, and not the whole image
     file_bytes: int
     seconds: float  # of processor time, so that a busy machine refuses no more than a quiet one
+
+
+def pixel_bytes(processor: ImageProcessor, size: Size, *, is_tiled: bool) -> int:
+    return processor.layout(*size).pixel_bytes if is_tiled else 3 * size[0] * size[1]

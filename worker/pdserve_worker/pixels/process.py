@@ -14,7 +14,7 @@ from PIL import PngImagePlugin
 from pdserve_api.frames import read_frame, write_frame
 from pdserve_api.image_files import ImageError
 from pdserve_worker.pixels.job import MAX_BYTES, Job
-from pdserve_worker.pixels.tiles import tiles_of
+from pdserve_worker.pixels.tiles import pixels_of, tiles_of
 
 
 def _serve() -> None:
@@ -29,7 +29,7 @@ def _answer(job: Job) -> None:
     file, fault, pixels = sys.stdin.buffer.read(job.file_bytes), "", b""
     signal.setitimer(signal.ITIMER_PROF, job.seconds)
     try:
-        pixels = tiles_of(file, job.processor, job.size)
+        pixels = tiles_of(file, job.processor, job.size) if job.is_tiled else pixels_of(file, job.size)
     except ImageError as error:
         fault = str(error)
     signal.setitimer(signal.ITIMER_PROF, 0)

@@ -18,13 +18,15 @@ _TURNS = {  # by EXIF's orientation
 }
 
 
+def pixels_of(data: bytes, size: Size) -> bytes:
+    """Returns uint8 `[height, width, 3]`, for a device that makes the tiles itself."""
+    return _on_white(_decode(data, size)).tobytes()
+
+
 def tiles_of(data: bytes, processor: ImageProcessor, size: Size) -> bytes:
     """Returns uint8 `[tiles, height, width, 3]`."""
-    if (image := _decode(data)).size != size:
-        raise ImageError("is damaged: its size is not the one in its header")
+    image = _decode(data, size) if processor.checkers else _on_white(_decode(data, size))
     layout, resample = processor.layout(*size), Image.Resampling(processor.resample)
-    if image.mode == "RGBA" and processor.checkers is None:
-        image = _laid_on(Image.new("RGB", size, "white"), image)
     for each in layout.resizes:
         image = image if image.size == each else image.resize(each, resample)
     if image.mode == "RGBA" and processor.checkers:
@@ -43,7 +45,7 @@ def tiles_of(data: bytes, processor: ImageProcessor, size: Size) -> bytes:
     return b"".join(tile.tobytes() for tile in tiles)
 
 
-def _decode(data: bytes) -> Image.Image:
+def _decode(data: bytes, size: Size) -> Image.Image:
     """Returns the first frame as a viewer shows it: upright, and in RGB or RGBA of 8 bits."""
     header = read_header(data)
     try:
@@ -59,7 +61,10 @@ def _decode(data: bytes) -> Image.Image:
         raise ImageError(f"is damaged: it only begins like a {header.kind.upper()} file") from None
     except Exception as error:  # Pillow's readers raise many kinds
         raise ImageError(f"is damaged: {error}") from None
-    return image.transpose(_TURNS[header.orientation]) if header.orientation in _TURNS else image
+    image = image.transpose(_TURNS[header.orientation]) if header.orientation in _TURNS else image
+    if image.size != size:
+        raise ImageError("is damaged: its size is not the one in its header")
+    return image
 
 
 def _narrowed(image: Image.Image) -> Image.Image:
@@ -69,6 +74,10 @@ def _narrowed(image: Image.Image) -> Image.Image:
     if clear is not None:
         grey.putalpha(image.convert("I").point([255 * (value != clear) for value in range(2**16)], "L"))
     return grey
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    return _laid_on(Image.new("RGB", image.size, "white"), image) if image.mode == "RGBA" else image
 
 
 def _laid_on(background: Image.Image, image: Image.Image) -> Image.Image:

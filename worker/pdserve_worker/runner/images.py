@@ -1,5 +1,6 @@
 """Runs a rank's tower a little in each step, keeps its results, and lays them out for the text model."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -10,12 +11,15 @@ from pdserve_kernels.interface import ImageRows, Ops
 from pdserve_worker.models.interface import Model
 from pdserve_worker.models.vision import Vision
 from pdserve_worker.models.vision.tower import Pieces, Tower
+from pdserve_worker.pixels.job import pixel_bytes
 from pdserve_worker.runner.copies import upload
 from pdserve_worker.runner.image_work import ROW_FIELDS, ImageWork
 from pdserve_worker.runner.shapes import Shape, Shapes
+from pdserve_worker.runner.tiles import tiles_on_device
 from pdserve_worker.sequence import Encoding
 
 CACHE_BYTES = 256 << 20  # of embeddings
+_MOST_RESIZED_PIXELS = 2**24  # larger images shrink on the host, which spares the device's memory
 
 # A layer has about 12 weights for each square of the hidden size, and each takes two operations. A tower
 # gets two thirds of that for a token, since its norms and activations are not fused.
@@ -45,6 +49,12 @@ class ImageEncoder:
         """Returns how many prompt tokens take about as long as the tower does."""
         return self.tower.flops(self.tower.processor.layout(*size)) / self._token_flops
 
+    def takes_tiles(self, size: Size) -> bool:
+        """Or else it takes the whole image, and makes the tiles on the device."""
+        resizer, processor = self.tower.ops.resizer, self.tower.processor
+        can_resize = resizer and processor.resample in resizer.filters and not processor.checkers
+        return not can_resize or math.prod(size) > _MOST_RESIZED_PIXELS
+
     def advance(self, encoding: Encoding) -> None:
         _, digest, size, share, pixels = encoding
         if digest in self.embeddings:  # it took less than its estimate
@@ -66,16 +76,28 @@ class ImageEncoder:
 
     def warm_up(self) -> None:
         """Loads the libraries' kernels, for which the first image would otherwise wait."""
-        layout = self.tower.processor.layout(*(size := (640, 480)))
-        self.advance(Encoding(0, b"", size, 1, [bytes(layout.pixel_bytes)]))
+        ops, size = self.tower.ops, (640, 480)
+        if ops.resizer and not self.takes_tiles(size):
+            dot = torch.zeros(1, 1, 3, dtype=torch.uint8, device=ops.device)
+            ops.resizer(dot, size, self.tower.processor.resample)
+        self.advance(Encoding(0, b"", size, 1, [bytes(self._pixel_bytes(size))]))
         self.evict(b"")
 
     def _begin(self, digest: bytes, size: Size) -> _Unfinished:
-        tower, layout = self.tower, self.tower.processor.layout(*size)
-        pixels = torch.empty(layout.pixel_bytes, dtype=torch.uint8, device=tower.ops.device)
-        pieces = tower.encode(layout, pixels.view(layout.tiles, *layout.tile[::-1], 3))
-        image = self._unfinished[digest] = _Unfinished(pieces, tower.flops(layout), pixels)
+        pixels = torch.empty(self._pixel_bytes(size), dtype=torch.uint8, device=self.tower.ops.device)
+        flops = self.tower.flops(self.tower.processor.layout(*size))
+        image = self._unfinished[digest] = _Unfinished(self._pieces(size, pixels), flops, pixels)
         return image
+
+    def _pieces(self, size: Size, pixels: Tensor) -> Pieces:
+        tower, layout = self.tower, self.tower.processor.layout(*size)
+        if tower.ops.resizer and not self.takes_tiles(size):
+            whole = pixels.view(*size[::-1], 3)
+            pixels = tiles_on_device(whole, layout, tower.processor.resample, tower.ops.resizer)
+        return (yield from tower.encode(layout, pixels.view(layout.tiles, *layout.tile[::-1], 3)))
+
+    def _pixel_bytes(self, size: Size) -> int:
+        return pixel_bytes(self.tower.processor, size, is_tiled=self.takes_tiles(size))
 
 
 class ImageInputs:

@@ -55,6 +55,7 @@ class ImageScheduler:
     ) -> None:
         """`load` must later set the image's pixels, or release its holders. `abandon` calls it off."""
         self.encoded = self.reused = 0
+        self.streams_wait = False  # for the step that is being planned
         self._capacity = capacity
         self._cost = cost
         self._load = load
@@ -68,8 +69,14 @@ class ImageScheduler:
         self._pieces = self._finished = 0  # in the step that is being planned
 
     def reach(self, sequence: Sequence, start: int, budget: int, step: Step) -> tuple[int, int]:
-        """Implements `ImageGate`."""
-        spent = 0
+        """Implements `ImageGate`.
+
+        Streams must wait no longer than for text of the prompt's length. So beside them, that length bounds
+        the budget, and a chunk with an image's rows, which cost more than text, takes half of what is left.
+        """
+        spent, must_halve = 0, self.streams_wait
+        if self.streams_wait:
+            budget = min(budget, sequence.context_length)
         for span in sequence.request.images:
             if span.stop <= start:
                 continue
@@ -81,6 +88,8 @@ class ImageScheduler:
                 return start + budget - spent, spent
             if image is not None:
                 spent += self._encode(image, budget - spent - ahead, step)
+            if must_halve:
+                budget, must_halve = spent + max(ahead, -((spent - budget) // 2)), False
             stop = start + budget - spent
             if image is None or not image.is_encoded or stop == start + ahead:
                 return start + ahead, spent

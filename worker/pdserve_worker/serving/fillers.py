@@ -67,6 +67,8 @@ class LocalFiller:
         self._fail(sequence, "prefill_unavailable", "cancelled")
 
     def begin_step(self, *, with_decodes: bool) -> list[Step]:
+        if self._images:
+            self._images.begin_step(with_decodes=with_decodes)
         steps = [queue.take(self._mixed_chunk_tokens if with_decodes else None) for queue in self._queues]
         for chunk in (chunk for step in steps for chunk in step.chunks):
             self._stepping[chunk.sequence] += 1

@@ -91,6 +91,9 @@ class PromptImages:
             self._scheduler.release(sequence)
             self._wake()
 
+    def begin_step(self, *, with_decodes: bool) -> None:
+        self._scheduler.streams_wait = with_decodes
+
     def end_step(self, step: Step) -> Step:
         scheduler = self._scheduler
         if scheduler.encoded or scheduler.reused:
@@ -117,7 +120,8 @@ class PromptImages:
     async def _load(self, image: CachedImage) -> None:
         try:
             file = await self._files.fetch(image.span.digest)
-            image.pixels = await self._decoders.decode(file, image.span.size)
+            is_tiled = self._encoder.takes_tiles(image.span.size)
+            image.pixels = await self._decoders.decode(file, image.span.size, is_tiled=is_tiled)
         except TimeoutError:
             self._fail(image, "prefill_unavailable", "was sent by no router")
         except ImageError as error:
