@@ -11,14 +11,13 @@ import itertools
 import json
 import random
 import statistics
-import threading
 import time
-import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.request import Request, urlopen
 
 import torch
 import transformers
@@ -29,6 +28,8 @@ from benchmarks.servers import PdServe, running
 from pdserve_api.hub import fetch_checkpoint
 
 _MANIFEST = Path(__file__).parents[1] / "examples" / "smolvlm.yaml"
+_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_WARM_UPS = {"cpu": 1, "cuda": 3}  # rounds
 _SMOLVLM = {
     "model_type": "idefics3",
     "dtype": "bfloat16",
@@ -55,6 +56,8 @@ _PREPROCESSING = {
     "max_image_size": {"longest_edge": 512},
 }
 
+FirstToken = Callable[[bytes, list[int]], int]  # from a file and the prompt's tokens
+
 
 def write_random(folder: Path) -> Path:
     if not (folder / "preprocessor_config.json").exists():
@@ -78,34 +81,36 @@ class _Client:
     def __init__(self, url: str) -> None:
         self._url = url
 
-    def open(self, path: str, body: dict[str, Any]) -> Any:
-        headers = {"Content-Type": "application/json"}
-        return urllib.request.urlopen(
-            urllib.request.Request(self._url + path, json.dumps(body).encode(), headers)
-        )
+    def request(self, path: str, body: dict[str, Any]) -> Request:
+        return Request(self._url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
-        with self.open(path, body) as response:
-            return json.load(response)
+        return _send(self.request(path, body))
 
     def first_token(self, picture: bytes) -> int:
         body = _chat(picture) | {"max_tokens": 1, "temperature": 0, "return_token_ids": True}
-        return int(self.post("/v1/chat/completions", body)["choices"][0]["token_ids"][0])
+        return int(self.post(_CHAT, body)["choices"][0]["token_ids"][0])
 
-    def longest_pause(self, beside: Callable[[], object]) -> float:
-        """Returns a stream's longest wait for a token while `beside` runs."""
+    def longest_pause(self, path: str, prompt: dict[str, Any]) -> float:
+        """Returns a stream's longest wait for a token, until another prompt has its first token."""
         body = {"prompt": [5], "max_tokens": 6000, "ignore_eos": True, "stream": True, "logprobs": 0}
-        times, neighbour = list[float](), threading.Thread(target=beside)
-        with self.open("/v1/completions", body) as lines:
+        beside = self.request(path, prompt | {"max_tokens": 1})
+        times, neighbour = list[float](), None
+        with ThreadPoolExecutor(1) as thread, urlopen(self.request(_COMPLETIONS, body)) as lines:
             for count, _ in enumerate(line for line in lines if line.startswith(b"data: {")):
                 if count == 16:
-                    neighbour.start()
-                if count >= 16:
+                    neighbour = thread.submit(_send, beside)
+                if neighbour:
                     times.append(time.perf_counter())
-                    if not neighbour.is_alive():
+                    if neighbour.done():
+                        neighbour.result()
                         break
-        neighbour.join()
         return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+def _send(request: Request) -> Any:
+    with urlopen(request) as response:
+        return json.load(response)
 
 
 def _chat(picture: bytes) -> dict[str, Any]:
@@ -118,8 +123,8 @@ def _chat(picture: bytes) -> dict[str, Any]:
     }
 
 
-def _transformers(folder: str, device: str) -> Callable[[bytes, list[int]], int]:
-    """It gets the prompt's tokens for free. A CPU is faster in float32."""
+def _transformers(folder: str, device: str) -> dict[str, FirstToken]:
+    """It gets the prompt's tokens for free, and needs no HTTP. A CPU is faster in float32."""
     library: Any = transformers
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     model = library.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device)
@@ -129,11 +134,14 @@ def _transformers(folder: str, device: str) -> Callable[[bytes, list[int]], int]
     print(f"transformers {library.__version__} with {kind.__name__}, in {dtype}")
 
     @torch.inference_mode()
-    def first_token(picture: bytes, tokens: list[int]) -> int:
-        inputs = processor([[Image.open(io.BytesIO(picture))]], return_tensors="pt").to(device)
+    def first_token(picture: bytes, tokens: list[int], **options: str) -> int:
+        inputs = processor([[Image.open(io.BytesIO(picture))]], return_tensors="pt", **options).to(device)
         return int(model(torch.tensor([tokens], device=device), **inputs, logits_to_keep=1).logits.argmax())
 
-    return first_token
+    ways: dict[str, FirstToken] = {"transformers": first_token}
+    if has_torchvision and device == "cuda":
+        ways["transformers, resizing on the GPU"] = partial(first_token, device=device)
+    return ways
 
 
 def _timed(run: Callable[..., int], *arguments: object) -> tuple[float, int]:
@@ -142,9 +150,35 @@ def _timed(run: Callable[..., int], *arguments: object) -> tuple[float, int]:
     return time.perf_counter() - started, token
 
 
-def _report(what: str, ours: list[float], other: str, theirs: list[float]) -> None:
+def _report(what: str, ours: Sequence[float], other: str, theirs: Sequence[float]) -> None:
     first, second = (1000 * statistics.median(each) for each in (ours, theirs))
     print(f"{what}: {first:,.1f} ms; {other}: {second:,.1f} ms; ratio {first / second:.2f}", flush=True)
+
+
+def _first_tokens(client: _Client, others: dict[str, FirstToken], seeds: range, tokens: list[int]) -> None:
+    """All start from the file, and take turns. Negative seeds only warm up."""
+    rounds = []
+    for seed in seeds:
+        picture = screenshot(seed - seeds.start + 1)
+        results = [_timed(client.first_token, picture)]
+        results += [_timed(other, picture, tokens) for other in others.values()]
+        rounds += [results] * (seed >= 0)
+    ours, *rest = zip(*rounds, strict=True)
+    for name, theirs in zip(others, rest, strict=True):
+        _report("first token", [each[0] for each in ours], name, [each[0] for each in theirs])
+        equal = sum(one[1] == other[1] for one, other in zip(ours, theirs, strict=True))
+        print(f"  equal first tokens: {equal} of {len(ours)}")
+
+
+def _pauses(client: _Client, seeds: range, tokens: int) -> None:
+    pairs = []
+    for seed in seeds:
+        image = _chat(screenshot(1000 + seed))
+        text = {"prompt": random.Random(1000 + seed).choices(range(300, 9000), k=tokens)}
+        pair = client.longest_pause(_CHAT, image), client.longest_pause(_COMPLETIONS, text)
+        pairs += [pair] * (seed >= 0)
+    beside_image, beside_text = zip(*pairs, strict=True)
+    _report("longest pause beside the image", beside_image, "beside text", beside_text)
 
 
 def main() -> None:
@@ -156,26 +190,15 @@ def main() -> None:
     overrides = [f"device={options.device}", "model.dtype=bfloat16"]
     overrides += [f"model.uri={write_random(options.random.absolute())}"] if options.random else []
     server = PdServe(_MANIFEST, "colocated", [*overrides, "decode.kvCacheTokens=32768"])
-    folder, seeds = str(fetch_checkpoint(server.spec.model.uri)), itertools.count()
+    folder = str(fetch_checkpoint(server.spec.model.uri))
     loading = ThreadPoolExecutor(1).submit(_transformers, folder, options.device)
     with running(server) as served:
-        theirs = loading.result()
-        client, pairs = _Client(served.url), []
+        others, client = loading.result(), _Client(served.url)
         tokens = client.post("/tokenize", _chat(screenshot(0)))["tokens"]
-        for _ in range(options.rounds + (options.device == "cuda")):  # a GPU's first round loads kernels
-            picture = screenshot(next(seeds))
-            pairs.append((_timed(client.first_token, picture), _timed(theirs, picture, tokens)))
-        pairs = pairs[-options.rounds :]
-        print(
-            f"{len(tokens)} tokens; equal first tokens: {sum(a[1] == b[1] for a, b in pairs)} of {len(pairs)}"
-        )
-        _report("first token", [a[0] for a, _ in pairs], "transformers", [b[0] for _, b in pairs])
-        beside_image, beside_text = [], []
-        for seed in itertools.islice(seeds, options.rounds):
-            text = {"prompt": random.Random(seed).choices(range(300, 9000), k=len(tokens)), "max_tokens": 1}
-            beside_image.append(client.longest_pause(partial(client.first_token, screenshot(seed))))
-            beside_text.append(client.longest_pause(partial(client.post, "/v1/completions", text)))
-        _report("longest pause beside the image", beside_image, "beside text", beside_text)
+        print(f"{len(tokens)} tokens")
+        warm_ups = _WARM_UPS[options.device]
+        _first_tokens(client, others, range(-warm_ups, options.rounds), tokens)
+        _pauses(client, range(1 - warm_ups, options.rounds), len(tokens))
 
 
 if __name__ == "__main__":
