@@ -21,7 +21,7 @@ from pdserve_kernels.cuda.triton.moe.experts import Moe
 from pdserve_kernels.cuda.triton.products.job import Job, Product
 from pdserve_kernels.cuda.triton.products.packing import Packer
 from pdserve_kernels.cuda.triton.products.tiled import TiledProduct
-from pdserve_kernels.cuda.triton.recurrent import Recurrent
+from pdserve_kernels.cuda.triton.recurrent.delta_rule import Recurrent
 from pdserve_kernels.cuda.triton.residual import Residual
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import Activation, Batch, KVCache, Matrix, Norm, Result, SamplingRows

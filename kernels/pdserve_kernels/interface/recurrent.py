@@ -1,11 +1,12 @@
 """Ops that keep a recurrent state in place of a cache: the delta rules of Kimi (KDA) and Gated DeltaNet."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from pdserve_kernels.interface.batch import Batch
+from pdserve_kernels.interface.rowwise import Norm
 
 UNIT_EPS = 1e-6  # added to a query's or key's sum of squares
 
@@ -42,9 +43,24 @@ class DeltaState:
         return self.ring.shape[2] - (rule.filters.shape[1] - 1)
 
 
+class OutputGate(NamedTuple):
+    """Normalises each head's result, and multiplies it by `sigmoid(gates)`, or else by `silu(gates)`."""
+
+    gates: Tensor  # [rows, heads * width]
+    norm: Norm
+    silu: bool = False
+
+
 class RecurrentOps(Protocol):
     def delta_attention(
-        self, qkv: Tensor, decays: Tensor, strengths: Tensor, rule: DeltaRule, state: DeltaState, batch: Batch
+        self,
+        qkv: Tensor,
+        decays: Tensor,
+        strengths: Tensor,
+        rule: DeltaRule,
+        state: DeltaState,
+        batch: Batch,
+        gate: OutputGate | None = None,
     ) -> Tensor:
         """Takes `[rows, 3 * heads * width]`, `[rows, heads * width]` and `[rows, heads]`.
 
@@ -61,7 +77,7 @@ class RecurrentOps(Protocol):
 
         `qkv` may have fewer heads of queries and keys than of values. Neighbouring heads then share them.
 
-        The result, `[rows, heads * width]`, is `S @ q / sqrt(width)`.
+        The result, `[rows, heads * width]`, is `S @ q / sqrt(width)`, which then passes through any `gate`.
 
         A sequence may start at 0, or anywhere from its slot's end to where its last step stopped. The
         positions between that end and its first row are replayed from the ring. The new end lies before

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.interface import Batch
-from pdserve_kernels.interface.recurrent import UNIT_EPS, DeltaRule, DeltaState
+from pdserve_kernels.interface.recurrent import UNIT_EPS, DeltaRule, DeltaState, OutputGate
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,14 @@ class Recurrent:
     activation_dtype: torch.dtype
 
     def delta_attention(
-        self, qkv: Tensor, decays: Tensor, strengths: Tensor, rule: DeltaRule, state: DeltaState, batch: Batch
+        self,
+        qkv: Tensor,
+        decays: Tensor,
+        strengths: Tensor,
+        rule: DeltaRule,
+        state: DeltaState,
+        batch: Batch,
+        gate: OutputGate | None = None,
     ) -> Tensor:
         heads, width = rule.decay_bias.shape
         shared, values = qkv.tensor_split([-heads * width], dim=1)
@@ -33,7 +40,15 @@ class Recurrent:
         ):
             if stop > start:
                 result[start:stop] = _advance(records[start:stop], length, rule, state, slot)
-        return result.flatten(1)
+        return (result if gate is None else _gated(result.double(), gate)).flatten(1).to(result.dtype)
+
+
+def _gated(result: Tensor, gate: OutputGate) -> Tensor:
+    gates = gate.gates.double().reshape_as(result)
+    normalised = torch.nn.functional.rms_norm(
+        result, result.shape[2:], gate.norm.weight.double(), gate.norm.eps
+    )
+    return normalised * gates.sigmoid() * (gates if gate.silu else 1)
 
 
 def _advance(own: Tensor, length: int, rule: DeltaRule, state: DeltaState, slot: int) -> Tensor:

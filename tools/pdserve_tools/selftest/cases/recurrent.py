@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.interface import Ops
-from pdserve_kernels.interface.recurrent import DeltaRule, DeltaState, record_width
+from pdserve_kernels.interface.recurrent import DeltaRule, DeltaState, OutputGate, record_width
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.dense import random_norm, strided
 from pdserve_tools.selftest.cases.inputs import Layout, State
@@ -25,6 +25,7 @@ def delta_attention(
         if key_heads:
             bias = bias[:, :1].repeat(1, width)
         rule = DeltaRule(filters, draw.normal(heads, scale=0.3).exp(), bias, None if key_heads else -5.0)
+        gate = OutputGate(strided(draw, state.rows, heads * width), random_norm(draw, width), bool(key_heads))
         before = _state(draw, layout, state.batch.request_slots, rule, replayed)
         after = _state(draw, layout, state.batch.request_slots, rule, replayed)
 
@@ -32,7 +33,7 @@ def delta_attention(
             if state.batch.most_rows > _LAG:  # a long chunk overwrites what it started from
                 for name in ("matrices", "ends", "ring"):
                     getattr(after, name).copy_(getattr(before, name))
-            result = ops.recurrent.delta_attention(qkv, decays, strengths, rule, after, state.batch)
+            result = ops.recurrent.delta_attention(qkv, decays, strengths, rule, after, state.batch, gate)
             return result, after.matrices, after.ends, after.ring
 
         return Call(run, 2 * before.matrices[1:].nbytes + qkv.nbytes + 2 * decays.nbytes)
@@ -59,9 +60,10 @@ def _state(draw: Draw, layout: Layout, slots: Tensor, rule: DeltaRule, replayed:
             positions = draw.ints(range(max(0, end - taps + 1), first))
             state.matrices[slot] = draw.normal(1, heads, width, width, scale=0.2)
             state.ends[slot] = draw.ints([end])
-            state.ring[slot, :, positions % size] = draw.normal(
-                len(positions), heads, columns, dtype=draw.dtype
-            )
+            records = draw.normal(len(positions), heads, columns, dtype=draw.dtype)
+            if rule.decay_floor is None:  # a head has one decay
+                records[..., 3 * width : 4 * width] = records[..., :1]
+            state.ring[slot, :, positions % size] = records
     return state
 
 

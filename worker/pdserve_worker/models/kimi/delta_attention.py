@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface.recurrent import DeltaRule
+from pdserve_kernels.interface.recurrent import DeltaRule, OutputGate
 from pdserve_worker.distributed.group import widen
 from pdserve_worker.models.kimi.config import DeltaConfig, KimiConfig
 from pdserve_worker.models.layers.context import ForwardContext
@@ -44,9 +44,11 @@ class DeltaAttention(Sublayer):
         strengths = ops.beside(ops.linear, x, self._strengths)
         qkv, gates, reduced = ops.linear(x, self._inputs).tensor_split(self._cuts, dim=1)
         decays = ops.linear(reduced, self._decays)
-        read = self._recurrent.delta_attention(qkv, decays, strengths(), self._rule, state, context.batch)
-        read = ops.rms_norm(read.view(-1, width), self._norm).view(gates.shape)
-        return ops.linear(ops.sigmoid_gate(read, gates), self._output)
+        gate = OutputGate(gates, self._norm)
+        read = self._recurrent.delta_attention(
+            qkv, decays, strengths(), self._rule, state, context.batch, gate
+        )
+        return ops.linear(read, self._output)
 
 
 def _rule(weights: Weights, delta: DeltaConfig, heads: range) -> DeltaRule:

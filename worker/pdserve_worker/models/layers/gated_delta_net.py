@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.interface import Norm
-from pdserve_kernels.interface.recurrent import DeltaRule
+from pdserve_kernels.interface.recurrent import DeltaRule, OutputGate
 from pdserve_worker.distributed.group import widen
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.delta_state import delta_components, delta_state
@@ -56,11 +56,12 @@ class GatedDeltaNet(Sublayer):
 
     def add_to(self, residual: Tensor | None, x: Tensor, context: ForwardContext) -> Tensor:
         ops, state = self._ops, delta_state(context.pool, self.components, self._width)
+        by_head = ops.beside(ops.linear, x, self._head_inputs)
         qkv, gates = ops.linear(x, self._inputs).tensor_split([-self._output.inputs], dim=1)
-        decays, strengths = ops.linear(x, self._head_inputs).chunk(2, dim=1)
-        read = self._recurrent.delta_attention(qkv, decays, strengths, self._rule, state, context.batch)
-        read = ops.rms_norm(read.view(-1, self._width), self._norm).view(gates.shape)
-        return ops.linear(ops.sigmoid_gate(read, gates, silu=True), self._output, residual=residual)
+        decays, strengths = by_head().chunk(2, dim=1)
+        gate = OutputGate(gates, self._norm, silu=True)
+        read = self._recurrent.delta_attention(qkv, decays, strengths, self._rule, state, context.batch, gate)
+        return ops.linear(read, self._output, residual=residual)
 
 
 def _rule(weights: Weights, shape: DeltaShape, heads: range, channels: list[range]) -> DeltaRule:

@@ -1,0 +1,1 @@
+"""Kernels of the layers that keep a recurrent state."""
