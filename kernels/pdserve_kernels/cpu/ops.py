@@ -119,7 +119,7 @@ class NativeOps:
     def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
         _missing()
 
-    def sigmoid_gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, *, residual: Tensor | None = None) -> Tensor:
         _missing()
 
     def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:

@@ -95,8 +95,8 @@ class TritonOps:
     def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
         return rowwise.layer_norm(x, norm, bias, self.activation_dtype)
 
-    def sigmoid_gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
-        return rowwise.sigmoid_gate(x, gates, self.activation_dtype, silu=silu)
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        return rowwise.sigmoid_gate(x, gates, residual, self.activation_dtype)
 
     def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
         if y is None:

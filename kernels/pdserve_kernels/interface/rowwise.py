@@ -26,8 +26,8 @@ class RowwiseOps(Protocol):
     def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
         """Centres and normalises each row, and adds the float32 bias."""
 
-    def sigmoid_gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
-        """`x * sigmoid(gates)`, or else `x * silu(gates)`. The gates have the width of `x`, or 1."""
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        """`x * sigmoid(gates) + residual`. The gates have the width of `x`, or 1."""
 
     def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
         """`(x + y) * scale`."""

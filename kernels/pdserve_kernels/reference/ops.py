@@ -87,8 +87,10 @@ class ReferenceOps:
         centred = x.double() - x.double().mean(-1, keepdim=True)
         return (_normalise(centred, norm) + bias).to(self.activation_dtype)
 
-    def sigmoid_gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
-        return (x.double() * gates.double().sigmoid() * (gates if silu else 1)).to(self.activation_dtype)
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        return (x.double() * gates.double().sigmoid() + (0 if residual is None else residual)).to(
+            self.activation_dtype
+        )
 
     def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
         return ((x.double() if y is None else x.double() + y) * scale).to(self.activation_dtype)

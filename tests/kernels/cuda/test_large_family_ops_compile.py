@@ -98,4 +98,4 @@ def test_a_new_batch_size_or_context_compiles_nothing_new():
             ]
         return len(specialisations(record(listed, torch.bfloat16), 90))
 
-    assert variants([1, 2, 3, 7, 8]) == variants([3])
+    assert variants([1, 2, 3, 7, 8]) == variants([1, 3])

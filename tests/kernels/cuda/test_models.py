@@ -46,7 +46,8 @@ SIZES = {
 }
 TOKENS = 3
 
-EVERY = {"rotate", "write_entries", "route", "sort_lines", "spread", "general_product", "sum_experts"}
+EVERY = {"rotate", "write_entries", "route", "sort_and_spread", "general_product", "sum_experts"}
+FOR_LONGER_PROMPTS = {"sort_lines_kernel", "spread_kernel"}
 INDEXER = {"index", "join_lists"}
 STREAMS = {"mix_products", "mix", "collapse", "expand_streams"}
 WINDOW = EVERY | INDEXER | STREAMS | {"write_ring", "compress", "combine_indices", "sparse_attention"}
@@ -63,7 +64,7 @@ KERNELS = {
 
 def test_some_model_runs_each_kernel():
     run = {f"{name}_kernel" for names in KERNELS.values() for name in names}
-    assert run == LARGE_FAMILY_KERNELS - HOPPER_KERNELS
+    assert run == LARGE_FAMILY_KERNELS - HOPPER_KERNELS - FOR_LONGER_PROMPTS
 
 
 def test_the_self_tests_model_takes_its_familys_own_draft():

@@ -83,13 +83,14 @@ def layer_norm_kernel(
 def sigmoid_gate_kernel(
     x,
     gates,
+    residual,
     result,
     x_stride,
+    residual_stride,
     gate_stride,
     gate_step,
     rows,
     width,
-    silu: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
     chained: tl.constexpr,
@@ -100,9 +101,10 @@ def sigmoid_gate_kernel(
     inside = (row < rows) & (column < width)
     values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
     gate = tl.load(gates + row * gate_stride + column * gate_step, inside, 0.0).to(tl.float32)
-    if silu:
-        values *= gate
-    tl.store(result + row * width + column, values * tl.sigmoid(gate), inside)
+    values *= tl.sigmoid(gate)
+    if residual is not None:
+        values += tl.load(residual + row * residual_stride + column, inside, 0.0).to(tl.float32)
+    tl.store(result + row * width + column, values, inside)
 
 
 def layer_norm(x: Tensor, norm: Norm, bias: Tensor, dtype: torch.dtype) -> Tensor:
@@ -113,9 +115,14 @@ def layer_norm(x: Tensor, norm: Norm, bias: Tensor, dtype: torch.dtype) -> Tenso
     return result
 
 
-def sigmoid_gate(x: Tensor, gates: Tensor, dtype: torch.dtype, *, silu: bool) -> Tensor:
+def sigmoid_gate(x: Tensor, gates: Tensor, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
     result = x.new_empty(x.shape, dtype=dtype)
     grid, tiles = patches(*x.shape)
-    strides = (x.stride(0), gates.stride(0), int(gates.shape[1] > 1))
-    launch(sigmoid_gate_kernel, grid, x, gates, result, *strides, *x.shape, silu, **tiles)
+    strides = (
+        x.stride(0),
+        0 if residual is None else residual.stride(0),
+        gates.stride(0),
+        int(gates.shape[1] > 1),
+    )
+    launch(sigmoid_gate_kernel, grid, x, gates, residual, result, *strides, *x.shape, **tiles)
     return result

@@ -21,11 +21,15 @@ def tiling(columns: int) -> dict[str, int]:
 
 
 @triton.jit
-def sort_key_of(logit, column):
-    """NaN sorts as minus infinity."""
+def order_of(logit):
+    """An int32 that sorts as the float does. NaN sorts as minus infinity."""
     bits = tl.where(logit == logit, logit, -float("inf")).to(tl.int32, bitcast=True)
-    order = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # equal for both zeros
-    return (order.to(tl.int64) << _COLUMN_BITS) | (column ^ _LAST_COLUMN)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # equal for both zeros
+
+
+@triton.jit
+def sort_key_of(logit, column):
+    return (order_of(logit).to(tl.int64) << _COLUMN_BITS) | (column ^ _LAST_COLUMN)
 
 
 @triton.jit
@@ -43,7 +47,11 @@ def column_of(sort_key):
 
 @triton.jit
 def logit_of(sort_key):
-    order = (sort_key >> _COLUMN_BITS).to(tl.int32)
+    return float_of((sort_key >> _COLUMN_BITS).to(tl.int32))
+
+
+@triton.jit
+def float_of(order):
     size = tl.abs(order).to(tl.float32, bitcast=True)
     return tl.where(order < 0, -size, size)
 

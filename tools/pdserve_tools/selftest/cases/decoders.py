@@ -115,7 +115,7 @@ EDGE_CASES = [
     *NATIVE_CASES,
     attention_with_sinks(Heads(2, 1, 512), [(3, 40)], rotated=128),
     experts(5, 96, 32, FP4_ROWS, count=3, top=2, activation="swigluoai"),
-    sigmoid_gate(9, 300, silu=True),
+    sigmoid_gate(9, 300, added=True),
     sigmoid_gate(9, 300, by_row=True),
     delta_attention(Layout([(1, 12), (0, 0), (5, 27), (1, 1)]), 4, 16, key_heads=2),
     delta_attention(Layout([(22, 60)]), 2, 8, replayed=17, key_heads=1),

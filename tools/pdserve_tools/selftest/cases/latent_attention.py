@@ -51,10 +51,11 @@ def layer_norm(rows: int, width: int) -> Case:
     return Case("layer_norm", f"{rows} x {width}", prepare)
 
 
-def sigmoid_gate(rows: int, width: int, *, silu: bool = False, by_row: bool = False) -> Case:
+def sigmoid_gate(rows: int, width: int, *, added: bool = False, by_row: bool = False) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
         x = strided(draw, rows, width)
         gates = draw.activations(rows, 1 if by_row else width, scale=4)
-        return Call(lambda: ops.sigmoid_gate(x, gates, silu=silu), 3 * x.nbytes)
+        residual = strided(draw, rows, width) if added else None
+        return Call(lambda: ops.sigmoid_gate(x, gates, residual=residual), 3 * x.nbytes)
 
-    return Case("sigmoid_gate", f"{rows} x {width}" + ", silu" * silu + ", by row" * by_row, prepare)
+    return Case("sigmoid_gate", f"{rows} x {width}" + ", added" * added + ", by row" * by_row, prepare)

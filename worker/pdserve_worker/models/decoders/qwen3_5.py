@@ -7,16 +7,15 @@ from torch import Tensor
 
 from pdserve_worker.models.layers.attention import AttentionStyle
 from pdserve_worker.models.layers.centred_norms import CentredNorms
-from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.decoder import Decoder, MtpNames, Site
 from pdserve_worker.models.layers.decoder_config import PartlyRotatedConfig, Size, require
 from pdserve_worker.models.layers.expert_weights import PROJECTIONS, ExpertShape, read_fused
 from pdserve_worker.models.layers.gated_delta_net import DeltaShape, GatedDeltaNet
 from pdserve_worker.models.layers.mlp import GatedMlp
 from pdserve_worker.models.layers.model_config import read_model_config
-from pdserve_worker.models.layers.moe import RoutedExperts, SharedExpert
+from pdserve_worker.models.layers.moe import MixtureOfExperts
 from pdserve_worker.models.layers.routing import SoftmaxRouter
-from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
+from pdserve_worker.models.layers.stack import DecoderLayer
 from pdserve_worker.models.layers.weights import Weights
 
 
@@ -75,24 +74,18 @@ class Qwen35Config(PartlyRotatedConfig, frozen=True, kw_only=True):
         return self.layer_types[layer] == "linear_attention"
 
 
-class _ExpertsWithGatedShare(Sublayer):
-    """Routes each row to some experts, and adds a share of the shared expert's result that a gate sets."""
-
-    def __init__(self, weights: Weights, config: Qwen35Config) -> None:
-        hidden, count = config.hidden_size, config.num_experts
-        shape = ExpertShape(PROJECTIONS, hidden, config.moe_intermediate_size)
-        self._ops = weights.ops
-        self._router = SoftmaxRouter(weights, "gate", hidden, count, top=config.num_experts_per_tok)
-        self._routed = RoutedExperts(weights, shape, count, read_fused)
-        self._shared = SharedExpert(
-            weights.under("shared_expert"), shape._replace(width=config.shared_expert_intermediate_size)
-        )
-        self._gate = weights.matrix("shared_expert_gate", 1, hidden)
-
-    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        if (shared := self._shared(x)) is not None:
-            shared = self._ops.sigmoid_gate(shared, self._ops.logits(x, self._gate))
-        return self._routed.with_shared(x, self._router(x, context), shared)
+def _experts(weights: Weights, config: Qwen35Config) -> MixtureOfExperts:
+    hidden = config.hidden_size
+    shape = ExpertShape(PROJECTIONS, hidden, config.moe_intermediate_size)
+    return MixtureOfExperts(
+        weights,
+        SoftmaxRouter(weights, "gate", hidden, config.num_experts, top=config.num_experts_per_tok),
+        shape,
+        shape._replace(width=config.shared_expert_intermediate_size),
+        read=read_fused,
+        shared_name="shared_expert",
+        opener=weights.matrix("shared_expert_gate", 1, hidden),
+    )
 
 
 def load_qwen3_5(weights: Weights, max_context: int | None) -> Decoder:
@@ -114,7 +107,7 @@ def load_qwen3_5(weights: Weights, max_context: int | None) -> Decoder:
             GatedDeltaNet(site.weights.under("linear_attn"), delta, site.index)
             if config.is_recurrent(site.index)
             else site.attention(AttentionStyle(head_norms=True, output_gate=True, axes=config.axes)),
-            _ExpertsWithGatedShare(mlp, config)
+            _experts(mlp, config)
             if config.model_type == "qwen3_5_moe"
             else GatedMlp(mlp, config.hidden_size, config.intermediate_size),
         )

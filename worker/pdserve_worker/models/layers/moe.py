@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import ExpertGroups, Experts, Routing
+from pdserve_kernels.interface import ExpertGroups, Experts, Matrix, Routing
 from pdserve_kernels.interface.moe import Addend
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.expert_weights import (
@@ -39,9 +39,9 @@ class RoutedExperts:
         """`partial` is added to this rank's term. Ranks that have other rows take none."""
         others = self._mesh.rows
         if others.size == 1:
-            return self._mesh.stage.sum(self._compute(x, routing.experts, routing.weights, partial))
+            return self._mesh.stage.sum(self._compute(x, routing, partial))
         gathered = [others.gather(each).flatten(0, 1) for each in (x, routing.experts, routing.weights)]
-        by_rank = self._compute(gathered[0], gathered[1], gathered[2], None).view(others.size, len(x), -1)
+        by_rank = self._compute(gathered[0], Routing(*gathered[1:]), None).view(others.size, len(x), -1)
         assert partial is None
         return self._mesh.stage.sum(by_rank)[others.rank]
 
@@ -54,21 +54,24 @@ class RoutedExperts:
         shared = self._mesh.tensor.sum(torch.zeros_like(x) if term is None else term)
         return self(x, routing, None) + shared
 
-    def _compute(self, x: Tensor, chosen: Tensor, weights: Tensor, residual: Addend) -> Tensor:
-        within_stack = chosen - self._own.start if self._own.start else chosen
-        return self._moe.experts(x, self._experts, Routing(within_stack, weights), residual=residual)
+    def _compute(self, x: Tensor, routing: Routing, residual: Addend) -> Tensor:
+        if self._own.start:
+            routing = Routing(routing.experts - self._own.start, routing.weights)
+        return self._moe.experts(x, self._experts, routing, residual=residual)
 
 
 class SharedExpert:
-    """Runs the expert that every row takes.
+    """Runs the expert that every row takes, weighed by the sigmoid of any `opener`'s one output.
 
     TP ranks split it, unless that would cut its quantised blocks: then the first has it all.
     """
 
-    def __init__(self, weights: Weights, shape: ExpertShape) -> None:
+    def __init__(self, weights: Weights, shape: ExpertShape, opener: Matrix | None = None) -> None:
         (gate, up, down), hidden, width, limit, soft_limits, activation = shape
         group = weights.mesh.tensor
+        self._ops = weights.ops
         self._moe = weights.ops.moe
+        self._opener = opener
         self._expert = None
         is_split = width % (group.size * weights.checkpoint.quantisation.largest_block) == 0
         if is_split or group.rank == 0:
@@ -83,9 +86,14 @@ class SharedExpert:
             )
             self._expert = self._moe.pack(expert)
 
-    def __call__(self, x: Tensor) -> Tensor | None:
-        """This rank's term of the result, if it has one."""
-        return None if self._expert is None else self._moe.experts(x, self._expert)
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor | None:
+        """This rank's term of the result plus `residual`, if it has either."""
+        if self._expert is None:
+            return residual
+        if self._opener is None:
+            return self._moe.experts(x, self._expert, residual=residual)
+        opening = self._ops.logits(x, self._opener)
+        return self._ops.sigmoid_gate(self._moe.experts(x, self._expert), opening, residual=residual)
 
 
 class LatentSpace:
@@ -120,12 +128,17 @@ class MixtureOfExperts(Sublayer):
         routed: ExpertShape,
         shared: ExpertShape,
         latent: LatentSpace | None = None,
+        *,
+        read: ReadExperts = read_separate,
+        shared_name: str = "shared_experts",
+        opener: Matrix | None = None,
     ) -> None:
         self._ops = weights.ops
         self._tensor_ranks = weights.mesh.tensor
+        self._is_alone = weights.mesh.stage.size == 1
         self._router = router
-        self._routed = RoutedExperts(weights, routed, router.experts)
-        self._shared = SharedExpert(weights.under("shared_experts"), shared)
+        self._routed = RoutedExperts(weights, routed, router.experts, read)
+        self._shared = SharedExpert(weights.under(shared_name), shared, opener)
         self._latent = latent
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -140,6 +153,9 @@ class MixtureOfExperts(Sublayer):
         return self._tensor_ranks.sum(term if shared is None else term + shared)
 
     def add_to(self, residual: Tensor, x: Tensor, context: ForwardContext) -> Tensor:
+        if self._is_alone and self._latent is None:
+            sharing = self._ops.beside(self._shared, x, residual)
+            return self._routed(x, self._router(x, context), sharing)
         return self._ops.add(residual, self(x, context))
 
 

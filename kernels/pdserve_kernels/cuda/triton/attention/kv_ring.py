@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from pdserve_kernels.cuda.triton.attention.rope_and_cache import cache_shape
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.tiles import patches, span
 from pdserve_kernels.interface import Batch, KVCache
@@ -26,7 +27,10 @@ def write_kv_ring_kernel(
     ring_rows: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
+    chained: tl.constexpr,
 ):
+    wait_for_previous(chained)
+    let_next_start(chained)
     row, column = span(0, tile_rows)[:, None], span(1, tile_width)[None, :]
     position, sequence = tl.load(positions + row, row < rows, 0), tl.load(row_sequences + row, row < rows, 0)
     inside = (row < rows) & (position >= tl.load(lengths + sequence) - ring_rows) & (column < width)

@@ -11,53 +11,16 @@ from torch import Tensor
 from pdserve_kernels.cuda.triton.activations import Gating
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.cuda.triton.moe.routing import Router
-from pdserve_kernels.cuda.triton.products.job import ENTRY, MANY_ROWS, Job, LineTiles, Product
+from pdserve_kernels.cuda.triton.moe.routing import LinedRouting, Router
+from pdserve_kernels.cuda.triton.products.job import ENTRY, MANY_ROWS, Choices, Job, LineTiles, Product
 from pdserve_kernels.cuda.triton.products.packing import Packer
+from pdserve_kernels.cuda.triton.products.sorting import FEW_LINES, sort_lines_kernel
 from pdserve_kernels.cuda.triton.tiles import span
 from pdserve_kernels.interface import Experts, Routing
 from pdserve_kernels.interface.moe import Addend, ready
 
-_LINES_AT_ONCE, _ENTRIES_AT_ONCE = tl.constexpr(1024), tl.constexpr(128)
 _HEIGHTS = ((6, 16), (16, 32), (36, 64), (math.inf, 128))  # of tiles, up to each mean of lines for an expert
 _SUM_WIDTH = tl.constexpr(1024)
-
-
-@triton.jit
-def _first_tile(place, expert, height):
-    """Leaves room enough for the tiles of the experts before, with no need to count each one's lines."""
-    return tl.minimum(place, place // height + expert)
-
-
-@triton.jit(do_not_specialize=["lines", "tiles", "height"])
-def sort_lines_kernel(chosen, places, entries, lines, tiles, height, chained: tl.constexpr):
-    """A stable counting sort, with a program for each expert, and one for lines outside the stack."""
-    wait_for_previous(chained)
-    let_next_start(chained)
-    expert, experts, lane = tl.program_id(0), tl.num_programs(0) - 1, tl.arange(0, _LINES_AT_ONCE)
-    earlier = tl.zeros([_LINES_AT_ONCE], tl.int32)
-    for first in range(0, lines, _LINES_AT_ONCE):
-        choice = tl.load(chosen + first + lane, first + lane < lines, -1)
-        earlier += ((choice >= 0) & (choice < expert)).to(tl.int32)
-    start = tl.sum(earlier)
-    stop = start
-    for first in range(0, lines, _LINES_AT_ONCE):
-        choice = tl.load(chosen + first + lane, first + lane < lines, -1)
-        if expert == experts:
-            tl.store(places + first + lane, -1, (first + lane < lines) & ((choice < 0) | (choice >= experts)))
-        else:
-            takes = (choice == expert).to(tl.int32)
-            tl.store(places + first + lane, stop + tl.cumsum(takes, 0) - 1, takes != 0)
-            stop += tl.sum(takes)
-
-    own = _first_tile(start, expert, height)
-    beyond = tl.where(expert == experts, tiles, _first_tile(stop, expert + 1, height))
-    for first in range(own, beyond, _ENTRIES_AT_ONCE):
-        tile = first + tl.arange(0, _ENTRIES_AT_ONCE)
-        line, entry = start + (tile - own) * height, entries + tile * ENTRY
-        tl.store(entry, expert, tile < beyond)
-        tl.store(entry + 1, line, tile < beyond)
-        tl.store(entry + 2, tl.minimum(line + height, stop), tile < beyond)
 
 
 @triton.jit
@@ -122,10 +85,12 @@ class Moe(Router):
         *,
         residual: Addend = None,
     ) -> Tensor:
-        places, tiles = (
-            (None, None) if routing is None else _sort_lines(routing.experts, experts.count, x.dtype)
+        places, tiles, unsorted = (
+            (None, None, None) if routing is None else _lines(routing, experts.count, x.dtype)
         )
-        gated = experts.gate_up(Job(x, x.dtype, None, experts.gating, experts.gate_up_biases, tiles, places))
+        gated = experts.gate_up(
+            Job(x, x.dtype, None, experts.gating, experts.gate_up_biases, tiles, places, unsorted=unsorted)
+        )
         addend = ready(residual) if routing is None else None
         products = experts.down(Job(gated, x.dtype, addend, None, experts.down_biases, tiles))
         if routing is None:
@@ -141,15 +106,23 @@ class Moe(Router):
         return result
 
 
-def _sort_lines(chosen: Tensor, experts: int, dtype: torch.dtype) -> tuple[Tensor, LineTiles]:
+def _lines(routing: Routing, experts: int, dtype: torch.dtype) -> tuple[Tensor, LineTiles, Choices | None]:
+    """The places and the tiles, and the choices if those are few enough to be sorted as rows are spread."""
+    chosen = routing.experts.contiguous()
     (rows, top), lines = chosen.shape, chosen.numel()
+    if rows == 1 and isinstance(routing, LinedRouting) and routing.count == experts:
+        return routing.places, LineTiles(routing.entries, 1), None
     mean = (rows if rows <= MANY_ROWS else 2 * MANY_ROWS) * top / experts
-    height = next(height for most, height in _HEIGHTS if mean <= most or dtype == torch.float32)
+    height = (
+        1
+        if rows == 1
+        else next(height for most, height in _HEIGHTS if mean <= most or dtype == torch.float32)
+    )
     places, entries = (
         chosen.new_empty(rows, top),
         chosen.new_empty(min(lines, lines // height + experts), ENTRY.value),
     )
-    launch(
-        sort_lines_kernel, (experts + 1,), chosen.contiguous(), places, entries, lines, len(entries), height
-    )
-    return places, LineTiles(entries, height)
+    if rows > 1 and lines <= FEW_LINES.value:
+        return places, LineTiles(entries, height), Choices(chosen, experts)
+    launch(sort_lines_kernel, (experts + 1,), chosen, places, entries, lines, len(entries), height)
+    return places, LineTiles(entries, height), None

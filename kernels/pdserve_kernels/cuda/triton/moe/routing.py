@@ -1,5 +1,7 @@
 """Chooses each row's experts, by score or by token, and weighs them."""
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
@@ -8,11 +10,21 @@ from torch import Tensor
 from pdserve_kernels.cuda.triton.activations import softplus
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.cuda.triton.sort_keys import BELOW_ALL, logit_of, sort_key_of
-from pdserve_kernels.cuda.triton.tiles import span, whole_rows
+from pdserve_kernels.cuda.triton.products.job import ENTRY
+from pdserve_kernels.cuda.triton.sort_keys import float_of, order_of
 from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Routing, Scoring
 
-_EXPERTS_OF_A_WARP = 128
+_EXPERTS_OF_A_WARP = 1024  # within one, the largest of some integers takes one instruction
+_LOWEST, _HIGHEST = tl.constexpr(-(2**31) + 1), tl.constexpr(2**31 - 1)
+
+
+@dataclass(frozen=True, slots=True)
+class LinedRouting(Routing):
+    """Also has each choice as a line and a tile of its own, which for one row needs no more sorting."""
+
+    places: Tensor
+    entries: Tensor
+    count: int  # of the experts to choose from
 
 
 @triton.jit
@@ -22,28 +34,45 @@ def _scores(logits):
 
 @triton.jit
 def _shares(scores, is_picked, scale):
-    return scores / (tl.sum(tl.where(is_picked, scores, 0.0), 1)[:, None] + 1e-20) * scale
+    return scores / (tl.sum(tl.where(is_picked, scores, 0.0)) + 1e-20) * scale
 
 
 @triton.jit
-def _best(sort_key, count):
-    """Marks each row's `count` highest sort keys, wherever they stand."""
-    left = sort_key
+def _without_best(order, index):
+    """Of equal values, those with the lowest index go."""
+    first = tl.min(tl.where(order == tl.max(order), index, _HIGHEST))
+    return tl.where(index == first, _LOWEST, order)
+
+
+@triton.jit
+def _best(order, index, count):
+    """Marks the values that have the `count` best indices, wherever they stand."""
+    left = order
     for _ in range(count):
-        left = tl.where(left == tl.max(left, 1)[:, None], BELOW_ALL, left)
-    return left != sort_key
+        left = _without_best(left, index)
+    return left != order
 
 
 @triton.jit
-def _sort_keys_of_groups(sort_key, group, groups):
-    """Gives each expert the sort key of its group."""
-    result = tl.full(sort_key.shape, BELOW_ALL, tl.int64)
+def _orders_of_groups(order, expert, group, groups):
+    """Gives each expert the order of its group."""
+    result = tl.full(order.shape, _LOWEST, tl.int32)
     for number in range(groups):
-        members = tl.where(group == number, sort_key, BELOW_ALL)
-        first = tl.max(members, 1)[:, None]
-        second = tl.max(tl.where(members == first, BELOW_ALL, members), 1)[:, None]
-        result = tl.where(group == number, sort_key_of(logit_of(first) + logit_of(second), group), result)
+        members = tl.where(group == number, order, _LOWEST)
+        rating = float_of(tl.max(members)) + float_of(tl.max(_without_best(members, expert)))
+        result = tl.where(group == number, order_of(rating), result)
     return result
+
+
+@triton.jit
+def _store(routing, line, expert, share, inside):
+    chosen, weights, places, entries = routing
+    tl.store(chosen + line, expert, inside)
+    tl.store(weights + line, share, inside)
+    tl.store(places + line, line, inside)
+    tl.store(entries + line * ENTRY, expert, inside)
+    tl.store(entries + line * ENTRY + 1, line, inside)
+    tl.store(entries + line * ENTRY + 2, line + 1, inside)
 
 
 @triton.jit(do_not_specialize=["top", "groups", "kept_groups"])
@@ -51,8 +80,7 @@ def route_kernel(
     logits,
     bias,
     expert_scales,
-    chosen,
-    weights,
+    routing,
     stride,
     experts,
     top,
@@ -64,55 +92,43 @@ def route_kernel(
     tile_width: tl.constexpr,
     chained: tl.constexpr,
 ):
-    row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, tile_width)[None, :]
+    row, expert = tl.program_id(0), tl.arange(0, tile_width)
     inside = expert < experts
     biases = tl.load(bias + expert, inside, -float("inf"))
     wait_for_previous(chained)
     let_next_start(chained)
-    logit = tl.load(logits + row * stride + expert, inside, 0.0)
+    logit = tl.load(logits + row.to(tl.int64) * stride + expert, inside, 0.0)
     if scoring == "softmax":
         rating = logit + biases
-        scores = tl.exp(rating - tl.max(rating, 1)[:, None])
-        scores /= tl.sum(scores, 1)[:, None]
+        scores = tl.exp(rating - tl.max(rating))
+        scores /= tl.sum(scores)
     else:
         scores = tl.sigmoid(logit) if scoring == "sigmoid" else _scores(logit)
         rating = scores + biases
-    sort_key = tl.where(inside, sort_key_of(rating, expert), BELOW_ALL)
+    order = tl.where(inside, order_of(rating), _LOWEST)
     if kept_groups < groups:
-        group_sort_key = _sort_keys_of_groups(sort_key, expert // (experts // groups), groups)
-        sort_key = tl.where(_best(group_sort_key, kept_groups), sort_key, BELOW_ALL)
-    is_picked = _best(sort_key, top)
-    place = row * top + tl.cumsum(is_picked.to(tl.int32), 1) - 1
-    tl.store(chosen + place, expert, is_picked)
+        group = expert // (experts // groups)
+        order = tl.where(
+            _best(_orders_of_groups(order, expert, group, groups), group, kept_groups), order, _LOWEST
+        )
+    is_picked = _best(order, expert, top)
     shares = _shares(scores, is_picked, scale) if normalise else scores * scale
     if expert_scales is not None:
-        shares *= tl.load(expert_scales + expert, expert < experts, 0.0)
-    tl.store(weights + place, shares, is_picked)
+        shares *= tl.load(expert_scales + expert, inside, 0.0)
+    _store(routing, row * top + tl.cumsum(is_picked.to(tl.int32)) - 1, expert, shares, is_picked)
 
 
-@triton.jit(do_not_specialize=["token_ids", "rows", "top"])
+@triton.jit(do_not_specialize=["token_ids", "top"])
 def route_by_token_kernel(
-    logits,
-    table,
-    token_ids,
-    chosen,
-    weights,
-    stride,
-    rows,
-    top,
-    scale,
-    tile_rows: tl.constexpr,
-    tile_width: tl.constexpr,
-    chained: tl.constexpr,
+    logits, table, token_ids, routing, stride, top, scale, tile_width: tl.constexpr, chained: tl.constexpr
 ):
     wait_for_previous(chained)
     let_next_start(chained)
-    row, choice = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
-    inside = (row < rows) & (choice < top)
-    expert = tl.load(table + tl.load(token_ids + row, row < rows, 0).to(tl.int64) * top + choice, inside, 0)
-    scores = _scores(tl.load(logits + row * stride + expert, inside, 0.0))
-    tl.store(chosen + row * top + choice, expert, inside)
-    tl.store(weights + row * top + choice, _shares(scores, inside, scale), inside)
+    row, choice = tl.program_id(0), tl.arange(0, tile_width)
+    inside = choice < top
+    expert = tl.load(table + tl.load(token_ids + row).to(tl.int64) * top + choice, inside, 0)
+    scores = _scores(tl.load(logits + row.to(tl.int64) * stride + expert, inside, 0.0))
+    _store(routing, row * top + choice, expert, _shares(scores, inside, scale), inside)
 
 
 class Router:
@@ -130,23 +146,30 @@ class Router:
         normalise: bool = True,
         expert_scales: Tensor | None = None,
     ) -> Routing:
-        chosen, weights = _empty(logits, top)
         (rows, experts), tile = logits.shape, triton.next_power_of_2(logits.shape[1])
-        sizes = (logits.stride(0), experts, top, *groups)
-        tensors = (logits, bias, expert_scales, chosen, weights)
-        warps = triton.cdiv(tile, _EXPERTS_OF_A_WARP)
+        routing = _empty(logits, top)
         launch(
-            route_kernel, (rows,), *tensors, *sizes, float(scale), scoring, normalise, tile, num_warps=warps
+            route_kernel,
+            (rows,),
+            *(logits, bias, expert_scales, routing, logits.stride(0), experts, top, *groups),
+            *(float(scale), scoring, normalise, tile),
+            num_warps=triton.cdiv(tile, _EXPERTS_OF_A_WARP),
         )
-        return Routing(chosen, weights)
+        return LinedRouting(*routing, experts)
 
     def route_by_token(self, logits: Tensor, table: Tensor, token_ids: Tensor, *, scale: float) -> Routing:
-        chosen, weights = _empty(logits, table.shape[1])
-        grid, tiles = whole_rows(*chosen.shape)
-        tensors = (logits, table.contiguous(), token_ids.contiguous(), chosen, weights)
-        launch(route_by_token_kernel, grid, *tensors, logits.stride(0), *chosen.shape, float(scale), **tiles)
-        return Routing(chosen, weights)
+        routing = _empty(logits, top := table.shape[1])
+        launch(
+            route_by_token_kernel,
+            (len(logits),),
+            *(logits, table.contiguous(), token_ids.contiguous(), routing, logits.stride(0), top),
+            *(float(scale), triton.next_power_of_2(top)),
+            num_warps=1,
+        )
+        return LinedRouting(*routing, logits.shape[1])
 
 
-def _empty(logits: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    return logits.new_empty(len(logits), top, dtype=torch.int32), logits.new_empty(len(logits), top)
+def _empty(logits: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    chosen = logits.new_empty(len(logits), top, dtype=torch.int32)
+    entries = chosen.new_empty(chosen.numel(), ENTRY.value)
+    return chosen, logits.new_empty(chosen.shape), torch.empty_like(chosen), entries

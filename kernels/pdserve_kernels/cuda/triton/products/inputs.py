@@ -8,11 +8,23 @@ from torch import Tensor
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.products.job import Job
+from pdserve_kernels.cuda.triton.products.sorting import sort_line
 from pdserve_kernels.formats.elements import LARGEST
 
 _LARGEST = tl.constexpr(LARGEST["e4m3"])
 _TILE = 2048
+_WARP_TILE = 512
 WIDEST_BLOCK = 2**16  # a program holds a whole one
+
+
+@triton.jit
+def _rounded(values):
+    """The FP8 codes of `[blocks, block]`, and each block's scale."""
+    values = values.to(tl.float32)
+    # Compared as integers, NaN is the largest, so it reaches the scale.
+    largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
+    scale = tl.div_rn(tl.where(largest < 1e-20, 1e-20, largest), _LARGEST)
+    return tl.div_rn(values, scale[:, None]).to(tl.float8e4nv), scale
 
 
 @triton.jit(do_not_specialize=["choices"])
@@ -34,17 +46,46 @@ def spread_kernel(
     column = block[:, None] * tile_block + tl.arange(0, tile_block)[None, :]
     values = tl.load(x + row * x_stride + column, column < inputs, 0.0)
     if scales is not None:
-        values = values.to(tl.float32)
-        # Compared as integers, NaN is the largest, so it reaches the scale.
-        largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
-        scale = tl.div_rn(tl.where(largest < 1e-20, 1e-20, largest), _LARGEST)
-        values = tl.div_rn(values, scale[:, None]).to(tl.float8e4nv)
+        values, scale = _rounded(values)
     for choice in range(choices):
         line = row if places is None else tl.load(places + row * choices + choice).to(tl.int64)
         tl.store(result + line * inputs + column, values, (column < inputs) & (line >= 0))
         if scales is not None:
             blocks = tl.cdiv(inputs, tile_block)
             tl.store(scales + line * blocks + block, scale, (block < blocks) & (line >= 0))
+
+
+@triton.jit(do_not_specialize=["choices", "tiles", "height", "matrices"])
+def sort_and_spread_kernel(
+    x,
+    chosen,
+    places,
+    entries,
+    result,
+    scales,
+    x_stride,
+    choices,
+    tiles,
+    height,
+    matrices,
+    inputs,
+    tile_blocks: tl.constexpr,
+    tile_block: tl.constexpr,
+    chained: tl.constexpr,
+):
+    """Has programs for each line, not for each row."""
+    wait_for_previous(chained)
+    let_next_start(chained)
+    own, block = tl.program_id(0), tl.program_id(1) * tile_blocks + tl.arange(0, tile_blocks)
+    column = block[:, None] * tile_block + tl.arange(0, tile_block)[None, :]
+    values = tl.load(x + (own // choices).to(tl.int64) * x_stride + column, column < inputs, 0.0)
+    sizes = (tl.num_programs(0), tiles, height, matrices)
+    line = sort_line(own, chosen, places, entries, *sizes, tl.program_id(1) == 0)
+    if scales is not None:
+        values, scale = _rounded(values)
+        blocks = tl.cdiv(inputs, tile_block)
+        tl.store(scales + line * blocks + block, scale, (block < blocks) & (line >= 0))
+    tl.store(result + line * inputs + column, values, (column < inputs) & (line >= 0))
 
 
 def can_copy(matrix: Tensor) -> bool:
@@ -55,7 +96,7 @@ def can_copy(matrix: Tensor) -> bool:
 def lines_of(job: Job, *, aligned: bool = False) -> Tensor:
     if job.places is None and (not aligned or can_copy(job.x)):
         return job.x
-    return _spread(job, job.x.dtype, None, _TILE)
+    return _spread(job, job.x.dtype, None, _WARP_TILE)
 
 
 def fp8_lines_of(job: Job, block: int | None) -> tuple[Tensor, Tensor]:
@@ -66,8 +107,19 @@ def fp8_lines_of(job: Job, block: int | None) -> tuple[Tensor, Tensor]:
 
 
 def _spread(job: Job, dtype: torch.dtype, scales: Tensor | None, block: int) -> Tensor:
-    (rows, inputs), tile = job.x.shape, max(_TILE, block)
+    (rows, inputs), tile = job.x.shape, max(_TILE if job.unsorted is None else _WARP_TILE, block)
     result = job.x.new_empty(job.lines, inputs, dtype=dtype)
+    if job.unsorted is not None:
+        assert job.tiles is not None
+        (chosen, matrices), entries = job.unsorted, job.tiles.entries
+        launch(
+            sort_and_spread_kernel,
+            (job.lines, -(-inputs // tile)),
+            *(job.x, chosen, job.places, entries, result, scales, job.x.stride(0), chosen.shape[1]),
+            *(len(entries), job.tiles.height, matrices, inputs, tile // block, block),
+            num_warps=min(32, tile // _WARP_TILE),
+        )
+        return result
     launch(
         spread_kernel,
         (rows, -(-inputs // tile)),

@@ -26,6 +26,11 @@ class LineTiles(NamedTuple):
     height: int  # the most lines of a tile
 
 
+class Choices(NamedTuple):
+    chosen: Tensor  # int32 [rows, choices]: matrices of a stack, or any other number for none
+    matrices: int
+
+
 @dataclass(frozen=True, slots=True)
 class Job:
     """Computes `gating(x @ weight.T + biases + addend)`."""
@@ -40,6 +45,7 @@ class Job:
     tiles: LineTiles | None = None  # lines in no tile get junk
     places: Tensor | None = None  # int32 [rows, choices]: the lines that each row of `x` becomes, or -1
     late: bool = False  # `x` was complete before the previous kernel let this start, so only the addend waits
+    unsorted: Choices | None = None  # spreading `x` first sorts these, and so fills in `places` and `tiles`
 
     @property
     def lines(self) -> int:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve_kernels.cuda.triton.activations import softplus
-from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
+from pdserve_kernels.cuda.triton.chain import let_next_start, load_settled, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.recurrent.positions import locate, old_end_of
 from pdserve_kernels.cuda.triton.recurrent.scan import OF_A_STEP, scan
@@ -166,12 +166,13 @@ def delta_ending_kernel(
     kept, parts = is_kept & (column < width), ()
     for part in tl.static_range(3):
         own = qkv + row * qkv_stride + _head_start(part, head, heads, group) * width + column
-        parts += (tl.load(own, kept),)  # type: ignore[assignment]
-    parts += (tl.load(decays + row * decays_stride + (channel if by_column else head + 0 * column), kept),)  # type: ignore[assignment]
-    strength = tl.load(strengths + row * strengths_stride + head, is_kept)
+        parts += (load_settled(own, kept),)  # type: ignore[assignment]
+    own_decay = decays + row * decays_stride + (channel if by_column else head + 0 * column)
+    parts += (load_settled(own_decay, kept),)  # type: ignore[assignment]
+    strength = load_settled(strengths + row * strengths_stride + head, is_kept)
     if gates is not None:
         scales = tl.load(norm + column, column < width, 0.0)
-        gate = tl.load(gates + row * gates_stride + channel, inside, 0.0).to(tl.float32)
+        gate = load_settled(gates + row * gates_stride + channel, inside).to(tl.float32)
         opening = tl.sigmoid(gate) * gate if silu else tl.sigmoid(gate)
     wait_for_previous(chained)
     let_next_start(chained)
