@@ -74,11 +74,8 @@ class TritonOps:
     def linear(
         self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        addend = residual
-        if bias is not None:
-            addend = (bias if residual is None else bias + residual).to(x.dtype)
         product: Product = weight.data
-        return product(Job(x, x.dtype, addend))
+        return product(Job(x, x.dtype, residual, biases=bias))
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation = "silu") -> Tensor:
         product: Product = weight.data

@@ -111,7 +111,7 @@ def shrink_kernel(
 
 @triton.jit
 def expand_kernel(
-    shrunk, values, index, count, tile_slots, tile_rows, bias, residual, result, residual_stride,
+    shrunk, values, index, count, tile_slots, tile_rows, residual, result, residual_stride,
     ends: tl.constexpr, stored: tl.constexpr, tile_outputs: tl.constexpr, overlaps: tl.constexpr,
     chained: tl.constexpr,
 ):  # fmt: skip
@@ -147,8 +147,6 @@ def expand_kernel(
             total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
         wait_for_previous(chained)
         inside = (row >= 0) & (column < width)
-        if bias is not None:
-            total += tl.load(bias + first + column, column < width, 0.0)
         if residual is not None:
             total += tl.load(residual + row * residual_stride + first + column, inside, 0.0).to(tl.float32)
         tl.store(result + row * outputs + first + column, total, inside)
@@ -189,17 +187,18 @@ class Adapters:
         residual: Tensor | None = None,
     ) -> Tensor:
         product: Product = weight.data
-        return product(Job(x, x.dtype, _addend(x, adapters, plan, bias, residual), late=len(x) <= _FEW_ROWS))
+        addend = _addend(x, adapters, plan, residual)
+        return product(Job(x, x.dtype, addend, biases=bias, late=len(x) <= _FEW_ROWS))
 
     def gated_linear(
         self, x: Tensor, weight: Matrix, adapters: LowRank, plan: Plan, activation: Activation
     ) -> Tensor:
         product: Product = weight.data
-        addend = _addend(x, adapters, plan, None, None)
+        addend = _addend(x, adapters, plan, None)
         return product(Job(x, x.dtype, addend, Gating(activation), late=len(x) <= _FEW_ROWS))
 
 
-def _addend(x: Tensor, low_rank: LowRank, plan: Plan, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+def _addend(x: Tensor, low_rank: LowRank, plan: Plan, residual: Tensor | None) -> Tensor:
     (rows, inputs), widths = x.shape, low_rank.widths
     assert len(widths) <= MAX_PARTS
     is_few, parts = rows <= _FEW_ROWS, len(widths)
@@ -225,7 +224,7 @@ def _addend(x: Tensor, low_rank: LowRank, plan: Plan, bias: Tensor | None, resid
     launch(
         expand_kernel,
         (min(programs, len(plan.slots) * sum(blocks)),),
-        *(shrunk, *shared, bias, residual, result, 0 if residual is None else residual.stride(0)),
+        *(shrunk, *shared, residual, result, 0 if residual is None else residual.stride(0)),
         *(ends, stored, _TILE_OUTPUTS),
         **options,
     )
