@@ -7,11 +7,13 @@ from pdserve_api.layout import Component, RowFormat
 from pdserve_kernels.interface.recurrent import DeltaState, record_width
 from pdserve_worker.cache.pool import Pool
 
+_END_WIDTH = 32  # one number, padded so that the matrices after it start on a cache line
+
 
 def delta_components(
     layer: int, heads: range, width: int, taps: int, row_format: RowFormat
 ) -> tuple[Component, ...]:
-    end = Component(name="delta_end", layer=layer, width=1, row_format="int32", kind="recurrent")
+    end = Component(name="delta_end", layer=layer, width=_END_WIDTH, row_format="int32", kind="recurrent")
     split = structs.replace(end, first_head=heads.start, heads=len(heads))
     return (
         end,

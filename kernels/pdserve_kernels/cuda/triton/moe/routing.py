@@ -14,6 +14,7 @@ from pdserve_kernels.cuda.triton.products.job import ENTRY
 from pdserve_kernels.cuda.triton.sort_keys import float_of, order_of
 from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Routing, Scoring
 
+_WARP = 32
 _EXPERTS_OF_A_WARP = 1024  # within one, the largest of some integers takes one instruction
 _LOWEST, _HIGHEST = tl.constexpr(-(2**31) + 1), tl.constexpr(2**31 - 1)
 
@@ -28,8 +29,8 @@ class LinedRouting(Routing):
 
 
 @triton.jit
-def _scores(logits):
-    return tl.sqrt(softplus(logits))
+def _scores(logits, scoring: tl.constexpr):
+    return tl.sigmoid(logits) if scoring == "sigmoid" else tl.sqrt(softplus(logits))
 
 
 @triton.jit
@@ -39,29 +40,32 @@ def _shares(scores, is_picked, scale):
 
 @triton.jit
 def _without_best(order, index):
-    """Of equal values, those with the lowest index go."""
-    first = tl.min(tl.where(order == tl.max(order), index, _HIGHEST))
-    return tl.where(index == first, _LOWEST, order)
+    """Also returns the index that went: of equal values, the lowest."""
+    best = tl.min(tl.where(order == tl.max(order), index, _HIGHEST))
+    return tl.where(index == best, _LOWEST, order), best
 
 
 @triton.jit
-def _best(order, index, count):
-    """Marks the values that have the `count` best indices, wherever they stand."""
-    left = order
-    for _ in range(count):
-        left = _without_best(left, index)
-    return left != order
+def _picks(order, expert, top, choice):
+    """The best experts, and the place of each among them when they ascend."""
+    picks, places = tl.full(choice.shape, _HIGHEST, tl.int32), tl.zeros_like(choice)
+    for number in range(top):
+        order, best = _without_best(order, expert)
+        places = tl.where(choice == number, tl.sum((picks < best).to(tl.int32)), places + (picks > best))
+        picks = tl.where(choice == number, best, picks)
+    return picks, places
 
 
 @triton.jit
-def _orders_of_groups(order, expert, group, groups):
-    """Gives each expert the order of its group."""
-    result = tl.full(order.shape, _LOWEST, tl.int32)
+def _in_best_groups(order, expert, group, groups, kept_groups):
+    of_group = tl.full(order.shape, _LOWEST, tl.int32)
     for number in range(groups):
         members = tl.where(group == number, order, _LOWEST)
-        rating = float_of(tl.max(members)) + float_of(tl.max(_without_best(members, expert)))
-        result = tl.where(group == number, order_of(rating), result)
-    return result
+        rating = float_of(tl.max(members)) + float_of(tl.max(_without_best(members, expert)[0]))
+        of_group = tl.where(group == number, order_of(rating), of_group)
+    for _ in range(kept_groups):
+        of_group = _without_best(of_group, group)[0]
+    return tl.where(of_group == _LOWEST, order, _LOWEST)
 
 
 @triton.jit
@@ -90,6 +94,7 @@ def route_kernel(
     scoring: tl.constexpr,
     normalise: tl.constexpr,
     tile_width: tl.constexpr,
+    tile_top: tl.constexpr,
     chained: tl.constexpr,
 ):
     row, expert = tl.program_id(0), tl.arange(0, tile_width)
@@ -97,25 +102,27 @@ def route_kernel(
     biases = tl.load(bias + expert, inside, -float("inf"))
     wait_for_previous(chained)
     let_next_start(chained)
-    logit = tl.load(logits + row.to(tl.int64) * stride + expert, inside, 0.0)
-    if scoring == "softmax":
-        rating = logit + biases
-        scores = tl.exp(rating - tl.max(rating))
-        scores /= tl.sum(scores)
-    else:
-        scores = tl.sigmoid(logit) if scoring == "sigmoid" else _scores(logit)
-        rating = scores + biases
+    logits += row.to(tl.int64) * stride
+    logit = tl.load(logits + expert, inside, 0.0)
+    rating = (logit if scoring == "softmax" else _scores(logit, scoring)) + biases
     order = tl.where(inside, order_of(rating), _LOWEST)
     if kept_groups < groups:
-        group = expert // (experts // groups)
-        order = tl.where(
-            _best(_orders_of_groups(order, expert, group, groups), group, kept_groups), order, _LOWEST
+        order = _in_best_groups(order, expert, expert // (experts // groups), groups, kept_groups)
+    choice = tl.arange(0, tile_top)
+    picks, places = _picks(order, expert, top, choice)
+    is_pick = choice < top
+    picked = tl.load(logits + picks, is_pick, 0.0)
+    if scoring == "softmax":
+        highest = tl.max(rating)
+        scores = tl.exp(picked + tl.load(bias + picks, is_pick, 0.0) - highest) / tl.sum(
+            tl.exp(rating - highest)
         )
-    is_picked = _best(order, expert, top)
-    shares = _shares(scores, is_picked, scale) if normalise else scores * scale
+    else:
+        scores = _scores(picked, scoring)
+    shares = _shares(scores, is_pick, scale) if normalise else scores * scale
     if expert_scales is not None:
-        shares *= tl.load(expert_scales + expert, inside, 0.0)
-    _store(routing, row * top + tl.cumsum(is_picked.to(tl.int32)) - 1, expert, shares, is_picked)
+        shares *= tl.load(expert_scales + picks, is_pick, 0.0)
+    _store(routing, row * top + places, picks, shares, is_pick)
 
 
 @triton.jit(do_not_specialize=["token_ids", "top"])
@@ -127,7 +134,7 @@ def route_by_token_kernel(
     row, choice = tl.program_id(0), tl.arange(0, tile_width)
     inside = choice < top
     expert = tl.load(table + tl.load(token_ids + row).to(tl.int64) * top + choice, inside, 0)
-    scores = _scores(tl.load(logits + row.to(tl.int64) * stride + expert, inside, 0.0))
+    scores = _scores(tl.load(logits + row.to(tl.int64) * stride + expert, inside, 0.0), "sqrtsoftplus")
     _store(routing, row * top + choice, expert, _shares(scores, inside, scale), inside)
 
 
@@ -152,7 +159,7 @@ class Router:
             route_kernel,
             (rows,),
             *(logits, bias, expert_scales, routing, logits.stride(0), experts, top, *groups),
-            *(float(scale), scoring, normalise, tile),
+            *(float(scale), scoring, normalise, tile, max(_WARP, triton.next_power_of_2(top))),
             num_warps=triton.cdiv(tile, _EXPERTS_OF_A_WARP),
         )
         return LinedRouting(*routing, experts)

@@ -167,8 +167,8 @@ def delta_ending_kernel(
     for part in tl.static_range(3):
         own = qkv + row * qkv_stride + _head_start(part, head, heads, group) * width + column
         parts += (load_settled(own, kept),)  # type: ignore[assignment]
-    own_decay = decays + row * decays_stride + (channel if by_column else head + 0 * column)
-    parts += (load_settled(own_decay, kept),)  # type: ignore[assignment]
+    own_decay = decays + row * decays_stride + (channel if by_column else head)
+    parts += (load_settled(own_decay, kept if by_column else is_kept),)  # type: ignore[assignment]
     strength = load_settled(strengths + row * strengths_stride + head, is_kept)
     if gates is not None:
         scales = tl.load(norm + column, column < width, 0.0)
