@@ -17,7 +17,6 @@ import pdserve_api
 from pdserve_cli.__main__ import app
 from pdserve_router.protocols.openapi import openapi_document
 from scripts.reference import metrics
-from tests.support.release import extract_release
 
 ROOT = Path(__file__).parents[2]
 _PACKAGES = ("api", "cli", "router")
@@ -56,11 +55,6 @@ def describe():
         "routes": {path: dict.fromkeys(methods) for path, methods in routes["paths"].items()},
         "bodies": {name: dict.fromkeys(body.get("properties", ())) for name, body in bodies.items()},
     }
-
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return extract_release(tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture(scope="module")
