@@ -1,13 +1,12 @@
 """Builds grammars in other processes, since only a process can be stopped when a schema takes too long."""
 
 import asyncio
-import subprocess
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 
-from pdserve_api.frames import read_frame, write_frame
+from pdserve_api.frames import Helper, read_frame, write_frame
 from pdserve_router.errors import ApiError
 from pdserve_router.text.compiler_process import MAX_BYTES, Outcome
 from pdserve_router.text.grammar_job import GrammarJob
@@ -60,11 +59,10 @@ class _Lane:
     """
 
     def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
         self._waiting: list[tuple[GrammarJob, Future[Outcome | None]]] = []
         self._takes_newest = True
         self._thread = ThreadPoolExecutor(1, "grammars")
-        self._process: subprocess.Popen[bytes] | None = None
+        self._helper = Helper("pdserve_router.text.compiler_process", str(seconds))
 
     async def run(self, work: GrammarJob) -> Outcome | None:
         """Returns None if the work was stopped at a limit."""
@@ -76,7 +74,7 @@ class _Lane:
     def close(self) -> None:
         for _, future in list(self._waiting):
             future.cancel()
-        self._thread.submit(self._end_process)
+        self._thread.submit(self._helper.close)
         self._thread.shutdown(wait=False)
 
     def _run_next(self) -> None:
@@ -86,24 +84,10 @@ class _Lane:
             try:
                 future.set_result(self._exchange(work))
             except Exception as error:
-                self._end_process()
                 future.set_exception(error)
 
     def _exchange(self, work: GrammarJob) -> Outcome | None:
-        if self._process is None or self._process.poll() is not None:
-            self._end_process()
-            command = [sys.executable, "-P", "-m", "pdserve_router.text.compiler_process", str(self._seconds)]
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
-            )
-        assert self._process.stdin is not None
-        assert self._process.stdout is not None
-        write_frame(self._process.stdin, msgspec.json.encode(work))
-        reply = read_frame(self._process.stdout)
-        return msgspec.json.decode(reply, type=Outcome) if reply else None
-
-    def _end_process(self) -> None:
-        process, self._process = self._process, None
-        if process is not None:
-            with process:
-                process.kill()
+        with self._helper.exchange() as (jobs, replies):
+            write_frame(jobs, msgspec.json.encode(work))
+            reply = read_frame(replies)
+            return msgspec.json.decode(reply, type=Outcome) if reply else None
