@@ -3,8 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-import numpy as np
-import numpy.ma  # or `np.unique` would import it during the first transfer
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
@@ -79,8 +77,9 @@ def _copy(source: Tensor, destination: Tensor, pieces: Pieces) -> None:
         for start, end, length in pieces.tolist():
             destination[end : end + length].copy_(source[start : start + length], non_blocking=True)
         return
-    for length in np.unique(pieces[:, LENGTH]).tolist():  # on the host, in a few calls that release the GIL
-        alike = pieces[pieces[:, LENGTH] == length]
+    while len(pieces):  # on the host, one length at a time, in a few calls that release the GIL
+        is_alike = pieces[:, LENGTH] == (length := int(pieces[0, LENGTH]))
+        alike, pieces = pieces[is_alike], pieces[~is_alike]
         windows = sliding_window_view(destination.numpy(), length, writeable=True)
         windows[alike[:, DESTINATION]] = sliding_window_view(source.numpy(), length)[alike[:, SOURCE]]
 
