@@ -63,15 +63,15 @@ class Client:
         configuration = Configuration()
         try:
             if "KUBERNETES_SERVICE_HOST" in os.environ:
-                config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
+                config.load_incluster_config(configuration)
             else:
-                await config.load_kube_config(client_configuration=configuration)  # type: ignore[no-untyped-call]
+                await config.load_kube_config(client_configuration=configuration)
         except config.ConfigException as error:
             raise UserError(f"cannot find the cluster: {error}") from None
         return cls(ApiClient(configuration))
 
     async def aclose(self) -> None:
-        await self._api.close()  # type: ignore[no-untyped-call]
+        await self._api.close()
 
     async def login(self, **_: Any) -> kopf.ConnectionInfo:
         """Gives kopf the same credentials. It asks again when they expire, as tokens rotate."""
