@@ -9,15 +9,22 @@ torch.set_num_threads(1)
 
 # The longest files go first, so that at the end no process works alone for minutes.
 _FIRST = [f"tests/{folder}/" for folder in ("kernels/cuda", "e2e", "benchmarks", "tools", "cli", "worker")]
-_FIRST += [f"tests/cluster/test_{name}.py" for name in ("serving", "upgrade", "scaling")]
+_FIRST += [f"tests/cluster/test_{name}" for name in ("serving", "upgrade", "scaling", "chart", "topologies")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # imports make many objects to walk, and little garbage
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # or each collection would walk all that the tests have imported
+        gc.set_threshold(10_000)
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [*map(item.nodeid.startswith, _FIRST), True].index(True))
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or each collection would walk all that the tests have imported
 
 
 @pytest.fixture(autouse=True)

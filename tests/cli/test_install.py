@@ -33,7 +33,9 @@ def copy_sources(folder):
 
 
 def wheel(sources):
-    run(sys.executable, "-m", "build", "--no-isolation", cwd=sources)  # by way of the source archive
+    """By way of the source archive. The optimiser would take most of the test's time."""
+    unoptimised = """CC=sh -c 'exec cc "$@" -O0' cc"""
+    run("env", unoptimised, sys.executable, "-m", "build", "--no-isolation", cwd=sources)
     (path,) = sources.glob("dist/*.whl")
     return str(path)
 

@@ -7,11 +7,14 @@
 
 import ast
 import functools
+import hashlib
+import json
 import math
+import os
 import re
 import sys
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +23,7 @@ import triton
 from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
+from triton.runtime.cache import get_cache_manager, triton_key
 
 from pdserve_kernels.cuda.triton import interpreter
 from tests.kernels.ahead_of_time import specialisations
@@ -103,32 +107,39 @@ def _statements(file):
     return [node for node in ast.walk(ast.parse(Path(file).read_text())) if isinstance(node, ast.stmt)]
 
 
-_lowerings = {}
-
-
 def _lowered(source, options, capability):
-    """The TTGIR, and the widest access of each statement. Optimising and assembling change neither."""
-    if (key := (source.hash(), options.hash(), capability)) not in _lowerings:
-        texts = {}
+    """The TTGIR, and the widest access of each statement. Triton's cache keeps them, as it does a kernel."""
+    key = f"{triton_key()} {source.hash()} {options.hash()} {capability} {Path(__file__).read_text()}"
+    cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
+    if not (path := cache.get_file("lowered.json")):
+        ttgir, ptx = _lower(source, options, capability)
+        path = cache.put(json.dumps([ttgir, list(_accesses(ptx).items())]), "lowered.json")
+    ttgir, accesses = json.loads(Path(path).read_text())
+    return ttgir, {tuple(statements): width for statements, width in accesses}
 
-        def stop(backend, ptx, *_):
-            raise _LoweredError(ptx)
 
-        def keep(backend, module, *rest, make_llir=CUDABackend.make_llir):
-            texts["ttgir"] = str(module)
-            return make_llir(backend, module, *rest)
+def _lower(source, options, capability):
+    """Returns the TTGIR and the PTX. Optimising and assembling would change no access."""
+    texts = []
 
-        with (
-            triton.knobs.compilation.scope(),
-            mock.patch.multiple(CUDABackend, make_llir=keep, make_cubin=stop),
-            mock.patch.object(llvm, "optimize_module"),
-        ):
-            triton.knobs.compilation.always_compile = True
-            try:
-                triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options.__dict__)
-            except _LoweredError as lowered:
-                _lowerings[key] = texts["ttgir"], _accesses(lowered.args[0])
-    return _lowerings[key]
+    def stop(backend, ptx, *_):
+        texts.append(ptx)
+        raise _LoweredError
+
+    def keep(backend, module, *rest, make_llir=CUDABackend.make_llir):
+        texts.append(str(module))
+        return make_llir(backend, module, *rest)
+
+    with (
+        triton.knobs.compilation.scope(),
+        mock.patch.multiple(CUDABackend, make_llir=keep, make_cubin=stop),
+        mock.patch.object(llvm, "optimize_module"),
+        mock.patch.dict(os.environ, DISABLE_LLVM_OPT="1"),
+        suppress(_LoweredError),
+    ):
+        triton.knobs.compilation.always_compile = True
+        triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options.__dict__)
+    return texts
 
 
 class _LoweredError(Exception):
