@@ -16,7 +16,7 @@ EXTRA = $$(cat $(DONE)/extra)
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: help run test test-slow test-gpu test-cluster test-images test-clients lint format docs bench bench-gpu chaos chaos-gpu
-.PHONY: setup setup-dev setup-test setup-cluster setup-nixl always
+.PHONY: setup setup-dev setup-test setup-cluster setup-nixl cluster-tools always
 
 help:
 	@echo 'make run           serve $(MANIFEST) on port $(PORT); ARGS go to `pdserve up`'
@@ -92,7 +92,9 @@ setup-dev: $(DONE)/dev
 
 setup-test: setup-dev $(DONE)/oracles $(DONE)/quantisers $(DONE)/triton $(DONE)/nixl
 
-setup-cluster: setup-dev $(DONE)/cluster-tools
+setup-cluster: setup-dev cluster-tools
+
+cluster-tools: $(DONE)/cluster-tools
 
 setup-nixl: setup $(DONE)/nixl
 
@@ -125,6 +127,6 @@ $(DONE)/nixl: scripts/install-nixl.sh $(DONE)/extra
 	sh $< $(BIN)/python
 	@touch $@
 
-$(DONE)/cluster-tools $(DONE)/image-tools: $(DONE)/%: scripts/install-%.sh | $(DONE)/dev
+$(DONE)/cluster-tools $(DONE)/image-tools: $(DONE)/%: scripts/install-%.sh
 	$< $(VENV)/$*
-	@touch $@
+	@mkdir -p $(DONE) && touch $@
