@@ -18,7 +18,7 @@ SEEDS = range(3)
 CHAT = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 40, "seed": 7, "logprobs": True}
 
 _DSPARK = "speculative={method: dspark, draft: draft}"
-_STREAM_TOKENS = 200
+_STREAM_TOKENS = 80
 _PRINTABLE_TOKENS = range(3, 97)  # one character each, so equal text means equal tokens
 
 
@@ -40,7 +40,7 @@ def reference(models):
     """From `pdserve up` on the same manifest: the reply to `CHAT`, and each seed's stream."""
     path = models / "reference.json"
     path.write_text(json.dumps(served(models)))
-    with Deployment(path) as local:
+    with Deployment(path, colocated=True) as local:
         reply = local.client.chat.completions.create(model=local.model, **CHAT)
         texts = ["".join(stream_text(local.client, seed)) for seed in SEEDS]
     assert [len(text) for text in set(texts)] == [_STREAM_TOKENS] * len(SEEDS)

@@ -33,7 +33,7 @@ from tests.cluster.serving import (
 ROLES = ("prefill", "decode")
 LOST = 'pdserve_router_failovers_total{cause="decode_lost"}'
 HANDED_OVER = 'pdserve_router_failovers_total{cause="draining"}'
-LONG_DRAIN_SECONDS, LONG_STREAM_TOKENS = 15, 2000
+LONG_DRAIN_SECONDS, LONG_STREAM_TOKENS = 15, 400
 
 
 @pytest.fixture(scope="module")

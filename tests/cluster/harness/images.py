@@ -7,6 +7,8 @@ from urllib.parse import quote
 
 ROOT = Path(__file__).parents[3]
 
+_SITE = str(Path(__file__).with_name("site"))
+
 
 def register(cluster_folder, tag, tree, **variables):
     """From now on, images with this tag hold the packages of `tree`."""
@@ -14,12 +16,12 @@ def register(cluster_folder, tag, tree, **variables):
 
 
 def folders(cluster_folder, image):
-    return [sys.base_prefix, sys.prefix, *map(str, _packages(_read(cluster_folder, image)[0]))]
+    return [sys.base_prefix, sys.prefix, _SITE, *map(str, _packages(_read(cluster_folder, image)[0]))]
 
 
 def variables(cluster_folder, image):
     tree, own = _read(cluster_folder, image)
-    return {"PYTHONPATH": ":".join(str(package.parent) for package in _packages(tree))} | own
+    return {"PYTHONPATH": ":".join([_SITE, *(str(package.parent) for package in _packages(tree))])} | own
 
 
 def _packages(tree):
