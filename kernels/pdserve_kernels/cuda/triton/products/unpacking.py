@@ -86,10 +86,11 @@ class UnpackingProduct:
         weight_bytes = 4 * STRIP.value * (code_strips + scale_strips * (1 if zeros is None else 2))
         stage_bytes = 2 * tiling.lines * tiling.inputs + tiling.blocks * weight_bytes
         tiles = job.programs(self.outputs, self.groups, tiling.lines, tiling.blocks * SLAB.value)
+        has_short_tiles = job.tiles is not None and tiling.lines > _TILINGS[0].lines
         launch(
             unpacking_product_kernel,
             (tiles * self.splits.count,),
-            *(x_tiles(tiling.lines), job.tiles and x_tiles(tiling.lines // 2)),
+            *(x_tiles(tiling.lines), x_tiles(tiling.lines // 2) if has_short_tiles else None),
             *(strips(codes, code_strips, _SWIZZLED[32]), strips(scales, scale_strips)),
             None if zeros is None else strips(zeros, scale_strips),
             **job.arguments(result, factors, self.outputs, self.groups),
