@@ -7,6 +7,7 @@ the ten or so calls into CUDA that a step makes.
 
 import argparse
 import asyncio
+import dataclasses
 import json
 import random
 import tempfile
@@ -31,6 +32,7 @@ from pdserve_api.layout import GPU_PAGE_SIZE
 from pdserve_kernels.interface.requests import VOID, Entry
 from pdserve_tools.tiny import write_tiny
 from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
+from pdserve_worker.engine.batch_limits import turn_tokens
 from pdserve_worker.engine.load import Worker, load_worker
 from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.runner.copies import uploaded
@@ -199,7 +201,8 @@ def _worker(files: wire.TokenizerFiles, vocab_size: int) -> Worker:
         )
         worker = load_worker(launch)
     worker.engine.grammars = Grammars(files)
-    return worker
+    tokens = turn_tokens(worker.pool.layout, worker.pool.tokens, 0, on_gpu=True)
+    return dataclasses.replace(worker, limits=worker.limits._replace(turn_tokens=tokens))
 
 
 def main() -> None:

@@ -64,6 +64,7 @@ class Sequence:
         self.mask: Mask | None = None  # the latest, if it has a grammar
         self.is_mask_late = False  # it sits out until the next one arrives
         self.steps = 0  # that decode it, and are planned but not committed
+        self.last_step = 0  # the number of the latest one
         self.image_gate: ImageGate | None = None  # if it has images, and this worker computes its context
         self.rotary_shift = sum(image.shift for image in request.images)  # after its prompt
         self._last_length = len(request.prompt) + request.max_tokens

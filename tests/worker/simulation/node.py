@@ -116,7 +116,8 @@ class Node:
         )
         ranks = [RankLayout(group, self.pool.layout) for group in range(len(allocators))]
         parts = {"info": info, "pool": self.pool, "allocators": allocators, "ranks": ranks}
-        parts["limits"] = BatchLimits(self.limits.chunk_tokens, self.limits.chunk_tokens // 2, slots)
+        chunk_tokens, turn_tokens = self.limits.chunk_tokens, MOST_TOKENS // (1 + pages % 4)
+        parts["limits"] = BatchLimits(chunk_tokens, chunk_tokens // 2, slots, turn_tokens)
         self.service = self._service(Worker(**_NO_FIELDS | parts | {"engine": self}))
         self._speculator = Speculator(self.limits.lookahead, self.limits, has_model=True)
         self._depth = rng.choice([1, 2, 2, 4] if role == "prefill" else [1, 2, 2])

@@ -80,6 +80,11 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    @property
+    def size(self) -> int:
+        """The bytes of all its tensors."""
+        return sum(each.size for each in self._stored.values())
+
     def shape_of(self, name: str) -> list[int] | None:
         """Returns None if the tensor is absent, as every invented one is."""
         return self._stored[name].shape if name in self else None

@@ -1,5 +1,6 @@
 """Decides how much one step may hold: from the manifest where it says, and else from the device."""
 
+import math
 from typing import NamedTuple
 
 from pdserve_api.launch import WorkerLaunch
@@ -11,6 +12,7 @@ class BatchLimits(NamedTuple):
     chunk_tokens: int  # prompt rows in a step
     mixed_chunk_tokens: int  # the same while streams decode, since they wait for the chunk
     streams: int  # requests that hold a slot; memory may allow fewer
+    turn_tokens: float = math.inf  # of context that one owner's streams bring to a step, beside others'
 
 
 CPU_DEFAULTS = BatchLimits(chunk_tokens=512, mixed_chunk_tokens=128, streams=256)
@@ -19,6 +21,11 @@ GPU_DEFAULTS = BatchLimits(chunk_tokens=8192, mixed_chunk_tokens=1024, streams=4
 # Over TCP, the first token waits for the last chunk to travel. So chunks are cut to about that many bytes,
 # but to no fewer rows than keep a GPU busy.
 _STAGED_CHUNK_BYTES, _LEAST_STAGED_CHUNK = 256 << 20, 2048
+
+# Each turn pays a step's fixed cost again, so it is long enough to make that a small part.
+_TURN_WEIGHT_READS = 8  # on a CPU, its contexts take as many bytes as so many reads of the weights
+_LEAST_TURN_TOKENS = 2**16
+_TURN_CACHE_READS = 2  # on a GPU, so only contexts that share their pages many times over reach it
 
 
 def batch_limits(launch: WorkerLaunch, verify_width: int, *, on_gpu: bool) -> BatchLimits:
@@ -33,3 +40,11 @@ def batch_limits(launch: WorkerLaunch, verify_width: int, *, on_gpu: bool) -> Ba
 def staged_chunk_tokens(layout: StateLayout, chunk_tokens: int) -> int:
     tokens = _STAGED_CHUNK_BYTES // layout.page_bytes * layout.page_tokens
     return min(chunk_tokens, max(1, tokens // _LEAST_STAGED_CHUNK) * _LEAST_STAGED_CHUNK)
+
+
+def turn_tokens(layout: StateLayout, cache_tokens: int, weight_bytes: int, *, on_gpu: bool) -> int:
+    """The sizes are those of one rank."""
+    if on_gpu:
+        return max(_LEAST_TURN_TOKENS, _TURN_CACHE_READS * cache_tokens)
+    as_weights = weight_bytes * layout.page_tokens // max(1, layout.page_bytes)
+    return max(_LEAST_TURN_TOKENS, _TURN_WEIGHT_READS * as_weights)

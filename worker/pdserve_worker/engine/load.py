@@ -39,7 +39,7 @@ from pdserve_worker.distributed.ops import sharded
 from pdserve_worker.engine.adapter_bank import AdapterBank
 from pdserve_worker.engine.allocators import build_allocators
 from pdserve_worker.engine.assemble import with_vision
-from pdserve_worker.engine.batch_limits import BatchLimits, batch_limits
+from pdserve_worker.engine.batch_limits import BatchLimits, batch_limits, turn_tokens
 from pdserve_worker.engine.calibration import measure_step_costs, warm_up
 from pdserve_worker.engine.engine import Engine, verify_width
 from pdserve_worker.engine.image_checks import image_fault, processor_fingerprint
@@ -160,6 +160,8 @@ def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:
     ranks = [RankLayout(group, StateLayout(page_size=page_size, components=own)) for group, own, *_ in shares]
     limits = batch_limits(launch, verify_width(draft), on_gpu=target.ops.device.type != "cpu")
     pool = _pool(launch, target, ranks[mesh.world.rank].layout, draft, cores, limits.streams)
+    weight_bytes = target.checkpoint.size // mesh.world.size
+    limits = limits._replace(turn_tokens=turn_tokens(pool.layout, pool.tokens, weight_bytes, on_gpu=on_gpu))
     end_phase("cache")
     grammars = Grammars(tokenizer)
     end_phase("grammars")

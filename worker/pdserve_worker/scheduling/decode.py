@@ -1,12 +1,14 @@
 """Schedules decoding: a request waits, reserves pages, has them filled, runs, and may be retracted."""
 
 import bisect
+import math
 from collections import Counter
 from functools import partial
 from typing import Literal, NamedTuple
 
 from pdserve_worker.cache.allocator import PageAllocator
 from pdserve_worker.scheduling.shares import TenantUsage, TokenLedger, WaitingQueue, client_of, request_of
+from pdserve_worker.scheduling.turns import Turns
 from pdserve_worker.sequence import Limits, Sample, Sequence
 
 MAX_PENDING_FILLS = 32  # for each source, so that a frozen prefill worker holds up only its own requests
@@ -37,9 +39,11 @@ class DecodeScheduler:
     cancelled or finished request, and they are offered and freed only when the last of those has ended.
     """
 
-    def __init__(self, allocator: PageAllocator, limits: Limits) -> None:
+    def __init__(self, allocator: PageAllocator, limits: Limits, turn_tokens: float = math.inf) -> None:
         self.allocator = allocator
         self._limits = limits
+        self._turns = Turns(turn_tokens)
+        self._steps = 0
         self._waiting = WaitingQueue()  # they own no pages
         self._active = TenantUsage(TokenLedger(limits.tokens))  # those of `_filling` and `_running`
         self._next: Sequence | None = None  # to be admitted, until something changes
@@ -145,16 +149,21 @@ class DecodeScheduler:
             return plan
         self._needs_drain = False
         # A step in flight gives a token at least, so none is launched for a sequence that it will finish.
-        for sequence in [each for each in self._running if each.remaining > each.steps]:
-            if sequence.is_mask_late or sequence in self._cancelled:
-                continue
+        ready = [
+            each
+            for each in self._running
+            if each.remaining > each.steps and not each.is_mask_late and each not in self._cancelled
+        ]
+        for sequence in self._turns.choose(ready):
             if self._missing(sequence) and not self._grow(sequence, plan):
                 if self._uncommitted:
                     return Plan([], [], [])
                 continue
             plan.decoding.append(sequence)
+        self._steps += 1
         for sequence in plan.decoding:
             sequence.steps += 1
+            sequence.last_step = self._steps
         self._uncommitted += len(plan.decoding)
         return plan
 

@@ -52,7 +52,8 @@ class DecodeService:
         filler: Callable[[FillListener], Filler],
     ) -> None:
         self.scheduler = DpSchedulers(
-            DecodeScheduler(each, worker.engine.limits) for each in worker.allocators
+            DecodeScheduler(each, worker.engine.limits, worker.limits.turn_tokens)
+            for each in worker.allocators
         )
         self.is_draining = False
         self._worker = worker
