@@ -19,6 +19,7 @@ from pdserve_router.text.grammar_job import GrammarJob
 
 MAX_BYTES = 192 << 20
 
+_NICENESS = 5  # the router's loop goes first, and under `pdserve up` the workers' steps
 _JOBS = msgspec.json.Decoder(GrammarJob)
 
 
@@ -31,6 +32,7 @@ class Outcome(NamedTuple):
 
 
 def _serve(seconds: float) -> None:
+    os.nice(_NICENESS)
     while True:
         work = read_frame(sys.stdin.buffer)
         if (fork := os.fork()) == 0:

@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import itertools
 import json
 import os
 import random
 import threading
+from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
@@ -21,8 +23,9 @@ from pdserve_worker.runner import grammar as grammar_module
 from pdserve_worker.runner import matcher
 from pdserve_worker.runner.grammar import Grammars
 from pdserve_worker.runner.matcher import Compiled, GrammarError, LargeLexers, Matcher
+from pdserve_worker.sequence import Sequence
 from tests.router import models
-from tests.support.workers import colocated, disaggregated, random_prompt, until
+from tests.support.workers import colocated, disaggregated, make_request, random_prompt, until
 from tests.worker.speculation.test_speculation import dspark
 
 SCHEMA = {
@@ -349,3 +352,17 @@ def test_the_grammars_threads_give_way_to_steps(files):
         for thread in set(threading.enumerate()) - before
     }
     assert found == {(pace, min(19, own + 5)) for pace in ("new", "quick", "slow")}
+
+
+@pytest.mark.parametrize(("tenant", "is_quick"), [("ada", False), ("bob", True)])
+def test_masks_are_not_waited_for_if_their_tenant_has_too_many(files, monkeypatch, tenant, is_quick):
+    clock = itertools.count(step=0.001)  # so that each mask takes a millisecond
+    monkeypatch.setattr(grammar_module, "time", SimpleNamespace(thread_time=clock.__next__, monotonic=float))
+    monkeypatch.setattr(grammar_module, "mask_threads", lambda: 1)
+    grammars = Grammars(files)
+    own, *others = (
+        Sequence(make_request([5], grammar='start: "a"+', tenant=each)) for each in ["ada", *[tenant] * 40]
+    )
+    for sequence in [*others, *[own] * 20]:
+        grammars.next_masks([sequence])[sequence].result(10)
+    assert grammars.is_quick(own) == is_quick

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -16,13 +16,14 @@ from typing import Any, NamedTuple, TypeVar
 from llguidance import LLTokenizer
 
 from pdserve_api.wire import TokenizerFiles
-from pdserve_worker.runner.matcher import Compiled, GrammarError, LargeLexers, Matcher
+from pdserve_worker.runner.matcher import Compiled, GrammarError, LargeLexers, Matcher, mask_threads
 from pdserve_worker.sequence import Mask, Sequence
 
 Result = TypeVar("Result")
 
 _TURN_SECONDS = 0.002
 _SLOW_SECONDS = 0.01  # a request with a recent task that took longer leaves the threads of the quick ones
+_STEP_SECONDS = 0.025  # and so does one whose masks, for all its tenant's choices, would hold a step so long
 _LEAST_BATCH = 12  # a tenant's quick masks are computed together if a step has so many
 _SLOW_BATCH_SECONDS = 0.05
 _SINGLE_MASKS = 2  # after a batch that took so long, which shows whose mask is the slow one
@@ -73,12 +74,14 @@ class _Pool:
 class _Lane:
     """Runs one request's tasks in order, in turns with those of other requests of the same pace."""
 
-    def __init__(self, compiled: Compiled, tenant: str, pools: dict[str, _Pool]) -> None:
+    def __init__(self, compiled: Compiled, tenant: str, pools: dict[str, _Pool], choices: Sized) -> None:
         self.compiled = compiled
         self._tenant = tenant
         self.pace = "new"
         self.singles = 0  # masks that it must still compute outside a batch
         self._seconds = 0.0  # of its longest recent task
+        self._mean_seconds = 0.0  # of those after its compilation
+        self._choices = choices  # all of the tenant's that have a grammar
         self._pools = pools
         self._tasks = deque[tuple[Callable[[], Any], Future[Any]]]()
         self._lock = threading.Lock()
@@ -135,8 +138,12 @@ class _Lane:
         except BaseException as error:  # a panic in llguidance is no Exception
             future.set_exception(error)
             return
-        self._seconds = max(time.thread_time() - began, self._seconds * _DECAY)
-        self.pace = "slow" if self._seconds > _SLOW_SECONDS else "quick"
+        seconds = time.thread_time() - began
+        self._seconds = max(seconds, self._seconds * _DECAY)
+        if self.pace != "new":
+            self._mean_seconds += (1 - _DECAY) * (seconds - self._mean_seconds)
+        is_crowded = self._mean_seconds * len(self._choices) > _STEP_SECONDS * mask_threads()
+        self.pace = "slow" if self._seconds > _SLOW_SECONDS or is_crowded else "quick"
         self.compiled.is_slow = self.pace == "slow"
         future.set_result(result)
 
@@ -182,6 +189,7 @@ class Grammars:
         self._pools = {pace: _Pool(pace) for pace in _TENANT_THREADS}
         self._large = LargeLexers()
         self._lanes = weakref.WeakValueDictionary[tuple[str, float, str], _Lane]()
+        self._choices = weakref.WeakValueDictionary[str, weakref.WeakSet[Sequence]]()  # by tenant
         self._matchers = weakref.WeakKeyDictionary[Sequence, tuple[_Lane, Matcher]]()
 
     def next_masks(self, sequences: list[Sequence]) -> dict[Sequence, Future[Mask]]:
@@ -222,8 +230,10 @@ class Grammars:
             key = request.tenant, request.arrived, request.grammar
             if (lane := self._lanes.get(key)) is None:
                 compiled = Compiled(self._tokenizer, request.grammar, request.tenant, self._large)
-                lane = self._lanes[key] = _Lane(compiled, request.tenant, self._pools)
+                choices = self._choices.setdefault(request.tenant, weakref.WeakSet())
+                lane = self._lanes[key] = _Lane(compiled, request.tenant, self._pools, choices)
             self._matchers[sequence] = lane, Matcher(lane.compiled)
+            self._choices[request.tenant].add(sequence)
         return self._matchers[sequence]
 
 

@@ -10,7 +10,7 @@ as long as it has done so little work that a new one could not have failed in it
 """
 
 import contextlib
-import os
+import functools
 import threading
 import time
 import weakref
@@ -21,6 +21,7 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
 from pdserve_api.grammar_limits import INITIAL_LEXER_FUEL, MAX_ITEMS_IN_MASK, MAX_ITEMS_IN_ROW
+from pdserve_worker.system.cores import usable_cores
 
 _MAX_ERROR_CHARACTERS = 300
 _GIL_SECONDS = 0.0005  # the longest that feeding tokens may keep the interpreter from other threads
@@ -28,6 +29,12 @@ _GIL_SECONDS = 0.0005  # the longest that feeding tokens may keep the interprete
 _MOST_MASK_THREADS = 8
 
 _threads = threading.local()
+
+
+@functools.cache
+def mask_threads() -> int:
+    """How many threads compute the masks of one batch."""
+    return max(1, min(_MOST_MASK_THREADS, usable_cores() // 2))
 
 
 def _limits(fuel: int, states: int) -> LLParserLimits:
@@ -159,7 +166,7 @@ class Matcher:
         if len(taken) < 2:
             return masks
         if not hasattr(_threads, "wide"):
-            _threads.wide = LLExecutor(max(1, min(_MOST_MASK_THREADS, len(os.sched_getaffinity(0)) // 2)))
+            _threads.wide = LLExecutor(mask_threads())
         for _, choice, _, _ in taken:
             choice._cursor = None  # until it is known to be whole
         fits = _threads.wide.consume_token_par([(cursor.matcher, token) for _, _, cursor, token in taken])
