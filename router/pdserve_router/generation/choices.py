@@ -26,6 +26,7 @@ from pdserve_router.timeouts import Timeouts
 
 _MAX_UPDATES_AT_ONCE = 64  # so that a backlog takes turns with the other streams
 _PROMPT_TOKENS_AT_ONCE = 16_384  # of choices that are dispatched in one turn of the loop
+_TOKENS_PER_CHOICE = 1024  # that each counts for beside its prompt
 _TOKENS_COUNTED_AT_ONCE = 32
 _new_update: Callable[[tuple[int, Delta, PromptInfo | None]], Update] = partial(tuple.__new__, Update)
 
@@ -79,7 +80,8 @@ class Choices:
 
         Closing the generator cancels them all.
         """
-        ahead = accumulate((len(request.prompt) for request in self._job.requests[:-1]), initial=0)
+        sizes = (_TOKENS_PER_CHOICE + len(request.prompt) for request in self._job.requests[:-1])
+        ahead = accumulate(sizes, initial=0)
         tasks = [asyncio.create_task(self._run(index, tokens)) for index, tokens in enumerate(ahead)]
         unfinished, queue = len(tasks), self._updates
         try:

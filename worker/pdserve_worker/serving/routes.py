@@ -25,6 +25,7 @@ from pdserve_worker.transfer.interface import TransferError
 
 _OPEN_PATHS = ("/health", "/metrics")
 _TOKENS_BETWEEN_RESTS = 32_768  # a few milliseconds of copying
+_TOKENS_PER_REQUEST = 2048  # take as long to copy as any request takes to enter the queue
 _REST_SECONDS = 0.002
 _REPORT_SECONDS = 0.1  # for which changes to the cache are gathered
 _log = logging.getLogger(__name__)
@@ -126,7 +127,8 @@ class Routes:
         tokens = 0
         while True:
             message = await router.receive()
-            tokens += len(message.prompt) // wire.TOKEN_BYTES if isinstance(message, wire.Generate) else 0
+            if isinstance(message, wire.Generate):
+                tokens += _TOKENS_PER_REQUEST + len(message.prompt) // wire.TOKEN_BYTES
             if rests := tokens // _TOKENS_BETWEEN_RESTS:
                 tokens = 0
                 await asyncio.sleep(rests * _REST_SECONDS)
