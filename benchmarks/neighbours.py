@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import mmap
 import multiprocessing
 import os
 import resource
@@ -17,6 +18,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -72,10 +74,19 @@ class Quiet:
 def _resident(router: psutil.Process) -> int:
     """The router's peak since the last reset, and what its grammar compilers hold now."""
     total = 1024 * int(Path(f"/proc/{router.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
-    for child in router.children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += child.memory_info().rss
+    for child in _descendants(router.pid):
+        with contextlib.suppress(OSError):
+            total += mmap.PAGESIZE * int(Path(f"/proc/{child}/statm").read_text().split()[1])
     return total
+
+
+def _descendants(pid: int) -> Iterator[int]:
+    """psutil would read every process of the machine, and so delay the quiet client."""
+    with contextlib.suppress(OSError):  # it has ended
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            for child in map(int, (thread / "children").read_text().split()):
+                yield child
+                yield from _descendants(child)
 
 
 async def _beside(
