@@ -89,6 +89,8 @@ class Engine:
             replay=replay,
             is_sparse=is_sparse,
             tails=tails if skips and (replay != "padded" or records_torch(ops)) else (),
+            # A draft that extends from taps draws a token for each sequence.
+            pads_sequences=not records_torch(ops) and (draft.absorber is not None or not draft.taps),
         )
         images = (
             ImageInputs(vision, model, ops, shapes, mesh.world.size // mesh.data.size) if vision else None

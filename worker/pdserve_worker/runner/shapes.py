@@ -11,7 +11,7 @@ from pdserve_worker.sequence import MAX_PROMPTS
 # dear to make, so `padded` rounds steps up to a fixed list of shapes, and runs all others eagerly.
 Replay = Literal["off", "exact", "padded"]
 
-_MOST_EXACT_ROWS = 64
+MOST_EXACT_ROWS = 64
 _STEPS = ((64, 16), (256, 32), (512, 64))  # up to each size, buckets are multiples of the step
 _LARGEST_STEP = 128
 _EAGER_STEP = 16  # Triton compiles one kernel for multiples of 16, and another for the rest
@@ -78,6 +78,7 @@ class Shapes:
     replay: Replay = "exact"
     is_sparse: bool = False  # attention's work grows with the page table's width, so prompts narrow it
     tails: tuple[int, ...] = ()  # the model's
+    pads_sequences: bool = False  # empty ones cost nothing, so exact steps of as many rows share a graph
 
     @property
     def max_rows(self) -> int:
@@ -119,8 +120,8 @@ class Shapes:
         rows, most_rows, pages = _largest(needs)
         if self.replay != "padded":
             sequences = self._sequences(needs, rows, most_rows)
-            if self.replay == "exact" and (most_rows <= self.block_rows or rows <= _MOST_EXACT_ROWS):
-                return Shape(rows, sequences, rows)
+            if self.replay == "exact" and (most_rows <= self.block_rows or rows <= MOST_EXACT_ROWS):
+                return Shape(rows, rows if self.pads_sequences else sequences, rows)
             return Shape(rows, sequences, most_rows, pages, is_graph=False, kept=self._kept(needs, rows))
         for shape in self.graphs:
             is_large_enough = shape.rows >= rows and shape.most_rows >= most_rows
