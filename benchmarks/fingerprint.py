@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -81,25 +82,27 @@ def _read_parts(folder: Path, index: dict[str, str], *, ranks: int, hashes: bool
         own.wait()
 
 
-def _seconds(
+def _cost(
     read: Callable[[Path, dict[str, str]], None], folder: Path, index: dict[str, str], cold: bool
-) -> tuple[float, float]:
-    """Returns the time that passed, and the processor's."""
+) -> tuple[float, float, float]:
+    """Returns the time that passed, the processor's, and the bytes that came from the disk."""
     if cold:
         _evict(folder)
-    started, used = time.perf_counter(), time.process_time()
+    disk = psutil.Process().io_counters
+    started, used, fetched = time.perf_counter(), time.process_time(), disk().read_bytes
     read(folder, index)
-    return time.perf_counter() - started, time.process_time() - used
+    return time.perf_counter() - started, time.process_time() - used, disk().read_bytes - fetched
 
 
 def _summary(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    lower, median, upper = statistics.quantiles(ratios, method="inclusive")
+    return f"{median:.2f}x (quartiles {lower:.2f} and {upper:.2f})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gib", type=int, default=3, help="the checkpoint's size")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10, help="at least 2")
     parser.add_argument(
         "--ranks", type=int, default=1, help="on one node, each reading a part of each tensor"
     )
@@ -122,13 +125,17 @@ def main() -> None:
             }
         for cold in (True, False):
             readers = (measured, *baselines.values())
-            rounds = [
-                [_seconds(read, folder, index, cold) for read in readers] for _ in range(options.rounds)
-            ]
+            rounds = []
+            for number in range(options.rounds):
+                order = -1 if number % 2 else 1  # so that neither always follows the other
+                rounds.append([_cost(read, folder, index, cold) for read in readers[::order]][::order])
             for place, baseline in enumerate(baselines, start=1):
-                wall, used = ([times[0][kind] / times[place][kind] for times in rounds] for kind in (0, 1))
-                cache = "cold" if cold else "warm"
-                print(f"{cache}: {_summary(wall)} of {baseline}; processor time {_summary(used)}")
+                wall, used, fetched = (
+                    _summary([costs[0][kind] / (costs[place][kind] or 1) for costs in rounds])
+                    for kind in range(3)
+                )
+                line = f"{wall} of {baseline}; processor time {used}"
+                print(f"cold: {line}; bytes from the disk {fetched}" if cold else f"warm: {line}", flush=True)
 
 
 if __name__ == "__main__":
