@@ -38,6 +38,7 @@ from pdserve_tools.plan.fleet import Counts, Fleet, Setup
 from pdserve_tools.plan.probes import time_prompt
 from pdserve_tools.plan.profile import TOPOLOGIES, PromptTime, read_profile
 from pdserve_tools.plan.traffic import Job, Lengths, Summary, Targets, Traffic, draw_jobs, summarise
+from pdserve_worker.runner.shapes import MOST_EXACT_ROWS
 
 TOLERANCE = 0.15
 
@@ -145,6 +146,13 @@ def _jobs(setup: Setup, scenario: Scenario, seconds: float) -> list[Job]:
     return list(itertools.islice(draw_jobs(scenario.traffic, rate), count))
 
 
+async def _warm_up(url: str) -> None:
+    """A CPU worker records a small step the first time that it has so many rows. A plan is for later ones."""
+    async with Client.open(url) as client:
+        for tokens in range(1, MOST_EXACT_ROWS + 1):
+            await client.complete(tokens, 1)
+
+
 async def _replay(url: str, jobs: list[Job], control: PromptTime) -> float:
     """Returns how much longer than in the profile a lone prompt takes, just before and after.
 
@@ -192,6 +200,8 @@ def _check(manifest: Path, urls: dict[Topology, str], options: argparse.Namespac
     for topology, url in urls.items():
         plan = plan_deployment(manifest, _overrides(topology, on_gpu=on_gpu), None, profiled_gpu(profile))
         setup, is_colocated = setup_of(plan, choose_profile(plan, profile), topology), topology == "colocated"
+        if not on_gpu:
+            uvloop.run(_warm_up(url))
         for scenario in GPU_SCENARIOS if on_gpu else CPU_SCENARIOS:
             if scenario.is_colocated != is_colocated:
                 continue

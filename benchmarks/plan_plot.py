@@ -65,7 +65,7 @@ def _text(x: float, y: float, text: str, style: str = 'text-anchor="middle"') ->
 
 
 def _panel(name: str, shown: list[Series], rates: Rates) -> Iterator[str]:
-    (prompt, output, _), (ttft, itl, pause) = PANELS[name][:2]
+    (prompt, output, *_), (ttft, itl, pause) = PANELS[name][:2]
     targets = f"first token {ttft:g} s, {itl * 1000:g} ms a token"
     yield _text(_WIDTH / 2, 92, name, 'text-anchor="middle" font-weight="bold"')
     yield _text(_WIDTH / 2, 109, f"prompts {prompt}, replies {output}")

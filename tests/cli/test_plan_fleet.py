@@ -97,6 +97,11 @@ def test_a_card_selects_the_shipped_profile_of_the_model(tmp_path, monkeypatch):
         ([*TRAFFIC, "--rate=1", "--shared-prefix=1000"], "0 to 999"),
         ([*TRAFFIC, "--rate=1", "--prompt-tokens=200000"], "the context is 131,072"),
         ([*TRAFFIC, "--rate=1", "--set=decode.parallelism.tp=2"], "manifest has .* decode with tp 2"),
+        ([*TRAFFIC, "--rate=1", "--images=1"], "reads no images"),
+        ([*TRAFFIC, "--rate=1", "--images=-1"], "--images takes"),
+        ([*TRAFFIC, "--rate=1", "--image-size=9x9"], "needs --images"),
+        ([*TRAFFIC, "--rate=1", "--images=1", "--image-size=0x9"], "a width and a height"),
+        ([*TRAFFIC, "--rate=1", "--images=1", "--image-size=9000x9000"], "a width and a height"),
         (["--set=device=cpu"], "the H200 does not apply"),
         (["--card=H200"], "only one of"),
     ],
@@ -144,10 +149,9 @@ def test_profile_refuses_before_it_starts_anything(tmp_path, monkeypatch, option
 def test_a_measured_profile_plans_a_fleet(tmp_path, monkeypatch):
     monkeypatch.setattr("pdserve_tools.plan.probes._REPEATS", 1)
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    write_tiny("llama", tmp_path)
-    manifest = write_manifest(
-        tmp_path / "manifest.yaml", ".", device="cpu", topology="colocated", speculative={"method": "ngram"}
-    )
+    write_tiny("idefics3", tmp_path, images=True)
+    spec = {"device": "cpu", "topology": "colocated", "speculative": {"method": "ngram"}}
+    manifest = write_manifest(tmp_path / "manifest.yaml", ".", "idefics3", **spec)
     path = tmp_path / "profile.json"
     run("profile", manifest, "--output", path, "--measure=colocated", "--measure=split")
     profile = read_profile(path)
@@ -158,3 +162,8 @@ def test_a_measured_profile_plans_a_fleet(tmp_path, monkeypatch):
     text = run("plan", manifest, "--profile", path, *lengths).stdout
     assert "Do not disaggregate: run 1 colocated worker on 1 rank" in text
     assert "without the manifest's speculation" in text
+    plain, with_image = (
+        float(re.search(r"colocated .* 100\.0% +([\d.]+) /", each)[1])
+        for each in (text, run("plan", manifest, "--profile", path, *lengths, "--images=1").stdout)
+    )
+    assert with_image > max(plain, 0.5 * 1000 * profile.screenshot.seconds)

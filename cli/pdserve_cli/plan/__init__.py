@@ -49,6 +49,12 @@ def plan(
     shared_prefix: Annotated[
         int | None, typer.Option(metavar="N", help="The tokens that all prompts start with.")
     ] = None,
+    images: Annotated[
+        int | None, typer.Option(metavar="N", help="The new images in each request, beside its text.")
+    ] = None,
+    image_size: Annotated[
+        str | None, typer.Option(metavar="WxH", help="Their size in pixels.", show_default="1280x720")
+    ] = None,
     ttft: Annotated[_Seconds, typer.Option(metavar="SECONDS", help="The target for the first token.")] = None,
     itl: Annotated[
         _Seconds, typer.Option(metavar="SECONDS", help="The target for a reply's mean time between tokens.")
@@ -83,7 +89,7 @@ def plan(
     from pdserve_tools.plan.profile import read_profile
 
     question = read_question(
-        rate, gpus, prompt_tokens, output_tokens, shared_prefix, ttft, itl, pause, handoff
+        rate, gpus, prompt_tokens, output_tokens, shared_prefix, ttft, itl, pause, handoff, images, image_size
     )
     measured = read_profile(profile) if profile else None
     gpu = profiled_gpu(measured) if measured else known_gpu(card, gpu_memory) if card else None

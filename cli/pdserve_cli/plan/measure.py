@@ -111,6 +111,7 @@ async def _measure_colocated(url: str, plan: Plan, card: str) -> Profile:
             decode=decode,
             long_decode=await probes.time_long_step(client, size, on_gpu=gpu is not None),
             mixed=mixed,
+            screenshot=await probes.time_screenshot(client) if plan.whole.image_cost else None,
         )
 
 

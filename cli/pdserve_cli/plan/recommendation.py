@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pdserve_api.errors import UserError
 from pdserve_api.spec import Topology
 from pdserve_cli.plan.question import Question
-from pdserve_cli.plan.setups import choose_profile, setup_of, with_max_batch_tokens
+from pdserve_cli.plan.setups import choose_profile, setup_of, traffic_of, with_max_batch_tokens
 from pdserve_cli.plan.sizes import Plan
 from pdserve_tools.plan.costs import Costs
 from pdserve_tools.plan.fleet import Counts, Setup
@@ -54,7 +54,8 @@ def best_fleet(plan: Plan, profile: Profile, topology: Topology, question: Quest
     handoff = question.handoff if topology == "split" else None
     if topology not in profile.prompts and not handoff:
         return "the profile has no measurement of it"
-    setup, traffic = setup_of(plan, profile, topology, handoff), question.traffic
+    setup, traffic = setup_of(plan, profile, topology, handoff), traffic_of(plan, profile, question, topology)
+    question = question._replace(traffic=traffic)
     longest = traffic.prompt.most + traffic.output.most
     if longest > plan.whole.max_context:
         raise UserError(
@@ -110,9 +111,11 @@ def _best(options: list[Option], question: Question) -> Option:
 
 
 def _describe(question: Question) -> Iterator[str]:
-    (prompt, output, shared), (ttft, itl, pause) = question.traffic, question.targets
+    (prompt, output, shared, _), (ttft, itl, pause) = question.traffic, question.targets
+    images = " and {} of {} x {}".format(_count(question.images, "image"), *question.image_size)
     yield (
-        f"traffic  prompts of {prompt} tokens{f' ({shared:,} shared)' * bool(shared)}, "
+        f"traffic  prompts of {prompt} tokens{f' ({shared:,} shared)' * bool(shared)}"
+        f"{images * bool(question.images)}, "
         f"replies of {output}, arriving at random"
     )
     yield (

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pdserve_api.layout import StateLayout
 from pdserve_cli.plan.hardware import memory_limit
 from pdserve_cli.plan.sizes import Plan, RolePlan
-from pdserve_tools.plan.footprint import SCREENSHOT
+from pdserve_tools.plan.profile import SCREENSHOT
 from pdserve_worker.cache.sizing import GPU_RESERVE
 
 _USUAL_REQUEST_TOKENS = 8192
@@ -24,7 +24,8 @@ def report(plan: Plan) -> str:
         *_cache_rows(footprint.layout),
         ("context", f"{footprint.max_context:,} tokens"),
     ]
-    if image := footprint.screenshot:
+    if footprint.image_cost:
+        image = footprint.image_cost(SCREENSHOT)
         tokens = f"{image.tokens:,} tokens, and the tower's time of about {image.tower_tokens:,} more"
         rows.append(("image of {} x {}".format(*SCREENSHOT), tokens))
     sections = [_table(f"{model.uri} ({model.architecture})", rows)]

@@ -1,16 +1,20 @@
 """Joins a manifest's memory plan and a profile into what the simulation needs."""
 
+import math
 from dataclasses import replace
 
 from pdserve_api.errors import UserError
 from pdserve_api.spec import ROLES, RoleName, Topology
 from pdserve_api.wire import Role
+from pdserve_cli.plan.question import Question
 from pdserve_cli.plan.sizes import Plan, launch_of
-from pdserve_tools.plan.costs import Costs, Handoff
+from pdserve_tools.plan.costs import Costs, Handoff, tower_seconds
 from pdserve_tools.plan.fleet import Counts, Setup
-from pdserve_tools.plan.profile import ModelShape, Profile, shipped_profiles
+from pdserve_tools.plan.profile import SCREENSHOT, ModelShape, Profile, shipped_profiles
 from pdserve_tools.plan.schedulers import WorkerSize
+from pdserve_tools.plan.traffic import Images, Lengths, Traffic
 from pdserve_worker.engine.batch_limits import batch_limits, staged_chunk_tokens
+from pdserve_worker.scheduling.images import COST_MARGIN
 
 _MEASURE = "measure one with `pdserve profile`, and give it as --profile"
 
@@ -86,6 +90,24 @@ def setup_of(plan: Plan, profile: Profile, topology: Topology, handoff_gbps: flo
         prefill = prefill._replace(chunk_tokens=sent_chunk_tokens(plan, topology))
     ranks = Counts(*(plan.spec.workers(role).parallelism.ranks for role in ROLES))
     return Setup(topology, Costs(profile, topology, handoff), prefill, decode, ranks)
+
+
+def traffic_of(plan: Plan, profile: Profile, question: Question, topology: Topology) -> Traffic:
+    """Adds the images to the prompts. The tower's time is a screenshot's, scaled by its arithmetic."""
+    if not (count := question.images):
+        return question.traffic
+    if plan.whole.image_cost is None:
+        raise UserError(f"--images does not apply, because {plan.spec.model.uri} reads no images")
+    if profile.screenshot is None:
+        raise UserError(f"the profile has no time for an image; {_MEASURE}")
+    image, measured = plan.whole.image_cost(question.image_size), plan.whole.image_cost(SCREENSHOT)
+    split = plan.spec.workers("decode" if topology == "colocated" else "prefill").parallelism
+    cost = math.ceil(COST_MARGIN * image.tower_tokens * split.ranks / split.dp)
+    seconds = tower_seconds(profile, profile.screenshot) * image.tower_tokens / measured.tower_tokens
+    prompt = Lengths(*(tokens + count * image.tokens for tokens in question.traffic.prompt))
+    return question.traffic._replace(
+        prompt=prompt, images=Images(count, image.tokens, cost, seconds, image.is_whole)
+    )
 
 
 def with_max_batch_tokens(plan: Plan, colocated: Setup, tokens: int) -> Setup:

@@ -15,7 +15,7 @@ from pdserve_tools.plan.fleet import Counts, Fleet, Setup
 from pdserve_tools.plan.profile import BurstTime, PromptTime
 from pdserve_tools.plan.schedulers import WorkerSize
 from pdserve_tools.plan.search import highest_rate, smallest_fleet
-from pdserve_tools.plan.traffic import Job, Lengths, Targets, Traffic, draw_jobs
+from pdserve_tools.plan.traffic import Images, Job, Lengths, Targets, Traffic, draw_jobs
 from pdserve_tools.plan.trial import Trials
 from tests.support.profiles import LLAMA_8B, ROUND_TRIP, decode_seconds, imagined_profile, prompt_seconds
 
@@ -92,6 +92,20 @@ def test_a_shared_prefix_is_attended_to_but_neither_computed_nor_sent():
     assert job.ttft == pytest.approx(ROUND_TRIP + prompt_seconds(7424) + 7424 * SEND)
 
 
+@pytest.mark.parametrize("topology", ["colocated", "split"])
+def test_images_add_the_towers_time_in_pieces_that_keep_to_a_steps_budget(topology):
+    images = Images(2, tokens=512, cost=20 * 1024, seconds=0.4)
+    traffic, setup = CHAT._replace(images=images), setup_for(topology, 0, chunk_tokens=1024)
+    first, second = jobs = [Job(0.0, 2048, 1000), Job(2.0, 2048, 1)]
+    served(setup, jobs, traffic)
+    assert first.ttft == pytest.approx(ROUND_TRIP + 2 * 0.4 + prompt_seconds(2048), rel=1e-2)
+    assert first.last_token > second.first_token
+    if topology == "colocated":
+        assert 0.4 / 20 < first.pause < 1.1 * (decode_seconds(1, 3000) + prompt_seconds(2048, 1024))
+    else:
+        assert first.pause < decode_seconds(1, 3100)
+
+
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_prompt_waits_for_the_steps_in_flight_and_stalls_only_a_colocated_stream(depth):
     step, mixed = decode_seconds(1, 200), decode_seconds(1, 200) + prompt_seconds(1024)
@@ -131,11 +145,14 @@ def test_taking_steps_together_changes_nothing(topology, monkeypatch):
 
 @pytest.mark.parametrize("topology", ["colocated", "paired", "split"])
 def test_every_request_finishes_in_a_cache_that_forces_retractions(topology):
-    traffic, retractions = Traffic(Lengths(1, 300), Lengths(1, 400)), 0
+    retractions = 0
     for seed in range(12):
         draw = random.Random(seed)
         size = {"pages": draw.randint(44, 150), "page_tokens": 16, "streams": draw.choice([2, 64])}
         size |= {"chunk_tokens": 128, "mixed_chunk_tokens": 32, "steps_in_flight": draw.choice([1, 2])}
+        traffic = Traffic(Lengths(1, 300), Lengths(1, 400))
+        if seed % 3 == 0:
+            traffic = traffic._replace(prompt=Lengths(81, 300), images=Images(2, 40, 90, 0.01, seed % 2 == 0))
         jobs, workers = drawn(traffic, draw.choice([2, 50]), 40), draw.choice([1, 2])
         counts = Counts(workers * (topology != "colocated"), workers)
         fleet = served(setup_for(topology, draw.choice([0, 1e-3]), **size), jobs, traffic, counts)

@@ -22,6 +22,7 @@ def estimate(setup: Setup, traffic: Traffic, targets: Targets) -> Estimate:
     chunk = size.mixed_chunk_tokens if is_colocated else setup.prefill.chunk_tokens
     pairs = (prompt**2 - cached**2) / 2
     computing = costs.prompts.rows(chunk) * (prompt - cached) / chunk + costs.prompts.per_pair * pairs
+    computing += traffic.images.number * traffic.images.seconds
     sending = 0 if is_colocated else costs.handoff.seconds(prompt - cached)
     context = prompt + steps / 2
 

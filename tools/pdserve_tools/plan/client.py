@@ -1,6 +1,7 @@
 """Sends timed completions of random tokens to a pdserve router."""
 
 import asyncio
+import base64
 import contextlib
 import random
 import time
@@ -56,6 +57,14 @@ class Client:
     async def complete(self, prompt: int, output: int) -> Any:
         """Returns the whole reply. Unlike a stream, it costs the router and this process nearly nothing."""
         async with self._request("POST", "/v1/completions", self._body(prompt, output)) as response:
+            return await response.json()
+
+    async def describe(self, png: bytes) -> Any:
+        """Returns a reply of one token to a chat with this image."""
+        url = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+        turn = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+        body = {"model": self._model, "messages": [turn], "max_tokens": 1, "temperature": 0}
+        async with self._request("POST", "/v1/chat/completions", body) as response:
             return await response.json()
 
     async def stream(self, prompt: int, output: int, on_tokens: Callable[[int], None]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pdserve_api.spec import Topology
-from pdserve_tools.plan.profile import BurstTime, Profile, PromptTime
+from pdserve_tools.plan.profile import BurstTime, Profile, PromptTime, StepTime
 
 
 class Curve:
@@ -81,14 +81,15 @@ class Costs:
             for each in profile.decode
         )
         self._beside_chunk = Curve(
-            (each.streams, each.seconds - per_key * each.context - local.step([(0, each.chunk)]))
-            for each in profile.mixed
+            (each.streams, _beside_chunk(each, local, per_key)) for each in profile.mixed
         )
 
     def decode(self, streams: float, context: float) -> float:
         return self._streams(streams) + self._per_key * context
 
-    def mixed(self, streams: float, context: float, chunks: Iterable[tuple[int, int]]) -> float:
+    def mixed(self, streams: float, context: float, chunks: list[tuple[int, int]]) -> float:
+        if not chunks:
+            return self.decode(streams, context) if streams else 0.0
         alone = self.prompts.step(chunks)
         if not streams:
             return alone
@@ -100,6 +101,13 @@ class Costs:
         shorter, longer = sorted([self.prompts.step([(0, alone.tokens)]), self.handoff.seconds(alone.tokens)])
         lost = (burst.seconds - alone.seconds) / (burst.prompts - 1) - longer
         return min(1.0, max(0.0, lost / shorter)) if shorter else 0.0
+
+
+def tower_seconds(profile: Profile, screenshot: PromptTime) -> float:
+    """What a prompt with an image takes beyond as many tokens of text."""
+    text, tokens, size = Costs(profile, "colocated").prompts, screenshot.tokens, profile.chunk_tokens
+    steps = sum(text.step([(start, min(start + size, tokens))]) for start in range(0, tokens, size))
+    return max(_computing(profile, screenshot) - steps, screenshot.seconds / 100)
 
 
 def _computing(profile: Profile, prompt: PromptTime) -> float:
@@ -142,6 +150,12 @@ def _per_key(profile: Profile) -> float:
     seconds = Curve((each.streams, each.seconds) for each in profile.decode)(long.streams)
     context = Curve((each.streams, each.context) for each in profile.decode)(long.streams)
     return max(0.0, (long.seconds - seconds) / max(1.0, long.context - context))
+
+
+def _beside_chunk(step: StepTime, local: PromptCosts, per_key: float) -> float:
+    """What streams add to a chunk. It is a difference of noisy times, but never less than their rows take."""
+    measured = step.seconds - per_key * step.context - local.step([(0, step.chunk)])
+    return max(measured, local.rows(step.chunk + step.streams) - local.rows(step.chunk))
 
 
 def _fit_handoff(prompts: list[PromptTime]) -> Handoff:

@@ -11,8 +11,8 @@ from functools import partial
 from pdserve_tools.plan.clock import Clock
 from pdserve_tools.plan.costs import Costs
 from pdserve_tools.plan.prefill_worker import Port, PrefillWorker, spans
-from pdserve_tools.plan.schedulers import DecodeScheduling, WorkerSize, set_emitted
-from pdserve_tools.plan.traffic import Job
+from pdserve_tools.plan.schedulers import DecodeScheduling, PromptWork, WorkerSize, set_emitted
+from pdserve_tools.plan.traffic import Images, Job
 from pdserve_worker.sequence import Chunk, Sequence
 
 
@@ -40,7 +40,9 @@ class _Run:
 
 
 class DecodeWorker:
-    def __init__(self, clock: Clock, costs: Costs, size: WorkerSize, cached: int, stride: int) -> None:
+    def __init__(
+        self, clock: Clock, costs: Costs, size: WorkerSize, cached: int, stride: int, images: Images
+    ) -> None:
         self.streams: dict[Sequence, Stream] = {}
         self.retractions = 0
         self._clock = clock
@@ -48,7 +50,7 @@ class DecodeWorker:
         self._cached = cached
         self._stride = stride
         self._depth = size.steps_in_flight
-        self._scheduling = DecodeScheduling(size, stride)
+        self._scheduling = DecodeScheduling(size, stride, images)
         self._port = Port()
         self._steps = self._extended_at = 0
         self._run: _Run | None = None
@@ -116,10 +118,10 @@ class DecodeWorker:
                 self._filling.add(stream)
                 self._scheduling.fill_here(stream.sequence)
         count = len(self._batch)
-        chunks = self._scheduling.take_chunks(with_decodes=count > 0) if self._filling else []
-        if chunks:
-            steps = 1
-            seconds = self._costs.mixed(count, self._context, spans(chunks, self._cached))
+        work = self._scheduling.take_work(with_decodes=count > 0) if self._filling else PromptWork([])
+        if work:
+            steps, chunks = 1, spans(work.chunks, self._cached)
+            seconds = self._costs.mixed(count, self._context, chunks) + work.tower_seconds
         elif count:
             arrival = self._arriving[0][0] if self._arriving else math.inf
             steps = int(min(self._endings[0][0], self._extended_at + self._stride, arrival)) - self._steps
@@ -130,7 +132,7 @@ class DecodeWorker:
             stream.job.pause = max(stream.job.pause, self._clock.now + seconds - stream.emitted_at)
         self._joining.clear()
         self._step_seconds.append(seconds)
-        self._begin(_Run(self._clock.now, steps, seconds, chunks))
+        self._begin(_Run(self._clock.now, steps, seconds, work.chunks))
 
     def _begin(self, run: _Run) -> None:
         self._run = run

@@ -45,6 +45,7 @@ class Fleet:
         self.clock = clock = Clock()
         self._topology = setup.topology
         self._round_trip = setup.costs.round_trip
+        self._images = images = traffic.images
         self._cached = cached = setup.decode.cached(traffic.shared_prefix)
         own = int(traffic.prompt.mean + traffic.output.mean) - cached
         stride = max(_LEAST_STRIDE, own // _STRIDES_IN_A_CONTEXT)
@@ -52,8 +53,12 @@ class Fleet:
             size._replace(pages=size.pages - cached // size.page_tokens)
             for size in (setup.prefill, setup.decode)
         )
-        self.decode = [DecodeWorker(clock, setup.costs, decode, cached, stride) for _ in range(counts.decode)]
-        self._prefill = [PrefillWorker(clock, setup.costs, prefill, cached) for _ in range(counts.prefill)]
+        self.decode = [
+            DecodeWorker(clock, setup.costs, decode, cached, stride, images) for _ in range(counts.decode)
+        ]
+        self._prefill = [
+            PrefillWorker(clock, setup.costs, prefill, cached, images) for _ in range(counts.prefill)
+        ]
         self._prefill_tokens = Counter[PrefillWorker | DecodeWorker]()
         self._last_chosen = Counter[PrefillWorker | DecodeWorker]()
         self._numbers = itertools.count(1)
@@ -68,7 +73,7 @@ class Fleet:
         decode, prefill = self._choose()
         self._last_chosen[decode] = number = next(self._numbers)
         on_first_token = self._count_prompt(prefill or decode, job, number)
-        sequence = new_sequence(job, number, self._cached)
+        sequence = new_sequence(job, number, self._cached, self._images)
         decode.add(Stream(job, sequence, prefill, on_first_token, on_finish))
 
     def submit_prompt(self, job: Job) -> None:
@@ -81,7 +86,7 @@ class Fleet:
             job.first_token = self.clock.now + self._round_trip
             uncount()
 
-        prefill.fill(new_sequence(job, number, self._cached), Port(), on_filled)
+        prefill.fill(new_sequence(job, number, self._cached, self._images), Port(), on_filled)
 
     def serve(self, jobs: Iterable[Job]) -> None:
         for job in jobs:

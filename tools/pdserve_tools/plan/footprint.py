@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 import torch
 from msgspec import structs
 from torch import Tensor
 
+from pdserve_api.image_processors import Size
 from pdserve_api.launch import WorkerLaunch
 from pdserve_api.layout import CPU_PAGE_SIZE, StateLayout
 from pdserve_kernels.cpu.int8 import GROUP_BYTES, GROUP_INPUTS
@@ -27,12 +28,10 @@ Kind = Literal[
 ]  # a footprint counts plain matrices as matrices
 
 
-SCREENSHOT = (1280, 720)
-
-
 class ImageCost(NamedTuple):
     tokens: int
     tower_tokens: int  # of a prompt, that take about as long as the tower
+    is_whole: bool  # no chunk may end inside it
 
 
 class Footprint(NamedTuple):
@@ -44,7 +43,7 @@ class Footprint(NamedTuple):
     verify_width: int
     stream_workspace: int  # in bytes, on a GPU
     target_bytes: int  # of the matrices and experts, as stored, without the draft
-    screenshot: ImageCost | None = None  # if it has a tower
+    image_cost: Callable[[Size], ImageCost] | None = None  # if it has a tower
 
     @property
     def device_bytes(self) -> int:
@@ -75,14 +74,16 @@ def _measure(launch: WorkerLaunch, target: Target, draft: Draft | None) -> Footp
     model = target.model
     rows = verify_width(draft)
     workspace = stream_workspace(layout, rows, model.hidden_size, model.vocab_size, model.max_context)
-    return Footprint(weights, layout, model.max_context, rows, workspace, target_bytes, _screenshot(target))
+    return Footprint(weights, layout, model.max_context, rows, workspace, target_bytes, _image_cost(target))
 
 
-def _screenshot(target: Target) -> ImageCost | None:
+def _image_cost(target: Target) -> Callable[[Size], ImageCost] | None:
     if not (tower := target.vision and target.vision.tower):
         return None
-    cost = ImageEncoder(tower, target.model, ranks=1).cost(SCREENSHOT)
-    return ImageCost(tower.processor.layout(*SCREENSHOT).tokens, math.ceil(cost))
+    encoder, processor = ImageEncoder(tower, target.model, ranks=1), tower.processor
+    return lambda size: ImageCost(
+        processor.layout(*size).tokens, math.ceil(encoder.cost(size)), processor.whole_tokens > 0
+    )
 
 
 def _held(things: Iterable[object], seen: set[int]) -> Iterator[tuple[Kind, int]]:

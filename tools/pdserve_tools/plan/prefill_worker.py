@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pdserve_tools.plan.clock import Clock
 from pdserve_tools.plan.costs import Costs
 from pdserve_tools.plan.schedulers import PrefillScheduling, WorkerSize
+from pdserve_tools.plan.traffic import Images
 from pdserve_worker.sequence import Chunk, Sequence
 
 
@@ -27,11 +28,11 @@ def spans(chunks: list[Chunk], cached: int) -> list[tuple[int, int]]:
 
 
 class PrefillWorker:
-    def __init__(self, clock: Clock, costs: Costs, size: WorkerSize, cached: int) -> None:
+    def __init__(self, clock: Clock, costs: Costs, size: WorkerSize, cached: int, images: Images) -> None:
         self._cached = cached
         self._clock = clock
         self._costs = costs
-        self._scheduling = PrefillScheduling(size)
+        self._scheduling = PrefillScheduling(size, images)
         self._port = Port()
         self._fills: dict[Sequence, tuple[Port, Callable[[], None]]] = {}
         self._depth = size.steps_in_flight
@@ -44,8 +45,9 @@ class PrefillWorker:
 
     def _launch(self, writing: float = 0.0) -> float:
         """A step that begins beside `writing` seconds of writes contends with them. Returns the delay."""
-        while len(self._in_flight) < self._depth and (chunks := self._scheduling.take_chunks()):
-            self._in_flight.append((chunks, self._costs.prompts.step(spans(chunks, self._cached))))
+        while len(self._in_flight) < self._depth and (work := self._scheduling.take_work()):
+            seconds = self._costs.mixed(0, 0, spans(work.chunks, self._cached)) + work.tower_seconds
+            self._in_flight.append((work.chunks, seconds))
         if self._is_computing or not self._in_flight:
             return 0.0
         self._is_computing, (_, seconds) = True, self._in_flight[0]

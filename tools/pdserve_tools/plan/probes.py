@@ -2,20 +2,25 @@
 
 import asyncio
 import contextlib
+import io
+import random
 import statistics
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
+from PIL import Image
+
 from pdserve_api.errors import UserError
 from pdserve_api.spec import Topology
 from pdserve_tools.plan.client import Client
-from pdserve_tools.plan.profile import BurstTime, PromptTime, StepTime
+from pdserve_tools.plan.profile import SCREENSHOT, BurstTime, PromptTime, StepTime
 from pdserve_tools.plan.schedulers import WorkerSize
 
 # The larger counts lie halfway between the sizes that a GPU pads to, so they have the mean padding.
 _STREAMS = (1, 2, 4, 7, 14, 28, 40, 56, 80, 112, 160, 224, 320, 448)
 _MOST_CPU_STREAMS = 28
+_CPU_MIXED_TOKENS = 32  # in a longer chunk's noise, what a few streams add would be lost
 _LONG_STREAMS, _LONG_TOKENS = {True: 56, False: 4}, {True: 2048, False: 512}  # by whether on a GPU
 _SHORT_TOKENS = 16
 _ROOM = 384  # tokens of the cache for each short stream
@@ -72,6 +77,23 @@ async def time_prompt(client: Client, tokens: int) -> float:
     return await _median(partial(_timed, partial(client.complete, tokens, 1)))
 
 
+async def time_screenshot(client: Client) -> PromptTime:
+    """Each image is new to the worker."""
+    tokens = 0
+
+    async def once() -> float:
+        nonlocal tokens
+        blocks = Image.frombytes("RGB", (64, 36), random.randbytes(3 * 64 * 36))
+        blocks.resize(SCREENSHOT, Image.Resampling.NEAREST).save(file := io.BytesIO(), "PNG")
+        start, reply = time.perf_counter(), await client.describe(file.getvalue())
+        tokens = reply["usage"]["prompt_tokens"]
+        return time.perf_counter() - start
+
+    await once()  # the first also starts the process that decodes images
+    seconds = await _median(once)
+    return PromptTime(tokens, seconds)
+
+
 async def time_burst(client: Client, tokens: int) -> BurstTime:
     """Each prompt travels while the next is computed, so this shows what the two take from each other."""
 
@@ -86,6 +108,7 @@ async def time_steps(
 ) -> tuple[list[StepTime], list[StepTime]]:
     """Returns decode steps, and steps that also hold a chunk. It starts many streams and then ends some."""
     chunk = min(size.mixed_chunk_tokens, client.max_length - 1)
+    chunk = chunk if on_gpu else min(chunk, _CPU_MIXED_TOKENS)
     most = min(size.streams - 1, (size.pages * size.page_tokens - chunk) // _ROOM)
     counts = [each for each in _STREAMS if each <= most and (on_gpu or each <= _MOST_CPU_STREAMS)]
     if len(counts) < 2:

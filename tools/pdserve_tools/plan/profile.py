@@ -14,6 +14,7 @@ from pdserve_api.spec import Topology
 TOPOLOGIES: tuple[Topology, ...] = get_args(Topology)  # the simplest first
 
 SHIPPED = Path(__file__).with_name("profiles")
+SCREENSHOT = (1280, 720)
 FILE_START = b'{\n  "profile": 1'
 
 _MAX_BYTES = 2**20
@@ -89,6 +90,7 @@ class Profile(_Record, frozen=True):
     long_decode: StepTime
     mixed: Annotated[list[StepTime], Meta(min_length=1)]
     bursts: dict[Topology, BurstTime] = {}
+    screenshot: PromptTime | None = None  # colocated, of a chat with one; if the model reads images
 
     def __post_init__(self) -> None:
         if "colocated" not in self.prompts:

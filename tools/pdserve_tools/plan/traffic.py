@@ -22,10 +22,21 @@ class Lengths(NamedTuple):
         return f"{self.least:,}" if self.least == self.most else f"{self.least:,} to {self.most:,}"
 
 
+class Images(NamedTuple):
+    """The images in each prompt. They are all of one size, and none has been seen before."""
+
+    number: int = 0
+    tokens: int = 0  # of each, and a part of the prompt's length
+    cost: int = 0  # that the scheduler charges for the tower's work on one, in prompt tokens
+    seconds: float = 0.0  # of that work
+    is_whole: bool = False  # no chunk may end inside one
+
+
 class Traffic(NamedTuple):
     prompt: Lengths
     output: Lengths
     shared_prefix: int = 0  # leading tokens that all prompts have in common
+    images: Images = Images()
 
 
 @dataclass(slots=True, eq=False)

@@ -8,6 +8,8 @@ from pdserve_api.image_processors import ImageSpan
 from pdserve_worker.sequence import Encoding, Eviction, Sequence, Step
 
 MOST_UNFINISHED = 4  # images that are being loaded or encoded
+# The tower is charged more than its estimate, since a step's last piece runs over its budget.
+COST_MARGIN = 1.6
 
 _STEPS_AHEAD = 4  # an image takes one of those places only when its prompt is about so near to it
 # A step copies its pixels for each rank. So it takes few pieces, unless its budget makes it long anyway.

@@ -14,12 +14,9 @@ from pdserve_api.image_files import ImageError
 from pdserve_api.image_processors import ImageSpan
 from pdserve_worker.pixels.decoders import Decoders
 from pdserve_worker.runner.images import ImageEncoder
-from pdserve_worker.scheduling.images import MOST_UNFINISHED, CachedImage, ImageScheduler
+from pdserve_worker.scheduling.images import COST_MARGIN, MOST_UNFINISHED, CachedImage, ImageScheduler
 from pdserve_worker.sequence import Sequence, Step
 from pdserve_worker.serving.metrics import Metrics
-
-# The tower is charged more than its estimate, since a step's last piece runs over its budget.
-_MARGIN = 1.6
 
 _log = logging.getLogger(__name__)
 
@@ -108,7 +105,7 @@ class PromptImages:
         self._decoders.close()
 
     def _cost(self, span: ImageSpan) -> int:
-        return math.ceil(_MARGIN * self._encoder.cost(span.size))
+        return math.ceil(COST_MARGIN * self._encoder.cost(span.size))
 
     def _start(self, image: CachedImage) -> None:
         self._loading[image] = asyncio.create_task(self._load(image))
