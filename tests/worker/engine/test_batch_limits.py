@@ -7,7 +7,7 @@ import torch
 
 from pdserve_api.layout import Component, StateLayout
 from pdserve_worker.cache.sizing import fit_streams, gpu_memory, measure_memory, stream_workspace
-from pdserve_worker.engine.batch_limits import batch_limits
+from pdserve_worker.engine.batch_limits import batch_limits, turn_tokens
 from pdserve_worker.engine.load import load_worker
 from pdserve_worker.serving.step_loop import stall_seconds
 from tests.support.workers import colocated, launch_for, random_prompt, until
@@ -28,7 +28,15 @@ LLAMA_8B = StateLayout(
     ],
 )
 def test_limits_follow_the_device_unless_stated(role, settings, on_gpu, expected):
-    assert batch_limits(launch_for("model", role, **settings), 6, on_gpu=on_gpu) == expected
+    assert batch_limits(launch_for("model", role, **settings), 6, on_gpu=on_gpu)[:3] == expected
+
+
+@pytest.mark.parametrize(
+    ("weight_bytes", "on_gpu", "tokens"),
+    [(2**20, False, 2**16), (16 * GIB, False, 2**20), (16 * GIB, True, 1_800_000)],
+)
+def test_a_turn_is_long_beside_a_steps_fixed_cost(weight_bytes, on_gpu, tokens):
+    assert turn_tokens(LLAMA_8B, 900_000, weight_bytes, on_gpu=on_gpu) == tokens
 
 
 @pytest.mark.parametrize("rows", [1, 6])
