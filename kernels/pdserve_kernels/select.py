@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from typing import cast
 
 import torch
 
@@ -40,6 +41,8 @@ def load_ops(name: str | None, device: torch.device, dtype: torch.dtype) -> Ops:
 
 def load_request_ops(ops: Ops) -> RequestOps:
     """Returns the ops on the request table that go with `ops`. Off the CPU, only Triton has them."""
+    if ops.name == "native":
+        return cast(NativeOps, ops).request_ops()
     if ops.device.type == "cpu" and ops.name != "triton":
         return requests.RequestOps()
     from pdserve_kernels.cuda.triton.requests import RequestOps as TritonRequestOps

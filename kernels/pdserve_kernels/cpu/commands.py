@@ -32,6 +32,9 @@ class Opcode(IntEnum):
     ROUTE = 11
     EXPERTS = 12
     LOW_RANK = 13
+    BUILD_BATCH = 14
+    ADJUST_LOGITS = 15
+    ADVANCE = 16
 
 
 def encode(opcode: Opcode, fields: tuple[Field, ...]) -> bytes:
@@ -46,6 +49,18 @@ def vector(tensor: Tensor | None, length: int, dtype: torch.dtype) -> Tensor | N
     if tensor is not None and not (_is(tensor, (length,), dtype) and tensor.is_contiguous()):
         raise _mismatch(tensor, f"contiguous {dtype} [{length}]")
     return tensor
+
+
+def whole(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+    if not (_is(tensor, shape, dtype) and tensor.is_contiguous()):
+        raise _mismatch(tensor, f"contiguous {dtype} {list(shape)}")
+    return tensor
+
+
+def strided(tensor: Tensor, length: int, dtype: torch.dtype) -> tuple[Field, Field]:
+    if not _is(tensor, (length,), dtype):
+        raise _mismatch(tensor, f"{dtype} [{length}]")
+    return tensor, tensor.stride(0)
 
 
 def rows(

@@ -13,6 +13,7 @@ from pdserve_kernels.cpu.commands import Opcode
 from pdserve_kernels.cpu.library import Library
 from pdserve_kernels.cpu.moe import Moe
 from pdserve_kernels.cpu.packing import Packer
+from pdserve_kernels.cpu.requests import NativeRequestOps
 from pdserve_kernels.cpu.runner import Runner
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats import PackedMatrix
@@ -63,6 +64,9 @@ class NativeOps:
     @property
     def residual(self) -> NoReturn:
         _missing()
+
+    def request_ops(self) -> NativeRequestOps:
+        return NativeRequestOps(self._runner)
 
     def set_threads(self, count: int) -> None:
         self._library.set_threads(count)

@@ -1,7 +1,7 @@
 """Ops on the request table, which keeps each running request's state on the device.
 
 They let a step be launched before the host knows the tokens of the step before it. Only `adjust_logits` may
-be captured, and only by ops that pad their batches.
+be captured, and only by the native ops and those that pad their batches.
 """
 
 from dataclasses import dataclass

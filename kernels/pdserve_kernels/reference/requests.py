@@ -1,4 +1,4 @@
-"""The ops on the request table, in numpy. They serve the native kernels too, since they only move numbers."""
+"""The ops on the request table, in numpy."""
 
 import numpy as np
 import torch

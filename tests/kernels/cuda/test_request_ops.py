@@ -1,4 +1,4 @@
-"""The Triton ops on the request table do what the numpy ones do, and compile."""
+"""The Triton and native ops on the request table do what the numpy ones do. Triton's compile."""
 
 import dataclasses
 import random
@@ -17,10 +17,12 @@ from pdserve_kernels.interface.requests import (
     STOPS,
     VOID,
     Column,
+    Entry,
     RequestTable,
     StepBuffers,
 )
 from pdserve_kernels.reference import requests
+from pdserve_kernels.select import KernelError, load_ops, load_request_ops
 from tests.kernels.ahead_of_time import REQUEST_KERNELS, compile_all
 
 SLOTS, VOCABULARY, PAGES, PAGE_TOKENS, ROWS = 7, 4200, 600, 2, 640
@@ -109,6 +111,29 @@ def test_triton_agrees_with_numpy(device):
         torch.testing.assert_close(run(triton_requests.RequestOps(), device, seed), expected)
         kept |= set(expected["kept"][:4].tolist())
     assert {0, 1} < kept
+
+
+def native_ops():
+    return load_request_ops(load_ops("native", torch.device("cpu"), torch.float32))
+
+
+def test_the_native_ops_agree_with_numpy_bit_for_bit():
+    for seed in range(8):
+        expected = run(requests.RequestOps(), "cpu", seed)
+        torch.testing.assert_close(run(native_ops(), "cpu", seed), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "field", [Entry.SLOT, Entry.ROWS, Entry.START, Entry.FIRST_ROW, Entry.FIRST_SAMPLE, Entry.FIRST_GIVEN]
+)
+@pytest.mark.parametrize("value", [-2, 10**6])
+def test_the_native_ops_refuse_an_entry_that_points_outside(field, value):
+    table = RequestTable(*make_table(torch.Generator().manual_seed(0)), PAGE_TOKENS)
+    entries, given = torch.tensor([[0, 1, 1, 0, 0, 1, 0, 0, 0]]).int(), torch.zeros(1).int()
+    native_ops().build_batch(table, entries, given, make_buffers("cpu"))
+    entries[0, field] = value
+    with pytest.raises(KernelError, match="out of range"):
+        native_ops().build_batch(table, entries, given, make_buffers("cpu"))
 
 
 def test_every_kernel_compiles_once():

@@ -21,6 +21,8 @@ def upload(data: bytes, into: Tensor) -> None:
 
 
 def uploaded(data: bytes, device: torch.device) -> Tensor:
+    if device.type == "cpu" and data:
+        return torch.frombuffer(bytearray(data), dtype=torch.int32)
     upload(data, into := torch.empty(len(data) // _BYTES, dtype=torch.int32, device=device))
     return into
 

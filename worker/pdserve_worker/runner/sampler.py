@@ -18,6 +18,7 @@ from pdserve_kernels.interface import Matrix, Ops
 from pdserve_worker.distributed.group import ALONE, Group
 from pdserve_worker.distributed.ops import logits_of_own_rows
 from pdserve_worker.runner.copies import upload
+from pdserve_worker.runner.graphs import records_torch
 from pdserve_worker.runner.request_table import Inputs
 from pdserve_worker.runner.shapes import Replay, bucket, buckets, round_up
 
@@ -64,9 +65,11 @@ class Sampler:
         self._most = most
         self._group = group
         self._pads = replay == "padded"
-        self._records = self._pads and ops.pads_batches
         at_once = _CPU_GROUP_ROWS if ops.device.type == "cpu" else _GPU_GROUP_ROWS
         self._group_rows = round_up(at_once, group.size)
+        self._most_recorded = _MOST_GRAPH_SAMPLES if self._pads and ops.pads_batches else 0
+        if replay != "off" and not records_torch(ops):
+            self._most_recorded = self._group_rows  # torch joins several groups
         rows = self._padded(max(most, self._group_rows))
         # A graph's result cannot be the input of another, so the rows are copied here.
         self._hidden = torch.zeros(rows, head.inputs, dtype=ops.activation_dtype, device=ops.device)
@@ -86,7 +89,7 @@ class Sampler:
             upload(masks.rows, self._inputs.buffers.sample_masks)
             upload(masks.bits, self._masks.view(-1))
         padded = self._padded(count)
-        is_graph = self._records and top is None and padded <= _MOST_GRAPH_SAMPLES
+        is_graph = top is None and padded <= self._most_recorded
         return (self._graph(padded)() if is_graph else self._sample(padded, top))[:count]
 
     def score(self, hidden: Tensor, following: Tensor, top: int) -> list[Tensor]:

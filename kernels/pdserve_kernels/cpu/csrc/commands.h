@@ -20,6 +20,9 @@ typedef enum {
   OP_ROUTE,
   OP_EXPERTS,
   OP_LOW_RANK,
+  OP_BUILD_BATCH,
+  OP_ADJUST_LOGITS,
+  OP_ADVANCE,
 } Opcode;
 
 // A command list is a run of these, each followed by its arguments.
@@ -200,3 +203,40 @@ typedef struct {
   const int32_t *tokens;
   int64_t rows, columns, top;
 } Logprobs;
+
+// A request table and the buffers of a step, which requests.py describes once for all ops on them.
+typedef struct {
+  int64_t slots, table_stride, pages, page_tokens, vocabulary, most_rows, most_sequences, most_samples;
+  int32_t *table, *by_token, *page_table, *row_starts;
+  int32_t *positions, *cache_locations, *row_sequences, *token_ids, *following;
+  int32_t *lengths, *request_slots, *first_token_ids, *last_kept;
+  float *temperature, *top_p, *min_p;
+  uint64_t *seed;
+  int32_t *top_k, *position, *sample_rows, *sample_slots, *sample_drafts, *sample_masks;
+} Step;
+
+typedef struct {
+  int32_t slot, rows, samples, start, given_start, given_count, first_row, first_sample, first_given;
+} Entry;
+
+typedef struct {
+  const Step *step;
+  const Entry *entries;
+  const int32_t *given;
+  int64_t count, given_count, sample_stride, filler;
+} BuildBatch;
+
+typedef struct {
+  const Step *step;
+  Rows logits;
+  const uint32_t *masks;
+  int64_t mask_stride, mask_count, rows, first;
+} AdjustLogits;
+
+typedef struct {
+  const Step *step;
+  int32_t *kept;
+  const Entry *entries;
+  const int32_t *sampled;
+  int64_t stride, samples, count;
+} Advance;

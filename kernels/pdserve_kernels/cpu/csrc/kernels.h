@@ -28,3 +28,6 @@ Status copy_rows(const CopyRows *op);
 Status write_ring(const WriteRing *op);
 Status add(const Add *op);
 Status route(Pool *pool, const Route *op);
+Status build_batch(const BuildBatch *op);
+Status adjust_logits(const AdjustLogits *op);
+Status advance(const Advance *op);

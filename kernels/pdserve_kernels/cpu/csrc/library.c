@@ -65,6 +65,9 @@ static Status run_command(const Kernels *kernels, Pool *pool, Opcode opcode, con
     case OP_ROUTE: return route(pool, op);
     case OP_EXPERTS: return kernels->experts(pool, op);
     case OP_LOW_RANK: return kernels->low_rank(pool, op);
+    case OP_BUILD_BATCH: return build_batch(op);
+    case OP_ADJUST_LOGITS: return adjust_logits(op);
+    case OP_ADVANCE: return advance(op);
   }
   abort();
 }

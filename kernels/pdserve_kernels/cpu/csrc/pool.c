@@ -16,7 +16,7 @@
 enum {
   MAX_THREADS = 256,
   SPIN_NANOSECONDS = 100000,    // bridges the gaps between ops
-  AWAKE_NANOSECONDS = 1500000,  // and those between steps, since an idle core is slow to wake
+  AWAKE_NANOSECONDS = 3000000,  // and those between steps, since an idle core is slow to wake
   MIN_SHARED_COST = 50000,
 };
 
