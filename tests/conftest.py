@@ -1,5 +1,6 @@
 import gc
 
+import psutil
 import pytest
 import torch
 from aiohttp import web_app
@@ -10,6 +11,9 @@ torch.set_num_threads(1)
 # The longest files go first, so that at the end no process works alone for minutes.
 _FIRST = [f"tests/{folder}/" for folder in ("kernels/cuda", "e2e", "benchmarks", "tools", "cli", "worker")]
 _FIRST += [f"tests/cluster/test_{name}" for name in ("serving", "upgrade", "scaling", "chart", "topologies")]
+
+_GARBAGE_BYTES = 256 << 20  # by which memory may grow before it is worth a collection
+_resident_after_collection = 0
 
 
 @pytest.hookimpl(wrapper=True)
@@ -38,4 +42,7 @@ def forget_servers():
 def collect_garbage():
     """The collector counts objects, not bytes, so it would leave dead caches for a long time."""
     yield
-    gc.collect()
+    global _resident_after_collection
+    if psutil.Process().memory_info().rss > _resident_after_collection + _GARBAGE_BYTES:
+        gc.collect()
+        _resident_after_collection = psutil.Process().memory_info().rss
