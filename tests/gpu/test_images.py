@@ -139,6 +139,7 @@ def test_a_gpu_makes_pillows_tiles(resample):
         assert_tiles_are_pillows(noise(*size), smol, "cuda")
 
 
+@pytest.mark.slow
 def test_after_killed_workers(tmp_path):
     """Decode holds few of the streams, so with prefill frozen, those that were retracted cannot end."""
     folder, length = write_tiny("idefics3", tmp_path, images=True), 320

@@ -56,6 +56,7 @@ def test_the_compiler_fuses_no_arithmetic_where_rows_share_a_tile():
     assert fusing == {"delta_scan_kernel"}
 
 
+@pytest.mark.slow
 def test_the_largest_float32_kernels_fit():
     layout = Layout([(6, 4096)], 128)
     largest = [

@@ -197,6 +197,7 @@ def test_a_trained_draft_is_served(trained):
     check_serving(Oracle(model, draft), model, draft, random_prompt(30))
 
 
+@pytest.mark.slow
 def test_the_shipped_draft():
     assert (SHIPPED / "model.safetensors").stat().st_size <= 40_000_000
     model = fetch_checkpoint(SMOLLM2)

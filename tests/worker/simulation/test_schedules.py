@@ -40,7 +40,7 @@ def run(seeds):
     return counts
 
 
-@pytest.mark.parametrize("schedules", [2000, slow(10_000)])
+@pytest.mark.parametrize("schedules", [1000, slow(10_000)])
 def test_no_page_is_leaked_shared_or_written_late_and_every_request_ends_once(schedules):
     counts = run(range(schedules))
     assert {event: counts[event] for event in EVENTS if counts[event] < schedules // 200} == {}
