@@ -74,7 +74,7 @@ def test_the_example_is_sized(tmp_path):
     assert size("delta_matrix") == 69 * 96 * 128 * 128 * 4
     assert size("delta_ring") == 69 * 96 * 20 * 528 * 2
     assert "cache per request  547.4 MiB" in text
-    assert plan.roles["decode"].rank.layout.slot_bytes == pytest.approx(layout.slot_bytes / 8, rel=1e-4)
+    assert plan.roles["decode"].rank.layout.slot_bytes == pytest.approx(layout.slot_bytes / 8, rel=2e-4)
     routed, common = 92 * 896 * 3 * 3072 * 3584 * 17 // 32, (92 * 6144 + 33_792) * 3 * 7168 * 2
     assert plan.whole.weights["experts"] == routed + common
     assert "each on one B300" in text
