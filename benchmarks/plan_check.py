@@ -117,7 +117,11 @@ def _overrides(topology: Topology, *, on_gpu: bool) -> list[str]:
 def _start(
     stack: ExitStack, manifest: Path, topologies: list[Topology], *, on_gpu: bool
 ) -> dict[Topology, str]:
-    """On a CPU, a worker that starts on one core computes with one thread. It then moves to its own."""
+    """On a CPU, a worker that starts on one core computes with one thread. It then moves to its own.
+
+    Routers and the client share decode's core. Left free, they would cost a profile nothing, since one core
+    is then idle, and take their time from whichever worker they met in a run.
+    """
     cores = sorted(os.sched_getaffinity(0))
     if not on_gpu and len(cores) < 2:
         raise UserError("the check needs two cores")
@@ -135,7 +139,8 @@ def _start(
         }
         for process in psutil.Process(each.pid).children(recursive=True):
             for thread in process.threads():
-                os.sched_setaffinity(thread.id, own.get(process.pid, cores))
+                os.sched_setaffinity(thread.id, own.get(process.pid, cores[:1]))
+        os.sched_setaffinity(0, cores[:1])
     return {name: each.url for name, each in zip(topologies, started, strict=True)}
 
 

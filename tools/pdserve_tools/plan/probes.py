@@ -6,8 +6,9 @@ import io
 import random
 import statistics
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 from PIL import Image
 
@@ -16,6 +17,8 @@ from pdserve_api.spec import Topology
 from pdserve_tools.plan.client import Client
 from pdserve_tools.plan.profile import SCREENSHOT, BurstTime, PromptTime, StepTime
 from pdserve_tools.plan.schedulers import WorkerSize
+
+Time = TypeVar("Time", PromptTime, StepTime)
 
 # The larger counts lie halfway between the sizes that a GPU pads to, so they have the mean padding.
 _STREAMS = (1, 2, 4, 7, 14, 28, 40, 56, 80, 112, 160, 224, 320, 448)
@@ -28,6 +31,7 @@ _WAVE = 128  # requests that wait together; a router queues 256 by default
 _MOST_OUTPUT = 8192
 _REPEATS, _REPEAT_SECONDS = 5, 1.0  # a measurement ends at whichever comes first
 _LEAST_PROMPT_REPEATS = 3  # the cost of attention is a small difference between the two longest prompts
+_CPU_ROUNDS = 3  # of all steps, since a shared machine's speed changes from second to second
 _BURST = 6
 _SPAN = 4  # steps that are timed together, since tokens do not arrive evenly
 _TRANSFER_SECONDS = "pdserve_kv_transfer_time_seconds_sum"
@@ -70,7 +74,7 @@ async def time_prompts(client: Client, longest: int, prefill_urls: list[str]) ->
         for tokens, own in runs.items():
             if len(own) < _LEAST_PROMPT_REPEATS or sum(each.seconds for each in own) < _REPEAT_SECONDS:
                 own.append(await once(tokens))
-    return [sorted(own, key=lambda each: each.seconds)[(len(own) - 1) // 2] for own in runs.values()]
+    return list(map(_middle, runs.values()))
 
 
 async def time_prompt(client: Client, tokens: int) -> float:
@@ -106,7 +110,7 @@ async def time_burst(client: Client, tokens: int) -> BurstTime:
 async def time_steps(
     client: Client, size: WorkerSize, *, on_gpu: bool
 ) -> tuple[list[StepTime], list[StepTime]]:
-    """Returns decode steps, and steps that also hold a chunk. It starts many streams and then ends some."""
+    """Returns decode steps, and steps that also hold a chunk."""
     chunk = min(size.mixed_chunk_tokens, client.max_length - 1)
     chunk = chunk if on_gpu else min(chunk, _CPU_MIXED_TOKENS)
     most = min(size.streams - 1, (size.pages * size.page_tokens - chunk) // _ROOM)
@@ -115,6 +119,13 @@ async def time_steps(
         raise UserError(
             "the worker runs too few streams to be measured; raise kvCacheTokens or maxBatchTokens"
         )
+    rounds = [await _sweep(client, counts, chunk) for _ in range(1 if on_gpu else min(_CPU_ROUNDS, _REPEATS))]
+    decode, mixed = (list(map(_middle, zip(*kind, strict=True))) for kind in zip(*rounds, strict=True))
+    return decode, mixed
+
+
+async def _sweep(client: Client, counts: list[int], chunk: int) -> tuple[list[StepTime], list[StepTime]]:
+    """Starts many streams, and then ends some."""
     decode, mixed = [], []
     async with _Batch.open(client) as batch:
         await batch.add_unwatched(counts[-1] - 1, _SHORT_TOKENS)
@@ -230,6 +241,10 @@ class _Batch:
                 )
             self._changed.clear()
             await self._changed.wait()
+
+
+def _middle(times: Sequence[Time]) -> Time:
+    return sorted(times, key=lambda each: each.seconds)[(len(times) - 1) // 2]
 
 
 async def _timed(call: Callable[[], Awaitable[object]]) -> float:
