@@ -129,3 +129,15 @@ def test_a_repeat_replaces_a_draft_that_promises_less(tokens, confidence, expect
     guessing.drafted = [proposal(confidence, confidence) for _ in guessing.drafting]
     (guess,) = speculator.choose(guessing).values()
     assert (guess.tokens, bool(guessing.drafting)) == (expected, draft_runs)
+
+
+@pytest.mark.parametrize(("row_seconds", "found"), [(0.1, 2), (1.5, 1), (20, 0)])
+def test_a_step_without_drafts_looks_only_for_repeats_that_could_pay(row_seconds, found):
+    costs = StepCosts([2 + row_seconds * rows for rows in range(9)], draft=[1000] * 3)
+    speculator = Speculator(2, Limits(tokens=99, chunk_tokens=8, running=2, lookahead=2), has_model=True)
+    speculator.policy = AdaptivePolicy({2: costs})
+    speculator.policy.drafts.recent.extend([[0.1, 0.1]] * 8)
+    short, long = (Sequence(make_request([*range(9), *range(length)])) for length in (2, 5))
+    guessing = speculator.begin([long, short], 2)
+    assert not guessing.drafting
+    assert list(guessing.repeats) == [long, short][:found]

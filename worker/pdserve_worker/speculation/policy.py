@@ -104,6 +104,13 @@ class AdaptivePolicy:
         self._undrafted = 0.0
         return True
 
+    def least_repeat_confidence(self, load: Load) -> float:
+        """Returns what a repeat's token needs to pay for its row, in a step without drafts."""
+        costs, count = self._costs_at(load.threads), load.sequences
+        plain = costs.of_verifying(load, 0)
+        row = min(costs.of_verifying(load, 1) - plain, (costs.of_verifying(load, count) - plain) / count)
+        return row * count / plain / self.repeats.trust
+
     def lengths(self, survivals: list[list[float]], load: Load, *, drafted: int = 0) -> list[int]:
         """Returns how much of each proposal to verify, after the draft model ran for `drafted` sequences."""
         # Survival only falls along a proposal, so the best candidates always form prefixes.

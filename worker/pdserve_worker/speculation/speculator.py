@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from pdserve_worker.sequence import Guess, Limits, Sequence, Step, StepResult
 from pdserve_worker.speculation.interface import Proposal
-from pdserve_worker.speculation.ngram import continuation
+from pdserve_worker.speculation.ngram import continuation, match_lengths
 from pdserve_worker.speculation.policy import AdaptivePolicy, Load
 
 _SURE_ENOUGH = 0.7  # of a repeat's next token, to spare a draft model its pass
@@ -49,12 +49,16 @@ class Speculator:
             # A step in flight may keep all of its drafts, and so may this one, before one more is planned.
             if most > 0 and len(sequence.tokens) + lookahead + (steps - 1) * (2 + lookahead) <= room:
                 guessing.most[sequence] = most
+        drafts = self._has_model and (self.policy is None or self.policy.should_draft(guessing.load))
         if self.policy is not None or not self._has_model:  # small drafts copy poorly
-            window = max(_LEAST_WINDOW, _SEARCHED_TOKENS // len(decoding))
-            found = ((each, self.repeat(each, window)) for each in guessing.most)
+            window, least = max(_LEAST_WINDOW, _SEARCHED_TOKENS // len(decoding)), 0.0
+            if self.policy is not None and self._has_model and not drafts:  # a probe still judges them all
+                least = self.policy.least_repeat_confidence(guessing.load)
+            lengths = match_lengths(least)
+            found = ((each, self.repeat(each, window, lengths)) for each in guessing.most if lengths)
             guessing.repeats = {each: repeat for each, repeat in found if repeat.tokens}
             guessing.lengths = {each: len(each.tokens) for each in guessing.repeats}
-        if self._has_model and (self.policy is None or self.policy.should_draft(guessing.load)):
+        if drafts:
             trust = self.policy.repeats.trust if self.policy else 1
             sure = {
                 each
@@ -64,14 +68,14 @@ class Speculator:
             guessing.drafting = [each for each in guessing.most if each not in sure]
         return guessing
 
-    def repeat(self, sequence: Sequence, window: int) -> Proposal:
+    def repeat(self, sequence: Sequence, window: int, lengths: list[int]) -> Proposal:
         """Proposes from the host's tokens on, so also for what a step in flight will have added."""
         ahead = max(0, sequence.steps - 1) * (1 + self._block_size)
-        return continuation(sequence, ahead + self._block_size, window)
+        return continuation(sequence, ahead + self._block_size, window, lengths)
 
     def choose(self, guessing: Guessing) -> dict[Sequence, Guess]:
         repeats, most = guessing.repeats, guessing.most
-        if self.policy is None or not most:
+        if self.policy is None or not (guessing.drafting or repeats):
             counts = {each: most[each] for each in (*guessing.drafting, *repeats)}
             repeating = set(repeats)
         else:
@@ -93,7 +97,7 @@ class Speculator:
 
     def learn(self, guessing: Guessing, step: Step, result: StepResult) -> None:
         """Compares proposals, verified or not, with the step's samples. Call it before they are committed."""
-        if self.policy is None or not guessing.most:
+        if self.policy is None or not (guessing.drafting or guessing.repeats):
             return
         self._steps += 1
         stride = -(-len(step.decoding) // _JUDGED_SEQUENCES)
@@ -112,7 +116,7 @@ class Speculator:
     ) -> tuple[dict[Sequence, int], set[Sequence]]:
         """Returns how many drafts each verifies, and those whose repeat promises more than their draft."""
         if guessing.drafted is None:
-            chances = dict.fromkeys(guessing.drafting, policy.drafts.typical())
+            chances = dict.fromkeys(guessing.drafting, policy.drafts.typical()) if guessing.drafting else {}
         else:
             found = (policy.drafts.survival(each.confidence) for each in guessing.drafted)
             chances = dict(zip(guessing.drafting, found, strict=True))
