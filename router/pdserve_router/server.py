@@ -48,7 +48,9 @@ from pdserve_router.tenants import Limits
 from pdserve_router.timeouts import Timeouts
 
 _LAST_WRITES_SECONDS = 1.0  # after the drain, for replies that are still on their way out
-_COLLECT_AFTER_OBJECTS = 50_000  # by default, each step of many streams would set off collections
+# By default, each step of many streams would set off collections. Few objects gather for the middle
+# generation too, since collecting holds up the streams.
+_COLLECTOR_THRESHOLDS = (20_000, 1, 100)
 _SWITCH_SECONDS = 0.001  # that the loop may wait for the interpreter, each time that a thread has it
 _READ_BUFFER_BYTES = 32 << 10
 _KERNEL_UNSENT_BYTES = 128 << 10
@@ -72,7 +74,7 @@ async def serve(launch: RouterLaunch, secret: Keys) -> None:
     logging.getLogger().setLevel(launch.log_level.upper())
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()
-    gc.set_threshold(_COLLECT_AFTER_OBJECTS)
+    gc.set_threshold(*_COLLECTOR_THRESHOLDS)
     terminated, timeouts = termination_event(), Timeouts()
     async with open_router(launch, secret, api_keys(), timeouts) as router:
         router.links.update(launch.workers)

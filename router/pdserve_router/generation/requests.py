@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import TypeVar
 
 from msgspec import structs
@@ -22,6 +23,7 @@ MAX_ECHOED_LOGPROBS = 2**20
 
 # Below this, only the likeliest token has a chance, and a worker's float32 could overflow or reach zero.
 _MIN_TOP_P = 1e-7
+_IDS_AT_ONCE = 2**15
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,10 @@ def build_requests(
 
 
 def check_token_ids(tokens: Collection[int], vocab_size: int, field: str) -> None:
-    if (highest := max(tokens, default=0)) >= vocab_size:
+    """It goes in parts, between which its thread can give up the interpreter."""
+    ids = iter(tokens)
+    parts = (max(islice(ids, _IDS_AT_ONCE)) for _ in range(0, len(tokens), _IDS_AT_ONCE))
+    if (highest := max(parts, default=0)) >= vocab_size:
         raise ApiError(f"`{field}` holds token id {highest}, but ids end at {vocab_size - 1}", param=field)
 
 

@@ -73,7 +73,7 @@ class BodyReader:
             raise ApiError("the body does not match its Content-Encoding or Transfer-Encoding") from None
         except TimeoutError:
             raise ApiError(f"the body did not arrive within {self._timeouts.body:g} s", status=408) from None
-        width, length = await self._run(_character_bytes, data), min(len(data), limit)
+        width, length = shape.character_bytes, min(len(data), limit)
         working = len(data) + _WORKING_COPIES * width * length + TOKEN * min(length, _MOST_TOKENS)
         account.reserve(width * len(data) + _NODE_BYTES * shape.nodes + INTEGER * shape.commas + working)
         body = await self._run(parse, data)
@@ -107,13 +107,6 @@ class BodyReader:
         return await self._lane.run(lambda: b"".join(chunks), size)  # several may end in one turn
 
 
-def _character_bytes(data: bytes) -> int:
-    """Python stores every character of a string at the width of the widest."""
-    if data.isascii() and b"\\u" not in data:
-        return 1
-    return 4 if any(start in data for start in _BEYOND_16_BITS) else 2
-
-
 class JsonMeter:
     """Measures JSON, in chunks that may be cut anywhere. Whether it is valid is the decoder's to say."""
 
@@ -123,8 +116,11 @@ class JsonMeter:
         self._in_string = 0
         self._depth = 0
         self.deepest = self.nodes = self.commas = 0
+        self.character_bytes = 1  # Python stores every character of a string at the width of the widest
+        self._tail = b""
 
     def feed(self, chunk: bytes) -> None:
+        self._note_width(self._tail + chunk)
         data = (self._open_escape + chunk).replace(b"\\\\", b"")
         self._open_escape = b"\\" if data.endswith(b"\\") else b""
         between_quotes = data.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).split(b'"')
@@ -141,6 +137,11 @@ class JsonMeter:
             raise ApiError(f"the body has more than {MAX_NODES} objects, arrays and fields", status=413)
         if self.commas >= self._max_values:
             raise ApiError(f"the body has more than {self._max_values} values", status=413)
+
+    def _note_width(self, data: bytes) -> None:
+        self._tail = data[-2:]  # an escape may be cut
+        if self.character_bytes < 4 and not (data.isascii() and (b"\\" not in data or b"\\u" not in data)):
+            self.character_bytes = 4 if any(start in data for start in _BEYOND_16_BITS) else 2
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -68,7 +68,8 @@ class TokenRoutes:
             )
             model = await self._admission.bind(body.model)
             tokens, vocabulary = body.tokens, model.codec.vocabulary
-            check_token_ids(tokens, model.worker.vocab_size, "tokens")
+            check = partial(check_token_ids, tokens, model.worker.vocab_size, "tokens")
+            await self._admission.offload(check, length)
             account.reserve(size := detokenized_bytes(tokens, vocabulary))
             data = await self._admission.offload(
                 lambda: msgspec.json.encode({"prompt": detokenize(tokens, vocabulary)[0]}),

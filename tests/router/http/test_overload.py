@@ -136,6 +136,15 @@ def test_a_body_is_measured_alike_wherever_it_is_cut(value, size):
     assert (shape.deepest, shape.nodes) == measured(value)
 
 
+@pytest.mark.parametrize("escaped", [False, True])
+@pytest.mark.parametrize(("text", "width"), [("a\n", 1), ("a안b", 2), ("a🙂안", 4)])
+def test_a_bodys_widest_character_is_found_wherever_it_is_cut(text, width, escaped):
+    shape = body.JsonMeter(10)
+    for byte in json.dumps(text, ensure_ascii=escaped).encode():
+        shape.feed(bytes([byte]))
+    assert shape.character_bytes == width
+
+
 @pytest.mark.parametrize(
     ("metadata", "status", "message"),
     [

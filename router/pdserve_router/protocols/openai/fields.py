@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from pdserve_router.errors import ApiError
+from pdserve_router.generation.lane import rest_before
 
 AnyBody = TypeVar("AnyBody", bound=Struct)
 
@@ -82,7 +83,10 @@ def decode_body(data: bytes, kind: type[AnyBody], tolerates: Callable[[str], boo
         if len(fields) > _MAX_FIELDS:
             raise ApiError(f"the body has more than {_MAX_FIELDS} fields")
         wanted = {name: value for name, value in fields.items() if _is_wanted(name, value, kind, tolerates)}
-        return msgspec.json.decode(msgspec.json.encode(wanted), type=kind)
+        rest_before(len(data))
+        kept = msgspec.json.encode(wanted)
+        rest_before(len(kept))
+        return msgspec.json.decode(kept, type=kind)
     except msgspec.ValidationError as error:
         field = _FIELD_OF_ERROR.search(str(error))
         raise ApiError(f"invalid request: {error}", param=field and (field[1] or field[2])) from None
