@@ -1,8 +1,8 @@
 """Linear layers with LoRA. Rows are sorted into tiles of one adapter, once a step.
 
 `shrink` and `expand` compute an addend for the base product. With few rows they are short and wait mostly for
-memory, so they run beside that product: each starts the next kernel at once, and only `shrink` first waits
-for the input. The product then waits just before it reads the addend.
+memory. So both start early and load their weights before they wait, and the product starts once `shrink` has
+ended. It waits for `expand` just before it reads the addend.
 
 Tiles have one shape, and a weight's inputs are split at the same places for any number of rows.
 """
@@ -18,7 +18,7 @@ from torch import Tensor
 from pdserve_kernels.cuda.triton.activations import Gating
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch, multiprocessors
-from pdserve_kernels.cuda.triton.products.job import Job, Product
+from pdserve_kernels.cuda.triton.products.job import MANY_ROWS, Job, Product
 from pdserve_kernels.interface import Activation, Batch, Matrix, adapters
 from pdserve_kernels.interface.adapters import ADAPTER_SLOTS, MAX_PARTS, MAX_RANK, Field, LowRank
 
@@ -30,9 +30,9 @@ _PLAN_ROWS = tl.constexpr(128)
 
 _TILE_INPUTS = 512
 _TILE_OUTPUTS = 256
-_MOST_SPLITS = 16  # of all parts together
-_FEW_ROWS = 128  # beyond them, there is work enough without a split, and none to hide
-_PROGRAMS = 1, 8  # for each multiprocessor: with few rows, which leave room for the product, and with many
+_MOST_SPLITS = 32
+_FEW_ROWS = 128  # beyond them, the kernels are long, and nothing starts early
+_SHRINK_PROGRAMS, _EXPAND_PROGRAMS = 4, 8  # the most for each multiprocessor
 
 
 class Plan(NamedTuple):
@@ -83,9 +83,7 @@ def shrink_kernel(
     chained: tl.constexpr,
 ):  # fmt: skip
     """`shrunk` is `[rows, parts, stored, _MAX_RANK]`. It has each split's sum, or else their total."""
-    wait_for_previous(chained)
-    if overlaps:
-        let_next_start(chained)
+    let_next_start(chained and overlaps)
     lane = tl.arange(0, _TILE)
     for item in range(tl.program_id(0), tl.load(count) * parts * stored, tl.num_programs(0)):
         tile, part, split = item // (parts * stored), item // stored % parts, item % stored
@@ -100,13 +98,21 @@ def shrink_kernel(
                 partial = tl.zeros([_TILE, _TILE], tl.float32)
                 for step in range(0, split_inputs, tile_inputs):
                     column = tl.multiple_of(start + step, tile_inputs) + tl.arange(0, tile_inputs)[None, :]
-                    left = tl.load(x + row * x_stride + column, (row >= 0) & (column < inputs), 0.0)
                     is_weight = (rank[:, None] < ranks) & (column < inputs)
                     right = tl.load(down + rank[:, None] * inputs + column, is_weight, 0.0)
+                    wait_for_previous(chained)
+                    left = tl.load(x + row * x_stride + column, (row >= 0) & (column < inputs), 0.0)
                     partial = tl.dot(left, right.T, partial, input_precision="ieee")
                 total += partial
             place = ((row * parts + part) * stored + split) * _MAX_RANK + rank[None, :]
             tl.store(shrunk + place, total, row >= 0)
+    if tl.program_id(0) == 0:  # even without work, this kernel must not end before the previous one
+        wait_for_previous(chained)
+
+
+@triton.jit
+def _up_tile(up, rank, ranks, column, width):
+    return tl.load(up + rank[:, None] * width + column, (rank[:, None] < ranks) & (column < width), 0.0)
 
 
 @triton.jit
@@ -116,10 +122,6 @@ def expand_kernel(
     chained: tl.constexpr,
 ):  # fmt: skip
     """`ends` has the number of parts, and for each one, the column and the tile of columns where it ends."""
-    if overlaps:
-        let_next_start(chained)
-    else:
-        wait_for_previous(chained)
     parts: tl.constexpr = ends[0]
     outputs: tl.constexpr = ends[2 * parts - 1]
     blocks: tl.constexpr = ends[2 * parts]
@@ -129,28 +131,29 @@ def expand_kernel(
         part, first, last, first_block = _part_of(block, ends)
         row = tl.load(tile_rows + tile * _TILE + lane).to(tl.int64)[:, None]
         ranks, up = _share(values, index, tile_slots, tile, part, _UP)
-        column, width = (
-            (block - first_block) * tile_outputs + tl.arange(0, tile_outputs)[None, :],
-            last - first,
-        )
+        column = (block - first_block) * tile_outputs + tl.arange(0, tile_outputs)[None, :]
+        width = last - first
+        inside = (row >= 0) & (column < width)
+        right = _up_tile(up, lane, ranks, column, width)
+        wait_for_previous(chained)
+        let_next_start(chained and overlaps)
+        if residual is not None:
+            before = tl.load(residual + row * residual_stride + first + column, inside, 0.0)
         total = tl.zeros([_TILE, tile_outputs], tl.float32)
         for first_rank in range(0, ranks, _TILE):
             rank = first_rank + lane
-            right = tl.load(
-                up + rank[:, None] * width + column, (rank[:, None] < ranks) & (column < width), 0.0
-            )
-            wait_for_previous(chained)
-            left = tl.zeros([_TILE, _TILE], tl.float32)
+            sums = shrunk + (row * parts + part) * stored * _MAX_RANK + rank[None, :]
+            # Without this axis, the compiler rearranges each split for the product before it loads the next.
+            left = tl.zeros([1, _TILE, _TILE], tl.float32)
             for split in tl.static_range(stored):
-                place = ((row * parts + part) * stored + split) * _MAX_RANK + rank[None, :]
-                left += tl.load(shrunk + place, row >= 0, 0.0)
-            total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
-        wait_for_previous(chained)
-        inside = (row >= 0) & (column < width)
+                left += tl.load(sums[None] + split * _MAX_RANK, row[None] >= 0, 0.0)
+            total = tl.dot(tl.sum(left, 0).to(right.dtype), right, total, input_precision="ieee")
+            right = _up_tile(up, rank + _TILE, ranks, column, width)
         if residual is not None:
-            total += tl.load(residual + row * residual_stride + first + column, inside, 0.0).to(tl.float32)
+            total += before.to(tl.float32)
         tl.store(result + row * outputs + first + column, total, inside)
-    wait_for_previous(chained)  # so that the end of this kernel implies that of `shrink`
+    if tl.program_id(0) == 0:
+        wait_for_previous(chained)
 
 
 @triton.jit
@@ -174,6 +177,7 @@ class Adapters:
         plan = Plan(empty(1), empty(tiles), empty(tiles, _TILE.value))
         sources = batch.row_sequences, batch.request_slots, batch.adapter_slots
         launch(sort_rows_kernel, (ADAPTER_SLOTS,), *sources, *plan, rows, batch.adapter_slots.stride(0))
+        plan.used.neg()  # a kernel that is not chained, so that later ones may read the plan before they wait
         return plan
 
     def linear(
@@ -201,29 +205,27 @@ class Adapters:
 def _addend(x: Tensor, low_rank: LowRank, plan: Plan, residual: Tensor | None) -> Tensor:
     (rows, inputs), widths = x.shape, low_rank.widths
     assert len(widths) <= MAX_PARTS
-    is_few, parts = rows <= _FEW_ROWS, len(widths)
+    parts = len(widths)
     tile_inputs = min(_TILE_INPUTS * 2 // x.itemsize, max(_TILE.value, triton.next_power_of_2(inputs)))
-    split_inputs = triton.cdiv(triton.cdiv(inputs, tile_inputs), _MOST_SPLITS // parts) * tile_inputs
-    stored = triton.cdiv(inputs, split_inputs) if is_few else 1
+    split_inputs = triton.cdiv(triton.cdiv(inputs, tile_inputs), _MOST_SPLITS) * tile_inputs
+    # With more rows or parts, there is work enough without a program for each split.
+    stored = triton.cdiv(inputs, split_inputs) if rows <= (MANY_ROWS if parts == 1 else _FEW_ROWS) else 1
     shrunk = x.new_empty(rows, parts, stored, MAX_RANK, dtype=torch.float32)
     result = x.new_empty(rows, sum(widths))
     blocks = [triton.cdiv(width, _TILE_OUTPUTS) for width in widths]
     ends = parts, *itertools.chain(*zip(*map(itertools.accumulate, (widths, blocks)), strict=True))
-    shared, programs = (
-        (low_rank.values, low_rank.index, *plan),
-        _PROGRAMS[not is_few] * multiprocessors(x.device),
-    )
+    shared, programs = (low_rank.values, low_rank.index, *plan), multiprocessors(x.device)
     # A pipelined load could come before a wait, and a fused sum would differ from that of stored splits.
-    options = {"overlaps": is_few, "num_stages": 1}
+    options = {"overlaps": rows <= _FEW_ROWS, "num_stages": 1}
     launch(
         shrink_kernel,
-        (min(programs, len(plan.slots) * parts * stored),),
+        (min(_SHRINK_PROGRAMS * programs, len(plan.slots) * parts * stored),),
         *(x, *shared, shrunk, x.stride(0), inputs, split_inputs, parts, stored, tile_inputs),
         **options,
     )
     launch(
         expand_kernel,
-        (min(programs, len(plan.slots) * sum(blocks)),),
+        (min(_EXPAND_PROGRAMS * programs, len(plan.slots) * sum(blocks)),),
         *(shrunk, *shared, residual, result, 0 if residual is None else residual.stride(0)),
         *(ends, stored, _TILE_OUTPUTS),
         **options,
