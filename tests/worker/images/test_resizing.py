@@ -34,7 +34,7 @@ def test_the_tiles_are_pillows(name):
     assert_tiles_are_pillows(picture, processor, "cpu")
 
 
-def test_an_encoder_that_resizes_gives_the_same_embeddings(tmp_path, monkeypatch):
+def test_an_encoder_that_resizes_between_steps_gives_the_same_embeddings(tmp_path, monkeypatch):
     folder = write_tiny("idefics3", tmp_path, images=True, draft=False)
     target = with_vision(assemble_target(Checkpoint(folder), torch.device("cpu"), "float32"), "prefill")
     encoder, file, size = ImageEncoder(target.vision.tower, target.model, 1), saved(noise(30, 9)), (30, 9)
@@ -43,7 +43,13 @@ def test_an_encoder_that_resizes_gives_the_same_embeddings(tmp_path, monkeypatch
     assert not encoder.takes_tiles(size)
     assert encoder.takes_tiles((8000, 6000))
     encoder.advance(Encoding(0, b"device", size, 0, [pixels_of(file, size)[:99]]))
-    encoder.advance(Encoding(0, b"device", size, 1, [pixels_of(file, size)[99:]]))
+    encoder.advance(Encoding(0, b"device", size, 0, [pixels_of(file, size)[99:]]))
+    encoder._takes_breaks, passes = True, []
+    for step in range(1, 33):
+        with launch.recording() as launches:
+            encoder.advance(Encoding(0, b"device", size, step / 32, []))
+        passes.append(len(launches) // 2)
+    assert max(passes) == 2 < sum(passes), "each resize has a step of its own"
     assert encoder.embeddings[b"device"].equal(encoder.embeddings[b"host"])
 
 

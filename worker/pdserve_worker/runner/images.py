@@ -10,7 +10,7 @@ from pdserve_api.image_processors import Size
 from pdserve_kernels.interface import ImageRows, Ops
 from pdserve_worker.models.interface import Model
 from pdserve_worker.models.vision import Vision
-from pdserve_worker.models.vision.tower import Pieces, Tower
+from pdserve_worker.models.vision.tower import BREAK, Pieces, Tower
 from pdserve_worker.pixels.job import pixel_bytes
 from pdserve_worker.runner.copies import upload
 from pdserve_worker.runner.image_work import ROW_FIELDS, ImageWork
@@ -20,6 +20,7 @@ from pdserve_worker.sequence import Encoding
 
 CACHE_BYTES = 256 << 20  # of embeddings
 _MOST_RESIZED_PIXELS = 2**24  # larger images shrink on the host, which spares the device's memory
+_STEPS_TO_CATCH_UP = 8  # a step ends at a break only if so many are left to share its work
 
 # A layer has about 12 weights for each square of the hidden size, and each takes two operations. A tower
 # gets two thirds of that for a token, since its norms and activations are not fused.
@@ -31,6 +32,8 @@ class _Unfinished:
     pieces: Pieces
     flops: int
     missing: Tensor  # the part of its pixels that has yet to come
+    share: float = 0.0
+    allowed: float = 0.0  # the operations that the steps so far were to do
     spent: int = 0
 
 
@@ -43,6 +46,7 @@ class ImageEncoder:
         self.capacity = CACHE_BYTES // (model.hidden_size * tower.ops.dtype.itemsize)  # in tokens
         self.embeddings: dict[bytes, Tensor] = {}
         self._token_flops = _FLOPS_PER_SQUARE * model.layer_count * model.hidden_size**2 / ranks
+        self._takes_breaks = tower.ops.device.type != "cpu"
         self._unfinished: dict[bytes, _Unfinished] = {}
 
     def cost(self, size: Size) -> float:
@@ -63,9 +67,14 @@ class ImageEncoder:
         for piece in pixels:
             upload(piece, image.missing)
             image.missing = image.missing[len(piece) :]
+        part, image.share = (share - image.share) / (1 - image.share), share  # of the work that is left
+        image.allowed += part * (image.flops - image.allowed)
+        may_break = self._takes_breaks and part * _STEPS_TO_CATCH_UP < 1
         try:
-            while share == 1 or image.spent < share * image.flops:
-                image.spent += next(image.pieces)
+            while share == 1 or image.spent < image.allowed:
+                image.spent += (flops := next(image.pieces))
+                if may_break and flops == BREAK:
+                    image.allowed = image.spent
         except StopIteration as end:
             del self._unfinished[digest]
             self.embeddings[digest] = end.value
@@ -93,7 +102,7 @@ class ImageEncoder:
         tower, layout = self.tower, self.tower.processor.layout(*size)
         if tower.ops.resizer and not self.takes_tiles(size):
             whole = pixels.view(*size[::-1], 3)
-            pixels = tiles_on_device(whole, layout, tower.processor.resample, tower.ops.resizer)
+            pixels = yield from tiles_on_device(whole, layout, tower.processor.resample, tower.ops.resizer)
         return (yield from tower.encode(layout, pixels.view(layout.tiles, *layout.tile[::-1], 3)))
 
     def _pixel_bytes(self, size: Size) -> int:

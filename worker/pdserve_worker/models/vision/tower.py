@@ -18,7 +18,8 @@ from pdserve_kernels.interface.vision import VisionOps
 from pdserve_worker.models.vision.parts import Linear, Mlp, Norm
 from pdserve_worker.models.vision.positions import Places, PositionTable, Rotary, rotate
 
-Pieces = Generator[int, None, Tensor]  # yields the floating-point operations of each
+Pieces = Generator[int, None, Tensor]  # yields the floating-point operations of each, or `BREAK`
+BREAK = 0  # sets off work that is little arithmetic but many launches, where a GPU's step may end
 
 _LEAST_BLOCK_ROWS = 16
 
@@ -78,6 +79,7 @@ class Tower:
         grid = layout.tile[0] // patch, layout.tile[1] // patch
         found = []
         for tiles in pixels.split(max(1, self.ops.block_rows // math.prod(grid))):
+            yield BREAK
             x = yield from self._transform(tiles, grid)
             x = x.view(len(tiles), grid[1], grid[0], -1)
             if grid[0] % merge or grid[1] % merge:
@@ -107,6 +109,7 @@ class Tower:
             states.append(self._embed(tiles, places))
             turns.append(self.rotary.table(places, self.head_width) if self.rotary else None)
             yield len(states[-1]) * self.patches.flops
+        yield BREAK
 
         padding = -self.head_width % ops.head_multiple
         allocate = states[0].new_zeros if padding else states[0].new_empty
