@@ -86,6 +86,7 @@ EDGE_CASES = [
     linear(0, 48, 16),
     linear(5, 33, 1, "bias"),
     linear(7, 48, 101, "residual"),
+    linear(150, 48, 24, "residual"),
     linear(7, 48, 101, "bias", "residual"),
     *(gated_linear(rows, 48, outputs) for rows, outputs in [(0, 16), (37, 72), (2, 2100)]),
     logits(0, 16, 101),

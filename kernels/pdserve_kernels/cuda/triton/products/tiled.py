@@ -51,9 +51,12 @@ def _compute_tile(
     outputs, width, addend_stride, result = sums
     tile = locate(number, entries, rows, outputs, group_outputs, tile_rows, tile_outputs)
     matrix, first_row, stop, first_output, _, group = tile
-    if entries is not None:  # noqa: SIM102 (the outer test is the compiler's)
-        if first_row >= stop:
-            return
+    if entries is None:
+        # The copy engine is slow past the last row. So the last tile repeats rows, with the same bits.
+        first_row = tl.maximum(tl.minimum(first_row, rows - tile_rows), 0)
+        tile = (matrix, first_row, stop, first_output, tile[4], group)
+    elif first_row >= stop:
+        return
     row, steps = first_row + tl.arange(0, tile_rows), tl.cdiv(inputs, tile_inputs)
     if block_scales is not None:
         weights: tl.constexpr = 1 if gating is None else 2
