@@ -14,7 +14,8 @@ from pdserve_worker.transfer.sealing import TAG_BYTES, SealedConnection
 
 FRAME_BYTES = 8 << 20
 SLOT_BYTES = FRAME_BYTES + 4096  # with its tag
-MOST_LANES = 6  # engines on a link, since each moves all of its bytes on one thread
+# Engines on a link. Each moves its bytes on one thread, and faster arrivals slow decode's steps more.
+MOST_LANES = 4
 STREAMS_PER_LANE = 2  # one frame is sealed or opened while another travels
 MOST_STREAMS = MOST_LANES * STREAMS_PER_LANE
 
