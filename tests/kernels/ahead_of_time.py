@@ -87,13 +87,16 @@ _PREFIX = f"{_PACKAGE.__name__}."
 KERNELS = _kernels_in(*(module.name for module in pkgutil.walk_packages(_PACKAGE.__path__, _PREFIX)))
 DENSE_KERNELS = _kernels_in(
     *(f"{_PREFIX}attention.{name}" for name in ("paged_hopper", "paged_kernels", "rope_and_cache", "work")),
-    *(_PREFIX + name for name in ("products.tiled", "rowwise", "sampling")),
+    *(_PREFIX + name for name in ("products.streaming_hopper", "products.tiled", "rowwise", "sampling")),
 ) - {"layer_norm_kernel", "sigmoid_gate_kernel"}
 REQUEST_KERNELS = _kernels_in(_PREFIX + "requests")
 DECODER_KERNELS = _kernels_in(_PREFIX + "attention.kv_ring")
 HOPPER_KERNELS = _kernels_in(
     *(_PREFIX + name for name in ("attention.latent_hopper", "attention.sparse_hopper")),
-    *(_PREFIX + name for name in ("products.slabs", "products.unpacking_hopper")),
+    *(
+        _PREFIX + name
+        for name in ("products.slabs", "products.streaming_hopper", "products.unpacking_hopper")
+    ),
 )
 ADAPTER_KERNELS = _kernels_in(_PREFIX + "adapters")
 _OTHER_KERNELS = _kernels_in(_PREFIX + "pieces", _PREFIX + "resize")

@@ -60,7 +60,7 @@ def assert_right_in_every_batch(ops, name, outputs, inputs, counts):
         (lambda rows: ops.gated_linear(x[rows], gated), silu(exact(x, gate)) * exact(x, up), counts[:1]),
     ]
     if not (gate.fp8_inputs and gate.by_row):
-        checks.append((lambda rows: ops.linear(wide[rows], grouped), by_group, ()))
+        checks.append((lambda rows: ops.linear(wide[rows], grouped), by_group, counts[:1]))
     for run, expected, sizes in checks:
         whole = run(slice(None))
         assert error(whole, expected) < 0.03

@@ -54,6 +54,11 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         product = np.matmul(_widened(left).data, _widened(right).data, dtype=np.float64) + addend.data
         return interpreter.TensorHandle(product.astype(addend.data.dtype), addend.dtype.scalar)
 
+    def create_fma(self, left: Any, right: Any, addend: Any) -> Any:
+        """Triton's would round the product."""
+        result = left.data.astype(np.float64) * right.data + addend.data
+        return interpreter.TensorHandle(result.astype(addend.data.dtype), addend.dtype.scalar)
+
     def binary_op(self, left: Any, right: Any, operation: Any) -> Any:
         if left.dtype.scalar.name not in _NARROW:
             return super().binary_op(left, right, operation)

@@ -98,6 +98,7 @@ EDGE_CASES = [
 MODEL_CASES = [
     rms_norm(2048, 4096),
     rms_norm(2048, 8192),
+    linear(8, 2048, 256),
     linear(8, 4096, 6144, "bias"),
     linear(8, 12288, 4096, "residual"),
     linear(250, 12288, 4096, "residual"),

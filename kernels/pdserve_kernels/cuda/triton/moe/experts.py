@@ -13,13 +13,14 @@ from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.moe.routing import LinedRouting, Router
 from pdserve_kernels.cuda.triton.products.job import ENTRY, MANY_ROWS, Choices, Job, LineTiles, Product
-from pdserve_kernels.cuda.triton.products.packing import Packer
+from pdserve_kernels.cuda.triton.products.packing import Packer, fp8_scaling
 from pdserve_kernels.cuda.triton.products.sorting import FEW_LINES, sort_lines_kernel
 from pdserve_kernels.cuda.triton.tiles import span
 from pdserve_kernels.interface import Experts, Routing
 from pdserve_kernels.interface.moe import Addend, ready
 
 _HEIGHTS = ((6, 16), (16, 32), (36, 64), (math.inf, 128))  # of tiles, up to each mean of lines for an expert
+_FP8_BLOCK_HEIGHTS = ((6, 16), (16, 32), (192, 64), (math.inf, 128))  # their tall tiles are hardly faster
 _SUM_WIDTH = tl.constexpr(1024)
 
 
@@ -56,6 +57,7 @@ class PackedExperts:
     gating: Gating
     gate_up_biases: Tensor | None
     down_biases: Tensor | None
+    heights: tuple[tuple[float, int], ...]
 
 
 class Moe(Router):
@@ -75,6 +77,7 @@ class Moe(Router):
             gating,
             biases and torch.stack(biases[:2], dim=2).flatten(1),
             biases and biases[2].contiguous(),
+            _FP8_BLOCK_HEIGHTS if fp8_scaling(experts.gate, 1) == "block" else _HEIGHTS,
         )
 
     def experts(
@@ -85,13 +88,12 @@ class Moe(Router):
         *,
         residual: Addend = None,
     ) -> Tensor:
-        places, tiles, unsorted = (
-            (None, None, None) if routing is None else _lines(routing, experts.count, x.dtype)
-        )
+        places, tiles, unsorted = (None, None, None) if routing is None else _lines(routing, experts, x.dtype)
         gated = experts.gate_up(
             Job(x, x.dtype, None, experts.gating, experts.gate_up_biases, tiles, places, unsorted=unsorted)
         )
         addend = ready(residual) if routing is None else None
+        tiles = tiles and tiles._replace(settled=True)
         products = experts.down(Job(gated, x.dtype, addend, None, experts.down_biases, tiles))
         if routing is None:
             return products
@@ -106,9 +108,11 @@ class Moe(Router):
         return result
 
 
-def _lines(routing: Routing, experts: int, dtype: torch.dtype) -> tuple[Tensor, LineTiles, Choices | None]:
+def _lines(
+    routing: Routing, stack: PackedExperts, dtype: torch.dtype
+) -> tuple[Tensor, LineTiles, Choices | None]:
     """The places and the tiles, and the choices if those are few enough to be sorted as rows are spread."""
-    chosen = routing.experts.contiguous()
+    chosen, experts = routing.experts.contiguous(), stack.count
     (rows, top), lines = chosen.shape, chosen.numel()
     if rows == 1 and isinstance(routing, LinedRouting) and routing.count == experts:
         return routing.places, LineTiles(routing.entries, 1), None
@@ -116,7 +120,7 @@ def _lines(routing: Routing, experts: int, dtype: torch.dtype) -> tuple[Tensor, 
     height = (
         1
         if rows == 1
-        else next(height for most, height in _HEIGHTS if mean <= most or dtype == torch.float32)
+        else next(height for most, height in stack.heights if mean <= most or dtype == torch.float32)
     )
     places, entries = (
         chosen.new_empty(rows, top),

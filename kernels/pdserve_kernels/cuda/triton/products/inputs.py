@@ -18,13 +18,32 @@ WIDEST_BLOCK = 2**16  # a program holds a whole one
 
 
 @triton.jit
+def magnitudes(values):
+    """Compared as integers, NaN is the largest, so it reaches the scale."""
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def scales_for(largest):
+    """Takes the largest of some `magnitudes`."""
+    largest = largest.to(tl.float32, bitcast=True)
+    return tl.div_rn(tl.where(largest < 1e-20, 1e-20, largest), _LARGEST)
+
+
+@triton.jit
+def quotients(values, scales):
+    """Equals `div_rn` for bfloat16 values, without its branch for each of them."""
+    inverses = tl.div_rn(1.0, scales)
+    rough = values * inverses
+    return tl.fma(tl.fma(-rough, scales, values), inverses, rough)
+
+
+@triton.jit
 def _rounded(values):
     """The FP8 codes of `[blocks, block]`, and each block's scale."""
     values = values.to(tl.float32)
-    # Compared as integers, NaN is the largest, so it reaches the scale.
-    largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
-    scale = tl.div_rn(tl.where(largest < 1e-20, 1e-20, largest), _LARGEST)
-    return tl.div_rn(values, scale[:, None]).to(tl.float8e4nv), scale
+    scale = scales_for(tl.max(magnitudes(values), 1))
+    return quotients(values, scale[:, None]).to(tl.float8e4nv), scale
 
 
 @triton.jit(do_not_specialize=["choices"])
@@ -93,8 +112,13 @@ def can_copy(matrix: Tensor) -> bool:
     return (matrix.storage_offset() | matrix.stride(0)) * matrix.itemsize % 16 == 0
 
 
-def lines_of(job: Job, *, aligned: bool = False) -> Tensor:
-    if job.places is None and (not aligned or can_copy(job.x)):
+def lines_of(job: Job) -> Tensor:
+    return job.x if job.places is None else _spread(job, job.x.dtype, None, _WARP_TILE)
+
+
+def lines_to_copy(job: Job) -> Tensor:
+    """The lines, where the copy engine can read them. A single row stands for all of its lines."""
+    if (job.places is None or job.has_one_row) and can_copy(job.x):
         return job.x
     return _spread(job, job.x.dtype, None, _WARP_TILE)
 

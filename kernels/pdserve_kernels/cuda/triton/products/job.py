@@ -24,6 +24,7 @@ class LineTiles(NamedTuple):
 
     entries: Tensor  # int32 [tiles, ENTRY]: a matrix, and where the tile's lines start and stop
     height: int  # the most lines of a tile
+    settled: bool = False  # the previous kernel waited for the entries, so they may be read at once
 
 
 class Choices(NamedTuple):
@@ -50,6 +51,11 @@ class Job:
     @property
     def lines(self) -> int:
         return len(self.x) if self.places is None else self.places.numel()
+
+    @property
+    def has_one_row(self) -> bool:
+        """Then every tile has that row as its only line, so `x` need not be spread."""
+        return len(self.x) == 1 and (self.tiles is None or self.tiles.height == 1)
 
     def empty_result(self, outputs: int) -> Tensor:
         return self.x.new_empty(self.lines, outputs // 2 if self.gating else outputs, dtype=self.dtype)

@@ -12,6 +12,7 @@ from pdserve_kernels.cuda.triton.products.inputs import WIDEST_BLOCK
 from pdserve_kernels.cuda.triton.products.job import Product
 from pdserve_kernels.cuda.triton.products.reordered import ReorderedProduct
 from pdserve_kernels.cuda.triton.products.splits import Splits
+from pdserve_kernels.cuda.triton.products.streaming import StreamingProduct, can_stream
 from pdserve_kernels.cuda.triton.products.tiled import BLOCK, TiledProduct, agreeing_tilings
 from pdserve_kernels.cuda.triton.products.tilings import Scaling, Tiling, tilings_for
 from pdserve_kernels.cuda.triton.products.unpacking import UnpackingProduct
@@ -42,7 +43,7 @@ class Packer:
         if not any(stack.element for stack in stacks):
             dtype = first.values.dtype if isinstance(weights[0], PackedMatrix) else self._weight_dtype
             values = self._interleaved([stack.values for stack in stacks], dtype)
-            return TiledProduct(values, self.tilings(None), groups)
+            return self._kind(values)(values, self.tilings(None), groups)
 
         stacks = tuple(stack.to(self._device) for stack in stacks)
         is_hopper = capability(self._device) == 90 and self._activation_dtype == torch.bfloat16
@@ -64,8 +65,11 @@ class Packer:
             [decode_scales(each.scales) for each in stacks if each.scales is not None], dim=2
         )
         if scaling == "row":
-            return TiledProduct(codes, self.tilings(scaling), groups, factors=scales.flatten(1))
-        return TiledProduct(codes, self.tilings(scaling), groups, block_scales=scales)
+            return self._kind(codes)(codes, self.tilings(scaling), groups, factors=scales.flatten(1))
+        return self._kind(codes)(codes, self.tilings(scaling), groups, block_scales=scales)
+
+    def _kind(self, weight: Tensor) -> type[TiledProduct]:
+        return StreamingProduct if can_stream(weight, self._activation_dtype) else TiledProduct
 
     def _interleaved(self, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
         """Interleaves the stacks' rows. Each goes straight to its place, so none is held twice."""

@@ -24,11 +24,11 @@ SLAB = tl.constexpr(64)
 STRIP = tl.constexpr(32)
 LONGEST_STEP = 256  # inputs
 
-# A float code, moved to the low end of a bfloat16's exponent, is this power of two too small. Its scale
-# makes up for all but `_HEADROOM`, which keeps scales up to that size finite, and the sums get the rest.
-_SHORTFALL = {"e2m1": 126, "e4m3": 120}
+# A code among a bfloat16's lowest exponent and mantissa bits is this power of two too small. Its scale
+# makes up for all but `_HEADROOM`, which keeps scales up to 2**26 finite, and the sums get the rest.
+_SHORTFALL = {"e2m1": 126, "e4m3": 120, "int4": 133}
 _HEADROOM = 32
-_INTEGER_BASE = 128  # as the low bits of this bfloat16, a code adds itself
+REST = tl.constexpr(2.0**_HEADROOM)
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,6 @@ class SlabFormat:
         """A slab's codes, in rows of as many words as a strip has."""
         return 32 if self.element == "e4m3" else 16
 
-    @property
-    def rest(self) -> float:
-        """The factor that the sums still lack."""
-        return 2.0**_HEADROOM if self.element in _SHORTFALL else 1.0
-
 
 class Slabs(NamedTuple):
     """All tensors but `factors` are int32 `[matrices, outputs / SLAB, strips, STRIP]`."""
@@ -65,11 +60,11 @@ class Slabs(NamedTuple):
 def slab_format(weight: PackedMatrix) -> SlabFormat | None:
     """None if the weight cannot be cut into slabs. Scales of blocks are rounded to bfloat16."""
     width = weight.block[1]
-    if weight.element not in (*_SHORTFALL, "int4") or weight.input_groups is not None:
+    if weight.element not in _SHORTFALL or weight.input_groups is not None:
         return None
     if weight.inputs % SLAB.value or weight.outputs % 2:
         return None
-    if weight.element in _SHORTFALL and weight.scale == "e8m0" and width == 32:
+    if weight.element != "int4" and weight.scale == "e8m0" and width == 32:
         return SlabFormat(str(weight.element), width, exponents=True)
     groups = [group for group in (128, 64, 32, 16) if width % group == 0]
     return SlabFormat(str(weight.element), groups[0], exponents=False) if groups else None
@@ -88,11 +83,12 @@ def arrange(*weights: PackedMatrix) -> Slabs:
     launch(arrange_kernel, (slabs, blocks, count), even, odd, codes, *sizes, form.element)
 
     scales, zeros, factors = zip(*(_by_output(weight, form) for weight in weights), strict=True)
+    odd_worth = 16 if form.element == "int4" else 1  # `unpack` leaves odd outputs' codes four bits higher
     return Slabs(
         form,
         codes,
-        _strips(scales),
-        None if zeros[0] is None else _strips(zeros),
+        _strips(scales, 1 / odd_worth),
+        None if zeros[0] is None else _strips(zeros, odd_worth),
         None if factors[0] is None else torch.stack(factors, dim=-1).flatten(1),
     )
 
@@ -109,7 +105,7 @@ def _by_output(weight: PackedMatrix, form: SlabFormat) -> tuple[Tensor, Tensor |
     scales, zeros, factors = weight.scales, weight.zeros, weight.factor
     if weight.element == "e4m3" and weight.by_row:
         scales, factors = torch.ones_like(scales, dtype=torch.bfloat16), decode_scales(scales)
-    lift = _SHORTFALL.get(form.element, _HEADROOM) - _HEADROOM
+    lift = _SHORTFALL[form.element] - _HEADROOM
     if form.exponents:
         scales = scales.clamp(max=255 - lift) + lift
     else:
@@ -122,11 +118,13 @@ def _by_output(weight: PackedMatrix, form: SlabFormat) -> tuple[Tensor, Tensor |
 
     if factors is not None:
         factors = factors.reshape(len(scales), -1).expand(-1, weight.outputs)
-    return spread(scales), None if zeros is None else spread(zeros.bfloat16() + _INTEGER_BASE), factors
+    return spread(scales), None if zeros is None else spread(zeros.short()), factors
 
 
-def _strips(parts: tuple[Tensor, ...]) -> Tensor:
+def _strips(parts: tuple[Tensor, ...], odd_factor: float) -> Tensor:
     whole = torch.stack(parts, dim=2).flatten(1, 2)
+    if odd_factor != 1:
+        whole[:, 1::2] *= odd_factor
     whole = torch.nn.functional.pad(whole, (0, 0, 0, -whole.shape[1] % SLAB.value))
     by_pair: Tensor = whole.view(torch.int16).unflatten(1, (-1, STRIP.value, 2))
     return by_pair.permute(0, 1, 4, 2, 3).flatten(3).contiguous().view(torch.int32)
@@ -144,9 +142,23 @@ def _couple(row, column, is_row, bits: tl.constexpr):
 
 
 @triton.jit
-def _placed(couple):
-    """Puts e2m1 codes where a bfloat16 has its sign, its lowest exponent bits and its first mantissa bit."""
-    return (couple << 12 & 0x80008000) | (couple << 6 & 0x01C001C0)
+def _placed(couple, bits: tl.constexpr):
+    """Puts float codes at a bfloat16's sign, its lowest exponent bits and its first mantissa bits."""
+    if bits == 4:
+        return (couple << 12 & 0x80008000) | (couple << 6 & 0x01C001C0)
+    else:  # noqa: RET505 (Triton compiles what follows a return)
+        return (couple << 8 & 0x80008000) | (couple << 4 & 0x07F007F0)
+
+
+@triton.jit
+def _folded(placed, high: tl.constexpr, low: tl.constexpr):
+    """Moves a word's last couple into the bits that the others leave."""
+    return (placed & high) >> 4 | (placed & low) << 4
+
+
+@triton.jit
+def _unfolded(word, high: tl.constexpr, low: tl.constexpr):
+    return masked_or(word << 4, high, word >> 4 & low)
 
 
 @triton.jit(do_not_specialize=["matrix_stride", "row_stride", "pairs"])
@@ -160,20 +172,27 @@ def arrange_kernel(even, odd, codes, matrix_stride, row_stride, pairs, element: 
     column += 8
     c, d = _couple(even + row, column, pair < pairs, bits), _couple(odd + row, column, pair < pairs, bits)
     target = codes + ((matrix * tl.num_programs(1) + block) * tl.num_programs(0) + slab) * (128 * bits) + word
-    if element == "e4m3":
-        tl.store(target, a << 8 | b)
-        tl.store(target + 512, c << 8 | d)
-    elif element == "int4":
+    if element == "int4":
         tl.store(target, a | b << 4 | c << 8 | d << 12)
     else:
-        d = _placed(d)  # it gets the bits that the others leave
-        left = (d & 0x80008000) >> 1 | (d & 0x01000100) << 5 | (d & 0x00C000C0) << 4
-        tl.store(target, _placed(a) | _placed(b) >> 3 | _placed(c) >> 6 | left)
+        a, b, c, d = _placed(a, bits), _placed(b, bits), _placed(c, bits), _placed(d, bits)
+        if element == "e4m3":
+            tl.store(target, a | _folded(b, 0x80F080F0, 0x07000700))
+            tl.store(target + 512, c | _folded(d, 0x80F080F0, 0x07000700))
+        else:
+            tl.store(target, a | b >> 6 | c << 6 | c >> 26 | _folded(d, 0x81808180, 0x00400040))
 
 
 @triton.jit
 def times(a, b):
     return tl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.uint32, True, 1)
+
+
+@triton.jit
+def times_plus(a, b, c):
+    return tl.inline_asm_elementwise(
+        "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint32, True, 1
+    )
 
 
 @triton.jit
@@ -190,14 +209,10 @@ def masked_or(a, mask: tl.constexpr, b):
 
 
 @triton.jit
-def _doubled(word):
-    """Each of a word's halves, twice."""
-    return (word & 0xFFFF) | word << 16, (word & 0xFFFF0000) | word >> 16
-
-
-@triton.jit
-def _e4m3(word):
-    return masked_or(word >> 4, 0x07F007F0, word & 0x80008000)
+def doubled(word):
+    """Each of a word's halves, twice. Written so, it costs no instruction."""
+    code: tl.constexpr = "{ .reg .b16 l, h; mov.b32 {l, h}, $2; mov.b32 $0, {l, l}; mov.b32 $1, {h, h}; }"
+    return tl.inline_asm_elementwise(code, "=r,=r,r", [word], (tl.uint32, tl.uint32), True, 1)
 
 
 @triton.jit
@@ -208,18 +223,29 @@ def unpack(words, further, scales, zeros, element: tl.constexpr):
     if they have 8 bits. Scales and zero points are two bfloat16s, and `[pairs, 1, groups, 1]`.
     """
     if element == "e4m3":
-        a, b, c, d = _e4m3(words), _e4m3(words << 8), _e4m3(further), _e4m3(further << 8)
+        a, b = words & 0x87F087F0, _unfolded(words, 0x80F080F0, 0x07000700)
+        c, d = further & 0x87F087F0, _unfolded(further, 0x80F080F0, 0x07000700)
     elif element == "e2m1":
-        a, b, c = words & 0x81C081C0, words << 3 & 0x81C081C0, words << 6 & 0x81C081C0
-        d = masked_or(words >> 4, 0x00C000C0, masked_or(words >> 5, 0x01000100, words << 1 & 0x80008000))
+        a, b, c = (
+            words & 0x81C081C0,
+            words << 6 & 0x81C081C0,
+            masked_or(words >> 6 | words << 26, 0x81C081C0, 0),
+        )
+        d = _unfolded(words, 0x81808180, 0x00400040)
     else:
-        even, odd = (0x43084308, 0x43084308) if zeros is None else _doubled(zeros)
-        a = minus(masked_or(words, 0x000F000F, 0x43004300), even)
-        b = minus(masked_or(words >> 4, 0x000F000F, 0x43004300), odd)
-        c = minus(masked_or(words >> 8, 0x000F000F, 0x43004300), even)
-        d = minus(masked_or(words >> 12, 0x000F000F, 0x43004300), odd)
-    first, second = _doubled(scales)
-    couples = tl.join(tl.join(times(a, first), times(b, second)), tl.join(times(c, first), times(d, second)))
+        a, b = words & 0x000F000F, words & 0x00F000F0
+        c, d = words >> 8 & 0x000F000F, words >> 8 & 0x00F000F0
+    if zeros is not None:
+        even, odd = doubled(zeros)
+        a, b, c, d = minus(a, even), minus(b, odd), minus(c, even), minus(d, odd)
+    first, second = doubled(scales)
+    if element == "int4" and zeros is None:
+        even, odd = doubled(times(scales, 0x80808008))  # by the code 8, negated, which is exact
+        a, b = times_plus(a, first, even), times_plus(b, second, odd)
+        c, d = times_plus(c, first, even), times_plus(d, second, odd)
+    else:
+        a, b, c, d = times(a, first), times(b, second), times(c, first), times(d, second)
+    couples = tl.join(tl.join(a, b), tl.join(c, d))
     values = tl.join(couples.to(tl.uint16), (couples >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
     # Warp, pair, thread, sixteen, output, eight, input.
     values = tl.reshape(values, [4, 8, 4, 4, 2, 2, 2])

@@ -1,7 +1,8 @@
 """Splits the sums of a weight with too few outputs to fill the GPU.
 
-The places depend on the weight alone, so they hold for every batch. Each split leaves its part in memory,
-and the last to end adds them up in order.
+The places depend on the weight alone, so they hold for every batch. In a small batch each split has a
+program, which leaves its part in memory, and the last to end adds them up in order. In a large one, a program
+takes them in turn.
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from pdserve_kernels.cuda.triton.products.slabs import LONGEST_STEP
 _LEAST_STEPS = 2
 _MOST_SPLITS = 8
 _ENOUGH_OUTPUTS = 264 * 64  # for two programs on each multiprocessor
-_MOST_TILES = 2**12  # more get counters of their own
+_MOST_TILES = 2**10  # that programs share
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,12 +39,13 @@ class Splits:
             torch.zeros(_MOST_TILES, dtype=torch.int32, device=device) if count > 1 else None,
         )
 
-    def arguments(self, tiles: int, tile_values: int) -> dict[str, Any]:
-        parts, arrivals = None, self.arrivals
-        if arrivals is not None:
-            parts = arrivals.new_empty(tiles * self.count * tile_values, dtype=torch.float32)
-            arrivals = arrivals if tiles <= _MOST_TILES else arrivals.new_zeros(tiles)
-        return {"parts": parts, "arrivals": arrivals, "split_inputs": self.inputs, "splits": self.count}
+    def arguments(self, tiles: int, tile_values: int, shares: int) -> dict[str, Any]:
+        """A tile has `shares` programs: one, or one for each split."""
+        parts, arrivals = None, None
+        if self.arrivals is not None:
+            parts = self.arrivals.new_empty(tiles * shares * tile_values, dtype=torch.float32)
+            arrivals = self.arrivals if shares > 1 else None
+        return {"parts": parts, "arrivals": arrivals, "split_inputs": self.inputs, "splits": shares}
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from pdserve_kernels.cuda.triton.launch import launch, multiprocessors
-from pdserve_kernels.cuda.triton.products.inputs import lines_of
+from pdserve_kernels.cuda.triton.products.inputs import lines_to_copy
 from pdserve_kernels.cuda.triton.products.job import MANY_ROWS, Job
 from pdserve_kernels.cuda.triton.products.slabs import SLAB, STRIP, Slabs
 from pdserve_kernels.cuda.triton.products.splits import Splits
@@ -31,11 +31,11 @@ class Tiling(NamedTuple):
 
 # The cycles are estimated from whole products' times on an H200.
 _TILINGS = (
-    Tiling(8, 1, 256, 52, 64, 250, 150),
-    Tiling(8, 2, 128, 52, 64, 480, 280),
-    Tiling(16, 1, 256, 70, 64, 260, 170),
-    Tiling(16, 2, 128, 52, 64, 480, 290),
-    Tiling(32, 1, 128, 70, 64, 270, 190),
+    Tiling(8, 1, 256, 36, 40, 170, 127),
+    Tiling(8, 2, 128, 52, 64, 290, 220),
+    Tiling(16, 1, 256, 70, 64, 190, 145),
+    Tiling(16, 2, 128, 52, 64, 320, 240),
+    Tiling(32, 1, 256, 100, 80, 240, 170),
     Tiling(32, 2, 128, 70, 80, 490, 340),
     Tiling(64, 1, 128, 100, 80, 340, 300),
     Tiling(64, 2, 64, 64, 80, 680, 470),
@@ -43,13 +43,30 @@ _TILINGS = (
 )
 
 
+def _cycles(tiling: Tiling, down: int, outputs: int, processors: int) -> float:
+    programs = down * -(-outputs // (tiling.blocks * SLAB.value))
+    return max(tiling.alone, -(-programs // processors) * tiling.crowded)
+
+
 @functools.lru_cache(4096)
 def choose(rows: int, outputs: int, splits: int, processors: int) -> Tiling:
-    def time(tiling: Tiling) -> float:
-        programs = splits * -(-rows // tiling.lines) * -(-outputs // (tiling.blocks * SLAB.value))
-        return max(tiling.alone, -(-programs // processors) * tiling.crowded)
+    if rows > MANY_ROWS:
+        return _TILINGS[-1]
+    return min(_TILINGS, key=lambda each: _cycles(each, splits * -(-rows // each.lines), outputs, processors))
 
-    return _TILINGS[-1] if rows > MANY_ROWS else min(_TILINGS, key=time)
+
+@functools.lru_cache(4096)
+def choose_for_stack(height: int, tiles: int, outputs: int, processors: int) -> Tiling:
+    """The lowest that holds a tile of lines. Only a single row has too few tiles for the widest."""
+    if height == 1:
+        return min(_TILINGS, key=lambda each: _cycles(each, tiles, outputs, processors))
+    fitting = (each for each in _TILINGS if each.lines >= height)
+    return min(fitting, key=lambda each: (each.lines, -each.blocks))
+
+
+def takes_turns(rows: int, tiles: int, processors: int) -> bool:
+    """Whether there are tiles enough for one program to take all of a tile's splits."""
+    return rows > MANY_ROWS or tiles >= 2 * processors
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,15 +85,15 @@ class UnpackingProduct:
         result, (form, codes, scales, zeros, factors) = job.empty_result(self.outputs), self.slabs
         if not result.numel():
             return result
-        x = lines_of(job, aligned=True)
+        x = lines_to_copy(job)
+        processors = multiprocessors(x.device)
         if job.tiles is None:
-            tiling = choose(len(x), self.outputs, self.splits.count, multiprocessors(x.device))
+            tiling = choose(len(x), self.outputs, self.splits.count, processors)
         else:
-            fitting = (each for each in _TILINGS if each.lines >= job.tiles.height)
-            tiling = min(fitting, key=lambda each: (each.lines, -each.blocks))
+            tiling = choose_for_stack(job.tiles.height, len(job.tiles.entries), self.outputs, processors)
 
         def x_tiles(lines: int) -> TensorDescriptor:
-            return TensorDescriptor.from_tensor(x, [lines, tiling.inputs], _SWIZZLED[16])
+            return TensorDescriptor.from_tensor(x, [lines, SLAB.value], _SWIZZLED[16])
 
         def strips(part: Tensor, count: int, layout: gl.NVMMASharedLayout = _PLAIN) -> TensorDescriptor:
             return TensorDescriptor.from_tensor(part.view(-1, STRIP.value), [count, STRIP.value], layout)
@@ -86,18 +103,20 @@ class UnpackingProduct:
         weight_bytes = 4 * STRIP.value * (code_strips + scale_strips * (1 if zeros is None else 2))
         stage_bytes = 2 * tiling.lines * tiling.inputs + tiling.blocks * weight_bytes
         tiles = job.programs(self.outputs, self.groups, tiling.lines, tiling.blocks * SLAB.value)
+        shares = 1 if takes_turns(len(x), tiles, processors) else self.splits.count
         has_short_tiles = job.tiles is not None and tiling.lines > _TILINGS[0].lines
         launch(
             unpacking_product_kernel,
-            (tiles * self.splits.count,),
+            (tiles * shares,),
             *(x_tiles(tiling.lines), x_tiles(tiling.lines // 2) if has_short_tiles else None),
             *(strips(codes, code_strips, _SWIZZLED[32]), strips(scales, scale_strips)),
             None if zeros is None else strips(zeros, scale_strips),
             **job.arguments(result, factors, self.outputs, self.groups),
-            **self.splits.arguments(tiles, tiling.lines * tiling.blocks * SLAB.value),
+            **self.splits.arguments(tiles, tiling.lines * tiling.blocks * SLAB.value, shares),
             inputs=self.inputs,
             form=form,
             blocks=tiling.blocks,
+            settled=job.tiles is None or job.tiles.settled,
             maxnreg=tiling.registers,
             stages=max(3, tiling.kib * 1024 // stage_bytes),
         )

@@ -2,35 +2,28 @@
 
 One warp has the copy engine fill a ring of stages in shared memory. A warpgroup unpacks each slab in
 registers while the tensor cores work on the one before. The weights are the tall operand, so a few lines
-waste little.
+waste little. Both of Hopper's instructions add in the same order.
 """
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia import ampere, hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.products.job import added, gated, gates_and_ups, locate, scaled, store
-from pdserve_kernels.cuda.triton.products.slabs import SLAB, STRIP, by_line, unpack
+from pdserve_kernels.cuda.triton.products.rings import (
+    LOADER_REGISTERS,
+    barriers_for,
+    places,
+    prefetch,
+    ring_of,
+)
+from pdserve_kernels.cuda.triton.products.slabs import REST, SLAB, STRIP, by_line, unpack
 from pdserve_kernels.cuda.triton.products.splits import is_last_to_arrive, sum_of_parts
 
-_LOADER_REGISTERS = gl.constexpr(24)
-
-
-@gluon.jit
-def _ring(descriptor, count: gl.constexpr):
-    shape: gl.constexpr = [count, descriptor.block_shape[0], descriptor.block_shape[1]]
-    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
-
-
-@gluon.jit
-def _barriers(count: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for each in gl.static_range(count):
-        mbarrier.init(barriers.index(each), count=1)
-    return barriers
+_WARP_LINES = gl.constexpr(16)  # up to here, each warp's own instruction is the quicker one
 
 
 @gluon.jit
@@ -54,17 +47,20 @@ def _fetch_weights(weights, rings, full, x_bytes: gl.constexpr, where, step, for
 @gluon.jit
 def _load(x_tiles, weights, x_ring, rings, full, free, place, form: gl.constexpr, chained: gl.constexpr):
     stages: gl.constexpr = full.shape[0]
-    x_bytes: gl.constexpr = x_tiles.block_type.nbytes
+    slabs: gl.constexpr = x_ring.shape[0] // stages
+    x_bytes: gl.constexpr = slabs * x_tiles.block_type.nbytes
     first_row, first_column, steps, where = place
     for step in range(gl.minimum(stages, steps)):
         _fetch_weights(weights, rings, full, x_bytes, where, step, form)
     wait_for_previous(chained)
     for step in range(steps):
-        stage, column = step % stages, first_column + step * x_ring.shape[2]
+        stage, column = step % stages, first_column + step * slabs * SLAB
         if step >= stages:
             mbarrier.wait(free.index(stage), (step // stages & 1) ^ 1)
             _fetch_weights(weights, rings, full, x_bytes, where, step, form)
-        tma.async_copy_global_to_shared(x_tiles, [first_row, column], full.index(stage), x_ring.index(stage))
+        for slab in gl.static_range(slabs):
+            x = x_ring.index(stage * slabs + slab)
+            tma.async_copy_global_to_shared(x_tiles, [first_row, column + slab * SLAB], full.index(stage), x)
 
 
 @gluon.jit
@@ -117,24 +113,42 @@ def _replaced(parts, index: gl.constexpr, part):
 
 
 @gluon.jit
-def _multiply(x_ring, rings, full, free, steps, form: gl.constexpr):
-    """Returns each block's sums."""
+def _multiply_by_warps(x_ring, rings, full, free, first, stop, zeros, form: gl.constexpr):
     stages: gl.constexpr = full.shape[0]
     blocks: gl.constexpr = rings[0].shape[0] // stages
-    lines: gl.constexpr = x_ring.shape[1]
-    sums: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, lines, 16])
-    operand: gl.constexpr = gl.DotOperandLayout(0, sums, 2)
-    totals = (gl.zeros([SLAB, lines], gl.float32, sums),) * blocks
-    in_use = gl.zeros([SLAB, SLAB], gl.bfloat16, operand)
-    # With a path around the loop, the assembler would wait after every instruction.
-    for step in range(gl.maximum(steps, 1)):
+    slabs: gl.constexpr = x_ring.shape[0] // stages
+    operand: gl.constexpr = gl.DotOperandLayout(0, zeros.type.layout, 2)
+    totals = (zeros,) * blocks
+    for step in range(first, stop):
         stage = step % stages
         mbarrier.wait(full.index(stage), step // stages & 1)
-        for slab in gl.static_range(x_ring.shape[2] // SLAB):
-            x = x_ring.index(stage).slice(slab * SLAB, SLAB, dim=1).permute((1, 0))
+        for slab in gl.static_range(slabs):
+            x = x_ring.index(stage * slabs + slab).permute((1, 0))
+            x = x.load(gl.DotOperandLayout(1, zeros.type.layout, 2))
             for block in gl.static_range(blocks):
                 values = _slab(rings, stage * blocks + block, slab, operand, form)
-                is_begun = step > 0 if slab == 0 else True
+                totals = _replaced(totals, block, ampere.mma_v2(values, x, totals[block]))
+        tl.debug_barrier()
+        mbarrier.arrive(free.index(stage), count=1)
+    return totals
+
+
+@gluon.jit
+def _multiply_together(x_ring, rings, full, free, first, stop, zeros, form: gl.constexpr):
+    stages: gl.constexpr = full.shape[0]
+    blocks: gl.constexpr = rings[0].shape[0] // stages
+    slabs: gl.constexpr = x_ring.shape[0] // stages
+    operand: gl.constexpr = gl.DotOperandLayout(0, zeros.type.layout, 2)
+    totals, in_use = (zeros,) * blocks, gl.zeros([SLAB, SLAB], gl.bfloat16, operand)
+    # With a path around the loop, the assembler would wait after every instruction.
+    for step in range(first, gl.maximum(stop, first + 1)):
+        stage = step % stages
+        mbarrier.wait(full.index(stage), step // stages & 1)
+        for slab in gl.static_range(slabs):
+            x = x_ring.index(stage * slabs + slab).permute((1, 0))
+            for block in gl.static_range(blocks):
+                values = _slab(rings, stage * blocks + block, slab, operand, form)
+                is_begun = step > first if slab == 0 else True
                 adding = hopper.warpgroup_mma(values, x, totals[block], use_acc=is_begun, is_async=True)
                 # This ends the product before, whose registers the next slab takes.
                 total = hopper.warpgroup_mma_wait(1, deps=[adding, in_use])[0]
@@ -146,31 +160,66 @@ def _multiply(x_ring, rings, full, free, steps, form: gl.constexpr):
 
 
 @gluon.jit
+def _multiply(stages, first, stop, zeros, form: gl.constexpr):
+    """Returns each block's sums over some steps."""
+    if zeros.type.layout.version[0] == 2:
+        totals = _multiply_by_warps(*stages, first, stop, zeros, form)
+    else:
+        totals = _multiply_together(*stages, first, stop, zeros, form)
+    return totals
+
+
+@gluon.jit
+def _parts_of(parts, like):
+    """The places of one block's sums, where a warp's are neighbours."""
+    down, across = places(0, 0, like)
+    return parts + down[:, None] * 8 + (across + across // 8 * (8 * SLAB - 8))[None, :]
+
+
+@gluon.jit
 def _compute(stages, steps, tile, outputs, ending, splitting, settings: gl.constexpr):
     form: gl.constexpr = settings[0]
     gating: gl.constexpr = settings[1]
-    totals = _multiply(*stages, steps, form)
-    let_next_start(settings[4])
-    if splitting[0] is None:
-        for block in gl.static_range(len(totals)):
-            _finish(totals[block] * form.rest, tile, block * SLAB, outputs, ending, gating)
+    blocks: gl.constexpr = settings[2]
+    chained: gl.constexpr = settings[4]
+    splits: gl.constexpr = settings[5]
+    parts, arrivals, split_steps = splitting
+    prefetch(ending[0], tile, outputs)
+    prefetch(ending[1], tile, outputs)
+    lines: gl.constexpr = stages[0].shape[1]
+    if lines <= _WARP_LINES:
+        zeros = gl.zeros([SLAB, lines], gl.float32, gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
     else:
-        parts, arrivals = splitting
-        splits: gl.constexpr = settings[5]
-        size: gl.constexpr = SLAB * totals[0].shape[1]
-        down, across = _places(0, 0, totals[0])
-        number, split = gl.program_id(0) // splits, gl.program_id(0) % splits
-        parts += (
-            number.to(gl.int64) * (len(totals) * size) * splits
-            + down[:, None] * totals[0].shape[1]
-            + across[None, :]
+        zeros = gl.zeros(
+            [SLAB, lines], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, lines, 16])
         )
-        for block in gl.static_range(len(totals)):
+    size: gl.constexpr = SLAB * lines
+    number, split = gl.program_id(0) // splits, gl.program_id(0) % splits
+    if parts is not None:
+        parts = _parts_of(parts + number.to(gl.int64) * blocks * splits * settings[6], zeros)
+    if parts is not None and splits == 1:
+        totals = (zeros,) * blocks
+        for first in range(0, gl.maximum(steps, 1), split_steps):
+            totals = _multiply(stages, first, gl.minimum(first + split_steps, steps), zeros, form)
+            for block in gl.static_range(blocks):
+                total = totals[block]
+                if first > 0:
+                    total += gl.load(parts + block * size, cache_modifier=".cg")
+                gl.store(parts + block * size, total, first + split_steps < steps)
+                totals = _replaced(totals, block, total)
+    else:
+        totals = _multiply(stages, 0, steps, zeros, form)
+    let_next_start(chained)
+    if splits == 1:
+        for block in gl.static_range(blocks):
+            _finish(totals[block], tile, block * SLAB, outputs, ending, gating)
+    else:
+        for block in gl.static_range(blocks):
             gl.store(parts + (block * splits + split) * size, totals[block])
         if is_last_to_arrive(arrivals + number, splits):
-            for block in gl.static_range(len(totals)):
+            for block in gl.static_range(blocks):
                 total = sum_of_parts(parts + block * splits * size, size, splits)
-                _finish(total * form.rest, tile, block * SLAB, outputs, ending, gating)
+                _finish(total, tile, block * SLAB, outputs, ending, gating)
 
 
 @gluon.jit
@@ -179,54 +228,48 @@ def _compute_tile(x_tiles, weights, tile, sizes, ending, splitting, settings: gl
     blocks: gl.constexpr = settings[2]
     stages: gl.constexpr = settings[3]
     chained: gl.constexpr = settings[4]
+    step_inputs: gl.constexpr = weights[0].block_shape[0] // form.slab_strips * SLAB
     matrix, first_row, _, first_output, _, group = tile
     outputs, inputs, split_inputs = sizes
-    x_ring, rings = _ring(x_tiles, stages), ()
+    x_ring, rings = ring_of(x_tiles, stages * (step_inputs // SLAB)), ()
     for part in gl.static_range(len(weights)):
-        rings += (_ring(weights[part], stages * blocks),)  # type: ignore[assignment]
-    full, free = _barriers(stages), _barriers(stages)
+        rings += (ring_of(weights[part], stages * blocks),)  # type: ignore[assignment]
+    full, free = barriers_for(stages), barriers_for(stages)
     hopper.fence_async_shared()
     first_input = gl.program_id(0) % settings[5] * split_inputs
-    steps = gl.cdiv(gl.minimum(split_inputs, inputs - first_input), x_ring.shape[2])
+    own_inputs = inputs if settings[5] == 1 else gl.minimum(split_inputs, inputs - first_input)
+    steps = gl.cdiv(own_inputs, step_inputs)
+    splitting += (split_inputs // step_inputs,)
     where = (matrix * gl.cdiv(outputs, SLAB) + first_output // SLAB, first_input, inputs)
-    place = (first_row, group * inputs + first_input, steps, where)
+    place = (gl.minimum(first_row, x_tiles.shape[0] - 1), group * inputs + first_input, steps, where)
     gl.warp_specialize(
         [
             (_compute, ((x_ring, rings, full, free), steps, tile, outputs, ending, splitting, settings)),
             (_load, (x_tiles, weights, x_ring, rings, full, free, place, form, chained)),
         ],
         [1],
-        [_LOADER_REGISTERS],
+        [LOADER_REGISTERS],
     )
-
-
-@gluon.jit
-def _places(first_row, first_column, like):
-    """The rows and columns of a tile."""
-    rows: gl.constexpr = like.shape[0]
-    columns: gl.constexpr = like.shape[1]
-    row = first_row + gl.arange(0, rows, gl.SliceLayout(1, like.type.layout))
-    return row, first_column + gl.arange(0, columns, gl.SliceLayout(0, like.type.layout))
 
 
 @gluon.jit
 def _finish(sums, tile, offset, outputs, ending, gating: gl.constexpr):
     """As `job.finish`, with layouts."""
     factors, biases, addend, addend_stride, result, width = ending
-    first_row, stop, end, total = tile[1], tile[2], tile[4], by_line(sums)
+    first_row, stop, end, total = tile[1], tile[2], tile[4], by_line(sums * REST)
     first = gl.multiple_of(tile[3] + offset, SLAB)
-    total = scaled(total, tile, _places(first_row, first, total)[1], outputs, factors, biases)
+    total = scaled(total, tile, places(first_row, first, total)[1], outputs, factors, biases)
     if gating is not None:
         gates, ups = gates_and_ups(total)
         first, end = first // 2, width
         total = gated(
-            gates, ups, addend, addend_stride, *_places(first_row, first, gates), stop, width, gating
+            gates, ups, addend, addend_stride, *places(first_row, first, gates), stop, width, gating
         )
     if gating is not None or addend is None:
         total = total.to(result.dtype.element_ty)
     columns: gl.constexpr = total.shape[1]
     total = gl.convert_layout(total, gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [4, 1], [1, 0]))
-    row, column = _places(first_row, first, total)
+    row, column = places(first_row, first, total)
     if gating is None:
         total = added(total, addend, addend_stride, row, column, stop, end)
     store(total, result, width, row, column, stop, end)
@@ -253,25 +296,26 @@ def unpacking_product_kernel(
     parts,
     arrivals,
     split_inputs,
-    splits: gl.constexpr,
+    splits: gl.constexpr,  # programs for a tile; a single one with `parts` takes the splits in turn
     gating: gl.constexpr,
     form: gl.constexpr,
     blocks: gl.constexpr,
     stages: gl.constexpr,
+    settled: gl.constexpr,
     chained: gl.constexpr,
 ):
-    if entries is not None:
-        wait_for_previous(chained)
+    wait_for_previous(chained and not settled)
     height: gl.constexpr = x_tiles.block_shape[0]
     tile = locate(gl.program_id(0) // splits, entries, rows, outputs, group_outputs, height, blocks * SLAB)
     lines = tile[2] - tile[1]
     weights = (code_tiles, scale_tiles) if zero_tiles is None else (code_tiles, scale_tiles, zero_tiles)
     sizes, ending = (outputs, inputs, split_inputs), (factors, biases, addend, addend_stride, result, width)
-    settings: gl.constexpr = (form, gating, blocks, stages, chained, splits)
-    if short_x_tiles is None:
-        if lines > 0:
-            _compute_tile(x_tiles, weights, tile, sizes, ending, (parts, arrivals), settings)
+    settings: gl.constexpr = (form, gating, blocks, stages, chained, splits, SLAB * height)
+    if lines <= 0:
+        wait_for_previous(chained)  # the next kernel waits only for this one
+    elif short_x_tiles is None:  # noqa: SIM114 (this test is the compiler's)
+        _compute_tile(x_tiles, weights, tile, sizes, ending, (parts, arrivals), settings)
     elif lines > short_x_tiles.block_shape[0]:
         _compute_tile(x_tiles, weights, tile, sizes, ending, (parts, arrivals), settings)
-    elif lines > 0:
+    else:
         _compute_tile(short_x_tiles, weights, tile, sizes, ending, (parts, arrivals), settings)
