@@ -175,4 +175,6 @@ def _tiling(queries: Tensor, head_dim: int) -> _Tiling:
         return _Tiling(16, 16, 8, 2, 1) if queries.dtype == torch.float32 else _Tiling(16, 32, 8, 3, 1)
     if queries.dtype == torch.float32:  # three TF32 products for each, which takes many registers
         return _Tiling(16, 32, 4, 2, 2)
+    if head_dim <= 64:
+        return _Tiling(32, 64, 4, 3, 4)
     return _Tiling(32, 64, 4, 5, 2) if head_dim <= 128 else _Tiling(16, 32, 4, 5, 2)

@@ -11,7 +11,7 @@ from pdserve_kernels.cuda.triton.activations import softplus
 from pdserve_kernels.cuda.triton.chain import let_next_start, load_settled, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.recurrent.positions import locate, old_end_of
-from pdserve_kernels.cuda.triton.recurrent.scan import OF_A_STEP, scan
+from pdserve_kernels.cuda.triton.recurrent.scan import OF_A_STEP, prefetch, scan
 from pdserve_kernels.cuda.triton.rowwise import normalised
 from pdserve_kernels.cuda.triton.tiles import span
 from pdserve_kernels.interface import Batch
@@ -84,17 +84,23 @@ def delta_terms_kernel(
     decay, is_decay = (column, inside) if by_column else (0, is_head)
     bias = tl.load(decay_bias + head * width + decay, is_decay, 0.0)
     rate = tl.load(decay_rates + head, is_head, 0.0)
-    wait_for_previous(chained)
-    let_next_start(chained)
-
+    # The batch is settled. The state may not be, so before the wait it only moves to L2.
     task = tl.program_id(0)
     is_row = task < rows
     sequence = tl.where(is_row, tl.load(row_sequences + task, is_row, 0), (task - rows) // replayers)
     start, first, length, slot = locate(sequence, row_starts, lengths, request_slots)
     own_position = first + (task - start).to(tl.int32)
+    records = ring + slot * slot_stride + tl.minimum(head, heads - 1) * head_stride
+    if chained:  # noqa: SIM102 (the outer test is the compiler's)
+        if task >= rows:
+            earlier = (first + ring_rows - 1 - column // 32) % ring_rows
+            prefetch(records + earlier * columns + tl.minimum(column % 32 * 32, columns - 1))
+            prefetch(ends + slot * ends_stride + 0 * head)
+    wait_for_previous(chained)
+    let_next_start(chained)
+
     replayed = old_end_of(ends + slot * ends_stride, first, lag) + (task - rows) % replayers
     stop = tl.where(is_row, own_position + 1, tl.where(first < length, first, 0))
-    records = ring + slot * slot_stride + head * head_stride
     for position in range(tl.where(is_row, own_position, replayed), stop, replayers):
         row, parts = start + position - first, ()
         for part in tl.static_range(3):
@@ -212,6 +218,7 @@ class Recurrent:
         if not rows:
             return result
         terms = qkv.new_empty(rows + sequences * lag, heads, columns, dtype=torch.float32)
+        by_column = rule.decay_floor is not None
         inputs = (
             *(qkv, decays, strengths, qkv.stride(0), decays.stride(0), strengths.stride(0)),
             *(state.ring, *state.ring.stride()[:2], ring_rows, batch.row_sequences),
@@ -219,7 +226,7 @@ class Recurrent:
         )
         step = (
             *(batch.row_starts, batch.lengths, batch.request_slots, state.ends, state.ends.stride(0)),
-            *(heads, lag, width, columns, triton.next_power_of_2(width), rule.decay_floor is not None),
+            *(heads, lag, width, columns, triton.next_power_of_2(width), by_column),
         )
         head_tiles, replayers = triton.cdiv(heads, _TILE_HEADS.value), min(lag, -(-_REPLAYERS // sequences))
         launch(
@@ -228,7 +235,7 @@ class Recurrent:
             *(*inputs, *step, terms, rule.filters, rule.decay_rates, rule.decay_bias),
             *(float(rule.decay_floor or 0), rows, replayers, rule.filters.shape[1]),
         )
-        scan(terms, result, state.matrices, sequences, step)
+        scan(terms, result, state.matrices, sequences, step, by_column=by_column)
         gating = (
             (None, 0, None, 0.0, False)
             if gate is None

@@ -1,7 +1,6 @@
 """Takes each head's matrix through a step's positions, in registers."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -15,19 +14,10 @@ from pdserve_kernels.cuda.triton.recurrent.positions import locate, old_end_of
 
 OF_A_STEP = ["row_starts", "lengths", "request_slots", "ends", "ends_stride", "heads", "lag"]
 _PREFETCHED = tl.constexpr(6)  # positions
-
-
-class _Tiling(NamedTuple):
-    """One for all batches, since the compiler fuses multiply-adds by the tile."""
-
-    values: int  # rows of a matrix, for each warp
-    warps: int
-    prefetched_bytes: int  # of later sequences' matrices, on their way to L2
-    eviction: str = ""
-    registers: int | None = None
-
-
-_TILING = _Tiling(16, 1, 2**23)
+_PREFETCHED_BYTES = 2**22  # of later sequences' matrices
+_MATRIX = gl.BlockedLayout([1, 4], [4, 8], [1, 1], [1, 0])
+_BY_VALUE, _BY_KEY = tl.constexpr(gl.SliceLayout(1, _MATRIX)), tl.constexpr(gl.SliceLayout(0, _MATRIX))
+_BY_LANE = tl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
 @triton.jit
@@ -44,7 +34,7 @@ def _terms(line, key, value, width: tl.constexpr, by_column: tl.constexpr):
 
 
 @triton.jit
-def _prefetch(addresses):
+def prefetch(addresses):
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, False, 1)
 
 
@@ -67,7 +57,7 @@ def delta_scan_kernel(
     matrices,
     slot_stride,
     scale,
-    lead,
+    lead,  # how many sequences further on it prefetches
     row_starts,
     lengths,
     request_slots,
@@ -80,8 +70,6 @@ def delta_scan_kernel(
     tile_width: tl.constexpr,
     by_column: tl.constexpr,
     tile_values: tl.constexpr,
-    layouts: tl.constexpr,
-    eviction: tl.constexpr,
     chained: tl.constexpr,
 ):
     """A matrix's rows never meet, so each warp keeps a few in registers.
@@ -96,15 +84,15 @@ def delta_scan_kernel(
     later_slot = tl.load(request_slots + tl.minimum(sequence + lead, tl.num_programs(1) - 1)).to(tl.int64)
     if first == length:
         return
-    value = part * tile_values + gl.arange(0, tile_values, layouts.by_value)
-    key = gl.arange(0, tile_width, layouts.by_key)[None, :]
-    thread = gl.arange(0, layouts.threads, layouts.by_thread)
+    value = part * tile_values + gl.arange(0, tile_values, _BY_VALUE)
+    key = gl.arange(0, tile_width, _BY_KEY)[None, :]
+    lane = gl.arange(0, 32, _BY_LANE)
     inside = (value < width)[:, None] & (key < width)
     stored = matrices + slot * slot_stride + (head * width + value[:, None]) * width + key
-    matrix = tl.load(stored, inside & (first > 0), 0.0, eviction_policy=eviction)
+    matrix = tl.load(stored, inside & (first > 0), 0.0)
     if chained and width % tile_values == 0:
         later = matrices + later_slot * slot_stride + (head * width + part * tile_values) * width
-        _prefetch_run(later, 4 * tile_values * width, (thread == 0) & (sequence + lead < tl.num_programs(1)))
+        _prefetch_run(later, 4 * tile_values * width, (lane == 0) & (sequence + lead < tl.num_programs(1)))
     old_end, new_end = old_end_of(ends + slot * ends_stride, first, lag), tl.maximum(first, length - lag)
     line = terms + ((start - first + old_end + (sequence + 1) * lag) * heads + head) * columns
     wait_for_previous(chained)
@@ -112,39 +100,30 @@ def delta_scan_kernel(
     ahead = _terms(line, key, value, width, by_column)
     for position in range(old_end, length):
         if new_end == position:
-            tl.store(stored, matrix, inside, eviction_policy=eviction)
+            tl.store(stored, matrix, inside)
         queries, keys, values, decays, strength = ahead
         line += tl.where(position + 1 < length, heads * columns, 0)
         ahead = _terms(line, key, value, width, by_column)
         if chained:
             distance = tl.maximum(tl.minimum(length - position - 2, _PREFETCHED), 0)
-            _prefetch(line + distance * heads * columns + tl.minimum(thread * 32, columns - 1))
+            prefetch(line + distance * heads * columns + tl.minimum(lane * 32, columns - 1))
         matrix *= decays
         matrix += (strength * (values - tl.sum(matrix * keys, 1)))[:, None] * keys
         target = result + ((start - first + position) * heads + head) * width + value
         tl.store(target, tl.sum(matrix * queries, 1) * scale, (value < width) & (first <= position))
 
 
-@dataclass(frozen=True)
-class _Layouts:
-    threads: int
-    by_value: gl.SliceLayout
-    by_key: gl.SliceLayout
-    by_thread: gl.BlockedLayout
-
-
-def scan(terms: Tensor, result: Tensor, matrices: Tensor, sequences: int, step: tuple[Any, ...]) -> None:
-    (_, heads, width, _), (values, warps, prefetched_bytes, eviction, registers) = matrices.shape, _TILING
-    matrix = gl.BlockedLayout([1, 4], [4, 8], [warps, 1], [1, 0])
-    slices = (gl.SliceLayout(1, matrix), gl.SliceLayout(0, matrix))
+def scan(
+    terms: Tensor, result: Tensor, matrices: Tensor, sequences: int, step: tuple[Any, ...], *, by_column: bool
+) -> None:
+    """A model has one tile for all batches, since the compiler fuses multiply-adds by the tile."""
+    _, heads, width, _ = matrices.shape
+    tile_values = 8 if by_column else 16  # a decay for each column takes registers
     launch(
         delta_scan_kernel,
-        (heads * triton.cdiv(width, warps * values), sequences),
+        (heads * triton.cdiv(width, tile_values), sequences),
         *(terms, result, matrices, matrices.stride(0), width**-0.5),
-        *(triton.cdiv(prefetched_bytes, 4 * heads * width * width), *step, warps * values),
-        _Layouts(32 * warps, *slices, gl.BlockedLayout([1], [32], [warps], [0])),
-        eviction,
-        num_warps=warps,
-        maxnreg=registers,
+        *(triton.cdiv(_PREFETCHED_BYTES, 4 * heads * width * width), *step, tile_values),
+        num_warps=1,
         enable_fp_fusion=True,  # every position takes the same instructions
     )
