@@ -120,6 +120,15 @@ def test_a_prompt_waits_for_the_steps_in_flight_and_stalls_only_a_colocated_stre
     assert stream.pause == pytest.approx(step, rel=1e-2)
 
 
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_arriving_kv_delays_only_a_cpus_streams(on_gpu):
+    profile = imagined_profile(split=SEND)
+    profile = profile if on_gpu else structs.replace(profile, gpu_bytes=0)
+    stream, _ = jobs = [Job(0.0, 128, 100), Job(0.1, 3072, 1)]
+    served(setup_for("split")._replace(costs=Costs(profile, "split")), jobs)
+    assert stream.pause == pytest.approx(decode_seconds(1, 200) + 3072 * SEND * (not on_gpu), rel=1e-2)
+
+
 @pytest.mark.parametrize("bottleneck", ["prefill", "handoff"])
 def test_waits_follow_the_pollaczek_khinchine_formula(bottleneck):
     """Equal prompts of one chunk each, arriving at random, make an M/D/1 queue."""

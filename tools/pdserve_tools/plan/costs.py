@@ -80,12 +80,17 @@ class Costs:
             (each.streams, max(each.seconds - per_key * each.context, each.seconds / 10))
             for each in profile.decode
         )
+        self._receives_on_cores = not profile.gpu_bytes
         self._beside_chunk = Curve(
             (each.streams, _beside_chunk(each, local, per_key)) for each in profile.mixed
         )
 
     def decode(self, streams: float, context: float) -> float:
         return self._streams(streams) + self._per_key * context
+
+    def receiving(self, tokens: int) -> float:
+        """What arriving KV takes from a decode worker's steps. A GPU's go on beside it."""
+        return self.handoff.seconds(tokens) if self._receives_on_cores else 0.0
 
     def mixed(self, streams: float, context: float, chunks: list[tuple[int, int]]) -> float:
         if not chunks:

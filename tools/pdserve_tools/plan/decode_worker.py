@@ -61,6 +61,7 @@ class DecodeWorker:
         self._batch: dict[Stream, None] = {}
         self._context = 0  # the batch's tokens
         self._endings: list[tuple[int, int, Stream]] = []  # a heap, by last step
+        self._delay = 0.0  # of the next step, by KV that arrived during the last
         self._order = itertools.count()
 
     def add(self, stream: Stream) -> None:
@@ -78,6 +79,8 @@ class DecodeWorker:
                 stream.prefill.fill(sequence, self._port, partial(self._handed_over, stream))
 
     def _handed_over(self, stream: Stream) -> None:
+        if self._run is not None:
+            self._delay += self._costs.receiving(stream.sequence.context_length)
         if self._filled(stream):
             self._arrive(stream)
         self._admit()
@@ -117,7 +120,7 @@ class DecodeWorker:
             else:
                 self._filling.add(stream)
                 self._scheduling.fill_here(stream.sequence)
-        count = len(self._batch)
+        count, delay, self._delay = len(self._batch), self._delay, 0.0
         work = self._scheduling.take_work(with_decodes=count > 0) if self._filling else PromptWork([])
         if work:
             steps, chunks = 1, spans(work.chunks, self._cached)
@@ -125,7 +128,8 @@ class DecodeWorker:
         elif count:
             arrival = self._arriving[0][0] if self._arriving else math.inf
             steps = int(min(self._endings[0][0], self._extended_at + self._stride, arrival)) - self._steps
-            seconds = self._costs.decode(count, self._context + count * steps / 2)
+            steps = 1 if delay else steps
+            seconds = self._costs.decode(count, self._context + count * steps / 2) + delay
         else:
             return
         for stream in self._joining:
