@@ -69,6 +69,10 @@ def _distinct(schema: Json) -> Load:
     return Load([data for each in wrapped for data in _constrained(each, n=8).data])
 
 
+def _headers(count: int) -> Load:
+    return Load([b"POST / HTTP/1.1\r\n" + b"X: %b\r\n" % (b"x" * 8000) * count] * 2000)
+
+
 _WIDE: Json = {"type": "object", "properties": {f"p{i}": {} for i in range(512)}}
 _AMBIGUOUS: Json = {"type": "string", "pattern": r"^(\w{1,30}\s?){20,50}$"}
 
@@ -111,7 +115,8 @@ LOADS: dict[str, Callable[[], Load]] = {
         "Hi", 4, n=128, logprobs=True, top_logprobs=20, max_tokens=100, ignore_eos=True
     ),
     "idle connections": lambda: Load([b""] * 10_000),
-    "half-sent headers": lambda: Load([b"POST / HTTP/1.1\r\n" + b"X: %b\r\n" % (b"x" * 8000) * 100] * 2000),
+    "half-sent headers": lambda: _headers(16),
+    "too many headers": lambda: _headers(100),
     "half-sent bodies": lambda: Load([_chat("x" * 30_000_000).data[0][:-1]] * 64),
 }
 

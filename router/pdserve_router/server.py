@@ -54,6 +54,7 @@ _COLLECTOR_THRESHOLDS = (20_000, 1, 100)
 _SWITCH_SECONDS = 0.001  # that the loop may wait for the interpreter, each time that a thread has it
 _READ_BUFFER_BYTES = 32 << 10
 _KERNEL_UNSENT_BYTES = 128 << 10
+_KERNEL_UNREAD_BYTES = 256 << 10  # Linux would let each upload's buffer grow to many MiB
 
 logger = logging.getLogger(__name__)
 
@@ -147,7 +148,7 @@ async def open_router(
                 asyncio.create_task(follow_adapter_file(launch.adapter_file, fleet.revisions)).cancel
             )
         for listener in listeners:
-            _bound_slow_readers(listener, timeouts.reader)
+            _bound_kernel_buffers(listener, timeouts.reader)
             await _listen(stack, make_protocol, listener)
         yield Router(links, gate, budget, shutdown, app, processes)
 
@@ -168,8 +169,9 @@ def _connect_gauges(
         metrics.ready_workers.labels(role).set_function(partial(fleet.count_ready, role))
 
 
-def _bound_slow_readers(listener: socket.socket, seconds: float) -> None:
-    """Connections inherit both. The kernel resets one whose peer has taken no byte for that long."""
+def _bound_kernel_buffers(listener: socket.socket, seconds: float) -> None:
+    """Connections inherit these. The kernel resets one whose peer has taken no byte for that long."""
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _KERNEL_UNREAD_BYTES)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * seconds))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)

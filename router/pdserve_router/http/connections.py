@@ -16,12 +16,18 @@ from pdserve_router.processes import Processes
 from pdserve_router.timeouts import Timeouts
 
 MAX_CONNECTIONS = 8192
+MAX_HEAD_BYTES = 128 << 10  # new connections queue behind the parsing of others' headers
 STALL_SECONDS = 1.0  # a client that keeps the router waiting for this long is the first to make way
 
 _CONNECTION_BYTES = 16 << 10  # aiohttp's objects, and what is written without a pause
 _UNSENT_BYTES = 8 << 10
 _CLOSED_AT_ONCE = 64  # idle connections whose clients have left, in one turn of the loop
 _HEAD_SLACK_BYTES = 256  # for the spaces and line ends that parsing drops
+_HEAD_END = b"\r\n\r\n"
+_HEAD_TOO_LARGE = (
+    b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\nContent-Type: text/plain\r\n\r\n"
+    b"the request line and headers are larger than %d bytes\n" % MAX_HEAD_BYTES
+)
 
 
 def raise_open_files_limit() -> int:
@@ -76,6 +82,8 @@ class Connection(asyncio.Protocol):
         self._inner = inner
         self._body: StreamReader | None = None  # of the latest request, which counts those bytes itself
         self._unclaimed = 0  # bytes of requests that have not begun
+        self._head_room: int | None = MAX_HEAD_BYTES  # while a request's headers are arriving
+        self._head_tail = b""
         self.is_paused = False  # its client takes less than is written
         self._paused_at = math.inf
         self._active_at = time.monotonic()
@@ -94,6 +102,7 @@ class Connection(asyncio.Protocol):
     def begin_request(self, request: web.Request) -> int:
         """Returns the size of its headers."""
         self._stop_idling()
+        self._head_room = None
         head = len(request.raw_path) + sum(len(name) + len(value) + 4 for name, value in request.raw_headers)
         self._body = request.content if request.body_exists else None
         self._claim(head + _HEAD_SLACK_BYTES + (self._body.total_raw_bytes if self._body else 0))
@@ -101,6 +110,8 @@ class Connection(asyncio.Protocol):
 
     def end_request(self, *, had_key: bool) -> None:
         timeouts = self._connections.timeouts
+        if not self._unclaimed and (self._body is None or self._body.is_eof()):
+            self._head_room, self._head_tail = MAX_HEAD_BYTES, b""
         if self in self._connections.open:
             self._start_idling(timeouts.idle_with_key if had_key else timeouts.idle)
 
@@ -133,6 +144,10 @@ class Connection(asyncio.Protocol):
             self._inner.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._head_room is not None and not self._fits_head(data, self._head_room):
+            self.transport.write(_HEAD_TOO_LARGE)
+            self.transport.close()
+            return
         body = self._body
         before = body.total_raw_bytes if body else 0
         self._inner.data_received(data)
@@ -156,6 +171,11 @@ class Connection(asyncio.Protocol):
         self.is_paused, self._paused_at = False, math.inf
         self._inner.resume_writing()
         self._settle()
+
+    def _fits_head(self, data: bytes, room: int) -> bool:
+        seen = self._head_tail + data[:room]
+        self._head_room, self._head_tail = None if _HEAD_END in seen else room - len(data), seen[-3:]
+        return self._head_room is None or self._head_room > 0
 
     def _claim(self, count: int) -> None:
         is_in_body = self._body is not None and not self._body.is_eof()  # so nothing can have followed it

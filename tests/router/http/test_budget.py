@@ -111,14 +111,32 @@ async def test_running_requests_do_not_make_way_for_new_ones_of_their_size(small
 
 async def test_half_sent_headers_count_and_are_closed_to_make_room(small):
     await small.add("colocated")
-    peers = [await asyncio.open_connection("127.0.0.1", small.port) for _ in range(30)]
+    peers = [await asyncio.open_connection("127.0.0.1", small.port) for _ in range(200)]
     for _, writer in peers:
-        writer.write(b"POST / HTTP/1.1\r\n" + b"X: %b\r\n" % (b"x" * 8000) * 100)
-    await until(lambda: sum(reader.at_eof() or bool(reader.exception()) for reader, _ in peers) >= 14)
+        writer.write(b"POST / HTTP/1.1\r\n" + b"X: %b\r\n" % (b"x" * 8000) * 15)
+    await until(lambda: sum(reader.at_eof() or bool(reader.exception()) for reader, _ in peers) >= 90)
     await asyncio.sleep(0.06)
     assert (await small.chat()).choices[0].message.content == TEXT
     for _, writer in peers:
         writer.close()
+
+
+async def test_each_requests_headers_are_limited_and_its_body_does_not_count(small):
+    await small.add("colocated")
+    reader, writer = await asyncio.open_connection("127.0.0.1", small.port)
+    body = json.dumps({"prompt": "Hi", "metadata": "x" * 200_000}).encode()
+    start, line = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n", b"X: %b\r\n" % (b"x" * 8000)
+    for _ in range(2):
+        writer.write(start + line * 16 + b"Content-Length: %d\r\n\r" % len(body))
+        await asyncio.sleep(0.02)
+        writer.write(b"\n" + body)
+        head = await reader.readuntil(b"\r\n\r\n")
+        assert head.startswith(b"HTTP/1.1 200")
+        await reader.readexactly(int(head.partition(b"Content-Length: ")[2].split()[0]))
+    await until(lambda: small.router.gate.open_requests == 0)
+    writer.write((start + line * 17)[: connections.MAX_HEAD_BYTES])
+    assert (await reader.read()).startswith(b"HTTP/1.1 431")
+    writer.close()
 
 
 async def test_idle_connections_are_closed_and_a_waiting_request_is_not(unstarted):
