@@ -5,7 +5,8 @@ import torch
 
 from pdserve_kernels.cuda.triton.products.packing import Packer
 from pdserve_kernels.cuda.triton.products.tilings import tilings_for
-from pdserve_kernels.formats.rows import BFLOAT16, MXFP8, NVFP4, fp8_with_tail
+from pdserve_kernels.formats.rows import BFLOAT16, FP8, MXFP4, MXFP8, NVFP4, fp8_with_tail
+from pdserve_kernels.interface import Blocks
 from pdserve_kernels.select import load_ops
 from pdserve_tools.selftest.cases.paged import Heads
 from tests.kernels.cuda import products
@@ -13,6 +14,7 @@ from tests.kernels.cuda.same_bits import (
     assert_attention_keeps_its_bits,
     assert_latent_attention_keeps_its_bits,
     assert_sparse_attention_keeps_its_bits,
+    assert_the_indexer_keeps_its_choice,
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -91,3 +93,9 @@ def test_latent_attention(heads, topk):
     assert_latent_attention_keeps_its_bits(
         load_ops("triton", CUDA, BF16), heads, (512, 64), topk, 300, 10_400
     )
+
+
+@pytest.mark.parametrize(("heads", "row_format"), [(32, MXFP4), (32, FP8), (64, FP8), (32, BFLOAT16)])
+def test_the_indexer(heads, row_format):
+    ops = load_ops("triton", CUDA, BF16)
+    assert_the_indexer_keeps_its_choice(ops, heads, 128, row_format, 512, Blocks(8, 2048), 20_000)

@@ -92,7 +92,7 @@ DENSE_KERNELS = _kernels_in(
 REQUEST_KERNELS = _kernels_in(_PREFIX + "requests")
 DECODER_KERNELS = _kernels_in(_PREFIX + "attention.kv_ring")
 HOPPER_KERNELS = _kernels_in(
-    *(_PREFIX + name for name in ("attention.latent_hopper", "attention.sparse_hopper")),
+    *(f"{_PREFIX}attention.{name}_hopper" for name in ("index", "latent", "sparse", "spread")),
     *(
         _PREFIX + name
         for name in ("products.slabs", "products.streaming_hopper", "products.unpacking_hopper")

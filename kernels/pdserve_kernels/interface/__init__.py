@@ -9,7 +9,7 @@ from pdserve_kernels.interface.linear import Activation, LinearOps, Matrix
 from pdserve_kernels.interface.moe import ONE_GROUP, ExpertGroups, Experts, MoeOps, Routing, Scoring
 from pdserve_kernels.interface.ops import Ops, Result
 from pdserve_kernels.interface.recurrent import RecurrentOps
-from pdserve_kernels.interface.residual import HyperConnectionWeights, Mix, NgramHash, ResidualOps
+from pdserve_kernels.interface.residual import HyperConnectionWeights, Mix, NgramHash, Projection, ResidualOps
 from pdserve_kernels.interface.rowwise import Norm, RowwiseOps
 from pdserve_kernels.interface.sampling import SamplingOps, SamplingRows
 from pdserve_kernels.interface.sparse_attention import Selection, SparseAttention
@@ -39,6 +39,7 @@ __all__ = [
     "PagedAttention",
     "Planned",
     "Pooling",
+    "Projection",
     "RecurrentOps",
     "ResidualOps",
     "Result",

@@ -49,15 +49,19 @@ class CacheOps(Protocol):
         width: int,
         norm: Norm | None = None,
         ratio: int = 1,
-        inverse: bool = False,
         row_format: RowFormat | None = None,
     ) -> Tensor:
         """Normalises each head of `[rows, heads * width]`, then rotates its last values in adjacent pairs.
 
         `rotary` is float32 `[max_positions, rotated width]`: cosines, then sines. The angle is that of
-        `position - position % ratio`, negated if `inverse`. With a `row_format`, each head is rounded to
-        float32 and encoded, and the result is uint8 `[rows, heads * row bytes]`.
+        `position - position % ratio`. With a `row_format`, each head is rounded to float32 and encoded,
+        and the result is uint8 `[rows, heads * row bytes]`.
         """
+
+    def rotate_tails(
+        self, x: Tensor, rotary: Tensor, positions: Tensor, *, width: int, inverse: bool = False
+    ) -> None:
+        """Only rotates, as `rotate` does but in place. The angle is negated if `inverse`."""
 
     def write_ring(self, rows: Tensor, ring: Tensor, batch: Batch) -> None:
         """Copies each sequence's last `n` rows into `[slots, n, columns]`: uint8, float32 or int32."""

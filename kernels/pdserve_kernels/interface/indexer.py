@@ -38,11 +38,12 @@ class IndexerOps(Protocol):
 
         `queries` is uint8 `[rows, heads * row bytes]` in the keys' format, and `head_weights` float32
         `[rows, heads]`. An entry's score is the sum over heads of `weight * relu(query . key)`. The cache
-        already holds the entries that these rows close. `within` hides the entries of all other blocks.
+        already holds the entries that these rows close. `within`, which was nominated for the same rows,
+        hides the entries of all other blocks.
 
         `nominate`, which excludes `within`, also returns the best blocks that hold a visible entry. A block
         rates as its best visible entry, and the one with the newest visible entry is always kept.
 
-        Of the batch it reads only `positions`, `row_sequences` and `page_table`. Its working memory must
-        not grow as rows times context.
+        Of the batch it reads only `positions`, `row_sequences`, `page_table` and `most_rows`. Its working
+        memory has a bound that holds for any number of rows.
         """

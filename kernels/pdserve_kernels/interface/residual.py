@@ -30,6 +30,14 @@ class HyperConnectionWeights:
 
 
 @dataclass(frozen=True, slots=True)
+class Projection:
+    """The streams times a hyper-connection's weight."""
+
+    sums: Tensor  # in the form that the implementation chooses
+    mixer: HyperConnectionWeights
+
+
+@dataclass(frozen=True, slots=True)
 class Mix:
     """How each row's streams are mixed. All float32, with any row stride."""
 
@@ -53,16 +61,22 @@ class NgramHash:
 
 
 class ResidualOps(Protocol):
-    def mix(self, streams: Tensor, mixer: HyperConnectionWeights) -> Mix:
-        """Splits `weight @ rms(streams)` in three, and multiplies each part by its scale before `base`.
+    def project(self, streams: Tensor, mixer: HyperConnectionWeights) -> Projection:
+        """`weight @ rms(streams)`."""
+
+    def mix(self, projection: Projection) -> Mix:
+        """Splits a projection in three, and multiplies each part by its scale before `base`.
 
         `pre` is `sigmoid + eps`, and `post` is `2 * sigmoid`. `carry` is a softmax over `j`, plus `eps`. It
         is then divided by `sum over i + eps`, and `iterations - 1` more times by `sum over j + eps` and
         `sum over i + eps` in turn. Before the head, `post` and `carry` have no columns.
         """
 
-    def collapse(self, streams: Tensor, pre: Tensor, norm: Norm | None = None) -> Tensor:
-        """`[rows, hidden]`: the streams' sum under `pre`, then normalised. `pre` may have row stride 0."""
+    def collapse(self, streams: Tensor, pre: Tensor | Projection, norm: Norm | None = None) -> Tensor:
+        """`[rows, hidden]`: the streams' sum under `pre`, then normalised. `pre` may have row stride 0.
+
+        A projection stands for the `pre` of its mix, so that a sublayer need not wait for the rest of that.
+        """
 
     def expand(self, y: Tensor, streams: Tensor, mix: Mix) -> Tensor:
         """New stream `j` is `post[j] * y` plus the sum over `i` of `carry[i, j] * streams[i]`."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface import Batch, HyperConnectionWeights, Mix, NgramHash, Norm
+from pdserve_kernels.interface import Batch, HyperConnectionWeights, Mix, NgramHash, Norm, Projection
 from pdserve_kernels.reference.common import look_back, rms
 
 
@@ -19,21 +19,24 @@ class Residual:
 
     activation_dtype: torch.dtype
 
-    def mix(self, streams: Tensor, mixer: HyperConnectionWeights) -> Mix:
+    def project(self, streams: Tensor, mixer: HyperConnectionWeights) -> Projection:
+        return Projection(rms(streams.double(), mixer.norm_eps) @ mixer.weight.double().T, mixer)
+
+    def mix(self, projection: Projection) -> Mix:
+        mixer = projection.mixer
         count, eps = mixer.streams, mixer.eps
-        raw = (rms(streams.double(), mixer.norm_eps) @ mixer.weight.double().T).tensor_split(
-            [count, 2 * count], 1
-        )
+        raw = projection.sums.tensor_split([count, 2 * count], 1)
         bases = mixer.base.tensor_split([count, 2 * count])
-        pre, post, carry = map(torch.addcmul, bases, raw, mixer.scale.expand(3))
+        _, post, carry = map(torch.addcmul, bases, raw, mixer.scale.expand(3))
         if carry.shape[1]:
             matrix = torch.unflatten(carry, 1, (count, count)).softmax(2) + eps
             for dim in [1, *[2, 1] * (mixer.iterations - 1)]:
                 matrix.div_(matrix.sum(dim, keepdim=True).add_(eps))
             carry = matrix.flatten(1)
-        return Mix((pre.sigmoid() + eps).float(), (2 * post.sigmoid()).float(), carry.float())
+        return Mix(_pre(projection), (2 * post.sigmoid()).float(), carry.float())
 
-    def collapse(self, streams: Tensor, pre: Tensor, norm: Norm | None = None) -> Tensor:
+    def collapse(self, streams: Tensor, pre: Tensor | Projection, norm: Norm | None = None) -> Tensor:
+        pre = _pre(pre) if isinstance(pre, Projection) else pre
         total = (pre[..., None] * _apart(streams, pre.shape[1])).sum(1)
         return (total if norm is None else rms(total, norm.eps) * norm.weight).to(self.activation_dtype)
 
@@ -69,6 +72,12 @@ class Residual:
         match = (rms(apart, eps) * rms(keys, eps) * weight).sum(-1, keepdim=True) / math.sqrt(hidden)
         gate = match.abs().clamp(min=1e-6).sqrt().copysign(match).sigmoid()
         return (apart + gate * value).flatten(1).to(self.activation_dtype)
+
+
+def _pre(projection: Projection) -> Tensor:
+    mixer = projection.mixer
+    logits = torch.addcmul(mixer.base[: mixer.streams], projection.sums[:, : mixer.streams], mixer.scale[0])
+    return (logits.sigmoid() + mixer.eps).float()
 
 
 def _apart(x: Tensor, parts: int) -> Tensor:

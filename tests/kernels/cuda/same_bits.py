@@ -1,6 +1,7 @@
 """Checks that a row's bits do not depend on its batch, for the interpreter and for a GPU."""
 
 import dataclasses
+from functools import partial
 
 import torch
 
@@ -82,6 +83,30 @@ def assert_latent_attention_keeps_its_bits(ops, heads, widths, topk, rows, lengt
         )
 
     _assert_same_in_parts(attend, ops, rows)
+
+
+def assert_the_indexer_keeps_its_choice(ops, heads, width, row_format, topk, blocks, length):
+    """Each head has a twin of nearly opposite weight, so the last bits of the sums decide."""
+    draw, rows = Draw(ops.device, ops.activation_dtype, ops.activation_dtype), 7
+    state, make = State(draw, Layout([(rows, length)], 64)), encoded(draw, row_format, width)
+    keys = RowCache(state.pages(make, 1), row_format, width)
+    queries = make(rows * heads).view(rows, heads, -1)
+    queries[:, heads // 2 :] = queries[:, : heads // 2]
+    weights = draw.normal(rows, heads // 2)
+    weights = torch.cat([weights, -weights * (1 + 2**-22)], dim=1)
+
+    def choose(own):
+        own_rows = {name: getattr(state.batch, name)[own] for name in ("positions", "row_sequences")}
+        batch = dataclasses.replace(state.batch, **own_rows, most_rows=own.stop - own.start)
+        index = partial(
+            ops.indexer.index_topk, queries[own].flatten(1), weights[own], keys, batch, ratio=1, topk=topk
+        )
+        chosen, candidates = index(nominate=blocks)
+        return torch.cat([chosen, candidates.blocks, index(within=candidates)[0]], dim=1)
+
+    whole = choose(slice(0, rows))
+    for own in (slice(0, 1), slice(rows - 1, rows), slice(1, 6)):
+        assert torch.equal(choose(own), whole[own]), own
 
 
 def _assert_same_in_parts(attend, ops, rows):

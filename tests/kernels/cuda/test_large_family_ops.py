@@ -17,6 +17,7 @@ from pdserve_kernels.interface import (
     RowCache,
 )
 from pdserve_tools.selftest.cases import large_families as cases
+from pdserve_tools.selftest.cases import sparse_attention
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.inputs import State, encoded, packed, whole_numbers
 from pdserve_tools.selftest.cases.large_families import Layout, Packing, Reach
@@ -74,7 +75,7 @@ def test_the_edge_cases_reach_every_op_kernel_and_tiling():
     assert {each.kernel.__name__ for each in launches} >= LARGE_FAMILY_KERNELS - HOPPER_KERNELS
     products = [each for each in launches if each.kernel.__name__ == "general_product_kernel"]
     assert {each.keywords["tile_lines"] for each in products} == {16, 64, 128}
-    for name in ("index", "latent_attention", "mix_products"):
+    for name in ("index_scores", "latent_attention", "project_streams"):
         splits = {each.grid[-1] for each in launches if each.kernel.__name__ == f"{name}_kernel"}
         assert min(splits) == 1 < max(splits), name
 
@@ -83,6 +84,7 @@ def test_the_edge_cases_reach_every_op_kernel_and_tiling():
 def test_an_empty_batch_gives_empty_results(layout):
     for case in (
         cases.rotate(0, 2, 64, 16, MXFP8),
+        cases.rotate_tails(0, 2, 64, 16),
         cases.compress(layout, 32, 4),
         cases.index(layout, 4, 32, MXFP4, 1, 4, Blocks(2, 8)),
         cases.combine(layout, Reach(8, 2, 4), MXFP8),
@@ -113,7 +115,8 @@ def test_an_empty_batch_gives_empty_results(layout):
 @given(layouts(rows=(1, 6, 40, 0)), formats, widths, ratios, st.booleans(), st.booleans(), dtypes)
 def test_generated_caches(layout, row_format, width, ratio, overlap, bias, activations):
     for case in (
-        cases.rotate(len(layout.spans), 3, width, 8, row_format, ratio=ratio, inverse=overlap),
+        cases.rotate(len(layout.spans), 3, width, 8, row_format, ratio=ratio),
+        cases.rotate_tails(len(layout.spans), 3, width, 8, inverse=overlap),
         cases.write_ring(layout, row_format, width, ratio),
         cases.write_entries(layout, row_format, width, ratio),
         cases.compress(layout, width, ratio, overlap=overlap, bias=bias),
@@ -210,10 +213,13 @@ def test_more_lines_than_are_sorted_at_once():
     assert_matches_reference(cases.experts(350, 32, 32, cases.FP4_ROWS, count=2, top=3), torch.bfloat16)
 
 
-@pytest.mark.parametrize("most_splits", [1, 64], ids=["one list", "joined lists"])
-def test_lists_that_are_thinned_many_times(monkeypatch, most_splits):
-    monkeypatch.setattr(indexer, "_MOST_SPLITS", most_splits)
-    case = cases.index(Layout([(1, 1300)]), 4, 32, MXFP4, ratio=1, topk=64, blocks=Blocks(2, 60))
+@pytest.mark.parametrize("scale", [1, 0], ids=["a shortlist", "too many ties for one"])
+def test_a_long_context_is_chosen_from_in_parts(monkeypatch, scale):
+    monkeypatch.setattr(indexer, "_MOST_SCORE_BYTES", 1)
+    monkeypatch.setattr(
+        sparse_attention, "whole_numbers", lambda draw, *shape, **_: whole_numbers(draw, *shape, scale=scale)
+    )
+    case = cases.index(Layout([(16, 20), (1, 300)]), 4, 32, MXFP4, ratio=1, topk=6, blocks=Blocks(2, 15))
     assert_matches_reference(case, torch.float32)
 
 
@@ -266,7 +272,7 @@ def test_a_row_of_nan_reaches_no_other_row_of_its_tile():
     )
     for run in (
         lambda rows: ops.moe.experts(rows, experts, routing),
-        lambda rows: ops.residual.mix(rows, mixer).carry,
+        lambda rows: ops.residual.mix(ops.residual.project(rows, mixer)).carry,
     ):
         found = run(x.index_fill(0, torch.tensor(1), torch.nan))
         assert found[1].isnan().all()

@@ -23,8 +23,13 @@ from tests.support.slow import slow
 
 MOST_SPILLED_BYTES = 64
 TENSOR_MEMORY_COLUMNS = 512
-FOR_OTHER_GPUS = {"general_product_kernel", "latent_attention_kernel", "sparse_attention_kernel"}
-IN_BFLOAT16 = ("product_kernel", "index_kernel", "attention_kernel")
+FOR_OTHER_GPUS = {
+    "index_scores_kernel",
+    "general_product_kernel",
+    "latent_attention_kernel",
+    "sparse_attention_kernel",
+}
+IN_BFLOAT16 = ("product_kernel", "attention_kernel")
 
 
 @pytest.mark.parametrize("capability", [90, slow(100), slow(103)])
@@ -39,7 +44,7 @@ def test_every_kernel_compiles_and_fits(capability):
         )
         assert ".f64" not in kernel.ptx, kernel.name
         assert_products_fill_their_operands(kernel.name, kernel.ttgir)
-        if kernel.name == "mix_products_kernel":
+        if kernel.name in ("project_streams_kernel", "index_scores_kernel", "hopper_index_scores_kernel"):
             assert kernel.tensor_core_instructions
         elif kernel.name.endswith(IN_BFLOAT16):
             assert kernel.tensor_core_instructions, kernel.name

@@ -78,8 +78,8 @@ def test_an_experts_weights_are_read_once_for_each_tile_of_its_rows(choices, til
         assert [reads_of(seen, expert) / expert.nbytes for expert in stack.values] == tiles
 
 
-@pytest.mark.parametrize(("heads", "passes"), [(16, 1), (32, 2), (96, 8)])
-def test_rows_with_few_heads_share_each_latent_that_they_read(heads, passes):
+@pytest.mark.parametrize(("heads", "passes"), [(16, 1), (32, 2), (96, 6)])
+def test_neighbouring_rows_share_each_latent_that_they_read(heads, passes):
     case = cases.latent_attention(Layout([(4, 40)]), heads, 32, 16)
     call = case.call(interpreted_ops(torch.bfloat16), torch.bfloat16)
     with loads() as seen, recording() as launches:
@@ -93,11 +93,10 @@ def test_the_indexers_memory_does_not_grow_with_the_context():
         layout = Layout([(rows, rows)], 128, table_tokens=context)
         launches = record([cases.index(layout, 32, 128, MXFP4, 1, 512, Blocks(8, 2048))])
         return max(
-            each.arguments[0].nbytes for each in launches if each.kernel.__name__ == "join_lists_kernel"
+            each.arguments[0].nbytes for each in launches if each.kernel.__name__ == "index_choice_kernel"
         )
 
-    assert working_bytes(8192, 2**13) == working_bytes(8192, 2**20) == 256 * 2**20
-    assert working_bytes(48, 2**20) <= 16 * 2**20
+    assert working_bytes(8192, 2**15) == working_bytes(8192, 2**20) == 512 * 2**20
 
 
 def test_a_wide_page_table_makes_the_indexer_read_no_more():

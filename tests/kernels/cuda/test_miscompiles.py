@@ -25,7 +25,7 @@ def test_edge_cases(case, dtype, monkeypatch):
 
 def test_a_load_that_is_wider_than_its_alignment_is_caught(monkeypatch):
     """Once Triton knows that a page has 16 rows, it takes their 20 bytes to start at multiples of 8."""
-    monkeypatch.setattr(indexer, "index_kernel", triton.jit(indexer.index_kernel.fn))
+    monkeypatch.setattr(indexer, "index_scores_kernel", triton.jit(indexer.index_scores_kernel.fn))
     case = large_families.index(
         large_families.Layout([(3, 40)]), 32, 32, MXFP4, ratio=1, topk=4, blocks=Blocks(4, 5)
     )

@@ -46,15 +46,16 @@ SIZES = {
 }
 TOKENS = 3
 
-EVERY = {"rotate", "write_entries", "route", "sort_and_spread", "general_product", "sum_experts"}
+EXPERTS = {"route", "sort_and_spread", "general_product", "sum_experts"}
+EVERY = EXPERTS | {"rotate", "rotate_tails", "write_entries"}
 FOR_LONGER_PROMPTS = {"sort_lines_kernel", "spread_kernel"}
-INDEXER = {"index", "join_lists"}
-STREAMS = {"mix_products", "mix", "collapse", "expand_streams"}
+INDEXER = {"index_scores", "index_choice"}
+STREAMS = {"project_streams", "mix", "collapse", "expand_streams"}
 WINDOW = EVERY | INDEXER | STREAMS | {"write_ring", "compress", "combine_indices", "sparse_attention"}
 LATENT = EVERY | {"latent_attention", "merge_splits"}
 KERNELS = {
     "deepseek_v4": WINDOW | {"route_by_token"},
-    "deepseek_v41": WINDOW | {"ngram_embed", "ngram_update"},
+    "deepseek_v41": WINDOW | {"rate_blocks", "ngram_embed", "ngram_update"},
     "deepseek_v3": LATENT,
     "kimi_k25": LATENT,
     "glm_moe_dsa": LATENT | INDEXER | {"layer_norm"},

@@ -25,19 +25,19 @@ class Caches:
         width: int,
         norm: Norm | None = None,
         ratio: int = 1,
-        inverse: bool = False,
         row_format: RowFormat | None = None,
     ) -> Tensor:
         heads = torch.unflatten(x.double(), 1, (-1, width))
         if norm is not None:
             heads = rms(heads, norm.eps) * norm.weight
-        cos, sin = rotary.index_select(0, positions // ratio * ratio).double()[:, None].chunk(2, dim=-1)
-        sin = -sin if inverse else sin
-        plain, tail = heads.tensor_split([width - rotary.shape[1]], dim=-1)
-        even, odd = tail[..., 0::2], tail[..., 1::2]
-        pairs = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
-        heads = torch.cat([plain, pairs.flatten(2)], dim=-1)
+        heads = _rotated(heads, rotary, positions // ratio * ratio)
         return (row_format.encode(heads) if row_format else heads.to(self.activation_dtype)).flatten(1)
+
+    def rotate_tails(
+        self, x: Tensor, rotary: Tensor, positions: Tensor, *, width: int, inverse: bool = False
+    ) -> None:
+        heads = torch.unflatten(x, 1, (-1, width))
+        heads.copy_(_rotated(heads.double(), rotary, positions, -1 if inverse else 1))
 
     def write_ring(self, rows: Tensor, ring: Tensor, batch: Batch) -> None:
         size = ring.shape[1]
@@ -67,6 +67,14 @@ class Caches:
         pooled = (gates.softmax(1) * values).sum(1)
         result[closing] = (rms(pooled, pooling.norm.eps) * pooling.norm.weight).to(result.dtype)
         return result
+
+
+def _rotated(heads: Tensor, rotary: Tensor, positions: Tensor, direction: int = 1) -> Tensor:
+    cos, sin = rotary.index_select(0, positions).double()[:, None].chunk(2, dim=-1)
+    plain, tail = heads.tensor_split([heads.shape[2] - rotary.shape[1]], dim=-1)
+    even, odd, sin = tail[..., 0::2], tail[..., 1::2], sin * direction
+    pairs = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
+    return torch.cat([plain, pairs.flatten(2)], dim=-1)
 
 
 def _closing_rows(batch: Batch, ratio: int) -> Tensor:

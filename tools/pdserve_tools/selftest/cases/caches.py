@@ -21,7 +21,6 @@ def rotate(
     *,
     norm: bool = False,
     ratio: int = 1,
-    inverse: bool = False,
 ) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
         x = strided(draw, rows, heads * width)
@@ -42,7 +41,6 @@ def rotate(
                 width=width,
                 norm=scales,
                 ratio=ratio,
-                inverse=inverse,
                 row_format=row_format,
             )
 
@@ -50,6 +48,20 @@ def rotate(
 
     steps = [f"{rows} x {heads} x {width}", "norm" if norm else "", row_format.name if row_format else ""]
     return Case("rotate", ", ".join(filter(None, steps)), prepare)
+
+
+def rotate_tails(rows: int, heads: int, width: int, rotated: int, *, inverse: bool = False) -> Case:
+    def prepare(ops: Ops, draw: Draw) -> Call:
+        x = strided(draw, rows, heads * width)
+        positions, rotary = draw.below(_POSITIONS, rows), draw.normal(_POSITIONS, rotated)
+
+        def run() -> Tensor:
+            ops.caches.rotate_tails(copy := x.clone(), rotary, positions, width=width, inverse=inverse)
+            return copy
+
+        return Call(run, 2 * x.nbytes * (width + rotated) // width)
+
+    return Case("rotate_tails", f"{rows} x {heads} x {width}", prepare)
 
 
 def write_ring(layout: Layout, row_format: RowFormat, width: int, window: int) -> Case:

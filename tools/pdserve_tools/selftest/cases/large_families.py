@@ -2,7 +2,7 @@
 
 from pdserve_kernels.formats.rows import BFLOAT16, FLOAT32, FP8, MXFP4, MXFP8, NVFP4, fp8_with_tail
 from pdserve_kernels.interface import Blocks, ExpertGroups
-from pdserve_tools.selftest.cases.caches import compress, rotate, write_entries, write_ring
+from pdserve_tools.selftest.cases.caches import compress, rotate, rotate_tails, write_entries, write_ring
 from pdserve_tools.selftest.cases.inputs import Layout, Packing
 from pdserve_tools.selftest.cases.latent_attention import latent_attention, layer_norm, sigmoid_gate
 from pdserve_tools.selftest.cases.moe import experts, packed_linear, route, route_by_sigmoid
@@ -20,9 +20,11 @@ _LONG = Layout([(2, 700), (1, 3)], table_tokens=1024)
 _TAIL = fp8_with_tail(16)
 EDGE_CASES = [
     rotate(9, 3, 80, 16, norm=True),
-    rotate(9, 2, 64, 64, ratio=3, inverse=True),
+    rotate(9, 2, 64, 64, ratio=3),
     *(rotate(9, 1, 128, 16, rows, norm=True) for rows in (FLOAT32, MXFP8, _TAIL)),
     *(rotate(9, 3, 40, 16, rows, ratio=2) for rows in (BFLOAT16, NVFP4, MXFP4, FP8)),
+    rotate_tails(9, 3, 80, 16),
+    rotate_tails(9, 40, 24, 24, inverse=True),
     write_ring(_CHUNKS, MXFP4, 32, window=4),
     write_ring(_RAGGED, FLOAT32, 300, window=4),
     write_entries(_CHUNKS, _TAIL, 64, ratio=3),
@@ -85,12 +87,11 @@ _PREFILL = Layout([(1024, 4096)], page_tokens=128)
 _V4_ROWS = fp8_with_tail(64)
 MODEL_CASES = [
     rotate(1024, 64, 512, 64, norm=True),
-    rotate(1024, 64, 512, 64, inverse=True),
+    rotate_tails(1024, 64, 512, 64, inverse=True),
     *(rotate(1024, 1, 512, 64, rows, norm=True) for rows in (_V4_ROWS, MXFP8)),
     rotate(1024, 1, 512, 64, NVFP4, ratio=2),
     *(rotate(1024, 32, 128, 64, rows) for rows in (FP8, MXFP4)),
     rotate(1024, 1, 576, 64, BFLOAT16),
-    rotate(1024, 64, 192, 64),
     write_ring(_VERIFY, MXFP8, 512, window=128),
     write_entries(_PREFILL, _V4_ROWS, 512, ratio=4),
     compress(_PREFILL, 512, ratio=128),
@@ -128,6 +129,7 @@ MODEL_CASES = [
     *(experts(rows, 7168, 2048, INT4_ROWS, count=48, top=8) for rows in (4, 1024)),
     experts(256, 3584, 3072, FP4_ROWS, count=112, top=16, soft_limits=(4, 25)),
     mix(48, 4, 5120),
+    mix(48, 4, 4096, head=True),
     collapse(1024, 4, 5120),
     expand(1024, 4, 5120),
     ngram_embed(_PREFILL, 4, 8, 256, FP8_ROWS),

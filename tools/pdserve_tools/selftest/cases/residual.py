@@ -23,12 +23,15 @@ def mix(rows: int, count: int, hidden: int, *, head: bool = False, iterations: i
         mixer = HyperConnectionWeights(weight, draw.normal(outputs), scale, count, 1e-2, 1e-3, iterations)
 
         def run() -> tuple[Tensor, ...]:
-            result = ops.residual.mix(streams, mixer)
-            return result.pre, result.post, result.carry
+            projection = ops.residual.project(streams, mixer)
+            result = ops.residual.mix(projection)
+            return result.pre, result.post, result.carry, ops.residual.collapse(streams, projection)
 
         return Call(run, streams.nbytes + weight.nbytes)
 
-    return Case("mix", f"{rows} x {count} x {hidden}{', head' if head else ''}", prepare)
+    return Case(
+        "project" if head else "mix", f"{rows} x {count} x {hidden}{', head' if head else ''}", prepare
+    )
 
 
 def collapse(rows: int, count: int, hidden: int, *, norm: bool = True) -> Case:

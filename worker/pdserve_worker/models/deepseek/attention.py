@@ -3,10 +3,12 @@
 Each token has one row, which is key and value for all heads.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import Norm, RowCache, Selection
+from pdserve_kernels.interface import Norm, Selection
 from pdserve_worker.distributed.group import widen
 from pdserve_worker.models.deepseek.compressor import Compressor, store_entries
 from pdserve_worker.models.deepseek.config import LayerPlan
@@ -74,21 +76,19 @@ class Attention(Sublayer):
         every_x = context.own.gather(x)  # each rank writes every row's state
         making_rows = ops.beside(self._rows, every_x, context)
         compressing = ops.beside(self._compress, every_x, context)
-        query_latents = ops.rms_norm(ops.linear(x, self._query_down), self._query_norm)
-        querying = ops.beside(self._queries, query_latents, context)
-        compressing()
-        if plan.indexes:
-            self._indexer(x, query_latents, context)
-        selection, own = self._selection(ring, context), making_rows()
+        weighing = ops.beside(self._indexer.head_weights, x) if plan.indexes else None
+        latents = ops.rms_norm(ops.linear(x, self._query_down), self._query_norm)
+        selecting = ops.beside(self._select, latents, weighing, compressing, context)
+        queries = self._queries(latents, context)
+        selection, own = selecting(), making_rows()
 
         attended = self._shared.attention.run(
-            querying(), own, ring, state.entries, selection, sinks=self._sinks, scale=ring.width**-0.5
+            queries, own, ring, state.entries, selection, sinks=self._sinks, scale=ring.width**-0.5
         )
         writing = ops.beside(self._write_window, own, context)
         # The rows are values too, so the output carries a rotation.
-        attended = ops.caches.rotate(
-            attended, self._rotary, context.own.batch.positions, width=ring.width, inverse=True
-        )
+        positions = context.own.batch.positions
+        ops.caches.rotate_tails(attended, self._rotary, positions, width=ring.width, inverse=True)
         result = ops.linear(ops.linear(attended, self._output_down), self._output_up)
         writing()
         return result
@@ -98,19 +98,22 @@ class Attention(Sublayer):
         self._ops.caches.write_ring(self._rows(x, context), context.view(self._window), context.batch)
 
     def _compress(self, x: Tensor, context: ForwardContext) -> None:
-        if self._plan.compresses:
-            state, latents = ratio_state(context, self._plan.ratio), self._compressor(x, context)
-            state.entries = store_entries(self._ops, latents, self._entries, self._shared, context)
-            state.index_keys = self._index_keys(x, latents, context) if self._plan.indexes else None
+        if not self._plan.compresses:
+            return
+        state = ratio_state(context, self._plan.ratio)
+        pooling = self._ops.beside(self._index_keys.pool, x, context) if self._plan.indexes else None
+        latents = self._compressor(x, context)
+        storing = self._ops.beside(store_entries, self._ops, latents, self._entries, self._shared, context)
+        state.index_keys = self._index_keys(latents, pooling(), context) if pooling else None
+        state.entries = storing()
 
     def _queries(self, latents: Tensor, context: ForwardContext) -> Tensor:
-        return self._ops.caches.rotate(
-            self._ops.linear(latents, self._query_up),
-            self._rotary,
-            context.own.batch.positions,
-            width=self._window.width,
-            norm=self._head_norm,
-        )
+        caches, queries = self._ops.caches, self._ops.linear(latents, self._query_up)
+        positions, width = context.own.batch.positions, self._window.width
+        if self._head_norm:
+            return caches.rotate(queries, self._rotary, positions, width=width, norm=self._head_norm)
+        caches.rotate_tails(queries, self._rotary, positions, width=width)
+        return queries
 
     def _write_window(self, rows: Tensor, context: ForwardContext) -> None:
         if not self._plan.is_block:
@@ -126,7 +129,17 @@ class Attention(Sublayer):
             row_format=self._shared.formats.window,
         )
 
-    def _selection(self, ring: RowCache, context: ForwardContext) -> Selection:
+    def _select(
+        self,
+        latents: Tensor,
+        weighing: Callable[[], Tensor] | None,
+        compressing: Callable[[], None],
+        context: ForwardContext,
+    ) -> Selection:
+        queries = self._indexer.queries(latents, context) if weighing else None
+        compressing()
+        if weighing and queries is not None:
+            self._indexer(queries, weighing(), context)
         state = ratio_state(context, self._plan.ratio)
         if state.selection is None:
             state.selection = self._shared.attention.plan(
@@ -134,7 +147,7 @@ class Attention(Sublayer):
                 state.raw_indices,
                 context.own.batch.positions,
                 context.own.batch.row_sequences,
-                ring=ring,
+                ring=context.cache(self._window),
                 window=self._window.window,
                 compressed=state.entries,
                 ratio=self._plan.ratio or 1,

@@ -27,11 +27,15 @@ class IndexKeys:
             self._compressor = Compressor(weights.under("compressor"), shared, plan, width, "indexer_ring")
             self.components += self._compressor.components
 
-    def __call__(self, x: Tensor, latents: Tensor, context: ForwardContext) -> RowCache:
-        if self._shared.config.is_v41:
+    def pool(self, x: Tensor, context: ForwardContext) -> Tensor | None:
+        """V4's keys, which need not wait for the entries."""
+        return None if self._shared.config.is_v41 else self._compressor(x, context)
+
+    def __call__(self, latents: Tensor, pooled: Tensor | None, context: ForwardContext) -> RowCache:
+        if pooled is None:
             keys = self._ops.linear(latents, self._projection)
             return store_entries(self._ops, keys, self._keys, self._shared, context, self._norm)
-        return store_entries(self._ops, self._compressor(x, context), self._keys, self._shared, context)
+        return store_entries(self._ops, pooled, self._keys, self._shared, context)
 
 
 class Indexer:
@@ -46,21 +50,26 @@ class Indexer:
         self._head_weights = weights.matrix("weights_proj", config.index_n_heads, config.hidden_size)
         self._blocks = Blocks(config.candidate_block_size, config.candidate_topk_blocks)
 
-    def __call__(self, x: Tensor, query_latents: Tensor, context: ForwardContext) -> None:
+    def head_weights(self, x: Tensor) -> Tensor:
+        return self._ops.logits(x, self._head_weights)
+
+    def queries(self, latents: Tensor, context: ForwardContext) -> Tensor:
+        return self._ops.caches.rotate(
+            self._ops.linear(latents, self._query),
+            self._shared.compressed_rotary,
+            context.own.batch.positions,
+            width=self._shared.config.index_head_dim,
+            row_format=self._shared.formats.index_keys,
+        )
+
+    def __call__(self, queries: Tensor, head_weights: Tensor, context: ForwardContext) -> None:
         """Leaves its choice in the ratio's state. The scores' constant scale would change no ranking."""
         plan, state = self._plan, ratio_state(context, self._plan.ratio)
         keys = state.index_keys
         assert keys is not None
-        queries = self._ops.caches.rotate(
-            self._ops.linear(query_latents, self._query),
-            self._shared.compressed_rotary,
-            context.own.batch.positions,
-            width=keys.width,
-            row_format=keys.row_format,
-        )
         state.raw_indices, candidates = self._ops.indexer.index_topk(
             queries,
-            self._ops.logits(x, self._head_weights),
+            head_weights,
             keys,
             context.own.batch,
             ratio=plan.ratio,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import HyperConnectionWeights, Norm
+from pdserve_kernels.interface import HyperConnectionWeights, Mix, Norm, Projection
 from pdserve_worker.models.deepseek.config import DeepSeekConfig
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.stack import Sublayer
@@ -30,13 +30,14 @@ class HyperConnection:
 
     def __call__(self, state: Streams, sublayer: Sublayer, context: ForwardContext) -> Streams:
         ops = self._ops.residual
-        if self._delays_pre:
-            mixing = self._ops.beside(ops.mix, state.streams, self._mixer)
-            result, mix = sublayer(ops.collapse(state.streams, state.pre, self._norm), context), mixing()
-        else:
-            mix = ops.mix(state.streams, self._mixer)
-            result = sublayer(ops.collapse(state.streams, mix.pre, self._norm), context)
+        pre = state.pre if self._delays_pre else ops.project(state.streams, self._mixer)
+        mixing = self._ops.beside(self._mix, state.streams, pre)
+        result, mix = sublayer(ops.collapse(state.streams, pre, self._norm), context), mixing()
         return Streams(ops.expand(result, state.streams, mix), mix.pre)
+
+    def _mix(self, streams: Tensor, pre: Tensor | Projection) -> Mix:
+        ops = self._ops.residual
+        return ops.mix(pre if isinstance(pre, Projection) else ops.project(streams, self._mixer))
 
 
 class StreamResidual:
@@ -75,7 +76,7 @@ class StreamResidual:
 
     def finish(self, state: Streams) -> Tensor:
         ops = self._ops.residual
-        pre = state.pre if self._mixer is None else ops.mix(state.streams, self._mixer).pre
+        pre = state.pre if self._mixer is None else ops.project(state.streams, self._mixer)
         return ops.collapse(state.streams, pre, self._norm)
 
 

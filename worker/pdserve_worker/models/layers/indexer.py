@@ -1,5 +1,6 @@
 """Sparse attention's indexer: cheap scores choose the positions that each row attends to."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -48,15 +49,17 @@ class Indexer:
         keys = self._ops.layer_norm(self._ops.linear(x, self._key), self._key_norm, self._key_bias)
         return self._cache.store(self._rotary_last(keys), self._rotary, batch, pool)
 
-    def __call__(self, x: Tensor, query_latents: Tensor, keys: RowCache, batch: Batch) -> Tensor:
+    def __call__(
+        self, x: Tensor, query_latents: Tensor, storing: Callable[[], RowCache], batch: Batch
+    ) -> Tensor:
         """`[rows, topk]`: ascending, then -1. The scores' constant scale would change no ranking."""
-        ops = self._ops
+        ops, shape = self._ops, self._shape
+        weighing = ops.beside(ops.logits, x, self._head_weights)
         queries = self._rotary_last(ops.linear(query_latents, self._query))
         queries = ops.caches.rotate(
-            queries, self._rotary, batch.positions, width=keys.width, row_format=keys.row_format
+            queries, self._rotary, batch.positions, width=shape.width, row_format=shape.row_format
         )
-        head_weights = ops.logits(x, self._head_weights)
-        return ops.indexer.index_topk(queries, head_weights, keys, batch, ratio=1, topk=self._shape.topk)[0]
+        return ops.indexer.index_topk(queries, weighing(), storing(), batch, ratio=1, topk=shape.topk)[0]
 
     def _rotary_last(self, x: Tensor) -> Tensor:
         """Checkpoints rotate a head's first values, and the ops its last. Scores do not see the order."""

@@ -89,25 +89,31 @@ class LatentAttention(Sublayer):
         self.fill_caches = self._fill_caches
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return self.add_to(None, x, context)
+
+    def add_to(self, residual: Tensor | None, x: Tensor, context: ForwardContext) -> Tensor:
         """Leaves the positions that it attended to in the context. None stands for all."""
         ops, shape, batch, pool = self._ops, self._shape, context.batch, context.pool
         chosen = context.topk_indices if self._reuses_topk else None
         storing = ops.beside(self._store, x, context)
         indexing = self._indexer and ops.beside(self._indexer.store_keys, x, batch, pool)
         reduced = ops.rms_norm(ops.linear(x, self._query_down), self._query_norm) if shape.q_lora_rank else x
-        querying = ops.beside(self._queries, reduced, context)
-        if self._indexer and indexing:
-            index_keys = indexing()
-            chosen = self._indexer(x, reduced, index_keys, batch) if chosen is None else chosen
+        choosing = None
+        if self._indexer and indexing and chosen is None:
+            choosing = ops.beside(self._indexer, x, reduced, indexing, batch)
+        elif indexing:
+            indexing()
+        folded, query_tails = self._queries(reduced, context)
+        gating = ops.beside(ops.linear, x, self._gate) if shape.gated else None
 
-        cache, (folded, query_tails) = storing(), querying()
+        cache, chosen = storing(), choosing() if choosing else chosen
         plan = context.plan(self._attention)
         mixed = self._attention.run(folded, query_tails, cache, plan, scale=shape.scale, chosen=chosen)
         values = ops.linear(mixed, self._value_fold)
-        if shape.gated:
-            values = ops.sigmoid_gate(values, ops.linear(x, self._gate))
+        if gating:
+            values = ops.sigmoid_gate(values, gating())
         context.topk_indices = chosen
-        return ops.linear(values, self._output)
+        return ops.linear(values, self._output, residual=residual)
 
     def _fill_caches(self, x: Tensor, context: ForwardContext) -> None:
         self._store(x, context)
@@ -124,11 +130,9 @@ class LatentAttention(Sublayer):
         """Each head's part in the latent space, and its rotated tail."""
         ops, shape = self._ops, self._shape
         queries = ops.linear(reduced, self._query_up)
-        queries = ops.caches.rotate(
-            queries, self._rotary, context.batch.positions, width=shape.key + shape.tail
-        )
-        bodies, tails = self._by_head(queries).tensor_split([shape.key], dim=2)
-        return self._by_head(ops.linear(bodies.flatten(1), self._key_fold)), tails
+        folded = ops.linear(queries, self._key_fold)
+        ops.caches.rotate_tails(queries, self._rotary, context.batch.positions, width=shape.key + shape.tail)
+        return self._by_head(folded), self._by_head(queries)[:, :, shape.key :]
 
     def _by_head(self, x: Tensor) -> Tensor:
         return torch.unflatten(x, 1, (self._heads, -1))
@@ -137,7 +141,8 @@ class LatentAttention(Sublayer):
 def _folds(weights: Weights, shape: LatentShape, heads: range) -> tuple[Matrix, Matrix]:
     """Loads the matrices that take each head's query into the latent space, and its result out of it.
 
-    They are unpacked, because a quantised block may straddle keys, values and heads.
+    They are unpacked, because a quantised block may straddle keys, values and heads. The first has zeros for
+    a query's tail, so that it takes whole queries, and nothing copies their other part.
     """
     stored = replace(weights, fp8=NO_FP8).stored(
         "kv_b_proj", shape.heads * (shape.key + shape.value), shape.latent
@@ -149,6 +154,6 @@ def _folds(weights: Weights, shape: LatentShape, heads: range) -> tuple[Matrix, 
             PackedMatrix(part.flatten(0, 1).contiguous().to(getattr(torch, weights.dtype), copy=True)),
             groups=len(heads),
         )
-        for part in (keys.mT, values)
+        for part in (torch.nn.functional.pad(keys.mT, (0, shape.tail)), values)
     )
     return key_fold, value_fold

@@ -16,6 +16,8 @@ from pdserve_kernels.cuda.triton.tiles import patches, span, whole_rows
 from pdserve_kernels.formats import RowFormat
 from pdserve_kernels.interface import Batch, Norm
 
+_TAILS_AT_ONCE = 32
+
 
 @triton.jit(do_not_specialize=["positions", "lines", "heads", "ratio"])
 def rotate_kernel(
@@ -30,7 +32,6 @@ def rotate_kernel(
     heads,
     ratio,
     eps,
-    direction,
     width: tl.constexpr,
     angles: tl.constexpr,
     layout: tl.constexpr,
@@ -38,22 +39,23 @@ def rotate_kernel(
     tile_width: tl.constexpr,
     chained: tl.constexpr,
 ):
-    wait_for_previous(chained)
-    let_next_start(chained)
     line, column = span(0, tile_rows), tl.arange(0, tile_width)[None, :]
     is_line, row = line < lines, line // heads
     inside = is_line[:, None] & (column < width)
+    if weight is not None:
+        scales = tl.load(weight + column, column < width, 0.0)
+    wait_for_previous(chained)
+    let_next_start(chained)
+    position = tl.load(positions + row, is_line, 0) // ratio * ratio
     values = tl.load((x + row * x_stride + line % heads * width)[:, None] + column, inside, 0.0).to(
         tl.float32
     )
-    if weight is not None:
-        values = normalised(values, tl.load(weight + column, column < width, 0.0), eps, width)
-
-    position = tl.load(positions + row, is_line, 0) // ratio * ratio
     angle = tl.arange(0, tile_width // 2)[None, :] - (width // 2 - angles)
     turns = is_line[:, None] & (angle >= 0) & (angle < angles)
     cosines = (rotary + position.to(tl.int64) * rotary_stride)[:, None] + angle
-    cos, sin = tl.load(cosines, turns, 0.0), tl.load(cosines + angles, turns, 0.0) * direction
+    cos, sin = tl.load(cosines, turns, 0.0), tl.load(cosines + angles, turns, 0.0)
+    if weight is not None:
+        values = normalised(values, scales, eps, width)
     even, odd = tl.split(tl.reshape(values, [tile_rows, tile_width // 2, 2]))
     values = tl.interleave(
         tl.where(turns, even * cos - odd * sin, even), tl.where(turns, odd * cos + even * sin, odd)
@@ -62,6 +64,39 @@ def rotate_kernel(
         tl.store(result + line[:, None] * width + column, values, inside)
     else:
         store_rows(result + line * layout.row_bytes, is_line, values, layout)
+
+
+@triton.jit(do_not_specialize=["positions", "heads"])
+def rotate_tails_kernel(
+    x,
+    rotary,
+    positions,
+    x_stride,
+    rotary_stride,
+    heads,
+    direction,
+    width: tl.constexpr,
+    angles: tl.constexpr,
+    tile_heads: tl.constexpr,
+    tile_angles: tl.constexpr,
+    chained: tl.constexpr,
+):
+    wait_for_previous(chained)
+    let_next_start(chained)
+    row, head = tl.program_id(0).to(tl.int64), span(1, tile_heads)[:, None]
+    angle, column = tl.arange(0, tile_angles)[None, :], tl.arange(0, 2 * tile_angles)[None, :]
+    cosines = rotary + tl.load(positions + row).to(tl.int64) * rotary_stride + angle
+    tails = x + row * x_stride + head * width + (width - 2 * angles) + column
+    inside = (head < heads) & (column < 2 * angles)
+    values = tl.load(tails, inside, 0.0).to(tl.float32)
+    cos, sin = (
+        tl.load(cosines, angle < angles, 0.0),
+        tl.load(cosines + angles, angle < angles, 0.0) * direction,
+    )
+    even, odd = tl.split(tl.reshape(values, [tile_heads, tile_angles, 2]))
+    values = tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
+    tl.debug_barrier()  # several threads may hold one value
+    tl.store(tails, values, inside)
 
 
 @triton.jit
@@ -140,7 +175,6 @@ class Caches(Compressor):
         width: int,
         norm: Norm | None = None,
         ratio: int = 1,
-        inverse: bool = False,
         row_format: RowFormat | None = None,
     ) -> Tensor:
         rows, heads = len(x), x.shape[1] // width
@@ -152,11 +186,22 @@ class Caches(Compressor):
             rotate_kernel,
             grid,
             *(x, rotary, positions, norm and norm.weight, result, x.stride(0), rotary.stride(0)),
-            *(rows * heads, heads, ratio, float(norm.eps if norm else 0), -1.0 if inverse else 1.0),
+            *(rows * heads, heads, ratio, float(norm.eps if norm else 0)),
             *(width, rotary.shape[1] // 2, layout),
             **tiles,
         )
         return result
+
+    def rotate_tails(
+        self, x: Tensor, rotary: Tensor, positions: Tensor, *, width: int, inverse: bool = False
+    ) -> None:
+        heads, angles = x.shape[1] // width, rotary.shape[1] // 2
+        launch(
+            rotate_tails_kernel,
+            (len(x), triton.cdiv(heads, _TAILS_AT_ONCE)),
+            *(x, rotary, positions, x.stride(0), rotary.stride(0), heads, -1.0 if inverse else 1.0),
+            *(width, angles, _TAILS_AT_ONCE, triton.next_power_of_2(angles)),
+        )
 
     def write_ring(self, rows: Tensor, ring: Tensor, batch: Batch) -> None:
         indices = (batch.positions, batch.row_sequences, batch.lengths, batch.request_slots)

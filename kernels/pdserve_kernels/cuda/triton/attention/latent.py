@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from pdserve_kernels.cuda.triton.attention import latent_hopper, latent_kernel, splits
+from pdserve_kernels.cuda.triton.attention import latent_hopper, latent_kernel, splits, spread_hopper
 from pdserve_kernels.cuda.triton.launch import capability, launch
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats.rows import PlainRows
@@ -39,12 +39,20 @@ class LatentAttention:
                 "set PDSERVE_KERNELS=reference"
             )
         cached, result = cache.rows.view(stored.dtype), folded.new_empty(rows, heads * latent)
+        scale *= math.log2(math.e)
         keys = plan.page_table.shape[1] * cached.shape[1] if chosen is None else chosen.shape[1]
         tile_lines, tile_keys, stages = (16, 16, 1) if folded.dtype == torch.float32 else (64, 32, 2)
-        tile_rows = max(1, tile_lines // heads) if chosen is None else 1
-        head_tiles = triton.cdiv(heads, tile_lines)
+        latest_start = tile_lines - math.gcd(heads, tile_lines) if chosen is None else 0  # of a row in a tile
+        head_tiles = triton.cdiv(latest_start + heads, tile_lines)
 
-        def start(kernel: object, own: slice, programs: int, parts: splits.Parts, *more: object) -> None:
+        def start(
+            kernel: object,
+            own: slice,
+            programs: int,
+            parts: tuple[object, ...],
+            *more: object,
+            warps: int = 8,
+        ) -> None:
             count = len(result[own])
             launch(
                 kernel,
@@ -53,8 +61,8 @@ class LatentAttention:
                 *(plan.positions[own], plan.row_sequences[own], plan.page_table),
                 *(*folded.stride()[:2], *tails.stride()[:2], cached.stride(0), plan.page_table.stride(0)),
                 *((0, 0) if chosen is None else (chosen.stride(0), chosen.shape[1])),
-                *(count, heads, tile_rows, scale * math.log2(math.e), cached.shape[1], *more),
-                num_warps=8,
+                *(count, heads, head_tiles, scale, cached.shape[1], *more),
+                num_warps=warps,
                 num_stages=stages,
             )
 
@@ -64,10 +72,18 @@ class LatentAttention:
             and is_bfloat16
             and (latent, tail) == (_WIDEST_LATENT, _WIDEST_TAIL)
         ):
+            kernel = latent_hopper.hopper_latent_attention_kernel
+            if chosen is not None:
+                programs, spread = spread_hopper.plan_spread(rows * head_tiles, keys, folded)
+                start(kernel, slice(None), programs, spread, result, warps=4)
+                spread_hopper.finish_spread(spread, None, result, scale)
+                return result
             segments = splits.most_segments(keys, latent_hopper.LEAST_SEGMENT.value)
-            tiles = max(min(rows, len(plan.lengths)), rows // tile_rows) * head_tiles
+            tiles = max(
+                min(rows, len(plan.lengths)) * triton.cdiv(heads, tile_lines), rows * heads // tile_lines
+            )
             programs, parts = splits.share(tiles, rows * heads, segments, latent, folded)
-            start(latent_hopper.hopper_latent_attention_kernel, slice(None), programs, parts, result)
+            start(kernel, slice(None), programs, parts, result, warps=4)
             if programs > 1:
                 splits.merge_splits(parts, result)
             return result

@@ -1,8 +1,8 @@
 """Multi-head latent attention's kernel for any GPU, and the parts that Hopper's shares.
 
 A *line* is one head of one row. Lines form the rows of the products, and share each cached row, which is
-read once to be both key and value. Where a rank has few heads, neighbouring rows of a sequence fill the
-tile, unless each has chosen its own positions.
+read once to be both key and value. A sequence's lines fill the tiles across the ends of its rows, unless each
+row has chosen its own positions.
 """
 
 import triton
@@ -14,7 +14,7 @@ from pdserve_kernels.cuda.triton.chain import wait_for_previous
 
 CHANGING = [
     *("chosen", "positions", "row_sequences", "page_table", "table_stride", "chosen_stride"),
-    *("choices", "rows", "heads", "tile_rows", "segments"),
+    *("choices", "rows", "heads", "head_tiles", "segments"),
 ]
 LEAST_SEGMENT = tl.constexpr(2048)  # this kernel stores every part, so it has few
 
@@ -38,15 +38,18 @@ def find_lines(leader, line, batch):
 @triton.jit
 def plan_tile(batch, lane, chosen, chosen_stride, choices, choice_lane):
     """Whether this program has work, and its lines and keys."""
-    positions, row_sequences, rows, heads, tile_rows = batch
+    positions, row_sequences, rows, heads, head_tiles = batch
     tile_lines: tl.constexpr = lane.shape[0]
     # A chunk's last rows have the most keys, so they start first. Of rows that share a tile, the first works.
-    program, head_tiles = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(heads, tile_lines)
-    leader, first_line = (program // head_tiles).to(tl.int64), program % head_tiles * tile_lines
-    sequence = tl.load(row_sequences + leader)
-    leads = tl.load(row_sequences + leader - 1, leader % tile_rows != 0, -1) != sequence
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    leader = (program // head_tiles).to(tl.int64)
+    start = program % head_tiles * tile_lines  # of the tile, counted from the leader's first line
+    if chosen is None:
+        start -= program // head_tiles % tile_lines * heads % tile_lines
+    first_line, sequence = tl.maximum(start, 0), tl.load(row_sequences + leader)
+    leads = (first_line < heads) & (tl.load(row_sequences + leader - 1, start < 0, -1) != sequence)
     row = find_lines(leader, first_line + lane, batch)[0]
-    in_tile = row < tl.minimum(rows, (leader // tile_rows + 1) * tile_rows)
+    in_tile = (first_line + lane < start + tile_lines) & (row < (rows if chosen is None else leader + 1))
     lines = tl.min(tl.where(tl.load(row_sequences + row, in_tile, -1) == sequence, tile_lines, lane))
     last = tl.max(tl.load(positions + row, lane < lines, -1))
 
@@ -98,7 +101,7 @@ def latent_attention_kernel(
     choices,
     rows,
     heads,
-    tile_rows,  # how many rows may share a tile
+    head_tiles,  # the most tiles that a row has lines in
     scale,  # includes log2(e)
     page_rows: tl.constexpr,
     latent: tl.constexpr,
@@ -110,7 +113,7 @@ def latent_attention_kernel(
     chained: tl.constexpr,
 ):
     wait_for_previous(chained)
-    batch, lane = (positions, row_sequences, rows, heads, tile_rows), tl.arange(0, tile_lines)
+    batch, lane = (positions, row_sequences, rows, heads, head_tiles), tl.arange(0, tile_lines)
     plan = plan_tile(batch, lane, chosen, chosen_stride, choices, tl.arange(0, 1024))
     works, leader, sequence, first_line, lines, last, length = plan
     segment, count = tl.program_id(1), segments_in(length, LEAST_SEGMENT)

@@ -1,7 +1,7 @@
 """Latent and sparse attention for Hopper, in Gluon. Each cached row is key and value for all heads.
 
-One warpgroup gathers tiles of keys into a ring in shared memory. Two others compute: each scores half of a
-tile's keys, and sums half of the columns. Triton's own plan has both score all keys.
+A loader gathers tiles of keys into a ring in shared memory. Two warpgroups compute, and each sums one `half`
+of the columns. The first also scores the keys, and hands their weights to the second.
 """
 
 import triton.language as tl
@@ -10,18 +10,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from pdserve_kernels.cuda.triton.attention.softmax import finish, fold, weigh
-from pdserve_kernels.cuda.triton.attention.splits import LEAST_PEAK, keys_of, segments_in, store_part
+from pdserve_kernels.cuda.triton.attention.softmax import finish, weigh
 
-LINES, KEYS, WIDTH = gl.constexpr(64), gl.constexpr(64), gl.constexpr(512)
+LINES, KEYS, WIDTH, HALF = gl.constexpr(64), gl.constexpr(64), gl.constexpr(512), gl.constexpr(256)
 UNSEEN = gl.constexpr(2**30)  # the position of a hole
-LOADER_REGISTERS = gl.constexpr(104)
 _STAGES = gl.constexpr(2)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-_BY_KEY = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, KEYS.value // 2, 16]))
-_BY_COLUMN = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, WIDTH.value // 2, 16]))
-BY_LINE = gl.constexpr(gl.SliceLayout(1, _BY_KEY.value))
-IN_MEMORY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
+_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+BY_KEY = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS.value, 16]))
+BY_COLUMN = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF.value, 16]))
+BY_LINE = gl.constexpr(gl.SliceLayout(1, BY_KEY.value))
+IN_MEMORY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit
@@ -35,15 +34,24 @@ def tiles(width: gl.constexpr):
 
 
 @gluon.jit
+def _barriers(count: gl.constexpr, arrivals: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for number in gl.static_range(count):
+        mbarrier.init(barriers.index(number), count=arrivals)
+    return barriers
+
+
+@gluon.jit
 def new_ring():
     """For each stage, its keys' positions, a barrier that says it is full and one that says it is free."""
-    positions = gl.allocate_shared_memory(gl.int32, [_STAGES, KEYS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(_STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(free.index(stage), count=1)
-    return positions, full, free
+    positions = gl.allocate_shared_memory(gl.int32, [_STAGES, KEYS], _PLAIN)
+    return positions, _barriers(_STAGES, 1), _barriers(_STAGES, 2)
+
+
+@gluon.jit
+def new_link():
+    """A tile's weights; each line's decay, peak and total; and barriers for those and for the queries."""
+    return tile(KEYS), gl.allocate_shared_memory(gl.float32, [3, LINES], _PLAIN), _barriers(2, 1)
 
 
 @gluon.jit
@@ -56,98 +64,95 @@ def claim(ring, count):
 @gluon.jit
 def hand_over(ring, stage, positions):
     ring[0].index(stage).store(positions)
-    hopper.fence_async_shared()
-    tl.debug_barrier()
-    mbarrier.arrive(ring[1].index(stage), count=1)
+    _announce(ring[1].index(stage))
 
 
 @gluon.jit
-def _add_tile(queries, keys, ring, staged, count, position, peak, total, mixed, scale):
-    stage = count % _STAGES
-    mbarrier.wait(ring[1].index(stage), count // _STAGES & 1)
-    scores = gl.zeros([LINES, KEYS], gl.float32, _BY_KEY)
+def take(ring, count):
+    """Returns the stage, once it is full."""
+    mbarrier.wait(ring[1].index(count % _STAGES), count // _STAGES & 1)
+    return count % _STAGES
+
+
+@gluon.jit
+def release(ring, count):
+    tl.debug_barrier()
+    mbarrier.arrive(ring[2].index(count % _STAGES), count=1)
+
+
+@gluon.jit
+def _announce(barrier):
+    hopper.fence_async_shared()
+    tl.debug_barrier()
+    mbarrier.arrive(barrier, count=1)
+
+
+@gluon.jit
+def in_memory(first_column: gl.constexpr, width: gl.constexpr):
+    """A tile's lines and columns, with neighbouring columns in each thread."""
+    column = first_column + gl.arange(0, width, gl.SliceLayout(0, IN_MEMORY))[None, :]
+    return gl.arange(0, LINES, gl.SliceLayout(1, IN_MEMORY)), column
+
+
+@gluon.jit
+def stage_queries(half: gl.constexpr, memory, values):
+    """`memory` is the queries, the keys, the ring and the link. Of the first two, the last part is widest."""
+    queries, _, _, link = memory
+    queries[len(queries) - 1].slice(half * HALF, HALF, dim=1).store(values)
+    if half == 1:
+        _announce(link[2].index(1))
+    else:
+        hopper.fence_async_shared()
+        tl.debug_barrier()
+        mbarrier.wait(link[2].index(1), 0)
+
+
+@gluon.jit
+def score(memory, count, position):
+    queries, keys, ring, _ = memory
+    stage, scores = take(ring, count), gl.zeros([LINES, KEYS], gl.float32, BY_KEY)
     for part in gl.static_range(len(keys)):
         across = keys[part].index(stage).permute((1, 0))
         scores = hopper.warpgroup_mma(queries[part], across, scores, use_acc=part > 0, is_async=True)
-    is_seen = ring[0].index(stage).load(gl.SliceLayout(0, _BY_KEY))[None, :] <= position[:, None]
-    scores = hopper.warpgroup_mma_wait(0, deps=[scores])
-    weights, decay, peak, total = weigh(gl.where(is_seen, scores, -float("inf")), scale, peak, total)
-    staged.store(weights.to(gl.bfloat16))
-    mixed *= _by_column(decay)[:, None]
-    hopper.fence_async_shared()
-    tl.debug_barrier()
-    mixing = hopper.warpgroup_mma(staged, keys[len(keys) - 1].index(stage), mixed, is_async=True)
-    mixed = hopper.warpgroup_mma_wait(0, deps=[mixing])
-    tl.debug_barrier()
-    mbarrier.arrive(ring[2].index(stage), count=1)
-    return peak, total, mixed
+    key = ring[0].index(stage).load(gl.SliceLayout(0, BY_KEY))[None, :]
+    return gl.where(key <= position[:, None], hopper.warpgroup_mma_wait(0, deps=[scores]), -float("inf"))
 
 
 @gluon.jit
-def _by_column(by_line):
-    return gl.convert_layout(by_line, gl.SliceLayout(1, _BY_COLUMN), assert_trivial=True)
+def by_column(by_line):
+    return gl.convert_layout(by_line, gl.SliceLayout(1, BY_COLUMN), assert_trivial=True)
 
 
 @gluon.jit
-def attend(queries, keys, ring, position, first_peak, first_total, scale, span, least: gl.constexpr, outputs):
-    """Takes this program's segments of `span`: a context's length, a first line, and a number of lines.
-
-    `queries` and `keys` have parts, of which the last is the values. A program that has all segments folds
-    them itself, and keeps what it has so far in its lines' one part, as the registers are full.
-    """
-    length, first_line, lines = span
-    result, parts = outputs
-    staged, segments, count = tile(KEYS), segments_in(length, least), 0
-    lane = gl.arange(0, LINES, gl.SliceLayout(1, _BY_COLUMN))
-    column = gl.arange(0, WIDTH, gl.SliceLayout(0, _BY_COLUMN))
-    old_peak, old_total = _by_column(first_peak), _by_column(first_total)
-    hopper.fence_async_shared()
-    tl.debug_barrier()
-    for segment in range(gl.program_id(1), segments, gl.num_programs(1)):
-        peak, total = gl.where(segment == 0, first_peak, LEAST_PEAK), gl.where(segment == 0, first_total, 0.0)
-        mixed = gl.zeros([LINES, WIDTH], gl.float32, _BY_COLUMN)
-        start, stop = keys_of(segment, length, least)
-        for _ in range(start, stop, KEYS):
-            peak, total, mixed = _add_tile(
-                queries, keys, ring, staged, count, position, peak, total, mixed, scale
-            )
-            count += 1
-        new_peak, new_total = _by_column(peak), _by_column(total)
-        if gl.num_programs(1) > 1:
-            store_part(
-                parts,
-                segment,
-                segments,
-                first_line + lane,
-                lane < lines,
-                column,
-                WIDTH,
-                new_peak,
-                new_total,
-                mixed,
-            )
+def add_tiles(half: gl.constexpr, memory, first, stop, position, peak, total, scale):
+    """One softmax over these of the ring's tiles. Returns its state, with this half of the columns."""
+    _, keys, ring, link = memory
+    staged, states, barriers = link
+    mixed = gl.zeros([LINES, HALF], gl.float32, BY_COLUMN)
+    for count in range(first, stop):
+        if half == 0:
+            weights, decay, peak, total = weigh(score(memory, count, position), scale, peak, total)
+            claim(ring, count + 1)  # the second warpgroup is done with the weights before these
+            staged.store(weights.to(gl.bfloat16))
+            states.index(0).store(decay)
+            states.index(1).store(peak)
+            states.index(2).store(total)
+            _announce(barriers.index(0))
         else:
-            kept, is_line = (
-                parts[0] + first_line * WIDTH + (lane * WIDTH)[:, None] + column[None, :],
-                (lane < lines)[:, None],
-            )
-            if segment > 0:
-                new_peak, new_total, mixed = fold(
-                    old_peak, old_total, gl.load(kept, is_line), new_peak, new_total, mixed
-                )
-            old_peak, old_total = new_peak, new_total
-            if segment < segments - 1:
-                gl.store(kept, mixed, is_line)
-            else:
-                _store_lines(
-                    result + first_line * WIDTH, finish(new_total, mixed), lines, queries[len(queries) - 1]
-                )
+            mbarrier.wait(barriers.index(0), count & 1)
+            decay = states.index(0).load(BY_LINE)
+            peak, total = states.index(1).load(BY_LINE), states.index(2).load(BY_LINE)
+        values = keys[len(keys) - 1].index(count % _STAGES).slice(half * HALF, HALF, dim=1)
+        mixing = hopper.warpgroup_mma(staged, values, mixed * by_column(decay)[:, None], is_async=True)
+        mixed = hopper.warpgroup_mma_wait(0, deps=[mixing])
+        release(ring, count)
+    return by_column(peak), by_column(total), mixed
 
 
 @gluon.jit
-def _store_lines(result, mixed, lines, staging):
-    """Through shared memory, so that each thread has neighbouring values."""
-    staging.store(mixed.to(gl.bfloat16))
-    line = gl.arange(0, LINES, gl.SliceLayout(1, IN_MEMORY))[:, None]
-    column = gl.arange(0, WIDTH, gl.SliceLayout(0, IN_MEMORY))[None, :]
-    gl.store(result + line * WIDTH + column, staging.load(IN_MEMORY), line < lines)
+def store_lines(half: gl.constexpr, memory, result, lines, total, mixed):
+    """Through the queries' memory, so that each thread has neighbouring values."""
+    staging = memory[0][len(memory[0]) - 1].slice(half * HALF, HALF, dim=1)
+    staging.store(finish(total, mixed).to(gl.bfloat16))
+    line, column = in_memory(half * HALF, HALF)
+    gl.store(result + line[:, None] * WIDTH + column, staging.load(IN_MEMORY), (line < lines)[:, None])

@@ -6,16 +6,15 @@ import torch
 import triton
 from torch import Tensor
 
-from pdserve_kernels.cuda.triton.attention import splits
 from pdserve_kernels.cuda.triton.attention.selection import Selector
 from pdserve_kernels.cuda.triton.attention.shared_rows_hopper import KEYS, LINES, WIDTH
 from pdserve_kernels.cuda.triton.attention.sparse_hopper import (
-    LEAST_SEGMENT,
     RUN,
     TAIL,
     hopper_sparse_attention_kernel,
 )
 from pdserve_kernels.cuda.triton.attention.sparse_kernel import sparse_attention_kernel
+from pdserve_kernels.cuda.triton.attention.spread_hopper import finish_spread, plan_spread
 from pdserve_kernels.cuda.triton.formats import RowLayout, row_layout
 from pdserve_kernels.cuda.triton.launch import capability, launch
 from pdserve_kernels.interface import RowCache, Selection
@@ -53,11 +52,9 @@ class SparseAttention(Selector):
             and all(map(_suits_hopper, layouts))
         ):
             tiles = rows * triton.cdiv(heads, LINES.value)
-            segments = splits.most_segments(addresses.shape[1] + KEYS.value, LEAST_SEGMENT.value)
-            programs, parts = splits.share(tiles, rows * heads, segments, width, queries)
-            launch(hopper_sparse_attention_kernel, (tiles, programs), *arguments, *parts, num_warps=8)
-            if programs > 1:
-                splits.merge_splits(parts, result)
+            programs, spread = plan_spread(tiles, addresses.shape[1] + KEYS.value, queries)
+            launch(hopper_sparse_attention_kernel, (tiles, programs), *arguments, *spread)
+            finish_spread(spread, sinks, result, scale)
         else:
             # Even for fewer heads a full tile is cheaper: with a lower one, Triton decodes each row thrice.
             tile_heads, stages = (16, 1) if queries.dtype == torch.float32 else (64, 2)

@@ -1,40 +1,26 @@
-"""Sparse attention on Hopper. The gathering warpgroup also decodes the rows."""
+"""Sparse attention on Hopper. The loader also decodes the rows."""
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from pdserve_kernels.cuda.triton.attention import shared_rows_hopper as shared
-from pdserve_kernels.cuda.triton.attention.shared_rows_hopper import (
-    BY_LINE,
-    IN_MEMORY,
-    KEYS,
-    LINES,
-    LOADER_REGISTERS,
-    UNSEEN,
-    WIDTH,
-)
+from pdserve_kernels.cuda.triton.attention import spread_hopper
+from pdserve_kernels.cuda.triton.attention.shared_rows_hopper import BY_LINE, HALF, KEYS, LINES, UNSEEN, WIDTH
 from pdserve_kernels.cuda.triton.attention.sparse_kernel import CHANGING, from_sinks, row_of, window_rows
-from pdserve_kernels.cuda.triton.attention.splits import keys_of, segments_in
-from pdserve_kernels.cuda.triton.chain import wait_for_previous
-from pdserve_kernels.cuda.triton.formats import (
-    as_pointers,
-    decode_e2m1,
-    decode_e4m3,
-    decode_row_scales,
-    load_row_scales,
-)
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
+from pdserve_kernels.cuda.triton.formats import as_pointers, decode_row_scales, load_row_scales
 
-LEAST_SEGMENT = gl.constexpr(256)
 TAIL = gl.constexpr(64)  # bfloat16 values at the end of a row, if it has any
 RUN = gl.constexpr(16)  # neighbouring values that one thread decodes, with one scale
-_ROWS = gl.constexpr(16)  # decoded at once
+_ROWS = gl.constexpr(32)  # decoded at once
+_MIXER_REGISTERS, _LOADER_REGISTERS = gl.constexpr(160), gl.constexpr(136)
 
 
 @gluon.jit
 def _runs(length: gl.constexpr):
-    """Numbers the runs of a row, and what a run is stored in."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 1, length], [4, 8, 1], [4, 1, 1], [2, 1, 0])
+    """Numbers the runs of a row, and what a run is stored in. Four threads to a row meet no bank conflict."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 1, length], [8, 4, 1], [4, 1, 1], [2, 1, 0])
     run = gl.arange(0, WIDTH // RUN, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :]
     return run, gl.arange(0, length, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, None, :]
 
@@ -45,12 +31,12 @@ def _load_runs(rows, is_row, runs: gl.constexpr, length: gl.constexpr):
     run, item = _runs(length)
     by_row: gl.constexpr = gl.SliceLayout(1, run.type.layout)
     rows, is_row = gl.convert_layout(rows, by_row)[:, None], gl.convert_layout(is_row, by_row)[:, None]
-    return gl.load((rows + run * length)[:, :, None] + item, (is_row & (run < runs))[:, :, None], 0.0)
+    return gl.load((rows + run * length)[:, :, None] + item, (is_row & (run < runs))[:, :, None], 0)
 
 
 @gluon.jit
 def _load_tail(rows, is_row):
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    layout: gl.constexpr = gl.BlockedLayout([1, RUN], [8, 4], [4, 1], [1, 0])
     by_row: gl.constexpr = gl.SliceLayout(1, layout)
     rows, is_row = gl.convert_layout(rows, by_row)[:, None], gl.convert_layout(is_row, by_row)[:, None]
     return gl.load(
@@ -68,11 +54,42 @@ def _fetch(cache, address, layout: gl.constexpr):
         return (_load_runs(as_pointers(rows, gl.bfloat16), is_row, runs, RUN),)
     else:  # noqa: RET505 (Triton compiles what follows a return)
         group = _runs(RUN)[0] * RUN // layout.group
-        codes = _load_runs(rows, is_row, runs, RUN // 2 if layout.element == "e2m1" else RUN)
+        words = _load_runs(
+            as_pointers(rows, gl.uint32), is_row, runs, RUN // (8 if layout.element == "e2m1" else 4)
+        )
         scales = load_row_scales(rows[:, None], group, is_row[:, None] & (group < layout.groups), layout)
         return (
-            (codes, scales, _load_tail(rows + layout.tail_offset, is_row)) if layout.tail else (codes, scales)
+            (words, scales, _load_tail(rows + layout.tail_offset, is_row)) if layout.tail else (words, scales)
         )
+
+
+@gluon.jit
+def _couple(first, second, bytes_from: gl.constexpr, factor: gl.constexpr, mask: gl.constexpr):
+    """Widens two bytes with their signs, and moves their codes to the low end of two bfloat16s' exponents."""
+    operands = [first, second, gl.full_like(first, bytes_from)]
+    both = gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, gl.uint32, True, 1)
+    return both * factor & mask
+
+
+@gluon.jit
+def _values(words, element: gl.constexpr):
+    """A NaN is left to its scale."""
+    if element == "e2m1":
+        even, odd = words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F
+        first = gl.join(
+            _couple(even, odd, 0x8480, 0x1040, 0x81C081C0), _couple(even, odd, 0x8682, 0x1040, 0x81C081C0)
+        )
+        second = gl.join(
+            _couple(even, odd, 0x8581, 0x1040, 0x81C081C0), _couple(even, odd, 0x8783, 0x1040, 0x81C081C0)
+        )
+        couples = gl.join(first, second)
+    else:
+        couples = gl.join(
+            _couple(words, words, 0x9180, 16, 0x87F087F0), _couple(words, words, 0xB3A2, 16, 0x87F087F0)
+        )
+    values = gl.join(couples.to(gl.uint16), (couples >> 16).to(gl.uint16)).to(gl.bfloat16, bitcast=True)
+    values = gl.convert_layout(gl.reshape(values, [_ROWS, WIDTH // RUN, RUN]), _runs(RUN)[1].type.layout)
+    return values * (2.0**126 if element == "e2m1" else 2.0**120)
 
 
 @gluon.jit
@@ -80,9 +97,10 @@ def _decode(stored, target, layout: gl.constexpr):
     """As `load_rows` does."""
     values = stored[0]
     if layout.element != "bfloat16":
-        values = decode_e2m1(values) if layout.element == "e2m1" else decode_e4m3(values)
-        values = gl.convert_layout(values, _runs(RUN)[1].type.layout)
-        values = (values * decode_row_scales(stored[1], layout)[:, :, None]).to(gl.bfloat16)
+        values = (
+            _values(values, gl.constexpr(layout.element))
+            * decode_row_scales(stored[1], layout).to(gl.bfloat16)[:, :, None]
+        )
     target.store(gl.reshape(values, [_ROWS, WIDTH]))
     if layout.tail:
         tl.debug_barrier()
@@ -110,54 +128,54 @@ def _gather(keys, ring, listed, start, stop, count, cache, layout: gl.constexpr)
 
 
 @gluon.jit
-def _load(keys, ring, listed, entries, stop, pages, window, layouts: gl.constexpr):
+def _load(memory, listed, entries, length, pages, window, layouts: gl.constexpr):
     """The window's keys start a new tile."""
-    gap, count = (KEYS - entries % KEYS) % KEYS, 0
-    for segment in range(gl.program_id(1), segments_in(stop + gap, LEAST_SEGMENT), gl.num_programs(1)):
-        low, high = keys_of(segment, stop + gap, LEAST_SEGMENT)
-        if layouts[1] is not None:
-            count = _gather(keys, ring, listed, low, gl.minimum(high, entries), count, pages, layouts[1])
+    keys, ring, gap, count = memory[1][0], memory[2], (KEYS - entries % KEYS) % KEYS, 0
+    first, stop = spread_hopper.own_tiles(gl.cdiv(length + gap, KEYS))
+    if layouts[1] is not None:
         count = _gather(
-            keys, ring, listed, gl.maximum(low - gap, entries), high - gap, count, window, layouts[0]
+            keys, ring, listed, first * KEYS, gl.minimum(stop * KEYS, entries), count, pages, layouts[1]
         )
+    start = gl.maximum(first * KEYS - gap, entries)
+    _gather(keys, ring, listed, start, gl.minimum(stop * KEYS - gap, length), count, window, layouts[0])
 
 
 @gluon.jit
-def _compute(keys, ring, queries, sinks, span, scale, outputs):
-    query, heads = shared.tile(WIDTH), span[2]
-    head = gl.arange(0, LINES, gl.SliceLayout(1, IN_MEMORY))[:, None]
-    column = gl.arange(0, WIDTH, gl.SliceLayout(0, IN_MEMORY))[None, :]
-    query.store(gl.load(queries + head * WIDTH + column, head < heads, 0.0))
+def _compute(half: gl.constexpr, memory, queries, sinks, heads, count, scale, spread, result):
+    head, column = shared.in_memory(half * HALF, HALF)
+    values = gl.load(queries + head[:, None] * WIDTH + column, (head < heads)[:, None], 0.0)
     line = gl.arange(0, LINES, BY_LINE)
     peak, total = from_sinks(sinks, line, heads)
-    shared.attend((query,), (keys,), ring, line * 0, peak, total, scale, span, LEAST_SEGMENT, outputs)
+    shared.stage_queries(half, memory, values)
+    number = gl.program_id(0).to(gl.int64)
+    spread_hopper.attend(half, memory, count, line * 0, peak, total, scale, number, spread, result, heads)
 
 
-@gluon.jit(do_not_specialize=[*CHANGING, "segments"])
+@gluon.jit(do_not_specialize=[*CHANGING, "room"])
 def hopper_sparse_attention_kernel(
     queries, own, ring, compressed, addresses, topk_lengths, lengths, sinks, result, query_stride,
     slot_stride, page_stride, address_stride, ring_base, ring_rows, entry_base, page_rows, heads, scale,
-    window_layout: gl.constexpr, entry_layout: gl.constexpr, parts, sums, counts, segments,
+    window_layout: gl.constexpr, entry_layout: gl.constexpr, scores, values, counts, room,
     chained: gl.constexpr,
 ):  # fmt: skip
-    keys, stages = shared.tiles(WIDTH), shared.new_ring()
+    memory = ((shared.tile(WIDTH),), (shared.tiles(WIDTH),), shared.new_ring(), shared.new_link())
     wait_for_previous(chained)
+    let_next_start(chained and scores is not None)
     head_tiles = gl.cdiv(heads, LINES)
     row, head = (gl.program_id(0) // head_tiles).to(gl.int64), gl.program_id(0) % head_tiles * LINES
-    entries, stop = gl.load(topk_lengths + row), gl.load(lengths + row)
-    span = (gl.cdiv(entries, KEYS) * KEYS + stop - entries, row * heads + head, heads - head)
-    queries += row * query_stride + head * WIDTH
+    entries, length = gl.load(topk_lengths + row), gl.load(lengths + row)
+    count = gl.cdiv(entries, KEYS) + gl.cdiv(length - entries, KEYS)
+    queries, result = queries + row * query_stride + head * WIDTH, result + (row * heads + head) * WIDTH
     pages = (ring if compressed is None else compressed, entry_base, page_rows, page_stride)
-    window = (ring, ring_base, ring_rows, slot_stride, own)
+    window, spread = (ring, ring_base, ring_rows, slot_stride, own), (scores, values, counts, room)
     layouts: gl.constexpr = (window_layout, None if compressed is None else entry_layout)
-    gl.warp_specialize(
-        [
-            (
-                _compute,
-                (keys, stages, queries, sinks + head, span, scale, (result, (parts, sums, counts, segments))),
-            ),
-            (_load, (keys, stages, addresses + row * address_stride, entries, stop, pages, window, layouts)),
-        ],
-        [4],
-        [LOADER_REGISTERS],
-    )
+    if gl.program_id(1) < gl.maximum(count, 1):
+        gl.warp_specialize(
+            [
+                (_compute, (0, memory, queries, sinks + head, heads - head, count, scale, spread, result)),
+                (_compute, (1, memory, queries, sinks + head, heads - head, count, scale, spread, result)),
+                (_load, (memory, addresses + row * address_stride, entries, length, pages, window, layouts)),
+            ],
+            [4, 4],
+            [_MIXER_REGISTERS, _LOADER_REGISTERS],
+        )

@@ -1,4 +1,4 @@
-"""Spreads the segments of latent and sparse attention over programs, and folds their parts together.
+"""Spreads the segments of latent attention over programs, and folds their parts together.
 
 Segments are those of `softmax`, scaled. On Hopper a large batch has no parts: a program folds all of its
 segments as it goes, with the same bits.
@@ -23,7 +23,7 @@ from pdserve_kernels.cuda.triton.launch import launch, multiprocessors
 
 LEAST_PEAK = tl.constexpr(-1e30)  # finite, so a line that sees no key makes no NaN
 _PER_DOUBLING = tl.constexpr(8)
-_MOST_PART_BYTES = 2**29
+MOST_PART_BYTES = 2**29
 _MERGED_LINES = tl.constexpr(2)
 
 
@@ -40,7 +40,7 @@ def most_segments(keys: int, least: int) -> int:
 
 
 def lines_that_fit(segments: int, width: int) -> int:
-    return _MOST_PART_BYTES // (4 * segments * width)
+    return MOST_PART_BYTES // (4 * segments * width)
 
 
 def share(tiles: int, lines: int, segments: int, width: int, like: Tensor) -> tuple[int, Parts]:
