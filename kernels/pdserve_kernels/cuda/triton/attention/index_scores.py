@@ -48,7 +48,7 @@ def own_places(visible, within, candidates, block: tl.constexpr, tile_keys: tl.c
 @triton.jit
 def entries_at(place, stop, within, block: tl.constexpr):
     if within is not None:
-        place += (tl.load(within + place // block, place < stop, 0) - place // block) * block
+        place = tl.load(within + place // block, place < stop, 0) * block + place % block
     return place
 
 

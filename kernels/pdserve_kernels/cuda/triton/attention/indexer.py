@@ -72,7 +72,7 @@ class Indexer:
             part.choose(scores, chosen[own], within=own_within)
             if nominate:
                 part.choose(part.rate(nominate), nominated[own], unit=nominate.size)
-        return chosen, nominate and Candidates(nominated, nominate.size)
+        return chosen, Candidates(nominated, nominate.size) if nominate else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,4 +138,4 @@ class _Rows:
 
 
 def _padded(width: int) -> int:
-    return triton.cdiv(max(1, width), 16) * 16
+    return -(-max(1, width) // 16) * 16

@@ -134,7 +134,7 @@ def _compute(half: gl.constexpr, memory, inputs, outputs, batch, tile, scale, is
         memory[0][0].store(load_lines(inputs[0], line, lane < lines, shared.in_memory(0, TAIL)[1], TAIL))
     own = gl.arange(0, LINES, BY_LINE)
     position = gl.load(batch[0] + find_lines(leader, first_line + own, batch)[0], own < lines, -1)
-    shared.stage_queries(half, memory, values)
+    shared.stage_queries(half, memory, values, 0)
     peak, total = gl.full([LINES], LEAST_PEAK, gl.float32, BY_LINE), gl.zeros([LINES], gl.float32, BY_LINE)
     state = (position, peak, total, scale)
     if is_chosen:
@@ -142,7 +142,9 @@ def _compute(half: gl.constexpr, memory, inputs, outputs, batch, tile, scale, is
             leader * batch[4] + first_line // LINES,
             outputs[0] + (leader * batch[3] + first_line) * WIDTH,
         )
-        spread_hopper.attend(half, memory, gl.cdiv(length, KEYS), *state, number, outputs[1], result, lines)
+        spread_hopper.attend(
+            half, memory, 0, gl.cdiv(length, KEYS), *state, number, outputs[1], result, lines
+        )
     else:
         _attend_in_segments(half, memory, length, *state, leader * batch[3] + first_line, lines, outputs)
 

@@ -95,7 +95,7 @@ def in_memory(first_column: gl.constexpr, width: gl.constexpr):
 
 
 @gluon.jit
-def stage_queries(half: gl.constexpr, memory, values):
+def stage_queries(half: gl.constexpr, memory, values, turn):
     """`memory` is the queries, the keys, the ring and the link. Of the first two, the last part is widest."""
     queries, _, _, link = memory
     queries[len(queries) - 1].slice(half * HALF, HALF, dim=1).store(values)
@@ -104,7 +104,7 @@ def stage_queries(half: gl.constexpr, memory, values):
     else:
         hopper.fence_async_shared()
         tl.debug_barrier()
-        mbarrier.wait(link[2].index(1), 0)
+        mbarrier.wait(link[2].index(1), turn & 1)
 
 
 @gluon.jit

@@ -16,9 +16,10 @@ from pdserve_kernels.cuda.triton.attention.sparse_hopper import (
 from pdserve_kernels.cuda.triton.attention.sparse_kernel import sparse_attention_kernel
 from pdserve_kernels.cuda.triton.attention.spread_hopper import finish_spread, plan_spread
 from pdserve_kernels.cuda.triton.formats import RowLayout, row_layout
-from pdserve_kernels.cuda.triton.launch import capability, launch
+from pdserve_kernels.cuda.triton.launch import capability, launch, multiprocessors
 from pdserve_kernels.interface import RowCache, Selection
 
+_WAVES = 1
 _TILE_KEYS = 32  # with fewer, Triton's product with 4-bit rows counts each key twice
 
 
@@ -53,15 +54,15 @@ class SparseAttention(Selector):
         ):
             tiles = rows * triton.cdiv(heads, LINES.value)
             programs, spread = plan_spread(tiles, addresses.shape[1] + KEYS.value, queries)
-            launch(hopper_sparse_attention_kernel, (tiles, programs), *arguments, *spread)
+            grid = (min(tiles, _WAVES * multiprocessors(queries.device)), programs)
+            launch(hopper_sparse_attention_kernel, grid, *arguments, *spread, tiles)
             finish_spread(spread, sinks, result, scale)
         else:
             # Even for fewer heads a full tile is cheaper: with a lower one, Triton decodes each row thrice.
             tile_heads, stages = (16, 1) if queries.dtype == torch.float32 else (64, 2)
-            grid = (rows * triton.cdiv(heads, tile_heads),)
             launch(
                 sparse_attention_kernel,
-                grid,
+                (rows * triton.cdiv(heads, tile_heads),),
                 *arguments,
                 tile_heads,
                 _TILE_KEYS,

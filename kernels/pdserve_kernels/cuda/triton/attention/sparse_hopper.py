@@ -128,53 +128,86 @@ def _gather(keys, ring, listed, start, stop, count, cache, layout: gl.constexpr)
 
 
 @gluon.jit
-def _load(memory, listed, entries, length, pages, window, layouts: gl.constexpr):
-    """The window's keys start a new tile."""
-    keys, ring, gap, count = memory[1][0], memory[2], (KEYS - entries % KEYS) % KEYS, 0
-    first, stop = spread_hopper.own_tiles(gl.cdiv(length + gap, KEYS))
-    if layouts[1] is not None:
-        count = _gather(
-            keys, ring, listed, first * KEYS, gl.minimum(stop * KEYS, entries), count, pages, layouts[1]
-        )
-    start = gl.maximum(first * KEYS - gap, entries)
-    _gather(keys, ring, listed, start, gl.minimum(stop * KEYS - gap, length), count, window, layouts[0])
+def _task(number, tasks):
+    """A tile of lines: its query and first head, and the query's entries, keys and tiles of keys."""
+    _, heads, topk_lengths, lengths = tasks
+    head_tiles = gl.cdiv(heads, LINES)
+    row, head = (number // head_tiles).to(gl.int64), number % head_tiles * LINES
+    # With no tile, nothing would keep the second warpgroup from running ahead of the first.
+    entries, length = gl.load(topk_lengths + row), gl.maximum(gl.load(lengths + row), 1)
+    return row, head, entries, length, gl.cdiv(entries, KEYS) + gl.cdiv(length - entries, KEYS)
 
 
 @gluon.jit
-def _compute(half: gl.constexpr, memory, queries, sinks, heads, count, scale, spread, result):
-    head, column = shared.in_memory(half * HALF, HALF)
-    values = gl.load(queries + head[:, None] * WIDTH + column, (head < heads)[:, None], 0.0)
-    line = gl.arange(0, LINES, BY_LINE)
-    peak, total = from_sinks(sinks, line, heads)
-    shared.stage_queries(half, memory, values)
-    number = gl.program_id(0).to(gl.int64)
-    spread_hopper.attend(half, memory, count, line * 0, peak, total, scale, number, spread, result, heads)
+def _load(memory, tasks, addresses, address_stride, pages, window, layouts: gl.constexpr):
+    """The window's keys start a new tile."""
+    keys, ring, count = memory[1][0], memory[2], 0
+    for number in range(gl.program_id(0), tasks[0], gl.num_programs(0)):
+        row, _, entries, length, tiles = _task(number, tasks)
+        listed, gap = addresses + row * address_stride, (KEYS - entries % KEYS) % KEYS
+        first, stop = spread_hopper.own_tiles(tiles)
+        if layouts[1] is not None:
+            count = _gather(
+                keys, ring, listed, first * KEYS, gl.minimum(stop * KEYS, entries), count, pages, layouts[1]
+            )
+        start = gl.maximum(first * KEYS - gap, entries)
+        count = _gather(
+            keys, ring, listed, start, gl.minimum(stop * KEYS - gap, length), count, window, layouts[0]
+        )
 
 
-@gluon.jit(do_not_specialize=[*CHANGING, "room"])
+@gluon.jit
+def _compute(half: gl.constexpr, memory, tasks, queries, query_stride, sinks, scale, spread, result):
+    done, heads = 0, tasks[1]
+    for number in range(gl.program_id(0), tasks[0], gl.num_programs(0)):
+        row, head, _, _, tiles = _task(number, tasks)
+        lane, column = shared.in_memory(half * HALF, HALF)
+        own = queries + row * query_stride + head * WIDTH
+        values = gl.load(own + lane[:, None] * WIDTH + column, (lane < heads - head)[:, None], 0.0)
+        line = gl.arange(0, LINES, BY_LINE)
+        peak, total = from_sinks(sinks + head, line, heads - head)
+        shared.stage_queries(half, memory, values, number // gl.num_programs(0))
+        if number + gl.num_programs(0) < tasks[0]:
+            _prefetch_queries(
+                half,
+                own + gl.num_programs(0) // gl.cdiv(heads, LINES) * query_stride.to(gl.int64),
+                heads - head,
+            )
+        target = (gl.cast(number, gl.int64), spread, result + (row * heads + head) * WIDTH, heads - head)
+        spread_hopper.attend(half, memory, done, tiles, line * 0, peak, total, scale, *target)
+        done += tiles
+
+
+@gluon.jit
+def _prefetch_queries(half: gl.constexpr, queries, heads):
+    piece = half * (LINES * HALF // 64) + gl.arange(
+        0, LINES * HALF // 64, gl.BlockedLayout([1], [32], [4], [0])
+    )
+    places = queries + gl.minimum(piece * 64, heads * WIDTH - 1)
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [places], gl.int32, False, 1)
+
+
+@gluon.jit(do_not_specialize=[*CHANGING, "room", "tiles"])
 def hopper_sparse_attention_kernel(
     queries, own, ring, compressed, addresses, topk_lengths, lengths, sinks, result, query_stride,
     slot_stride, page_stride, address_stride, ring_base, ring_rows, entry_base, page_rows, heads, scale,
-    window_layout: gl.constexpr, entry_layout: gl.constexpr, scores, values, counts, room,
+    window_layout: gl.constexpr, entry_layout: gl.constexpr, scores, values, counts, room, tiles,
     chained: gl.constexpr,
 ):  # fmt: skip
+    """A program takes many tiles of lines, so that its loader can start on one while the last still ends."""
     memory = ((shared.tile(WIDTH),), (shared.tiles(WIDTH),), shared.new_ring(), shared.new_link())
     wait_for_previous(chained)
     let_next_start(chained and scores is not None)
-    head_tiles = gl.cdiv(heads, LINES)
-    row, head = (gl.program_id(0) // head_tiles).to(gl.int64), gl.program_id(0) % head_tiles * LINES
-    entries, length = gl.load(topk_lengths + row), gl.load(lengths + row)
-    count = gl.cdiv(entries, KEYS) + gl.cdiv(length - entries, KEYS)
-    queries, result = queries + row * query_stride + head * WIDTH, result + (row * heads + head) * WIDTH
+    tasks = (tiles, heads, topk_lengths, lengths)
     pages = (ring if compressed is None else compressed, entry_base, page_rows, page_stride)
     window, spread = (ring, ring_base, ring_rows, slot_stride, own), (scores, values, counts, room)
     layouts: gl.constexpr = (window_layout, None if compressed is None else entry_layout)
-    if gl.program_id(1) < gl.maximum(count, 1):
+    if scores is None or gl.program_id(1) < _task(gl.program_id(0), tasks)[4]:
         gl.warp_specialize(
             [
-                (_compute, (0, memory, queries, sinks + head, heads - head, count, scale, spread, result)),
-                (_compute, (1, memory, queries, sinks + head, heads - head, count, scale, spread, result)),
-                (_load, (memory, addresses + row * address_stride, entries, length, pages, window, layouts)),
+                (_compute, (0, memory, tasks, queries, query_stride, sinks, scale, spread, result)),
+                (_compute, (1, memory, tasks, queries, query_stride, sinks, scale, spread, result)),
+                (_load, (memory, tasks, addresses, address_stride, pages, window, layouts)),
             ],
             [4, 4],
             [_MIXER_REGISTERS, _LOADER_REGISTERS],

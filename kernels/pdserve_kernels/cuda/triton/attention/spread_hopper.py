@@ -78,10 +78,15 @@ def _in_scores():
 
 
 @gluon.jit
-def attend(half: gl.constexpr, memory, count, position, peak, total, scale, number, spread, result, lines):
-    """Takes `count` tiles of keys for the tile of lines with this `number`, or this program's share."""
+def attend(
+    half: gl.constexpr, memory, done, count, position, peak, total, scale, number, spread, result, lines
+):
+    """Takes `count` tiles of keys for the tile of lines with this `number`, or this program's share.
+
+    So many tiles are `done` before these. A program that has a share takes only one tile of lines.
+    """
     if spread[0] is None:
-        _, total, mixed = shared.add_tiles(half, memory, 0, count, position, peak, total, scale)
+        _, total, mixed = shared.add_tiles(half, memory, done, done + count, position, peak, total, scale)
         shared.store_lines(half, memory, result, lines, total, mixed)
     else:
         first, stop = own_tiles(count)

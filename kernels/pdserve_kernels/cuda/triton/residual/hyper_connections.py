@@ -152,7 +152,8 @@ def collapse_kernel(
     let_next_start(chained)
     loaded = ()
     for i in tl.static_range(count):
-        loaded += (tl.load(streams + row * stride + i * hidden + column, column < hidden, 0.0),)
+        stream = tl.load(streams + row * stride + i * hidden + column, column < hidden, 0.0)
+        loaded += (stream,)  # type: ignore[assignment]
     if base is not None:
         output = tl.where(share < count, share, outputs)
         sums = _summed((pre, pre_stride, outputs), row, output, share <= count, tile_splits)
@@ -195,7 +196,7 @@ def expand_streams_kernel(
         for i in tl.static_range(count):  # the compiler loads each stream once
             stream = tl.load(streams + row * stride + i * hidden + column, column < hidden, 0.0)
             total = tl.fma(stream.to(tl.float32), tl.load(carry + row * carry_stride + i * count + j), total)
-        totals += (total,)
+        totals += (total,)  # type: ignore[assignment]
     for j in tl.static_range(count):
         tl.store(result + (row * count + j) * hidden + column, totals[j], column < hidden)
 
