@@ -3,11 +3,12 @@
 import pytest
 import torch
 import triton
+import triton.language as tl
 
-from pdserve_kernels.cuda.triton.attention import indexer, sparse
+from pdserve_kernels.cuda.triton.attention import sparse
+from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.products import tilings
-from pdserve_kernels.formats.rows import MXFP4, MXFP8, NVFP4
-from pdserve_kernels.interface import Blocks
+from pdserve_kernels.formats.rows import MXFP8, NVFP4
 from pdserve_tools.selftest.cases import large_families
 from pdserve_tools.selftest.cases.catalogue import EDGE_CASES
 from tests.kernels.cuda.interpreted import interpreted_ops
@@ -23,14 +24,19 @@ def test_edge_cases(case, dtype, monkeypatch):
         case.call(interpreted_ops(dtype), dtype).run()
 
 
-def test_a_load_that_is_wider_than_its_alignment_is_caught(monkeypatch):
-    """Once Triton knows that a page has 16 rows, it takes their 20 bytes to start at multiples of 8."""
-    monkeypatch.setattr(indexer, "index_scores_kernel", triton.jit(indexer.index_scores_kernel.fn))
-    case = large_families.index(
-        large_families.Layout([(3, 40)]), 32, 32, MXFP4, ratio=1, topk=4, blocks=Blocks(4, 5)
-    )
+@triton.jit
+def _gather_kernel(rows, result, first, page_rows):
+    lane, byte = tl.arange(0, 128), tl.arange(0, 16)[None, :]
+    entry = (first + lane // 4) * 4 + lane % 4
+    values = tl.load((rows + entry % page_rows * 20)[:, None] + byte)
+    tl.store(result + lane[:, None] * 16 + byte, values)
+
+
+def test_a_load_that_is_wider_than_its_alignment_is_caught():
+    """Once Triton knows that a page has 16 rows, it takes their 20 bytes to start at multiples of 16."""
+    rows, result = torch.zeros(2, 128 * 16, dtype=torch.uint8)
     with pytest.raises(AssertionError, match="but only 4 are aligned"), checked_for_miscompiles():
-        case.call(interpreted_ops(torch.float32), torch.float32).run()
+        launch(_gather_kernel, (1,), rows, result, 16, 16)
 
 
 def test_a_product_that_counts_its_terms_twice_is_caught(monkeypatch):
