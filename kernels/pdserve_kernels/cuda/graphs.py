@@ -1,12 +1,21 @@
 """Captures functions as CUDA graphs, which share one pool of memory."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from pdserve_kernels.interface import Result
 from pdserve_kernels.interface.ops import at_once
+
+
+@dataclass(frozen=True, slots=True)
+class _Branch:
+    """What others may use again only once they have waited for a branch, since streams reuse their memory."""
+
+    idle: list[torch.cuda.Stream] = field(default_factory=list)  # those that it has joined
+    in_use: list[object] = field(default_factory=list)
 
 
 class Graphs:
@@ -22,7 +31,7 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle()
         # None is ever freed: a pool ends with its last graph, and freeing one can break a capture.
         self._graphs: list[torch.cuda.CUDAGraph] = []
-        self._idle_branches: list[torch.cuda.Stream] = []
+        self._open = [_Branch()]  # the trunk, and the branches that are being recorded
         self._is_capturing = False
 
     def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
@@ -46,16 +55,22 @@ class Graphs:
         """Makes a branch of the graph. Eager steps are large, and fill the GPU without branches."""
         if not self._is_capturing:
             return at_once(function, *arguments)
-        branch = self._idle_branches.pop() if self._idle_branches else torch.cuda.Stream(self._device)
-        branch.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(branch):
-            result = function(*arguments)
-        in_use = list(arguments)  # the caller's stream would reuse their memory
+        idle = next((each.idle for each in reversed(self._open) if each.idle), None)
+        stream = idle.pop() if idle else torch.cuda.Stream(self._device)
+        stream.wait_stream(torch.cuda.current_stream())
+        self._open.append(branch := _Branch(in_use=list(arguments)))
+        try:
+            with torch.cuda.stream(stream):
+                result = function(*arguments)
+        finally:
+            self._open.pop()
 
         def join() -> Result:
-            torch.cuda.current_stream().wait_stream(branch)
-            self._idle_branches.append(branch)
-            in_use.clear()
+            torch.cuda.current_stream().wait_stream(stream)
+            self._open[-1].idle.extend([*branch.idle, stream])
+            if len(self._open) > 1:
+                self._open[-1].in_use.extend(branch.in_use)
+            branch.in_use.clear()
             return result
 
         return join

@@ -81,7 +81,8 @@ class Ops(LinearOps, RowwiseOps, KVCacheOps, SamplingOps, Protocol):
         """Calls `function`, whose ops a graph may run beside the caller's next ones.
 
         The returned callable waits for them and gives the result, and must be called once. Tensors that the
-        function reads are passed as `arguments`, which keeps them alive. It may not use a collective.
+        function reads are passed as `arguments`, which keeps them alive. It may not use a collective,
+        but may start branches of its own, and wait for any.
         """
 
     def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
