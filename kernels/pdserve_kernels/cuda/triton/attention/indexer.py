@@ -27,8 +27,10 @@ _ANY_COUNT = 2**31 - 1
 _RATED_SCORES = 4096  # at once
 
 
-_TILE_LINES, _RESIDENT, _REGISTERS = 128, 12, 168
-_CHOICE_TILES, _CHOICE_WARPS = 8, 16
+_TILE_LINES = 128  # heads, of as many rows as fit
+_REGISTERS = 168  # so that three of Hopper's programs share a multiprocessor
+_PROGRAMS = 12  # for each multiprocessor
+_CHOICE_TILE = 4096  # scores
 
 
 class Indexer:
@@ -97,7 +99,7 @@ class _Rows:
         is_hopper = capability(keys.device) == 90 and is_published and tile_heads <= _TILE_LINES
         launch(
             index_hopper.hopper_index_scores_kernel if is_hopper else index_scores_kernel,
-            (tiles, splits_for(tiles, min(256, triton.cdiv(width, index_hopper.KEYS.value)), _RESIDENT)),
+            (tiles, splits_for(tiles, min(256, triton.cdiv(width, index_hopper.KEYS.value)), _PROGRAMS)),
             *(self.queries, self.head_weights, keys, within and within.blocks, self.scores),
             *(self.batch.positions[self.own], self.batch.row_sequences[self.own], table),
             *(width, table.stride(0), keys.stride(0), self.head_weights.stride(0), rows, heads, self.ratio),
@@ -119,7 +121,7 @@ class _Rows:
 
     def choose(self, scores: Tensor, chosen: Tensor, unit: int = 1, within: Candidates | None = None) -> None:
         rows, keep = chosen.shape
-        tile = triton.next_power_of_2(max(2 * keep, min(_CHOICE_TILES * keep, _CHOICE_TILES * 512), 16))
+        tile = triton.next_power_of_2(max(2 * keep, min(8 * keep, _CHOICE_TILE), 16))
         launch(
             index_choice_kernel,
             (rows,),
@@ -132,8 +134,8 @@ class _Rows:
                 triton.next_power_of_2(keep),
                 tile,
             ),
-            num_warps=_CHOICE_WARPS,
-            maxnreg=1024 // _CHOICE_WARPS,
+            num_warps=8,
+            maxnreg=128,
         )
 
 

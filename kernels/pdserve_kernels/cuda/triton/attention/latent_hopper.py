@@ -98,11 +98,11 @@ def _attend_in_segments(
     old_peak, old_total = shared.by_column(peak), shared.by_column(total)
     for segment in range(gl.program_id(1), segments, gl.num_programs(1)):
         start, stop = keys_of(segment, length, LEAST_SEGMENT)
-        beyond = count + gl.cdiv(stop - start, KEYS)
+        steps = gl.cdiv(stop - start, KEYS)
         new_peak, new_total, mixed = shared.add_tiles(
-            half, memory, count, beyond, position, peak, total, scale
+            half, memory, count, steps, position, peak, total, scale
         )
-        count = beyond
+        count += steps
         if gl.num_programs(1) > 1:
             line = gl.arange(0, LINES, gl.SliceLayout(1, BY_COLUMN))
             column = half * HALF + gl.arange(0, HALF, gl.SliceLayout(0, BY_COLUMN))

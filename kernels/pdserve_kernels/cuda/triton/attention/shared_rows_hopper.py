@@ -124,12 +124,13 @@ def by_column(by_line):
 
 
 @gluon.jit
-def add_tiles(half: gl.constexpr, memory, first, stop, position, peak, total, scale):
-    """One softmax over these of the ring's tiles. Returns its state, with this half of the columns."""
+def add_tiles(half: gl.constexpr, memory, done, steps, position, peak, total, scale):
+    """One softmax over the ring's next tiles. Returns its state, with this half of the columns."""
     _, keys, ring, link = memory
     staged, states, barriers = link
     mixed = gl.zeros([LINES, HALF], gl.float32, BY_COLUMN)
-    for count in range(first, stop):
+    for step in range(steps):
+        count = done + step  # Triton 3.6 drops what an outer loop carries only into an inner one's bounds
         if half == 0:
             weights, decay, peak, total = weigh(score(memory, count, position), scale, peak, total)
             claim(ring, count + 1)  # the second warpgroup is done with the weights before these

@@ -19,7 +19,6 @@ from pdserve_kernels.cuda.triton.formats import RowLayout, row_layout
 from pdserve_kernels.cuda.triton.launch import capability, launch, multiprocessors
 from pdserve_kernels.interface import RowCache, Selection
 
-_WAVES = 1
 _TILE_KEYS = 32  # with fewer, Triton's product with 4-bit rows counts each key twice
 
 
@@ -54,7 +53,7 @@ class SparseAttention(Selector):
         ):
             tiles = rows * triton.cdiv(heads, LINES.value)
             programs, spread = plan_spread(tiles, addresses.shape[1] + KEYS.value, queries)
-            grid = (min(tiles, _WAVES * multiprocessors(queries.device)), programs)
+            grid = (min(tiles, multiprocessors(queries.device)), programs)
             launch(hopper_sparse_attention_kernel, grid, *arguments, *spread, tiles)
             finish_spread(spread, sinks, result, scale)
         else:

@@ -31,7 +31,7 @@ from pdserve_kernels.cuda.triton.launch import launch, multiprocessors
 
 _COLUMNS = KEYS  # of a program, whose sums then have the layout of its scores
 _COPIED = gl.constexpr(128)  # columns at once
-_LEAST_PROGRAMS = 3
+_LEAST_PROGRAMS = 8  # with fewer, what they leave outgrows the L2 cache
 
 
 class Spread(NamedTuple):
@@ -86,7 +86,7 @@ def attend(
     So many tiles are `done` before these. A program that has a share takes only one tile of lines.
     """
     if spread[0] is None:
-        _, total, mixed = shared.add_tiles(half, memory, done, done + count, position, peak, total, scale)
+        _, total, mixed = shared.add_tiles(half, memory, done, count, position, peak, total, scale)
         shared.store_lines(half, memory, result, lines, total, mixed)
     else:
         first, stop = own_tiles(count)

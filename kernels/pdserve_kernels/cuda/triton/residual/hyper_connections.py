@@ -11,8 +11,8 @@ from pdserve_kernels.cuda.triton.rowwise import normalised
 from pdserve_kernels.cuda.triton.tiles import splits_for
 from pdserve_kernels.interface import HyperConnectionWeights, Mix, Norm, Projection
 
-_SPLIT_INPUTS, _PROJECTED_ROWS, _PROJECT_STAGES, _RESIDENT = 512, 16, 4, 2
-_COLLAPSE_WARPS, _EXPANDED_COLUMNS = 8, 1024
+_SPLIT_INPUTS, _PROJECTED_ROWS = 512, 16
+_EXPANDED_COLUMNS = 1024
 
 
 @triton.jit(do_not_specialize=["rows", "outputs"])
@@ -210,10 +210,10 @@ class Streams:
         row_tiles = triton.cdiv(rows, _PROJECTED_ROWS)
         launch(
             project_streams_kernel,
-            (min(row_tiles, splits_for(splits, row_tiles, _RESIDENT)), splits),
+            (min(row_tiles, splits_for(splits, row_tiles, resident=2)), splits),
             *(streams, mixer.weight, parts, streams.stride(0), rows, inputs, outputs),
             *(_PROJECTED_ROWS, max(32, triton.next_power_of_2(outputs)), tile_inputs),
-            num_stages=_PROJECT_STAGES,
+            num_stages=3,  # so that two programs share a multiprocessor
         )
         return Projection(parts, mixer)
 
@@ -241,7 +241,7 @@ class Streams:
             (rows,),
             *(*shares, streams, norm and norm.weight, result, streams.stride(0), hidden),
             *(float(norm.eps if norm else 0), count, *map(triton.next_power_of_2, (count, splits, hidden))),
-            num_warps=_COLLAPSE_WARPS,
+            num_warps=8,
         )
         return result
 
