@@ -85,7 +85,8 @@ def test_experts(name):
     "formats", [(MXFP8, NVFP4), (fp8_with_tail(64),) * 2, (BFLOAT16,) * 2], ids=["V4.1", "V4", "plain"]
 )
 def test_sparse_attention(formats):
-    assert_sparse_attention_keeps_its_bits(load_ops("triton", CUDA, BF16), 64, 512, formats, 300)
+    """There are more queries than programs, with odd and even numbers of tiles."""
+    assert_sparse_attention_keeps_its_bits(load_ops("triton", CUDA, BF16), 64, 512, formats, 200)
 
 
 @pytest.mark.parametrize(("heads", "topk"), [(96, 0), (8, 0), (64, 2048)])
