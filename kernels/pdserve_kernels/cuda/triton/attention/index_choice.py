@@ -122,7 +122,7 @@ def index_choice_kernel(
         length = count
         if count > tile:
             best = _read(scores, 0, count, tile)
-            for first in tl.range(tile, count, tile, loop_unroll_factor=4):
+            for first in tl.range(tile, count, tile, loop_unroll_factor=2):
                 best = tl.maximum(best, _read(scores, first, count, tile))
             least = _floor(best, scores, tl.full([], tile, tl.int32), keep, keep // 8)[0]
             length = _list(scores, count, least, None, listed, listed + tile, tile)
