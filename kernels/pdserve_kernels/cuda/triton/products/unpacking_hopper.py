@@ -128,6 +128,7 @@ def _multiply_by_warps(x_ring, rings, full, free, first, stop, zeros, form: gl.c
             for block in gl.static_range(blocks):
                 values = _slab(rings, stage * blocks + block, slab, operand, form)
                 totals = _replaced(totals, block, ampere.mma_v2(values, x, totals[block]))
+        hopper.fence_async_shared()  # or the copy engine could overwrite what is still being loaded
         tl.debug_barrier()
         mbarrier.arrive(free.index(stage), count=1)
     return totals
