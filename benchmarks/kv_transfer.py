@@ -21,6 +21,7 @@ from pdserve_worker.system.device import select_device, wait_for
 from pdserve_worker.transfer import BACKENDS, load_transport
 from pdserve_worker.transfer.handoff import Handoff, lanes_for
 from pdserve_worker.transfer.interface import Pieces
+from pdserve_worker.transfer.staging import MOST_LANES
 
 _PAGE_BYTES, _HEAD_BYTES, _WRITES = 8 << 20, 16 << 10, 4
 _SHAPES = {"pages": _PAGE_BYTES, "heads": _HEAD_BYTES}
@@ -84,12 +85,16 @@ def _main() -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--ways", nargs="+", choices=["pull", *BACKENDS], default=["pull", *BACKENDS])
     parser.add_argument(
-        "--lanes", type=int, nargs="+", choices=range(1, 7), default=[lanes_for(usable_cores())]
+        "--lanes", type=int, nargs="+", choices=range(1, MOST_LANES + 1), help="by default, a GPU worker's"
     )
     parser.add_argument("--mib", type=int, choices=[32, 256, 1024], default=1024, help="in a handoff")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=3)
     options = parser.parse_args()
-    runs = [(way, lanes) for way in options.ways for lanes in ([1] if way == "pull" else options.lanes)]
+    runs = [
+        (way, lanes)
+        for way in options.ways
+        for lanes in ([1] if way == "pull" else options.lanes or [lanes_for(usable_cores(), way)])
+    ]
     ours, theirs = multiprocessing.Pipe()
     context = multiprocessing.get_context("spawn")
     (receiver := context.Process(target=_receive, args=(theirs, options, runs), daemon=True)).start()

@@ -35,7 +35,8 @@ def check_transfer(device: torch.device, backend: str, protocol: str, devices: S
     source = _pages(device)
     destination = torch.zeros_like(source)
     wait_for(device)
-    transport, lanes = load_transport(backend, protocol, "127.0.0.1", devices), lanes_for(usable_cores())
+    transport = load_transport(backend, protocol, "127.0.0.1", devices)
+    lanes = lanes_for(usable_cores(), backend)
     sender, receiver = (
         Handoff(transport, each, _NO_LAYOUT, lanes, "backend") for each in (source, destination)
     )

@@ -52,7 +52,8 @@ def load_rank(
     if transport is None:
         return worker, None
     # A CPU's cores are the model's, and it fills pages far slower than one lane moves them.
-    lanes = lanes_for(usable_cores() // launch.ranks.per_node) if device.type == "cuda" else 1
+    cores = usable_cores() // launch.ranks.per_node
+    lanes = lanes_for(cores, launch.transfer_backend) if device.type == "cuda" else 1
     handoff = Handoff(transport, worker.pool.memory, worker.pool.layout, lanes, choice)
     handoff.check()
     end_phase("transport")

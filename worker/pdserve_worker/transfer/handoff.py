@@ -31,6 +31,7 @@ from pdserve_worker.transfer.staging import (
 HANDOFF_VARIABLE = "PDSERVE_HANDOFF"
 _CHOICES = ("auto", "backend", "pull")
 _CORES_PER_LANE = 3
+_MOST_MOONCAKE_LANES = 4  # with five, arrivals slow decode's steps by over a tenth
 _DIRECT_TRIALS = 3  # each registers the whole cache again, and a driver may run out of room for that
 _log = logging.getLogger(__name__)
 
@@ -41,8 +42,9 @@ def handoff_choice() -> str:
     return choice
 
 
-def lanes_for(cores: int) -> int:
-    return min(MOST_LANES, max(1, cores // _CORES_PER_LANE))
+def lanes_for(cores: int, backend: str) -> int:
+    most = _MOST_MOONCAKE_LANES if backend == "mooncake" else MOST_LANES
+    return min(most, max(1, cores // _CORES_PER_LANE))
 
 
 class Handoff:

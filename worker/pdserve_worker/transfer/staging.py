@@ -14,8 +14,7 @@ from pdserve_worker.transfer.sealing import TAG_BYTES, SealedConnection
 
 FRAME_BYTES = 8 << 20
 SLOT_BYTES = FRAME_BYTES + 4096  # with its tag
-# Engines on a link. Each moves its bytes on one thread, and faster arrivals slow decode's steps more.
-MOST_LANES = 4
+MOST_LANES = 5  # engines on a link, since each moves all of its bytes on one thread
 STREAMS_PER_LANE = 2  # one frame is sealed or opened while another travels
 MOST_STREAMS = MOST_LANES * STREAMS_PER_LANE
 
