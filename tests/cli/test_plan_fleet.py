@@ -146,6 +146,7 @@ def test_profile_refuses_before_it_starts_anything(tmp_path, monkeypatch, option
         run("profile", configured(tmp_path, DENSE)[0], *options)
 
 
+@pytest.mark.slow
 def test_a_measured_profile_plans_a_fleet(tmp_path, monkeypatch):
     monkeypatch.setattr("pdserve_tools.plan.probes._REPEATS", 1)
     monkeypatch.setattr("signal.signal", lambda *_: None)

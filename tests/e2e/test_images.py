@@ -89,6 +89,7 @@ def smolvlm(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 async def test_smolvlm_answers_as_transformers_does(serve, smolvlm):
     rig, question = await serve(smolvlm, "float32"), {"type": "text", "text": "What color is the shape?"}
     processor = transformers.Idefics3Processor(

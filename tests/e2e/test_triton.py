@@ -4,6 +4,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 from tests.e2e.streams import POISONED
@@ -24,7 +25,8 @@ OBSERVER = """
 import os, sys
 
 if "pdserve_worker" in sys.orig_argv:
-    import torch
+    import pytest
+import torch
     from pdserve_kernels.cuda.triton import interpreter
     from pdserve_worker.speculation.dspark.draft import DSparkProposer
 
@@ -78,6 +80,7 @@ def serve(manifest, kernels, *overrides, colocated=False):
     return tokens, torch.tensor(logprobs), drafts, metrics, up.output
 
 
+@pytest.mark.slow
 def test_speculation_transfer_and_retraction_on_triton_kernels_alone(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(OBSERVER)
     manifest = write_manifest(

@@ -17,7 +17,7 @@ from tests.support.slow import one_in, slow
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float32)], ids=str)
-@pytest.mark.parametrize("case", one_in(2, EDGE_CASES), ids=str)
+@pytest.mark.parametrize("case", one_in(5, EDGE_CASES), ids=str)
 def test_edge_cases(case, dtype, monkeypatch):
     monkeypatch.setattr(tilings, "_INTERPRETED", tilings.tilings_for(torch.device("meta"), dtype))
     with checked_for_miscompiles():

@@ -26,8 +26,8 @@ def python(*arguments):
 @pytest.mark.parametrize(
     ("tests", "choice"),
     [
-        ("test_miscompiles.py", "slow and not torch.float32"),  # the half that the newer one leaves out
-        slow("test_miscompiles.py", "not slow or torch.float32"),
+        ("test_miscompiles.py", "not slow"),
+        slow("test_miscompiles.py", "slow"),
         slow(f"test_dense_ops_compile.py{FOR_HOPPER}", ""),
         slow(f"test_large_family_ops_compile.py{FOR_HOPPER}", ""),
     ],

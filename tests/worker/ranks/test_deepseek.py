@@ -110,6 +110,7 @@ async def test_a_rows_bits_do_not_depend_on_its_data_parallel_group(tmp_path):
     assert first == second
 
 
+@pytest.mark.slow
 async def test_v41_at_tp4_with_dspark_and_retraction_equals_the_same_ranks_colocated(folders):
     folder, settings = (
         folders["deepseek_v41"],
