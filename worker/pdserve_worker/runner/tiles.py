@@ -18,7 +18,7 @@ def tiles_on_device(image: Tensor, layout: Layout, resample: int, resize: Resize
         (left, top), (height, width, _) = layout.corner, inner.shape
         image[top : top + height, left : left + width] = inner
     width, height = layout.tile
-    tiles = image.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2).flatten(0, 1)
+    tiles: Tensor = image.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2).flatten(0, 1)
     if layout.overview:
         yield BREAK
         return torch.cat([tiles, resize(image, layout.tile, resample)[None]])
