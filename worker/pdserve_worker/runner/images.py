@@ -114,7 +114,7 @@ class ImageInputs:
 
     def __init__(self, vision: Vision, model: Model, ops: Ops, shapes: Shapes, ranks: int) -> None:
         self.has_axes = vision.processor.has_axes
-        self.encoder = vision.tower and ImageEncoder(vision.tower, model, ranks)
+        self.encoder = ImageEncoder(vision.tower, model, ranks) if vision.tower else None
         # A GPU's graphs for prompts always look for images. All other passes that have some run eagerly.
         self._records = ops.pads_batches and not vision.processor.whole_tokens
         self._block_rows = shapes.block_rows
