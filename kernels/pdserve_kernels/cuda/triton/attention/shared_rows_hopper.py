@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from pdserve_kernels.cuda.triton.attention.softmax import finish, weigh
+from pdserve_kernels.cuda.triton.waiting import new_barriers
 
 LINES, KEYS, WIDTH, HALF = gl.constexpr(64), gl.constexpr(64), gl.constexpr(512), gl.constexpr(256)
 UNSEEN = gl.constexpr(2**30)  # the position of a hole
@@ -34,24 +35,16 @@ def tiles(width: gl.constexpr):
 
 
 @gluon.jit
-def _barriers(count: gl.constexpr, arrivals: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for number in gl.static_range(count):
-        mbarrier.init(barriers.index(number), count=arrivals)
-    return barriers
-
-
-@gluon.jit
 def new_ring():
     """For each stage, its keys' positions, a barrier that says it is full and one that says it is free."""
     positions = gl.allocate_shared_memory(gl.int32, [_STAGES, KEYS], _PLAIN)
-    return positions, _barriers(_STAGES, 1), _barriers(_STAGES, 2)
+    return positions, new_barriers(_STAGES, 1), new_barriers(_STAGES, 2)
 
 
 @gluon.jit
 def new_link():
     """A tile's weights; each line's decay, peak and total; and barriers for those and for the queries."""
-    return tile(KEYS), gl.allocate_shared_memory(gl.float32, [3, LINES], _PLAIN), _barriers(2, 1)
+    return tile(KEYS), gl.allocate_shared_memory(gl.float32, [3, LINES], _PLAIN), new_barriers(2, 1)
 
 
 @gluon.jit

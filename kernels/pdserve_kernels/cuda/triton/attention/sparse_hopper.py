@@ -10,6 +10,7 @@ from pdserve_kernels.cuda.triton.attention.shared_rows_hopper import BY_LINE, HA
 from pdserve_kernels.cuda.triton.attention.sparse_kernel import CHANGING, from_sinks, row_of, window_rows
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.formats import as_pointers, decode_row_scales, load_row_scales
+from pdserve_kernels.cuda.triton.waiting import bring_to_l2
 
 TAIL = gl.constexpr(64)  # bfloat16 values at the end of a row, if it has any
 RUN = gl.constexpr(16)  # neighbouring values that one thread decodes, with one scale
@@ -184,7 +185,7 @@ def _prefetch_queries(half: gl.constexpr, queries, heads):
         0, LINES * HALF // 64, gl.BlockedLayout([1], [32], [4], [0])
     )
     places = queries + gl.minimum(piece * 64, heads * WIDTH - 1)
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [places], gl.int32, False, 1)
+    bring_to_l2(places)
 
 
 @gluon.jit(do_not_specialize=[*CHANGING, "room", "tiles"])

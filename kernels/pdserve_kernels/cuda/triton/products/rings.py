@@ -1,9 +1,9 @@
 """What Hopper's product kernels share: rings of tiles in shared memory, which the copy engine fills."""
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from pdserve_kernels.cuda.triton.waiting import bring_to_l2
 
 LOADER_REGISTERS = gl.constexpr(24)
 
@@ -12,14 +12,6 @@ LOADER_REGISTERS = gl.constexpr(24)
 def ring_of(descriptor, count: gl.constexpr):
     shape: gl.constexpr = [count, descriptor.block_shape[0], descriptor.block_shape[1]]
     return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
-
-
-@gluon.jit
-def barriers_for(stages: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
-    for each in gl.static_range(stages):
-        mbarrier.init(barriers.index(each), count=1)
-    return barriers
 
 
 @gluon.jit
@@ -37,4 +29,4 @@ def prefetch(by_output, tile, outputs):
     if by_output is not None:
         output = gl.minimum(tile[3] + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), tile[4] - 1)
         address = by_output + tile[0] * outputs + output
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [address], gl.int32, False, 1)
+        bring_to_l2(address)

@@ -18,12 +18,12 @@ from pdserve_kernels.cuda.triton.products.inputs import magnitudes, quotients, s
 from pdserve_kernels.cuda.triton.products.job import added, gated, gates_and_ups, locate, scaled, store
 from pdserve_kernels.cuda.triton.products.rings import (
     LOADER_REGISTERS,
-    barriers_for,
     places,
     prefetch,
     ring_of,
 )
 from pdserve_kernels.cuda.triton.products.tiled import BLOCK
+from pdserve_kernels.cuda.triton.waiting import new_barriers
 
 CHUNK = gl.constexpr(16)  # blocks whose scales, or whose inputs, the threads prepare at once
 _LEAST_OUTPUTS = gl.constexpr(64)
@@ -245,7 +245,7 @@ def streaming_product_kernel(
             resident = gl.allocate_shared_memory(ring.dtype, [chunks * CHUNK, lines, BLOCK], ring.layout)
             line, rings = x + first_row * x_stride, (ring, resident)
         sources = (weight_tiles, x_tiles) if x is None else (weight_tiles,)
-        full, free = barriers_for(stages), barriers_for(stages)
+        full, free = new_barriers(stages), new_barriers(stages)
         hopper.fence_async_shared()
         steps = gl.cdiv(inputs, blocks * ring.shape[2])
         row = gl.minimum(first_row, x_tiles.shape[0] - 1) if x is None else 0

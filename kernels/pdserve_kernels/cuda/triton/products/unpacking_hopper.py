@@ -15,13 +15,13 @@ from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.products.job import added, gated, gates_and_ups, locate, scaled, store
 from pdserve_kernels.cuda.triton.products.rings import (
     LOADER_REGISTERS,
-    barriers_for,
     places,
     prefetch,
     ring_of,
 )
 from pdserve_kernels.cuda.triton.products.slabs import REST, SLAB, STRIP, by_line, unpack
 from pdserve_kernels.cuda.triton.products.splits import is_last_to_arrive, sum_of_parts
+from pdserve_kernels.cuda.triton.waiting import new_barriers
 
 _WARP_LINES = gl.constexpr(16)  # up to here, each warp's own instruction is the quicker one
 
@@ -235,7 +235,7 @@ def _compute_tile(x_tiles, weights, tile, sizes, ending, splitting, settings: gl
     x_ring, rings = ring_of(x_tiles, stages * (step_inputs // SLAB)), ()
     for part in gl.static_range(len(weights)):
         rings += (ring_of(weights[part], stages * blocks),)  # type: ignore[assignment]
-    full, free = barriers_for(stages), barriers_for(stages)
+    full, free = new_barriers(stages), new_barriers(stages)
     hopper.fence_async_shared()
     first_input = gl.program_id(0) % settings[5] * split_inputs
     own_inputs = inputs if settings[5] == 1 else gl.minimum(split_inputs, inputs - first_input)

@@ -11,9 +11,10 @@ from pdserve_kernels.cuda.triton.activations import softplus
 from pdserve_kernels.cuda.triton.chain import let_next_start, load_settled, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.recurrent.positions import locate, old_end_of
-from pdserve_kernels.cuda.triton.recurrent.scan import OF_A_STEP, prefetch, scan
+from pdserve_kernels.cuda.triton.recurrent.scan import OF_A_STEP, scan
 from pdserve_kernels.cuda.triton.rowwise import normalised
 from pdserve_kernels.cuda.triton.tiles import span
+from pdserve_kernels.cuda.triton.waiting import bring_to_l2
 from pdserve_kernels.interface import Batch
 from pdserve_kernels.interface.recurrent import UNIT_EPS, DeltaRule, DeltaState, OutputGate
 
@@ -94,8 +95,8 @@ def delta_terms_kernel(
     if chained:  # noqa: SIM102 (the outer test is the compiler's)
         if task >= rows:
             earlier = (first + ring_rows - 1 - column // 32) % ring_rows
-            prefetch(records + earlier * columns + tl.minimum(column % 32 * 32, columns - 1))
-            prefetch(ends + slot * ends_stride + 0 * head)
+            bring_to_l2(records + earlier * columns + tl.minimum(column % 32 * 32, columns - 1))
+            bring_to_l2(ends + slot * ends_stride + 0 * head)
     wait_for_previous(chained)
     let_next_start(chained)
 

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.recurrent.positions import locate, old_end_of
+from pdserve_kernels.cuda.triton.waiting import bring_to_l2
 
 OF_A_STEP = ["row_starts", "lengths", "request_slots", "ends", "ends_stride", "heads", "lag"]
 _PREFETCHED = tl.constexpr(6)  # positions
@@ -31,11 +32,6 @@ def _terms(line, key, value, width: tl.constexpr, by_column: tl.constexpr):
         tl.load(line + 3 * width + key, is_key, 0.0) if by_column else tl.load(line + 3 * width),
         tl.load(line + 4 * width),
     )
-
-
-@triton.jit
-def prefetch(addresses):
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, False, 1)
 
 
 @triton.jit
@@ -106,7 +102,7 @@ def delta_scan_kernel(
         ahead = _terms(line, key, value, width, by_column)
         if chained:
             distance = tl.maximum(tl.minimum(length - position - 2, _PREFETCHED), 0)
-            prefetch(line + distance * heads * columns + tl.minimum(lane * 32, columns - 1))
+            bring_to_l2(line + distance * heads * columns + tl.minimum(lane * 32, columns - 1))
         matrix *= decays
         matrix += (strength * (values - tl.sum(matrix * keys, 1)))[:, None] * keys
         target = result + ((start - first + position) * heads + head) * width + value
