@@ -33,7 +33,8 @@ from pdserve_kernels.interface.requests import VOID, Entry
 from pdserve_tools.tiny import write_tiny
 from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
 from pdserve_worker.engine.batch_limits import turn_tokens
-from pdserve_worker.engine.load import Worker, load_worker
+from pdserve_worker.engine.load import load_worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.runner.copies import uploaded
 from pdserve_worker.runner.grammar import Grammars

@@ -25,7 +25,8 @@ from pdserve_api.spec_to_launch import worker_launch
 from pdserve_cli.up.checkpoints import fetch_checkpoints
 from pdserve_kernels.cpu import Library
 from pdserve_kernels.cpu.memory import WeightMemory
-from pdserve_worker.engine.load import Worker, load_worker
+from pdserve_worker.engine.load import load_worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.sequence import Sample, Sequence, Step
 from pdserve_worker.serving.decode import DecodeService

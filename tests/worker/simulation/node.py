@@ -21,7 +21,7 @@ from pdserve_worker.cache.pool import Pool
 from pdserve_worker.cache.prefixes import Caching
 from pdserve_worker.cache.sizing import PoolSize
 from pdserve_worker.engine.batch_limits import BatchLimits
-from pdserve_worker.engine.load import RankLayout, Worker
+from pdserve_worker.engine.worker import RankLayout, Worker
 from pdserve_worker.sequence import Decoded, Limits, StepResult
 from pdserve_worker.serving.decode import DecodeService
 from pdserve_worker.serving.fillers import LocalFiller

@@ -11,7 +11,8 @@ from pdserve_api.launch import Listener, Speculation, WorkerLaunch
 from pdserve_api.wire import Request, Sampling
 from pdserve_tools.selftest.checks import Finding
 from pdserve_tools.tiny import DRAFT_FOLDER, tiny_config, write_tiny
-from pdserve_worker.engine.load import Worker, load_worker
+from pdserve_worker.engine.load import load_worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.sequence import Chunk, Sequence, Step
 
 _CONTEXT = 128

@@ -5,11 +5,9 @@ import os
 import secrets
 import socket
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 
@@ -20,10 +18,8 @@ from pdserve_api.identity import Compatibility, ModelIdentity
 from pdserve_api.launch import POD_IP_VARIABLE, WorkerLaunch
 from pdserve_api.layout import Component, StateLayout, default_page_size, whole_layout
 from pdserve_api.pin import Pin
-from pdserve_api.wire import MAX_PROMPT_LOGPROBS, Request, TokenizerFiles, WorkerInfo
+from pdserve_api.wire import TokenizerFiles, WorkerInfo
 from pdserve_kernels.select import KernelError, load_ops
-from pdserve_worker.cache.allocator import PageAllocator
-from pdserve_worker.cache.host_pool import HostPool
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.cache.prefixes import plan_caching
 from pdserve_worker.cache.sizing import PoolSize, measure_memory, stream_workspace
@@ -39,18 +35,18 @@ from pdserve_worker.distributed.ops import sharded
 from pdserve_worker.engine.adapter_bank import AdapterBank
 from pdserve_worker.engine.allocators import build_allocators
 from pdserve_worker.engine.assemble import with_vision
-from pdserve_worker.engine.batch_limits import BatchLimits, batch_limits, turn_tokens
+from pdserve_worker.engine.batch_limits import batch_limits, turn_tokens
 from pdserve_worker.engine.calibration import measure_step_costs, warm_up
 from pdserve_worker.engine.engine import Engine, verify_width
-from pdserve_worker.engine.image_checks import image_fault, processor_fingerprint
+from pdserve_worker.engine.image_checks import processor_fingerprint
 from pdserve_worker.engine.pinning import at_pinned_commits, check_first_release_pin, check_pinned, read_pin
 from pdserve_worker.engine.pool_size import worker_pool_size
 from pdserve_worker.engine.preflight import check_architecture, check_before_download
+from pdserve_worker.engine.worker import RankLayout, Worker
 from pdserve_worker.models import family_of, load_model
 from pdserve_worker.models.layers.weights import Fp8
 from pdserve_worker.runner.grammar import Grammars
 from pdserve_worker.runner.shapes import Replay
-from pdserve_worker.sequence import Sequence
 from pdserve_worker.speculation import load_draft
 from pdserve_worker.speculation.interface import Draft, Target
 from pdserve_worker.speculation.policy import AdaptivePolicy
@@ -63,11 +59,6 @@ POISON_VARIABLE = "PDSERVE_POISON_PAGES"
 _log = logging.getLogger(__name__)
 
 
-class RankLayout(NamedTuple):
-    group: int  # of DP attention
-    layout: StateLayout
-
-
 class _Share(NamedTuple):
     """What each rank tells the others once it has loaded its part."""
 
@@ -75,58 +66,6 @@ class _Share(NamedTuple):
     components: tuple[Component, ...]
     weights: str
     draft_weights: str | None
-
-
-@dataclass(frozen=True)
-class Worker:
-    """What one rank has loaded. All ranks have the same `info` and limits, and use the same page numbers."""
-
-    info: WorkerInfo
-    tokenizer: TokenizerFiles
-    limits: BatchLimits
-    engine: Engine
-    pool: Pool
-    allocators: list[PageAllocator]  # one for each DP group
-    cores: Cores
-    mesh: Mesh
-    ranks: list[RankLayout]
-    adapters: AdapterBank
-    host_pool: HostPool | None  # this rank's part of the host tier
-
-    @property
-    def kv_usage(self) -> float:
-        return sum(allocator.usage for allocator in self.allocators) / len(self.allocators)
-
-    def layouts_of(self, group: int) -> list[StateLayout]:
-        return [rank.layout for rank in self.ranks if rank.group == group]
-
-    def lacks_adapter(self, request: Request) -> bool:
-        return bool(request.adapter) and request.adapter not in self.engine.codec.adapter_slots
-
-    def validate(self, sequence: Sequence) -> str | None:
-        """Returns why this worker cannot run the request. Routers check first; this guards the kernels."""
-        request, limit, vocab_size = sequence.request, self.engine.limits.tokens, self.info.vocab_size
-        if request.model != self.info.compatibility.model:
-            return "the request was made for other weights or another tokenizer"
-        if self.lacks_adapter(request):
-            return f"the {self.info.role} worker does not have the request's adapter"
-        if not request.prompt or len(request.emitted) >= request.max_tokens:
-            return "the request has no prompt, or nothing left to generate"
-        output = len(request.emitted) if self.info.role == "prefill" else request.max_tokens
-        if (tokens := len(request.prompt) + output) > limit:
-            return (
-                f"prompt and output take {tokens} tokens, but the {self.info.role} worker's limit is {limit}"
-            )
-        if (
-            request.prompt_logprobs
-            and len(request.prompt) * (1 + (request.logprobs or 0)) > MAX_PROMPT_LOGPROBS
-        ):
-            return f"the prompt's logprobs and their alternatives would number over {MAX_PROMPT_LOGPROBS:,}"
-        prompt = np.frombuffer(sequence.packed_prompt, np.int32)
-        ids = [prompt.min(), prompt.max(), *request.emitted, *request.sampling.logit_bias]
-        if min(ids) < 0 or max(ids) >= vocab_size:
-            return f"a token id is outside the vocabulary of {vocab_size}"
-        return image_fault(request, self.info.image_processor)
 
 
 def load_worker(launch: WorkerLaunch, mesh: Mesh = ONE_RANK) -> Worker:

@@ -15,7 +15,7 @@ from pdserve_api.keys import Keys
 from pdserve_api.launch import WorkerLaunch, http_url
 from pdserve_api.link import Link, LinkError, connect
 from pdserve_worker.cache.moves import AwaitMoves, Move
-from pdserve_worker.engine.load import Worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.ranks import messages
 from pdserve_worker.ranks.follower_links import shared_settings
 from pdserve_worker.ranks.messages import Call, Finish, Launch, Poison, Propose, Reply

@@ -19,7 +19,7 @@ from pdserve_api.keys import Keys
 from pdserve_api.launch import LEADER_VARIABLE, NODE_VARIABLE, WorkerLaunch
 from pdserve_api.process import required_variable
 from pdserve_worker.distributed.backends import hosting_rendezvous, ranks_host
-from pdserve_worker.engine.load import Worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.ranks.follower import follow
 from pdserve_worker.ranks.follower_links import FollowerLink, FollowerLinks, RankError
 from pdserve_worker.ranks.rank import load_rank

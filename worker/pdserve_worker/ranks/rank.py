@@ -9,7 +9,8 @@ from pdserve_api.launch import WorkerLaunch
 from pdserve_worker.cache.moves import AwaitMoves, Move
 from pdserve_worker.distributed.backends import Rendezvous, connect_mesh
 from pdserve_worker.distributed.mesh import ONE_RANK
-from pdserve_worker.engine.load import Worker, load_worker
+from pdserve_worker.engine.load import load_worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.ranks.adapters import change_adapters
 from pdserve_worker.ranks.channels import Channels
 from pdserve_worker.ranks.messages import (

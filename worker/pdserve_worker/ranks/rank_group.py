@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from pdserve_api.errors import UserError
 from pdserve_api.wire import Inbox, Outbox
 from pdserve_worker.cache.moves import AwaitMoves, Move
-from pdserve_worker.engine.load import Worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.ranks.follower_links import FollowerLink
 from pdserve_worker.ranks.messages import (
     Close,

@@ -14,7 +14,7 @@ from pdserve_api.hub import is_folder
 from pdserve_api.peft import check_base_name, read_adapter
 from pdserve_kernels.interface.adapters import ADAPTER_SLOTS
 from pdserve_worker.engine.calibration import adapter_warm_ups
-from pdserve_worker.engine.load import Worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.ranks.adapters import describe
 from pdserve_worker.ranks.messages import DropAdapter, LoadAdapter
 from pdserve_worker.ranks.rank_group import RankGroup

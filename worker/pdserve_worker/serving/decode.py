@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from pdserve_api import wire
 from pdserve_api.worker_load import WorkerLoad
-from pdserve_worker.engine.load import Worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.scheduling.decode import DecodeScheduler, Emission, Plan
 from pdserve_worker.scheduling.dp_schedulers import DpSchedulers
 from pdserve_worker.sequence import Sample, Sequence, Step, StepResult

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Protocol
 
 from pdserve_api.wire import FillReport, ReturnCause
-from pdserve_worker.engine.load import Worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.scheduling.chunks import ChunkQueue
 from pdserve_worker.sequence import Chunk, Sample, Sequence, Step
 from pdserve_worker.serving.fill_meter import FillMeter

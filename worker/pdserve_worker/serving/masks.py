@@ -7,7 +7,7 @@ from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from pdserve_worker.engine.load import Worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.runner.grammar import Grammars
 from pdserve_worker.sequence import Mask, Sequence
 

@@ -7,7 +7,7 @@ from functools import partial
 from pdserve_api import wire
 from pdserve_api.link import LinkError
 from pdserve_worker.engine.batch_limits import staged_chunk_tokens
-from pdserve_worker.engine.load import Worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.ranks import messages
 from pdserve_worker.scheduling.dp_schedulers import DpSchedulers
 from pdserve_worker.scheduling.prefill import PrefillScheduler, Write

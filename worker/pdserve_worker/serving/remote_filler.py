@@ -8,7 +8,7 @@ from msgspec import structs
 
 from pdserve_api import wire
 from pdserve_api.link import LinkError
-from pdserve_worker.engine.load import Worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.sequence import Chunk, Sample, Sequence, Step
 from pdserve_worker.serving.fillers import FillListener
 from pdserve_worker.serving.metrics import Metrics

@@ -14,7 +14,7 @@ from pdserve_api import wire
 from pdserve_api.keys import Keys, has_secret
 from pdserve_api.launch import REVISION_VARIABLE
 from pdserve_api.link import Link, LinkError, accept, server_socket
-from pdserve_worker.engine.load import Worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.serving.adapters import AdapterKeeper
 from pdserve_worker.serving.decode import DecodeService
 from pdserve_worker.serving.images import ImageFiles

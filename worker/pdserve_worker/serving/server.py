@@ -12,7 +12,7 @@ from aiohttp import web
 
 from pdserve_api.keys import Keys
 from pdserve_api.launch import WorkerLaunch
-from pdserve_worker.engine.load import Worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.ranks.follower_links import FollowerLink
 from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.serving.adapters import AdapterKeeper

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 from pdserve_worker.engine.batch_limits import CPU_DEFAULTS, GPU_DEFAULTS
 from pdserve_worker.engine.codec import Encoded
-from pdserve_worker.engine.load import Worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.ranks.rank_group import RankGroup, Replies
 from pdserve_worker.sequence import Sequence, Step, StepResult
 from pdserve_worker.serving.load_meter import LoadMeter

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pdserve_worker.cache.host_tier import HostTier
 from pdserve_worker.cache.moves import PAGES, Direction, Move
-from pdserve_worker.engine.load import Worker
+from pdserve_worker.engine.worker import Worker
 from pdserve_worker.ranks.rank_group import RankGroup, Replies
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.step_loop import STALL_SECONDS, StallError
