@@ -1,7 +1,8 @@
 """Cuts contexts into chunks, from where the prefix cache leaves off."""
 
 from pdserve_worker.cache.allocator import PageAllocator
-from pdserve_worker.scheduling.shares import TokenLedger, prefill_orders
+from pdserve_worker.scheduling.owners import TokenLedger
+from pdserve_worker.scheduling.prefill_orders import prefill_orders
 from pdserve_worker.scheduling.snapshots import Snapshots
 from pdserve_worker.sequence import MAX_PROMPTS, Chunk, Sequence, Step
 

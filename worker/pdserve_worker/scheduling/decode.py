@@ -7,7 +7,8 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from pdserve_worker.cache.allocator import PageAllocator
-from pdserve_worker.scheduling.shares import TenantUsage, TokenLedger, WaitingQueue, client_of, request_of
+from pdserve_worker.scheduling.owners import TokenLedger, client_of, request_of
+from pdserve_worker.scheduling.shares import TenantUsage, WaitingQueue
 from pdserve_worker.scheduling.turns import Turns
 from pdserve_worker.sequence import Limits, Sample, Sequence
 

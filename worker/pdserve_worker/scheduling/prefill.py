@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pdserve_worker.cache.allocator import PageAllocator
 from pdserve_worker.scheduling.chunks import ChunkQueue
-from pdserve_worker.scheduling.shares import prefill_orders
+from pdserve_worker.scheduling.prefill_orders import prefill_orders
 from pdserve_worker.sequence import Chunk, Sample, Sequence, Step
 
 

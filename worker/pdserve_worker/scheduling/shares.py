@@ -1,112 +1,14 @@
-"""Shares a worker between tenants, a tenant's part between its clients, and a client's between its requests.
-
-Each part is divided only among its own members, so no choice of `user` or `priority` enlarges it.
-A request with several choices arrives as several sequences. Together they count as one.
-"""
+"""Shares a decode batch between owners: who is admitted next, and who makes way."""
 
 import bisect
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from pdserve_worker.scheduling.owners import Owner, TokenLedger, client_of, owners_of
 from pdserve_worker.sequence import Sequence
 
-RequestKey = tuple[str, float]  # the tenant, and when the request arrived
-
 _LEAD_PER_SEQUENCE = 16  # tokens
-
-
-class Owner(NamedTuple):
-    """One of those who divide a part. A lower rank takes all that it needs, and equal ranks share equally."""
-
-    rank: int
-    name: str | float
-
-
-def request_of(sequence: Sequence) -> RequestKey:
-    return sequence.request.tenant, sequence.request.arrived
-
-
-def client_of(sequence: Sequence) -> tuple[str, str, str]:
-    return sequence.request.tenant, sequence.request.address, sequence.request.user
-
-
-def owners_of(sequence: Sequence) -> tuple[Owner, ...]:
-    """From the tenant down to the request.
-
-    A request may put itself behind all of its tenant's others, but ahead of only its own client's.
-    """
-    request = sequence.request
-    return (
-        Owner(-request.tenant_priority, request.tenant),
-        Owner(max(request.priority, 0), ""),
-        Owner(0, request.address),
-        Owner(0, request.user),
-        Owner(request.priority, request.arrived),
-    )
-
-
-class TokenLedger:
-    """Counts how many tokens each tenant has been served ahead of the least served.
-
-    A lead is capped, so a tenant that was alone for a while is not shut out when others come.
-    """
-
-    def __init__(self, max_lead: int) -> None:
-        self.leads = Counter[str]()
-        self._max_lead = max_lead
-
-    def charge(self, sequence: Sequence, tokens: int) -> None:
-        self.leads[sequence.request.tenant] += tokens
-
-    def settle(self, tenants: Collection[Owner]) -> None:
-        """Counts from the least served of those who compete now."""
-        first = min(tenants, default=Owner(0, ""))
-        least = min((self.leads[str(name)] for rank, name in tenants if rank == first.rank), default=0)
-        self.leads = Counter(
-            {name: min(lead - least, self._max_lead) for name, lead in self.leads.items() if lead > least}
-        )
-
-
-class PrefillOrders(NamedTuple):
-    by_age: list[Sequence]
-    by_work: list[Sequence]
-
-
-def prefill_orders(tokens: Mapping[Sequence, int], ledger: TokenLedger) -> PrefillOrders:
-    """Orders sequences twice: oldest first, and by the `tokens` that their owners have left to prefill.
-
-    Both orders start with the tenant that has been served the least.
-    """
-    by_sender = defaultdict[tuple[object, ...], list[Sequence]](
-        list
-    )  # they have all owners but the last alike
-    for each in tokens:
-        request = each.request
-        by_sender[
-            request.tenant, request.tenant_priority, request.address, request.user, request.priority
-        ].append(each)
-    paths = {owners_of(group[0]): group for group in by_sender.values()}
-    ledger.settle({owners[0] for owners in paths})
-    work, requests = Counter[tuple[Owner, ...]](), Counter[float]()
-    for owners, group in paths.items():
-        for each in group:
-            requests[each.request.arrived] += tokens[each]
-        total = sum(map(tokens.__getitem__, group))
-        for depth in range(1, len(owners)):
-            work[owners[:depth]] += total
-    ages, sizes = {}, {}
-    for owners, group in paths.items():
-        turn = owners[0].rank, ledger.leads[group[0].request.tenant]
-        shares = [
-            number for at in range(len(owners) - 1) for number in (owners[at].rank, work[owners[: at + 1]])
-        ]
-        for each in group:
-            ages[each] = *turn, owners[-1].rank, *each.priority()
-            sizes[each] = *turn, *shares, owners[-1].rank, requests[each.request.arrived]
-    by_age = sorted(tokens, key=ages.__getitem__)
-    by_work = sorted(by_age, key=sizes.__getitem__)
-    return PrefillOrders(by_age, by_work)
 
 
 class _Part:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from pdserve_worker.scheduling.shares import Owner, RequestKey, owners_of, request_of
+from pdserve_worker.scheduling.owners import Owner, RequestKey, owners_of, request_of
 from pdserve_worker.sequence import Sequence
 
 

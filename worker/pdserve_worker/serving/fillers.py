@@ -53,9 +53,8 @@ class LocalFiller:
         self._mixed_chunk_tokens = worker.limits.mixed_chunk_tokens
         self._meters: dict[Sequence, FillMeter] = {}
         self._stepping = Counter[Sequence]()  # their chunks that are not committed
-        self._cancelled: dict[
-            Sequence, tuple[ReturnCause, str]
-        ] = {}  # those of `_stepping` that cannot go on
+        # Those of `_stepping` that cannot go on.
+        self._cancelled: dict[Sequence, tuple[ReturnCause, str]] = {}
 
     def start(self, sequence: Sequence, prefill_url: str) -> None:
         self._meters[sequence] = FillMeter(self._metrics)
