@@ -7,7 +7,8 @@ from pdserve_router.errors import ApiError
 from pdserve_router.fleet.misses import Miss, Reason
 from pdserve_router.metrics import Metrics
 from pdserve_router.request_log import RequestLog
-from pdserve_router.tenants import UNNAMED, OverLimitError
+from pdserve_router.tenant_limits import OverLimitError
+from pdserve_router.tenants import UNNAMED
 
 if TYPE_CHECKING:
     from pdserve_router.tracing import Tracer

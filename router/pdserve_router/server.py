@@ -44,7 +44,7 @@ from pdserve_router.metrics import Metrics
 from pdserve_router.processes import Processes
 from pdserve_router.reports import Reports
 from pdserve_router.scrape import Scraper
-from pdserve_router.tenants import Limits
+from pdserve_router.tenant_limits import Limits
 from pdserve_router.timeouts import Timeouts
 
 _LAST_WRITES_SECONDS = 1.0  # after the drain, for replies that are still on their way out

@@ -23,7 +23,7 @@ from pdserve_router.http.reply import ReplyWriter
 from pdserve_router.protocols.interface import Parsed, Parser
 from pdserve_router.protocols.routes import PARSERS
 from pdserve_router.request_log import RequestLog
-from pdserve_router.tenants import Allowance, Limits
+from pdserve_router.tenant_limits import Allowance, Limits
 
 _BYTES_HASHED_ON_THE_LOOP = 32_768  # under a millisecond
 

@@ -16,7 +16,8 @@ from pdserve_router.protocols.interface import Renderer
 from pdserve_router.protocols.routes import error_shape
 from pdserve_router.reports import Reports
 from pdserve_router.request_log import ID_HEADER, RequestLog
-from pdserve_router.tenants import OverLimitError, Tenant
+from pdserve_router.tenant_limits import OverLimitError
+from pdserve_router.tenants import Tenant
 
 # The response whose headers have gone out. From then on, an error can only be an event in the stream.
 STREAM = web.RequestKey("stream", web.StreamResponse)
