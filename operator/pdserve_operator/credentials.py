@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pdserve_api.errors import UserError
-from pdserve_api.keys import MAX_API_KEYS, MAX_FILE_BYTES, MAX_SECRETS, parse_keys
+from pdserve_api.key_format import parse_keys
+from pdserve_api.keys import MAX_API_KEYS, MAX_FILE_BYTES, MAX_SECRETS
 from pdserve_api.spec import SecretRef, Spec
 from pdserve_operator.kube.children import Children
 from pdserve_operator.kube.client import Client

@@ -3,7 +3,7 @@
 import hashlib
 from typing import NamedTuple
 
-from pdserve_api.keys import TenantSettings
+from pdserve_api.key_format import TenantSettings
 
 UNNAMED = "unnamed"
 

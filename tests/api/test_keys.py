@@ -4,15 +4,8 @@ import os
 import pytest
 
 from pdserve_api import UserError
-from pdserve_api.keys import (
-    KeyFile,
-    TenantSettings,
-    api_keys,
-    authorization,
-    client_api_key,
-    has_secret,
-    offered_api_key,
-)
+from pdserve_api.key_format import TenantSettings
+from pdserve_api.keys import KeyFile, api_keys, authorization, client_api_key, has_secret, offered_api_key
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import os
 import openai
 import pytest
 
-from pdserve_api.keys import KeyFile, TenantSettings
+from pdserve_api.key_format import TenantSettings
+from pdserve_api.keys import KeyFile
 from pdserve_router import reports, tenants
 from pdserve_router.http import gate
 from pdserve_router.shared import Shared
