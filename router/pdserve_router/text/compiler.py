@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 
-from pdserve_api.frames import Helper, read_frame, write_frame
+from pdserve_api.helper_process import Helper, read_frame, write_frame
 from pdserve_router.errors import ApiError
 from pdserve_router.text.compiler_process import MAX_BYTES, Outcome
 from pdserve_router.text.grammar_job import GrammarJob

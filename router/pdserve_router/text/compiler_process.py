@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 
 import msgspec
 
-from pdserve_api.frames import read_frame, write_frame
+from pdserve_api.helper_process import read_frame, write_frame
 from pdserve_router.errors import ApiError
 from pdserve_router.text.grammar_job import GrammarJob
 

@@ -11,7 +11,7 @@ from typing import IO
 
 import msgspec
 
-from pdserve_api.frames import Helper, read_frame, write_frame
+from pdserve_api.helper_process import Helper, read_frame, write_frame
 from pdserve_api.image_files import ImageError
 from pdserve_api.image_processors import ImageProcessor, Size
 from pdserve_worker.pixels.job import MAX_BYTES, Job, pixel_bytes

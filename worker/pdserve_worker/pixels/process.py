@@ -11,7 +11,7 @@ import sys
 import msgspec
 from PIL import PngImagePlugin
 
-from pdserve_api.frames import read_frame, write_frame
+from pdserve_api.helper_process import read_frame, write_frame
 from pdserve_api.image_files import ImageError
 from pdserve_worker.pixels.job import MAX_BYTES, Job
 from pdserve_worker.pixels.tiles import pixels_of, tiles_of
