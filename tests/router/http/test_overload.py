@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdserve_api.keys import KeyFile
-from pdserve_router.http import body
+from pdserve_router.http.json_meter import JsonMeter
 from tests.router.rig import HELLO, TEXT, WAITING, eventually, soon, text_of
 from tests.router.stand_in import Attempt
 
@@ -130,7 +130,7 @@ def measured(value):
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @given(JSON, st.integers(1, 9))
 def test_a_body_is_measured_alike_wherever_it_is_cut(value, size):
-    data, shape = json.dumps(value, ensure_ascii=False).encode(), body.JsonMeter(10**6)
+    data, shape = json.dumps(value, ensure_ascii=False).encode(), JsonMeter(10**6)
     for start in range(0, len(data), size):
         shape.feed(data[start : start + size])
     assert (shape.deepest, shape.nodes) == measured(value)
@@ -139,7 +139,7 @@ def test_a_body_is_measured_alike_wherever_it_is_cut(value, size):
 @pytest.mark.parametrize("escaped", [False, True])
 @pytest.mark.parametrize(("text", "width"), [("a\n", 1), ("a안b", 2), ("a🙂안", 4)])
 def test_a_bodys_widest_character_is_found_wherever_it_is_cut(text, width, escaped):
-    shape = body.JsonMeter(10)
+    shape = JsonMeter(10)
     for byte in json.dumps(text, ensure_ascii=escaped).encode():
         shape.feed(bytes([byte]))
     assert shape.character_bytes == width

@@ -9,7 +9,7 @@ import pytest
 
 from pdserve_api.key_format import TenantSettings
 from pdserve_api.keys import KeyFile
-from pdserve_router import reports, tenants
+from pdserve_router import reports, tenant_limits, tenants
 from pdserve_router.http import gate
 from pdserve_router.shared import Shared
 from tests.router.rig import eventually
@@ -87,8 +87,8 @@ async def test_a_burst_cannot_pass_the_limit_on_tokens_and_retry_after_says_when
     results = await asyncio.gather(*calls, return_exceptions=True)
     assert len(worker.attempts) == 2 == sum(not isinstance(each, openai.RateLimitError) for each in results)
 
-    now, passed = tenants.time.monotonic_ns(), 0
-    monkeypatch.setattr(tenants.time, "monotonic_ns", lambda: now + passed * 10**9)
+    now, passed = tenant_limits.time.monotonic_ns(), 0
+    monkeypatch.setattr(tenant_limits.time, "monotonic_ns", lambda: now + passed * 10**9)
     with pytest.raises(openai.RateLimitError, match="120 tokens a minute") as refused:
         await rig.complete()
     wait = int(refused.value.response.headers["Retry-After"])
@@ -101,7 +101,7 @@ async def test_a_burst_cannot_pass_the_limit_on_tokens_and_retry_after_says_when
 
 
 async def test_a_running_reply_is_charged_and_never_cut(start, monkeypatch):
-    monkeypatch.setattr(tenants, "_CHARGE_SECONDS", 0.01)
+    monkeypatch.setattr(tenant_limits, "_CHARGE_SECONDS", 0.01)
     rig, worker = await start("sesame tokensPerMinute=100")
     call = rig.complete([5], max_tokens=400, extra_body={"ignore_eos": True})
     (attempt := await worker.next_attempt()).emit(300)
@@ -119,9 +119,9 @@ async def test_a_running_reply_is_charged_and_never_cut(start, monkeypatch):
 
 def test_the_processes_of_a_router_count_towards_one_limit():
     one = Shared(2)
-    first, second = tenants.Limits(one), tenants.Limits(Shared(2, 1, one.descriptor))
+    first, second = tenant_limits.Limits(one), tenant_limits.Limits(Shared(2, 1, one.descriptor))
     tenant = tenants.Tenant.of("sesame", TenantSettings(max_requests=1, tokens_per_minute=60))
-    with first.admit(tenant, int), pytest.raises(tenants.OverLimitError, match="at once"):
+    with first.admit(tenant, int), pytest.raises(tenant_limits.OverLimitError, match="at once"):
         second.admit(tenant, int).__enter__()
 
     async def spend(limits):
@@ -130,7 +130,7 @@ def test_the_processes_of_a_router_count_towards_one_limit():
 
     asyncio.run(spend(first))
     asyncio.run(spend(second))
-    with pytest.raises(tenants.OverLimitError, match="a minute") as refused:
+    with pytest.raises(tenant_limits.OverLimitError, match="a minute") as refused:
         asyncio.run(spend(first))
     assert 30 < refused.value.retry_after <= 40
     os.close(one.descriptor)

@@ -19,8 +19,7 @@ from transformers import AutoModelForCausalLM
 
 from pdserve_api.launch import ParallelConfig, Speculation
 from pdserve_worker.checkpoint.tokenizer_files import read_tokenizer_files
-from pdserve_worker.runner import grammar as grammar_module
-from pdserve_worker.runner import matcher
+from pdserve_worker.runner import grammar_lanes, matcher
 from pdserve_worker.runner.grammar import Grammars
 from pdserve_worker.runner.matcher import Compiled, GrammarError, LargeLexers, Matcher
 from pdserve_worker.sequence import Sequence
@@ -158,7 +157,7 @@ async def test_a_tenants_stuck_grammars_hold_up_no_other_tenants(
             release.wait(60)
         return mask(self, output)
 
-    monkeypatch.setattr(grammar_module, "_SLOW_SECONDS", slow_seconds)
+    monkeypatch.setattr(grammar_lanes, "_SLOW_SECONDS", slow_seconds)
     monkeypatch.setattr(Matcher, "mask", late_mask)
     async with colocated(model) as pair:
         expected = await pair.generate(**other)
@@ -357,8 +356,8 @@ def test_the_grammars_threads_give_way_to_steps(files):
 @pytest.mark.parametrize(("tenant", "is_quick"), [("ada", False), ("bob", True)])
 def test_masks_are_not_waited_for_if_their_tenant_has_too_many(files, monkeypatch, tenant, is_quick):
     clock = itertools.count(step=0.001)  # so that each mask takes a millisecond
-    monkeypatch.setattr(grammar_module, "time", SimpleNamespace(thread_time=clock.__next__, monotonic=float))
-    monkeypatch.setattr(grammar_module, "mask_threads", lambda: 1)
+    monkeypatch.setattr(grammar_lanes, "time", SimpleNamespace(thread_time=clock.__next__, monotonic=float))
+    monkeypatch.setattr(grammar_lanes, "mask_threads", lambda: 1)
     grammars = Grammars(files)
     own, *others = (
         Sequence(make_request([5], grammar='start: "a"+', tenant=each)) for each in ["ada", *[tenant] * 40]
