@@ -12,8 +12,9 @@ from msgspec import structs
 
 from pdserve_api.wire import Logprobs, Output, Request
 from pdserve_router.errors import ApiError
+from pdserve_router.fleet.context import EncodedContext
 from pdserve_router.fleet.fleet import Fleet, Pair
-from pdserve_router.fleet.prefixes import ContextKeys, Held
+from pdserve_router.fleet.prefixes import Held
 from pdserve_router.fleet.statistics import Statistics
 from pdserve_router.fleet.worker import Failure, Receiver, Worker
 from pdserve_router.metrics import DECODE_LOST, Metrics
@@ -48,7 +49,7 @@ class Generation:
     def __init__(
         self,
         request: Request,
-        keys: ContextKeys,
+        context: EncodedContext,
         fleet: Fleet,
         metrics: Metrics,
         timeouts: Timeouts,
@@ -59,7 +60,7 @@ class Generation:
         self.statistics = Statistics()  # up to the latest output
         self.prompt_logprobs: list[Logprobs] | None = None  # set by the first output, if asked for
         self._request = request
-        self._keys = keys  # of the prompt
+        self._context = context  # of the prompt
         self._fleet = fleet
         self._metrics = metrics
         self._timeouts = timeouts
@@ -73,9 +74,9 @@ class Generation:
         pairs = self._with_room(self._fleet.ready_pairs(self._request.model)) or await self._wait_for_room()
         while True:
             failures = self._retries.failures if self._retries else Counter()
-            keys = self._keys.followed_by(self._emitted)
+            context = self._context.followed_by(self._emitted)
             is_scored = self._request.prompt_logprobs and not self._emitted
-            held = {} if is_scored else self._fleet.holders(self._request.model, keys)
+            held = {} if is_scored else self._fleet.holders(self._request.model, context)
             pair = self._fleet.choose_pair(
                 pairs,
                 len(self._request.prompt) + self._request.max_tokens,
@@ -89,7 +90,7 @@ class Generation:
                     worker.url: tokens for worker, tokens in held.items() if worker.info.role != "decode"
                 }
             cached = held.get(pair.prefiller, Held()).usable
-            self._fleet.remember(pair, keys)
+            self._fleet.remember(pair, context)
             if failure := await self._attempt(pair, cached, receive, rewrite):
                 pairs = await self._wait_to_resume(self._note_failure(pair, failure), failure.detail)
             elif self._goes_on:
@@ -133,7 +134,7 @@ class Generation:
         deliver = rewrite_and_receive if rewrite else note_and_receive
         prefill_url, self._goes_on = pair.prefill.url if pair.prefill else None, False
         request, can_move = self._request_for(pair), partial(self._can_leave, pair)
-        with pair.decode.attempt(request, self._keys, prefill_url, deliver, can_move) as ending:
+        with pair.decode.attempt(request, self._context, prefill_url, deliver, can_move) as ending:
             count_as_filling(1)
             record = self.statistics.begin_attempt(pair)
             try:

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from pdserve_api.identity import ModelIdentity, differences
 from pdserve_api.page_keys import KeyScheme
 from pdserve_router.fleet.adapters import Adapters
+from pdserve_router.fleet.context import EncodedContext
 from pdserve_router.fleet.images import HeldImages
 from pdserve_router.fleet.names import ServedNames
-from pdserve_router.fleet.prefixes import ContextKeys, Held
+from pdserve_router.fleet.prefixes import Held
 from pdserve_router.fleet.revisions import Revisions
 from pdserve_router.fleet.worker import Worker
 from pdserve_router.shared import Shared
@@ -231,15 +232,15 @@ class Fleet:
     def key_schemes(self) -> set[KeyScheme]:
         return {worker.prefixes.scheme for worker in self.workers.values() if worker.info.prefix_tokens}
 
-    def holders(self, model: ModelIdentity, keys: ContextKeys) -> dict[Worker, Held]:
+    def holders(self, model: ModelIdentity, context: EncodedContext) -> dict[Worker, Held]:
         """Returns the workers that have some of a context, in any state."""
         workers = [each for each in self.workers.values() if each.info.compatibility.model == model]
-        return {worker: held for worker in workers if (held := worker.prefixes.held(keys)).paged}
+        return {worker: held for worker in workers if (held := worker.prefixes.held(context)).paged}
 
-    def remember(self, pair: Pair, keys: ContextKeys) -> None:
+    def remember(self, pair: Pair, context: EncodedContext) -> None:
         """Notes, in every process, that the pair was sent this context."""
         for worker in pair.workers:
-            if digests := worker.prefixes.missing(keys):
+            if digests := worker.prefixes.missing(context):
                 self._remember(sent := _Sent(worker.url, digests))
                 self._share_prompt(sent)
 

@@ -3,53 +3,14 @@
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from pdserve_api.page_keys import KeyScheme, digest_of, extend_keys, key_scheme, reporting_stride
-from pdserve_api.wire import CacheChanges, Request, WorkerInfo, packed
+from pdserve_api.page_keys import key_scheme, reporting_stride
+from pdserve_api.wire import CacheChanges, WorkerInfo
+from pdserve_router.fleet.context import EncodedContext
 
 EXPECTED_SECONDS = 30.0  # for which a prompt that was sent counts as cached, if the worker says nothing of it
 _MOST_EXPECTED_PAGES = 8192  # of one prompt; so many already decide where its twins go
-
-
-class ContextKeys:
-    """The keys of a request's pages that could be cached, hashed once for each scheme.
-
-    It also packs the prompt. A first call takes time in proportion to the context, and may run in a thread.
-    """
-
-    def __init__(
-        self, request: Request, emitted: Sequence[int] = (), of_prompt: "ContextKeys | None" = None
-    ) -> None:
-        self._request = request
-        self._emitted = emitted[:-1]  # the boundary token has no state yet
-        self._of_prompt = of_prompt
-        self._packed = b""
-        self._keys: dict[KeyScheme, list[bytes]] = {}
-        self._digests: dict[KeyScheme, list[int]] = {}
-
-    def followed_by(self, emitted: Sequence[int]) -> "ContextKeys":
-        """Returns those of a resume, which hashes only what follows this prompt."""
-        return ContextKeys(self._request, emitted, self) if emitted else self
-
-    def packed_prompt(self) -> bytes:
-        self._packed = self._packed or packed(self._request.prompt)
-        return self._packed
-
-    def keys(self, scheme: KeyScheme) -> list[bytes]:
-        if scheme not in self._keys:
-            tokens = [*self._request.prompt, *self._emitted] if self._emitted else self._request.prompt
-            count = (len(tokens) - 1) // scheme.page_tokens  # the last token is always computed
-            known = [*self._of_prompt.keys(scheme)] if self._of_prompt else []
-            self._keys[scheme] = extend_keys(known, self._request, tokens, count, scheme)
-        return self._keys[scheme]
-
-    def digests(self, scheme: KeyScheme) -> list[int]:
-        if scheme not in self._digests:
-            known = self._of_prompt.digests(scheme) if self._of_prompt else []
-            self._digests[scheme] = [*known, *map(digest_of, self.keys(scheme)[len(known) :])]
-        return self._digests[scheme]
 
 
 class Held(NamedTuple):
@@ -78,9 +39,9 @@ class PrefixIndex:
         for digest in changes.pages.held + changes.pages.dropped:
             self._expected.pop(digest, None)
 
-    def missing(self, keys: ContextKeys) -> list[int]:
+    def missing(self, context: EncodedContext) -> list[int]:
         """The first digests that the worker will report once it has computed the context."""
-        digests = keys.digests(self.scheme)[: self._most_pages] if self._most_pages else []
+        digests = context.digests(self.scheme)[: self._most_pages] if self._most_pages else []
         new = (each for each in digests if each not in self._pages and not each % self._stride)
         return list(itertools.islice(new, _MOST_EXPECTED_PAGES))
 
@@ -94,14 +55,14 @@ class PrefixIndex:
         while len(expected) > self._most_pages // self._stride:
             expected.popitem(last=False)
 
-    def held(self, keys: ContextKeys) -> Held:
+    def held(self, context: EncodedContext) -> Held:
         if not self._most_pages:
             return Held()
         expected, now = self._expected, time.monotonic()
         while expected and next(iter(expected.values())) < now:
             expected.popitem(last=False)
         paged = usable = 0
-        for count, digest in enumerate(keys.digests(self.scheme), start=1):
+        for count, digest in enumerate(context.digests(self.scheme), start=1):
             if digest in expected:
                 paged = usable = count
             elif digest in self._pages:

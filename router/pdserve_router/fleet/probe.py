@@ -7,8 +7,8 @@ import math
 import time
 
 from pdserve_api.wire import Output, Request, Sampling
+from pdserve_router.fleet.context import EncodedContext
 from pdserve_router.fleet.fleet import Fleet, Pair
-from pdserve_router.fleet.prefixes import ContextKeys
 from pdserve_router.timeouts import Timeouts
 
 _PROMPT = "The quick brown fox jumps over the lazy dog."
@@ -66,7 +66,7 @@ class Prober:
         request, prefill_url = _request(pair), pair.prefill.url if pair.prefill else None
         try:
             with pair.decode.attempt(
-                request, ContextKeys(request), prefill_url, receive, can_move=lambda: True
+                request, EncodedContext(request), prefill_url, receive, can_move=lambda: True
             ) as ending:
                 failure = await asyncio.wait_for(ending, self._timeouts.probe)
         except TimeoutError:

@@ -26,8 +26,9 @@ from pdserve_api.wire import (
     WantImage,
 )
 from pdserve_api.worker_load import WorkerLoad
+from pdserve_router.fleet.context import EncodedContext
 from pdserve_router.fleet.images import HeldImages
-from pdserve_router.fleet.prefixes import ContextKeys, PrefixIndex
+from pdserve_router.fleet.prefixes import PrefixIndex
 from pdserve_router.metrics import DECODE_LOST
 from pdserve_router.shared import Shared
 from pdserve_router.text.codec import Codec
@@ -100,18 +101,18 @@ class Worker:
     def attempt(
         self,
         request: Request,
-        keys: ContextKeys,
+        context: EncodedContext,
         prefill_url: str | None,
         receive: Receiver,
         can_move: Callable[[], bool],
     ) -> Iterator[AttemptResult]:
         """Leaving the block cancels the attempt, unless the worker has already ended it.
 
-        `keys` must be those of this request's prompt, since the worker trusts them.
+        `context` must be that of this request's prompt, since the worker trusts them.
         """
         number, ending = next(self._attempt_numbers), AttemptResult()
-        page_keys = keys.keys(self.prefixes.scheme) if self.info.prefix_tokens else []
-        self._link.send(Generate.of(number, request, prefill_url, keys.packed_prompt(), page_keys))
+        page_keys = context.keys(self.prefixes.scheme) if self.info.prefix_tokens else []
+        self._link.send(Generate.of(number, request, prefill_url, context.packed_prompt(), page_keys))
         self._attempts[number] = receive, ending, can_move
         self._running.add(1)
         try:

@@ -118,7 +118,7 @@ class Choices:
         services = self._services
         return Generation(
             self._job.requests[index],
-            self._job.keys[index // self._job.call.n],
+            self._job.contexts[index // self._job.call.n],
             services.fleet,
             services.metrics,
             services.timeouts,

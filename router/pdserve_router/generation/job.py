@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.wire import Logprobs, Request
-from pdserve_router.fleet.prefixes import ContextKeys
+from pdserve_router.fleet.context import EncodedContext
 from pdserve_router.generation.call import Call
 from pdserve_router.text.codec import Codec
 from pdserve_router.text.detokenizer import Delta
@@ -27,9 +27,9 @@ class Job:
     images: dict[bytes, bytes] = field(default_factory=dict)  # files, by digest
 
     @cached_property
-    def keys(self) -> list[ContextKeys]:
+    def contexts(self) -> list[EncodedContext]:
         """One for each prompt."""
-        return list(map(ContextKeys, self.requests[:: self.call.n]))
+        return list(map(EncodedContext, self.requests[:: self.call.n]))
 
 
 class PromptInfo(NamedTuple):

@@ -109,10 +109,10 @@ class CompletionRoutes:
         schemes, is_long = self._services.fleet.key_schemes(), size.length > _BYTES_HASHED_ON_THE_LOOP
 
         def work() -> Recorded | None:
-            for keys in job.keys:
-                keys.packed_prompt()
+            for context in job.contexts:
+                context.packed_prompt()
                 for scheme in schemes:
-                    keys.digests(scheme)
+                    context.digests(scheme)
             return None if job.call.prompt_logprobs else self._history.record(job)  # those are never cached
 
         if recorded := await self._admission.offload(work, size.length) if is_long else work():

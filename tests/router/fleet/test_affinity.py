@@ -4,6 +4,7 @@ import pytest
 
 from pdserve_api import page_keys
 from pdserve_router.fleet import prefixes
+from pdserve_router.fleet.context import EncodedContext
 from pdserve_worker.cache.allocator import PageAllocator
 from pdserve_worker.cache.prefixes import Caching
 from pdserve_worker.sequence import Sequence
@@ -53,7 +54,7 @@ async def test_each_choice_brings_the_keys_that_its_worker_would_have_hashed(rig
 @pytest.mark.parametrize("looks_ahead", [False, True])
 def test_a_resumes_keys_go_on_from_its_prompts(looks_ahead):
     request, emitted = make_request(list(range(48)), 50), list(range(100, 134))
-    scheme, of_prompt = page_keys.KeyScheme(16, looks_ahead), prefixes.ContextKeys(request)
+    scheme, of_prompt = page_keys.KeyScheme(16, looks_ahead), EncodedContext(request)
     expected = page_keys.extend_keys([], request, request.prompt + emitted, 5, scheme)
     assert of_prompt.followed_by(emitted).digests(scheme) == list(map(page_keys.digest_of, expected))
     assert of_prompt.keys(scheme) == expected[:2]
