@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from pdserve_api.keys import Keys, authorization
+from pdserve_api.keys import Keys, authorization, has_secret
 from pdserve_api.wire import (
     HEARTBEAT_SECONDS,
     MAX_FRAME_BYTES,
@@ -21,6 +21,7 @@ from pdserve_api.wire import (
 )
 
 Incoming = TypeVar("Incoming")
+Message = TypeVar("Message")
 
 _CLOSE_SECONDS = 1.0
 MAX_BACKLOG_BYTES = 4 * MAX_FRAME_BYTES
@@ -77,6 +78,12 @@ class Link(Generic[Incoming]):
             return self._decoder.decode(frame.data)
         except msgspec.DecodeError as error:
             raise LinkError(f"unreadable message: {error}") from None
+
+    async def expect(self, kind: type[Message]) -> Message:
+        """Receives the next message of the link's set-up."""
+        if not isinstance(message := await self.receive(), kind):
+            raise LinkError(f"it sent {type(message).__name__} in place of {kind.__name__}")
+        return message
 
     async def flush(self) -> None:
         """Waits until what is queued has been sent, unless the peer has stopped reading."""
@@ -135,6 +142,11 @@ async def accept(
         raise web.HTTPRequestTimeout from None
     async with contextlib.aclosing(Link[Any](socket, incoming)) as link:
         yield link
+
+
+def require_secret(request: web.Request, secret: Keys) -> None:
+    if not has_secret(request.headers, secret):
+        raise web.HTTPUnauthorized(text="this route needs the deployment's internal secret")
 
 
 def server_socket() -> web.WebSocketResponse:

@@ -7,7 +7,8 @@ import msgspec
 from aiohttp import web
 
 from pdserve_api.fleet_report import FLEET_PATH, LIVE_PATH, READY_PATH, TRAFFIC_PATH, FleetReport, Traffic
-from pdserve_api.keys import Keys, has_secret
+from pdserve_api.keys import Keys
+from pdserve_api.link import require_secret
 from pdserve_api.pin import pin_of
 from pdserve_router.fleet.fleet import Fleet
 from pdserve_router.fleet.links import Links
@@ -27,12 +28,8 @@ def control_app(fleet: Fleet, links: Links, timeouts: Timeouts, secret: Keys) ->
         is_ready = asyncio.get_running_loop().time() < fleet.last_served + timeouts.replacement
         return web.Response(status=200 if is_ready or fleet.revisions.traffic.asleep else 503)
 
-    def authenticate(request: web.Request) -> None:
-        if not has_secret(request.headers, secret):
-            raise web.HTTPUnauthorized(text="this route needs the deployment's internal secret")
-
     async def follow(request: web.Request) -> web.Response:
-        authenticate(request)
+        require_secret(request, secret)
         try:
             fleet.revisions.follow(msgspec.json.decode(await request.read(), type=Traffic))
         except msgspec.DecodeError as error:
@@ -40,7 +37,7 @@ def control_app(fleet: Fleet, links: Links, timeouts: Timeouts, secret: Keys) ->
         return web.Response()
 
     async def report(request: web.Request) -> web.Response:
-        authenticate(request)
+        require_secret(request, secret)
         candidate, others = fleet.revisions.outcomes()
         everyone = fleet.workers.values()
         # The operator knows pods, so a paired pod's decode worker stands for both.

@@ -10,9 +10,9 @@ import msgspec
 from aiohttp import web
 
 from pdserve_api.errors import UserError
-from pdserve_api.keys import Keys, has_secret
+from pdserve_api.keys import Keys
 from pdserve_api.launch import Listener, WorkerLaunch
-from pdserve_api.link import Link, LinkError, accept, server_socket
+from pdserve_api.link import Link, LinkError, accept, require_secret, server_socket
 from pdserve_api.process import listening_socket
 from pdserve_worker.distributed.backends import Rendezvous, ranks_host
 from pdserve_worker.ranks import messages
@@ -101,8 +101,7 @@ class FollowerLinks:
         raise await self._failure
 
     async def _link(self, request: web.Request) -> web.StreamResponse:
-        if not has_secret(request.headers, self._secret):
-            raise web.HTTPUnauthorized(text="this route needs the deployment's internal secret")
+        require_secret(request, self._secret)
         async with accept(request, socket := server_socket(), messages.ToLeader) as link:
             with contextlib.suppress(LinkError):
                 if isinstance(join := await link.receive(), messages.Join):

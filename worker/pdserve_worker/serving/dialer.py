@@ -13,7 +13,6 @@ from pdserve_api.link import Link, LinkError, connect
 from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.remote_filler import PrefillPeer
-from pdserve_worker.serving.sender import expect
 from pdserve_worker.system.tasks import Spawn
 from pdserve_worker.transfer.interface import TransferError
 from pdserve_worker.transfer.protocol import modes_of
@@ -62,11 +61,11 @@ class Dialer:
             raise LinkError(f"it is not compatible: {'; '.join(found)}")
 
     async def _receive_fills(self, link: Link[wire.ToDecode], peer: PrefillPeer) -> None:
-        senders, started = (await expect(link, wire.Outboxes)).outboxes, time.monotonic()
+        senders, started = (await link.expect(wire.Outboxes)).outboxes, time.monotonic()
         # Its end is the fence that makes it safe to free the pages of unfinished fills.
         async with self.rank_group.inlet(senders) as inboxes:
             link.send(wire.OpenInbox(inboxes))
-            await expect(link, wire.Connected)
+            await link.expect(wire.Connected)
             modes = " and ".join(sorted(modes_of(inboxes)))
             _log.info(
                 "linked to %s in %.2f s; the handoff is: %s", peer.url, time.monotonic() - started, modes

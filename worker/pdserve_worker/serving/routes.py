@@ -11,9 +11,9 @@ from aiohttp.typedefs import Handler
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from pdserve_api import wire
-from pdserve_api.keys import Keys, has_secret
+from pdserve_api.keys import Keys
 from pdserve_api.launch import REVISION_VARIABLE
-from pdserve_api.link import Link, LinkError, accept, server_socket
+from pdserve_api.link import Link, LinkError, accept, require_secret, server_socket
 from pdserve_worker.engine.worker import Worker
 from pdserve_worker.serving.adapters import AdapterKeeper
 from pdserve_worker.serving.decode import DecodeService
@@ -92,8 +92,8 @@ class Routes:
 
     @web.middleware
     async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path not in _OPEN_PATHS and not has_secret(request.headers, self._secret):
-            raise web.HTTPUnauthorized(text="this route needs the deployment's internal secret")
+        if request.path not in _OPEN_PATHS:
+            require_secret(request, self._secret)
         return await handler(request)
 
     async def _health(self, request: web.Request) -> web.Response:

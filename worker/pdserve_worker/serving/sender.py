@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 from pdserve_api import wire
 from pdserve_api.identity import differences
@@ -19,14 +18,6 @@ from pdserve_worker.transfer.protocol import modes_of
 _log = logging.getLogger(__name__)
 
 _Writes = asyncio.Queue[Write | None]  # None follows the last
-Message = TypeVar("Message")
-
-
-async def expect(link: Link[Any], kind: type[Message]) -> Message:
-    """Receives the next message of a link's set-up."""
-    if not isinstance(message := await link.receive(), kind):
-        raise LinkError(f"it sent {type(message).__name__} in place of {kind.__name__}")
-    return message
 
 
 @dataclass(frozen=True)
@@ -66,7 +57,7 @@ class Sender:
             raise LinkError(f"it is not compatible: {'; '.join(found)}")
         link.send(wire.PeerHello(self.info))
         link.send(wire.Outboxes(await self.rank_group.outboxes()))
-        return (await expect(link, wire.OpenInbox)).inboxes
+        return (await link.expect(wire.OpenInbox)).inboxes
 
     async def _write_pages(self, peer: DecodePeer, writes: _Writes, channel: int) -> None:
         """Runs beside the steps, so that one chunk travels while the next is computed."""
