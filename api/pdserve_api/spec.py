@@ -34,8 +34,7 @@ ORIGIN_PATTERN = r"^[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?$
 Name = Annotated[str, Field(max_length=253, pattern=TEXT_PATTERN)]
 Location = Annotated[str, Field(max_length=4096, pattern=TEXT_PATTERN)]
 _HOST = r"[a-z0-9]([a-z0-9._-]*[a-z0-9])?|\[[0-9a-f:]+\]"
-_PORT = r"[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]"
-ImageHost = Annotated[str, Field(max_length=260, pattern=rf"^({_HOST})(:({_PORT}))?$")]
+ImageHost = Annotated[str, Field(max_length=260, pattern=rf"^({_HOST})(:{_PORT})?$")]
 Origin = Annotated[str, Field(max_length=253, pattern=ORIGIN_PATTERN)]
 Count = Annotated[int, Field(ge=1, le=1024)]
 BlockSize = Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)]

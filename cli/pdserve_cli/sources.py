@@ -89,7 +89,7 @@ def check_roles(
     spec: Spec, roles: Iterable[Role], config: dict[str, Any], draft_config: dict[str, Any] | None
 ) -> None:
     """Refuses what these roles' workers could not load, whatever the weights. It needs the worker extra."""
-    from pdserve_worker.engine.preflight import check_configs
+    from pdserve_worker.engine.preflight import build_stages
 
     for role in roles:
-        check_configs(worker_launch(spec, role, Listener(host="", port=0)), config, draft_config)
+        build_stages(worker_launch(spec, role, Listener(host="", port=0)), config, draft_config)

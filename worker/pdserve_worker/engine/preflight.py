@@ -20,13 +20,9 @@ def check_before_download(launch: WorkerLaunch) -> None:
     """Does nothing if all files are here, since loading them finds the same faults as soon."""
     draft = launch.speculation.draft if launch.speculation else None
     if needs_download(launch.model, launch.revision) or (draft and needs_download(draft)):
-        check_configs(
+        build_stages(
             launch, read_config(launch.model, launch.revision), read_config(draft) if draft else None
         )
-
-
-def check_configs(launch: WorkerLaunch, config: Config, draft_config: Config | None) -> None:
-    build_stages(launch, config, draft_config)
 
 
 def build_stages(
