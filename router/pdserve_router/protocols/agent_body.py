@@ -6,21 +6,16 @@ Agents gain fields with every release, so an unknown one is ignored unless it is
 import difflib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, TypeVar
-
-from msgspec import Meta, Struct
+from typing import TypeVar
 
 from pdserve_router.errors import ApiError
-from pdserve_router.generation.call import Call, SamplingParams
-from pdserve_router.protocols.openai.fields import decode_body, unsupported
+from pdserve_router.generation.call import Call
+from pdserve_router.protocols.openai.fields import decode_body, sampling_of, unsupported
 from pdserve_router.protocols.openai.schema import (
     MAX_MESSAGES,
     ChatBody,
     ChatOptions,
-    Length,
-    OptionText,
-    Penalty,
-    Probability,
+    CommonBody,
 )
 from pdserve_router.text.chat import Chat
 from pdserve_router.text.template import THINKING_SWITCHES
@@ -35,24 +30,10 @@ _OF_ANY_API = frozenset(
 _LIKENESS_OF_A_TYPO = 0.88
 
 
-class AgentBody(Struct, kw_only=True):
-    """Most of these are in neither API. They mean what they do in a chat completion."""
+class AgentBody(CommonBody, kw_only=True):
+    """Most of its fields are in neither API. They mean what they do in a chat completion."""
 
-    model: str | None = None
-    stream: bool = False
-    seed: int | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Probability | None = None
-    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
-    min_p: Probability | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    min_tokens: Length = 0
-    ignore_eos: bool = False
-    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
-    cache_salt: OptionText = ""
-    chat_template_kwargs: ChatOptions = {}
+    chat_template_kwargs: ChatOptions = {}  # noqa: RUF012 (msgspec copies it)
 
 
 AnyBody = TypeVar("AnyBody", bound=AgentBody)
@@ -86,24 +67,13 @@ def with_options(chat: Chat, body: AgentBody) -> Chat:
 
 def agent_call(body: AgentBody, chat: Chat, max_tokens: int | None, fields: tuple[str, str]) -> Call:
     """`max_tokens` is cut to the room that is left. `fields` names the prompt and that limit."""
-    if body.seed is not None and not -(2**63) <= body.seed < 2**64:
-        raise ApiError("`seed` must fit in 64 bits", param="seed")
     if max_tokens is not None and body.min_tokens > max_tokens:
         raise ApiError(f"`min_tokens` is above `{fields[1]}`", param="min_tokens")
     return Call(
         model=body.model,
         prompt=chat,
         stream=body.stream,
-        sampling=SamplingParams(
-            seed=body.seed,
-            temperature=body.temperature,
-            top_p=body.top_p,
-            top_k=body.top_k,
-            min_p=body.min_p,
-            repetition_penalty=body.repetition_penalty,
-            presence_penalty=body.presence_penalty,
-            frequency_penalty=body.frequency_penalty,
-        ),
+        sampling=sampling_of(body, {}),
         max_tokens=0 if max_tokens == 0 else None,
         default_max_tokens=max_tokens,
         min_tokens=body.min_tokens,

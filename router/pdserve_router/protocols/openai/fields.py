@@ -12,7 +12,9 @@ import msgspec
 from msgspec import Raw, Struct
 
 from pdserve_router.errors import ApiError
+from pdserve_router.generation.call import SamplingParams
 from pdserve_router.generation.lane import rest_before
+from pdserve_router.protocols.openai.schema import CommonBody
 
 AnyBody = TypeVar("AnyBody", bound=Struct)
 
@@ -92,6 +94,22 @@ def decode_body(data: bytes, kind: type[AnyBody], tolerates: Callable[[str], boo
         raise ApiError(f"invalid request: {error}", param=field and (field[1] or field[2])) from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ApiError(f"the body is not valid JSON in UTF-8: {error}") from None
+
+
+def sampling_of(body: CommonBody, logit_bias: dict[int, float]) -> SamplingParams:
+    if body.seed is not None and not -(2**63) <= body.seed < 2**64:
+        raise ApiError("`seed` must fit in 64 bits", param="seed")
+    return SamplingParams(
+        seed=body.seed,
+        temperature=body.temperature,
+        top_p=body.top_p,
+        top_k=body.top_k,
+        min_p=body.min_p,
+        repetition_penalty=body.repetition_penalty,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        logit_bias=logit_bias,
+    )
 
 
 def unsupported(message: str, param: str) -> ApiError:

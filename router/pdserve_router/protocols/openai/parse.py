@@ -8,11 +8,11 @@ import msgspec
 from msgspec import Raw
 
 from pdserve_router.errors import ApiError
-from pdserve_router.generation.call import Call, SamplingParams, TextPrompt
+from pdserve_router.generation.call import Call, TextPrompt
 from pdserve_router.protocols.interface import Parsed
 from pdserve_router.protocols.openai.chat import read_chat
 from pdserve_router.protocols.openai.constraints import read_constraint
-from pdserve_router.protocols.openai.fields import decode_body
+from pdserve_router.protocols.openai.fields import decode_body, sampling_of
 from pdserve_router.protocols.openai.reply import Reply
 from pdserve_router.protocols.openai.schema import (
     MAX_CHOICES,
@@ -82,17 +82,7 @@ def _call(body: Body, prompt: Chat | list[TextPrompt], prompt_field: str) -> Cal
         prompt=prompt,
         stream=body.stream,
         n=body.n,
-        sampling=SamplingParams(
-            seed=body.seed,
-            temperature=body.temperature,
-            top_p=body.top_p,
-            top_k=body.top_k,
-            min_p=body.min_p,
-            repetition_penalty=body.repetition_penalty,
-            presence_penalty=body.presence_penalty,
-            frequency_penalty=body.frequency_penalty,
-            logit_bias=body.logit_bias,
-        ),
+        sampling=sampling_of(body, body.logit_bias),
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         min_tokens=body.min_tokens,
         stops=[each for each in ([body.stop] if isinstance(body.stop, str) else body.stop) if each],
@@ -121,8 +111,6 @@ def _check(call: Call, body: Body, *, echo: bool) -> None:
         raise ApiError("`min_tokens` is above `max_tokens`", param="min_tokens")
     if call.truncate_to == 0:
         raise ApiError("`truncate_prompt_tokens` must be 1 or more, or -1", param="truncate_prompt_tokens")
-    if body.seed is not None and not -(2**63) <= body.seed < 2**64:
-        raise ApiError("`seed` must fit in 64 bits", param="seed")
 
 
 def _prompts(value: Raw) -> list[TextPrompt]:

@@ -86,16 +86,11 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     disable_additional_properties: Off = None
 
 
-class Body(Struct, kw_only=True):
-    """What both completion routes take."""
+class CommonBody(Struct, kw_only=True):
+    """What every route that generates takes."""
 
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions | None = None
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES_FOR_A_PROMPT)] = 1
-    max_tokens: Length | None = None
-    max_completion_tokens: Length | None = None
-    min_tokens: Length = 0
     seed: int | None = None
     # The checkpoint may have defaults for these five.
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
@@ -105,10 +100,22 @@ class Body(Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
+    min_tokens: Length = 0
+    ignore_eos: bool = False
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
+    cache_salt: OptionText = ""
+
+
+class Body(CommonBody, kw_only=True):
+    """What both completion routes take."""
+
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES_FOR_A_PROMPT)] = 1
+    max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None
     logit_bias: Biases = {}
     stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOP_STRINGS)] = []
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_LISTED_TOKENS)] = []
-    ignore_eos: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     # vLLM's earlier names for it, and then SGLang's.
@@ -122,9 +129,7 @@ class Body(Struct, kw_only=True):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: LengthOrUnlimited | None = None
     truncation_side: Literal["left", "right"] = "left"
-    cache_salt: OptionText = ""
     return_token_ids: bool = False
-    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     user: Any = None  # of any type, since these two cannot change the reply
     safety_identifier: Any = None
 
