@@ -15,7 +15,7 @@ from pdserve_api.wire import ReturnCause
 DECODE_LOST = "decode_lost"
 
 _PREFIX = "pdserve_router_"
-_COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions")
+_COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 _WATCHED_STATUSES = (200, 429, 500, 503)
 _TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _REQUEST_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)

@@ -108,7 +108,7 @@ class Worker:
     ) -> Iterator[AttemptResult]:
         """Leaving the block cancels the attempt, unless the worker has already ended it.
 
-        `context` must be that of this request's prompt, since the worker trusts them.
+        `context` must be that of this request's prompt, since the worker trusts its keys.
         """
         number, ending = next(self._attempt_numbers), AttemptResult()
         page_keys = context.keys(self.prefixes.scheme) if self.info.prefix_tokens else []

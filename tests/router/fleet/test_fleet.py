@@ -7,6 +7,7 @@ import openai
 import pytest
 from msgspec import structs
 
+from pdserve_router.protocols.routes import PARSERS
 from tests.router import models
 from tests.router.rig import HELLO, NAME, TEXT, eventually, soon, text_of
 
@@ -149,3 +150,7 @@ async def test_metrics_agree_with_usage(rig):
     assert await rig.metric("request_duration_seconds_count") == 1
     assert await rig.metric("requests_total", route="/v1/chat/completions", status="200") == 1
     assert await rig.metric("requests_total", route="other", status="404") == 1
+    async with rig.http.get("/metrics") as response:
+        page = await response.text()
+    for route in PARSERS:  # an alert's `rate` sees a first failure only in a series that exists already
+        assert f'requests_total{{route="{route}",status="503"}} 0' in page
