@@ -25,7 +25,6 @@ async def _serve(launch: WorkerLaunch, secret: Keys) -> None:
     startup.end_phase("imports")
     share_kernels()
     if node := node_index(launch):
-        termination_event()  # this node must outlast the leader's drain
         await follow_from_node(launch, secret, node)
         return
     listener = listening_socket(launch.listener)

@@ -1,30 +1,19 @@
 """Ranks as users meet them: under `pdserve up`, and launched node by node."""
 
-import asyncio
 import contextlib
-import os
 import signal
-import socket
 import subprocess
-import sys
 
-import aiohttp
-import msgspec
 import psutil
 import pytest
 
 from pdserve_api.launch import (
-    LAUNCH_VARIABLE,
-    LEADER_VARIABLE,
-    NODE_VARIABLE,
-    SECRET_VARIABLE,
-    Listener,
     ParallelConfig,
 )
 from tests.support.deployment import Deployment, wait_for, write_manifest
-from tests.support.ranks import REQUESTS, assert_alike
+from tests.support.ranks import REQUESTS, assert_alike, ready_url, running_node, with_free_ports
 from tests.support.slow import slow
-from tests.support.workers import SECRET, colocated, launch_for, linked, served, until
+from tests.support.workers import colocated, launch_for, linked, served, until
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -74,55 +63,30 @@ async def test_the_real_model_behind_a_pipeline_and_nixl_gives_one_ranks_tokens(
         assert await decode.metric("kv_transfer_bytes_total") == 8 * 16 * 23_040
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-@pytest.fixture
-def launch_node():
-    processes = []
-
-    def launch(record, node):
-        listener = Listener(host=f"127.0.0.{node + 1}", port=record.listener.port)
-        variables = {
-            LAUNCH_VARIABLE: msgspec.json.encode(msgspec.structs.replace(record, listener=listener)).decode(),
-            SECRET_VARIABLE: SECRET,
-            NODE_VARIABLE: str(node),
-            LEADER_VARIABLE: "127.0.0.1",
-        }
-        command = [sys.executable, "-m", "pdserve_worker"]
-        processes.append(subprocess.Popen(command, env=os.environ | variables))
-        return processes[-1]
-
-    yield launch
-    for process in processes:
-        process.kill()
-        process.wait()
-
-
-async def test_a_workers_ranks_come_from_two_launches(model, launch_node):
+async def test_a_workers_ranks_come_from_two_launches(model):
     async with colocated(model, dtype="float32") as pair:
         expected = await pair.generate_all(REQUESTS)
-    ranks, port = ParallelConfig(tp=2, pp=2, nodes=2, port=free_port()), free_port()
-    record = launch_for(model, "prefill", dtype="float32", ranks=ranks, max_batch_tokens=32, drain_seconds=60)
-    record = msgspec.structs.replace(record, listener=Listener(port=port))
-    second, first = launch_node(record, 1), launch_node(record, 0)
-    url = f"http://127.0.0.1:{port}"
-
-    async with served(model, "decode", dtype="float32") as decode, linked(decode) as pair:
-
-        async def is_ready():
-            assert first.poll() is second.poll() is None
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                async with asyncio.timeout(1), decode.session.get(f"{url}/health") as response:
-                    return response.ok
-
-        await until(is_ready, seconds=240)
-        forked = [rank for node in (first, second) for rank in followers_of(node.pid)]
-        assert len(forked) == 2
-        second.terminate()  # all pods of a group get the signal, but only the leader acts on it
-        assert_alike(await pair.generate_all([request | {"via": url} for request in REQUESTS]), expected)
-        first.terminate()
-        await until(lambda: None not in (first.poll(), second.poll()) and all(map(has_ended, forked)))
+    settings = {"dtype": "float32", "max_batch_tokens": 32, "drain_seconds": 60}
+    record = with_free_ports(
+        launch_for(model, "prefill", ranks=ParallelConfig(tp=2, pp=2, nodes=2), **settings)
+    )
+    with running_node(record, 1) as second, running_node(record, 0) as first:
+        async with served(model, "decode", dtype="float32") as decode, linked(decode) as pair:
+            url = await ready_url(record, [first, second], decode.session)
+            forked = [rank for node in (first, second) for rank in followers_of(node.pid)]
+            assert len(forked) == 2
+            second.terminate()  # all pods of a group get the signal, but only the leader acts on it
+            assert_alike(await pair.generate_all([request | {"via": url} for request in REQUESTS]), expected)
+            first.terminate()
+            await until(lambda: None not in (first.poll(), second.poll()) and all(map(has_ended, forked)))
     assert (first.returncode, second.returncode) == (0, 0)
+
+
+@pytest.mark.slow
+def test_a_node_that_has_no_leader_yet_ends_on_sigterm(model):
+    """Its pod would otherwise hold its GPUs, and its group's place, through a grace period of a day."""
+    record = with_free_ports(launch_for(model, ranks=ParallelConfig(tp=2, nodes=2)))
+    with running_node(record, 1, stderr=subprocess.PIPE, text=True) as node:
+        assert any("waiting for the leader" in line for line in node.stderr)
+        node.terminate()
+        assert node.wait(30) == 128 + signal.SIGTERM

@@ -14,6 +14,7 @@ from pdserve_api.errors import UserError
 from pdserve_api.keys import Keys
 from pdserve_api.launch import WorkerLaunch, http_url
 from pdserve_api.link import Link, LinkError, connect
+from pdserve_api.process import termination_event
 from pdserve_worker.cache.moves import AwaitMoves, Move
 from pdserve_worker.engine.worker import Worker
 from pdserve_worker.ranks import messages
@@ -30,9 +31,10 @@ LeaderLink = Link[messages.ToFollower]
 
 
 async def follow(launch: WorkerLaunch, secret: Keys, rank: int, leader: tuple[str, int]) -> None:
-    """Returns when the leader has gone."""
+    """Returns when the leader has gone. While linked to it, a rank outlasts any signal, for the drain."""
     with contextlib.suppress(LinkError):
         async with _link_to(leader, secret) as link, background() as spawn:
+            termination_event()
             link.send(messages.Join(rank, shared_settings(launch)))
             link.start_heartbeats()
             handler = _CommandHandler(link, spawn)

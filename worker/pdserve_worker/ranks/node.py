@@ -60,7 +60,7 @@ async def leading(launch: WorkerLaunch, secret: Keys) -> AsyncIterator[Leader]:
 
 
 async def follow_from_node(launch: WorkerLaunch, secret: Keys, node: int) -> None:
-    """Returns when the leader has gone. A signal ends nothing here: the leader may still be draining."""
+    """Returns when the leader has gone."""
     leader = required_variable(LEADER_VARIABLE), launch.ranks.port
     async with background() as spawn:
         with _forked(launch, secret, node, leader, spawn):
