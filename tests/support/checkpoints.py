@@ -60,6 +60,14 @@ def write_tiny_draft(folder, *, style="speculators", seed=0, vocab_size=VOCAB_SI
             "aux_hidden_state_layer_ids": [0, 2],
             "draft_vocab_size": vocab_size,
         }
+    elif style == "specforge":
+        section = {
+            "target_layer_ids": [-1, 1],
+            "confidence_head_alpha": 1.0,
+            "confidence_head_with_markov": True,
+        }
+        config = {"block_size": config.pop("block_size"), "dflash_config": config | section}
+        config |= layer_config | {"architectures": ["DSparkDraftModel"]}
     else:
         config |= layer_config | {"architectures": ["Qwen3DSparkModel"], "target_layer_ids": [-1, 1]}
 

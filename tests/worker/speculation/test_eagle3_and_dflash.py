@@ -11,6 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from pdserve_api.errors import UserError
 from pdserve_api.launch import Speculation
+from pdserve_tools.tiny import tiny_config
+from pdserve_tools.tiny.families import standalone_draft_config
+from pdserve_worker.engine.preflight import check_configs
 from pdserve_worker.speculation.mtp.predictor import Predictor
 from tests.support.checkpoints import VOCAB_SIZE, write_tiny_model
 from tests.support.drafts import draft_block, intercept_drafts
@@ -180,6 +183,20 @@ def test_dflash_matches_the_oracle(model, target, tmp_path, settings, specforge)
         oracle, target, tokens, oracle.target_layer_ids, shift=0, max_anchors=1, **inputs
     )
     assert_drafted(oracle, block.tokens.tolist(), torch.cat(block.logits), expected[1:])
+
+
+def test_an_eagle3_draft_that_calls_its_target_llama_suits_any_family(tmp_path):
+    """The trainer of speculators 0.3 writes that name for every target."""
+    target = tiny_config("qwen3", architectures=["Qwen3ForCausalLM"])
+    draft = standalone_draft_config(target, "eagle3")
+    launch = launch_for(tmp_path, architecture="qwen3", speculation=speculation("eagle3", tmp_path))
+
+    def made_for(name):
+        return draft | {"speculators_config": {"verifier": {"architectures": [name]}}}
+
+    check_configs(launch, target, made_for("LlamaForCausalLM"))
+    with pytest.raises(UserError, match="it expects architecture GptOssForCausalLM"):
+        check_configs(launch, target, made_for("GptOssForCausalLM"))
 
 
 @pytest.mark.parametrize("method", ["eagle3", "dflash"])

@@ -151,10 +151,10 @@ async def test_the_drafts_logits_survive_the_handoff_and_retraction(model, draft
     assert retracted == expected
 
 
-async def test_the_two_checkpoint_formats_read_alike(tmp_path, model):
-    """DeepSpec counts taps from a layer's output, and stores the embedding and the head too."""
+async def test_the_three_checkpoint_formats_read_alike(tmp_path, model):
+    """Two count taps from a layer's output, and DeepSpec stores the embedding and the head too."""
     recorded = []
-    for style in ("speculators", "deepspec"):
+    for style in ("speculators", "deepspec", "specforge"):
         folder = write_tiny_draft(tmp_path / style, style=style)
         if style == "deepspec":
             target = load_file(model / "model.safetensors")
@@ -166,7 +166,7 @@ async def test_the_two_checkpoint_formats_read_alike(tmp_path, model):
             recorded.append(record_draft_logits(pair))
             await pair.generate(random_prompt(9))
     assert recorded[0]
-    assert recorded[0] == recorded[1]
+    assert recorded[0] == recorded[1] == recorded[2]
 
 
 @pytest.mark.parametrize(

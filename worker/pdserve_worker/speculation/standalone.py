@@ -16,6 +16,7 @@ from pdserve_worker.speculation.interface import Target
 
 _METHODS = {
     "Qwen3DSparkModel": "dspark",
+    "DSparkDraftModel": "dspark",
     "DFlashDraftModel": "dflash",
     "LlamaForCausalLMEagle3": "eagle3",
 }
@@ -59,7 +60,7 @@ def is_speculators_format(checkpoint: Checkpoint, method: str) -> bool:
         return "speculators_model_type" in config
     if found in _METHODS.values():
         raise UserError(f"speculative.method is {method}, but the draft in {checkpoint.folder} needs {found}")
-    (wanted,) = (name for name, its_method in _METHODS.items() if its_method == method)
+    wanted = " or ".join(name for name, its_method in _METHODS.items() if its_method == method)
     raise UserError(
         f"{checkpoint.folder} is no {method} draft: its config.json has neither "
         f'speculators_model_type "{method}" nor the architecture {wanted}'

@@ -1,4 +1,4 @@
-"""Parses a standalone draft's `config.json`, in the speculators or the DeepSpec format."""
+"""Parses a standalone draft's `config.json`, in the speculators, DeepSpec or SpecForge format."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -19,7 +19,7 @@ _Count = Annotated[int, Meta(ge=0)]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    """The keys that both formats share."""
+    """The keys that all formats share."""
 
     block_size: Annotated[int, Meta(ge=1, le=64)]  # rows in a block, the anchor's included
     mask_token_id: _Count
@@ -41,6 +41,16 @@ class _SpeculatorsKeys(Struct):
 
 class _DeepSpecKeys(Struct):
     target_layer_ids: Annotated[list[int], Meta(min_length=1)]
+    num_target_layers: int | None = None
+
+
+class _SpecForgeSection(Struct):
+    target_layer_ids: Annotated[list[int], Meta(min_length=1)]
+    confidence_head_alpha: float | None = None
+
+
+class _SpecForgeKeys(Struct):
+    dflash_config: _SpecForgeSection
     num_target_layers: int | None = None
 
 
@@ -77,6 +87,8 @@ class DSparkConfig:
 def read_dspark_config(checkpoint: Checkpoint) -> DSparkConfig:
     if is_speculators_format(checkpoint, "dspark"):
         return speculators_config(checkpoint, _speculators_settings(checkpoint))
+    if checkpoint.config["architectures"][0] == "DSparkDraftModel":
+        return _specforge_config(checkpoint)
     deepspec = checkpoint.parse_config(_DeepSpecKeys)
     return DSparkConfig(
         checkpoint.parse_config(Settings),
@@ -93,6 +105,23 @@ def speculators_config(checkpoint: Checkpoint, settings: Settings) -> DSparkConf
         read_layers(checkpoint, keys.transformer_layer_config),
         tuple(keys.aux_hidden_state_layer_ids),
         keys.speculators_config.verifier if keys.speculators_config else None,
+    )
+
+
+def _specforge_config(checkpoint: Checkpoint) -> DSparkConfig:
+    """SpecForge adds the two heads to its DFlash draft, and has neither unless the config asks."""
+    config, keys = checkpoint.config, checkpoint.parse_config(_SpecForgeKeys)
+    defaults = {
+        "markov_rank": 0,
+        "enable_confidence_head": bool(keys.dflash_config.confidence_head_alpha),
+        "confidence_head_with_markov": False,
+    }
+    return DSparkConfig(
+        checkpoint.parse_config(Settings, defaults | config | config["dflash_config"]),
+        read_layers(checkpoint, config),
+        tuple(layer + 1 for layer in keys.dflash_config.target_layer_ids),
+        target_layer_count=keys.num_target_layers,
+        anchored_window=False,
     )
 
 

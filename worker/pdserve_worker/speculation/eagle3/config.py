@@ -16,6 +16,7 @@ from pdserve_worker.speculation.standalone import (
 )
 
 _LAYER_TYPES = ("llama", "qwen3")
+_ANY_TARGET = "LlamaForCausalLM"  # speculators 0.3 records this, whatever model it trains a draft for
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -56,6 +57,8 @@ def read_eagle3_config(checkpoint: Checkpoint, target_layers: int) -> Eagle3Conf
         layers = read_layers(checkpoint, keys.transformer_layer_config)
         taps = keys.eagle_aux_hidden_state_layer_ids
         verifier = keys.speculators_config.verifier if keys.speculators_config else None
+        if verifier and verifier.architectures == [_ANY_TARGET]:
+            verifier = structs.replace(verifier, architectures=[])
     else:
         section, first_layer, verifier = (
             checkpoint.parse_config(_SpecForgeKeys).eagle_config,
