@@ -314,6 +314,8 @@ def _section(config: dict[str, Any]) -> object:
         or config.get("compression_config")  # compressed-tensors' first name for it
         or (nested.get("quantization_config") if isinstance(nested, dict) else None)
     )
-    if section and isinstance(section, dict):  # V4 has this key beside the section, and V4.1 inside it
-        return {"expert_dtype": config.get("expert_dtype")} | section
-    return section or None
+    if not section or not isinstance(section, dict):
+        return section or None
+    if "quant_algo" in section:  # ModelOpt 0.31 does not name its method
+        section = {"quant_method": "modelopt"} | section
+    return {"expert_dtype": config.get("expert_dtype")} | section  # V4 has this key beside the section

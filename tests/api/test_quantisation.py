@@ -55,3 +55,9 @@ def test_names_match_whole_parts_and_no_expression_backtracks():
         False,
         True,
     ]
+
+
+def test_modelopt_is_known_by_its_algorithm_where_it_names_no_method():
+    section = {"quant_algo": "FP8", "ignore": ["lm_head"], "producer": {"name": "modelopt"}}
+    assert read(section)[:2] == read(section | {"quant_method": "modelopt"})[:2]
+    assert read(section).likely("mlp.up_proj", is_expert=False).element == "e4m3"
