@@ -20,6 +20,7 @@ from pdserve_api.locations import S3Folder
 _CONFIG = Config(connect_timeout=10, read_timeout=60, max_pool_connections=96, retries={"mode": "standard"})
 _MAX_OBJECTS = 100_000
 _MD5_ETAG = re.compile(r"[0-9a-f]{32}(?:-([1-9]\d{0,4}))?")
+_DIRECTORY_BUCKET = "--x-s3"  # S3 reserves this ending for them
 _CREDENTIALS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or on a cluster model.s3.secretName"
 
 
@@ -58,7 +59,10 @@ class Bucket:
         etag, head = self._etags[name], self._head(name)
         if head["ETag"].strip('"') != etag:
             raise UserError(f"{name} in {self._folder.name} changed during the download")
-        is_opaque = head.get("ServerSideEncryption", "AES256") != "AES256"  # under KMS, an ETag is no MD5
+        # Under KMS, and in a directory bucket, an ETag only looks like an MD5.
+        is_opaque = head.get("ServerSideEncryption", "AES256") != "AES256" or (
+            self._folder.bucket.endswith(_DIRECTORY_BUCKET)
+        )
         if is_opaque or (md5 := _MD5_ETAG.fullmatch(etag)) is None:
             return True
         if md5[1] is None:
