@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from benchmarks.schemas import SCHEMAS, WORDS, nested_schema
-from benchmarks.step_costs import InstantFiller
+from benchmarks.step_costs import InstantFiller, run_until
 from pdserve_api import wire
 from pdserve_api.hub import fetch_checkpoint
 from pdserve_api.launch import Listener, WorkerLaunch
@@ -166,13 +166,7 @@ async def _measure(worker: Worker, tokenizer: Tokenizer, row: Row) -> None:
         service.generate(router, wire.Generate.of(number, request, None))
     while service.scheduler.running < _STREAMS:  # noqa: ASYNC110
         await asyncio.sleep(0.01)
-    task = asyncio.create_task(loop.run(service))
-    await asyncio.wait([task, asyncio.create_task(router.done.wait())], return_when=asyncio.FIRST_COMPLETED)
-    service.router_left(router)
-    while service.scheduler.running and not task.done():  # noqa: ASYNC110
-        await asyncio.sleep(0.001)
-    if not task.cancel():
-        task.result()
+    await run_until(router.done, loop, service, router)
     first, *later = router.marks[_WARM_STEPS - 1 : _WARM_STEPS + _STEPS]
     host, wall = ((later[-1][clock] - first[clock]) / _STEPS for clock in (0, 1))
     served = sum(mark[2] for mark in later) / (_STEPS * _STREAMS)

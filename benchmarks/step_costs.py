@@ -29,7 +29,7 @@ from pdserve_worker.engine.load import load_worker
 from pdserve_worker.engine.worker import Worker
 from pdserve_worker.ranks.rank_group import RankGroup
 from pdserve_worker.sequence import Sample, Sequence, Step
-from pdserve_worker.serving.decode import DecodeService
+from pdserve_worker.serving.decode import DecodeService, RouterLink
 from pdserve_worker.serving.fillers import FillListener
 from pdserve_worker.serving.metrics import Metrics
 from pdserve_worker.serving.step_loop import StepLoop
@@ -95,6 +95,19 @@ class Router:
             self.done.set()
 
 
+async def run_until(
+    done: asyncio.Event, step_loop: StepLoop, service: DecodeService, router: RouterLink
+) -> None:
+    """Runs steps, and then cancels the router's requests."""
+    task = asyncio.create_task(step_loop.run(service))
+    await asyncio.wait([task, asyncio.create_task(done.wait())], return_when=asyncio.FIRST_COMPLETED)
+    service.router_left(router)
+    while service.scheduler.running and not task.done():  # noqa: ASYNC110
+        await asyncio.sleep(0.001)
+    if not task.cancel():
+        task.result()
+
+
 async def _steps(
     worker: Worker, rank_group: RankGroup, kernels: KernelClock, streams: int, context: int
 ) -> Cost:
@@ -112,13 +125,7 @@ async def _steps(
         service.generate(router, wire.Generate.of(number, request, None))
     if service.scheduler.running != streams:
         raise RuntimeError(f"only {service.scheduler.running} of {streams} streams fit")
-    task = asyncio.create_task(step_loop.run(service))
-    await asyncio.wait([task, asyncio.create_task(router.done.wait())], return_when=asyncio.FIRST_COMPLETED)
-    service.router_left(router)
-    while service.scheduler.running and not task.done():  # noqa: ASYNC110
-        await asyncio.sleep(0.001)
-    if not task.cancel():
-        task.result()
+    await run_until(router.done, step_loop, service, router)
     (first, *later), count = router.marks[1:_STEPS], _STEPS - 2
     return Cost(
         (later[-1].seconds - first.seconds) / count,
