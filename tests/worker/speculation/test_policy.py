@@ -58,6 +58,13 @@ def simulate(policy, costs, load, confidence, truth=None, steps=2000):
     return drafted / steps, tokens / seconds
 
 
+def test_probes_that_change_nothing_become_rare():
+    policy, load = AdaptivePolicy({2: COSTS}), Load(16, 0, 2)
+    simulate(policy, COSTS, load, 0.6)
+    share = simulate(policy, COSTS, load, 0.6, steps=10_000)[0]
+    assert share * COSTS.of_drafting(load, 16) / COSTS.of_verifying(load, 0) == pytest.approx(0.001, rel=0.2)
+
+
 def test_drafting_stops_under_load_and_starts_again():
     policy = AdaptivePolicy({2: COSTS})
     assert simulate(policy, COSTS, Load(1, 0, 2), 0.6)[0] == 1

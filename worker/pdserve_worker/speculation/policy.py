@@ -12,6 +12,7 @@ from pdserve_worker.speculation.interface import Proposal
 _REMEMBERED_PROPOSALS = 48
 _STEPS_PER_DECISION = 8
 _PROBING_SHARE = 0.005  # of the time, at most, goes to drafts that only look whether drafting would pay again
+_LEAST_PROBING_SHARE = 0.001  # it halves after each probe that changed nothing
 _TOLERATED_LOSS = 0.01  # keeps a draft that costs next to nothing switched on
 _DECAY = 0.995  # for each token judged
 _PRIOR_TOKENS = 2.0
@@ -88,17 +89,21 @@ class AdaptivePolicy:
         self._decisions: dict[tuple[int, int], bool] = {}
         self._steps = 0
         self._undrafted = 0.0  # seconds since the last draft
+        self._probing_share = _PROBING_SHARE
 
     def should_draft(self, load: Load) -> bool:
         costs, key = self._costs_at(load.threads), (load.sequences, load.threads)
         self._steps += 1
         if self._steps % _STEPS_PER_DECISION == 0:
             self._decisions.clear()
-        is_probe = self._undrafted * _PROBING_SHARE >= costs.of_drafting(load, load.sequences)
-        if len(self.drafts.recent) >= _STEPS_PER_DECISION and not is_probe:
+        if len(self.drafts.recent) >= _STEPS_PER_DECISION:
             if key not in self._decisions:
                 self._decisions[key] = self._would_pay(load, costs)
-            if not self._decisions[key]:
+            if self._decisions[key]:
+                self._probing_share = _PROBING_SHARE
+            elif self._undrafted * self._probing_share >= costs.of_drafting(load, load.sequences):
+                self._probing_share = max(_LEAST_PROBING_SHARE, self._probing_share / 2)
+            else:
                 self._undrafted += costs.of_verifying(load, 0)
                 return False
         self._undrafted = 0.0
