@@ -142,8 +142,9 @@ class Fleet:
         self._ready, self._by_model = self._unless_rejected([pair for pair in proven if pair.is_ready]), {}
         resuming, taking = [pair for pair in proven if pair.decode.state == "ready"], set(self._ready)
         for model in {pair.model for pair in resuming}:
-            own = self._unless_rejected([pair for pair in resuming if pair.model == model])
-            ready = [pair for pair in own if pair in taking]
+            same = [pair for pair in resuming if pair.model == model]
+            ready = [pair for pair in same if pair in taking]  # rejected ones too, if no others are ready
+            own = list(dict.fromkeys(self._unless_rejected(same) + ready))
             shortest_last = sorted(own, key=lambda pair: -pair.max_length)
             self._by_model[model] = _Served(
                 ready, own, {pair.revision: pair.max_length for pair in shortest_last}

@@ -143,6 +143,16 @@ async def test_a_canarys_lower_limit_binds_only_its_own_side(rig, control):
     assert (await rig.chat(max_tokens=100)).system_fingerprint == "old"
 
 
+async def test_a_rejected_revision_answers_while_the_stable_one_only_resumes(rig, control):
+    await control.send(**ROLLOUT, rejected=True)
+    prefill, _ = await add(rig, "prefill", "old"), await add(rig, "decode", "old")
+    await add(rig, "colocated", "new")
+    await control.until(lambda report: not report.unproven)
+    prefill.drain()
+    await rig.wait_for_state(prefill, "draining")
+    assert await revision_of(rig) == "new"
+
+
 async def test_a_rejected_revision_answers_only_if_no_other_can(rig, control, both):
     await control.send(**ROLLOUT, percent=100, rejected=True)
     assert {await revision_of(rig, opening(number)) for number in range(4)} == {"old"}
