@@ -6,6 +6,7 @@ import json
 import random
 from typing import NamedTuple
 
+import msgspec
 from hypothesis import settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
@@ -13,7 +14,8 @@ from llguidance import LLMatcher, LLTokenizer
 from pdserve_api.wire import Output
 from pdserve_router.text.codec import Codec
 from pdserve_router.text.detokenizer import Delta, Detokenizer
-from pdserve_router.text.grammar import needs_grammar, reply_grammar
+from pdserve_router.text.grammar import needs_grammar
+from pdserve_router.text.grammar_job import GrammarJob
 from pdserve_router.text.lark import LIMITS
 from tests.router import models
 
@@ -91,8 +93,10 @@ class Family(NamedTuple):
     def prepare(self, messages=HELLO, **fields):
         chat = models.chat_of(messages, **fields)
         tokens, layout, _ = self.codec.prepare_chat(chat, 10**6)
-        grammar = reply_grammar(chat, layout, self.codec.vocabulary.controls) if needs_grammar(chat) else None
-        return Prepared(tokens, layout, grammar)
+        if not needs_grammar(chat):
+            return Prepared(tokens, layout, None)
+        sent = msgspec.json.encode(GrammarJob.of_chat(chat, layout, self.codec.vocabulary.controls))
+        return Prepared(tokens, layout, msgspec.json.decode(sent, type=GrammarJob).build())
 
     def prompt(self, messages=HELLO, **fields):
         return self.model.oracle.decode(self.prepare(messages, **fields).tokens)

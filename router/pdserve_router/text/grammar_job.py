@@ -1,23 +1,14 @@
 """Describes a grammar to build as plain data, which can be sent to another process."""
 
-from collections.abc import Callable
+import pickle
 from dataclasses import replace
 
 from msgspec import Struct
 
-from pdserve_router.text.calls import in_json, tagged
-from pdserve_router.text.calls.syntax import CallSyntax
 from pdserve_router.text.chat import Chat, JsonFormat, Pattern
 from pdserve_router.text.controls import Controls
 from pdserve_router.text.grammar import reply_grammar
 from pdserve_router.text.layout import Envelope, Layout, Thinking
-
-_SYNTAXES: dict[str, Callable[..., CallSyntax]] = {
-    name: each
-    for module in (in_json, tagged)
-    for name, each in vars(module).items()
-    if isinstance(each, type) and issubclass(each, CallSyntax)
-}
 
 
 class GrammarJob(Struct, frozen=True):
@@ -27,13 +18,11 @@ class GrammarJob(Struct, frozen=True):
     control_ids: dict[str, int]
     thinking: Thinking = "off"
     envelope: Envelope = Envelope()
-    syntax: tuple[str, ...] = ()  # the name of its class, and then its arguments
+    syntax: bytes = b""  # pickled, so that any `CallSyntax` arrives as it is; no client's text is in it
 
     @staticmethod
     def of_chat(chat: Chat, layout: Layout, controls: Controls) -> "GrammarJob":
-        calls = layout.calls
-        tags = calls.tags if isinstance(calls, tagged.Dsml) else ()
-        syntax = () if calls is None else (type(calls).__name__, *tags)
+        syntax = pickle.dumps(layout.calls) if layout.calls else b""
         return GrammarJob(replace(chat, turns=[]), controls.ids, layout.thinking, layout.envelope, syntax)
 
     @staticmethod
@@ -47,6 +36,6 @@ class GrammarJob(Struct, frozen=True):
         return "tools" if self.chat.callable_tools or not form else form.param
 
     def build(self) -> str:
-        calls = _SYNTAXES[self.syntax[0]](*self.syntax[1:]) if self.syntax else None
+        calls = pickle.loads(self.syntax) if self.syntax else None
         layout = Layout.of(self.chat, self.thinking, calls, self.envelope)
         return reply_grammar(self.chat, layout, Controls(self.control_ids))

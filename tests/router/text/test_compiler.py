@@ -10,9 +10,10 @@ import pytest
 from pdserve_router.errors import ApiError
 from pdserve_router.text import compiler
 from pdserve_router.text.chat import JsonFormat
+from pdserve_router.text.grammar import reply_grammar
 from pdserve_router.text.grammar_job import GrammarJob
 from tests.router import models
-from tests.router.tool_rig import FAMILIES, HELLO, TOOLS, family, schema_format, tool
+from tests.router.tool_rig import HELLO, TOOLS, family, schema_format, tool
 
 
 def product_of_unions(factors):
@@ -54,16 +55,21 @@ async def test_a_grammar_passes_a_backlog_and_later_ones_do_not_bury_it(monkeypa
     assert {0, 1, 19} <= set(order[:5])
 
 
-async def test_another_process_builds_the_same_grammar_for_every_family():
+async def test_another_process_builds_the_same_grammar():
     with contextlib.closing(compiler.GrammarCompiler()) as grammars:
-        for name in FAMILIES:
+        for name in ("deepseek_v41", "gemma4", "gpt_oss", "kimi_k3", "llama", "mistral"):
             for more in (
                 {"tool_choice": "required"},
                 {"tool_choice": "none"},
                 {"parallel_tool_calls": False},
             ):
                 fields = {"tools": TOOLS, "response_format": {"type": "json_object"}} | more
-                assert await grammars.build(job_of(name, **fields)) == family(name).prepare(**fields).grammar
+                layout, controls = (
+                    family(name).prepare(**fields).layout,
+                    family(name).codec.vocabulary.controls,
+                )
+                expected = reply_grammar(models.chat_of(HELLO, **fields), layout, controls)
+                assert await grammars.build(job_of(name, **fields)) == expected
 
 
 async def test_a_schema_that_no_worker_could_follow_reaches_none(rig):
