@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from benchmarks.gpu.libraries import attention, delta_rule, indexer, products
+from benchmarks.gpu.libraries import attention, delta_rule, indexer, products, unfolded
 from benchmarks.gpu.libraries.problem import Call, Inputs, Problem, Size
 
 
@@ -21,7 +21,7 @@ _calls: dict[Size, Call] = {}
 
 
 def problems(*, tiny: bool) -> dict[str, Problem]:
-    modules = products, attention, indexer, delta_rule
+    modules = products, attention, unfolded, indexer, delta_rule
     return {name: each for module in modules for name, each in module.problems(tiny=tiny).items()}
 
 
