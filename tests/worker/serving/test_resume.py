@@ -120,3 +120,16 @@ async def test_a_step_that_hangs_ends_the_worker(model, monkeypatch):
     monkeypatch.setattr("pdserve_worker.serving.step_loop.STALL_SECONDS", 0.1)
     with pytest.raises(StallError, match="a step has not ended"):
         await hang()
+
+
+async def test_steps_that_wait_for_masks_do_not_add_up_to_a_hang(model, monkeypatch):
+    """Each step commits the one before it while it is launched, and puts the loop's clock forward."""
+    loop, steps = asyncio.get_running_loop(), []
+    monkeypatch.setattr(loop, "time", lambda real=loop.time: real() + 0.2 * len(steps))
+    monkeypatch.setattr("pdserve_worker.serving.step_loop.STALL_SECONDS", 5)
+    monkeypatch.setattr("pdserve_worker.serving.masks.WAIT_SECONDS", 1)
+    async with colocated(model, pad_batches=True) as pair:
+        steps = pair.decode.steps
+        reply = pair.start([5], 60, grammar="start: /[ab]{99}/")
+        await until(lambda: reply.finish or pair.decode.task.done())
+        assert len(reply.tokens) == 60

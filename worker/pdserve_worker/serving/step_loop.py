@@ -65,6 +65,8 @@ class StepLoop:
         self._work = asyncio.Event()
         self._flights: deque[_Flight] = deque()
         self._calls: deque[Callable[[], None]] = deque()
+        self._stall = asyncio.timeout(None)
+        self._patience = stall_seconds(worker) * worker.mesh.pipeline.size
 
     def wake(self) -> None:
         self._work.set()
@@ -77,26 +79,29 @@ class StepLoop:
         return result
 
     async def run(self, source: StepSource) -> None:
-        stages, now = self._worker.mesh.pipeline.size, asyncio.get_running_loop().time
-        depth, patience = stages + self._engine.overlaps, stall_seconds(self._worker) * stages
+        depth = self._worker.mesh.pipeline.size + self._engine.overlaps
         try:
-            async with asyncio.timeout(None) as stall:
+            async with self._stall:
                 while True:
                     self._work.clear()
                     while self._calls:
                         self._calls.popleft()()
                     if self._flights and self._flights[0].replies.are_in:
                         await self._commit_oldest(source)
-                        stall.reschedule(now() + patience if self._flights else None)
                     elif len(self._flights) < depth and (step := source.begin_step()):
-                        stall.reschedule(stall.when() or now() + patience)
+                        if self._stall.when() is None:
+                            self._restart_stall_timer()
                         await self._launch(source, step)
                     else:
                         if not self._flights:
+                            self._stall.reschedule(None)
                             self._worker.cores.release()
                         await self._work.wait()
         except TimeoutError:
-            raise StallError(f"a step has not ended in {patience:g} s") from None
+            raise StallError(f"a step has not ended in {self._patience:g} s") from None
+
+    def _restart_stall_timer(self) -> None:
+        self._stall.reschedule(asyncio.get_running_loop().time() + self._patience)
 
     async def _launch(self, source: StepSource, step: Step) -> None:
         codec, speculator = self._engine.codec, self._engine.speculator
@@ -151,3 +156,4 @@ class StepLoop:
         speculator.learn(flight.guessing, step, result)
         self.meter.record(step, result, flight.launched_at)
         source.commit(step, result)
+        self._restart_stall_timer()
