@@ -9,7 +9,7 @@ import pytest
 
 from pdserve_api import wire
 from pdserve_api.link import LinkError, connect
-from pdserve_worker.sequence import Decoded, Sample
+from pdserve_worker.sequence import Decoded, Sample, Sequence
 from tests.support.workers import SECRET, colocated, disaggregated, random_prompt, until
 
 
@@ -59,6 +59,24 @@ async def test_nothing_is_kept_of_requests_that_were_cancelled_after_a_retractio
         pair.prefill.steps.clear(), pair.decode.steps.clear()
         gc.collect()
         assert not seen
+
+
+async def test_nothing_is_kept_of_a_grammar_whose_resume_failed(model):
+    async with disaggregated(model, kv_cache_tokens=128) as pair:
+        pair.decode.may_step.clear()
+        replies = [pair.start(random_prompt(40), 80, grammar="start: /[ab]{99}/") for _ in range(2)]
+        await until(lambda: all(reply.tokens for reply in replies))
+        pair.prefill.stop.set()
+        await pair.prefill.task
+        pair.decode.may_step.set()
+        await until(lambda: all(reply.ended.is_set() for reply in replies))
+        assert (replies[0].finish, replies[1].returned.cause) == ("length", "prefill_unavailable")
+        returned = weakref.ref(
+            max((s for step in pair.decode.steps for s in step.decoding), key=Sequence.age)
+        )
+        pair.decode.steps.clear()
+        gc.collect()
+        assert returned() is None
 
 
 async def test_a_void_token_ends_its_request_after_the_tokens_before_it(model):

@@ -181,8 +181,8 @@ class DecodeService:
 
     def _cancel(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            attempt = self._forget(sequence)
-            if not self.masks.drop(sequence) and self.scheduler[sequence].cancel(sequence):
+            was_held, attempt = self.masks.drop(sequence), self._forget(sequence)
+            if not was_held and self.scheduler[sequence].cancel(sequence):
                 self._filler.cancel(sequence, attempt.prefill_url)
         self._wake()
 
@@ -222,6 +222,7 @@ class DecodeService:
                 attempt.router.send(wire.Returned(attempt.number, "invalid", fault))
 
     def _forget(self, sequence: Sequence) -> _Attempt:
+        self.masks.drop(sequence)
         attempt = self._attempts.pop(sequence)
         del self._sequences[attempt.router, attempt.number]
         return attempt
