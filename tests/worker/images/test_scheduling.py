@@ -8,6 +8,7 @@ from pdserve_api.image_processors import ImageSpan
 from pdserve_worker.cache.allocator import PageAllocator
 from pdserve_worker.scheduling.chunks import ChunkQueue
 from pdserve_worker.scheduling.images import MOST_UNFINISHED, ImageScheduler
+from pdserve_worker.scheduling.prefill import PrefillScheduler
 from pdserve_worker.sequence import Encoding, Sequence
 from tests.support.workers import make_request
 
@@ -112,3 +113,16 @@ def test_beside_streams_no_step_takes_as_much_as_text_of_that_length_would():
     steps = [take() for _ in range(4)]
     assert [[each.share for each in step.images] for step in steps] == [[0.5], [1], [], []]
     assert [[chunk[1:] for chunk in step.chunks] for step in steps] == [[], [], [(0, 5)], [(5, 10)]]
+
+
+@pytest.mark.parametrize("tenant", ["slow", "another"])
+def test_prompts_whose_images_are_loading_keep_no_other_from_getting_pages(tenant):
+    images = ImageScheduler(10**6, lambda span: 20, lambda image: None, print)
+    scheduler = PrefillScheduler(PageAllocator(2000, 4), BUDGET)
+    for number in range(9):
+        span = ImageSpan(bytes([number]), "", (1, 1), 0, BUDGET, 0, False)
+        scheduler.add(slow := Sequence(make_request([5] * (BUDGET + 1), images=[span], tenant="slow")))
+        slow.image_gate = images
+    scheduler.add(text := Sequence(make_request([5] * 20 * BUDGET, tenant=tenant)))
+    assert scheduler.begin_step().chunks == [(text, 0, BUDGET)]
+    assert scheduler.waiting == 8  # the others would only take pages

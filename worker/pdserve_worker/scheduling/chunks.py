@@ -21,6 +21,7 @@ class ChunkQueue:
         self._snapshots = Snapshots(allocator, chunk_tokens)
         self._next: dict[Sequence, int] = {}  # where each one's next chunk starts
         self._started: set[Sequence] = set()  # until the last chunk is committed
+        self.stalled: set[Sequence] = set()  # at their latest turn, they could only wait for an image
 
     def tokens_left(self) -> dict[Sequence, int]:
         return {each: each.context_length - start for each, start in self._next.items()}
@@ -34,6 +35,7 @@ class ChunkQueue:
     def discard(self, sequence: Sequence) -> None:
         self._next.pop(sequence, None)
         self._started.discard(sequence)
+        self.stalled.discard(sequence)
 
     def take(self, max_tokens: int | None = None) -> Step:
         """Each chunk must be committed, before its sequence is released."""
@@ -66,7 +68,10 @@ class ChunkQueue:
                 stop, encoded = sequence.image_gate.reach(sequence, start, budget, step)
                 budget -= encoded
                 self.ledger.charge(sequence, encoded)
+                self.stalled.discard(sequence)
                 if stop == start:
+                    if not encoded:
+                        self.stalled.add(sequence)
                     continue
             step.chunks.append(chunk := self._snapshots.plan(Chunk(sequence, start, stop), step))
             budget = max(0, budget - (chunk.stop - start))

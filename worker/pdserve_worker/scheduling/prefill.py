@@ -1,5 +1,6 @@
 """Schedules prefill: a request waits, gets pages, is computed in chunks, and has whole pages sent."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -73,9 +74,12 @@ class PrefillScheduler:
 
     def begin_step(self, max_tokens: int | None = None) -> Step:
         """Each chunk returned must be committed."""
-        if self._waiting:
-            self._admit()
-        step = self._chunks.take(max_tokens)
+        while True:
+            if self._waiting:
+                self._admit()
+            stalled = len(self._chunks.stalled)
+            if (step := self._chunks.take(max_tokens)) or len(self._chunks.stalled) <= stalled:
+                break
         for chunk in step.chunks:
             self._progress[chunk.sequence].users += 1
         return step
@@ -111,13 +115,23 @@ class PrefillScheduler:
             self._admit_first(by_work, self._chunk_tokens // 2)
 
     def _admit_first(self, order: list[Sequence], budget: int) -> bool:
-        """Returns whether there were pages for enough of them to use up the budget."""
+        """Returns whether there were pages for enough of them to use up the budget.
+
+        A prompt that waits for an image holds back only its own tenant's other prompts with images.
+        """
+        stalled = Counter[str]()
         for sequence in order:
+            request = sequence.request
             if budget <= 0:
                 break
+            if request.images and not sequence.pages and stalled[request.tenant] >= budget:
+                continue
             if not (sequence.pages or self._reserve(sequence)):
                 return False
-            budget -= self._chunks.left_of(sequence)
+            if sequence in self._chunks.stalled:
+                stalled[request.tenant] += self._chunks.left_of(sequence)
+            else:
+                budget -= self._chunks.left_of(sequence)
         return True
 
     def _reserve(self, sequence: Sequence) -> bool:
