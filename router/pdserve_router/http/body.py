@@ -62,7 +62,8 @@ class BodyReader:
         """Reserves the body's memory, and parses it. It may be larger by the images in its prompt."""
         tokens = self._fleet.longest_request
         shape, limit = JsonMeter(MAX_VALUES + tokens), max(MIN_BYTE_LIMIT, BYTES_PER_TOKEN * tokens)
-        for_images = IMAGE_BYTE_LIMIT if prompt_of and self._fleet.takes_images else 0
+        may_take_images = self._fleet.takes_images or not tokens  # a sleeping deployment has yet to say
+        for_images = IMAGE_BYTE_LIMIT if prompt_of and may_take_images else 0
         try:
             async with asyncio.timeout(self._timeouts.body):
                 data = await self._receive(request, account, shape, limit + for_images)

@@ -205,6 +205,16 @@ async def test_a_sleeping_router_stays_ready_and_holds_a_request(rig, control):
     assert (await call, (await control.report()).held) == ("old", 0)
 
 
+async def test_a_large_image_wakes_a_deployment_whose_router_has_seen_no_worker(rig, control):
+    await control.send(stable="old", asleep=True)
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * (5 << 20)}}
+    call = rig.chat([{"role": "user", "content": [image]}])
+    await control.until(lambda report: report.held == 1 or call.done())
+    await add(rig, "colocated", "old")
+    with pytest.raises(openai.BadRequestError, match="takes only text"):
+        await call
+
+
 async def test_only_the_operator_steers_traffic(control):
     assert (await control.client.put("/traffic", data='{"percent": 101}')).status == 400
     async with aiohttp.request(
