@@ -33,7 +33,10 @@ def checked(chat: Chat) -> Chat:
     turns: list[Turn] = []
     for are_results, run in groupby(chat.turns, key=lambda turn: turn.role == "tool"):
         some = list(run)
-        turns += _paired(turns[-1] if turns else None, some) if are_results else some
+        if are_results:
+            turns += _paired(turns[-1] if turns else None, some)
+        else:
+            turns += [_with_distinct_ids(turn, at) for at, turn in enumerate(some, start=len(turns))]
     return replace(chat, turns=turns)
 
 
@@ -46,6 +49,14 @@ def allowing(chat: Chat, names: Set[str], mode: Literal["auto", "required"]) -> 
 
 def _not_in_tools(name: str) -> ApiError:
     return ApiError(f"`tool_choice` names {name[:64]!r}, which is not in `tools`", param="tool_choice")
+
+
+def _with_distinct_ids(turn: Turn, at: int) -> Turn:
+    """Templates find a result's call by its id, so calls that share one are numbered."""
+    if len({call.id for call in turn.tool_calls}) == len(turn.tool_calls):
+        return turn
+    calls = [call._replace(id=f"call_{at}_{index}") for index, call in enumerate(turn.tool_calls)]
+    return turn._replace(tool_calls=calls)
 
 
 def _paired(asking: Turn | None, results: list[Turn]) -> list[Turn]:

@@ -282,3 +282,13 @@ def test_tools_that_make_no_sense_are_refused(fields, cause):
 @pytest.mark.parametrize("text", ['{"a": "\\ud800"}', '{"a": NaN}', '{"a":' * 900 + "1" + "}" * 900])
 def test_arguments_that_cannot_be_decoded_stay_text(text):
     assert text in family("glm_moe_dsa").prompt([*HELLO, asking([("get", text)]), result(0)])
+
+
+@pytest.mark.parametrize("name", ["kimi_k25", "mistral", "mistral_list", "gemma4", "gpt_oss"])
+@pytest.mark.parametrize("given", [None, "same"])
+def test_calls_without_ids_of_their_own_still_get_their_own_results(name, given):
+    turns = [asking([("get", {}), ("get_more", {})]), result(0, "a"), result(1, "b")]
+    expected = family(name).prompt([*HELLO, *turns], tools=TOOLS)
+    for call, answer in zip(turns[0]["tool_calls"], turns[1:], strict=True):
+        call["id"] = answer["tool_call_id"] = given
+    assert family(name).prompt([*HELLO, *turns], tools=TOOLS) == expected
