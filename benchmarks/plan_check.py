@@ -1,23 +1,28 @@
 """Measures a profile, and compares what the planner then predicts with real runs of the same requests.
 
 On a GPU, all deployments start together and share the card. On a CPU, each worker gets one core.
+A shared machine's speed drifts, so profiles and runs take turns, and the medians of both are compared.
 """
 
 import argparse
+import asyncio
 import itertools
 import json
 import os
 import signal
+import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 import psutil
 import torch
 import uvloop
@@ -35,14 +40,15 @@ from pdserve_cli.plan.sizes import plan_deployment
 from pdserve_tools.plan.bounds import estimate
 from pdserve_tools.plan.client import Client
 from pdserve_tools.plan.fleet import Counts, Fleet, Setup
-from pdserve_tools.plan.probes import time_prompt
-from pdserve_tools.plan.profile import TOPOLOGIES, PromptTime, read_profile
-from pdserve_tools.plan.traffic import Job, Lengths, Summary, Targets, Traffic, draw_jobs, summarise
+from pdserve_tools.plan.profile import FILE_START, TOPOLOGIES, Profile, read_profile
+from pdserve_tools.plan.traffic import Job, Lengths, Targets, Traffic, draw_jobs, summarise
 from pdserve_worker.runner.shapes import MOST_EXACT_ROWS
 
 TOLERANCE = 0.15
 
 _FIGURES = ("tokens/s", "first token, ms", "between tokens, ms")
+_CPU_ROUNDS = 4
+_WARM_STREAMS = 32
 _MOST_REQUESTS = 240  # a router queues 256
 # So that three deployments of an 8B model fit on one card of 140 GiB.
 _COLOCATED_GPU_TOKENS, _OTHER_GPU_TOKENS = 180_000, 24_000
@@ -95,8 +101,9 @@ def _parser() -> argparse.ArgumentParser:
     add("profile", type=Path, help="the profile to write")
     add("--reuse", action="store_true", help="read the profile instead of measuring it")
     add("--topologies", nargs="+", choices=TOPOLOGIES, default=["colocated", "split"])
-    add("--seconds", type=float, default=6, help="about how long each run takes; with 0 there is none")
-    add("--json", type=Path, metavar="FILE", help="write each real request's times here")
+    add("--rounds", type=int, help=f"of a profile and all runs; {_CPU_ROUNDS} on a CPU and 1 on a GPU")
+    add("--seconds", type=float, default=4, help="about how long each run takes; with 0 there is none")
+    add("--json", type=Path, metavar="FILE", help="write each round's profile and real requests here")
     return parser
 
 
@@ -112,6 +119,18 @@ def _overrides(topology: Topology, *, on_gpu: bool) -> list[str]:
     tokens = _COLOCATED_GPU_TOKENS if topology == "colocated" else _OTHER_GPU_TOKENS
     caches = [f"{role}.kvCacheTokens={tokens}" for role in ("prefill", "decode")]
     return ["rollout.drainSeconds=0", *(caches if on_gpu else ["device=cpu"])]
+
+
+def _keep_awake(stack: ExitStack, core: int) -> None:
+    """A core that has idled computes up to 1.3 times as slowly for a while, which no profile could foresee.
+
+    So this spins on it, and gives way to any other work.
+    """
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: pass"
+    spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", spin], process_group=0))
+    stack.callback(spinner.kill)
+    os.sched_setscheduler(spinner.pid, os.SCHED_IDLE, os.sched_param(0))
+    os.sched_setaffinity(spinner.pid, [core])
 
 
 def _start(
@@ -141,6 +160,8 @@ def _start(
             for thread in process.threads():
                 os.sched_setaffinity(thread.id, own.get(process.pid, cores[:1]))
         os.sched_setaffinity(0, cores[:1])
+    for core in cores[:2] if not on_gpu else ():
+        _keep_awake(stack, core)
     return {name: each.url for name, each in zip(topologies, started, strict=True)}
 
 
@@ -151,81 +172,137 @@ def _jobs(setup: Setup, scenario: Scenario, seconds: float) -> list[Job]:
     return list(itertools.islice(draw_jobs(scenario.traffic, rate), count))
 
 
-async def _warm_up(url: str) -> None:
+async def _warm_up(urls: Iterable[str]) -> None:
     """A CPU worker records a small step the first time that it has so many rows. A plan is for later ones."""
+
+    async def warm_up(url: str) -> None:
+        async with Client.open(url) as client:
+            for tokens in range(1, MOST_EXACT_ROWS + 1):
+                await client.complete(tokens, 1)
+            # A decode worker sees no prompt. These end one by one, after all have begun.
+            await asyncio.gather(*(client.complete(1, 8 + count) for count in range(_WARM_STREAMS)))
+
+    await asyncio.gather(*map(warm_up, urls))
+
+
+async def _replay(url: str, jobs: list[Job]) -> list[Job]:
     async with Client.open(url) as client:
-        for tokens in range(1, MOST_EXACT_ROWS + 1):
-            await client.complete(tokens, 1)
+        await client.replay(real := [replace(job) for job in jobs])
+    return real
 
 
-async def _replay(url: str, jobs: list[Job], control: PromptTime) -> float:
-    """Returns how much longer than in the profile a lone prompt takes, just before and after.
+def median_of(values: Sequence[Any]) -> Any:
+    """Returns a profile, or a part of one, in which each number is the median of those in `values`."""
+    first = values[0]
+    if all(each == first for each in values):
+        return first
+    if isinstance(first, msgspec.Struct):
+        return type(first)(*median_of([list(msgspec.structs.astuple(each)) for each in values]))
+    if isinstance(first, dict):
+        return {key: median_of([each[key] for each in values]) for key in first}
+    if isinstance(first, list):
+        return list(map(median_of, zip(*values, strict=True)))
+    return type(first)(statistics.median(values))
 
-    That is the machine's own change of speed, which no profile can foresee.
-    """
-    async with Client.open(url) as client:
-        before = await time_prompt(client, control.tokens)
-        await client.replay(jobs)
-        return (before + await time_prompt(client, control.tokens)) / 2 / control.seconds - 1
+
+@dataclass
+class _Run:
+    """One scenario's requests, and their real times in each round."""
+
+    topology: Topology
+    scenario: Scenario
+    jobs: list[Job]
+    rounds: list[list[Job]]
+
+    def compare(self, setup: Setup) -> float:
+        """Prints a row for each figure, and returns the largest error."""
+        predicted, worst = [replace(job) for job in self.jobs], 0.0
+        Fleet(setup, Counts(self.topology != "colocated", 1), self.scenario.traffic).serve(predicted)
+        figures = zip(*map(summarise, self.rounds), strict=True)
+        for name, scale, each, ours in zip(
+            _FIGURES, (1, 1e3, 1e3), figures, summarise(predicted), strict=True
+        ):
+            if real := statistics.median(each):  # a reply of one token has no time between tokens
+                worst = max(worst, abs(error := ours / real - 1))
+                print(
+                    f"| {self.topology}, {self.scenario.name} | {len(self.jobs)} | {name} "
+                    f"| {real * scale:,.1f} | {min(each) * scale:,.1f} to {max(each) * scale:,.1f} "
+                    f"| {ours * scale:,.1f} | {error:+.0%} |"
+                )
+        return worst
 
 
-def _compare(real: Summary, predicted: Summary) -> Iterator[tuple[str, float, float]]:
-    for name, scale, ours, theirs in zip(_FIGURES, (1, 1000, 1000), real, predicted, strict=True):
-        if ours:  # a reply of one token has no time between tokens
-            yield name, ours * scale, theirs * scale
+def _setup(manifest: Path, profile: Profile, topology: Topology, *, on_gpu: bool) -> Setup:
+    plan = plan_deployment(manifest, _overrides(topology, on_gpu=on_gpu), None, profiled_gpu(profile))
+    return setup_of(plan, choose_profile(plan, profile), topology)
+
+
+def _runs(setup: Setup, seconds: float, *, on_gpu: bool) -> list[_Run]:
+    return [
+        _Run(setup.topology, scenario, _jobs(setup, scenario, seconds), [])
+        for scenario in (GPU_SCENARIOS if on_gpu else CPU_SCENARIOS)
+        if seconds and scenario.is_colocated == (setup.topology == "colocated")
+    ]
+
+
+def _measure(
+    manifest: Path, urls: dict[Topology, str], options: argparse.Namespace, *, on_gpu: bool
+) -> Profile:
+    card, gib = "cpu", None
+    if on_gpu:
+        device = torch.cuda.get_device_properties(0)
+        card = device.name
+        gib = None if named_gpu(card) else device.total_memory / 2**30
+    overrides = _overrides("colocated", on_gpu=on_gpu)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "profile.json")
+        return write_profile(manifest, overrides, urls, card, gib, path, one_round=options.rounds > 1)
+
+
+def _check(manifest: Path, urls: dict[Topology, str], options: argparse.Namespace, *, on_gpu: bool) -> float:
+    """Returns the largest error. Nothing that a run measures enters the profile."""
+    profiles, runs = [read_profile(options.profile)] if options.reuse else [], list[_Run]()
+    if not on_gpu:
+        uvloop.run(_warm_up(urls.values()))
+    for index in range(options.rounds):
+        began = time.monotonic()
+        if not options.reuse:
+            profiles.append(_measure(manifest, urls, options, on_gpu=on_gpu))
+            options.profile.write_bytes(median_of(profiles).encode())
+        for topology in () if index else urls:
+            runs += _runs(
+                _setup(manifest, profiles[0], topology, on_gpu=on_gpu), options.seconds, on_gpu=on_gpu
+            )
+        for run in runs:
+            run.rounds.append(uvloop.run(_replay(urls[run.topology], run.jobs)))
+            if options.json:
+                options.json.write_bytes(msgspec.json.encode({"runs": runs, "profiles": profiles}))
+        print(f"round {index + 1} of {options.rounds} took {time.monotonic() - began:.0f} s", flush=True)
+    print("\n| run | requests | figure | real | in the rounds | predicted | error |\n" + "|---" * 7 + "|")
+    setups = {topology: _setup(manifest, median_of(profiles), topology, on_gpu=on_gpu) for topology in urls}
+    return max([run.compare(setups[run.topology]) for run in runs], default=0)
 
 
 def main() -> int:
     options, on_gpu, began = _parser().parse_args(), torch.cuda.is_available(), time.monotonic()
     topologies = [each for each in TOPOLOGIES if each in options.topologies]
+    if options.rounds is None:
+        options.rounds = 1 if on_gpu else _CPU_ROUNDS
+    if options.rounds < 1 or not options.seconds >= 0:
+        raise UserError("--rounds must be at least 1, and --seconds at least 0")
+    if not options.reuse and "colocated" not in topologies:
+        raise UserError("a profile's steps are measured on a colocated worker; add it to --topologies")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if options.json:
-        make_room({options.json: b'{"runs": '})
+    outputs = {options.json: b'{"runs":', None if options.reuse else options.profile: FILE_START}
+    make_room({path: start for path, start in outputs.items() if path})
     with ExitStack() as stack:
         manifest = write_manifest(options.model, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         urls = _start(stack, manifest, topologies, on_gpu=on_gpu)
         print(f"started after {time.monotonic() - began:.0f} s", flush=True)
-        if not options.reuse:
-            card, gib = "cpu", None
-            if on_gpu:
-                device = torch.cuda.get_device_properties(0)
-                card = device.name
-                gib = None if named_gpu(card) else device.total_memory / 2**30
-            write_profile(manifest, _overrides("colocated", on_gpu=on_gpu), urls, card, gib, options.profile)
-            print(f"wrote {options.profile} after {time.monotonic() - began:.0f} s", flush=True)
-        worst = _check(manifest, urls, options, on_gpu=on_gpu) if options.seconds else 0
-    print(f"the worst error is {worst:.0%}, and {TOLERANCE:.0%} is allowed; {time.monotonic() - began:.0f} s")
+        worst = _check(manifest, urls, options, on_gpu=on_gpu)
+        seconds = time.monotonic() - began
+        print(f"the worst error is {worst:.0%}, and {TOLERANCE:.0%} is allowed; {seconds:.0f} s", flush=True)
     return int(worst > TOLERANCE)
-
-
-def _check(manifest: Path, urls: dict[Topology, str], options: argparse.Namespace, *, on_gpu: bool) -> float:
-    """Prints each comparison as it comes, and returns the largest error."""
-    profile, worst, runs = read_profile(options.profile), 0.0, []
-    print("\n| run | requests | figure | real | predicted | error |\n|---|---|---|---|---|---|")
-    for topology, url in urls.items():
-        plan = plan_deployment(manifest, _overrides(topology, on_gpu=on_gpu), None, profiled_gpu(profile))
-        setup, is_colocated = setup_of(plan, choose_profile(plan, profile), topology), topology == "colocated"
-        if not on_gpu:
-            uvloop.run(_warm_up(url))
-        for scenario in GPU_SCENARIOS if on_gpu else CPU_SCENARIOS:
-            if scenario.is_colocated != is_colocated:
-                continue
-            name, real = f"{topology}, {scenario.name}", _jobs(setup, scenario, options.seconds)
-            predicted = [replace(job) for job in real]
-            Fleet(setup, Counts(not is_colocated, 1), scenario.traffic).serve(predicted)
-            control = min(profile.prompts[topology], key=lambda each: abs(each.tokens - real[0].prompt))
-            drift = uvloop.run(_replay(url, real, control))
-            for figure, ours, theirs in _compare(summarise(real), summarise(predicted)):
-                worst = max(worst, abs(error := theirs / ours - 1))
-                print(
-                    f"| {name} | {len(real)} | {figure} | {ours:,.1f} | {theirs:,.1f} | {error:+.0%} |",
-                    flush=True,
-                )
-            print(f"| {name} | | a lone prompt, to the profile's | {drift:+.0%} | | |", flush=True)
-            runs.append({"name": name, "drift": drift, "requests": [asdict(job) for job in real]})
-            if options.json:
-                options.json.write_text(json.dumps({"runs": runs}))
-    return worst
 
 
 if __name__ == "__main__":

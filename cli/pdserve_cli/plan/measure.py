@@ -58,8 +58,13 @@ def write_profile(
     card: str | None,
     gpu_gib: float | None,
     output: Path,
+    *,
+    one_round: bool = False,
 ) -> Profile:
-    """The file is written after each topology, so one that fails loses nothing of the others."""
+    """The file is written after each topology, so one that fails loses nothing of the others.
+
+    `one_round` is for a caller that takes the medians of several profiles.
+    """
     if card is None and any(urls.values()):
         raise UserError("with a URL, --card must name the deployment's GPU, or be cpu")
     earlier_results({output: FILE_START})
@@ -84,22 +89,22 @@ def write_profile(
         with contextlib.nullcontext(given) if given else _served(manifest, overrides, topology) as url:
             if profile is None:
                 name = gpu.name if gpu else "a CPU" if given else f"a CPU with {usable_cores()} cores"
-                profile = uvloop.run(_measure_colocated(url, plan, name))
+                profile = uvloop.run(_measure_colocated(url, plan, name, one_round=one_round))
                 make_room({output: FILE_START})
             else:
-                profile = uvloop.run(_add_handoff(url, plan, profile, topology))
+                profile = uvloop.run(_add_handoff(url, plan, profile, topology, one_round=one_round))
             output.write_bytes(profile.encode())
     assert profile is not None
     return profile
 
 
-async def _measure_colocated(url: str, plan: Plan, card: str) -> Profile:
+async def _measure_colocated(url: str, plan: Plan, card: str, *, one_round: bool) -> Profile:
     size, gpu = worker_size(plan, "colocated"), plan.roles["decode"].gpu
     async with Client.open(url, client_api_key()) as client:
         await probes.check_deployment(client, "colocated")
         round_trip = await probes.time_round_trip(client)
-        prompts = await probes.time_prompts(client, 2 * size.chunk_tokens, [])
-        decode, mixed = await probes.time_steps(client, size, on_gpu=gpu is not None)
+        prompts = await probes.time_prompts(client, 2 * size.chunk_tokens, [], one_round=one_round)
+        decode, mixed = await probes.time_steps(client, size, on_gpu=gpu is not None, one_round=one_round)
         return Profile(
             profile=1,
             card=card,
@@ -115,15 +120,17 @@ async def _measure_colocated(url: str, plan: Plan, card: str) -> Profile:
         )
 
 
-async def _add_handoff(url: str, plan: Plan, profile: Profile, topology: Topology) -> Profile:
+async def _add_handoff(
+    url: str, plan: Plan, profile: Profile, topology: Topology, *, one_round: bool
+) -> Profile:
     """Its prompts are of one chunk, so that their transfers do not overlap with their steps."""
     async with Client.open(url, client_api_key()) as client:
         prefill_urls = await probes.check_deployment(client, topology)
-        prompts = await probes.time_prompts(client, sent_chunk_tokens(plan, topology), prefill_urls)
-        burst = await probes.time_burst(client, prompts[-1].tokens)
-    return structs.replace(
-        profile, prompts=profile.prompts | {topology: prompts}, bursts=profile.bursts | {topology: burst}
-    )
+        longest, bursts = sent_chunk_tokens(plan, topology), dict(profile.bursts)
+        prompts = await probes.time_prompts(client, longest, prefill_urls, one_round=one_round)
+        if profile.gpu_bytes:  # a CPU's step varies by more than a write takes
+            bursts[topology] = await probes.time_burst(client, prompts[-1].tokens)
+    return structs.replace(profile, prompts=profile.prompts | {topology: prompts}, bursts=bursts)
 
 
 def _local_gpu(manifest: Path, overrides: Sequence[str]) -> Gpu | None:

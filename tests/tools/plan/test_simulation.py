@@ -73,6 +73,12 @@ def test_writes_and_steps_slow_each_other_as_much_as_in_the_profiles_burst(conte
         assert max(job.ttft for job in jobs) == pytest.approx(burst_seconds(count))
 
 
+def test_a_cpus_writes_and_steps_take_turns():
+    costs = Costs(structs.replace(imagined_profile(split=SEND), gpu_bytes=0), "split")
+    served(setup_for("split")._replace(costs=costs), jobs := [Job(0.0, 8192, 1) for _ in range(5)])
+    assert jobs[-1].ttft == pytest.approx(ROUND_TRIP + 5 * (prompt_seconds(8192) + 8192 * SEND))
+
+
 @pytest.mark.parametrize(("ranks", "scale", "delay"), [({}, 1, 0.002), ({"tp": 2}, 0.5, 0)])
 def test_prefill_has_the_colocated_steps_unless_its_ranks_differ(ranks, scale, delay):
     profile = imagined_profile(structs.replace(LLAMA_8B, prefill_ranks=ranks))
@@ -104,6 +110,15 @@ def test_images_add_the_towers_time_in_pieces_that_keep_to_a_steps_budget(topolo
         assert 0.4 / 20 < first.pause < 1.1 * (decode_seconds(1, 3000) + prompt_seconds(2048, 1024))
     else:
         assert first.pause < decode_seconds(1, 3100)
+
+
+def test_a_stream_waits_less_for_a_chunk_of_an_image_than_for_one_of_text():
+    def pause(images):
+        stream, _ = jobs = [Job(0.0, 2048, 200), Job(0.2, 2048, 1)]
+        served(setup_for("colocated"), jobs, CHAT._replace(images=images))
+        return stream.pause
+
+    assert pause(Images(1, tokens=2040, cost=1, seconds=1e-6)) < 0.9 * pause(Images())
 
 
 @pytest.mark.parametrize("depth", [1, 2])

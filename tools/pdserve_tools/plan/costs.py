@@ -73,7 +73,9 @@ class Costs:
                 self.fill_delay = _fill_delay(profile, own, local)
             else:
                 self.prompts = _other_ranks_costs(profile, own, local)
-            if not handoff and (burst := profile.bursts.get(topology)):
+            if not handoff and not profile.gpu_bytes:  # writes and steps take turns on the same cores
+                self.handoff = self.handoff._replace(contention=1.0)
+            elif not handoff and (burst := profile.bursts.get(topology)):
                 self.handoff = self.handoff._replace(contention=self._contention(own[-1], burst))
         self._per_key = per_key = _per_key(profile)
         self._streams = Curve(

@@ -56,7 +56,9 @@ async def time_round_trip(client: Client) -> float:
     return await _median(partial(_timed, partial(client.get, "/health")))
 
 
-async def time_prompts(client: Client, longest: int, prefill_urls: list[str]) -> list[PromptTime]:
+async def time_prompts(
+    client: Client, longest: int, prefill_urls: list[str], *, one_round: bool
+) -> list[PromptTime]:
     """Halves the length down to a few tokens."""
     longest = min(longest, client.max_length - 1)
     lengths = [longest >> shift for shift in range(longest.bit_length()) if longest >> shift >= _SHORT_TOKENS]
@@ -70,15 +72,11 @@ async def time_prompts(client: Client, longest: int, prefill_urls: list[str]) ->
         return PromptTime(tokens, round(seconds, 6), round(await transferred() - before, 6))
 
     runs = {tokens: list[PromptTime]() for tokens in reversed(lengths)}
-    for _ in range(_REPEATS):  # in rounds, so that a slow moment does not bend the curve
+    for _ in range(1 if one_round else _REPEATS):  # in rounds, so that a slow moment does not bend the curve
         for tokens, own in runs.items():
             if len(own) < _LEAST_PROMPT_REPEATS or sum(each.seconds for each in own) < _REPEAT_SECONDS:
                 own.append(await once(tokens))
     return list(map(_middle, runs.values()))
-
-
-async def time_prompt(client: Client, tokens: int) -> float:
-    return await _median(partial(_timed, partial(client.complete, tokens, 1)))
 
 
 async def time_screenshot(client: Client) -> PromptTime:
@@ -108,7 +106,7 @@ async def time_burst(client: Client, tokens: int) -> BurstTime:
 
 
 async def time_steps(
-    client: Client, size: WorkerSize, *, on_gpu: bool
+    client: Client, size: WorkerSize, *, on_gpu: bool, one_round: bool
 ) -> tuple[list[StepTime], list[StepTime]]:
     """Returns decode steps, and steps that also hold a chunk."""
     chunk = min(size.mixed_chunk_tokens, client.max_length - 1)
@@ -119,16 +117,22 @@ async def time_steps(
         raise UserError(
             "the worker runs too few streams to be measured; raise kvCacheTokens or maxBatchTokens"
         )
-    rounds = [await _sweep(client, counts, chunk) for _ in range(1 if on_gpu else min(_CPU_ROUNDS, _REPEATS))]
+    repeats = 1 if on_gpu or one_round else min(_CPU_ROUNDS, _REPEATS)
+    rounds = [await _sweep(client, counts, chunk, on_gpu=on_gpu) for _ in range(repeats)]
     decode, mixed = (list(map(_middle, zip(*kind, strict=True))) for kind in zip(*rounds, strict=True))
     return decode, mixed
 
 
-async def _sweep(client: Client, counts: list[int], chunk: int) -> tuple[list[StepTime], list[StepTime]]:
-    """Starts many streams, and then ends some."""
+async def _sweep(
+    client: Client, counts: list[int], chunk: int, *, on_gpu: bool
+) -> tuple[list[StepTime], list[StepTime]]:
+    """Starts many streams, and then ends some.
+
+    A CPU's are all streamed, since a router that shares its cores takes time from each step for each stream.
+    """
     decode, mixed = [], []
     async with _Batch.open(client) as batch:
-        await batch.add_unwatched(counts[-1] - 1, _SHORT_TOKENS)
+        await (batch.add_unwatched if on_gpu else batch.add_watched)(counts[-1] - 1, _SHORT_TOKENS)
         for index, count in enumerate(reversed(counts)):
             await batch.shrink(count)
             decode.append(step := await batch.time_step())

@@ -89,7 +89,7 @@ class Profile(_Record, frozen=True):
     decode: Annotated[list[StepTime], Meta(min_length=2)]  # with short contexts
     long_decode: StepTime
     mixed: Annotated[list[StepTime], Meta(min_length=1)]
-    bursts: dict[Topology, BurstTime] = {}
+    bursts: dict[Topology, BurstTime] = {}  # of a GPU
     screenshot: PromptTime | None = None  # colocated, of a chat with one; if the model reads images
 
     def __post_init__(self) -> None:

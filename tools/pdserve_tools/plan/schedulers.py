@@ -145,6 +145,7 @@ class DecodeScheduling:
         self._scheduler.fill_failed(sequence)
 
     def take_work(self, *, with_decodes: bool) -> PromptWork:
+        self._tower.gate.streams_wait = with_decodes
         return self._tower.work_of(self._chunks.take(self._size.mixed_chunk_tokens if with_decodes else None))
 
     def commit(self, chunk: Chunk) -> None:
