@@ -70,11 +70,20 @@ def takes_typed_parts(template: ChatTemplate) -> bool:
     return plain != shown and "probe" in shown and str(text) not in shown
 
 
-def with_typed_parts(message: Json) -> Json:
+def needs_typed_parts(template: ChatTemplate) -> bool:
+    """Whether the template leaves out content that is a string, as Idefics3's does."""
+    plain, typed = (
+        template.probe([{"role": "user", "content": content}])
+        for content in ("probe", [{"type": "text", "text": "probe"}])
+    )
+    return "probe" in typed and "probe" not in plain
+
+
+def with_typed_parts(message: Json, *, always: bool) -> Json:
     """Few templates expect parts in a tool's result, so there the tag stays in the text."""
-    if message["role"] != "user" or IMAGE_TAG not in message["content"]:
+    if not always and (message["role"] != "user" or IMAGE_TAG not in message["content"]):
         return message
-    pieces = filter(None, _TAG_AMONG_PARTS.split(message["content"]))
+    pieces = list(filter(None, _TAG_AMONG_PARTS.split(message["content"] or ""))) or [""]
     parts = [{"type": "image"} if each == IMAGE_TAG else {"type": "text", "text": each} for each in pieces]
     return message | {"content": parts}
 

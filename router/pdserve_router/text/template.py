@@ -6,10 +6,10 @@ from pdserve_api.chat_template import ChatTemplate
 from pdserve_api.errors import UserError
 from pdserve_api.wire import TokenizerFiles
 from pdserve_router.errors import ApiError
-from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Escape, Option, Tool, unsupported_option
+from pdserve_router.text.chat import EFFORT_LEVELS, Chat, Escape, Option, unsupported_option
 from pdserve_router.text.formats.harmony import effort_level
 from pdserve_router.text.formats.typescript import typescript
-from pdserve_router.text.images import takes_typed_parts, with_typed_parts
+from pdserve_router.text.images import needs_typed_parts, takes_typed_parts, with_typed_parts
 from pdserve_router.text.layout import GEMMA_CHANNEL, HARMONY, Layout, Thinking
 from pdserve_router.text.template_thinking import TemplateThinking
 from pdserve_router.text.template_tools import TemplateTools, escape_all
@@ -29,6 +29,7 @@ class TemplateFormat:
         self._tools = TemplateTools.of(self._template)
         self._reasoning = TemplateThinking.of(self._template, THINKING_SWITCHES)
         self._types_images = takes_typed_parts(self._template)
+        self._types_text = needs_typed_parts(self._template)
         self._is_glm = files.architecture == "glm_moe_dsa"
 
     def render(self, chat: Chat, escape: Escape) -> tuple[list[str], Layout]:
@@ -42,16 +43,16 @@ class TemplateFormat:
                 code="unsupported_parameter",
             )
         variables: dict[str, object] = {**self._options(chat, self._template.options - {_TYPESCRIPT})}
-        declarations = [tool.declaration for tool in tools]
-        if self._tools.needs_description:
-            declarations = [Tool({"description": ""} | tool.function).declaration for tool in tools]
+        declarations = list(map(self._tools.declaration, tools))
         if tools and _TYPESCRIPT in self._template.options:
             variables[_TYPESCRIPT] = typescript(tools)
             declarations = json.loads(json.dumps(declarations, sort_keys=True))
         messages = self._tools.messages(chat, escape)
+        if self._types_images or self._types_text:
+            messages = [with_typed_parts(message, always=self._types_text) for message in messages]
         try:
             prompt = self._template.render(
-                list(map(with_typed_parts, messages)) if self._types_images else messages,
+                messages,
                 escape_all(variables, escape),
                 escape_all(declarations, escape) or None,
             )

@@ -11,7 +11,7 @@ from pdserve_router.text.calls.gemma import Gemma4
 from pdserve_router.text.calls.harmony import Harmony
 from pdserve_router.text.calls.syntax import CallSyntax
 from pdserve_router.text.chat import Chat, Escape, Json, Tool, ToolCall, Turn, to_json
-from pdserve_router.text.formats.harmony import one_call_each
+from pdserve_router.text.formats.harmony import one_call_each, with_text_defaults
 
 _HERMES = in_json.Hermes()
 _GRANITE = in_json.JsonList()
@@ -42,6 +42,7 @@ PROBE_TOOLS = [
     Tool({"name": "probe", "description": "Probes it.", "parameters": _PROBE_PARAMETERS}).declaration
 ]
 _OPENINGS = ([Turn("user", ["?"])], [Turn("system", ["!"]), Turn("user", ["?"])])
+_EMPTY_FIELDS: tuple[tuple[str, object], ...] = (("description", ""), ("parameters", {}))
 _EXAMPLE = ToolCall("", "tool_name", '{"parameter_name": "value"}')
 
 
@@ -55,18 +56,18 @@ class TemplateTools:
     takes_text: bool = False  # arguments as JSON text, not as an object
     needs_null: bool = False  # it writes a message's calls only if its content is null
     drops_system: bool = False  # it leaves out all system messages but the first, so that gets them all
-
-    @property
-    def needs_description(self) -> bool:
-        return isinstance(self.syntax, Harmony)
+    needs_fields: bool = False  # it fails on a tool without a description or parameters
 
     @staticmethod
     def of(template: ChatTemplate) -> "TemplateTools":
         first, second = "probe first", "probe second"
         turns = [Turn("system", [first]), Turn("system", [second]), Turn("user", ["?"])]
         prompt = template.probe([_message(turn, str) for turn in turns])
+        bare = Tool({"name": _PROBE.name}).declaration
         return replace(
-            TemplateTools._by_calls(template), drops_system=first in prompt and second not in prompt
+            TemplateTools._by_calls(template),
+            drops_system=first in prompt and second not in prompt,
+            needs_fields=not template.probe([_message(turns[-1], str)], tools=[bare]),
         )
 
     @staticmethod
@@ -93,6 +94,14 @@ class TemplateTools:
         if not declares or asks_for_hermes:
             return TemplateTools(_HERMES, declares, writes=False)
         return TemplateTools(None)
+
+    def declaration(self, tool: Tool) -> Json:
+        function = tool.function
+        if self.needs_fields:
+            function = function | {key: empty for key, empty in _EMPTY_FIELDS if function.get(key) is None}
+        if isinstance(self.syntax, Harmony):
+            function = with_text_defaults(function)
+        return Tool(function).declaration
 
     def messages(self, chat: Chat, escape: Escape) -> list[Json]:
         turns = _with_one_system_turn(chat.turns) if self.drops_system else chat.turns
@@ -159,15 +168,20 @@ def _with_one_system_turn(turns: list[Turn]) -> list[Turn]:
 
 
 def _as_text(turns: Sequence[Turn], syntax: CallSyntax, escape: Escape) -> list[Json]:
+    """Results become a user's message. The user's next words join it, as roles may have to alternate."""
     messages: list[Json] = []
+    of_results: Json | None = None
     for are_results, run in itertools.groupby(turns, key=lambda turn: turn.role == "tool"):
         if are_results and syntax is not _GRANITE:  # its template has a role for them
             results = (
                 "\n".join(["<tool_response>", *map(escape, turn.parts), "</tool_response>"]) for turn in run
             )
-            messages.append({"role": "user", "content": "\n".join(results)})
+            messages.append(of_results := {"role": "user", "content": "\n".join(results)})
             continue
         for turn in run:
+            if turn.role == "user" and of_results and messages[-1] is of_results:
+                of_results["content"] += f"\n\n{_message(turn, escape)['content']}"
+                continue
             messages.append(message := _message(turn, escape))
             if turn.tool_calls:
                 parts = (message["content"], syntax.write(turn.tool_calls, escape))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from pdserve_router.errors import ApiError
-from pdserve_router.text.chat import Turn
+from pdserve_router.text.chat import Json, Turn, to_json
 
 _EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 
@@ -31,3 +31,19 @@ def one_call_each(turns: Sequence[Turn]) -> Iterator[Turn]:
             said = []
             if results and results[0].tool_call_id == call.id:
                 yield results.pop(0)
+
+
+def with_text_defaults(function: Json) -> Json:
+    """The template adds the default of an `enum` or a `oneOf` to a string, so it must be one."""
+
+    def written(schema: object) -> object:
+        if not isinstance(schema, dict) or isinstance(schema.get("default", ""), str):
+            return schema
+        is_choice = schema.get("enum") or schema.get("oneOf")
+        return schema | {"default": to_json(schema["default"])} if is_choice else schema
+
+    parameters = function.get("parameters") or {}
+    if not isinstance(properties := parameters.get("properties"), dict):
+        return function
+    properties = {name: written(schema) for name, schema in properties.items()}
+    return function | {"parameters": parameters | {"properties": properties}}
