@@ -85,6 +85,21 @@ def test_a_family_takes_int4_in_every_linear_layer_and_fp8_as_it_loads(family, t
     assert 1e-3 < (fp8 - exact).abs().median() < (int4 - exact).abs().median()
 
 
+@pytest.mark.parametrize("module", ["experts", "moe.experts"])
+def test_gemma_4s_experts_load_under_either_name_that_quantisers_give_them(module, tmp_path):
+    expected = logits(folder := tiny("gemma4", tmp_path))
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("experts.gate_up_proj")]:
+        layer = name.removesuffix("experts.gate_up_proj")
+        stacks = *tensors.pop(name).chunk(2, dim=1), tensors.pop(f"{layer}experts.down_proj")
+        for kind, stack in zip(("gate", "up", "down"), stacks, strict=True):
+            for number, weight in enumerate(stack):
+                tensors[f"{layer}{module}.{number}.{kind}_proj.weight"] = weight.clone()
+    assert any(f".{module}.0." in name for name in tensors)
+    save_file(tensors, folder / "model.safetensors")
+    assert torch.equal(logits(folder), expected)
+
+
 def test_fp8_as_it_loads_is_compressed_tensors_fp8_by_row(tmp_path):
     scheme = quantisers.compressed_scheme("FP8_DYNAMIC")
     scheme.format = "float-quantized"

@@ -98,7 +98,9 @@ class _MlpWithExperts(Sublayer):
         self._router = SoftmaxRouter(
             weights, "router.proj", hidden, count, top=config.top_k_experts or 0, expert_scales=scales
         )
-        self._experts = RoutedExperts(weights, shape, count, read_fused)
+        # Some quantisers put the experts into a module of their own.
+        holder = weights.under("moe") if weights.has("moe.experts.0.gate_proj") else weights
+        self._experts = RoutedExperts(holder, shape, count, read_fused)
         self._before_mlp, self._after_mlp, self._before_experts, self._after_experts = (
             weights.norm(f"{side}_feedforward_layernorm{branch}", hidden, eps)
             for side, branch in (("pre", ""), ("post", "_1"), ("pre", "_2"), ("post", "_2"))
