@@ -66,6 +66,11 @@ def _load_triton(device: torch.device, dtype: torch.dtype) -> Ops:
         raise KernelError(f"the triton kernels need CUDA or a CPU, not {device.type}")
     if device.type == "cuda" and not torch.cuda.is_available():
         raise KernelError("the triton kernels were asked to run on CUDA, but torch finds no GPU")
+    if device.type == "cuda" and (found := torch.cuda.get_device_capability(device)) < (8, 0):
+        raise KernelError(
+            f"the triton kernels need a GPU of compute capability 8.0 or above, and this one has "
+            f"{found[0]}.{found[1]}: set device: cpu"
+        )
     if importlib.util.find_spec("triton") is None:
         raise KernelError(
             "the triton kernels need the triton package, which comes with torch's CUDA build: "

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve_kernels.cuda.triton.e4m3 import as_argument, decode_e4m3, encode_e4m3, load_floats
 from pdserve_kernels.formats import PackedMatrix, RowFormat, elements
 from pdserve_kernels.formats.rows import PlainRows
 
@@ -67,12 +68,7 @@ def weight_layout(weight: PackedMatrix, tile: int) -> WeightLayout:
 def weight_parts(weight: PackedMatrix) -> tuple[Tensor, ...]:
     """What `load_weights` reads. The values stand in for a part that is absent."""
     parts = (weight.values, weight.scales, weight.zeros, weight.input_groups)
-    return tuple(weight.values if part is None else part for part in parts)
-
-
-@triton.jit
-def decode_e4m3(codes):
-    return codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    return tuple(weight.values if part is None else as_argument(part) for part in parts)
 
 
 @triton.jit
@@ -139,7 +135,7 @@ def load_weights(
         else:
             block = first // layout.block_inputs
         inside = is_row & (first < inputs)
-        factors = tl.load(weight[1] + down * across + block, inside, 0.0)
+        factors = load_floats(weight[1] + down * across + block, inside)
         if factors.dtype == tl.uint8:
             factors = decode_e8m0(factors)
         elif factors.dtype == tl.float16:
@@ -257,5 +253,5 @@ def _codes(x, element: tl.constexpr):
         even, odd = tl.split(tl.reshape(codes, [x.shape[0], x.shape[1] // 2, 2]))
         packed = (even | odd << 4).to(tl.uint8)
     else:
-        packed = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)  # saturates
+        packed = encode_e4m3(x)
     return packed

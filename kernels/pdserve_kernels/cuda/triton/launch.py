@@ -55,6 +55,11 @@ def capability(device: torch.device) -> int:
     return 0 if device.type == "cpu" else META_CAPABILITY
 
 
+def has_large_shared_memory(device: torch.device) -> bool:
+    """Hopper and the large Blackwells give a program 227 KiB. Other GPUs give 99 or 163."""
+    return capability(device) // 10 not in (8, 12)
+
+
 def multiprocessors(device: torch.device) -> int:
     if is_real_gpu(device):
         return int(_properties(device).multi_processor_count)

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from pdserve_kernels.cuda.triton.attention import latent_hopper, latent_kernel, splits, spread_hopper
-from pdserve_kernels.cuda.triton.launch import capability, launch
+from pdserve_kernels.cuda.triton.launch import capability, has_large_shared_memory, launch
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats.rows import PlainRows
 from pdserve_kernels.interface import Batch, RowCache
@@ -41,7 +41,8 @@ class LatentAttention:
         cached, result = cache.rows.view(stored.dtype), folded.new_empty(rows, heads * latent)
         scale *= math.log2(math.e)
         keys = plan.page_table.shape[1] * cached.shape[1] if chosen is None else chosen.shape[1]
-        tile_lines, tile_keys, stages = (16, 16, 1) if folded.dtype == torch.float32 else (64, 32, 2)
+        lines = 64 if has_large_shared_memory(folded.device) else 32
+        tile_lines, tile_keys, stages = (16, 16, 1) if folded.dtype == torch.float32 else (lines, 32, 2)
         latest_start = tile_lines - math.gcd(heads, tile_lines) if chosen is None else 0  # of a row in a tile
         head_tiles = triton.cdiv(latest_start + heads, tile_lines)
 

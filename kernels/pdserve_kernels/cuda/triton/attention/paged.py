@@ -13,7 +13,8 @@ from pdserve_kernels.cuda.triton.attention.paged_hopper import hopper_attention_
 from pdserve_kernels.cuda.triton.attention.paged_kernels import attention_kernel, merge_segments_kernel
 from pdserve_kernels.cuda.triton.attention.rope_and_cache import cache_shape
 from pdserve_kernels.cuda.triton.attention.work import Work, list_work
-from pdserve_kernels.cuda.triton.launch import capability, launch, multiprocessors
+from pdserve_kernels.cuda.triton.e4m3 import as_argument
+from pdserve_kernels.cuda.triton.launch import capability, has_large_shared_memory, launch, multiprocessors
 from pdserve_kernels.interface import Batch, KVCache
 
 _NO_WINDOW = 2**30
@@ -86,7 +87,7 @@ class PagedAttention:
         processors = multiprocessors(queries.device)
         shared = {
             "queries": queries,
-            "values": cache.values,
+            "values": as_argument(cache.values),
             "result": result,
             "sinks": sinks,
             "page_table": table,
@@ -158,7 +159,7 @@ def _hopper_arguments(cache: KVCache, tiling: _Tiling) -> dict[str, Any]:
 def _arguments(cache: KVCache, staged: KVCache | None, tiling: _Tiling) -> dict[str, Any]:
     head_dim = cache.keys.shape[3]
     return {
-        "keys": cache.keys,
+        "keys": as_argument(cache.keys),
         "staged_keys": staged and staged.keys,
         "staged_values": staged and staged.values,
         "page_stride": cache.keys.stride(0),
@@ -177,4 +178,5 @@ def _tiling(queries: Tensor, head_dim: int) -> _Tiling:
         return _Tiling(16, 32, 4, 2, 2)
     if head_dim <= 64:
         return _Tiling(32, 64, 4, 3, 4)
-    return _Tiling(32, 64, 4, 5, 2) if head_dim <= 128 else _Tiling(16, 32, 4, 5, 2)
+    stages = 5 if has_large_shared_memory(queries.device) else 3
+    return _Tiling(32, 64, 4, stages, 2) if head_dim <= 128 else _Tiling(16, 32, 4, stages, 2)

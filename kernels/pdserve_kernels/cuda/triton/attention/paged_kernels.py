@@ -6,6 +6,7 @@ import triton.language as tl
 from pdserve_kernels.cuda.triton.attention.softmax import finish, fold, visible_keys, weigh, with_sink
 from pdserve_kernels.cuda.triton.attention.work import keys_of_segment, keys_of_tile, read_item, turn, turns
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
+from pdserve_kernels.cuda.triton.e4m3 import load_floats
 
 CHANGING = ["page_table", "table_stride", "most_segments", "window", "causal", "anchored"]
 
@@ -116,12 +117,12 @@ def attention_kernel(
                     key_starts = tl.where(step < 0, key_starts, staged_keys + own)
                     value_starts = tl.where(step < 0, value_starts, staged_values + own)
                 inside = is_wanted[:, None] & (column < head_dim)
-                key_rows = tl.load(key_starts[:, None] + column, inside, 0.0).to(query.dtype)
+                key_rows = load_floats(key_starts[:, None] + column, inside).to(query.dtype)
                 scores = tl.dot(query, key_rows.T, input_precision="tf32x3")
                 is_seen = (key[None, :] >= lowest[:, None]) & (key[None, :] < beyond[:, None])
                 scores = tl.where(is_seen, scores, -float("inf"))
                 weights, decay, part_peak, part_total = weigh(scores, scale, part_peak, part_total)
-                value_rows = tl.load(value_starts[:, None] + column, inside, 0.0).to(query.dtype)
+                value_rows = load_floats(value_starts[:, None] + column, inside).to(query.dtype)
                 part = tl.dot(
                     weights.to(query.dtype), value_rows, part * decay[:, None], input_precision="tf32x3"
                 )

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
+from pdserve_kernels.cuda.triton.e4m3 import as_argument, store_floats
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.interface import KVCache, Norm
@@ -91,10 +92,10 @@ def rope_and_cache_kernel(
     tl.store(query + second, turned_high, inside & is_query)
     within = ((head - heads) % kv_heads * page_tokens + location % page_tokens) * (2 * half)
     place = (location // page_tokens).to(tl.int64) * page_stride + within
-    tl.store(keys + place + first, turned_low, inside & is_key)
-    tl.store(keys + place + second, turned_high, inside & is_key)
-    tl.store(values + place + first, low, inside & is_value)
-    tl.store(values + place + second, high, inside & is_value)
+    store_floats(keys + place + first, turned_low, inside & is_key)
+    store_floats(keys + place + second, turned_high, inside & is_key)
+    store_floats(values + place + first, low, inside & is_value)
+    store_floats(values + place + second, high, inside & is_value)
 
 
 def cache_shape(cache: KVCache) -> tuple[int, int, int]:
@@ -131,7 +132,15 @@ def rope_and_cache(
     launch(
         rope_and_cache_kernel,
         (triton.cdiv(rows * all_heads, tile_heads),),
-        *(qkv, rotary, queries, cache.keys, cache.values, positions, cache_locations),
+        *(
+            qkv,
+            rotary,
+            queries,
+            as_argument(cache.keys),
+            as_argument(cache.values),
+            positions,
+            cache_locations,
+        ),
         *_weight_and_eps(query_norm),
         *_weight_and_eps(key_norm),
         *_weight_and_eps(value_norm),

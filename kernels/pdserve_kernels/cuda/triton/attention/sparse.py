@@ -16,7 +16,7 @@ from pdserve_kernels.cuda.triton.attention.sparse_hopper import (
 from pdserve_kernels.cuda.triton.attention.sparse_kernel import sparse_attention_kernel
 from pdserve_kernels.cuda.triton.attention.spread_hopper import finish_spread, plan_spread
 from pdserve_kernels.cuda.triton.formats import RowLayout, row_layout
-from pdserve_kernels.cuda.triton.launch import capability, launch, multiprocessors
+from pdserve_kernels.cuda.triton.launch import capability, has_large_shared_memory, launch, multiprocessors
 from pdserve_kernels.interface import RowCache, Selection
 
 _TILE_KEYS = 32  # with fewer, Triton's product with 4-bit rows counts each key twice
@@ -58,7 +58,8 @@ class SparseAttention(Selector):
             finish_spread(spread, sinks, result, scale)
         else:
             # Even for fewer heads a full tile is cheaper: with a lower one, Triton decodes each row thrice.
-            tile_heads, stages = (16, 1) if queries.dtype == torch.float32 else (64, 2)
+            fits = queries.dtype != torch.float32 and has_large_shared_memory(queries.device)
+            tile_heads, stages = (64, 2) if fits else (16, 1)
             launch(
                 sparse_attention_kernel,
                 (rows * triton.cdiv(heads, tile_heads),),
