@@ -11,7 +11,7 @@ from pdserve_router.text.layout import ChatFormat, Layout
 
 _PROBE = [
     Turn(role, [f"probe {number}"])
-    for number, role in enumerate(["system", "user", "system", "assistant", "user", "system"])
+    for number, role in enumerate(["system", "user", "system", "assistant", "system", "user", "system"])
 ]
 
 

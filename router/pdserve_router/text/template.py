@@ -77,6 +77,9 @@ class TemplateFormat:
             raise unsupported_option(min(ours))
         options = {name: value for name, value in chat.options.items() if name in known}
         switches = self._reasoning.switches
+        if "none" in self._reasoning.efforts and not switches and chat.thinking is not None:
+            effort = self._effort(chat.effort or "high") if chat.thinking else "none"  # it is the switch
+            return options | {"reasoning_effort": effort}
         if chat.effort is not None:
             if "reasoning_effort" in known:
                 options["reasoning_effort"] = self._effort(chat.effort)
@@ -95,7 +98,7 @@ class TemplateFormat:
         if self._reasoning.envelope == HARMONY:
             return effort_level(effort)
         if not self._is_glm:
-            return effort
+            return effort if isinstance(effort, int) else self._reasoning.nearest_effort(effort)
         if isinstance(effort, int):
             raise ApiError("this model takes a reasoning effort by name only", param="chat_template_kwargs")
         level = EFFORT_LEVELS[effort]

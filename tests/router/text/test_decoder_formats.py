@@ -1,12 +1,14 @@
 """Calls and reasoning of Qwen3.5, gpt-oss, Gemma, Mistral, GLM-4.5, MiniMax, Granite and DeepSeek V3.2."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
 
 from pdserve_api.wire import Output
 from pdserve_router.errors import ApiError
+from pdserve_router.protocols.responses.parse import parse_response
 from pdserve_router.text.detokenizer import Delta, Detokenizer
 from tests.router.text.test_grammars import STRICT_TOOLS, Trip, check_calls
 from tests.router.tool_rig import (
@@ -197,6 +199,28 @@ def test_gpt_oss_takes_three_efforts_and_always_reasons():
         assert f"Reasoning: {level}\n" in model.prompt(reasoning_effort=effort)
     with pytest.raises(ApiError, match="no option 'thinking'"):
         model.prompt(reasoning_effort="none")
+
+
+def test_mistral_takes_the_nearest_effort_that_its_template_accepts():
+    for fields, level in (
+        ({"reasoning_effort": "none"}, "none"),
+        ({"reasoning_effort": "low"}, "high"),
+        ({"reasoning_effort": "max"}, "high"),
+        ({"thinking": {"type": "enabled"}}, "high"),
+    ):
+        assert f'{{"reasoning_effort": "{level}"}}' in family("mistral").prompt(**fields)
+
+
+@every_format
+@pytest.mark.parametrize("role", ["user", "developer"])
+def test_an_agent_may_add_a_message_after_any_turn(name, role):
+    call = {"type": "function_call", "call_id": "c", "name": "get", "arguments": "{}"}
+    items = [*HELLO, call, {"type": "function_call_output", "call_id": "c", "output": "first!"}]
+    items += [{"role": role, "content": "second!"}, {"role": "assistant", "content": "third!"}]
+    items += [{"role": role, "content": "fourth!"}]
+    chat = parse_response(json.dumps({"input": items}).encode()).call.prompt
+    prompt = family(name).model.oracle.decode(family(name).codec.encode_chat(chat, 10**6))
+    assert re.findall(r"(?:first|second|third|fourth)!", prompt) == ["first!", "second!", "third!", "fourth!"]
 
 
 @pytest.mark.parametrize("thinks", [True, False])
