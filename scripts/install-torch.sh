@@ -7,6 +7,7 @@ set -eu
 
 python=${1:?usage: install-torch.sh PYTHON}
 version=2.13.0
+cuda_version=2.11.0 # with Triton 3.6, under which the GPU's kernels are tested and tuned
 index=${TORCH_INDEX:-https://download.pytorch.org/whl/cpu}
 
 install() {
@@ -22,9 +23,10 @@ if spec := importlib.util.find_spec("torch"):
 PYTHON
 )
 if [ "$build" != cuda ] && nvidia-smi --list-gpus >/dev/null 2>&1; then
-    echo "Installing the CUDA build of torch $version"
+    echo "Installing the CUDA build of torch $cuda_version"
     [ -z "$build" ] || "$python" -m pip uninstall --yes torch
-    install "torch==$version,!=$version+cpu" # where its sources have both, pip would prefer the CPU build
+    # Where its sources have both, pip would prefer the CPU build.
+    install "torch==$cuda_version,!=$cuda_version+cpu"
     exit 0
 fi
 [ -z "$build" ] || exit 0

@@ -1,5 +1,6 @@
 """The CUDA image's Python packages resolve, and agree on CUDA. uv reads only their metadata."""
 
+import re
 import subprocess
 import sys
 import tomllib
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
+ROOT = Path(__file__).parents[2]
+PYPROJECT = ROOT / "pyproject.toml"
+(CUDA_TORCH,) = re.findall(r"ARG CUDA_TORCH=(\S+)", (ROOT / "Dockerfile.worker").read_text())
 
 
 def requirements(extra):
@@ -24,7 +27,11 @@ def test_the_cuda_extra_has_all_that_the_worker_extra_has():
     }
 
 
-@pytest.mark.parametrize(("torch", "triton"), [("torch", "3.7."), ("torch<2.12", "3.6.")])
+def test_a_checkout_gets_the_cuda_images_torch():
+    assert f"\ncuda_version={CUDA_TORCH} " in (ROOT / "scripts/install-torch.sh").read_text()
+
+
+@pytest.mark.parametrize(("torch", "triton"), [("torch", "3.7."), (f"torch=={CUDA_TORCH}", "3.6.")])
 def test_the_cuda_extras_resolve_to_one_cuda_version(tmp_path, torch, triton):
     (tmp_path / "constraints.txt").write_text(torch)
     options = ["--system-certs", "--quiet", "--no-header", "--no-annotate", f"--cache-dir={tmp_path}"]
