@@ -56,6 +56,11 @@ class Link(Generic[Incoming]):
         self._overflowed = False
         self._tasks = [asyncio.create_task(self._write())]
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether a sender that can wait should, to stay far from losing the link."""
+        return self._backlog > MAX_BACKLOG_BYTES // 8 and not self._tasks[0].done()
+
     def send(self, message: msgspec.Struct) -> None:
         self._overflowed |= self._backlog > MAX_BACKLOG_BYTES
         if not self._overflowed:  # after a gap, nothing more may arrive
@@ -115,12 +120,12 @@ class Link(Generic[Incoming]):
 
 @contextlib.asynccontextmanager
 async def connect(
-    session: aiohttp.ClientSession, url: str, secret: Keys, incoming: Any
+    session: aiohttp.ClientSession, url: str, secret: Keys, incoming: Any, *, limits_frames: bool = True
 ) -> AsyncIterator[Link[Any]]:
     try:
         async with asyncio.timeout(SILENCE_SECONDS):
             socket = await session.ws_connect(
-                url, headers=authorization(secret), max_msg_size=MAX_FRAME_BYTES
+                url, headers=authorization(secret), max_msg_size=MAX_FRAME_BYTES if limits_frames else 0
             )
     except (aiohttp.ClientError, OSError) as error:
         if isinstance(error, aiohttp.WSServerHandshakeError) and error.status == HTTPStatus.NOT_FOUND:

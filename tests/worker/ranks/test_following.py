@@ -1,11 +1,17 @@
 """What a step costs between ranks: no wait for a reply, and no gathered logits."""
 
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from pdserve_api import link
 from pdserve_api.launch import ParallelConfig
 from pdserve_worker.distributed.group import Group
+from pdserve_worker.ranks import follower, messages
 from pdserve_worker.ranks.follower_links import FollowerLink
 from pdserve_worker.ranks.messages import Launch
+from pdserve_worker.runner.sampler import StepMasks
 from tests.support.ranks import REQUESTS, assert_alike
-from tests.support.workers import colocated, until
+from tests.support.workers import SECRET, colocated, until
 
 
 async def test_ranks_get_a_step_ahead_and_each_holds_only_its_own_rows_logits(model, monkeypatch):
@@ -36,3 +42,17 @@ async def test_ranks_get_a_step_ahead_and_each_holds_only_its_own_rows_logits(mo
     assert_alike(replies, expected)
     (own_vocabulary,) = {shape[-1] for shape in swapped}
     assert gathered and max(shape[-1] for shape in gathered) < own_vocabulary
+
+
+async def test_a_rank_takes_a_steps_masks_whatever_their_size(monkeypatch):
+    monkeypatch.setattr(link, "MAX_FRAME_BYTES", 1000)
+    call = messages.Call(0, messages.Finish(StepMasks(b"", bytes(2000))))
+
+    async def lead(request):
+        async with link.accept(request, socket := link.server_socket(), messages.ToLeader) as leader:
+            leader.send(call)
+        return socket
+
+    (app := web.Application()).router.add_get(messages.RANK_LINK_PATH, lead)
+    async with TestServer(app) as server, follower._link_to((server.host, server.port), SECRET) as own:
+        assert await own.receive() == call

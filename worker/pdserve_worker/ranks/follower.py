@@ -56,7 +56,9 @@ async def _link_to(leader: tuple[str, int], secret: Keys) -> AsyncIterator[Leade
     async with aiohttp.ClientSession() as session, contextlib.AsyncExitStack() as stack:
         while True:
             try:
-                link = await stack.enter_async_context(connect(session, url, secret, messages.ToFollower))
+                # A step's size bounds its frames, and thousands of grammars' masks exceed the usual limit.
+                opening = connect(session, url, secret, messages.ToFollower, limits_frames=False)
+                link = await stack.enter_async_context(opening)
                 break
             except LinkError as error:
                 if (parent := multiprocessing.parent_process()) and not parent.is_alive():
