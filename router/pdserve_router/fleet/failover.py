@@ -22,6 +22,7 @@ from pdserve_router.timeouts import Timeouts
 
 MAX_CRASHES = 3
 MAX_LOSSES = 10  # also of workers that came back, in case the request is what stalls them
+_BACKLOG_POLL_SECONDS = 0.01
 
 # Returns what replaces an output, if anything. The request then resumes after the replacement.
 Rewrite = Callable[[Output], Output | None]
@@ -64,13 +65,13 @@ class Generation:
         self._fleet = fleet
         self._metrics = metrics
         self._timeouts = timeouts
-        self._movable = movable
+        self.movable = movable
         self._emitted: list[int] = []
         self._retries: _Retries | None = None
         self._goes_on = False  # the latest attempt ended without a fault, and before the request's end
 
     async def run(self, receive: Receiver, rewrite: Rewrite | None = None) -> None:
-        """Needs a ready pair to start with. It ends with the last output that `receive` wants."""
+        """It ends with the last output that `receive` wants."""
         pairs = self._with_room(self._fleet.ready_pairs(self._request.model)) or await self._wait_for_room()
         while True:
             failures = self._retries.failures if self._retries else Counter()
@@ -84,6 +85,11 @@ class Generation:
                 failures,
                 self._request.revision,
             )
+            if pair.decode.is_behind:  # a burst of large requests would cost everyone the link
+                while pair.decode.is_behind:  # noqa: ASYNC110
+                    await asyncio.sleep(_BACKLOG_POLL_SECONDS)
+                pairs = await self._wait_for_room()
+                continue
             self.statistics.revision = pair.revision
             if not self.statistics.attempts:
                 self.statistics.held = {
@@ -148,7 +154,7 @@ class Generation:
                     count_as_filling(-1)
 
     def _note_output(self, output: Output) -> None:
-        self._movable = False
+        self.movable = False
         self.statistics.count(output, first=not self._emitted)
         if output.fill is not None and not self._emitted:
             self.prompt_logprobs = output.fill.prompt_logprobs
@@ -220,7 +226,7 @@ class Generation:
         fleet, model, deadline = self._fleet, self._request.model, retries.deadline
 
         def candidates() -> list[Pair]:
-            others = [pair for pair in fleet.ready_pairs() if pair.model != model] if self._movable else []
+            others = [pair for pair in fleet.ready_pairs() if pair.model != model] if self.movable else []
             return self._with_room(fleet.resuming_pairs(model)) or others
 
         if asyncio.get_running_loop().time() < deadline and (

@@ -92,6 +92,10 @@ class Worker:
     def max_length(self) -> int:
         return min(self.info.max_context, self.info.pool_tokens)
 
+    @property
+    def is_behind(self) -> bool:
+        return self._link.is_behind
+
     def want_adapters(self, sources: list[AdapterSource]) -> None:
         if sources != self._wanted_adapters:
             self._wanted_adapters = sources

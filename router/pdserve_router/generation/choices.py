@@ -48,7 +48,8 @@ class Services:
 class Choices:
     """Runs every choice of a job, detokenises their outputs, and yields them as updates.
 
-    `movable`: a choice without a token raises `ModelGoneError` rather than wait for its own model.
+    `movable`: a choice without a token raises `ModelGoneError` rather than wait for its own model, unless
+    another's tokens have been streamed.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class Choices:
         self._account = account
         self._services = services
         self._movable = movable
+        self._has_streamed = False
         # Only the account limits it, so that a slow client holds up neither a link nor a stop string.
         self._updates = deque[Update | Exception]()
         self._wakeup: asyncio.Future[None] | None = None  # an `asyncio.Queue` costs each token more
@@ -135,12 +137,12 @@ class Choices:
             self._put(error)
 
     async def _wait_to_start(self, index: int) -> None:
-        """On return, and until the caller next waits, the job's model has a ready pair."""
+        """A job that has streamed nothing waits for its model only as long as a new request would."""
         request, fleet = self._job.requests[index], self._services.fleet
         choice = request.sampling.choice
         if choice and self._job.call.prompt_logprobs:  # the prompt's first choice brings its logprobs
             await self._opened[index - choice].wait()
-        if not fleet.ready_pairs(request.model):
+        if not (self._has_streamed or fleet.ready_pairs(request.model)):
             await wait_for_pairs(fleet, self._services.timeouts)
             if not fleet.ready_pairs(request.model):
                 raise ModelGoneError
@@ -177,6 +179,10 @@ class Choices:
         await self._generations[index].run(receive, rewrite)
 
     def _open(self, index: int) -> PromptInfo:
+        if self._job.call.stream and not self._has_streamed:
+            self._has_streamed = True
+            for generation in self._generations:
+                generation.movable = False
         self._opened[index].set()
         self._places.leave(index)
         first = self._generations[index - self._job.requests[index].sampling.choice]

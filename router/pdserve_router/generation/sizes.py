@@ -4,6 +4,7 @@
 """
 
 import random
+import sys
 
 from pdserve_router.generation.job import Job, Update
 from pdserve_router.text.vocabulary import Vocabulary
@@ -25,7 +26,7 @@ _SAMPLED_TOKENS = 256
 def job_bytes(job: Job) -> int:
     total = sum(map(len, job.images.values()))
     for request in job.requests:
-        options = len(request.grammar or "") + 16 * len(request.sampling.logit_bias)
+        options = sys.getsizeof(request.grammar) + 16 * len(request.sampling.logit_bias)
         total += _CHOICE + options + 64 * len(request.stop_token_ids) + _SENT_TOKEN * len(request.prompt)
         if request.prompt_logprobs:
             total += len(request.prompt) * _logprobs_bytes(request.logprobs)

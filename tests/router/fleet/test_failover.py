@@ -220,3 +220,11 @@ async def test_a_client_that_leaves_during_a_failover_is_not_resumed(rig):
 
     await rig.wait_for_state(worker, "ready")
     assert len(worker.attempts) == 1
+
+
+async def test_a_burst_of_large_requests_waits_for_the_link_and_does_not_end_it(rig, monkeypatch):
+    monkeypatch.setattr(link, "MAX_BACKLOG_BYTES", 8192)
+    await rig.add("colocated")
+    reply = await rig.chat(n=16, max_tokens=1, logit_bias=dict.fromkeys(map(str, range(200)), 0.5))
+    assert len(reply.choices) == 16
+    assert await rig.metric("failovers_total", cause="decode_lost") == 0

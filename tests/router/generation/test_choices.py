@@ -85,13 +85,18 @@ async def test_every_choice_survives_a_failover(rig):
     assert sorted(len(attempt.request.emitted) for attempt in worker.attempts[3:]) == [1, 7, 8]
 
 
-async def test_a_stream_that_has_begun_never_mixes_two_models(rig):
+async def test_a_stream_that_has_begun_waits_for_its_own_model_with_every_choice(rig):
     old = await rig.add("colocated", manual=True)
     stream, _ = await rig.open_stream(old, n=2)
     new = await rig.add("colocated", weights="b")
     await old.kill()
-    with pytest.raises(openai.APIError, match="have left"):
-        _ = [chunk async for chunk in stream]
+    await rig.wait_for_metric("failovers_total", 2, cause="decode_lost")
+    old.on_attempt = Attempt.finish
+    await old.start()
+    choices = [chunk.choices[0] async for chunk in stream]
+    assert ["".join(each.delta.content for each in choices if each.index == at) for at in (0, 1)] == [
+        TEXT
+    ] * 2
     assert not new.attempts
 
 
