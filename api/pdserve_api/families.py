@@ -8,6 +8,8 @@ DEEPSEEK_V4_PREVIEW = "deepseek_v4_preview"  # names the chat format of the firs
 MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")  # keys of config.json
 
 _USUAL_MTP_STEPS = 3
+# What transformers saves of these as a causal language model. It keeps the MTP layer's key, but no weights.
+_TEXT_ONLY = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
 
 
 class Traits(NamedTuple):
@@ -51,6 +53,12 @@ FAMILIES: dict[str, Traits] = {
 }
 
 
+def architecture_of(config: dict[str, Any]) -> Any:
+    """Returns a config's `model_type`, which for a text model that was saved alone is its family's."""
+    found = config.get("model_type")
+    return _TEXT_ONLY.get(found, found) if isinstance(found, str) else found
+
+
 def traits_of(architecture: str) -> Traits:
     """Returns a family's features. An unknown family gets them all, so that only one rule refuses it."""
     return FAMILIES.get(architecture, Traits(*[True] * len(Traits._fields)))
@@ -61,7 +69,8 @@ def built_in_draft(config: dict[str, Any]) -> tuple[Literal["dspark", "mtp"], in
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     if block_size := text.get("dspark_block_size"):
         return "dspark", block_size
-    has_mtp = traits_of(config["model_type"]).mtp and any(text.get(key) == 1 for key in MTP_COUNTS)
+    may_have_mtp = config["model_type"] not in _TEXT_ONLY and traits_of(config["model_type"]).mtp
+    has_mtp = may_have_mtp and any(text.get(key) == 1 for key in MTP_COUNTS)
     return ("mtp", _USUAL_MTP_STEPS) if has_mtp else None
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pdserve_api.errors import UserError
-from pdserve_api.families import built_in_draft
+from pdserve_api.families import architecture_of, built_in_draft
 from pdserve_cli.extras import missing_worker_packages, require_worker_extra
 from pdserve_cli.hints import command_line
 
@@ -72,7 +72,7 @@ def _describe(model: str, revision: str | None) -> str:
     from pdserve_cli.sources import check_roles
 
     config = read_config(model, revision)
-    architecture = config.get("model_type")
+    architecture = architecture_of(config)
     if not isinstance(architecture, str):
         raise UserError(f"the config.json of {model} has no model_type, so it is not a model's checkpoint")
     # The manifest may be saved anywhere, and a relative folder would be relative to it.

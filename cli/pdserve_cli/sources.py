@@ -9,6 +9,7 @@ from pdserve_api.adapter_source import AdapterSource
 from pdserve_api.adapters import naming
 from pdserve_api.chat_template import is_inline, read_given_template
 from pdserve_api.errors import UserError
+from pdserve_api.families import architecture_of
 from pdserve_api.hub import read_config
 from pdserve_api.launch import Listener
 from pdserve_api.locations import FOLDER_STARTS, ID_FIX, may_be_on_hub, parse_url
@@ -76,7 +77,7 @@ def read_model_config(spec: Spec, location: str) -> dict[str, Any]:
             f"{location} is a folder, and only a hub id has revisions; remove spec.model.revision"
         )
     config = read_config(location, spec.model.revision)
-    if (found := config.get("model_type")) != spec.model.architecture:
+    if (found := architecture_of(config)) != spec.model.architecture:
         raise UserError(
             f"spec.model.architecture is {spec.model.architecture!r}, but the config.json of "
             f"{spec.model.uri} has model_type {found!r}"

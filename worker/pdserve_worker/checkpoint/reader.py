@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from pdserve_api.errors import UserError
+from pdserve_api.families import architecture_of
 from pdserve_api.hub import read_json
 from pdserve_api.quantisation import Quantisation, Scheme, read_quantisation
 from pdserve_kernels.formats import MXFP4_BLOCK, PackedMatrix
@@ -122,7 +123,7 @@ class Checkpoint:
         """The text model's section, which some configs nest, under the whole model's `model_type`."""
         section = self.config.get("text_config", self.config)
         return (
-            section | {"model_type": self.config.get("model_type")} if isinstance(section, dict) else section
+            section | {"model_type": architecture_of(self.config)} if isinstance(section, dict) else section
         )
 
     def parse_config(self, kind: type[Config], section: object = None) -> Config:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from pdserve_api.families import architecture_of
+
 _END = "<|endoftext|>"
 _SENTENCEPIECE_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 _INFILLING_TOKENS = {
@@ -69,7 +71,7 @@ _USUAL |= dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer")
 def choose_class(settings: dict[str, Any], config: dict[str, Any], file_text: str) -> TokenizerClass | None:
     """Returns the class that `AutoTokenizer` takes, or None for one that uses the file as it is."""
     name = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
-    family, auto_map = str(config.get("model_type")), settings.get("auto_map")
+    family, auto_map = str(architecture_of(config)), settings.get("auto_map")
     has_own_code = bool(auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map)
     is_byte_level = '"ByteLevel"' in file_text
     if family in _FORCED and not has_own_code:

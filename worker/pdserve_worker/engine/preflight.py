@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from pdserve_api.errors import UserError
+from pdserve_api.families import architecture_of
 from pdserve_api.hub import needs_download, read_config
 from pdserve_api.launch import WorkerLaunch
 from pdserve_worker.checkpoint.empty import EmptyCheckpoint
@@ -54,7 +55,7 @@ def build_stages(
 
 
 def check_architecture(launch: WorkerLaunch, config: Config) -> None:
-    if (found := config.get("model_type")) != launch.architecture:
+    if (found := architecture_of(config)) != launch.architecture:
         raise UserError(
             f"model.architecture is {launch.architecture!r}, but the checkpoint's model_type is {found!r}"
         )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pdserve_api.attention_backends import Capability
 from pdserve_api.errors import UserError
+from pdserve_api.families import architecture_of
 from pdserve_api.quantisation import read_quantisation
 from pdserve_kernels.interface import Ops
 from pdserve_worker.checkpoint.reader import Checkpoint
@@ -62,7 +63,7 @@ _FAMILIES = {
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
-    architecture = checkpoint.config.get("model_type")
+    architecture = architecture_of(checkpoint.config)
     if not isinstance(architecture, str) or architecture not in _FAMILIES:
         raise UserError(f"model_type {architecture!r} is not supported; these are: {', '.join(_FAMILIES)}")
     read_quantisation(checkpoint.config, checkpoint.folder)

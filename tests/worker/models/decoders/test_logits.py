@@ -5,9 +5,12 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
+from pdserve_api.families import built_in_draft
 from pdserve_tools.tiny import tiny_config, write_tiny
-from tests.support.workers import random_prompt
+from pdserve_worker.engine.load import load_worker
+from tests.support.workers import launch_for, random_prompt
 from tests.worker.models.decoders import oracle
 from tests.worker.models.decoders.conftest import FAMILIES
 from tests.worker.models.deepseek.rig import chunked_logits, load
@@ -42,6 +45,19 @@ def test_logits_match_with_published_names_and_as_transformers_saves_them(tiny, 
     saved.pop("vision_config", None)  # the oracle's tower is empty
     (tmp_path / "config.json").write_text(json.dumps(saved))
     assert_matches(tmp_path, expected)
+
+
+@pytest.mark.parametrize(("family", "keeps_names"), [("qwen3_5", False), ("qwen3_5_moe", True)])
+def test_qwen3_5_loads_as_a_fine_tune_of_its_text_model_is_saved(tiny, tmp_path, family, keeps_names):
+    model = AutoModelForCausalLM.from_pretrained(folder := tiny(family, quantised=False)).eval()
+    model.save_pretrained(tmp_path, save_original_format=keeps_names)
+    for path in folder.glob("tokenizer*"):
+        shutil.copy(path, tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert saved["model_type"] == f"{family}_text" and built_in_draft(saved) is None
+    worker = load_worker(launch_for(tmp_path, architecture=family, **EXACT))
+    found = chunked_logits(worker, TOKENS, CUTS)
+    torch.testing.assert_close(found, oracle.logits(model, TOKENS), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if "quantization_config" in tiny_config(name)])

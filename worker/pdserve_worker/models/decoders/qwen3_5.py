@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pdserve_worker.models.layers.attention import AttentionStyle
 from pdserve_worker.models.layers.centred_norms import CentredNorms
-from pdserve_worker.models.layers.decoder import Decoder, MtpNames, Site
+from pdserve_worker.models.layers.decoder import Decoder, MtpNames, Site, find_body
 from pdserve_worker.models.layers.decoder_config import PartlyRotatedConfig, Size, require
 from pdserve_worker.models.layers.expert_weights import PROJECTIONS, ExpertShape, read_fused
 from pdserve_worker.models.layers.gated_delta_net import DeltaShape, GatedDeltaNet
@@ -114,6 +114,5 @@ def load_qwen3_5(weights: Weights, max_context: int | None) -> Decoder:
 
     parts = ("layers.0", "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
     mtp = MtpNames(config.mtp_num_hidden_layers, *(f"mtp.{part}" for part in parts))
-    return Decoder(
-        CentredNorms.of(weights), config, max_context, load_layer, body="model.language_model", mtp=mtp
-    )
+    body = find_body(checkpoint, "model.language_model", "model")
+    return Decoder(CentredNorms.of(weights), config, max_context, load_layer, body=body, mtp=mtp)
