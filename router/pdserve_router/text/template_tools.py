@@ -42,6 +42,11 @@ PROBE_TOOLS = [
     Tool({"name": "probe", "description": "Probes it.", "parameters": _PROBE_PARAMETERS}).declaration
 ]
 _OPENINGS = ([Turn("user", ["?"])], [Turn("system", ["!"]), Turn("user", ["?"])])
+_PROBE_ROUND = (
+    Turn("user", ["?"]),
+    Turn("assistant", [], tool_calls=[_PROBE]),
+    Turn("tool", ["."], _PROBE.name, tool_call_id=_PROBE.id),
+)
 _EMPTY_FIELDS: tuple[tuple[str, object], ...] = (("description", ""), ("parameters", {}))
 _EXAMPLE = ToolCall("", "tool_name", '{"parameter_name": "value"}')
 
@@ -57,6 +62,7 @@ class TemplateTools:
     needs_null: bool = False  # it writes a message's calls only if its content is null
     drops_system: bool = False  # it leaves out all system messages but the first, so that gets them all
     needs_fields: bool = False  # it fails on a tool without a description or parameters
+    needs_reply: bool = False  # it refuses a user's message after a result, so that joins the result
 
     @staticmethod
     def of(template: ChatTemplate) -> "TemplateTools":
@@ -64,8 +70,14 @@ class TemplateTools:
         turns = [Turn("system", [first]), Turn("system", [second]), Turn("user", ["?"])]
         prompt = template.probe([_message(turn, str) for turn in turns])
         bare = Tool({"name": _PROBE.name}).declaration
+        found = TemplateTools._by_calls(template)
+        finished, interrupted = (
+            template.probe(found.messages(Chat([*_PROBE_ROUND, *more]), str), tools=PROBE_TOOLS)
+            for more in ([], turns[-1:])
+        )
         return replace(
-            TemplateTools._by_calls(template),
+            found,
+            needs_reply=bool(finished) and not interrupted,
             drops_system=first in prompt and second not in prompt,
             needs_fields=not template.probe([_message(turns[-1], str)], tools=[bare]),
         )
@@ -105,6 +117,8 @@ class TemplateTools:
 
     def messages(self, chat: Chat, escape: Escape) -> list[Json]:
         turns = _with_one_system_turn(chat.turns) if self.drops_system else chat.turns
+        if self.needs_reply:
+            turns = _with_interruptions_in_results(turns)
         if isinstance(self.syntax, Harmony):
             turns = list(one_call_each(turns))
         messages = (
@@ -165,6 +179,16 @@ def _with_one_system_turn(turns: list[Turn]) -> list[Turn]:
     texts = ["\n".join(turn.parts) for turn in turns if turn.role == "system"]
     others = [turn for turn in turns if turn.role != "system"]
     return [Turn("system", ["\n\n".join(texts)]), *others] if texts else others
+
+
+def _with_interruptions_in_results(turns: Sequence[Turn]) -> list[Turn]:
+    joined: list[Turn] = []
+    for turn in turns:
+        if turn.role == "user" and joined and joined[-1].role == "tool":
+            joined[-1] = joined[-1]._replace(parts=[*joined[-1].parts, "", *turn.parts])
+        else:
+            joined.append(turn)
+    return joined
 
 
 def _as_text(turns: Sequence[Turn], syntax: CallSyntax, escape: Escape) -> list[Json]:

@@ -37,11 +37,11 @@ TURNS = [
 ]
 
 
-def prompt(name):
+def prompt(name, check=""):
     files = TokenizerFiles(
         fingerprint="",
         tokenizer_json="",
-        chat_template=published_template(name),
+        chat_template=check + published_template(name),
         special_tokens={"bos_token": "<s>", "eos_token": "</s>"},
         eos_token_ids=[],
     )
@@ -59,3 +59,13 @@ def test_the_prompt_holds_every_message_and_tool(name):
 
 def test_gpt_oss_is_shown_a_choices_default():
     assert "level?: number, // default: 2," in prompt("gptoss")
+
+
+def test_a_users_message_joins_a_result_only_if_the_template_refuses_it_there():
+    """Mistral Small 3.2's, Nemo's and Ministral's do."""
+    check = (
+        "{% for message in messages if message.role == 'user' %}{% if not loop.first %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}"
+    )
+    assert "the result\n\nthe reminder[/TOOL_RESULTS]" in prompt("mistral_medium_3_5", check)
+    assert "the result[/TOOL_RESULTS][INST]the reminder" in prompt("mistral_medium_3_5")
