@@ -8,8 +8,8 @@ DEEPSEEK_V4_PREVIEW = "deepseek_v4_preview"  # names the chat format of the firs
 MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")  # keys of config.json
 
 _USUAL_MTP_STEPS = 3
-# What transformers saves of these as a causal language model. It keeps the MTP layer's key, but no weights.
-_TEXT_ONLY = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
+# What transformers saves of a text model alone. It keeps the MTP layer's key, but no weights.
+_TEXT_ONLY = {f"{family}_text": family for family in ("qwen3_5", "qwen3_5_moe", "gemma4")}
 
 
 class Traits(NamedTuple):

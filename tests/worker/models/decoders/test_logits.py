@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Gemma4ForCausalLM
 
 from pdserve_api.families import built_in_draft
 from pdserve_tools.tiny import tiny_config, write_tiny
@@ -47,9 +47,14 @@ def test_logits_match_with_published_names_and_as_transformers_saves_them(tiny, 
     assert_matches(tmp_path, expected)
 
 
-@pytest.mark.parametrize(("family", "keeps_names"), [("qwen3_5", False), ("qwen3_5_moe", True)])
-def test_qwen3_5_loads_as_a_fine_tune_of_its_text_model_is_saved(tiny, tmp_path, family, keeps_names):
+@pytest.mark.parametrize(
+    ("family", "keeps_names"), [("qwen3_5", False), ("qwen3_5_moe", True), ("gemma4", True)]
+)
+def test_a_fine_tune_that_is_saved_as_a_text_model_loads(tiny, tmp_path, family, keeps_names):
     model = AutoModelForCausalLM.from_pretrained(folder := tiny(family, quantised=False)).eval()
+    if family == "gemma4":  # which that class loads whole
+        whole, model = model, Gemma4ForCausalLM(model.config.text_config).eval()
+        model.model, model.lm_head = whole.model.language_model, whole.lm_head
     model.save_pretrained(tmp_path, save_original_format=keeps_names)
     for path in folder.glob("tokenizer*"):
         shutil.copy(path, tmp_path)

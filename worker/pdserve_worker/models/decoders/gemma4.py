@@ -10,7 +10,7 @@ from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.models.decoders.gemma import GemmaConfig, LayerType, gemma, sandwich
 from pdserve_worker.models.layers.attention import AttentionStyle
 from pdserve_worker.models.layers.context import ForwardContext
-from pdserve_worker.models.layers.decoder import Decoder, Site
+from pdserve_worker.models.layers.decoder import Decoder, Site, find_body
 from pdserve_worker.models.layers.decoder_config import DecoderConfig, Size, require
 from pdserve_worker.models.layers.expert_weights import PROJECTIONS, ExpertShape, read_fused
 from pdserve_worker.models.layers.mlp import GatedMlp
@@ -139,4 +139,5 @@ def load_gemma4(weights: Weights, max_context: int | None) -> Decoder:
             ),
         )
 
-    return gemma(weights, config, max_context, load_layer, "model.language_model")
+    body = find_body(checkpoint, "model.language_model", "model")
+    return gemma(weights, config, max_context, load_layer, body)
