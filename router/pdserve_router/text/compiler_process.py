@@ -15,7 +15,6 @@ import msgspec
 
 from pdserve_api.helper_process import read_frame, write_frame
 from pdserve_router.errors import ApiError
-from pdserve_router.text.calls import gemma, in_json, tagged  # noqa: F401 - or each fork would import one
 from pdserve_router.text.grammar_job import GrammarJob
 
 MAX_BYTES = 192 << 20

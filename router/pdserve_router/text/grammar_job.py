@@ -1,14 +1,23 @@
 """Describes a grammar to build as plain data, which can be sent to another process."""
 
-import pickle
+from collections.abc import Callable
 from dataclasses import replace
 
 from msgspec import Struct
 
+from pdserve_router.text.calls import gemma, harmony, in_json, tagged
+from pdserve_router.text.calls.syntax import CallSyntax
 from pdserve_router.text.chat import Chat, JsonFormat, Pattern
 from pdserve_router.text.controls import Controls
 from pdserve_router.text.grammar import reply_grammar
 from pdserve_router.text.layout import Envelope, Layout, Thinking
+
+_SYNTAXES: dict[str, Callable[..., CallSyntax]] = {
+    name: each
+    for module in (gemma, harmony, in_json, tagged)
+    for name, each in vars(module).items()
+    if isinstance(each, type) and issubclass(each, CallSyntax)
+}
 
 
 class GrammarJob(Struct, frozen=True):
@@ -18,12 +27,13 @@ class GrammarJob(Struct, frozen=True):
     control_ids: dict[str, int]
     thinking: Thinking = "off"
     envelope: Envelope = Envelope()
-    syntax: bytes = b""  # pickled, so that any `CallSyntax` arrives as it is; no client's text is in it
+    syntax: str = ""  # the name of its class
+    settings: dict[str, str | bool] = {}  # and what that was made with
 
     @staticmethod
     def of_chat(chat: Chat, layout: Layout, controls: Controls) -> "GrammarJob":
-        syntax = pickle.dumps(layout.calls) if layout.calls else b""
-        return GrammarJob(replace(chat, turns=[]), controls.ids, layout.thinking, layout.envelope, syntax)
+        syntax = (type(layout.calls).__name__, layout.calls.settings) if layout.calls else ("", {})
+        return GrammarJob(replace(chat, turns=[]), controls.ids, layout.thinking, layout.envelope, *syntax)
 
     @staticmethod
     def of_format(json_format: JsonFormat | None, pattern: Pattern | None = None) -> "GrammarJob":
@@ -36,6 +46,6 @@ class GrammarJob(Struct, frozen=True):
         return "tools" if self.chat.callable_tools or not form else form.param
 
     def build(self) -> str:
-        calls = pickle.loads(self.syntax) if self.syntax else None
+        calls = _SYNTAXES[self.syntax](**self.settings) if self.syntax else None
         layout = Layout.of(self.chat, self.thinking, calls, self.envelope)
         return reply_grammar(self.chat, layout, Controls(self.control_ids))

@@ -136,6 +136,10 @@ class Mistral(_InJson):
     def __init__(self, *, has_id: bool) -> None:
         self._has_id = has_id
 
+    @property
+    def settings(self) -> dict[str, str | bool]:
+        return {"has_id": self._has_id}
+
     def call_id(self, call: ToolCall, number: int) -> str:
         return _mistral_id(number)
 

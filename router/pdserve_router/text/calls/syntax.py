@@ -43,6 +43,11 @@ class CallSyntax(ABC):
     ends_reasoning = False  # the model may start its calls without closing its reasoning
 
     @property
+    def settings(self) -> dict[str, str | bool]:
+        """The arguments from which the grammar's compiler, in another process, makes an equal one."""
+        return {}
+
+    @property
     def opener(self) -> str:
         return self.section_start or self.call_start
 

@@ -143,6 +143,10 @@ class Dsml(_Tagged):
         self._argument_start, self._argument_end = f'<｜DSML｜{argument} name="', f"</｜DSML｜{argument}>"
         self.inner_markers = (self._argument_start, self._argument_end)
 
+    @property
+    def settings(self) -> dict[str, str | bool]:
+        return dict(zip(("section", "call", "argument"), self.tags, strict=True))
+
     def _after_key(self, kind: str) -> str:
         return f'" string="{to_json(kind == "string")}">'
 
