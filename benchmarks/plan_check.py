@@ -1,7 +1,7 @@
 """Measures a profile, and compares what the planner then predicts with real runs of the same requests.
 
 On a GPU, all deployments start together and share the card. On a CPU, each worker gets one core.
-A shared machine's speed drifts, so profiles and runs take turns, and the medians of both are compared.
+A shared machine is often slowed for seconds, so profiles and runs take turns, and the best of each count.
 """
 
 import argparse
@@ -10,17 +10,16 @@ import itertools
 import json
 import os
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import psutil
@@ -40,13 +39,19 @@ from pdserve_cli.plan.sizes import plan_deployment
 from pdserve_tools.plan.bounds import estimate
 from pdserve_tools.plan.client import Client
 from pdserve_tools.plan.fleet import Counts, Fleet, Setup
+from pdserve_tools.plan.probes import Time
 from pdserve_tools.plan.profile import FILE_START, TOPOLOGIES, Profile, read_profile
 from pdserve_tools.plan.traffic import Job, Lengths, Targets, Traffic, draw_jobs, summarise
 from pdserve_worker.runner.shapes import MOST_EXACT_ROWS
 
 TOLERANCE = 0.15
 
-_FIGURES = ("tokens/s", "first token, ms", "between tokens, ms")
+# Each with its scale, and what picks the best round's.
+_FIGURES: list[tuple[str, int, Callable[[Iterable[float]], float]]] = [
+    ("tokens/s", 1, max),
+    ("first token, ms", 1000, min),
+    ("between tokens, ms", 1000, min),
+]
 _CPU_ROUNDS = 4
 _WARM_STREAMS = 32
 _MOST_REQUESTS = 240  # a router queues 256
@@ -191,18 +196,20 @@ async def _replay(url: str, jobs: list[Job]) -> list[Job]:
     return real
 
 
-def median_of(values: Sequence[Any]) -> Any:
-    """Returns a profile, or a part of one, in which each number is the median of those in `values`."""
-    first = values[0]
-    if all(each == first for each in values):
-        return first
-    if isinstance(first, msgspec.Struct):
-        return type(first)(*median_of([list(msgspec.structs.astuple(each)) for each in values]))
-    if isinstance(first, dict):
-        return {key: median_of([each[key] for each in values]) for key in first}
-    if isinstance(first, list):
-        return list(map(median_of, zip(*values, strict=True)))
-    return type(first)(statistics.median(values))
+def fastest_of(profiles: Sequence[Profile]) -> Profile:
+    """Takes each measurement from the round in which it was fastest."""
+
+    def fastest(lists: Iterable[list[Time]]) -> list[Time]:
+        return [min(times, key=lambda each: each.seconds) for times in zip(*lists, strict=True)]
+
+    return msgspec.structs.replace(
+        profiles[0],
+        round_trip=min(each.round_trip for each in profiles),
+        prompts={name: fastest(each.prompts[name] for each in profiles) for name in profiles[0].prompts},
+        decode=fastest(each.decode for each in profiles),
+        long_decode=fastest([each.long_decode] for each in profiles)[0],
+        mixed=fastest(each.mixed for each in profiles),
+    )
 
 
 @dataclass
@@ -219,10 +226,8 @@ class _Run:
         predicted, worst = [replace(job) for job in self.jobs], 0.0
         Fleet(setup, Counts(self.topology != "colocated", 1), self.scenario.traffic).serve(predicted)
         figures = zip(*map(summarise, self.rounds), strict=True)
-        for name, scale, each, ours in zip(
-            _FIGURES, (1, 1e3, 1e3), figures, summarise(predicted), strict=True
-        ):
-            if real := statistics.median(each):  # a reply of one token has no time between tokens
+        for (name, scale, best), each, ours in zip(_FIGURES, figures, summarise(predicted), strict=True):
+            if real := best(each):  # a reply of one token has no time between tokens
                 worst = max(worst, abs(error := ours / real - 1))
                 print(
                     f"| {self.topology}, {self.scenario.name} | {len(self.jobs)} | {name} "
@@ -268,7 +273,7 @@ def _check(manifest: Path, urls: dict[Topology, str], options: argparse.Namespac
         began = time.monotonic()
         if not options.reuse:
             profiles.append(_measure(manifest, urls, options, on_gpu=on_gpu))
-            options.profile.write_bytes(median_of(profiles).encode())
+            options.profile.write_bytes(fastest_of(profiles).encode())
         for topology in () if index else urls:
             runs += _runs(
                 _setup(manifest, profiles[0], topology, on_gpu=on_gpu), options.seconds, on_gpu=on_gpu
@@ -279,7 +284,7 @@ def _check(manifest: Path, urls: dict[Topology, str], options: argparse.Namespac
                 options.json.write_bytes(msgspec.json.encode({"runs": runs, "profiles": profiles}))
         print(f"round {index + 1} of {options.rounds} took {time.monotonic() - began:.0f} s", flush=True)
     print("\n| run | requests | figure | real | in the rounds | predicted | error |\n" + "|---" * 7 + "|")
-    setups = {topology: _setup(manifest, median_of(profiles), topology, on_gpu=on_gpu) for topology in urls}
+    setups = {topology: _setup(manifest, fastest_of(profiles), topology, on_gpu=on_gpu) for topology in urls}
     return max([run.compare(setups[run.topology]) for run in runs], default=0)
 
 

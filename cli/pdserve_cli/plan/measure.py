@@ -63,7 +63,7 @@ def write_profile(
 ) -> Profile:
     """The file is written after each topology, so one that fails loses nothing of the others.
 
-    `one_round` is for a caller that takes the medians of several profiles.
+    `one_round` is for a caller that joins several profiles.
     """
     if card is None and any(urls.values()):
         raise UserError("with a URL, --card must name the deployment's GPU, or be cpu")
