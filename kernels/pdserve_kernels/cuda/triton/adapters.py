@@ -8,7 +8,7 @@ Tiles have one shape, and a weight's inputs are split at the same places for any
 """
 
 import itertools
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -35,10 +35,12 @@ _FEW_ROWS = 128  # beyond them, the kernels are long, and nothing starts early
 _SHRINK_PROGRAMS, _EXPAND_PROGRAMS = 4, 8  # the most for each multiprocessor
 
 
-class Plan(NamedTuple):
+@dataclass(slots=True)
+class Plan:
     used: Tensor  # [1]: how many tiles
     slots: Tensor  # [tiles]
     rows: Tensor  # [tiles, _TILE], and -1 where a tile has no more
+    settled: bool = False  # a kernel has waited for these, so later ones may read them at once
 
 
 @triton.jit
@@ -76,13 +78,15 @@ def _share(values, index, tile_slots, tile, part, field):
     return tl.load(entry + _RANK).to(tl.int32), values + tl.multiple_of(tl.load(entry + field), _ALIGNMENT)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["settled"])
 def shrink_kernel(
-    x, values, index, count, tile_slots, tile_rows, shrunk, x_stride, inputs, split_inputs,
+    x, values, index, count, tile_slots, tile_rows, shrunk, x_stride, inputs, split_inputs, settled,
     parts: tl.constexpr, stored: tl.constexpr, tile_inputs: tl.constexpr, overlaps: tl.constexpr,
     chained: tl.constexpr,
 ):  # fmt: skip
     """`shrunk` is `[rows, parts, stored, _MAX_RANK]`. It has each split's sum, or else their total."""
+    if settled == 0:
+        wait_for_previous(chained)
     let_next_start(chained and overlaps)
     lane = tl.arange(0, _TILE)
     for item in range(tl.program_id(0), tl.load(count) * parts * stored, tl.num_programs(0)):
@@ -176,8 +180,8 @@ class Adapters:
         tiles = min(rows, rows // _TILE.value + ADAPTER_SLOTS)
         plan = Plan(empty(1), empty(tiles), empty(tiles, _TILE.value))
         sources = batch.row_sequences, batch.request_slots, batch.adapter_slots
-        launch(sort_rows_kernel, (ADAPTER_SLOTS,), *sources, *plan, rows, batch.adapter_slots.stride(0))
-        plan.used.neg()  # a kernel that is not chained, so that later ones may read the plan before they wait
+        targets = plan.used, plan.slots, plan.rows
+        launch(sort_rows_kernel, (ADAPTER_SLOTS,), *sources, *targets, rows, batch.adapter_slots.stride(0))
         return plan
 
     def linear(
@@ -214,15 +218,18 @@ def _addend(x: Tensor, low_rank: LowRank, plan: Plan, residual: Tensor | None) -
     result = x.new_empty(rows, sum(widths))
     blocks = [triton.cdiv(width, _TILE_OUTPUTS) for width in widths]
     ends = parts, *itertools.chain(*zip(*map(itertools.accumulate, (widths, blocks)), strict=True))
-    shared, programs = (low_rank.values, low_rank.index, *plan), multiprocessors(x.device)
+    shared = low_rank.values, low_rank.index, plan.used, plan.slots, plan.rows
+    programs = multiprocessors(x.device)
     # A pipelined load could come before a wait, and a fused sum would differ from that of stored splits.
     options = {"overlaps": rows <= _FEW_ROWS, "num_stages": 1}
     launch(
         shrink_kernel,
         (min(_SHRINK_PROGRAMS * programs, len(plan.slots) * parts * stored),),
-        *(x, *shared, shrunk, x.stride(0), inputs, split_inputs, parts, stored, tile_inputs),
+        *(x, *shared, shrunk, x.stride(0), inputs, split_inputs, int(plan.settled)),
+        *(parts, stored, tile_inputs),
         **options,
     )
+    plan.settled = True
     launch(
         expand_kernel,
         (min(_EXPAND_PROGRAMS * programs, len(plan.slots) * sum(blocks)),),
