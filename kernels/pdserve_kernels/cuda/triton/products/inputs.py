@@ -46,7 +46,7 @@ def _rounded(values):
     return quotients(values, scale[:, None]).to(tl.float8e4nv), scale
 
 
-@triton.jit(do_not_specialize=["choices"])
+@triton.jit(do_not_specialize=["choices", "lines"])
 def spread_kernel(
     x,
     places,
@@ -54,6 +54,7 @@ def spread_kernel(
     scales,
     x_stride,
     choices,
+    lines,
     inputs,
     tile_blocks: tl.constexpr,
     tile_block: tl.constexpr,
@@ -71,7 +72,7 @@ def spread_kernel(
         tl.store(result + line * inputs + column, values, (column < inputs) & (line >= 0))
         if scales is not None:
             blocks = tl.cdiv(inputs, tile_block)
-            tl.store(scales + line * blocks + block, scale, (block < blocks) & (line >= 0))
+            tl.store(scales + block * lines + line, scale, (block < blocks) & (line >= 0))
 
 
 @triton.jit(do_not_specialize=["choices", "tiles", "height", "matrices"])
@@ -103,7 +104,7 @@ def sort_and_spread_kernel(
     if scales is not None:
         values, scale = _rounded(values)
         blocks = tl.cdiv(inputs, tile_block)
-        tl.store(scales + line * blocks + block, scale, (block < blocks) & (line >= 0))
+        tl.store(scales + block * tl.num_programs(0) + line, scale, (block < blocks) & (line >= 0))
     tl.store(result + line * inputs + column, values, (column < inputs) & (line >= 0))
 
 
@@ -124,9 +125,9 @@ def lines_to_copy(job: Job) -> Tensor:
 
 
 def fp8_lines_of(job: Job, block: int | None) -> tuple[Tensor, Tensor]:
-    """Codes and scales, as `quantise_inputs` gives them. With no `block`, a line has one scale."""
+    """The codes of `quantise_inputs`, and its scales as `[blocks, lines]`. With no `block`, a line is one."""
     block = block or 1 << (job.x.shape[1] - 1).bit_length()
-    scales = job.x.new_empty(job.lines, -(-job.x.shape[1] // block), dtype=torch.float32)
+    scales = job.x.new_empty(-(-job.x.shape[1] // block), job.lines, dtype=torch.float32)
     return _spread(job, torch.float8_e4m3fn, scales, block), scales
 
 
@@ -148,7 +149,7 @@ def _spread(job: Job, dtype: torch.dtype, scales: Tensor | None, block: int) -> 
         spread_kernel,
         (rows, -(-inputs // tile)),
         *(job.x, job.places, result, scales, job.x.stride(0)),
-        *(1 if job.places is None else job.places.shape[1], inputs, tile // block, block),
+        *(1 if job.places is None else job.places.shape[1], job.lines, inputs, tile // block, block),
         num_warps=min(32, max(4, tile // 1024)),
     )
     return result

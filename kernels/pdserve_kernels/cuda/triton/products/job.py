@@ -109,7 +109,9 @@ def locate(
     if entries is None:
         band, within = number // (_BAND * across) * _BAND, number % (_BAND * across)
         height = tl.minimum(tl.cdiv(rows, tile_rows) - band, _BAND)
-        matrix, first_row, stop, column = 0, (band + within % height) * tile_rows, rows, within // height
+        # The copy engine is slow past the last row. So the last tile repeats rows, with the same bits.
+        first_row = tl.maximum(tl.minimum((band + within % height) * tile_rows, rows - tile_rows), 0)
+        matrix, stop, column = 0, rows, within // height
     else:
         entry, column = entries + number // across * ENTRY, number % across
         matrix, first_row, stop = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)

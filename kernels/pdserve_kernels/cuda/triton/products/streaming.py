@@ -100,7 +100,6 @@ def _multiply(product: TiledProduct, job: Job, tiling: Tiling) -> Tensor:
         **job.arguments(result, product.factors, outputs, groups),
         x_stride=x.stride(0) if len(x) > 1 else 0,
         inputs=inputs,
-        all_inputs=groups * inputs,
         lines=tiling.lines,
         blocks=tiling.blocks,
         chunks=-(-inputs // (CHUNK.value * block)) if has_chunks else 0,

@@ -15,13 +15,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.products.inputs import magnitudes, quotients, scales_for
-from pdserve_kernels.cuda.triton.products.job import added, gated, gates_and_ups, locate, scaled, store
-from pdserve_kernels.cuda.triton.products.rings import (
-    LOADER_REGISTERS,
-    places,
-    prefetch,
-    ring_of,
-)
+from pdserve_kernels.cuda.triton.products.job import locate
+from pdserve_kernels.cuda.triton.products.rings import LOADER_REGISTERS, finish, places, prefetch, ring_of
 from pdserve_kernels.cuda.triton.products.tiled import BLOCK
 from pdserve_kernels.cuda.triton.waiting import new_barriers
 
@@ -69,12 +64,12 @@ def _table(parts):
 
 @gluon.jit
 def _read_table(scales, stride, count, blocks, width: gl.constexpr, chunks: gl.constexpr):
-    """Takes `count` rows of a scale for each block."""
+    """Takes `count` scales for each block, and `stride` from block to block."""
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
     row, parts = gl.arange(0, width, gl.SliceLayout(0, layout))[None, :], ()
     for chunk in gl.static_range(chunks):
         block = chunk * CHUNK + gl.arange(0, CHUNK, gl.SliceLayout(1, layout))[:, None]
-        parts += (gl.load(scales + row * stride + block, (row < count) & (block < blocks), 0.0),)  # type: ignore[assignment]
+        parts += (gl.load(scales + block * stride + row, (row < count) & (block < blocks), 0.0),)  # type: ignore[assignment]
     return _table(parts)
 
 
@@ -143,25 +138,6 @@ def _multiply(rings, full, free, steps, tables, zeros, blocks: gl.constexpr, is_
 
 
 @gluon.jit
-def _finish(sums, tile, outputs, ending, gating: gl.constexpr):
-    """As `job.finish`, with layouts."""
-    factors, biases, addend, addend_stride, result, width = ending
-    _, first_row, stop, first, end, _ = tile
-    total = gl.convert_layout(gl.permute(sums, (1, 0)), gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
-    row, column = places(first_row, first, total)
-    total = scaled(total, tile, column, outputs, factors, biases)
-    if gating is None:
-        store(
-            added(total, addend, addend_stride, row, column, stop, end), result, width, row, column, stop, end
-        )
-    else:
-        gates, ups = gates_and_ups(total)
-        line, place = places(first_row, first // 2, gates)
-        opened = gated(gates, ups, addend, addend_stride, line, place, stop, width, gating)
-        store(opened, result, width, line, place, stop, end // 2)
-
-
-@gluon.jit
 def _compute(rings, full, free, steps, tile, scaling, sizes, ending, settings: gl.constexpr):
     gating: gl.constexpr = settings[0]
     chunks: gl.constexpr = settings[2]
@@ -170,7 +146,7 @@ def _compute(rings, full, free, steps, tile, scaling, sizes, ending, settings: g
     lines: gl.constexpr = rings[1].shape[1]
     matrix, first_row, stop, first_output, _, group = tile
     line, x_scales, block_scales = scaling
-    outputs, inputs, all_inputs = sizes
+    outputs, inputs, rows = sizes
     prefetch(ending[0], tile, outputs)
     prefetch(ending[1], tile, outputs)
     if block_scales is not None:
@@ -179,7 +155,7 @@ def _compute(rings, full, free, steps, tile, scaling, sizes, ending, settings: g
         down = matrix * gl.cdiv(outputs, weights * BLOCK) + first_output // (weights * BLOCK)
         for each in gl.static_range(weights):
             own = block_scales + (down * weights + each) * across
-            by_output += (_read_table(own, 0, 1, across, 1, chunks),)  # type: ignore[assignment]
+            by_output += (_read_table(own, 1, 1, across, 1, chunks),)  # type: ignore[assignment]
 
     wait_for_previous(chained and not late)
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, lines, rings[0].shape[2] // 4])
@@ -188,9 +164,8 @@ def _compute(rings, full, free, steps, tile, scaling, sizes, ending, settings: g
         by_line = _round_line(line + group * inputs, inputs, rings[1], block_scales is not None)
         tl.debug_barrier()
     elif block_scales is not None:
-        stride = all_inputs // BLOCK
-        own = x_scales + first_row * stride + group * across
-        by_line = _read_table(own, stride, stop - first_row, across, lines, chunks)
+        own = x_scales + group * across * rows + first_row
+        by_line = _read_table(own, rows, stop - first_row, across, lines, chunks)
     elif x_scales is not None:
         row = places(0, first_row, zeros)[1]
         by_line = gl.load(x_scales + row, row < stop, 0.0)[None, :]
@@ -200,7 +175,8 @@ def _compute(rings, full, free, steps, tile, scaling, sizes, ending, settings: g
         total *= by_line
     wait_for_previous(chained and late)
     let_next_start(chained)
-    _finish(total, tile, outputs, ending, gating)
+    sums = gl.convert_layout(gl.permute(total, (1, 0)), gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
+    finish(sums, tile, first_output, outputs, ending, gating, rearranges=False)
 
 
 @gluon.jit(do_not_specialize=["rows"])
@@ -222,7 +198,6 @@ def streaming_product_kernel(
     width,  # of the result
     group_outputs,
     inputs,
-    all_inputs,  # of all groups
     gating: gl.constexpr,
     lines: gl.constexpr,
     blocks: gl.constexpr,  # of a stage
@@ -250,7 +225,7 @@ def streaming_product_kernel(
         steps = gl.cdiv(inputs, blocks * ring.shape[2])
         row = gl.minimum(first_row, x_tiles.shape[0] - 1) if x is None else 0
         firsts = ((matrix * outputs + first_output, 0), (row, group * inputs))
-        scaling, sizes = (line, x_scales, block_scales), (outputs, inputs, all_inputs)
+        scaling, sizes = (line, x_scales, block_scales), (outputs, inputs, rows)
         ending = (factors, biases, addend, addend_stride, result, width)
         settings: gl.constexpr = (gating, blocks, chunks, late, chained)
         waits: gl.constexpr = chained and x is None and not late

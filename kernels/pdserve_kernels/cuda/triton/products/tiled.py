@@ -30,12 +30,12 @@ def _tile(source, tiles, stride, count, inputs, first, first_input, height, widt
 
 
 @triton.jit
-def _scales(by_row, is_row, by_block, step, steps, gating: tl.constexpr):
+def _scales(by_row, rows, is_row, by_block, step, steps, gating: tl.constexpr):
     """Of each row, and of the even outputs and the odd ones."""
     step = tl.minimum(step, steps - 1)
     even = tl.load(by_block + step)
     return (
-        tl.load(by_row + step, is_row, 0.0),
+        tl.load(by_row + step * rows, is_row, 0.0),
         even,
         even if gating is None else tl.load(by_block + steps + step),
     )
@@ -51,21 +51,17 @@ def _compute_tile(
     outputs, width, addend_stride, result = sums
     tile = locate(number, entries, rows, outputs, group_outputs, tile_rows, tile_outputs)
     matrix, first_row, stop, first_output, _, group = tile
-    if entries is None:
-        # The copy engine is slow past the last row. So the last tile repeats rows, with the same bits.
-        first_row = tl.maximum(tl.minimum(first_row, rows - tile_rows), 0)
-        tile = (matrix, first_row, stop, first_output, tile[4], group)
-    elif first_row >= stop:
+    if entries is not None and first_row >= stop:
         return
     row, steps = first_row + tl.arange(0, tile_rows), tl.cdiv(inputs, tile_inputs)
     if block_scales is not None:
         weights: tl.constexpr = 1 if gating is None else 2
         block = matrix * tl.cdiv(outputs, weights * BLOCK) + first_output // (weights * BLOCK)
         by_row, by_block = (
-            x_scales + row * (left[4] // BLOCK) + group * steps,
+            x_scales + group * steps * rows + row,
             block_scales + block * weights * steps,
         )
-        ahead = _scales(by_row, row < stop, by_block, 0, steps, gating)
+        ahead = _scales(by_row, rows, row < stop, by_block, 0, steps, gating)
 
     if transposed:
         total = tl.zeros([tile_outputs, tile_rows], tl.float32)
@@ -82,7 +78,7 @@ def _compute_tile(
                 total = tl.dot(x, weight.T, total, input_precision="ieee")
         else:
             scale, even, odd = ahead
-            ahead = _scales(by_row, row < stop, by_block, step + 1, steps, gating)
+            ahead = _scales(by_row, rows, row < stop, by_block, step + 1, steps, gating)
             by_output = tl.where(tl.arange(0, tile_outputs) % 2 == 0, even, odd)
             if transposed:
                 total = tl.fma(tl.dot(weight, x.T), by_output[:, None] * scale[None, :], total)

@@ -12,13 +12,8 @@ from triton.experimental.gluon.language.nvidia import ampere, hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
-from pdserve_kernels.cuda.triton.products.job import added, gated, gates_and_ups, locate, scaled, store
-from pdserve_kernels.cuda.triton.products.rings import (
-    LOADER_REGISTERS,
-    places,
-    prefetch,
-    ring_of,
-)
+from pdserve_kernels.cuda.triton.products.job import locate
+from pdserve_kernels.cuda.triton.products.rings import LOADER_REGISTERS, finish, places, prefetch, ring_of
 from pdserve_kernels.cuda.triton.products.slabs import REST, SLAB, STRIP, by_line, unpack
 from pdserve_kernels.cuda.triton.products.splits import is_last_to_arrive, sum_of_parts
 from pdserve_kernels.cuda.triton.waiting import new_barriers
@@ -212,15 +207,16 @@ def _compute(stages, steps, tile, outputs, ending, splitting, settings: gl.const
         totals = _multiply(stages, 0, steps, zeros, form)
     let_next_start(chained)
     if splits == 1:
-        for block in gl.static_range(blocks):
-            _finish(totals[block], tile, block * SLAB, outputs, ending, gating)
+        is_last = True
     else:
         for block in gl.static_range(blocks):
             gl.store(parts + (block * splits + split) * size, totals[block])
-        if is_last_to_arrive(arrivals + number, splits):
-            for block in gl.static_range(blocks):
-                total = sum_of_parts(parts + block * splits * size, size, splits)
-                _finish(total, tile, block * SLAB, outputs, ending, gating)
+        is_last = is_last_to_arrive(arrivals + number, splits)
+    if is_last:
+        for block in gl.static_range(blocks):
+            sums = totals[block] if splits == 1 else sum_of_parts(parts + block * splits * size, size, splits)
+            first_output = gl.multiple_of(tile[3] + block * SLAB, SLAB)
+            finish(by_line(sums * REST), tile, first_output, outputs, ending, gating, rearranges=True)
 
 
 @gluon.jit
@@ -251,29 +247,6 @@ def _compute_tile(x_tiles, weights, tile, sizes, ending, splitting, settings: gl
         [1],
         [LOADER_REGISTERS],
     )
-
-
-@gluon.jit
-def _finish(sums, tile, offset, outputs, ending, gating: gl.constexpr):
-    """As `job.finish`, with layouts."""
-    factors, biases, addend, addend_stride, result, width = ending
-    first_row, stop, end, total = tile[1], tile[2], tile[4], by_line(sums * REST)
-    first = gl.multiple_of(tile[3] + offset, SLAB)
-    total = scaled(total, tile, places(first_row, first, total)[1], outputs, factors, biases)
-    if gating is not None:
-        gates, ups = gates_and_ups(total)
-        first, end = first // 2, width
-        total = gated(
-            gates, ups, addend, addend_stride, *places(first_row, first, gates), stop, width, gating
-        )
-    if gating is not None or addend is None:
-        total = total.to(result.dtype.element_ty)
-    columns: gl.constexpr = total.shape[1]
-    total = gl.convert_layout(total, gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [4, 1], [1, 0]))
-    row, column = places(first_row, first, total)
-    if gating is None:
-        total = added(total, addend, addend_stride, row, column, stop, end)
-    store(total, result, width, row, column, stop, end)
 
 
 @gluon.jit(do_not_specialize=["rows"])
