@@ -47,7 +47,7 @@ def test_products(op, outputs, inputs):
     if op == "gated_linear":
         exact = torch.nn.functional.silu(exact) * (x.double() @ other.double().T)
     torch.testing.assert_close(whole.double(), exact, rtol=2**-7, atol=1e-3)
-    for count in (1, 16, 17, 33, 64, 100, 129, 256, 500, 1024):
+    for count in (1, 16, 17, 33, 64, 100, 129, 160, 192, 256, 500, 768, 1024):
         assert torch.equal(run(slice(7, 7 + count)), whole[7 : 7 + count]), count
 
 

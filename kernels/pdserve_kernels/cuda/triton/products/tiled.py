@@ -42,6 +42,37 @@ def _scales(by_row, rows, is_row, by_block, step, steps, gating: tl.constexpr):
 
 
 @triton.jit
+def _compute_with_tail(
+    number, left, right, tail_tiles, factors, biases, addend, sums, gating: tl.constexpr,
+    tile_rows: tl.constexpr, tile_outputs: tl.constexpr, tile_inputs: tl.constexpr,
+    transposed: tl.constexpr, tail: tl.constexpr, waits: tl.constexpr,
+):  # fmt: skip
+    """A tile whose wide side is no power of two is two products, which share their tall operand."""
+    outputs, width, addend_stride, result = sums
+    _, row, stop, output, _, _ = locate(number, None, left[3], outputs, None, tile_rows, tile_outputs)
+    row = tl.maximum(tl.minimum(row, stop - tile_rows), 0)
+    output = tl.maximum(tl.minimum(output, outputs - tile_outputs), 0)
+    height: tl.constexpr = tile_outputs if transposed else tile_rows
+    head: tl.constexpr = (tile_rows if transposed else tile_outputs) - tail
+    if transposed:
+        tall, wide, top, start = right, left, output, row
+    else:
+        tall, wide, top, start = left, right, row, output
+    first, second = tl.zeros([height, head], tl.float32), tl.zeros([height, tail], tl.float32)
+    for at in range(0, right[4], tile_inputs):
+        shared = _tile(*tall, top, at, height, tile_inputs).to(left[0].dtype.element_ty)
+        first = tl.dot(shared, _tile(*wide, start, at, head, tile_inputs).to(shared.dtype).T, first, "ieee")
+        rest = _tile(wide[0], tail_tiles, wide[2], wide[3], wide[4], start + head, at, tail, tile_inputs)
+        second = tl.dot(shared, rest.to(shared.dtype).T, second, "ieee")
+    wait_for_previous(waits)
+    for part in tl.static_range(2):
+        total, at = second if part else first, start + part * head
+        tile = (0, at, stop, top, outputs, 0) if transposed else (0, top, stop, at, outputs, 0)
+        total = total.T if transposed else total
+        finish(total, tile, outputs, width, factors, biases, addend, addend_stride, result, gating)
+
+
+@triton.jit
 def _compute_tile(
     number, left, right, x_scales, block_scales, entries, group_outputs, factors, biases, addend, sums,
     gating: tl.constexpr, tile_rows: tl.constexpr, tile_outputs: tl.constexpr, tile_inputs: tl.constexpr,
@@ -98,6 +129,7 @@ def tiled_product_kernel(
     weight,
     x_tiles,
     weight_tiles,
+    tail_tiles,
     x_scales,
     block_scales,
     entries,
@@ -119,6 +151,7 @@ def tiled_product_kernel(
     tile_outputs: tl.constexpr,
     tile_inputs: tl.constexpr,
     transposed: tl.constexpr,
+    tail: tl.constexpr,
     persistent: tl.constexpr,
     late: tl.constexpr,
     chained: tl.constexpr,
@@ -130,7 +163,12 @@ def tiled_product_kernel(
         (weight, weight_tiles, inputs, all_outputs, inputs),
     )
     sums = (outputs, width, addend_stride, result)
-    if persistent:
+    if tail:
+        _compute_with_tail(
+            tl.program_id(0), left, right, tail_tiles, factors, biases, addend, sums, gating, tile_rows,
+            tile_outputs, tile_inputs, transposed, tail, waits,
+        )  # fmt: skip
+    elif persistent:
         tiles = tl.cdiv(rows, tile_rows) * tiles_across(outputs, group_outputs, tile_outputs)
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
             _compute_tile(
@@ -172,11 +210,16 @@ class TiledProduct:
         else:
             tiling = choose_for_stack(self.tilings, job.tiles.height)
 
-        tiles: list[TensorDescriptor | None] = [None, None]
-        heights = ((x, tiling.rows), (weight, tiling.outputs))
+        tiles: list[TensorDescriptor | None] = [None, None, None]
+        heights = [(x, tiling.rows), (weight, tiling.outputs)]
+        if tiling.tail:
+            wide, both = heights[not tiling.transposed]
+            heights[not tiling.transposed] = (wide, both - tiling.tail)
+            heights.append((wide, tiling.tail))
         is_copied = all(each.itemsize < 4 and can_copy(each) for each, _ in heights)
         if tiling.copy_engine and capability(device) >= 90 and is_copied:
-            tiles = [TensorDescriptor.from_tensor(each, [height, tiling.inputs]) for each, height in heights]
+            for at, (each, height) in enumerate(heights):
+                tiles[at] = TensorDescriptor.from_tensor(each, [height, tiling.inputs])
         programs = job.programs(outputs, groups, tiling.rows, tiling.outputs)
         # A persistent program stages its results beside the next tile's inputs, where float32 would not fit.
         persistent = tiling.persistent and tiles[0] is not None and result.itemsize < 4 and job.tiles is None
@@ -193,6 +236,7 @@ class TiledProduct:
             tile_outputs=tiling.outputs,
             tile_inputs=tiling.inputs,
             transposed=tiling.transposed,
+            tail=tiling.tail,
             persistent=persistent,
             late=job.late and x is job.x and not persistent,
             num_warps=tiling.warps,

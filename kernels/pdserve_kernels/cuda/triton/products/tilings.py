@@ -24,11 +24,20 @@ class Tiling(NamedTuple):
     persistent: bool = False  # a program takes many tiles, and loads the next while it stores the last
     copy_engine: bool = True
 
+    @property
+    def tail(self) -> int:
+        """What the wide side has beyond a power of two. Stacks and groups take no such tiling."""
+        wide = self.rows if self.transposed else self.outputs
+        return wide - (1 << wide.bit_length() - 1)
+
 
 # Measured on an H200. Up to 128 rows memory sets the pace, and beyond them the tensor cores do.
 _HOPPER = (
     Tiling(128, 256, 64, 8, 4, 1.0, 129, persistent=True),
     Tiling(128, 128, 64, 4, 5, 0.94, 129, MANY_ROWS, persistent=True),
+    Tiling(192, 128, 64, 8, 5, 0.93, 192, 768, transposed=True),
+    Tiling(160, 128, 64, 8, 3, 0.82, 160, 160, transposed=True),
+    Tiling(64, 192, 64, 4, 7, 0.74, 129, 384),
     Tiling(128, 128, 64, 4, 3, 1.0, 65, 128),
     Tiling(128, 64, 64, 4, 8, 0.72, 65),
     Tiling(64, 128, 64, 4, 4, 1.0, 33, 64),
@@ -95,11 +104,11 @@ def choose(tilings: tuple[Tiling, ...], rows: int, outputs: int, groups: int, mu
         suits = tiling.least_rows <= rows <= tiling.most_rows
         return suits, tiling.speed / (waves * tiling.rows * tiling.outputs)
 
-    return max(tilings, key=merit)
+    return max((tiling for tiling in tilings if groups == 1 or not tiling.tail), key=merit)
 
 
 @functools.cache
 def choose_for_stack(tilings: tuple[Tiling, ...], height: int) -> Tiling:
     """The lowest that holds a tile of lines. A stack has tiles enough for the widest."""
-    fitting = (tiling for tiling in tilings if tiling.rows >= height)
+    fitting = (tiling for tiling in tilings if tiling.rows >= height and not tiling.tail)
     return min(fitting, key=lambda tiling: (tiling.rows, -tiling.outputs))
