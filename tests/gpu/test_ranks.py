@@ -5,6 +5,7 @@ and NCCL joins them over loopback. That leaves NVLink and RDMA untried.
 """
 
 import contextlib
+import functools
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -14,11 +15,14 @@ import pytest
 import torch
 
 from pdserve_api.launch import ParallelConfig, Speculation
+from pdserve_tools.selftest.collectives import check_group
+from pdserve_tools.selftest.processes import on_each_rank
 from pdserve_tools.tiny import write_tiny
+from pdserve_worker.distributed.backends import connect_mesh, hosting_rendezvous
 from pdserve_worker.engine.load import POISON_VARIABLE
 from tests.support.checkpoints import write_tiny_draft, write_tiny_model
 from tests.support.ranks import REQUESTS, assert_alike, ready_url, running_node, with_free_ports
-from tests.support.workers import Served, colocated, launch_for, linked, served
+from tests.support.workers import Served, colocated, launch_for, linked, served, until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -43,6 +47,9 @@ async def two_ranks(folder, role, split, **settings):
         nodes = [stack.enter_context(running_node(record, *each)) for each in enumerate(hosts)]
         async with aiohttp.ClientSession() as session:
             yield SimpleNamespace(url=await ready_url(record, nodes, session, 400), session=session)
+        nodes[0].terminate()
+        await until(lambda: nodes[0].poll() is not None, 30)
+        assert nodes[0].returncode == 0
 
 
 async def assert_answers_as_one_rank(folder, split, **settings):
@@ -74,3 +81,16 @@ async def test_a_pipelines_stages_hand_over_to_decode(tmp_path):
         linked(decode, prefill) as pair,
     ):
         assert_alike(await pair.generate_all(REQUESTS), expected)
+
+
+def check_as_a_node(launch, rendezvous, rank, _):
+    os.environ.update(VARIABLES, NCCL_HOSTID=f"node-{rank}")
+    device = torch.device(DEVICE, 0)
+    return check_group(connect_mesh(launch, rank, rendezvous, device).tensor, device)
+
+
+def test_the_collectives_of_qualify_agree_and_end(tmp_path):
+    launch = launch_for(tmp_path, ranks=ParallelConfig(tp=2))
+    with hosting_rendezvous(launch) as rendezvous:
+        finding = on_each_rank(functools.partial(check_as_a_node, launch, rendezvous), "cpu", 2)
+    assert finding.passed, finding.detail

@@ -25,6 +25,8 @@ from pdserve_worker.distributed.mesh import Mesh
 
 # Ranks wait for each other through a whole load. The links between them are what finds a hung one.
 _PATIENCE = timedelta(days=1)
+# None is ever freed. Its destructor would hold the GIL and wait for the end of every graph that recorded it.
+_NCCL_GROUPS: list[Any] = []
 
 
 class Rendezvous(msgspec.Struct, frozen=True, kw_only=True):
@@ -80,6 +82,8 @@ def connect_mesh(launch: WorkerLaunch, rank: int, rendezvous: Rendezvous, device
         group = kind(own_store, members.index(rank), len(members), options)
         if name == "Gloo":  # NCCL's callers must know a random number from the store
             check_members(group, members, rank, rendezvous.key)
+        else:
+            _NCCL_GROUPS.append(group)
         return group
 
     def connect(members: tuple[int, ...], on_host: bool) -> Any:
