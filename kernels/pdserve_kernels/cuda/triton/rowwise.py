@@ -34,9 +34,9 @@ def rms_norm_kernel(
 ):
     row, column = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
     inside = (row < rows) & (column < width)
+    let_next_start(chained)  # already, so that a product fetches its first weights meanwhile
     scales = tl.load(weight + column, column < width, 0.0)
     wait_for_previous(chained)
-    let_next_start(chained)
     values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
     tl.store(result + row * width + column, normalised(values, scales, eps, width), inside)
 
