@@ -28,6 +28,7 @@ TOPS = (1, 5, MAX_TOP_LOGPROBS)  # the numbers of alternatives that are computed
 _CPU_GROUP_ROWS = 48
 _GPU_GROUP_ROWS = 512
 _MOST_GRAPH_SAMPLES = 2048
+_MOST_GRAPH_LOGPROBS = 32  # samples; a step with more hides the launches
 
 
 class StepMasks(NamedTuple):
@@ -68,6 +69,7 @@ class Sampler:
         at_once = _CPU_GROUP_ROWS if ops.device.type == "cpu" else _GPU_GROUP_ROWS
         self._group_rows = round_up(at_once, group.size)
         self._most_recorded = _MOST_GRAPH_SAMPLES if self._pads and ops.pads_batches else 0
+        self._most_with_logprobs = min(self._most_recorded, _MOST_GRAPH_LOGPROBS)
         if replay != "off" and not records_torch(ops):
             self._most_recorded = self._group_rows  # torch joins several groups
         rows = self._padded(max(most, self._group_rows))
@@ -75,8 +77,8 @@ class Sampler:
         self._hidden = torch.zeros(rows, head.inputs, dtype=ops.activation_dtype, device=ops.device)
         self._targets = torch.zeros(rows, dtype=torch.int32, device=ops.device)
         self._masks = torch.empty(most, mask_words(head.outputs), dtype=torch.int32, device=ops.device)
-        self._graph: Callable[[int], Callable[[], Tensor]] = functools.cache(
-            lambda count: ops.capture(lambda: self._sample(count, None))
+        self._graph: Callable[[int, int | None], Callable[[], Tensor]] = functools.cache(
+            lambda count, top: ops.capture(lambda: self._sample(count, top))
         )
 
     def take(self, hidden: Tensor, count: int) -> None:
@@ -89,8 +91,10 @@ class Sampler:
             upload(masks.rows, self._inputs.buffers.sample_masks)
             upload(masks.bits, self._masks.view(-1))
         padded = self._padded(count)
-        is_graph = top is None and padded <= self._most_recorded
-        return (self._graph(padded)() if is_graph else self._sample(padded, top))[:count]
+        is_graph = padded <= (
+            self._most_recorded if top is None else self._most_with_logprobs * (top in TOPS)
+        )
+        return (self._graph(padded, top)() if is_graph else self._sample(padded, top))[:count]
 
     def score(self, hidden: Tensor, following: Tensor, top: int) -> list[Tensor]:
         """Returns results for the given token after each row. Call it before `take`."""
