@@ -8,6 +8,9 @@ from pdserve_api.errors import UserError
 from pdserve_api.rules.unsupported import ARCHITECTURES
 from pdserve_cli.__main__ import app
 from pdserve_tools.tiny import tiny_config
+from pdserve_tools.tiny.towers import TOWERS
+from pdserve_worker.checkpoint.reader import Checkpoint
+from pdserve_worker.models.layers.towers import has_tower
 
 WITH_MTP = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa", "qwen3_5", "qwen3_5_moe")
 
@@ -29,6 +32,7 @@ def test_every_family_can_be_tried_with_its_draft(tmp_path, architecture):
     assert (spec.model.architecture, spec.speculative.method) == (architecture, usual)
     for location in (spec.model.uri, spec.speculative.draft or "."):
         assert (folder / location / "model.safetensors").exists()
+    assert has_tower(Checkpoint(folder / spec.model.uri)) == (architecture in TOWERS)
 
 
 @pytest.mark.parametrize("name", ["manifest.yaml", "config.json", "draft/config.json", "draft"])

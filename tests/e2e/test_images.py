@@ -41,17 +41,17 @@ def tiny(tmp_path_factory):
 async def serve(monkeypatch):
     monkeypatch.setattr(routers, "SECRET", workers.SECRET)
 
-    async def start(folder, dtype="bfloat16", **options):
+    async def start(folder, dtype="bfloat16", roles=("prefill", "decode"), **options):
         own = {"architecture": "idefics3", "prefix_cache": True, "dtype": dtype}
-        for role in ("prefill", "decode"):
-            setattr(rig, role, await rig.enter_async_context(workers.served(folder, role, **own)))
+        rig.served = [await rig.enter_async_context(workers.served(folder, role, **own)) for role in roles]
+        rig.prefill = rig.served[0]
         await rig.start(**options)
         rig.router.links.update(
-            WorkerAddress(role=role, url=getattr(rig, role).url) for role in ("prefill", "decode")
+            WorkerAddress(role=role, url=each.url) for role, each in zip(roles, rig.served, strict=True)
         )
 
         async def is_ready():
-            return [each["state"] for each in (await rig.get("/workers"))[1]] == ["ready"] * 2
+            return [each["state"] for each in (await rig.get("/workers"))[1]] == ["ready"] * len(roles)
 
         await eventually(is_ready)
         return rig
@@ -171,6 +171,17 @@ async def test_caches_tell_images_apart_and_text_cannot_forge_one(serve, tiny):
         rig, part(OTHER), {"type": "text", "text": "x" * 20}, part(PICTURE), truncate_prompt_tokens=120
     )
     assert kept.usage.prompt_tokens == 120
+
+
+async def test_a_next_turn_goes_to_the_worker_that_has_its_image(serve, tiny):
+    """The two conversations have the same tokens. Sending their turns to each worker in turn would miss."""
+    rig = await serve(tiny, roles=("prefill", "prefill", "decode"))
+    for picture in (PICTURE, OTHER):
+        await ask(rig, part(picture), QUESTION)
+    for picture in (OTHER, OTHER, PICTURE, PICTURE):
+        turns = [user(part(picture), QUESTION), {"role": "assistant", "content": "Noise."}, user(QUESTION)]
+        assert (await rig.chat(turns, max_tokens=1)).usage.prompt_tokens_details.cached_tokens > 80
+    assert [await each.metric("images_total", result="encoded") for each in rig.served[:2]] == [1, 1]
 
 
 async def test_large_files_pass_and_bad_ones_are_named(serve, tiny):

@@ -25,6 +25,7 @@ from pdserve_worker.sequence import Encoding
 from tests.gpu import scenarios
 from tests.support.deployment import wait_for
 from tests.support.images import noise, part, prompter, saved
+from tests.support.slow import slow
 from tests.support.workers import colocated, disaggregated, until
 from tests.worker.images.same_tiles import assert_tiles_are_pillows
 
@@ -45,7 +46,9 @@ def speculation_of(folder, architecture):
     return Speculation(method="mtp" if architecture == "qwen3_5" else "dspark", verify="static", block_size=3)
 
 
-@pytest.mark.parametrize("architecture", ["idefics3", "qwen3_5", "gemma3", "deepseek_v41"])
+@pytest.mark.parametrize(
+    "architecture", ["idefics3", "qwen3_5", "gemma3", "deepseek_v41", slow("gemma4"), slow("kimi_k25")]
+)
 async def test_in_chunks_with_drafts_retraction_and_caches(tmp_path, architecture):
     folder = write_tiny(architecture, tmp_path, images=True)
     shared = {"architecture": architecture, "device": DEVICE, "page_size": 16 if HAS_GPU else 4}
@@ -58,7 +61,10 @@ async def test_in_chunks_with_drafts_retraction_and_caches(tmp_path, architectur
         return [prompt(*chat) | {"max_tokens": TOKENS, "temperature": 8.0} for chat in chats]
 
     async with colocated(folder, max_batch_tokens=256, **shared) as pair, prompter(pair) as prompt:
+        graphs = pair.decode.worker.engine.runner.graphs
+        recorded = graphs.count
         alone = [await pair.generate(**request) for request in requests(prompt)]
+        assert graphs.count == recorded or not HAS_GPU
         lengths = [len(request["prompt"]) for request in requests(prompt)]
         assert await pair.decode.metric("images_total", result="encoded") == 3
     assert all(len(reply.logprobs) == TOKENS for reply in alone)
@@ -90,22 +96,22 @@ async def test_in_chunks_with_drafts_retraction_and_caches(tmp_path, architectur
         cuts_image = any(
             each.start < stop < each.stop for one, _, stop in chunks for each in one.request.images
         )
-        assert cuts_image == (architecture != "gemma3")
+        assert cuts_image == (not architecture.startswith("gemma"))
         await pair.wait_idle()
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("architecture", ["qwen3_5", "gemma3"])
-async def test_axes_and_whole_images_match_the_cpu(tmp_path, architecture, monkeypatch):
+@pytest.mark.parametrize("architecture", ["idefics3", "qwen3_5", "gemma3"])
+async def test_a_prompts_logprobs_match_the_cpu(tmp_path, architecture, monkeypatch):
     folder, scores = write_tiny(architecture, tmp_path, images=True, draft=False), []
     for device, kernels in (("cuda", "triton"), ("cpu", "reference")):
         monkeypatch.setenv("PDSERVE_KERNELS", kernels)
         own = {"architecture": architecture, "device": device, "page_size": 16, "max_context": 512}
         async with colocated(folder, max_batch_tokens=256, **own) as pair, prompter(pair) as prompt:
-            reply = await pair.generate(
-                **prompt("Is", noise(60, 45), "it?"), max_tokens=1, prompt_logprobs=True
-            )
+            request = prompt("Is", noise(60, 45), "it?") | {"max_tokens": 1}
+            reply = await pair.generate(**request, prompt_logprobs=True)  # which runs eagerly
+            assert (await pair.generate(**request)).logprobs == reply.logprobs
         scores.append(torch.tensor([each.chosen for each in reply.prompt_logprobs]))
     print(f"mean difference of logprobs: {(difference := (scores[0] - scores[1]).abs().mean()):.4f}")
     assert difference < 0.03
