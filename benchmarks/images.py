@@ -91,11 +91,11 @@ class _Client:
         body = _chat(picture) | {"max_tokens": 1, "temperature": 0, "return_token_ids": True}
         return int(self.post(_CHAT, body)["choices"][0]["token_ids"][0])
 
-    def longest_pause(self, path: str, prompt: dict[str, Any]) -> float:
-        """Returns a stream's longest wait for a token, until another prompt has its first token."""
+    def pauses(self, path: str, prompt: dict[str, Any], least: int = 0) -> tuple[list[float], list[float]]:
+        """Returns a stream's waits until another prompt has its first token, and more to make up `least`."""
         body = {"prompt": [5], "max_tokens": 6000, "ignore_eos": True, "stream": True, "logprobs": 0}
         beside = self.request(path, prompt | {"max_tokens": 1})
-        times, neighbour = list[float](), None
+        times, neighbour, during = list[float](), None, 0
         with ThreadPoolExecutor(1) as thread, urlopen(self.request(_COMPLETIONS, body)) as lines:
             for count, _ in enumerate(line for line in lines if line.startswith(b"data: {")):
                 if count == 16:
@@ -104,8 +104,11 @@ class _Client:
                     times.append(time.perf_counter())
                     if neighbour.done():
                         neighbour.result()
-                        break
-        return max(later - earlier for earlier, later in itertools.pairwise(times))
+                        during = during or len(times) - 1
+                        if len(times) > least:
+                            break
+        waits = [later - earlier for earlier, later in itertools.pairwise(times)]
+        return waits[:during], waits[during:]
 
 
 def _send(request: Request) -> Any:
@@ -171,14 +174,18 @@ def _first_tokens(client: _Client, others: dict[str, FirstToken], seeds: range, 
 
 
 def _pauses(client: _Client, seeds: range, tokens: int) -> None:
-    pairs = []
+    """The longest of more waits is longer by chance alone, so text is also watched for as many tokens."""
+    rounds = []
     for seed in seeds:
         image = _chat(screenshot(1000 + seed))
         text = {"prompt": random.Random(1000 + seed).choices(range(300, 9000), k=tokens)}
-        pair = client.longest_pause(_CHAT, image), client.longest_pause(_COMPLETIONS, text)
-        pairs += [pair] * (seed >= 0)
-    beside_image, beside_text = zip(*pairs, strict=True)
-    _report("longest pause beside the image", beside_image, "beside text", beside_text)
+        beside_image, _ = client.pauses(_CHAT, image)
+        beside_text, after = client.pauses(_COMPLETIONS, text, len(beside_image))
+        rounds += [(beside_image, beside_text, beside_text + after)] * (seed >= 0)
+    print(f"waits in the last round: {len(beside_image)} beside the image, {len(beside_text)} beside text")
+    ours, *others = ([max(waits) for waits in each] for each in zip(*rounds, strict=True))
+    for name, theirs in zip(("beside text", "beside text, over as many waits"), others, strict=True):
+        _report("longest pause beside the image", ours, name, theirs)
 
 
 def main() -> None:
