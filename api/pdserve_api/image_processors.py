@@ -65,6 +65,7 @@ class Processor(Struct, frozen=True, kw_only=True, tag=True):
     placeholder: ClassVar[str]  # the token that a chat template writes for an image
     around: ClassVar[tuple[str, str]] = ("", "")  # and what it writes before and after it
     has_axes: ClassVar[bool] = False  # an image's tokens have positions by row and column
+    has_fixed_tiles: ClassVar[bool] = False  # they have one size, whatever the image's
 
     token_id: int
     patch: int  # its side, in pixels
@@ -100,6 +101,7 @@ class Idefics3(Processor, frozen=True, kw_only=True):
     """SmolVLM stretches an image to whole square tiles, and adds an overview."""
 
     placeholder = "<image>"
+    has_fixed_tiles = True
 
     longest_side: int
     tile: int
@@ -221,6 +223,7 @@ class Gemma3(Processor, frozen=True, kw_only=True):
     """Gemma 3 stretches every image to one square."""
 
     placeholder = "<start_of_image>"
+    has_fixed_tiles = True
 
     side: int
 

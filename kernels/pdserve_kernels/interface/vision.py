@@ -4,6 +4,7 @@ A tower's shapes follow from the image alone, so these ops need not be batch-inv
 bits for the same shapes, whatever the number of threads.
 """
 
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
@@ -15,8 +16,8 @@ class Resizer(Protocol):
 
     filters: frozenset[int]  # those that it has, by Pillow's numbers
 
-    def __call__(self, image: Tensor, size: tuple[int, int], resample: int) -> Tensor:
-        """Takes contiguous uint8 `[height, width, 3]`, and the new width and height."""
+    def __call__(self, image: Tensor, size: tuple[int, int], resample: int) -> Iterator[Tensor]:
+        """Takes contiguous uint8 `[height, width, 3]`, and the new size. Yields after each axis."""
 
 
 class VisionOps(Protocol):

@@ -1,5 +1,7 @@
 """What can be shown of the GPU's path without one: on meta tensors, and with its padding on a CPU."""
 
+import collections
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,6 +14,7 @@ from pdserve_api.layout import Component, StateLayout
 from pdserve_api.rules.unsupported import ARCHITECTURES
 from pdserve_api.spec import Spec
 from pdserve_api.spec_to_launch import worker_launch, worker_roles
+from pdserve_kernels.cuda.ops import TritonOps
 from pdserve_kernels.cuda.triton.launch import recording
 from pdserve_tools.tiny import write_tiny
 from pdserve_worker import transfer
@@ -19,10 +22,11 @@ from pdserve_worker.cache.sizing import gpu_memory, size_pool
 from pdserve_worker.engine.calibration import warm_up
 from pdserve_worker.engine.load import load_worker
 from pdserve_worker.runner.shapes import Need, Shapes, bucket, buckets
-from pdserve_worker.sequence import Chunk, Sequence, Step
+from pdserve_worker.sequence import Chunk, Encoding, Sequence, Step
 from pdserve_worker.system.device import select_device, sharers
 from pdserve_worker.transfer.handoff import Handoff
 from tests.kernels.ahead_of_time import specialisations
+from tests.support.images import Prompter, noise
 from tests.support.slow import slow
 from tests.support.workers import colocated, disaggregated, launch_for, make_request, random_prompt
 from tests.worker.speculation.test_speculation import REQUESTS, dspark, record_draft_logits
@@ -61,8 +65,8 @@ def on_meta(monkeypatch, tmp_path):
     monkeypatch.setenv("PDSERVE_KERNELS", "triton")
     monkeypatch.setattr("pdserve_worker.engine.load.select_device", lambda *wanted: torch.device("meta"))
 
-    def load(architecture, method, **settings):
-        folder = write_tiny(architecture, tmp_path / architecture, method=method)
+    def load(architecture, method, images=False, **settings):
+        folder = write_tiny(architecture, tmp_path / architecture, method=method, images=images)
         draft = str(folder / "draft") if (folder / "draft").exists() else None
         speculation = Speculation(method=method, draft=draft) if method else None
         return load_worker(launch_for(folder, architecture=architecture, speculation=speculation, **settings))
@@ -127,6 +131,32 @@ def test_after_warming_up_no_step_records_a_graph_or_compiles_a_kernel(
         engine.step(Step(sequences[:3], [Chunk(skipping, 0, 300)]), 1)
     assert len(recorded) == graphs > len(engine.runner.shapes.graphs)
     assert len(specialisations(launches, 90)) == kernels
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "idefics3"])
+def test_an_images_tower_and_rows_replay_graphs_that_the_warm_up_recorded(on_meta, monkeypatch, architecture):
+    calls = collections.Counter()
+
+    def capture(_, function):
+        calls[function] = 0
+        return lambda: calls.update([function]) or function()
+
+    monkeypatch.setattr(TritonOps, "capture", capture)
+    worker = on_meta(architecture, None, images=True, kv_cache_tokens=256, max_batch_tokens=2)
+    prompt = Sequence(make_request(**Prompter(worker)(noise(50, 10))))
+    worker.allocators[0].reserve(prompt, 4)
+    (image,) = prompt.request.images
+    with Traffic():
+        warm_up(worker.engine, worker.pool)
+        warm = calls.copy()
+        worker.engine.step(Step(images=[Encoding(0, image.digest, image.size, 1, [bytes(1500)])]), 1)
+        assert calls.total() > warm.total()
+        for stop in [image.stop] if image.is_whole else [image.stop, image.start + 1]:
+            before = calls.total()
+            worker.engine.step(Step(chunks=[Chunk(prompt, image.start, stop)]), 1)
+            assert calls.total() == before + 1
+    assert calls.keys() == warm.keys()
+    assert all(warm.values())
 
 
 def test_buckets_are_few_and_mostly_full():

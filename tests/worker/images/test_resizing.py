@@ -5,7 +5,7 @@ import torch
 
 from pdserve_api.image_processors import BICUBIC, BILINEAR, LANCZOS, DeepseekV41, Gemma3, Idefics3, KimiK25
 from pdserve_kernels.cuda.triton import launch
-from pdserve_kernels.cuda.triton.resize import TritonResizer
+from pdserve_kernels.cuda.triton.resize import TritonResizer, resize_kernel
 from pdserve_tools.tiny import write_tiny
 from pdserve_worker.checkpoint.reader import Checkpoint
 from pdserve_worker.engine.assemble import assemble_target, with_vision
@@ -48,15 +48,15 @@ def test_an_encoder_that_resizes_between_steps_gives_the_same_embeddings(tmp_pat
     for step in range(1, 33):
         with launch.recording() as launches:
             encoder.advance(Encoding(0, b"device", size, step / 32, []))
-        passes.append(len(launches) // 2)
-    assert max(passes) == 2 < sum(passes), "each resize has a step of its own"
+        passes.append(sum(each.kernel is resize_kernel for each in launches))
+    assert max(passes) == 1 < sum(passes), "each pass has a step of its own"
     assert encoder.embeddings[b"device"].equal(encoder.embeddings[b"host"])
 
 
 def test_the_kernels_compile_once_for_all_sizes():
     with launch.recording() as launches:
         for size in ((1, 1), (512, 333)):
-            TritonResizer()(torch.empty(720, 1280, 3, dtype=torch.uint8, device="meta"), size, LANCZOS)
+            list(TritonResizer()(torch.empty(720, 1280, 3, dtype=torch.uint8, device="meta"), size, LANCZOS))
     weights, resize = compile_all(launches, launch.META_CAPABILITY)
     assert "div.rn.f64" in weights.ptx
     assert not resize.spilled_bytes

@@ -54,7 +54,7 @@ def test_every_prompt_ends_and_finds_its_embeddings_within_the_limits(is_whole):
                 assert all(shares[each.digest] == 1 for each in needed)
                 assert not is_whole or all(each.stop == stop for each in needed)
                 spent += stop - start
-            assert sum(len(each.pixels) for each in step.images if isinstance(each, Encoding)) <= 2
+            assert sum(len(each.pixels) for each in step.images if isinstance(each, Encoding)) <= 1
             assert spent <= BUDGET + 2 * LARGEST * is_whole
             for each in step.images:
                 if not isinstance(each, Encoding):
@@ -109,10 +109,10 @@ def test_a_whole_image_does_not_join_the_step_that_its_tower_has_filled():
 
 def test_beside_streams_no_step_takes_as_much_as_text_of_that_length_would():
     add, take = loaded_at_once(streams_wait=True)
-    add("", [(0, 9)], 10)
-    steps = [take() for _ in range(4)]
-    assert [[each.share for each in step.images] for step in steps] == [[0.5], [1], [], []]
-    assert [[chunk[1:] for chunk in step.chunks] for step in steps] == [[], [], [(0, 5)], [(5, 10)]]
+    add("", [(2, 9)], 10)
+    steps = [take() for _ in range(5)]
+    assert [[each.share for each in step.images] for step in steps] == [[0.4], [0.8], [1], [], []]
+    assert [[chunk[1:] for chunk in step.chunks] for step in steps] == [[], [], [], [(0, 5)], [(5, 10)]]
 
 
 @pytest.mark.parametrize("tenant", ["slow", "another"])

@@ -5,7 +5,7 @@ They write to the pool, so no request may own any of it yet. Every rank runs the
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from msgspec import structs
@@ -39,8 +39,7 @@ def warm_up(engine: Engine, pool: Pool) -> None:
         return WorkBuilder(engine.runner.requests.geometry, {}).finish(shape, in_blocks=in_blocks)
 
     reserve_pinned(engine.ops.device, _PINNED_VALUES, _PINNED_COPIES)
-    # The largest graph goes first, so that the others fit into its memory.
-    for shape in [*reversed(shapes.graphs), *shapes.eager] if shapes.replay == "padded" else ():
+    for shape in [*_graphs(engine), *shapes.eager] if shapes.replay == "padded" else ():
         engine.launch(padding(shape), 1)
         engine.finish()
     for shape in reversed(blocks.padded) if engine.proposer is not None else ():
@@ -65,8 +64,15 @@ def adapter_warm_ups(engine: Engine) -> list[Work]:
         return []
     rows = min(max(1, shapes.chunk_tokens), _LONG_ROWS)
     longest = shapes.fit([Need(0, 0, 0, 1), Need(rows, 1, rows, 1)])
-    every = dict.fromkeys([*reversed(shapes.graphs), *shapes.eager, longest])
+    every = dict.fromkeys([*_graphs(engine), *shapes.eager, longest])
     return [WorkBuilder(geometry, {}).finish(shape._replace(has_adapters=True)) for shape in every]
+
+
+def _graphs(engine: Engine) -> Iterator[Shape]:
+    """The largest goes first, so that the others fit into its memory."""
+    for shape in reversed(engine.runner.shapes.graphs):
+        yield from engine.runner.images.twins(shape) if engine.runner.images else ()
+        yield shape
 
 
 def measure_step_costs(engine: Engine, pool: Pool, mesh: Mesh, threads: int) -> StepCosts:

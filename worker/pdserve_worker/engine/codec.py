@@ -71,7 +71,10 @@ class Codec:
         parts = [step] if len(self._sent) == 1 else map(step.of_group, range(len(self._sent)))
         shares = [self._share(part, sent) for part, sent in zip(parts, self._sent, strict=True)]
         needs = [share.builder.need for share in shares]
-        shape = self._shapes.fit(needs) if step.decoding or step.chunks else Shape(0, 0, 0)
+        has_images = any(chunk.sequence.request.images for chunk in step.chunks)
+        shape = (
+            self._shapes.fit(needs, has_images=has_images) if step.decoding or step.chunks else Shape(0, 0, 0)
+        )
         if self.adapter_slots and step.has_adapters:
             shape = shape._replace(has_adapters=True)
         works = [share.builder.finish(shape) for share in shares]

@@ -18,7 +18,7 @@ from pdserve_worker.models.vision import Vision
 from pdserve_worker.runner.copies import Download
 from pdserve_worker.runner.grammar import Grammars
 from pdserve_worker.runner.graphs import records_torch
-from pdserve_worker.runner.images import ImageInputs
+from pdserve_worker.runner.image_inputs import ImageInputs
 from pdserve_worker.runner.model_runner import Runner
 from pdserve_worker.runner.request_table import Inputs
 from pdserve_worker.runner.sampler import Sampler, StepMasks

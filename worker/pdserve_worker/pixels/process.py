@@ -4,6 +4,7 @@ It exits when its standard input closes, so it never outlives the worker.
 """
 
 import contextlib
+import ctypes
 import resource
 import signal
 import sys
@@ -16,8 +17,14 @@ from pdserve_api.image_files import ImageError
 from pdserve_worker.pixels.job import MAX_BYTES, Job
 from pdserve_worker.pixels.tiles import pixels_of, tiles_of
 
+_KEPT_BYTES = 32 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def _serve() -> None:
+    # Faulting fresh memory in would take a third of a screenshot's time.
+    for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+        ctypes.CDLL(None).mallopt(option, _KEPT_BYTES)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors write megabytes of XMP

@@ -8,21 +8,23 @@ from numpy.typing import NDArray
 
 from pdserve_worker.sequence import NO_GUESS, Chunk, Encoding, Eviction, Step
 
-ROW_FIELDS = 4  # whether it is an image's, and then the offsets of its three rotary positions
+# Of a row: whether it is an image's, which of that image's rows, and the offsets of its rotary positions.
+IS_IMAGE, SOURCE, OFFSETS, ROW_FIELDS = 0, 1, slice(2, 5), 5
 
 
 class RowCopy(NamedTuple):
+    """The rows of a pass that an image spans. Those of text among them take any embedding."""
+
     digest: bytes
-    source: int  # the first of the image's rows
-    target: int  # the first of the pass's
-    rows: int
+    start: int
+    stop: int
 
 
 class ImageWork(Struct, array_like=True):
     encodings: list[Encoding]
     copies: list[RowCopy]
     evictions: list[Eviction]
-    rows: bytes  # int32 [rows, ROW_FIELDS]
+    rows: bytes  # int32 [rows, ROW_FIELDS]; empty if all are zero
     has_images: bool = False  # some rows are an image's, in this data-parallel group or another
 
 
@@ -47,36 +49,33 @@ def _work(step: Step, rows: int) -> ImageWork:
     if step.decoding:
         counts = [1 + step.guesses.get(sequence, NO_GUESS).drafts for sequence in step.decoding]
         shifts = np.repeat([sequence.rotary_shift for sequence in step.decoding], counts)
-        table[: (row := len(shifts)), 1:] = shifts[:, None]
+        table[: (row := len(shifts)), OFFSETS] = shifts[:, None]
     for chunk in step.chunks:
         copies += _lay_out(chunk, row, table[row : row + chunk.stop - chunk.start])
         row += chunk.stop - chunk.start
     encodings = [each for each in step.images if isinstance(each, Encoding)]
     evictions = [each for each in step.images if isinstance(each, Eviction)]
-    return ImageWork(encodings, copies, evictions, table.tobytes())
+    return ImageWork(encodings, copies, evictions, table.tobytes() if table.any() else b"")
 
 
 def _lay_out(chunk: Chunk, first_row: int, table: NDArray[np.int32]) -> list[RowCopy]:
     sequence, start, stop = chunk
     copies = []
-    table[:, 1:] = sum(span.shift for span in sequence.request.images if span.stop <= start)
+    table[:, OFFSETS] = sum(span.shift for span in sequence.request.images if span.stop <= start)
     for span in sequence.request.images:
         if span.start >= stop:
             break
         if span.stop <= start:
             continue
-        table[span.stop - start :, 1:] += span.shift
+        table[span.stop - start :, OFFSETS] += span.shift
         tokens = np.array(sequence.tokens[span.start : min(span.stop, stop)])
         rows = (tokens == tokens[0]).nonzero()[0] + span.start - start
         numbers, rows = (rows >= 0).nonzero()[0], rows[rows >= 0]
-        table[rows, 0] = 1
+        table[rows, IS_IMAGE], table[rows, SOURCE] = 1, numbers
         if span.columns:
-            table[rows, 1:] += (
+            table[rows, OFFSETS] += (
                 np.stack([0 * numbers, *np.divmod(numbers, span.columns)], 1) - numbers[:, None]
             )
-        firsts = (np.diff(rows, prepend=-2) > 1).nonzero()[0].tolist()
-        for first, end in zip(firsts, [*firsts[1:], len(rows)], strict=False):
-            copies.append(
-                RowCopy(span.digest, int(numbers[first]), first_row + int(rows[first]), end - first)
-            )
+        if len(rows):
+            copies.append(RowCopy(span.digest, first_row + int(rows[0]), first_row + int(rows[-1]) + 1))
     return copies

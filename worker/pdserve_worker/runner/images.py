@@ -1,4 +1,4 @@
-"""Runs a rank's tower a little in each step, keeps its results, and lays them out for the text model."""
+"""Runs a rank's tower a little in each step, and keeps its results."""
 
 import math
 from dataclasses import dataclass
@@ -7,15 +7,12 @@ import torch
 from torch import Tensor
 
 from pdserve_api.image_processors import Size
-from pdserve_kernels.interface import ImageRows, Ops
 from pdserve_worker.models.interface import Model
-from pdserve_worker.models.vision import Vision
 from pdserve_worker.models.vision.tower import BREAK, Pieces, Tower
 from pdserve_worker.pixels.job import pixel_bytes
 from pdserve_worker.runner.copies import upload
-from pdserve_worker.runner.image_work import ROW_FIELDS, ImageWork
-from pdserve_worker.runner.shapes import Shape, Shapes
 from pdserve_worker.runner.tiles import tiles_on_device
+from pdserve_worker.runner.tower_graphs import TowerGraphs
 from pdserve_worker.sequence import Encoding
 
 CACHE_BYTES = 256 << 20  # of embeddings
@@ -40,12 +37,13 @@ class _Unfinished:
 class ImageEncoder:
     """Holds the embeddings that the leader's `ImageScheduler` keeps track of."""
 
-    def __init__(self, tower: Tower, model: Model, ranks: int) -> None:
+    def __init__(self, tower: Tower, model: Model, ranks: int, graphs: TowerGraphs | None = None) -> None:
         """`ranks` share the text model's work, but each runs all of the tower."""
         self.tower = tower
         self.capacity = CACHE_BYTES // (model.hidden_size * tower.ops.dtype.itemsize)  # in tokens
         self.embeddings: dict[bytes, Tensor] = {}
         self._token_flops = _FLOPS_PER_SQUARE * model.layer_count * model.hidden_size**2 / ranks
+        self._graphs = graphs
         self._takes_breaks = tower.ops.device.type != "cpu"
         self._unfinished: dict[bytes, _Unfinished] = {}
 
@@ -88,7 +86,9 @@ class ImageEncoder:
         ops, size = self.tower.ops, (640, 480)
         if ops.resizer and not self.takes_tiles(size):
             dot = torch.zeros(1, 1, 3, dtype=torch.uint8, device=ops.device)
-            ops.resizer(dot, size, self.tower.processor.resample)
+            list(ops.resizer(dot, size, self.tower.processor.resample))
+        if self._graphs:
+            self._graphs.warm_up()
         self.advance(Encoding(0, b"", size, 1, [bytes(self._pixel_bytes(size))]))
         self.evict(b"")
 
@@ -103,55 +103,8 @@ class ImageEncoder:
         if tower.ops.resizer and not self.takes_tiles(size):
             whole = pixels.view(*size[::-1], 3)
             pixels = yield from tiles_on_device(whole, layout, tower.processor.resample, tower.ops.resizer)
-        return (yield from tower.encode(layout, pixels.view(layout.tiles, *layout.tile[::-1], 3)))
+        tiles = pixels.view(layout.tiles, *layout.tile[::-1], 3)
+        return (yield from (self._graphs or tower).encode(layout, tiles))
 
     def _pixel_bytes(self, size: Size) -> int:
         return pixel_bytes(self.tower.processor, size, is_tiled=self.takes_tiles(size))
-
-
-class ImageInputs:
-    """Holds what images add to a pass's inputs, at fixed addresses."""
-
-    def __init__(self, vision: Vision, model: Model, ops: Ops, shapes: Shapes, ranks: int) -> None:
-        self.has_axes = vision.processor.has_axes
-        self.encoder = ImageEncoder(vision.tower, model, ranks) if vision.tower else None
-        # A GPU's graphs for prompts always look for images. All other passes that have some run eagerly.
-        self._records = ops.pads_batches and not vision.processor.whole_tokens
-        self._block_rows = shapes.block_rows
-        self._table = torch.zeros(shapes.max_rows, ROW_FIELDS, dtype=torch.int32, device=ops.device)
-        self._embeddings = None
-        if vision.tower:
-            self._embeddings = self._table.new_zeros(
-                shapes.max_rows, model.hidden_size, dtype=ops.activation_dtype
-            )
-        self._written = 0  # the table's rows that may not be zero
-        self._has_images = False
-
-    def load(self, work: ImageWork | None, shape: Shape) -> Shape:
-        """Runs the tower, and returns the shape in which the pass must run."""
-        if self._written:
-            self._table[: self._written].zero_()
-        self._written, self._has_images = shape.rows * bool(work), bool(work and work.has_images)
-        if work is None:
-            return shape
-        if work.rows:
-            upload(work.rows, self._table.view(-1))
-        if (encoder := self.encoder) and self._embeddings is not None:
-            for encoding in work.encodings:
-                encoder.advance(encoding)
-            for digest, source, target, rows in work.copies:
-                self._embeddings[target : target + rows] = encoder.embeddings[digest][source : source + rows]
-            for eviction in work.evictions:
-                encoder.evict(eviction.digest)
-        return shape._replace(is_graph=False) if work.has_images and not self._is_recorded(shape) else shape
-
-    def rows(self, shape: Shape) -> ImageRows:
-        table = self._table[: shape.rows]
-        offsets = table[:, 1:] if self.has_axes else None
-        if not (self._is_recorded(shape) or (self._has_images and not shape.is_graph)):
-            return ImageRows(offsets=offsets)
-        embeddings = None if self._embeddings is None else self._embeddings[: shape.rows]
-        return ImageRows(table[:, :1] != 0, embeddings, offsets)
-
-    def _is_recorded(self, shape: Shape) -> bool:
-        return self._records and shape.is_graph and shape.most_rows > self._block_rows

@@ -11,7 +11,7 @@ from pdserve_kernels.interface.requests import Column
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.models.interface import Cut, Model
 from pdserve_worker.runner.graphs import Graphs
-from pdserve_worker.runner.images import ImageInputs
+from pdserve_worker.runner.image_inputs import ImageInputs
 from pdserve_worker.runner.request_table import Inputs, Requests
 from pdserve_worker.runner.shapes import Shape, Shapes
 from pdserve_worker.runner.work import Work, WorkBuilder

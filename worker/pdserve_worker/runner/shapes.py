@@ -39,6 +39,7 @@ class Shape(NamedTuple):
     table_width: int | None = None  # None: as wide as any context needs
     is_graph: bool = True
     has_adapters: bool = False
+    has_images: bool = False  # false too for a graph that always looks for them
     kept: tuple[int, ...] = ()  # the rows that go on for each of `Shapes.tails`; empty if all do
 
 
@@ -116,7 +117,9 @@ class Shapes:
             for size, piece in zip(sizes, pieces, strict=True)
         ]
 
-    def fit(self, needs: list[Need]) -> Shape:
+    def fit(self, needs: list[Need], *, has_images: bool = False) -> Shape:
+        if has_images and self.graphs:  # only those for prompts read them
+            needs = [*needs, Need(self.block_rows + 1, 1, self.block_rows + 1, 1, [])]
         rows, most_rows, pages = _largest(needs)
         if self.replay != "padded":
             sequences = self._sequences(needs, rows, most_rows)

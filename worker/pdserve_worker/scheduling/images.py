@@ -12,8 +12,9 @@ MOST_UNFINISHED = 4  # images that are being loaded or encoded
 COST_MARGIN = 1.6
 
 _STEPS_AHEAD = 4  # an image takes one of those places only when its prompt is about so near to it
-# A step copies its pixels for each rank. So it takes few pieces, unless its budget makes it long anyway.
-_LEAST_PIECES, _TOKENS_PER_PIECE = 2, 512
+# A step copies its pixels for each rank. So it takes one piece, unless its budget makes it long anyway.
+_TOKENS_PER_PIECE = 1024
+_FEW_TOKENS = 16  # of text before an image; fewer are not worth a chunk of their own
 
 
 @dataclass(eq=False)
@@ -74,9 +75,9 @@ class ImageScheduler:
         """Implements `ImageGate`.
 
         Streams must wait no longer than for text of the prompt's length. So beside them, that length bounds
-        the budget, and a chunk with an image's rows, which cost more than text, takes half of what is left.
+        the budget, and a chunk with an image's rows, which cost more than text, takes half of it.
         """
-        spent, must_halve = 0, self.streams_wait
+        spent, is_first = 0, True
         if self.streams_wait:
             budget = min(budget, sequence.context_length)
         for span in sequence.request.images:
@@ -90,15 +91,18 @@ class ImageScheduler:
                 return start + budget - spent, spent
             if image is not None:
                 spent += self._encode(image, budget - spent - ahead, step)
+            must_halve = is_first and self.streams_wait
+            if image is None or not image.is_encoded or (must_halve and spent):
+                return start if is_first and ahead < _FEW_TOKENS else start + ahead, spent
             if must_halve:
-                budget, must_halve = spent + max(ahead, -((spent - budget) // 2)), False
-            stop = start + budget - spent
-            if image is None or not image.is_encoded or stop == start + ahead:
+                budget = max(ahead, -(-budget // 2))
+            if (stop := start + budget - spent) == start + ahead:
                 return start + ahead, spent
             if span.is_whole:
                 return start + ahead if (ahead or spent) and stop < span.stop else span.stop, spent
             if stop < span.stop:
                 return stop, spent
+            is_first = False
         self.release(sequence)
         return min(start + budget - spent, sequence.context_length), spent
 
@@ -162,7 +166,7 @@ class ImageScheduler:
     def _encode(self, image: CachedImage, budget: int, step: Step) -> int:
         if image.is_encoded or image.pixels is None:
             return 0
-        count = max(0, max(_LEAST_PIECES, budget // _TOKENS_PER_PIECE) - self._pieces)
+        count = max(0, max(1, budget // _TOKENS_PER_PIECE) - self._pieces)
         pixels, image.pixels = image.pixels[:count], image.pixels[count:]
         self._pieces += len(pixels)
         spent = 0 if image.pixels else min(budget, image.cost - image.spent)

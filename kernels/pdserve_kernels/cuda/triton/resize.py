@@ -4,7 +4,9 @@ Each axis is a pass of its own, which rounds to 8 bits. Its weights are computed
 fixed point.
 """
 
+import functools
 import math
+from collections.abc import Iterator
 
 import torch
 import triton
@@ -20,6 +22,7 @@ _LANCZOS, _BILINEAR = tl.constexpr(RADII[1]), tl.constexpr(RADII[2])
 _FRACTION_BITS, _ONE = tl.constexpr(22), tl.constexpr(1 << 22)
 _PI = tl.constexpr(math.pi)
 _TILE_PLACES, _TILE_VALUES = tl.constexpr(128), tl.constexpr(1024)
+_KEPT_TABLES = 32  # screenshots come in few sizes
 
 
 @triton.jit
@@ -76,22 +79,27 @@ class TritonResizer:
 
     filters = frozenset(RADII)
 
-    def __call__(self, image: Tensor, size: tuple[int, int], resample: int) -> Tensor:
+    def __call__(self, image: Tensor, size: tuple[int, int], resample: int) -> Iterator[Tensor]:
         (width, height), (old_height, old_width, _) = size, image.shape
         passes = [(1, width), (0, height)]
         if old_height - height > max(0, 2 * (old_width - width)):
             passes.reverse()
         for axis, new in passes:
             if image.shape[axis] != new:
-                image = _along(image, axis, new, RADII[resample])
-        return image
+                yield (image := _along(image, axis, new, RADII[resample]))
 
 
 def _along(image: Tensor, axis: int, new: int, radius: int) -> Tensor:
     old, result = image.shape[axis], image.new_empty(*image.shape[:axis], new, *image.shape[axis + 1 :])
-    taps = 2 * math.ceil(radius * max(1, old / new)) + 1
-    table, values = image.new_empty(1 + taps, new, dtype=torch.int32), result.numel()
-    launch(resize_weights_kernel, (triton.cdiv(new, _TILE_PLACES.value),), table, old, new, taps, radius)
-    sizes = old, new, taps, math.prod(image.shape[axis + 1 :]), values
+    table, values = _weights(old, new, radius, image.device), result.numel()
+    sizes = old, new, len(table) - 1, math.prod(image.shape[axis + 1 :]), values
     launch(resize_kernel, (triton.cdiv(values, _TILE_VALUES.value),), image, table, result, *sizes)
     return result
+
+
+@functools.lru_cache(_KEPT_TABLES)
+def _weights(old: int, new: int, radius: int, device: torch.device) -> Tensor:
+    taps = 2 * math.ceil(radius * max(1, old / new)) + 1
+    table = torch.empty(1 + taps, new, dtype=torch.int32, device=device)
+    launch(resize_weights_kernel, (triton.cdiv(new, _TILE_PLACES.value),), table, old, new, taps, radius)
+    return table

@@ -80,12 +80,8 @@ class Tower:
         found = []
         for tiles in pixels.split(max(1, self.ops.block_rows // math.prod(grid))):
             yield BREAK
-            x = yield from self._transform(tiles, grid)
-            x = x.view(len(tiles), grid[1], grid[0], -1)
-            if grid[0] % merge or grid[1] % merge:
-                x = functional.pad(x, (0, 0, 0, -grid[0] % merge, 0, -grid[1] % merge))
-            cells = x.unflatten(2, (-1, merge)).unflatten(1, (-1, merge)).transpose(2, 3).flatten(0, 2)
-            for some in cells.split(self.ops.block_rows // merge):
+            x = yield from self._in_blocks(tiles, grid)
+            for some in self.cells(x, grid).split(self.ops.block_rows // merge):
                 found.append(self.projector(some))
                 yield len(some) * self.projector.flops
         rows = torch.cat(found)
@@ -96,37 +92,11 @@ class Tower:
         lines = torch.cat([lines, newline.expand(len(lines), 1, -1)], dim=1)
         return torch.cat([start, lines.flatten(0, 1), end])
 
-    def _transform(self, tiles: Tensor, grid: Size) -> Pieces:
-        """Returns `[tiles * patches, width]`. Several tiles make one block, and one may make several."""
-        ops, count = self.ops, math.prod(grid)
-        most = max(_LEAST_BLOCK_ROWS, min(ops.block_rows, ops.block_scores // count))
-        size = math.ceil(count / math.ceil(count / most))
-        blocks = [slice(start, min(start + size, count)) for start in range(0, count, size)]
-        states, turns = [], []
-        for block in blocks:
-            numbers = torch.arange(block.start, block.stop, device=ops.device)
-            places = Places(numbers % grid[0], numbers // grid[0], grid)
-            states.append(self._embed(tiles, places))
-            turns.append(self.rotary.table(places, self.head_width) if self.rotary else None)
-            yield len(states[-1]) * self.patches.flops
-        yield BREAK
+    def places(self, block: slice, grid: Size) -> Places:
+        numbers = torch.arange(block.start, block.stop, device=self.ops.device)
+        return Places(numbers % grid[0], numbers // grid[0], grid)
 
-        padding = -self.head_width % ops.head_multiple
-        allocate = states[0].new_zeros if padding else states[0].new_empty
-        qkv = allocate(3, len(tiles), self.heads, count, self.head_width + padding)
-        for layer in self.layers:
-            for block, x, turn in zip(blocks, states, turns, strict=True):
-                self._project(layer, x, turn, qkv[:, :, :, block, : self.head_width])
-                yield len(x) * layer.qkv.flops
-            for index, block in enumerate(blocks):
-                mixed = ops.attend(qkv[0, :, :, block], qkv[1], qkv[2], self.scale or self.head_width**-0.5)
-                attended = mixed[..., : self.head_width].transpose(1, 2).reshape(len(states[index]), -1)
-                x = layer.finish(states[index], attended)
-                states[index] = self.norm(x) if self.norm and layer is self.layers[-1] else x
-                yield len(x) * self._mixing_flops(layer, count)
-        return torch.cat(states)
-
-    def _embed(self, tiles: Tensor, places: Places) -> Tensor:
+    def embed(self, tiles: Tensor, places: Places) -> Tensor:
         processor, (columns, rows) = self.processor, places.grid
         by_patch = tiles.view(len(tiles), rows, processor.patch, columns, processor.patch, 3)
         values = by_patch.permute(0, 1, 3, 5, 2, 4)[:, places.down, places.across].float()
@@ -139,16 +109,66 @@ class Tower:
             x.view(len(tiles), -1, x.shape[1]).add_(self.positions(places))
         return x
 
+    def transform(self, layer: Layer, x: Tensor, tiles: int) -> Tensor:
+        """Computes a layer for whole tiles at once, in a tower without rotary positions."""
+        parts = self._heads(layer, x, tiles)
+        if padding := -self.head_width % self.ops.head_multiple:
+            parts = functional.pad(parts, (0, padding))
+        return self._mix(layer, x, *parts.permute(2, 0, 3, 1, 4))
+
+    def cells(self, x: Tensor, grid: Size) -> Tensor:
+        """From the patches of whole tiles to what the projector takes."""
+        merge, x = self.processor.merge, x.view(-1, grid[1], grid[0], x.shape[-1])
+        if grid[0] % merge or grid[1] % merge:
+            x = functional.pad(x, (0, 0, 0, -grid[0] % merge, 0, -grid[1] % merge))
+        x = x.unflatten(2, (-1, merge)).unflatten(1, (-1, merge))
+        return x.transpose(2, 3).flatten(0, 2)
+
+    def _in_blocks(self, tiles: Tensor, grid: Size) -> Pieces:
+        """Returns `[tiles * patches, width]`. Several tiles make one block, and one may make several."""
+        ops, count = self.ops, math.prod(grid)
+        most = max(_LEAST_BLOCK_ROWS, min(ops.block_rows, ops.block_scores // count))
+        size = math.ceil(count / math.ceil(count / most))
+        blocks = [slice(start, min(start + size, count)) for start in range(0, count, size)]
+        states, turns = [], []
+        for block in blocks:
+            states.append(self.embed(tiles, places := self.places(block, grid)))
+            turns.append(self.rotary.table(places, self.head_width) if self.rotary else None)
+            yield len(states[-1]) * self.patches.flops
+        yield BREAK
+
+        padding = -self.head_width % ops.head_multiple
+        allocate = states[0].new_zeros if padding else states[0].new_empty
+        qkv = allocate(3, len(tiles), self.heads, count, self.head_width + padding)
+        for layer in self.layers:
+            for block, x, turn in zip(blocks, states, turns, strict=True):
+                self._project(layer, x, turn, qkv[:, :, :, block, : self.head_width])
+                yield len(x) * layer.qkv.flops
+            for index, block in enumerate(blocks):
+                states[index] = self._mix(layer, states[index], qkv[0, :, :, block], qkv[1], qkv[2])
+                yield len(states[index]) * self._mixing_flops(layer, count)
+        return torch.cat(states)
+
+    def _heads(self, layer: Layer, x: Tensor, tiles: int) -> Tensor:
+        """Returns `[tiles, patches, 3, heads, width]`."""
+        parts = layer.qkv(layer.attention_norm(x)).view(tiles, -1, 3, self.heads, self.head_width)
+        if not layer.head_norms:
+            return parts
+        pairs = zip(layer.head_norms, parts.unbind(2), strict=True)
+        return torch.stack([norm(part) for norm, part in pairs], dim=2)
+
     def _project(self, layer: Layer, x: Tensor, turn: Tensor | None, out: Tensor) -> None:
-        out = out.permute(1, 3, 0, 2, 4)  # [tiles, patches, 3, heads, width]
-        parts = layer.qkv(layer.attention_norm(x)).view(out.shape)
-        if layer.head_norms:
-            pairs = zip(layer.head_norms, parts.unbind(2), strict=True)
-            parts = torch.stack([norm(part) for norm, part in pairs], dim=2)
+        out = out.permute(1, 3, 0, 2, 4)
+        parts = self._heads(layer, x, len(out))
         if turn is None:
             out.copy_(parts)
         else:
             out[:, :, :2], out[:, :, 2] = rotate(parts[:, :, :2], turn), parts[:, :, 2]
+
+    def _mix(self, layer: Layer, x: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        mixed = self.ops.attend(queries, keys, values, self.scale or self.head_width**-0.5)
+        x = layer.finish(x, mixed[..., : self.head_width].transpose(1, 2).reshape(len(x), -1))
+        return self.norm(x) if self.norm and layer is self.layers[-1] else x
 
     def _mixing_flops(self, layer: Layer, keys: int) -> int:
         return 4 * keys * self.heads * self.head_width + layer.output.flops + layer.mlp.flops
