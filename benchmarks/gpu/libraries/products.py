@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.libraries.problem import OWN, Call, Inputs, Kernel, Problem, Size, Sized
+from pdserve_kernels.cuda.triton.launch import recording
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.formats.elements import Element
 from pdserve_kernels.formats.matrices import Scale, quantise, quantise_inputs
@@ -197,11 +198,32 @@ class _Experts:
         return stacks
 
 
+def _products_alone(work: _Product | _Experts, inputs: Inputs) -> Sized:
+    """Our kernels for just the work that a library's time includes."""
+    own = work.own(inputs)
+
+    def sized(size: Size) -> Call:
+        with recording() as launches:
+            result = own(size).run()
+        products = [each for each in launches if "product" in each.kernel.__name__]
+
+        def run() -> Tensor:
+            for each in products:
+                each.kernel[each.grid](*each.arguments, **each.keywords)
+            return result
+
+        return Call(run)
+
+    return sized
+
+
 def problems(*, tiny: bool) -> dict[str, Problem]:
     """Llama-3.1-8B's and GLM-5.2's widest products, and a quarter of V4.1's and GLM's experts."""
 
     def problem(work: _Product | _Experts, *libraries: str) -> Problem:
         kernels: dict[str, Kernel] = {name: partial(work.other, name) for name in libraries}
+        if work.stored and work.stored.element == "e4m3" and not tiny:
+            kernels = {f"{OWN}, products alone": partial(_products_alone, work)} | kernels
         rows = (1, 6) if tiny else (1, 32, 256, 4096)
         return Problem(tuple(Size(count) for count in rows), {OWN: work.own} | kernels)
 
