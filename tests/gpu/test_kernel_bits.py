@@ -74,6 +74,13 @@ def test_packed_products(name):
     products.assert_right_in_every_batch(load_ops("triton", CUDA, BF16), name, 768, 1280, _PACKED_ROWS)
 
 
+def test_persistent_programs_take_many_tiles():
+    """The batches take three shapes of tile. The last tiles hang over a group's outputs, and an expert's."""
+    ops, name = load_ops("triton", CUDA, BF16), "FP8 by 128, FP8 inputs"
+    products.assert_right_in_every_batch(ops, name, 8960, 640, (1, 100, 128, 2100))
+    products.assert_experts_right_in_every_batch(ops, name, 1152, 640, (1, 150, 4100))
+
+
 @pytest.mark.parametrize("name", products.WEIGHTS)
 def test_experts(name):
     products.assert_experts_right_in_every_batch(

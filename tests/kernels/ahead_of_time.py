@@ -93,10 +93,8 @@ REQUEST_KERNELS = _kernels_in(_PREFIX + "requests")
 DECODER_KERNELS = _kernels_in(_PREFIX + "attention.kv_ring")
 HOPPER_KERNELS = _kernels_in(
     *(f"{_PREFIX}attention.{name}_hopper" for name in ("index", "latent", "sparse", "spread")),
-    *(
-        _PREFIX + name
-        for name in ("products.slabs", "products.streaming_hopper", "products.unpacking_hopper")
-    ),
+    *(f"{_PREFIX}products.{name}_hopper" for name in ("persistent", "streaming", "unpacking")),
+    _PREFIX + "products.slabs",
 )
 ADAPTER_KERNELS = _kernels_in(_PREFIX + "adapters")
 _OTHER_KERNELS = _kernels_in(_PREFIX + "pieces", _PREFIX + "resize")

@@ -29,13 +29,14 @@ FOR_OTHER_GPUS = {
     "latent_attention_kernel",
     "sparse_attention_kernel",
 }
+COMPILED_WITH_PRODUCTS = {"persistent_product_kernel"}
 IN_BFLOAT16 = ("product_kernel", "attention_kernel")
 
 
 @pytest.mark.parametrize("capability", [90, slow(100), slow(103)])
 def test_every_kernel_compiles_and_fits(capability):
     kernels = compile_all(record(cases.MODEL_CASES, capability=capability), capability)
-    unused = FOR_OTHER_GPUS if capability == 90 else HOPPER_KERNELS
+    unused = COMPILED_WITH_PRODUCTS | FOR_OTHER_GPUS if capability == 90 else HOPPER_KERNELS
     assert {kernel.name for kernel in kernels} >= LARGE_FAMILY_KERNELS - unused
     for kernel in kernels:
         assert kernel.shared_bytes <= SHARED_BYTES[capability], kernel.name

@@ -54,14 +54,30 @@ def test_on_hopper_one_row_is_neither_spread_nor_rounded_apart(name):
     assert (gate_up.keywords["settled"], down.keywords["settled"]) == (False, True)
 
 
-@pytest.mark.parametrize("rows", [1, slow(16), slow(64), slow(200)])
-@pytest.mark.parametrize("name", [FOR_FP8[0], slow(FOR_FP8[1])])
-def test_products_in_fp8_compile_and_fit(name, rows):
-    launches = [each for each in launches_of_experts(name, rows) if "product" in each.kernel.__name__]
-    (kernel,) = compile_all(launches[:1], 90)
+def assert_compiles_for_fp8(launches):
+    (kernel,) = compile_all([each for each in launches if "product" in each.kernel.__name__][:1], 90)
     assert kernel.shared_bytes <= SHARED_BYTES[90] and not kernel.spilled_bytes
     assert {word.split(".", 5)[-1] for word in kernel.tensor_core_instructions} == {"f32.e4m3.e4m3"}
     assert "are serialized" not in assembler_log(kernel)
+    return kernel.name
+
+
+@pytest.mark.parametrize("rows", [1, slow(16), slow(64), slow(200), slow(1000)])
+@pytest.mark.parametrize("name", [FOR_FP8[0], slow(FOR_FP8[1])])
+def test_experts_in_fp8_compile_and_fit(name, rows):
+    assert_compiles_for_fp8(launches_of_experts(name, rows))
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs"), [(100, 1024), slow(100, 16384), slow(512, 4096), slow(4096, 4096)]
+)
+def test_many_rows_by_fp8_blocks_take_the_persistent_kernel(rows, outputs):
+    draw = Draw(torch.device("meta"), *DRAW[1:])
+    ops = load_ops("triton", draw.device, torch.bfloat16)
+    matrix = ops.pack(products.weight(draw, FOR_FP8[0], outputs, 1024))
+    with recording() as launches:
+        ops.linear(draw.activations(rows, 1024), matrix, residual=draw.activations(rows, outputs))
+    assert assert_compiles_for_fp8(launches) == "persistent_product_kernel"
 
 
 @triton.jit

@@ -13,14 +13,13 @@ from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.moe.routing import LinedRouting, Router
 from pdserve_kernels.cuda.triton.products.job import ENTRY, MANY_ROWS, Choices, Job, LineTiles, Product
-from pdserve_kernels.cuda.triton.products.packing import Packer, fp8_scaling
+from pdserve_kernels.cuda.triton.products.packing import Packer
 from pdserve_kernels.cuda.triton.products.sorting import FEW_LINES, sort_lines_kernel
 from pdserve_kernels.cuda.triton.tiles import span
 from pdserve_kernels.interface import Experts, Routing
 from pdserve_kernels.interface.moe import Addend, ready
 
 _HEIGHTS = ((6, 16), (16, 32), (36, 64), (math.inf, 128))  # of tiles, up to each mean of lines for an expert
-_FP8_BLOCK_HEIGHTS = ((6, 16), (16, 32), (192, 64), (math.inf, 128))  # their tall tiles are hardly faster
 _SUM_WIDTH = tl.constexpr(1024)
 
 
@@ -57,7 +56,6 @@ class PackedExperts:
     gating: Gating
     gate_up_biases: Tensor | None
     down_biases: Tensor | None
-    heights: tuple[tuple[float, int], ...]
 
 
 class Moe(Router):
@@ -77,7 +75,6 @@ class Moe(Router):
             gating,
             biases and torch.stack(biases[:2], dim=2).flatten(1),
             biases and biases[2].contiguous(),
-            _FP8_BLOCK_HEIGHTS if fp8_scaling(experts.gate, 1) == "block" else _HEIGHTS,
         )
 
     def experts(
@@ -120,7 +117,7 @@ def _lines(
     height = (
         1
         if rows == 1
-        else next(height for most, height in stack.heights if mean <= most or dtype == torch.float32)
+        else next(height for most, height in _HEIGHTS if mean <= most or dtype == torch.float32)
     )
     places, entries = (
         chosen.new_empty(rows, top),

@@ -10,6 +10,7 @@ from pdserve_kernels.cuda.triton.products import slabs
 from pdserve_kernels.cuda.triton.products.general import GeneralProduct
 from pdserve_kernels.cuda.triton.products.inputs import WIDEST_BLOCK
 from pdserve_kernels.cuda.triton.products.job import Product
+from pdserve_kernels.cuda.triton.products.persistent import PersistentProduct
 from pdserve_kernels.cuda.triton.products.reordered import ReorderedProduct
 from pdserve_kernels.cuda.triton.products.splits import Splits
 from pdserve_kernels.cuda.triton.products.streaming import StreamingProduct, can_stream
@@ -66,7 +67,10 @@ class Packer:
         )
         if scaling == "row":
             return self._kind(codes)(codes, self.tilings(scaling), groups, factors=scales.flatten(1))
-        return self._kind(codes)(codes, self.tilings(scaling), groups, block_scales=scales)
+        if not can_stream(codes, self._activation_dtype):
+            return TiledProduct(codes, self.tilings(scaling), groups, block_scales=scales)
+        tickets = codes.new_zeros(1, dtype=torch.int32)
+        return PersistentProduct(codes, self.tilings(scaling), groups, block_scales=scales, tickets=tickets)
 
     def _kind(self, weight: Tensor) -> type[TiledProduct]:
         return StreamingProduct if can_stream(weight, self._activation_dtype) else TiledProduct

@@ -64,12 +64,8 @@ _FP8: dict[Scaling, tuple[Tiling, ...]] = {
         Tiling(16, 128, 256, 4, 3, 1.0, 0, 16, transposed=True),
         Tiling(16, 64, 256, 4, 8, 0.85, 0, 16, transposed=True),
     ),
-    "block": (
-        Tiling(128, 128, 128, 8, 5, 1.0, 65),
-        Tiling(64, 128, 128, 4, 4, 0.95, 33, MANY_ROWS),
-        Tiling(64, 64, 128, 4, 6, 0.6, 17, 512),
-        Tiling(16, 64, 128, 4, 6, 0.2, 0, 32, transposed=True),
-    ),
+    # For the few weights and results that Hopper's own kernels cannot take.
+    "block": (Tiling(128, 128, 128, 8, 5, 1.0, 33), Tiling(16, 64, 128, 4, 6, 0.2, 0, 32, transposed=True)),
 }
 _ANY_GPU = (
     Tiling(128, 128, 64, 8, 3, 1.0, 65),
