@@ -193,18 +193,22 @@ def main() -> None:
     parser.add_argument("--random", type=Path, metavar="DIR")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=5, help="of which the median is reported")
+    parser.add_argument("--only-pauses", action="store_true")
     options = parser.parse_args()
     overrides = [f"device={options.device}", "model.dtype=bfloat16"]
     overrides += [f"model.uri={write_random(options.random.absolute())}"] if options.random else []
     server = PdServe(_MANIFEST, "colocated", [*overrides, "decode.kvCacheTokens=32768"])
     folder = str(fetch_checkpoint(server.spec.model.uri))
-    loading = ThreadPoolExecutor(1).submit(_transformers, folder, options.device)
+    loading = (
+        None if options.only_pauses else ThreadPoolExecutor(1).submit(_transformers, folder, options.device)
+    )
     with running(server) as served:
-        others, client = loading.result(), _Client(served.url)
+        client = _Client(served.url)
         tokens = client.post("/tokenize", _chat(screenshot(0)))["tokens"]
         print(f"{len(tokens)} tokens")
         warm_ups = _WARM_UPS[options.device]
-        _first_tokens(client, others, range(-warm_ups, options.rounds), tokens)
+        if loading:
+            _first_tokens(client, loading.result(), range(-warm_ups, options.rounds), tokens)
         _pauses(client, range(1 - warm_ups, options.rounds), len(tokens))
 
 
