@@ -55,7 +55,7 @@ def _rows(day: Day, start_seconds: int) -> Iterator[Row]:
     for name, policy in (("autoscaling", Operator()), ("KEDA example", example)):
         if result := Fleet(day, start_seconds).run(policy, _AT_MIDNIGHT):
             yield name, result
-    yield from cheapest(list(_frontier(range(2, 8), range(5, 16), fixed)))
+    yield from cheapest(list(_frontier(range(2, 8), range(3, 16), fixed)))
     tuned = list(_frontier(_QUEUE_THRESHOLDS, _KV_THRESHOLDS, lambda queue, kv: keda(queue, 1, kv)))
     for queue in (8, 2):
         tuned += _frontier(_PREFILL_FLOORS, _KV_THRESHOLDS, partial(keda, queue))

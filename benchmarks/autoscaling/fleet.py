@@ -18,8 +18,8 @@ from pdserve_api.worker_load import WorkerLoad
 TTFT_SECONDS, ITL_SECONDS = 1.0, 0.03
 
 # Rows of `make bench-gpu`, in milliseconds: by prompt tokens, and by streams and the mean tokens of each.
-_PREFILL_MS = {1024: 37.2, 8192: 251, 32768: 1695}
-_DECODE_MS = {(1, 1152): 6.32, (32, 1216): 8.95, (256, 640): 22.3, (8, 16640): 11.2}
+_PREFILL_MS = {1024: 25.5, 8192: 229, 32768: 1320}
+_DECODE_MS = {(1, 1152): 4.35, (32, 1216): 5.75, (256, 640): 13.1, (8, 16640): 8.72}
 _SQUARE, _LINEAR, _FIXED = (np.polyfit(list(_PREFILL_MS), list(_PREFILL_MS.values()), 2) / 1000).tolist()
 _STEP, _STREAM, _TOKEN = (
     np.linalg.lstsq([(1, n, n * each) for n, each in _DECODE_MS], list(_DECODE_MS.values()))[0] / 1000
