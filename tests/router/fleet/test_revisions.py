@@ -169,6 +169,13 @@ async def test_faults_are_reported_though_failover_hides_them(rig, control, both
     report = await control.report()
     assert (len(report.candidate.faults), report.candidate.succeeded, report.others.succeeded) == (1, 0, 3)
     assert "a write failed" in report.candidate.cause and not report.others.faults
+    attempts = {
+        (revision, result): await rig.metric("revision_attempts_total", revision=revision, result=result)
+        for revision in ("old", "new")
+        for result in ("ok", "failed")
+    }
+    assert (attempts["old", "ok"], attempts["old", "failed"], attempts["new", "ok"]) == (3, 0, 0)
+    assert attempts["new", "failed"] >= 1
 
     both[1].on_attempt = lambda attempt: attempt.give_back("draining")
     await control.send(stable="old", candidate="next")
