@@ -85,7 +85,7 @@ def loaded_at_once(streams_wait=False):
         queue.add(sequence)
         return sequence
 
-    return add, lambda: images.end_step(queue.take())
+    return add, lambda budget=None: images.end_step(queue.take(budget))
 
 
 @pytest.mark.parametrize(
@@ -126,3 +126,9 @@ def test_prompts_whose_images_are_loading_keep_no_other_from_getting_pages(tenan
     scheduler.add(text := Sequence(make_request([5] * 20 * BUDGET, tenant=tenant)))
     assert scheduler.begin_step().chunks == [(text, 0, BUDGET)]
     assert scheduler.waiting == 8  # the others would only take pages
+
+
+def test_beside_streams_a_prompt_that_fits_one_step_takes_four():
+    add, take = loaded_at_once(streams_wait=True)
+    add("", [(0, 95)], 100)
+    assert [chunk.stop for _ in range(6) for chunk in take(128).chunks] == [25, 50, 75, 100]

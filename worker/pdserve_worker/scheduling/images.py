@@ -75,7 +75,8 @@ class ImageScheduler:
         """Implements `ImageGate`.
 
         Streams must wait no longer than for text of the prompt's length. So beside them, that length bounds
-        the budget, and a chunk with an image's rows, which cost more than text, takes half of it.
+        the budget, and a chunk with an image's rows, which cost more than text, takes half of it. A short
+        chunk costs nearly as much as a longer one, so it also takes at most a quarter of the prompt.
         """
         spent, is_first = 0, True
         if self.streams_wait:
@@ -95,7 +96,8 @@ class ImageScheduler:
             if image is None or not image.is_encoded or (must_halve and spent):
                 return start if is_first and ahead < _FEW_TOKENS else start + ahead, spent
             if must_halve:
-                budget = max(ahead, -(-budget // 2))
+                quarter = max(_FEW_TOKENS, -(-sequence.context_length // 4))
+                budget = max(ahead, min(-(-budget // 2), quarter))
             if (stop := start + budget - spent) == start + ahead:
                 return start + ahead, spent
             if span.is_whole:
