@@ -22,8 +22,8 @@ from pdserve_kernels.cuda.triton.products.tiled import BLOCK
 
 _BLOCK: int = BLOCK.value
 _WIDEST = Shape(128, 256, 128, 4)
-# Nanoseconds for a stage, on an H100. The smaller tiles wait for L2, and not for the tensor cores.
-_COSTS = {_WIDEST: 720, Shape(128, 128, 128, 5): 420, Shape(64, 256, 128, 4): 465, Shape(64, 128, 64, 8): 270}
+# Nanoseconds for a stage, on an H200.
+_COSTS = {_WIDEST: 625, Shape(128, 128, 128, 5): 415, Shape(64, 256, 128, 4): 475, Shape(64, 128, 64, 8): 310}
 
 
 @functools.lru_cache(4096)

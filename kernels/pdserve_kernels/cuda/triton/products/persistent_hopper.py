@@ -97,9 +97,9 @@ def _wait_until_free(free, count):
 
 
 @gluon.jit
-def _wait_until_full(full, count):
+def _wait_until_full(full, count, is_due):
     stage, parity = _stage_of(full, count)
-    mbarrier.wait(full.index(stage), parity)
+    mbarrier.wait(full.index(stage), parity, is_due)
     return stage
 
 
@@ -152,6 +152,19 @@ def _fma_here(a, b, c):
 
 
 @gluon.jit
+def _wait_for_turn(warpgroup: gl.constexpr):
+    """Out of turn, both would multiply at once and then scale at once. Triton leaves these barriers free."""
+    code: gl.constexpr = "bar.sync 9, 256;" if warpgroup else "bar.sync 8, 256;"
+    tl.inline_asm_elementwise(code, "=r", [], tl.int32, False, 1)
+
+
+@gluon.jit
+def _pass_turn(warpgroup: gl.constexpr):
+    code: gl.constexpr = "bar.arrive 8, 256;" if warpgroup else "bar.arrive 9, 256;"
+    tl.inline_asm_elementwise(code, "=r", [], tl.int32, False, 1)
+
+
+@gluon.jit
 def _release(free, count, is_due):
     tl.debug_barrier()
     mbarrier.arrive(free.index(_stage_of(free, count)[0]), count=1, pred=is_due)
@@ -159,7 +172,11 @@ def _release(free, count, is_due):
 
 @gluon.jit
 def _multiply(stages, first, steps, own: gl.constexpr, shape: gl.constexpr, gating: gl.constexpr):
-    """Returns the sums of each of a warpgroup's pieces. `first` counts the stages before this tile's."""
+    """Returns the sums of each of a warpgroup's pieces. `first` counts the stages before this tile's.
+
+    `own` has its first piece, how many it has, its half of the outputs and its number. Stages are freed and
+    waited for while a product runs, and the first one is full already.
+    """
     rings, _, full, free = stages
     first_piece: gl.constexpr = own[0]
     pieces: gl.constexpr = own[1]
@@ -168,20 +185,23 @@ def _multiply(stages, first, steps, own: gl.constexpr, shape: gl.constexpr, gati
     part = gl.zeros(
         [PIECE, outputs], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, outputs, 32])
     )
-    totals = (part,) * pieces
+    totals, stage = (part,) * pieces, _stage_of(full, first)[0]
     # With a path around the loop, the assembler would wait after every instruction.
     for step in range(gl.maximum(steps, 1)):
-        stage = _wait_until_full(full, first + step)
         weight, sums = rings[1].index(stage * (shape.outputs // outputs) + half).permute((1, 0)), ()
         for each in gl.static_range(pieces):
             piece = stage * (shape.lines // PIECE) + first_piece + each
+            _wait_for_turn(own[3])
             # If it knew that `part` is never added to, the assembler would take other registers, and spill.
             adding = hopper.warpgroup_mma(
                 rings[0].index(piece), weight, part, use_acc=steps < 0, is_async=True
             )
+            _pass_turn(own[3])
             if each == 0:
                 _release(free, first + step - 1, step > 0)
             scales = _scales(rings, stage, piece, half * outputs // BLOCK, totals[each], gating)
+            if each == pieces - 1:
+                stage = _wait_until_full(full, first + step + 1, step + 1 < steps)
             part = hopper.warpgroup_mma_wait(0, deps=[adding])
             sums += (_fma_here(part, scales, totals[each]),)  # type: ignore[assignment]
         totals = sums
@@ -225,7 +245,9 @@ def _compute_pieces(
 @gluon.jit
 def _next_number(stages, count):
     _, numbers, full, _ = stages
-    return gl.max(numbers.index(_wait_until_full(full, count)).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    return gl.max(
+        numbers.index(_wait_until_full(full, count, True)).load(gl.BlockedLayout([1], [32], [4], [0])), 0
+    )
 
 
 @gluon.jit
@@ -241,7 +263,11 @@ def _compute(
 ):
     shares_lines: gl.constexpr = shape.own_outputs < shape.outputs
     pieces: gl.constexpr = shape.lines // PIECE // (1 if shares_lines else 2)
-    own: gl.constexpr = (0, pieces, warpgroup) if shares_lines else (warpgroup * pieces, pieces, 0)
+    own: gl.constexpr = (
+        (0, pieces, warpgroup, warpgroup) if shares_lines else (warpgroup * pieces, pieces, 0, warpgroup)
+    )
+    if warpgroup == 1:
+        _pass_turn(warpgroup)
     count = 0
     number = _next_number(stages, count)
     while number < sizes[4]:
@@ -251,9 +277,13 @@ def _compute(
         elif tile[2] - tile[1] > PIECE:
             _compute_pieces(stages, count, tile, staging, sizes, ending, own, shape, gating)
         else:
-            _compute_pieces(stages, count, tile, staging, sizes, ending, (0, 1, warpgroup), shape, gating)
+            _compute_pieces(
+                stages, count, tile, staging, sizes, ending, (0, 1, warpgroup, warpgroup), shape, gating
+            )
         count += sizes[3]
         number = _next_number(stages, count)
+    if warpgroup == 0:
+        _wait_for_turn(warpgroup)
     tma.store_wait(0)
 
 
