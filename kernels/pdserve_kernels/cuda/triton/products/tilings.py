@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 _HOPPER = (
     Tiling(128, 256, 64, 8, 4, 1.0, 129, persistent=True),
     Tiling(128, 128, 64, 4, 5, 0.94, 129, MANY_ROWS, persistent=True),
-    Tiling(192, 128, 64, 8, 5, 0.93, 192, 768, transposed=True),
+    Tiling(192, 128, 64, 8, 5, 0.87, 192, 768, transposed=True),
     Tiling(160, 128, 64, 8, 3, 0.82, 160, 160, transposed=True),
     Tiling(64, 192, 64, 4, 7, 0.74, 129, 384),
     Tiling(128, 128, 64, 4, 3, 1.0, 65, 128),
