@@ -104,7 +104,9 @@ class Engine:
         self.blocks = blocks = BlockShapes(streams=streams, block_rows=draft.block_rows, replay=replay)
         rows = blocks.max_sequences * blocks.block_rows
         sequences = blocks.max_sequences if rows else 0
-        self.draft_inputs = Inputs(runner.requests, rows=rows, sequences=sequences, samples=rows)
+        self.draft_inputs = Inputs(
+            runner.requests, rows=rows, sequences=sequences, samples=rows, recorder=runner.recorder
+        )
         self.proposer = draft.proposer(pool, self.draft_inputs)
         self._extend = draft.extender(pool, runner.inputs)
         self.codec = Codec(

@@ -44,9 +44,14 @@ class Runner:
         """`absorb` takes the taps inside the recorded pass, so it must compute only through `ops`."""
         self.shapes = shapes
         self.requests = Requests(ops, pool, model)
+        self.recorder = ops if shapes.replay == "padded" and ops.pads_batches else None
         rows = shapes.max_rows
         self.inputs = Inputs(
-            self.requests, rows=rows, sequences=shapes.max_sequences, samples=rows + _SPARE_SAMPLES
+            self.requests,
+            rows=rows,
+            sequences=shapes.max_sequences,
+            samples=rows + _SPARE_SAMPLES,
+            recorder=self.recorder,
         )
         self.graphs = Graphs(self._compute, ops)
         self.images = images

@@ -1,6 +1,7 @@
 """Keeps requests' state on the device, and builds each pass's inputs from it at fixed addresses."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import fields
 
 import torch
@@ -12,7 +13,7 @@ from pdserve_kernels.interface.requests import NO_MASK, Column, Entry, RequestTa
 from pdserve_kernels.select import load_request_ops
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.models.interface import Model
-from pdserve_worker.runner.copies import uploaded
+from pdserve_worker.runner.copies import upload, uploaded
 from pdserve_worker.runner.shapes import Shape
 from pdserve_worker.runner.work import Geometry, Work, sampling_values
 
@@ -42,16 +43,16 @@ class Requests:
         )
         self.table.rows[-1, Column.PAGES :] = pool.paged.scratch
 
-    def update(self, work: Work) -> tuple[Tensor, Tensor]:
-        """Uploads the work, applies its changes, and returns its entries and given tokens."""
-        sizes = [work.shape.sequences * len(Entry), *work.sizes]
-        entries, given, updates, by_token = uploaded(work.upload, self.device).split_with_sizes(sizes)
+    def update(self, work: Work, changes: Tensor) -> None:
+        """Applies the end of a work's upload."""
         for slot in work.recounted:
             self.table.by_token[slot].zero_()
-        for table, changes in ((self.table.rows, updates), (self.table.by_token, by_token)):
-            if len(changes):
-                self.ops.scatter(table, changes.view(-1, 3))
-        return entries.view(-1, len(Entry)), given
+        if not len(changes):
+            return
+        parts = changes.split_with_sizes(work.sizes[1:])
+        for table, part in zip((self.table.rows, self.table.by_token), parts, strict=True):
+            if len(part):
+                self.ops.scatter(table, part.view(-1, 3))
 
     def store_drafts(self, slots: Tensor, tokens: Tensor) -> None:
         self.table.rows[slots, Column.DRAFTS : Column.DRAFTS + tokens.shape[1]] = tokens
@@ -68,7 +69,11 @@ class Requests:
 class Inputs:
     """Holds the inputs of the target's passes, or of a draft's."""
 
-    def __init__(self, requests: Requests, *, rows: int, sequences: int, samples: int) -> None:
+    def __init__(
+        self, requests: Requests, *, rows: int, sequences: int, samples: int, recorder: Ops | None = None
+    ) -> None:
+        """With a `recorder`, the batch of a recorded pass is built by a replay too, which starts sooner."""
+
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=requests.device)
 
@@ -106,14 +111,32 @@ class Inputs:
             sample_masks=zeros(samples) + NO_MASK,
         )
         self.sampling = functools.lru_cache(_MOST_VIEWS)(self._sampling)  # slicing shows in a short step
+        self._uploaded = zeros(sequences * (len(Entry) + 1) + rows)  # holds any entries and given tokens
+        self._builder = functools.lru_cache(_MOST_VIEWS)(self._new_builder)
+        self._recorded = recorder and functools.cache(lambda *key: recorder.capture(self._new_builder(*key)))
 
     def load(self, work: Work, *, sample_stride: int = 1, filler: int = -1) -> Tensor:
-        """Returns the entries, without padding."""
-        requests, (entries, given) = self.requests, self.requests.update(work)
-        requests.ops.build_batch(
-            requests.table, entries, given, self.buffers, sample_stride=sample_stride, filler=filler
-        )
-        return entries[: work.sequences]
+        """Returns the entries, without padding. They are valid until the next call."""
+        sequences, values = work.shape.sequences, self._uploaded
+        end = sequences * len(Entry) + work.sizes[0]
+        if len(work.upload) <= values.nbytes:
+            upload(work.upload, values)
+        else:
+            values = uploaded(work.upload, values.device)
+            self._uploaded[:end] = values[:end]
+        self.requests.update(work, values[end : end + sum(work.sizes[1:])])
+        builder = self._recorded if self._recorded and work.shape.is_graph else self._builder
+        builder(sequences, sample_stride, filler)()
+        return self._entries(work.sequences)
+
+    def _entries(self, sequences: int) -> Tensor:
+        return self._uploaded[: sequences * len(Entry)].view(-1, len(Entry))
+
+    def _new_builder(self, sequences: int, sample_stride: int, filler: int) -> Callable[[], None]:
+        entries, given = self._entries(sequences), self._uploaded[sequences * len(Entry) :]
+        arguments = (self.requests.table, entries, given, self.buffers)
+        build = self.requests.ops.build_batch
+        return functools.partial(build, *arguments, sample_stride=sample_stride, filler=filler)
 
     def token_ids(self, shape: Shape) -> Tensor:
         return self.buffers.token_ids[: shape.rows]
