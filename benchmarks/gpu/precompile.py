@@ -1,7 +1,7 @@
 """Fills Triton's cache with a model's kernels, from a rehearsal on the meta device."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,9 +19,10 @@ class _Rehearsal(Rig):
         with _until_the_download():
             super().draft(sequences)
 
-    def step(self, step: Step) -> None:
+    def _launch(self, step: Step) -> Callable[[], object]:
         with _until_the_download():
-            super().step(step)
+            super()._launch(step)
+        return lambda: None
 
 
 @contextmanager

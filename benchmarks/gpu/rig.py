@@ -81,13 +81,19 @@ class Rig:
 
         drafts = self._engine.verify_width - 1
         guesses = dict.fromkeys(sequences if drafts else (), Guess(drafts))
+        pending: list[Callable[[], object]] = []
 
         def decode() -> None:
             for sequence in sequences:
                 sequence.tokens += self._tokens(1)  # greedy streams could merge, and then share their experts
             if self._engine.proposer is not None:
                 self.draft(sequences)
-            self.step(Step(sequences, guesses=guesses))
+            if not row.overlaps:
+                self.step(Step(sequences, guesses=guesses))
+                return
+            pending.append(self._launch(Step(sequences, guesses=guesses)))
+            if len(pending) > 1:
+                pending.pop(0)()
 
         return decode
 
@@ -96,9 +102,15 @@ class Rig:
         self._engine.draft(self._engine.codec.encode_draft(sequences)[0], 1)
 
     def step(self, step: Step) -> None:
-        encoded = self._engine.codec.encode(step)
+        self._launch(step)()
+
+    def _launch(self, step: Step) -> Callable[[], object]:
+        """Returns a call that collects the step."""
+        codec = self._engine.codec
+        encoded = codec.encode(step)
         self._engine.launch(encoded.works[0], 1)
-        self._engine.codec.decode(encoded, [self._engine.finish().collect()])
+        download = self._engine.finish()
+        return lambda: codec.decode(encoded, [download.collect()])
 
     def _prefill(self, sequence: Sequence, start: int, stop: int) -> None:
         for at in range(start, stop, self._chunk):

@@ -33,6 +33,7 @@ class StepRow:
     prompt: int = 0
     sampling: dict[str, float] = field(default_factory=dict)
     skips: bool = False  # as a worker does: the rows that the last layers need not compute
+    overlaps: bool = False  # as a worker does: it launches a step before it collects the one before
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ _SERVED = {
 }
 _STEPS = {
     "decode-1": StepRow(1, 512),
+    "decode-1-overlapped": StepRow(1, 512, overlaps=True),
     "decode-64": StepRow(64, 512),
     "prefill-4k": StepRow(1, 0, 4096),
     "prefill-4k-skipping": StepRow(1, 0, 4096, skips=True),

@@ -1,5 +1,6 @@
 """Times and profiles engine steps. Each model has a process of its own, which calls `load` first."""
 
+import statistics
 import timeit
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -56,10 +57,14 @@ def load(config: dict[str, Any], rows: list[StepRow], card: Card, *, dspark: boo
 
 
 def measure(row: StepRow) -> Result:
-    """Takes the fastest run, since the first loads kernels and records a graph."""
+    """Takes the fastest run, since the first loads kernels and records a graph.
+
+    Where steps overlap, one run can gain at the cost of another, so it takes their median.
+    """
     floors = ExpertFloors.of(_loaded.config, _loaded.weights, _loaded.card)
     runs = _PREFILL_RUNS if row.prompt else _DECODE_RUNS
-    seconds = min(timeit.repeat(_loaded.rig.prepare(row), number=1, repeat=runs))
+    times = timeit.repeat(_loaded.rig.prepare(row), number=1, repeat=runs)
+    seconds = statistics.median(times[2:]) if row.overlaps else min(times)
     floor = floors.prefill(row.prompt) if row.prompt else floors.decode(row.streams)
     return Result(seconds * 1e3, floor * 1e3)
 
