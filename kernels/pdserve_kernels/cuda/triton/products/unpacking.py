@@ -17,6 +17,7 @@ from pdserve_kernels.cuda.triton.products.unpacking_hopper import unpacking_prod
 
 _SWIZZLED = {bits: gl.NVMMASharedLayout(128, bits) for bits in (16, 32)}
 _PLAIN = gl.NVMMASharedLayout(0, 32)
+_ALL_KIB = 192  # of a multiprocessor's shared memory, less a margin
 
 
 class Tiling(NamedTuple):
@@ -64,6 +65,15 @@ def choose_for_stack(height: int, tiles: int, outputs: int, processors: int) -> 
     return min(fitting, key=lambda each: (each.lines, -each.blocks))
 
 
+def _evenly_placed(tiling: Tiling, programs: int, processors: int) -> Tiling:
+    """A row's experts start beside the shared one, and would crowd onto the first multiprocessors to be free.
+
+    So their stages grow until only a fair share of the programs fits.
+    """
+    share = max(2, -(-programs // processors))
+    return tiling._replace(kib=max(tiling.kib, _ALL_KIB // share)) if share <= 3 else tiling
+
+
 def takes_turns(rows: int, tiles: int, processors: int) -> bool:
     """Whether there are tiles enough for one program to take all of a tile's splits."""
     return rows > MANY_ROWS or tiles >= 2 * processors
@@ -104,6 +114,8 @@ class UnpackingProduct:
         stage_bytes = 2 * tiling.lines * tiling.inputs + tiling.blocks * weight_bytes
         tiles = job.programs(self.outputs, self.groups, tiling.lines, tiling.blocks * SLAB.value)
         shares = 1 if takes_turns(len(x), tiles, processors) else self.splits.count
+        if job.tiles is not None and job.tiles.height == 1 and job.gating:
+            tiling = _evenly_placed(tiling, tiles * shares, processors)
         has_short_tiles = job.tiles is not None and tiling.lines > _TILINGS[0].lines
         launch(
             unpacking_product_kernel,
