@@ -9,10 +9,17 @@ from pdserve_kernels.interface.linear import Activation, LinearOps, Matrix
 from pdserve_kernels.interface.moe import ONE_GROUP, ExpertGroups, Experts, MoeOps, Routing, Scoring
 from pdserve_kernels.interface.ops import Ops, Result
 from pdserve_kernels.interface.recurrent import RecurrentOps
-from pdserve_kernels.interface.residual import HyperConnectionWeights, Mix, NgramHash, Projection, ResidualOps
+from pdserve_kernels.interface.residual import (
+    HyperConnectionWeights,
+    Mix,
+    NgramHash,
+    Projection,
+    ResidualOps,
+    Update,
+)
 from pdserve_kernels.interface.rowwise import Norm, RowwiseOps
 from pdserve_kernels.interface.sampling import SamplingOps, SamplingRows
-from pdserve_kernels.interface.sparse_attention import Selection, SparseAttention
+from pdserve_kernels.interface.sparse_attention import Rotation, Selection, SparseAttention
 
 __all__ = [
     "ONE_GROUP",
@@ -43,6 +50,7 @@ __all__ = [
     "RecurrentOps",
     "ResidualOps",
     "Result",
+    "Rotation",
     "Routing",
     "RowCache",
     "RowwiseOps",
@@ -51,4 +59,5 @@ __all__ = [
     "Scoring",
     "Selection",
     "SparseAttention",
+    "Update",
 ]

@@ -15,14 +15,14 @@ from pdserve_kernels.interface.rowwise import Norm
 
 @dataclass(frozen=True, slots=True)
 class HyperConnectionWeights:
-    """The weights of one hyper-connection, all float32.
+    """The weights of one hyper-connection.
 
     `outputs` is `streams * (2 + streams)`, or just `streams` before the head.
     """
 
-    weight: Tensor  # [outputs, streams * hidden]
-    base: Tensor  # [outputs]
-    scale: Tensor  # [3], or [1] before the head
+    weight: Tensor  # from `ResidualOps.pack`
+    base: Tensor  # float32 [outputs]
+    scale: Tensor  # float32 [3], or [1] before the head
     streams: int
     norm_eps: float
     eps: float
@@ -33,6 +33,7 @@ class HyperConnectionWeights:
 class Projection:
     """The streams times a hyper-connection's weight."""
 
+    streams: Tensor
     sums: Tensor  # in the form that the implementation chooses
     mixer: HyperConnectionWeights
 
@@ -44,6 +45,15 @@ class Mix:
     pre: Tensor  # [rows, streams]
     post: Tensor  # [rows, streams]
     carry: Tensor  # [rows, streams * streams]: column `i * streams + j` takes stream `i` to stream `j`
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """A sublayer's result on its way into the streams. An op that takes one works as if after `expand`."""
+
+    result: Tensor  # [rows, hidden]
+    post: Tensor  # these two are of its `Mix`
+    carry: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +71,12 @@ class NgramHash:
 
 
 class ResidualOps(Protocol):
-    def project(self, streams: Tensor, mixer: HyperConnectionWeights) -> Projection:
+    def pack(self, weight: Tensor) -> Tensor:
+        """Prepares a hyper-connection's float32 `[outputs, streams * hidden]`."""
+
+    def project(
+        self, streams: Tensor, mixer: HyperConnectionWeights, update: Update | None = None
+    ) -> Projection:
         """`weight @ rms(streams)`."""
 
     def mix(self, projection: Projection) -> Mix:
@@ -72,14 +87,21 @@ class ResidualOps(Protocol):
         `sum over i + eps` in turn. Before the head, `post` and `carry` have no columns.
         """
 
-    def collapse(self, streams: Tensor, pre: Tensor | Projection, norm: Norm | None = None) -> Tensor:
+    def collapse(
+        self,
+        streams: Tensor,
+        pre: Tensor | Projection,
+        norm: Norm | None = None,
+        update: Update | None = None,
+    ) -> Tensor:
         """`[rows, hidden]`: the streams' sum under `pre`, then normalised. `pre` may have row stride 0.
 
         A projection stands for the `pre` of its mix, so that a sublayer need not wait for the rest of that.
+        It has already taken any update.
         """
 
-    def expand(self, y: Tensor, streams: Tensor, mix: Mix) -> Tensor:
-        """New stream `j` is `post[j] * y` plus the sum over `i` of `carry[i, j] * streams[i]`."""
+    def expand(self, streams: Tensor, update: Update) -> Tensor:
+        """New stream `j` is `post[j] * result` plus the sum over `i` of `carry[i, j] * streams[i]`."""
 
     def mix_depths(self, saved: Tensor, current: Tensor, query: Tensor, norm: Norm) -> Tensor:
         """Sums `current [rows, hidden]` and the parts of `saved [rows, count * hidden]`, and normalises.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pdserve_kernels.interface.batch import Batch
 from pdserve_kernels.interface.caches import RowCache
+from pdserve_kernels.interface.rowwise import Norm
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,17 @@ class Selection:
     addresses: Tensor  # [queries, any width]; -1 from `lengths` on
     topk_lengths: Tensor  # [queries]: the span of entries, holes included
     lengths: Tensor  # [queries]: that span and the window together
+
+
+@dataclass(frozen=True, slots=True)
+class Rotation:
+    """How queries are rotated, as by `CacheOps.rotate`. The rows are values too, so the result carries a
+    rotation, which is taken back.
+    """
+
+    rotary: Tensor
+    positions: Tensor  # [queries]
+    norm: Norm | None = None  # of each head of a query
 
 
 class SparseAttention(Protocol):
@@ -61,10 +73,11 @@ class SparseAttention(Protocol):
         *,
         sinks: Tensor,
         scale: float,
+        rotation: Rotation | None = None,
     ) -> Tensor:
         """One softmax over the selected rows, each of which is key and value for every head.
 
         `queries` and the result are `[queries, heads * ring.width]`. `own` is the step's rows,
         uint8 `[rows, row bytes]` in the ring's format. `sinks` is float32 `[heads]`: an unscaled logit that
-        joins each softmax and has no value.
+        joins each softmax and has no value. With a `rotation`, the queries may be overwritten.
         """

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface import Batch, HyperConnectionWeights, Mix, NgramHash, Norm, Projection
+from pdserve_kernels.interface import Batch, HyperConnectionWeights, Mix, NgramHash, Norm, Projection, Update
 from pdserve_kernels.reference.common import look_back, rms
 
 
@@ -19,8 +19,14 @@ class Residual:
 
     activation_dtype: torch.dtype
 
-    def project(self, streams: Tensor, mixer: HyperConnectionWeights) -> Projection:
-        return Projection(rms(streams.double(), mixer.norm_eps) @ mixer.weight.double().T, mixer)
+    def pack(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def project(
+        self, streams: Tensor, mixer: HyperConnectionWeights, update: Update | None = None
+    ) -> Projection:
+        streams = self.expand(streams, update) if update else streams
+        return Projection(streams, rms(streams.double(), mixer.norm_eps) @ mixer.weight.double().T, mixer)
 
     def mix(self, projection: Projection) -> Mix:
         mixer = projection.mixer
@@ -35,15 +41,23 @@ class Residual:
             carry = matrix.flatten(1)
         return Mix(_pre(projection), (2 * post.sigmoid()).float(), carry.float())
 
-    def collapse(self, streams: Tensor, pre: Tensor | Projection, norm: Norm | None = None) -> Tensor:
+    def collapse(
+        self,
+        streams: Tensor,
+        pre: Tensor | Projection,
+        norm: Norm | None = None,
+        update: Update | None = None,
+    ) -> Tensor:
+        streams = self.expand(streams, update) if update else streams
         pre = _pre(pre) if isinstance(pre, Projection) else pre
         total = (pre[..., None] * _apart(streams, pre.shape[1])).sum(1)
         return (total if norm is None else rms(total, norm.eps) * norm.weight).to(self.activation_dtype)
 
-    def expand(self, y: Tensor, streams: Tensor, mix: Mix) -> Tensor:
-        count = mix.post.shape[1]
-        carried = _apart(mix.carry, count).mT @ _apart(streams, count)
-        return (carried + mix.post[..., None] * y.double()[:, None]).flatten(1).to(self.activation_dtype)
+    def expand(self, streams: Tensor, update: Update) -> Tensor:
+        count = update.post.shape[1]
+        carried = _apart(update.carry, count).mT @ _apart(streams, count)
+        added = update.post[..., None] * update.result.double()[:, None]
+        return (carried + added).flatten(1).to(self.activation_dtype)
 
     def mix_depths(self, saved: Tensor, current: Tensor, query: Tensor, norm: Norm) -> Tensor:
         parts = torch.unflatten(torch.cat([saved, current], dim=1).double(), 1, (-1, len(query)))

@@ -7,12 +7,12 @@ import torch
 
 from pdserve_kernels.cuda.triton.attention import work
 from pdserve_kernels.formats.rows import BFLOAT16
-from pdserve_kernels.interface import RowCache
+from pdserve_kernels.interface import Rotation, RowCache
 from pdserve_kernels.reference import ReferenceOps
 from pdserve_tools.selftest.cases import paged
 from pdserve_tools.selftest.cases.case import Draw, error
 from pdserve_tools.selftest.cases.inputs import Layout, State, encoded
-from pdserve_tools.selftest.cases.sparse_attention import Reach, Scene
+from pdserve_tools.selftest.cases.sparse_attention import Reach, Scene, random_rotation
 
 
 def assert_attention_keeps_its_bits(ops, heads, length, monkeypatch, *, chunk=40, window=None):
@@ -46,14 +46,16 @@ def assert_attention_keeps_its_bits(ops, heads, length, monkeypatch, *, chunk=40
 
 
 def assert_sparse_attention_keeps_its_bits(ops, heads, width, formats, rows):
-    """A chunk's rows come again in batches so small that programs share their segments."""
+    """A chunk's rows come again in batches so small that programs share their keys."""
     draw = Draw(ops.device, ops.activation_dtype, ops.activation_dtype)
     scene = Scene(draw, Layout([(rows, 4 * rows)], 128), Reach(128, 2, 512), width, *formats)
     queries, sinks = draw.activations(rows, heads * width), draw.normal(heads, scale=3)
+    rotation = random_rotation(draw, rows, width // 8)
 
     def attend(own, ops=ops):
         caches = (scene.own, scene.ring, scene.entries, scene.select(ops, own))
-        return ops.sparse_attention.run(queries[own], *caches, sinks=sinks, scale=2 * width**-0.5)
+        options = {"scale": 2 * width**-0.5, "rotation": Rotation(rotation.rotary, rotation.positions[own])}
+        return ops.sparse_attention.run(queries[own].clone(), *caches, sinks=sinks, **options)
 
     _assert_same_in_parts(attend, ops, rows)
 

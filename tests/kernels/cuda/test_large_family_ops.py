@@ -267,7 +267,9 @@ def test_a_row_of_nan_reaches_no_other_row_of_its_tile():
     experts = ops.moe.pack(Experts(*(packed(draw, cases.FP4_ROWS, 32, 32, 2) for _ in range(3)), limit=7))
     routing = Routing(draw.ints([[0, 1]] * 3), torch.ones(3, 2))
     mixer, x = (
-        HyperConnectionWeights(draw.normal(8, 32), draw.normal(8), torch.ones(3), 2, 1e-6, 1e-6, 2),
+        HyperConnectionWeights(
+            ops.residual.pack(draw.normal(8, 32)), draw.normal(8), torch.ones(3), 2, 1e-6, 1e-6, 2
+        ),
         draw.normal(3, 32),
     )
     for run in (

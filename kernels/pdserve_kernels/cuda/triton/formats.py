@@ -90,6 +90,34 @@ def decode_e2m1(codes):
 
 
 @triton.jit
+def _couple(first, second, bytes_from: tl.constexpr, factor: tl.constexpr, mask: tl.constexpr):
+    """Widens two bytes with their signs, and moves their codes to the low end of two bfloat16s' exponents."""
+    code: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+    both = tl.inline_asm_elementwise(code, "=r,r,r,r", [first, second, bytes_from], tl.uint32, True, 1)
+    return both * factor & mask
+
+
+@triton.jit
+def decode_words(words, element: tl.constexpr):
+    """For Hopper: each word's values in bfloat16, in order along new axes. A NaN is left to its scale."""
+    if element == "e2m1":
+        even, odd = words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F
+        first = tl.join(
+            _couple(even, odd, 0x8480, 0x1040, 0x81C081C0), _couple(even, odd, 0x8682, 0x1040, 0x81C081C0)
+        )
+        second = tl.join(
+            _couple(even, odd, 0x8581, 0x1040, 0x81C081C0), _couple(even, odd, 0x8783, 0x1040, 0x81C081C0)
+        )
+        couples = tl.join(first, second)
+    else:
+        couples = tl.join(
+            _couple(words, words, 0x9180, 16, 0x87F087F0), _couple(words, words, 0xB3A2, 16, 0x87F087F0)
+        )
+    values = tl.join(couples.to(tl.uint16), (couples >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+    return values * (2.0**126 if element == "e2m1" else 2.0**120)
+
+
+@triton.jit
 def decode_int4(codes):
     """As the low bits of a bfloat16 that is 128, a code adds itself."""
     both = (codes.to(tl.uint32) * 0x1001 & 0x000F000F) | 0x43004300

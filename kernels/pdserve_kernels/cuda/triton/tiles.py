@@ -5,6 +5,8 @@ import triton.language as tl
 
 _TILE = 2048  # values for each program of a row-wise kernel
 _MULTIPROCESSORS = 128  # roughly
+# Between large products a kernel's code has left the caches, so more warps with less code each end sooner.
+BRIEF_WARPS = 16
 
 
 @triton.jit

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import Batch, RowCache, Selection
+from pdserve_kernels.interface import Batch, Rotation, RowCache, Selection
+from pdserve_kernels.reference.attention.caches import Caches
 from pdserve_kernels.reference.common import tiles
 
 
@@ -66,7 +67,14 @@ class SparseAttention:
         *,
         sinks: Tensor,
         scale: float,
+        rotation: Rotation | None = None,
     ) -> Tensor:
+        if rotation:
+            caches, angles = Caches(self.activation_dtype), (rotation.rotary, rotation.positions)
+            queries = caches.rotate(queries, *angles, width=ring.width, norm=rotation.norm)
+            attended = self.run(queries, own, ring, compressed, selection, sinks=sinks, scale=scale)
+            caches.rotate_tails(attended, *angles, width=ring.width, inverse=True)
+            return attended
         heads = torch.unflatten(queries, 1, (-1, ring.width))
         result = torch.empty_like(heads, dtype=self.activation_dtype)
         for tile in tiles(len(heads), selection.addresses.shape[1] * ring.width):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import HyperConnectionWeights, Mix, NgramHash, Ops
+from pdserve_kernels.interface import HyperConnectionWeights, NgramHash, Ops, Update
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
 from pdserve_tools.selftest.cases.dense import random_norm, strided
 from pdserve_tools.selftest.cases.inputs import Layout, Packing, State, packed
@@ -14,48 +14,64 @@ from pdserve_tools.selftest.cases.inputs import Layout, Packing, State, packed
 _VOCABULARY, _TABLE_ROWS_PER_COLUMN = 300, 100
 
 
-def mix(rows: int, count: int, hidden: int, *, head: bool = False, iterations: int = 20) -> Case:
+def _update(draw: Draw, rows: int, count: int, hidden: int) -> Update:
+    return Update(
+        strided(draw, rows, hidden), *draw.normal(rows, count * (1 + count)).tensor_split([count], dim=1)
+    )
+
+
+def mix(
+    rows: int, count: int, hidden: int, *, head: bool = False, iterations: int = 20, updated: bool = False
+) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
         streams = strided(draw, rows, count * hidden) * 4
         outputs = count if head else count * (2 + count)
         weight = draw.normal(outputs, count * hidden, scale=(count * hidden) ** -0.5)
         scale = draw.normal(1 if head else 3, scale=0.3) + 1
-        mixer = HyperConnectionWeights(weight, draw.normal(outputs), scale, count, 1e-2, 1e-3, iterations)
+        mixer = HyperConnectionWeights(
+            ops.residual.pack(weight), draw.normal(outputs), scale, count, 1e-2, 1e-3, iterations
+        )
+        update = _update(draw, rows, count, hidden) if updated else None
 
         def run() -> tuple[Tensor, ...]:
-            projection = ops.residual.project(streams, mixer)
-            result = ops.residual.mix(projection)
-            return result.pre, result.post, result.carry, ops.residual.collapse(streams, projection)
+            projection = ops.residual.project(streams, mixer, update)
+            result, expanded = ops.residual.mix(projection), projection.streams
+            return (
+                expanded,
+                result.pre,
+                result.post,
+                result.carry,
+                ops.residual.collapse(expanded, projection),
+            )
 
-        return Call(run, streams.nbytes + weight.nbytes)
+        return Call(run, (1 + updated) * streams.nbytes + weight.nbytes)
 
     return Case(
-        "project" if head else "mix", f"{rows} x {count} x {hidden}{', head' if head else ''}", prepare
+        "project" if head else "mix",
+        f"{rows} x {count} x {hidden}{', head' * head}{', updated' * updated}",
+        prepare,
     )
 
 
-def collapse(rows: int, count: int, hidden: int, *, norm: bool = True) -> Case:
+def collapse(rows: int, count: int, hidden: int, *, norm: bool = True, updated: bool = False) -> Case:
     """Without a norm it is a draft's tap, whose rows share one `pre`."""
 
     def prepare(ops: Ops, draw: Draw) -> Call:
         streams = strided(draw, rows, count * hidden)
         pre = draw.normal(rows, count + 1)[:, 1:] if norm else draw.normal(count).expand(rows, -1)
         scales = random_norm(draw, hidden) if norm else None
+        update = _update(draw, rows, count, hidden) if updated else None
         return Call(
-            lambda: ops.residual.collapse(streams, pre, scales), streams.nbytes // count * (count + 1)
+            lambda: ops.residual.collapse(streams, pre, scales, update), streams.nbytes // count * (count + 1)
         )
 
-    return Case("collapse", f"{rows} x {count} x {hidden}{', norm' if norm else ''}", prepare)
+    return Case("collapse", f"{rows} x {count} x {hidden}{', norm' * norm}{', updated' * updated}", prepare)
 
 
 def expand(rows: int, count: int, hidden: int) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        y, streams = (
-            strided(draw, rows, hidden),
-            strided(draw, rows, count * hidden),
-        )
-        shares = Mix(*draw.normal(rows, count * (2 + count)).tensor_split([count, 2 * count], dim=1))
-        return Call(lambda: ops.residual.expand(y, streams, shares), y.nbytes + 2 * streams.nbytes)
+        streams, update = strided(draw, rows, count * hidden), _update(draw, rows, count, hidden)
+        return Call(lambda: ops.residual.expand(streams, update), update.result.nbytes + 2 * streams.nbytes)
 
     return Case("expand", f"{rows} x {count} x {hidden}", prepare)
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.formats import RowFormat
-from pdserve_kernels.interface import Blocks, Candidates, Ops, RowCache, Selection
+from pdserve_kernels.interface import Blocks, Candidates, Ops, Rotation, RowCache, Selection
 from pdserve_tools.selftest.cases.case import Call, Case, Draw
-from pdserve_tools.selftest.cases.dense import strided
+from pdserve_tools.selftest.cases.dense import random_norm, strided
 from pdserve_tools.selftest.cases.inputs import Layout, State, encoded, whole_numbers
 
 
@@ -79,21 +79,41 @@ def combine(layout: Layout, reach: Reach, row_format: RowFormat) -> Case:
     return Case("combine_topk_swa_indices", f"{layout}, {reach}", prepare)
 
 
-def attention(layout: Layout, reach: Reach, heads: int, width: int, *formats: RowFormat) -> Case:
+def random_rotation(draw: Draw, rows: int, rotated: int, normalised: int = 0) -> Rotation:
+    angles, norm = (
+        draw.normal(50, rotated // 2, scale=3),
+        random_norm(draw, normalised) if normalised else None,
+    )
+    return Rotation(torch.cat([angles.cos(), angles.sin()], dim=1), draw.below(50, rows), norm)
+
+
+def attention(
+    layout: Layout,
+    reach: Reach,
+    heads: int,
+    width: int,
+    *formats: RowFormat,
+    rotated: int = 0,
+    norm: bool = False,
+) -> Case:
     """Takes the window's format, then the entries' if it differs."""
 
     def prepare(ops: Ops, draw: Draw) -> Call:
         scene = Scene(draw, layout, reach, width, *formats)
         queries, sinks = strided(draw, scene.state.rows, heads * width), draw.normal(heads, scale=3)
-        inputs = (queries, scene.own, scene.ring, scene.entries, scene.select(ops))
+        inputs = (scene.own, scene.ring, scene.entries, scene.select(ops))
         scale = 2 * width**-0.5  # sharp enough that one wrong row shows
         cached = sum(min(length, reach.window + rows) for rows, length in layout.spans) * scene.own.shape[1]
         if scene.entries is not None:
             entries = sum(min(length // reach.ratio, reach.topk or length) for _, length in layout.spans)
             cached += entries * scene.entries.rows.shape[2]
-        return Call(
-            lambda: ops.sparse_attention.run(*inputs, sinks=sinks, scale=scale), 2 * queries.nbytes + cached
-        )
+        rotation = random_rotation(draw, len(queries), rotated, width if norm else 0) if rotated else None
+
+        def run() -> Tensor:
+            own = queries.clone() if rotation else queries
+            return ops.sparse_attention.run(own, *inputs, sinks=sinks, scale=scale, rotation=rotation)
+
+        return Call(run, 2 * queries.nbytes + cached)
 
     return Case("sparse_attention", f"{layout}, {reach}, {heads} x {width}, {formats[-1].name}", prepare)
 

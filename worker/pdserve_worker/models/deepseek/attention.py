@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import Norm, Selection
+from pdserve_kernels.interface import Norm, Rotation, Selection
 from pdserve_worker.distributed.group import widen
 from pdserve_worker.models.deepseek.compressor import Compressor, store_entries
 from pdserve_worker.models.deepseek.config import LayerPlan
@@ -79,16 +79,21 @@ class Attention(Sublayer):
         weighing = ops.beside(self._indexer.head_weights, x) if plan.indexes else None
         latents = ops.rms_norm(ops.linear(x, self._query_down), self._query_norm)
         selecting = ops.beside(self._select, latents, weighing, compressing, context)
-        queries = self._queries(latents, context)
+        queries = ops.linear(latents, self._query_up)
         selection, own = selecting(), making_rows()
 
+        rotation = Rotation(self._rotary, context.own.batch.positions, self._head_norm)
         attended = self._shared.attention.run(
-            queries, own, ring, state.entries, selection, sinks=self._sinks, scale=ring.width**-0.5
+            queries,
+            own,
+            ring,
+            state.entries,
+            selection,
+            sinks=self._sinks,
+            scale=ring.width**-0.5,
+            rotation=rotation,
         )
         writing = ops.beside(self._write_window, own, context)
-        # The rows are values too, so the output carries a rotation.
-        positions = context.own.batch.positions
-        ops.caches.rotate_tails(attended, self._rotary, positions, width=ring.width, inverse=True)
         result = ops.linear(ops.linear(attended, self._output_down), self._output_up)
         writing()
         return result
@@ -106,14 +111,6 @@ class Attention(Sublayer):
         storing = self._ops.beside(store_entries, self._ops, latents, self._entries, self._shared, context)
         state.index_keys = self._index_keys(latents, pooling(), context) if pooling else None
         state.entries = storing()
-
-    def _queries(self, latents: Tensor, context: ForwardContext) -> Tensor:
-        caches, queries = self._ops.caches, self._ops.linear(latents, self._query_up)
-        positions, width = context.own.batch.positions, self._window.width
-        if self._head_norm:
-            return caches.rotate(queries, self._rotary, positions, width=width, norm=self._head_norm)
-        caches.rotate_tails(queries, self._rotary, positions, width=width)
-        return queries
 
     def _write_window(self, rows: Tensor, context: ForwardContext) -> None:
         if not self._plan.is_block:

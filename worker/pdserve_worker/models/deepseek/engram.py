@@ -58,8 +58,10 @@ class Engram:
         keys_and_value = self._ops.linear(context.own.take(found), self._projection)
         if context.own_image_rows is not None:
             keys_and_value.masked_fill_(context.own_image_rows, 0)
-        streams = self._ops.residual.ngram_update(state.streams, keys_and_value, self._weight, eps=self._eps)
-        return state._replace(streams=streams)
+        streams = state.updated(self._ops)
+        return Streams(
+            self._ops.residual.ngram_update(streams, keys_and_value, self._weight, eps=self._eps), state.pre
+        )
 
 
 def ngram_hashes(weights: Weights, config: DeepSeekConfig) -> dict[int, NgramHash]:

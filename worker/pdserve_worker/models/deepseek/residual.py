@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import HyperConnectionWeights, Mix, Norm, Projection
+from pdserve_kernels.interface import HyperConnectionWeights, Mix, Norm, Ops, Projection, Update
 from pdserve_worker.models.deepseek.config import DeepSeekConfig
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.stack import Sublayer
@@ -13,10 +13,22 @@ from pdserve_worker.models.layers.weights import Weights
 
 
 class Streams(NamedTuple):
-    """The residual's state."""
+    """The residual's state. The latest sublayer's result waits here, for the next op to take it in."""
 
     streams: Tensor  # [rows, streams * hidden]
     pre: Tensor  # [rows, streams]: the latest sublayer's, with which V4.1 collapses the next one's input
+    result: Tensor | None = None
+    post: Tensor | None = None
+    carry: Tensor | None = None
+
+    @property
+    def update(self) -> Update | None:
+        if self.result is None or self.post is None or self.carry is None:
+            return None
+        return Update(self.result, self.post, self.carry)
+
+    def updated(self, ops: Ops) -> Tensor:
+        return ops.residual.expand(self.streams, update) if (update := self.update) else self.streams
 
 
 class HyperConnection:
@@ -30,14 +42,21 @@ class HyperConnection:
 
     def __call__(self, state: Streams, sublayer: Sublayer, context: ForwardContext) -> Streams:
         ops = self._ops.residual
-        pre = state.pre if self._delays_pre else ops.project(state.streams, self._mixer)
-        mixing = self._ops.beside(self._mix, state.streams, pre)
-        result, mix = sublayer(ops.collapse(state.streams, pre, self._norm), context), mixing()
-        return Streams(ops.expand(result, state.streams, mix), mix.pre)
+        if self._delays_pre:
+            mixing = self._ops.beside(self._mix, state)
+            x = ops.collapse(state.streams, state.pre, self._norm, state.update)
+        else:
+            projection = ops.project(state.streams, self._mixer, state.update)
+            mixing = self._ops.beside(self._mix, projection)
+            x = ops.collapse(projection.streams, projection, self._norm)
+        result, (streams, mix) = sublayer(x, context), mixing()
+        return Streams(streams, mix.pre, result, mix.post, mix.carry)
 
-    def _mix(self, streams: Tensor, pre: Tensor | Projection) -> Mix:
+    def _mix(self, source: Streams | Projection) -> tuple[Tensor, Mix]:
         ops = self._ops.residual
-        return ops.mix(pre if isinstance(pre, Projection) else ops.project(streams, self._mixer))
+        if isinstance(source, Streams):
+            source = ops.project(source.streams, self._mixer, source.update)
+        return source.streams, ops.mix(source)
 
 
 class StreamResidual:
@@ -58,33 +77,41 @@ class StreamResidual:
         return Streams(self._ops.concat([embedded] * self._count), self._first_only.expand(len(embedded), -1))
 
     def receive(self, context: ForwardContext) -> Streams:
-        ids = context.own_token_ids
-        streams = ids.new_empty(len(ids), self._count * self._hidden, dtype=self._ops.activation_dtype)
-        pre = ids.new_empty(len(ids), self._count, dtype=torch.float32)
-        return Streams(self._mesh.take_over(streams), self._mesh.take_over(pre))
+        ids, count = context.own_token_ids, self._count
+        values = ids.new_empty(len(ids), (count + 1) * self._hidden, dtype=self._ops.activation_dtype)
+        shares = ids.new_empty(len(ids), count * (2 + count), dtype=torch.float32)
+        streams, result = self._mesh.take_over(values).tensor_split([count * self._hidden], dim=1)
+        pre, post, carry = self._mesh.take_over(shares).tensor_split([count, 2 * count], dim=1)
+        return Streams(streams, pre, result, post, carry)
 
     def send(self, state: Streams, context: ForwardContext) -> None:
-        for part in state:
-            self._mesh.pass_on(part)
+        """With its update still apart, so that the bits do not depend on where a stage ends."""
+        update = state.update
+        assert update is not None
+        self._mesh.pass_on(self._ops.concat([state.streams, update.result]))
+        self._mesh.pass_on(self._ops.concat([state.pre, update.post, update.carry]))
 
     def tap(self, state: Streams) -> Tensor:
         """The mean of the streams."""
-        return self._ops.residual.collapse(state.streams, self._equal.expand(len(state.streams), -1))
+        equal = self._equal.expand(len(state.streams), -1)
+        return self._ops.residual.collapse(state.streams, equal, None, state.update)
 
     def flat(self, state: Streams) -> Tensor:
-        return state.streams
+        return state.updated(self._ops)
 
     def finish(self, state: Streams) -> Tensor:
         ops = self._ops.residual
-        pre = state.pre if self._mixer is None else ops.project(state.streams, self._mixer)
-        return ops.collapse(state.streams, pre, self._norm)
+        if self._mixer is None:
+            return ops.collapse(state.streams, state.pre, self._norm, state.update)
+        projection = ops.project(state.streams, self._mixer, state.update)
+        return ops.collapse(projection.streams, projection, self._norm)
 
 
 def _mixer(weights: Weights, name: str, config: DeepSeekConfig, *, parts: int) -> HyperConnectionWeights:
     streams = config.hc_mult
     outputs = streams if parts == 1 else streams * (2 + streams)
     return HyperConnectionWeights(
-        weight=weights.tensor(f"{name}_fn", outputs, streams * config.hidden_size),
+        weight=weights.ops.residual.pack(weights.tensor(f"{name}_fn", outputs, streams * config.hidden_size)),
         base=weights.tensor(f"{name}_base", outputs),
         scale=weights.tensor(f"{name}_scale", parts, mean=1),
         streams=streams,

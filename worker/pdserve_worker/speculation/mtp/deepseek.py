@@ -50,7 +50,7 @@ class DeepSeekMtp:
         streams = ops.linear(ops.rms_norm(streams, self._state_norm), self._from_state)
         started = self._residual.start(token)
         joined = started._replace(streams=started.streams + streams.view(len(token), -1))
-        return Output(context.own.gather(self._layer(joined, context).streams))
+        return Output(context.own.gather(self._layer(joined, context).updated(ops)))
 
     def head_input(self, state: Tensor) -> Tensor:
         return self._residual.finish(Streams(state, state[:, :0]))  # only V4.1 reads a `pre`

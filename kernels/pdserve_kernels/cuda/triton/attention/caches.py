@@ -12,7 +12,7 @@ from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.formats import row_layout, store_rows
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.rowwise import normalised
-from pdserve_kernels.cuda.triton.tiles import patches, span, whole_rows
+from pdserve_kernels.cuda.triton.tiles import BRIEF_WARPS, patches, span, whole_rows
 from pdserve_kernels.formats import RowFormat
 from pdserve_kernels.interface import Batch, Norm
 
@@ -182,6 +182,8 @@ class Caches(Compressor):
         columns, dtype = (width, self.activation_dtype) if layout is None else (layout.row_bytes, torch.uint8)
         result = x.new_empty(rows, heads * columns, dtype=dtype)
         grid, tiles = whole_rows(rows * heads, width if layout is None else layout.tile)
+        if layout is not None:
+            tiles["num_warps"] = BRIEF_WARPS
         launch(
             rotate_kernel,
             grid,
@@ -216,4 +218,4 @@ def _write(kernel: object, rows: Tensor, cache: Tensor, *where: Tensor | int) ->
     source, target = rows.view(torch.int32), cache.view(torch.int32)
     grid, tiles = patches(*source.shape)
     sizes = (source.stride(0), target.stride(0), len(source), *target.shape[1:])
-    launch(kernel, grid, source, target, *sizes, *where, **tiles)
+    launch(kernel, grid, source, target, *sizes, *where, **tiles, num_warps=BRIEF_WARPS)

@@ -10,6 +10,7 @@ from torch import Tensor
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.rowwise import normalised
+from pdserve_kernels.cuda.triton.tiles import BRIEF_WARPS
 from pdserve_kernels.interface import Batch, Pooling
 
 _TOKENS_AT_ONCE = tl.constexpr(8)
@@ -91,5 +92,6 @@ class Compressor:
             *(batch.positions, batch.row_sequences, batch.row_starts, batch.request_slots),
             *(projected.stride(0), ring.stride(0), ring.shape[1], pooling.ratio, 1 + pooling.overlap),
             *(width, float(norm.eps), triton.next_power_of_2(width)),
+            num_warps=BRIEF_WARPS,
         )
         return result

@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from pdserve_kernels.cuda.triton.attention import latent_hopper, latent_kernel, splits, spread_hopper
+from pdserve_kernels.cuda.triton.attention.shared_rows_hopper import aligned
 from pdserve_kernels.cuda.triton.launch import capability, has_large_shared_memory, launch
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats.rows import PlainRows
@@ -74,10 +75,15 @@ class LatentAttention:
             and (latent, tail) == (_WIDEST_LATENT, _WIDEST_TAIL)
         ):
             kernel = latent_hopper.hopper_latent_attention_kernel
+            folded, tails = aligned(folded), aligned(tails)
             if chosen is not None:
-                programs, spread = spread_hopper.plan_spread(rows * head_tiles, keys, folded)
-                start(kernel, slice(None), programs, spread, result, warps=4)
-                spread_hopper.finish_spread(spread, None, result, scale)
+                if spread := spread_hopper.plan_spread(rows * head_tiles, keys, folded):
+                    start(
+                        latent_hopper.hopper_latent_scores_kernel, slice(None), spread.shares, spread, warps=4
+                    )
+                    spread_hopper.finish_spread(spread, result, scale)
+                else:
+                    start(kernel, slice(None), 1, (None, None, None, 0), result, warps=4)
                 return result
             segments = splits.most_segments(keys, latent_hopper.LEAST_SEGMENT.value)
             tiles = max(

@@ -20,7 +20,7 @@ LEAST_SEGMENT = tl.constexpr(2048)  # this kernel stores every part, so it has f
 
 
 @triton.jit
-def _end_of_choices(choices, count, lane):
+def end_of_choices(choices, count, lane):
     """A short context fills few of a row's choices, and then need not pay for the rest."""
     ends = lane * 0
     for first in range(0, count, lane.shape[0]):
@@ -54,16 +54,20 @@ def plan_tile(batch, lane, chosen, chosen_stride, choices, choice_lane):
     last = tl.max(tl.load(positions + row, lane < lines, -1))
 
     length = (
-        last + 1 if chosen is None else _end_of_choices(chosen + leader * chosen_stride, choices, choice_lane)
+        last + 1 if chosen is None else end_of_choices(chosen + leader * chosen_stride, choices, choice_lane)
     )
     return leads, leader, sequence.to(tl.int64), first_line, lines, last, length
 
 
 @triton.jit
-def load_lines(source, line, is_line, column, width):
+def line_starts(source, line):
     values, stride, head_stride = source
-    firsts = values + line[0] * stride + line[1] * head_stride
-    return tl.load(firsts[:, None] + column, is_line[:, None] & (column < width), 0.0)
+    return (values + line[0] * stride + line[1] * head_stride)[:, None]
+
+
+@triton.jit
+def load_lines(source, line, is_line, column, width):
+    return tl.load(line_starts(source, line) + column, is_line[:, None] & (column < width), 0.0)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.cuda.triton.tiles import patches, span
+from pdserve_kernels.cuda.triton.tiles import BRIEF_WARPS, patches, span
 from pdserve_kernels.interface import Batch, RowCache, Selection
 
 
@@ -108,5 +108,6 @@ class Selector:
             *(queries, columns, most_entries, ratio, window, int(causal)),
             *(ring_base, ring_rows, ring_base + slots * ring_rows, page_rows),
             **tiles,
+            num_warps=BRIEF_WARPS,
         )
         return Selection(addresses, topk_lengths, lengths)

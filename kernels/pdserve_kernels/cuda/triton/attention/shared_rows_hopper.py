@@ -1,14 +1,17 @@
 """Latent and sparse attention for Hopper, in Gluon. Each cached row is key and value for all heads.
 
-A loader gathers tiles of keys into a ring in shared memory. Two warpgroups compute, and each sums one `half`
-of the columns. The first also scores the keys, and hands their weights to the second.
+A tile of keys passes through four warpgroups. The loader gathers it into a ring in shared memory, and the
+scorer adds its weights. Two mixers then each sum one `half` of the columns, while the next tile is scored.
+A program's `memory` is the parts of the queries, those of the keys, the ring and the link.
 """
 
+import torch
 import triton.language as tl
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from pdserve_kernels.cuda.triton.attention.softmax import finish, weigh
 from pdserve_kernels.cuda.triton.waiting import new_barriers
@@ -16,22 +19,29 @@ from pdserve_kernels.cuda.triton.waiting import new_barriers
 LINES, KEYS, WIDTH, HALF = gl.constexpr(64), gl.constexpr(64), gl.constexpr(512), gl.constexpr(256)
 UNSEEN = gl.constexpr(2**30)  # the position of a hole
 _STAGES = gl.constexpr(2)
-_SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 BY_KEY = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS.value, 16]))
-BY_COLUMN = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF.value, 16]))
+# One instruction for a whole half needs more than the threads' mean of registers, which ptxas refuses.
+BY_COLUMN = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF.value // 2, 16]))
 BY_LINE = gl.constexpr(gl.SliceLayout(1, BY_KEY.value))
 IN_MEMORY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
+def aligned(queries: Tensor) -> Tensor:
+    """Asynchronous copies need strides that Triton knows to be multiples of 16."""
+    is_aligned = all(size % 16 == 0 for size in (queries.storage_offset(), *queries.stride()[:-1]))
+    return queries if is_aligned else queries.clone(memory_format=torch.contiguous_format)
+
+
 @gluon.jit
-def tile(width: gl.constexpr):
-    return gl.allocate_shared_memory(gl.bfloat16, [LINES, width], _SWIZZLED)
+def tile(width: gl.constexpr, height: gl.constexpr = LINES):
+    return gl.allocate_shared_memory(gl.bfloat16, [height, width], SWIZZLED)
 
 
 @gluon.jit
 def tiles(width: gl.constexpr):
-    return gl.allocate_shared_memory(gl.bfloat16, [_STAGES, KEYS, width], _SWIZZLED)
+    return gl.allocate_shared_memory(gl.bfloat16, [_STAGES, KEYS, width], SWIZZLED)
 
 
 @gluon.jit
@@ -42,9 +52,9 @@ def new_ring():
 
 
 @gluon.jit
-def new_link():
-    """A tile's weights; each line's decay, peak and total; and barriers for those and for the queries."""
-    return tile(KEYS), gl.allocate_shared_memory(gl.float32, [3, LINES], _PLAIN), new_barriers(2, 1)
+def new_link(weights):
+    """For each stage, its weights, each line's decay, peak and total, and a barrier that says so."""
+    return weights, gl.allocate_shared_memory(gl.float32, [3 * _STAGES, LINES], _PLAIN), new_barriers(_STAGES)
 
 
 @gluon.jit
@@ -55,22 +65,14 @@ def claim(ring, count):
 
 
 @gluon.jit
-def hand_over(ring, stage, positions):
-    ring[0].index(stage).store(positions)
+def hand_over(ring, stage):
     _announce(ring[1].index(stage))
 
 
 @gluon.jit
-def take(ring, count):
-    """Returns the stage, once it is full."""
-    mbarrier.wait(ring[1].index(count % _STAGES), count // _STAGES & 1)
-    return count % _STAGES
-
-
-@gluon.jit
-def release(ring, count):
+def release(ring, count, is_done=True):
     tl.debug_barrier()
-    mbarrier.arrive(ring[2].index(count % _STAGES), count=1)
+    mbarrier.arrive(ring[2].index(count % _STAGES), count=1, pred=is_done)
 
 
 @gluon.jit
@@ -81,72 +83,91 @@ def _announce(barrier):
 
 
 @gluon.jit
-def in_memory(first_column: gl.constexpr, width: gl.constexpr):
+def in_memory(first_column: gl.constexpr, width: gl.constexpr, height: gl.constexpr = LINES):
     """A tile's lines and columns, with neighbouring columns in each thread."""
     column = first_column + gl.arange(0, width, gl.SliceLayout(0, IN_MEMORY))[None, :]
-    return gl.arange(0, LINES, gl.SliceLayout(1, IN_MEMORY)), column
+    return gl.arange(0, height, gl.SliceLayout(1, IN_MEMORY)), column
 
 
 @gluon.jit
-def stage_queries(half: gl.constexpr, memory, values, turn):
-    """`memory` is the queries, the keys, the ring and the link. Of the first two, the last part is widest."""
-    queries, _, _, link = memory
-    queries[len(queries) - 1].slice(half * HALF, HALF, dim=1).store(values)
-    if half == 1:
-        _announce(link[2].index(1))
-    else:
-        hopper.fence_async_shared()
-        tl.debug_barrier()
-        mbarrier.wait(link[2].index(1), turn & 1)
+def copy_rows(target, firsts, is_row):
+    """Starts to fill a tile, with zeros where there is no row."""
+    column = in_memory(0, target.shape[1])[1]
+    async_copy.async_copy_global_to_shared(target, firsts + column, is_row[:, None])
 
 
 @gluon.jit
-def score(memory, count, position):
-    queries, keys, ring, _ = memory
-    stage, scores = take(ring, count), gl.zeros([LINES, KEYS], gl.float32, BY_KEY)
+def await_copies():
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    hopper.fence_async_shared()
+    tl.debug_barrier()
+
+
+@gluon.jit
+def start_scoring(queries, keys, layout: gl.constexpr):
+    count: gl.constexpr = keys[0].shape[0]
+    scores = gl.zeros([LINES, count], gl.float32, layout)
     for part in gl.static_range(len(keys)):
-        across = keys[part].index(stage).permute((1, 0))
+        across = keys[part].permute((1, 0))
         scores = hopper.warpgroup_mma(queries[part], across, scores, use_acc=part > 0, is_async=True)
-    key = ring[0].index(stage).load(gl.SliceLayout(0, BY_KEY))[None, :]
-    return gl.where(key <= position[:, None], hopper.warpgroup_mma_wait(0, deps=[scores]), -float("inf"))
+    return scores
 
 
 @gluon.jit
-def by_column(by_line):
-    return gl.convert_layout(by_line, gl.SliceLayout(1, BY_COLUMN), assert_trivial=True)
-
-
-@gluon.jit
-def add_tiles(half: gl.constexpr, memory, done, steps, position, peak, total, scale):
-    """One softmax over the ring's next tiles. Returns its state, with this half of the columns."""
-    _, keys, ring, link = memory
-    staged, states, barriers = link
-    mixed = gl.zeros([LINES, HALF], gl.float32, BY_COLUMN)
+def weigh_tiles(memory, done, steps, position, peak, total, scale):
+    """The scorer's side of one softmax over the ring's next tiles."""
+    queries, keys, ring, link = memory
     for step in range(steps):
         count = done + step  # Triton 3.6 drops what an outer loop carries only into an inner one's bounds
-        if half == 0:
-            weights, decay, peak, total = weigh(score(memory, count, position), scale, peak, total)
-            claim(ring, count + 1)  # the second warpgroup is done with the weights before these
-            staged.store(weights.to(gl.bfloat16))
-            states.index(0).store(decay)
-            states.index(1).store(peak)
-            states.index(2).store(total)
-            _announce(barriers.index(0))
-        else:
-            mbarrier.wait(barriers.index(0), count & 1)
-            decay = states.index(0).load(BY_LINE)
-            peak, total = states.index(1).load(BY_LINE), states.index(2).load(BY_LINE)
-        values = keys[len(keys) - 1].index(count % _STAGES).slice(half * HALF, HALF, dim=1)
-        mixing = hopper.warpgroup_mma(staged, values, mixed * by_column(decay)[:, None], is_async=True)
-        mixed = hopper.warpgroup_mma_wait(0, deps=[mixing])
-        release(ring, count)
-    return by_column(peak), by_column(total), mixed
+        stage, parts = count % _STAGES, ()
+        mbarrier.wait(ring[1].index(stage), count // _STAGES & 1)
+        for part in gl.static_range(len(keys)):
+            parts += (keys[part].index(stage),)  # type: ignore[assignment]
+        scoring = start_scoring(queries, parts, BY_KEY)
+        scores = hopper.warpgroup_mma_wait(0, deps=[scoring])
+        key = ring[0].index(stage).load(gl.SliceLayout(0, BY_KEY))[None, :]
+        scores = gl.where(key <= position[:, None], scores, -float("inf"))
+        weights, decay, peak, total = weigh(scores, scale, peak, total)
+        tl.debug_barrier()  # the weights may take the place of a part of the keys
+        link[0].index(stage).store(weights.to(gl.bfloat16))
+        link[1].index(3 * stage).store(decay)
+        link[1].index(3 * stage + 1).store(peak)
+        link[1].index(3 * stage + 2).store(total)
+        _announce(link[2].index(stage))
 
 
 @gluon.jit
-def store_lines(half: gl.constexpr, memory, result, lines, total, mixed):
-    """Through the queries' memory, so that each thread has neighbouring values."""
-    staging = memory[0][len(memory[0]) - 1].slice(half * HALF, HALF, dim=1)
+def _values(half: gl.constexpr, memory, count):
+    return memory[1][len(memory[1]) - 1].index(count % _STAGES).slice(half * HALF, HALF, dim=1)
+
+
+@gluon.jit
+def mix_tiles(half: gl.constexpr, memory, done, steps):
+    """A mixer's side of that softmax, of one tile or more. Returns its state, and holds the last tile."""
+    ring, link = memory[2], memory[3]
+    by_line: gl.constexpr = gl.SliceLayout(1, BY_COLUMN)
+    mixed = gl.zeros([LINES, HALF], gl.float32, BY_COLUMN)
+    for step in range(steps):
+        count = done + step
+        stage = count % _STAGES
+        mbarrier.wait(link[2].index(stage), count // _STAGES & 1)
+        mixed *= link[1].index(3 * stage).load(by_line)[:, None]
+        mixing = hopper.warpgroup_mma(
+            link[0].index(stage), _values(half, memory, count), mixed, is_async=True
+        )
+        mixed = hopper.warpgroup_mma_wait(0, deps=[mixing])
+        release(ring, count, step < steps - 1)
+    last = (done + steps - 1) % _STAGES
+    return link[1].index(3 * last + 1).load(by_line), link[1].index(3 * last + 2).load(by_line), mixed
+
+
+@gluon.jit
+def store_lines(half: gl.constexpr, memory, count, result, lines, total, mixed):
+    """Through the tile that the mixer holds, so that each thread has neighbouring values. Releases it."""
+    staging = _values(half, memory, count)
     staging.store(finish(total, mixed).to(gl.bfloat16))
+    values = staging.load(IN_MEMORY)
+    release(memory[2], count)
     line, column = in_memory(half * HALF, HALF)
-    gl.store(result + line[:, None] * WIDTH + column, staging.load(IN_MEMORY), (line < lines)[:, None])
+    gl.store(result + line[:, None] * WIDTH + column, values, (line < lines)[:, None])

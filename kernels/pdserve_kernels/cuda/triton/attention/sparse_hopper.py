@@ -6,16 +6,17 @@ from triton.experimental.gluon import language as gl
 
 from pdserve_kernels.cuda.triton.attention import shared_rows_hopper as shared
 from pdserve_kernels.cuda.triton.attention import spread_hopper
-from pdserve_kernels.cuda.triton.attention.shared_rows_hopper import BY_LINE, HALF, KEYS, LINES, UNSEEN, WIDTH
+from pdserve_kernels.cuda.triton.attention.shared_rows_hopper import BY_LINE, KEYS, LINES, UNSEEN, WIDTH
 from pdserve_kernels.cuda.triton.attention.sparse_kernel import CHANGING, from_sinks, row_of, window_rows
+from pdserve_kernels.cuda.triton.attention.spread_hopper import SHARE, TURNED
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
-from pdserve_kernels.cuda.triton.formats import as_pointers, decode_row_scales, load_row_scales
+from pdserve_kernels.cuda.triton.formats import as_pointers, decode_row_scales, decode_words, load_row_scales
 from pdserve_kernels.cuda.triton.waiting import bring_to_l2
 
 TAIL = gl.constexpr(64)  # bfloat16 values at the end of a row, if it has any
 RUN = gl.constexpr(16)  # neighbouring values that one thread decodes, with one scale
-_ROWS = gl.constexpr(32)  # decoded at once
-_MIXER_REGISTERS, _LOADER_REGISTERS = gl.constexpr(160), gl.constexpr(136)
+_ROWS = SHARE  # decoded at once
+_MIXER_REGISTERS, _LOADER_REGISTERS = gl.constexpr(160), gl.constexpr(120)  # the scorer has the rest
 
 
 @gluon.jit
@@ -65,43 +66,13 @@ def _fetch(cache, address, layout: gl.constexpr):
 
 
 @gluon.jit
-def _couple(first, second, bytes_from: gl.constexpr, factor: gl.constexpr, mask: gl.constexpr):
-    """Widens two bytes with their signs, and moves their codes to the low end of two bfloat16s' exponents."""
-    operands = [first, second, gl.full_like(first, bytes_from)]
-    both = gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, gl.uint32, True, 1)
-    return both * factor & mask
-
-
-@gluon.jit
-def _values(words, element: gl.constexpr):
-    """A NaN is left to its scale."""
-    if element == "e2m1":
-        even, odd = words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F
-        first = gl.join(
-            _couple(even, odd, 0x8480, 0x1040, 0x81C081C0), _couple(even, odd, 0x8682, 0x1040, 0x81C081C0)
-        )
-        second = gl.join(
-            _couple(even, odd, 0x8581, 0x1040, 0x81C081C0), _couple(even, odd, 0x8783, 0x1040, 0x81C081C0)
-        )
-        couples = gl.join(first, second)
-    else:
-        couples = gl.join(
-            _couple(words, words, 0x9180, 16, 0x87F087F0), _couple(words, words, 0xB3A2, 16, 0x87F087F0)
-        )
-    values = gl.join(couples.to(gl.uint16), (couples >> 16).to(gl.uint16)).to(gl.bfloat16, bitcast=True)
-    values = gl.convert_layout(gl.reshape(values, [_ROWS, WIDTH // RUN, RUN]), _runs(RUN)[1].type.layout)
-    return values * (2.0**126 if element == "e2m1" else 2.0**120)
-
-
-@gluon.jit
 def _decode(stored, target, layout: gl.constexpr):
     """As `load_rows` does."""
     values = stored[0]
     if layout.element != "bfloat16":
-        values = (
-            _values(values, gl.constexpr(layout.element))
-            * decode_row_scales(stored[1], layout).to(gl.bfloat16)[:, :, None]
-        )
+        values = gl.reshape(decode_words(values, gl.constexpr(layout.element)), [_ROWS, WIDTH // RUN, RUN])
+        values = gl.convert_layout(values, _runs(RUN)[1].type.layout)
+        values *= decode_row_scales(stored[1], layout).to(gl.bfloat16)[:, :, None]
     target.store(gl.reshape(values, [_ROWS, WIDTH]))
     if layout.tail:
         tl.debug_barrier()
@@ -109,107 +80,151 @@ def _decode(stored, target, layout: gl.constexpr):
 
 
 @gluon.jit
-def _gather(keys, ring, listed, start, stop, count, cache, layout: gl.constexpr):
-    """While some rows are decoded, the next ones are on their way, and so are the addresses after those."""
-    by_row: gl.constexpr = gl.SliceLayout(1, _runs(RUN)[0].type.layout)
-    lane, all_lanes = gl.arange(0, _ROWS, by_row), gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [4], [0]))
-    address = gl.load(listed + start + _ROWS + lane, start + _ROWS + lane < stop, -1)
-    ahead = _fetch(cache, gl.load(listed + start + lane, start + lane < stop, -1), layout)
-    for first in range(start, stop, KEYS):
-        addresses = gl.load(listed + first + all_lanes, first + all_lanes < stop, -1)
-        stage = shared.claim(ring, count)
-        for part in gl.static_range(KEYS // _ROWS):
-            stored, following = ahead, first + (part + 2) * _ROWS + lane
-            ahead = _fetch(cache, address, layout)
-            address = gl.load(listed + following, following < stop, -1)
-            _decode(stored, keys.index(stage).slice(part * _ROWS, _ROWS), layout)
-        shared.hand_over(ring, stage, gl.where(addresses >= 0, 0, UNSEEN))
-        count += 1
-    return count
+def _among_entries(first, entries):
+    """Keys are numbered so that those of the window start a new tile."""
+    return first < gl.cdiv(entries, KEYS) * KEYS
+
+
+@gluon.jit
+def _addresses(listed, first, entries, length):
+    """Of as many keys as are decoded at once."""
+    is_entry = _among_entries(first, entries)
+    place = gl.where(is_entry, first, first + entries - gl.cdiv(entries, KEYS) * KEYS)
+    place += gl.arange(0, _ROWS, gl.SliceLayout(1, _runs(RUN)[0].type.layout))
+    return gl.load(listed + place, place < gl.where(is_entry, entries, length), -1)
+
+
+@gluon.jit
+def _fill(memory, count, cache, addresses, layout: gl.constexpr):
+    """The rows arrive in registers while their stage is still in use."""
+    stored = (_fetch(cache, addresses[0], layout), _fetch(cache, addresses[1], layout))
+    stage = shared.claim(memory[2], count)
+    for part in gl.static_range(2):
+        positions = memory[2][0].index(stage).slice(part * _ROWS, _ROWS)
+        positions.store(gl.where(addresses[part] >= 0, 0, UNSEEN))
+        _decode(stored[part], memory[1][0].index(stage).slice(part * _ROWS, _ROWS), layout)
+    shared.hand_over(memory[2], stage)
 
 
 @gluon.jit
 def _task(number, tasks):
-    """A tile of lines: its query and first head, and the query's entries, keys and tiles of keys."""
+    """A tile of lines: its query and first head, and the query's entries, keys and tiles (one or more)."""
     _, heads, topk_lengths, lengths = tasks
     head_tiles = gl.cdiv(heads, LINES)
     row, head = (number // head_tiles).to(gl.int64), number % head_tiles * LINES
-    # With no tile, nothing would keep the second warpgroup from running ahead of the first.
     entries, length = gl.load(topk_lengths + row), gl.maximum(gl.load(lengths + row), 1)
     return row, head, entries, length, gl.cdiv(entries, KEYS) + gl.cdiv(length - entries, KEYS)
 
 
 @gluon.jit
 def _load(memory, tasks, addresses, address_stride, pages, window, layouts: gl.constexpr):
-    """The window's keys start a new tile."""
-    keys, ring, count = memory[1][0], memory[2], 0
+    done = 0
     for number in range(gl.program_id(0), tasks[0], gl.num_programs(0)):
         row, _, entries, length, tiles = _task(number, tasks)
-        listed, gap = addresses + row * address_stride, (KEYS - entries % KEYS) % KEYS
-        first, stop = spread_hopper.own_tiles(tiles)
-        if layouts[1] is not None:
-            count = _gather(
-                keys, ring, listed, first * KEYS, gl.minimum(stop * KEYS, entries), count, pages, layouts[1]
+        listed = addresses + row * address_stride
+        ahead = (_addresses(listed, 0, entries, length), _addresses(listed, _ROWS, entries, length))
+        for step in range(tiles):
+            own, following = ahead, (step + 1) * KEYS
+            ahead = (
+                _addresses(listed, following, entries, length),
+                _addresses(listed, following + _ROWS, entries, length),
             )
-        start = gl.maximum(first * KEYS - gap, entries)
-        count = _gather(
-            keys, ring, listed, start, gl.minimum(stop * KEYS - gap, length), count, window, layouts[0]
-        )
-
-
-@gluon.jit
-def _compute(half: gl.constexpr, memory, tasks, queries, query_stride, sinks, scale, spread, result):
-    done, heads = 0, tasks[1]
-    for number in range(gl.program_id(0), tasks[0], gl.num_programs(0)):
-        row, head, _, _, tiles = _task(number, tasks)
-        lane, column = shared.in_memory(half * HALF, HALF)
-        own = queries + row * query_stride + head * WIDTH
-        values = gl.load(own + lane[:, None] * WIDTH + column, (lane < heads - head)[:, None], 0.0)
-        line = gl.arange(0, LINES, BY_LINE)
-        peak, total = from_sinks(sinks + head, line, heads - head)
-        shared.stage_queries(half, memory, values, number // gl.num_programs(0))
-        if number + gl.num_programs(0) < tasks[0]:
-            _prefetch_queries(
-                half,
-                own + gl.num_programs(0) // gl.cdiv(heads, LINES) * query_stride.to(gl.int64),
-                heads - head,
-            )
-        target = (gl.cast(number, gl.int64), spread, result + (row * heads + head) * WIDTH, heads - head)
-        spread_hopper.attend(half, memory, done, tiles, line * 0, peak, total, scale, *target)
+            if layouts[1] is not None:  # noqa: SIM102 (this test is the compiler's)
+                if _among_entries(step * KEYS, entries):
+                    _fill(memory, done + step, pages, own, layouts[1])
+            if not _among_entries(step * KEYS, entries):
+                _fill(memory, done + step, window, own, layouts[0])
         done += tiles
 
 
 @gluon.jit
-def _prefetch_queries(half: gl.constexpr, queries, heads):
-    piece = half * (LINES * HALF // 64) + gl.arange(
-        0, LINES * HALF // 64, gl.BlockedLayout([1], [32], [4], [0])
-    )
-    places = queries + gl.minimum(piece * 64, heads * WIDTH - 1)
-    bring_to_l2(places)
+def _score(memory, tasks, queries, query_stride, sinks, scale):
+    done, heads = 0, tasks[1]
+    lane, line = shared.in_memory(0, WIDTH)[0], gl.arange(0, LINES, BY_LINE)
+    for number in range(gl.program_id(0), tasks[0], gl.num_programs(0)):
+        row, head, _, _, tiles = _task(number, tasks)
+        own = queries + row * query_stride + head * WIDTH
+        shared.copy_rows(memory[0][0], own + lane[:, None] * WIDTH, lane < heads - head)
+        peak, total = from_sinks(sinks + head, line, heads - head)
+        shared.await_copies()
+        if number + gl.num_programs(0) < tasks[0]:
+            following = own + gl.num_programs(0) // gl.cdiv(heads, LINES) * query_stride.to(gl.int64)
+            piece = gl.arange(0, LINES * WIDTH // 64, gl.BlockedLayout([1], [32], [4], [0]))
+            bring_to_l2(following + gl.minimum(piece * 64, (heads - head) * WIDTH - 1))
+        shared.weigh_tiles(memory, done, tiles, line * 0, peak, total, scale)
+        done += tiles
 
 
-@gluon.jit(do_not_specialize=[*CHANGING, "room", "tiles"])
+@gluon.jit
+def _mix(half: gl.constexpr, memory, tasks, result):
+    done, heads = 0, tasks[1]
+    for number in range(gl.program_id(0), tasks[0], gl.num_programs(0)):
+        row, head, _, _, tiles = _task(number, tasks)
+        _, total, mixed = shared.mix_tiles(half, memory, done, tiles)
+        done += tiles
+        shared.store_lines(
+            half, memory, done - 1, result + (row * heads + head) * WIDTH, heads - head, total, mixed
+        )
+
+
+@gluon.jit(do_not_specialize=[*CHANGING, "tiles"])
 def hopper_sparse_attention_kernel(
     queries, own, ring, compressed, addresses, topk_lengths, lengths, sinks, result, query_stride,
     slot_stride, page_stride, address_stride, ring_base, ring_rows, entry_base, page_rows, heads, scale,
-    window_layout: gl.constexpr, entry_layout: gl.constexpr, scores, values, counts, room, tiles,
-    chained: gl.constexpr,
+    window_layout: gl.constexpr, entry_layout: gl.constexpr, tiles, chained: gl.constexpr,
 ):  # fmt: skip
     """A program takes many tiles of lines, so that its loader can start on one while the last still ends."""
-    memory = ((shared.tile(WIDTH),), (shared.tiles(WIDTH),), shared.new_ring(), shared.new_link())
+    link = shared.new_link(shared.tiles(KEYS))
+    memory = ((shared.tile(WIDTH),), (shared.tiles(WIDTH),), shared.new_ring(), link)
     wait_for_previous(chained)
-    let_next_start(chained and scores is not None)
     tasks = (tiles, heads, topk_lengths, lengths)
     pages = (ring if compressed is None else compressed, entry_base, page_rows, page_stride)
-    window, spread = (ring, ring_base, ring_rows, slot_stride, own), (scores, values, counts, room)
+    window = (ring, ring_base, ring_rows, slot_stride, own)
     layouts: gl.constexpr = (window_layout, None if compressed is None else entry_layout)
-    if scores is None or gl.program_id(1) < _task(gl.program_id(0), tasks)[4]:
-        gl.warp_specialize(
-            [
-                (_compute, (0, memory, tasks, queries, query_stride, sinks, scale, spread, result)),
-                (_compute, (1, memory, tasks, queries, query_stride, sinks, scale, spread, result)),
-                (_load, (memory, tasks, addresses, address_stride, pages, window, layouts)),
-            ],
-            [4, 4],
-            [_MIXER_REGISTERS, _LOADER_REGISTERS],
+    gl.warp_specialize(
+        [
+            (_score, (memory, tasks, queries, query_stride, sinks, scale)),
+            (_mix, (0, memory, tasks, result)),
+            (_mix, (1, memory, tasks, result)),
+            (_load, (memory, tasks, addresses, address_stride, pages, window, layouts)),
+        ],
+        [4, 4, 4],
+        [_MIXER_REGISTERS, _MIXER_REGISTERS, _LOADER_REGISTERS],
+    )
+
+
+@gluon.jit(do_not_specialize=[*CHANGING, "room", "positions"])
+def hopper_sparse_scores_kernel(
+    queries, own, ring, compressed, addresses, topk_lengths, lengths, sinks, result, query_stride,
+    slot_stride, page_stride, address_stride, ring_base, ring_rows, entry_base, page_rows, heads, scale,
+    window_layout: gl.constexpr, entry_layout: gl.constexpr, scores, tops, values, counts, room, rotary,
+    positions, chained: gl.constexpr,
+):  # fmt: skip
+    """Fills a `Spread`. With `rotary`, it first rotates the queries."""
+    wait_for_previous(chained)
+    let_next_start(chained)
+    row, head, entries, length, count = _task(gl.program_id(0), (0, heads, topk_lengths, lengths))
+    if rotary is not None:
+        rotary += gl.load(positions + row).to(gl.int64) * TURNED
+    first = gl.program_id(1) * SHARE
+    if first < count * KEYS:
+        is_entry, staged, keys = _among_entries(first, entries), shared.tile(WIDTH), shared.tile(WIDTH, SHARE)
+        address = _addresses(addresses + row * address_stride, first, entries, length)
+        lane, queries = shared.in_memory(0, WIDTH)[0], queries + row * query_stride + head * WIDTH
+        shared.copy_rows(staged, queries + lane[:, None] * WIDTH, lane < heads - head)
+        if rotary is not None:
+            angles = spread_hopper.load_angles(rotary)
+        if compressed is not None:  # noqa: SIM102 (this test is the compiler's)
+            if is_entry:
+                pages = (compressed, entry_base, page_rows, page_stride)
+                _decode(_fetch(pages, address, entry_layout), keys, entry_layout)
+        if not is_entry:
+            window = (ring, ring_base, ring_rows, slot_stride, own)
+            _decode(_fetch(window, address, window_layout), keys, window_layout)
+        if rotary is not None:
+            shared.await_copies()
+            tails = staged.slice(WIDTH - TURNED, TURNED, dim=1)
+            tails.store(spread_hopper.turned(tails.load(spread_hopper.in_pairs()), angles, 1.0))
+        spread_hopper.leave(
+            (scores, tops, values, counts, room), count, (staged,), (keys,), address >= 0, scale
         )

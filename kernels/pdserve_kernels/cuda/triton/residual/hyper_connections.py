@@ -8,51 +8,89 @@ from torch import Tensor
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.rowwise import normalised
-from pdserve_kernels.cuda.triton.tiles import splits_for
-from pdserve_kernels.interface import HyperConnectionWeights, Mix, Norm, Projection
+from pdserve_kernels.cuda.triton.tiles import BRIEF_WARPS, splits_for
+from pdserve_kernels.interface import HyperConnectionWeights, Mix, Norm, Projection, Update
 
-_SPLIT_INPUTS, _PROJECTED_ROWS = 512, 16
+_SPLIT_COLUMNS, _PROJECTED_ROWS, _RESIDENT = 64, 16, 4
 _EXPANDED_COLUMNS = 1024
+_UPDATE = ["post", "carry", "post_stride", "carry_stride"]
 
 
-@triton.jit(do_not_specialize=["rows", "outputs"])
+@triton.jit
+def _load_streams(streams, column, inside, hidden, count: tl.constexpr):
+    loaded = ()
+    for i in tl.static_range(count):
+        loaded += (tl.load(streams + i * hidden + column, inside, 0.0),)  # type: ignore[assignment]
+    return loaded
+
+
+@triton.jit
+def _expanded(loaded, y, post, carry):
+    count: tl.constexpr = len(loaded)
+    totals = ()
+    for j in tl.static_range(count):
+        total = y.to(tl.float32) * tl.load(post + j)
+        for i in tl.static_range(count):
+            total = tl.fma(loaded[i].to(tl.float32), tl.load(carry + i * count + j), total)
+        totals += (total.to(y.dtype),)  # type: ignore[assignment]
+    return totals
+
+
+@triton.jit(do_not_specialize=["rows", "outputs", *_UPDATE])
 def project_streams_kernel(
+    y,
+    post,
+    carry,
+    y_stride,
+    post_stride,
+    carry_stride,
     streams,
     weight,
+    expanded,
     parts,  # float32 [rows, splits, outputs + 1]: products, then the sum of squares
     stride,
     rows,
-    inputs,
+    hidden,
     outputs,
+    count: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
-    tile_inputs: tl.constexpr,
+    tile_width: tl.constexpr,
     chained: tl.constexpr,
 ):
-    """A program keeps its split of the weight, and takes rows through it."""
+    """A program keeps the weights for some columns of each stream, and takes rows through them."""
     split, splits, output = tl.program_id(1), tl.num_programs(1), tl.arange(0, tile_outputs)[:, None]
-    column = split * tile_inputs + tl.arange(0, tile_inputs)[None, :]
-    weights = tl.load(weight + output * inputs + column, (output < outputs) & (column < inputs), 0.0)
+    column = split * tile_width + tl.arange(0, tile_width)[None, :]
     is_narrow: tl.constexpr = streams.dtype.element_ty == tl.bfloat16
-    if is_narrow:  # two bfloat16s hold 16 bits of a weight, which is far more than the streams have
-        high = weights.to(tl.bfloat16)
-        both = tl.join(high, (weights - high.to(tl.float32)).to(tl.bfloat16))
-        # Eight rows apart, both terms of a sum end in one thread.
-        both = tl.permute(tl.reshape(both, [tile_outputs // 8, 8, tile_inputs, 2]), [0, 3, 1, 2])
-        weights = tl.reshape(both, [2 * tile_outputs, tile_inputs])
+    terms: tl.constexpr = 2 * tile_outputs if is_narrow else tile_outputs
+    own_weights = weight + tl.arange(0, terms)[:, None] * count * hidden
+    weights = _load_streams(own_weights, column, column < hidden, hidden, count)
     wait_for_previous(chained)
     let_next_start(chained)
-    for first in range(tl.program_id(0) * tile_rows, rows, tl.num_programs(0) * tile_rows):
+    for first in tl.range(tl.program_id(0) * tile_rows, rows, tl.num_programs(0) * tile_rows, num_stages=1):
         row = (first + tl.arange(0, tile_rows)).to(tl.int64)
-        x = tl.load(streams + row[:, None] * stride + column, (row < rows)[:, None] & (column < inputs), 0.0)
+        own, inside = tl.minimum(row, rows - 1)[:, None], (row < rows)[:, None] & (column < hidden)
+        x = _load_streams(streams + own * stride, column, inside, hidden, count)
+        if y is not None:
+            result = tl.load(y + own * y_stride + column, inside, 0.0)
+            x = _expanded(x, result, post + own * post_stride, carry + own * carry_stride)
+        total = tl.zeros([terms, tile_rows], tl.float32)
+        squares = tl.zeros([tile_rows, tile_width], tl.float32)
+        for j in tl.static_range(count):
+            if y is not None:
+                tl.store(expanded + (own * count + j) * hidden + column, x[j], inside)
+            values = x[j].to(tl.float32)
+            squares = tl.fma(values, values, squares)
+            total = tl.dot(
+                weights[j], tl.trans(x[j] if is_narrow else values), total, input_precision="tf32x3"
+            )
         if is_narrow:
-            terms = tl.reshape(tl.dot(weights, tl.trans(x)), [tile_outputs // 8, 2, 8, tile_rows])
-            total = tl.reshape(tl.sum(terms, 1), [tile_outputs, tile_rows])
-        else:
-            total = tl.dot(weights, tl.trans(x.to(tl.float32)), input_precision="tf32x3")
+            total = tl.reshape(
+                tl.sum(tl.reshape(total, [tile_outputs // 8, 2, 8, tile_rows]), 1), [tile_outputs, tile_rows]
+            )
         part = parts + (row * splits + split) * (outputs + 1)
         tl.store(part[None, :] + output, total, (row < rows)[None, :] & (output < outputs))
-        tl.store(part + outputs, tl.sum(x.to(tl.float32) * x.to(tl.float32), 1), row < rows)
+        tl.store(part + outputs, tl.sum(squares, 1), row < rows)
 
 
 @triton.jit
@@ -120,8 +158,14 @@ def mix_kernel(
     tl.store(result + row * outputs + output, tl.reshape(carry, [tile_count * tile_count]), is_output)
 
 
-@triton.jit(do_not_specialize=["pre", "pre_stride", "outputs"])
+@triton.jit(do_not_specialize=["pre", "pre_stride", "outputs", *_UPDATE])
 def collapse_kernel(
+    y,
+    post,
+    carry,
+    y_stride,
+    post_stride,
+    carry_stride,
     pre,  # with a `base`, these three are a projection's parts, splits and outputs
     pre_stride,
     outputs,
@@ -142,6 +186,7 @@ def collapse_kernel(
     tile_width: tl.constexpr,
     chained: tl.constexpr,
 ):
+    """An update only changes the shares, and adds one for `y`."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, tile_width)[None, :]
     share = tl.arange(0, 2 * tile_count)  # and the sum of squares
     if weight is not None:
@@ -150,36 +195,39 @@ def collapse_kernel(
         bases, steepness = tl.load(base + share, share < count, 0.0), tl.load(scale)
     wait_for_previous(chained)
     let_next_start(chained)
-    loaded = ()
-    for i in tl.static_range(count):
-        stream = tl.load(streams + row * stride + i * hidden + column, column < hidden, 0.0)
-        loaded += (stream,)  # type: ignore[assignment]
+    loaded = _load_streams(streams + row * stride, column, column < hidden, hidden, count)
+    if y is not None:
+        loaded += (tl.load(y + row * y_stride + column, column < hidden, 0.0),)
     if base is not None:
         output = tl.where(share < count, share, outputs)
         sums = _summed((pre, pre_stride, outputs), row, output, share <= count, tile_splits)
         factor = tl.rsqrt(_picked(sums, count) / inputs + norm_eps)
         shares = tl.sigmoid(sums * (factor * steepness) + bases) + pre_eps
     total = tl.zeros([1, tile_width], tl.float32)
-    for i in tl.static_range(count):
-        total += loaded[i].to(tl.float32) * (
-            tl.load(pre + row * pre_stride + i) if base is None else _picked(shares, i)
-        )
+    for i in tl.static_range(len(loaded)):
+        if y is None:
+            own = tl.load(pre + row * pre_stride + i) if base is None else _picked(shares, i)
+        else:
+            own, into = 0.0, carry + row * carry_stride + i * count if i < count else post + row * post_stride
+            for j in tl.static_range(count):
+                own = tl.fma(tl.load(into + j), tl.load(pre + row * pre_stride + j), own)
+        total = tl.fma(loaded[i].to(tl.float32), own, total)
     if weight is not None:
         total = normalised(total, scales, eps, hidden)
     tl.store(result + row * hidden + column, total, column < hidden)
 
 
-@triton.jit(do_not_specialize=["post", "carry", "post_stride", "carry_stride"])
+@triton.jit(do_not_specialize=_UPDATE)
 def expand_streams_kernel(
     y,
-    streams,
     post,
     carry,
-    result,
     y_stride,
-    stride,
     post_stride,
     carry_stride,
+    streams,
+    result,
+    stride,
     hidden,
     count: tl.constexpr,
     tile_width: tl.constexpr,
@@ -190,32 +238,40 @@ def expand_streams_kernel(
     across = tl.cdiv(hidden, tile_width)
     row = (tl.program_id(0) // across).to(tl.int64)
     column = tl.program_id(0) % across * tile_width + tl.arange(0, tile_width)
-    own, totals = tl.load(y + row * y_stride + column, column < hidden, 0.0).to(tl.float32), ()
-    for j in tl.static_range(count):
-        total = own * tl.load(post + row * post_stride + j)
-        for i in tl.static_range(count):  # the compiler loads each stream once
-            stream = tl.load(streams + row * stride + i * hidden + column, column < hidden, 0.0)
-            total = tl.fma(stream.to(tl.float32), tl.load(carry + row * carry_stride + i * count + j), total)
-        totals += (total,)  # type: ignore[assignment]
+    own = tl.load(y + row * y_stride + column, column < hidden, 0.0)
+    loaded = _load_streams(streams + row * stride, column, column < hidden, hidden, count)
+    totals = _expanded(loaded, own, post + row * post_stride, carry + row * carry_stride)
     for j in tl.static_range(count):
         tl.store(result + (row * count + j) * hidden + column, totals[j], column < hidden)
 
 
 class Streams:
-    def project(self, streams: Tensor, mixer: HyperConnectionWeights) -> Projection:
-        rows, (outputs, inputs) = len(streams), mixer.weight.shape
-        tile_inputs = _SPLIT_INPUTS if streams.dtype == torch.bfloat16 else _SPLIT_INPUTS // 4
-        splits = triton.cdiv(inputs, tile_inputs)
+    activation_dtype: torch.dtype
+
+    def pack(self, weight: Tensor) -> Tensor:
+        """Two bfloat16s hold 16 bits of a weight, which is far more than such streams have."""
+        padded = torch.nn.functional.pad(weight, (0, 0, 0, _tile_outputs(len(weight)) - len(weight)))
+        if self.activation_dtype != torch.bfloat16:
+            return padded
+        eights = padded.view(-1, 8, weight.shape[1])  # so far apart, both terms of a sum end in one thread
+        high = eights.bfloat16()
+        return torch.stack([high, (eights - high).bfloat16()], dim=1).view(-1, weight.shape[1])
+
+    def project(
+        self, streams: Tensor, mixer: HyperConnectionWeights, update: Update | None = None
+    ) -> Projection:
+        rows, outputs, hidden = len(streams), len(mixer.base), streams.shape[1] // mixer.streams
+        tile_width = _SPLIT_COLUMNS if streams.dtype == torch.bfloat16 else _SPLIT_COLUMNS // 2
+        splits, row_tiles = triton.cdiv(hidden, tile_width), triton.cdiv(rows, _PROJECTED_ROWS)
         parts = streams.new_empty(rows, splits, outputs + 1, dtype=torch.float32)
-        row_tiles = triton.cdiv(rows, _PROJECTED_ROWS)
+        expanded = streams.new_empty(streams.shape) if update else streams
         launch(
             project_streams_kernel,
-            (min(row_tiles, splits_for(splits, row_tiles, resident=2)), splits),
-            *(streams, mixer.weight, parts, streams.stride(0), rows, inputs, outputs),
-            *(_PROJECTED_ROWS, max(32, triton.next_power_of_2(outputs)), tile_inputs),
-            num_stages=3,  # so that two programs share a multiprocessor
+            (min(row_tiles, splits_for(splits, row_tiles, _RESIDENT)), splits),
+            *(*_update(update), streams, mixer.weight, expanded, parts, streams.stride(0), rows, hidden),
+            *(outputs, mixer.streams, _PROJECTED_ROWS, _tile_outputs(outputs), tile_width),
         )
-        return Projection(parts, mixer)
+        return Projection(expanded, parts, mixer)
 
     def mix(self, projection: Projection) -> Mix:
         (rows, splits, _), mixer = projection.sums.shape, projection.mixer
@@ -229,7 +285,13 @@ class Streams:
         )
         return Mix(*result.tensor_split([count, 2 * count], dim=1))
 
-    def collapse(self, streams: Tensor, pre: Tensor | Projection, norm: Norm | None = None) -> Tensor:
+    def collapse(
+        self,
+        streams: Tensor,
+        pre: Tensor | Projection,
+        norm: Norm | None = None,
+        update: Update | None = None,
+    ) -> Tensor:
         if isinstance(pre, Projection):
             shares, count, splits = _arguments(pre), pre.mixer.streams, pre.sums.shape[1]
         else:
@@ -239,26 +301,45 @@ class Streams:
         launch(
             collapse_kernel,
             (rows,),
+            *_update(update),
             *(*shares, streams, norm and norm.weight, result, streams.stride(0), hidden),
             *(float(norm.eps if norm else 0), count, *map(triton.next_power_of_2, (count, splits, hidden))),
-            num_warps=8,
+            num_warps=BRIEF_WARPS,
         )
         return result
 
-    def expand(self, y: Tensor, streams: Tensor, mix: Mix) -> Tensor:
-        result, count = streams.new_empty(streams.shape), mix.post.shape[1]
-        inputs = (y, streams, mix.post, mix.carry)
+    def expand(self, streams: Tensor, update: Update) -> Tensor:
+        result, (rows, hidden) = streams.new_empty(streams.shape), update.result.shape
         launch(
             expand_streams_kernel,
-            (len(y) * triton.cdiv(y.shape[1], _EXPANDED_COLUMNS),),
-            *(*inputs, result, *(each.stride(0) for each in inputs), y.shape[1], count, _EXPANDED_COLUMNS),
+            (rows * triton.cdiv(hidden, _EXPANDED_COLUMNS),),
+            *(
+                *_update(update),
+                streams,
+                result,
+                streams.stride(0),
+                hidden,
+                update.post.shape[1],
+                _EXPANDED_COLUMNS,
+            ),
         )
         return result
+
+
+def _tile_outputs(outputs: int) -> int:
+    return max(32, 1 << (outputs - 1).bit_length())
+
+
+def _update(update: Update | None) -> tuple[object, ...]:
+    if update is None:
+        return None, None, None, 0, 0, 0
+    parts = (update.result, update.post, update.carry)
+    return *parts, *(part.stride(0) for part in parts)
 
 
 def _arguments(projection: Projection) -> tuple[object, ...]:
     parts, mixer = projection.sums, projection.mixer
-    outputs, inputs = mixer.weight.shape
+    outputs, inputs = len(mixer.base), mixer.weight.shape[1]
     return (
         parts,
         parts.shape[1],
