@@ -14,6 +14,7 @@ from tests.kernels.cuda.same_bits import (
     assert_attention_keeps_its_bits,
     assert_latent_attention_keeps_its_bits,
     assert_sparse_attention_keeps_its_bits,
+    assert_the_delta_rule_keeps_its_bits,
     assert_the_indexer_keeps_its_choice,
 )
 
@@ -101,6 +102,11 @@ def test_latent_attention(heads, topk):
     assert_latent_attention_keeps_its_bits(
         load_ops("triton", CUDA, BF16), heads, (512, 64), topk, 300, 10_400
     )
+
+
+@pytest.mark.parametrize("floor", [-5.0, None])
+def test_the_delta_rule(floor):
+    assert_the_delta_rule_keeps_its_bits(load_ops("triton", CUDA, BF16), 16, 128, floor)
 
 
 @pytest.mark.parametrize(("heads", "row_format"), [(32, MXFP4), (32, FP8), (64, FP8), (32, BFLOAT16)])

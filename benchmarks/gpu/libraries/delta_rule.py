@@ -6,9 +6,9 @@ from functools import partial
 from torch import Tensor
 
 from benchmarks.gpu.libraries.problem import OWN, Call, Inputs, Problem, Size, Sized
-from pdserve_kernels.interface.recurrent import DeltaRule, DeltaState, record_width
+from pdserve_kernels.interface.recurrent import BLOCK, DeltaRule, DeltaState, record_width
 
-_WIDTH, _TAPS, _RING_ROWS, _DECAY_FLOOR = 128, 4, 20, -5.0
+_WIDTH, _TAPS, _LAG, _DECAY_FLOOR = 128, 4, 17, -5.0
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,11 @@ class _DeltaRule:
             qkv, decays, strengths = (each.flatten(0, 1).flatten(1) for each in self._tensors(inputs, size))
             state = DeltaState(
                 rule.filters.new_zeros(size.sequences, self.heads, _WIDTH, _WIDTH),
-                inputs.numbers(size.sequences).zero_(),
-                qkv.new_zeros(size.sequences, self.heads, _RING_ROWS, record_width(_WIDTH)),
+                inputs.numbers(size.sequences * self.heads).zero_().view(-1, self.heads),
+                qkv.new_zeros(
+                    size.sequences, self.heads, _LAG + BLOCK - 1, record_width(_WIDTH, by_column=True)
+                ),
+                qkv.new_zeros(size.sequences, self.heads, _LAG + _TAPS - 1, 3 * _WIDTH),
             )
             batch = inputs.batch(size, size.rows)
             return Call(partial(recurrent.delta_attention, qkv, decays, strengths, rule, state, batch))

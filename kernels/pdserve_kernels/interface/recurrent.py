@@ -9,11 +9,15 @@ from pdserve_kernels.interface.batch import Batch
 from pdserve_kernels.interface.rowwise import Norm
 
 UNIT_EPS = 1e-6  # added to a query's or key's sum of squares
+BLOCK = 16  # a stored matrix covers whole blocks of so many positions
+DECAYS_AFTER_STRENGTH = 8  # values, for alignment
+LEAST_LOG_DECAY = -24.0  # less would leave nothing either, and cost a block's sums their precision
+LEAST_DECAY_FLOOR = -5.0  # a block's decays together, and their inverse, must fit in float32
 
 
-def record_width(width: int) -> int:
-    """One head's inputs at one position: query, key, value, decays, strength, and padding for alignment."""
-    return 4 * width + 16
+def record_width(width: int, *, by_column: bool) -> int:
+    """One head's position: its filtered key and value, its strength, a gap, and its decays' logarithms."""
+    return 2 * width + 2 * DECAYS_AFTER_STRENGTH + width * by_column
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,19 +32,21 @@ class DeltaRule:
 
 @dataclass(frozen=True, slots=True)
 class DeltaState:
-    """One layer's view of the request slots. Only the first strides, and the ring's second, have gaps.
+    """One layer's view of the request slots. Only the first strides, and some second, have gaps.
 
-    A matrix cannot forget a rejected token, so it lags: it covers only the positions below its slot's end,
-    and the ring keeps the inputs of the later ones, position `t` at `t % n`.
+    A matrix cannot forget a rejected token, so it lags: it covers only the positions below its end,
+    and the ring keeps the later ones. Position `t` lies at `t % n` in a ring of `n`.
     """
 
     matrices: Tensor  # float32 [slots, heads, width, width]: values by keys
-    ends: Tensor  # [slots]
-    ring: Tensor  # [slots, heads, n, record_width(width)], in any float dtype
+    ends: Tensor  # [slots, heads]: multiples of BLOCK; at 0 the matrix may hold anything
+    ring: Tensor  # [slots, heads, lag + BLOCK - 1, record_width], in any float dtype
+    inputs: Tensor  # [slots, heads, lag + taps - 1, 3 * width], in the ring's dtype: a ring for the filters
 
-    def lag(self, rule: DeltaRule) -> int:
+    @property
+    def lag(self) -> int:
         """How many of a step's last rows the next step may take back."""
-        return self.ring.shape[2] - (rule.filters.shape[1] - 1)
+        return self.ring.shape[2] - (BLOCK - 1)
 
 
 class OutputGate(NamedTuple):
@@ -65,8 +71,9 @@ class RecurrentOps(Protocol):
         """Takes `[rows, 3 * heads * width]`, `[rows, heads * width]` and `[rows, heads]`.
 
         Inputs are first rounded to the ring's dtype. Queries, keys and values pass through their causal
-        filters and SiLU, and queries and keys are scaled to unit length. Then each position in turn does
-        this to each head's matrix `S`, which starts at zero and is rounded to float32 after every position:
+        filters and SiLU, and queries and keys are scaled to unit length. They are rounded again, as
+        are the strengths' sigmoids and the decays' logarithms. Then each position in turn does this to
+        each head's matrix `S`, which starts at zero:
 
             S *= exp(decay_floor * sigmoid(decay_rate * (decays + decay_bias)))    for each key column
             S += sigmoid(strength) * outer(v - S @ k, k)
@@ -75,11 +82,12 @@ class RecurrentOps(Protocol):
 
             S *= exp(-decay_rate * softplus(decay + decay_bias))
 
-        `qkv` may have fewer heads of queries and keys than of values. Neighbouring heads then share them.
+        `qkv` may have fewer heads of queries and keys than of values. Neighbouring heads then share them,
+        and have equal filters for them.
 
         The result, `[rows, heads * width]`, is `S @ q / sqrt(width)`, which then passes through any `gate`.
 
-        A sequence may start at 0, or anywhere from its slot's end to where its last step stopped. The
-        positions between that end and its first row are replayed from the ring. The new end lies before
-        its last `lag` rows, or at its first if it has fewer; only then is the op idempotent.
+        A sequence may start at 0, or take back up to `lag` of its last step's rows. The positions between
+        its end and its first row are replayed from the ring. The new end starts the block that has the
+        first of its last `lag` rows. The op is idempotent only if it has no more rows than that.
         """

@@ -1,12 +1,21 @@
 """The delta rule, one sequence and one position at a time."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from pdserve_kernels.interface import Batch
-from pdserve_kernels.interface.recurrent import UNIT_EPS, DeltaRule, DeltaState, OutputGate
+from pdserve_kernels.interface.recurrent import (
+    BLOCK,
+    DECAYS_AFTER_STRENGTH,
+    LEAST_LOG_DECAY,
+    UNIT_EPS,
+    DeltaRule,
+    DeltaState,
+    OutputGate,
+)
 
 
 @dataclass(frozen=True)
@@ -29,17 +38,18 @@ class Recurrent:
         shared, values = qkv.tensor_split([-heads * width], dim=1)
         by_head = torch.unflatten(shared, 1, (2, -1, width))
         queries, keys = by_head.repeat_interleave(heads // by_head.shape[2], dim=2).flatten(2).unbind(1)
-        if rule.decay_floor is None:
-            decays = decays.repeat_interleave(width, dim=1)
-        parts = (queries, keys, values, decays, strengths)
-        records = torch.cat([torch.unflatten(part, 1, (heads, -1)) for part in parts], 2).to(state.ring.dtype)
+        *inputs, decays, strengths = (
+            torch.unflatten(part, 1, (heads, -1)).to(state.ring.dtype)
+            for part in (queries, keys, values, decays, strengths)
+        )
+        parts = (torch.cat(inputs, 2), decays, strengths)
         result = qkv.new_empty(len(qkv), heads, width, dtype=self.activation_dtype)
         starts = batch.row_starts.tolist()
         for start, stop, length, slot in zip(
             starts[:-1], starts[1:], batch.lengths.tolist(), batch.request_slots.tolist(), strict=True
         ):
             if stop > start:
-                result[start:stop] = _advance(records[start:stop], length, rule, state, slot)
+                result[start:stop] = _advance([part[start:stop] for part in parts], length, rule, state, slot)
         return (result if gate is None else _gated(result.double(), gate)).flatten(1).to(result.dtype)
 
 
@@ -51,44 +61,63 @@ def _gated(result: Tensor, gate: OutputGate) -> Tensor:
     return normalised * gates.sigmoid() * (gates if gate.silu else 1)
 
 
-def _advance(own: Tensor, length: int, rule: DeltaRule, state: DeltaState, slot: int) -> Tensor:
-    """Takes one sequence's records `[rows, heads, columns]`, and returns its results in float64."""
-    first, lag, reach = length - len(own), state.lag(rule), rule.filters.shape[1] - 1
-    ring = state.ring[slot, ..., : own.shape[2]].transpose(0, 1)
-    old_end, new_end = min(max(int(state.ends[slot]), first - lag, 0), first), max(first, length - lag)
-    positions = torch.arange(old_end - reach, length, device=own.device)
-    earlier = positions[: -len(own)]
-    records = torch.cat([ring[earlier % len(ring)].masked_fill(earlier[:, None, None] < 0, 0), own])
+def _advance(own: list[Tensor], length: int, rule: DeltaRule, state: DeltaState, slot: int) -> Tensor:
+    """Takes one sequence's inputs, decays and strengths, and returns its results in float64."""
+    (inputs, decays, strengths), width = own, rule.decay_bias.shape[1]
+    first, reach = length - len(inputs), rule.filters.shape[1] - 1
+    old_end = min(max(int(state.ends[slot, 0]), first - state.lag, 0), first) // BLOCK * BLOCK
+    new_end = max(first, length - state.lag) // BLOCK * BLOCK
+    filtered = _filtered(_through(state.inputs[slot], first - reach, first, inputs).double(), rule)
+    gates = strengths.double().sigmoid(), _log_decays(decays.double(), rule)
+    queries, *recorded = (each.to(inputs.dtype) for each in (*filtered, *gates))
+    ring, at = state.ring[slot], 2 * width + DECAYS_AFTER_STRENGTH
+    places = (
+        slice(width),
+        slice(width, 2 * width),
+        slice(2 * width, 2 * width + 1),
+        slice(at, at + decays.shape[2]),
+    )
+    keys, values, strengths, decays = (
+        _through(ring[..., place], old_end, first, part).double()
+        for place, part in zip(places, recorded, strict=True)
+    )
+    terms = (each[..., None] for each in (keys, values, strengths, decays.exp()))
 
-    matrix = state.matrices[slot].double() if first else torch.zeros_like(state.matrices[slot]).double()
+    matrix = state.matrices[slot].double() if old_end else torch.zeros_like(state.matrices[slot]).double()
     results = []
-    for position, (query, key, value, decay, strength) in enumerate(
-        zip(*_terms(records.double(), rule), strict=True), start=old_end
-    ):
-        if position == new_end:
+    for position, (key, value, strength, decay) in enumerate(zip(*terms, strict=True), start=old_end):
+        if position == new_end > old_end:
             state.matrices[slot] = matrix
         matrix = matrix * decay.mT
         matrix = torch.addcmul(matrix, strength * (value - matrix @ key), key.mT).float().double()
         if position >= first:
-            results.append(matrix @ query)
+            results.append(matrix @ queries[position - first, ..., None].double())
     state.ends[slot] = new_end
-    ring[positions[-len(own) :][-len(ring) :] % len(ring)] = own[-len(ring) :]
-    return torch.stack(results)[..., 0]
+    return torch.stack(results)[..., 0] / math.sqrt(width)
 
 
-def _terms(records: Tensor, rule: DeltaRule) -> list[Tensor]:
-    """Columns `[positions, heads, width or 1, 1]`, for the positions whose filters lie within `records`."""
-    taps, (_, width) = rule.filters.shape[1], rule.decay_bias.shape
-    *unfiltered, decays, strengths = records.tensor_split([width, 2 * width, 3 * width, 4 * width], dim=2)
+def _through(ring: Tensor, start: int, first: int, own: Tensor) -> Tensor:
+    """Returns `[positions, heads, columns]` from `start` on, and leaves the step's `own` in the ring."""
+    ring = ring.transpose(0, 1)
+    positions = torch.arange(start, first + len(own), device=own.device)
+    earlier, kept = positions[: -len(own)], own[-len(ring) :]
+    whole = torch.cat([ring[earlier % len(ring)].masked_fill(earlier[:, None, None] < 0, 0), own])
+    ring[positions[-len(kept) :] % len(ring)] = kept
+    return whole
+
+
+def _filtered(inputs: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the positions whose filters lie within `inputs`."""
     queries, keys, values = (
-        torch.nn.functional.silu((part.unfold(0, taps, 1) * weights.permute(1, 2, 0)).sum(3))
-        for part, weights in zip(unfiltered, rule.filters, strict=True)
+        torch.nn.functional.silu((part.unfold(0, len(weights), 1) * weights.permute(1, 2, 0)).sum(3))
+        for part, weights in zip(inputs.chunk(3, dim=2), rule.filters, strict=True)
     )
     queries, keys = (x * torch.rsqrt(x.square().sum(2, keepdim=True) + UNIT_EPS) for x in (queries, keys))
-    rates, biased = rule.decay_rates[:, None], decays[taps - 1 :] + rule.decay_bias
+    return queries, keys, values
+
+
+def _log_decays(logits: Tensor, rule: DeltaRule) -> Tensor:
+    rates, biased = rule.decay_rates[:, None], logits + rule.decay_bias[:, : logits.shape[2]]
     if rule.decay_floor is None:
-        decays = (-rates * torch.nn.functional.softplus(biased, threshold=40)).exp()
-    else:
-        decays = (rule.decay_floor * (rates * biased).sigmoid()).exp()
-    strengths = strengths[taps - 1 :].sigmoid()
-    return [each[..., None] for each in (queries * width**-0.5, keys, values, decays, strengths)]
+        return (-rates * torch.nn.functional.softplus(biased, threshold=40)).clamp(min=LEAST_LOG_DECAY)
+    return rule.decay_floor * (rates * biased).sigmoid()

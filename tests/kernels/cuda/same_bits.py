@@ -8,9 +8,11 @@ import torch
 from pdserve_kernels.cuda.triton.attention import work
 from pdserve_kernels.formats.rows import BFLOAT16
 from pdserve_kernels.interface import Rotation, RowCache
+from pdserve_kernels.interface.recurrent import DeltaRule, DeltaState, OutputGate, record_width
 from pdserve_kernels.reference import ReferenceOps
 from pdserve_tools.selftest.cases import paged
 from pdserve_tools.selftest.cases.case import Draw, error
+from pdserve_tools.selftest.cases.dense import random_norm
 from pdserve_tools.selftest.cases.inputs import Layout, State, encoded
 from pdserve_tools.selftest.cases.sparse_attention import Reach, Scene, random_rotation
 
@@ -109,6 +111,39 @@ def assert_the_indexer_keeps_its_choice(ops, heads, width, row_format, topk, blo
     whole = choose(slice(0, rows))
     for own in (slice(0, 1), slice(rows - 1, rows), slice(1, 6)):
         assert torch.equal(choose(own), whole[own]), own
+
+
+def assert_the_delta_rule_keeps_its_bits(ops, heads, width, floor):
+    """A prompt comes again as chunks, single tokens, and verified blocks whose last rows are taken back."""
+    draw, length = Draw(ops.device, ops.activation_dtype, ops.activation_dtype), 70
+    sizes = (3 * heads * width, heads * (width if floor else 1), heads, heads * width)
+    inputs = [draw.activations(length, size) for size in sizes]
+    bias = (draw.normal(heads, width if floor else 1) - 3).expand(-1, width).contiguous()
+    rule = DeltaRule(draw.normal(3, 4, heads, width, scale=0.5), draw.normal(heads).exp(), bias, floor)
+    norm = random_norm(draw, width)
+
+    def run(steps, ops=ops):
+        state = DeltaState(
+            draw.normal(2, heads, width, width) * torch.nan,
+            draw.ints([[-1] * heads] * 2),
+            draw.activations(2, heads, 32, record_width(width, by_column=bool(floor))) * torch.nan,
+            draw.activations(2, heads, 20, 3 * width) * torch.nan,
+        )
+        results, first = [], 0
+        for kept, rejected in steps:
+            rows = kept + rejected
+            *own, gates = (torch.cat([each[first : first + kept], each[:rejected]]) for each in inputs)
+            batch = State(draw, Layout([(rows, first + rows)])).batch
+            batch.request_slots.fill_(1)
+            gate = OutputGate(gates, norm)
+            results.append(ops.recurrent.delta_attention(*own, rule, state, batch, gate)[:kept])
+            first += kept
+        return torch.cat(results)
+
+    whole = run([(length, 0)])
+    assert error(whole, run([(length, 0)], ReferenceOps(ops.device, ops.activation_dtype))) < 0.03
+    steps = [(1, 0), (14, 3), (1, 0), (1, 0), (14, 0), (1, 16), (15, 17), (23, 0)]
+    assert torch.equal(run(steps), whole)
 
 
 def _assert_same_in_parts(attend, ops, rows):

@@ -27,6 +27,7 @@ from tests.kernels.cuda.interpreted import assert_matches_reference, bounds_chec
 from tests.kernels.cuda.same_bits import (
     assert_latent_attention_keeps_its_bits,
     assert_sparse_attention_keeps_its_bits,
+    assert_the_delta_rule_keeps_its_bits,
 )
 
 DTYPES = [torch.float32, torch.bfloat16]
@@ -65,6 +66,11 @@ def layouts(draw, rows=(1, 1, 3, 0), longest=60):
 @pytest.mark.parametrize("case", cases.EDGE_CASES, ids=str)
 def test_edge_cases(case, activations):
     assert_matches_reference(case, activations)
+
+
+@pytest.mark.parametrize("floor", [-5.0, None])
+def test_the_delta_rule_gives_a_token_the_same_bits_in_any_step(floor):
+    assert_the_delta_rule_keeps_its_bits(interpreted_ops(torch.float32), 1, 16, floor)
 
 
 def test_the_edge_cases_reach_every_op_kernel_and_tiling():

@@ -59,7 +59,7 @@ def test_every_kernel_compiles_and_fits(capability):
 
 def test_the_compiler_fuses_no_arithmetic_where_rows_share_a_tile():
     fusing = {each.kernel.__name__ for each in record(cases.EDGE_CASES) if each.keywords["enable_fp_fusion"]}
-    assert fusing == {"delta_scan_kernel"}
+    assert not fusing
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ KERNELS = {
     "deepseek_v3": LATENT,
     "kimi_k25": LATENT,
     "glm_moe_dsa": LATENT | INDEXER | {"layer_norm"},
-    "kimi_k3": LATENT | {"sigmoid_gate", "mix_depths", "delta_terms", "delta_scan", "delta_ending"},
+    "kimi_k3": LATENT | {"sigmoid_gate", "mix_depths", "delta_filters", "delta_terms", "delta_scan"},
 }
 
 

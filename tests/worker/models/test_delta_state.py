@@ -12,6 +12,6 @@ def test_every_matrix_starts_on_a_cache_line():
     layers = [delta_components(layer, range(3), 128, 4, "bfloat16") for layer in range(3)]
     layout = StateLayout(page_size=GPU_PAGE_SIZE, components=sum(layers, ()))
     pool = Pool(layout, 7, torch.device("meta"), slots=2)
-    starts = [pool[matrix][slot].storage_offset() * 4 for _, matrix, _ in layers for slot in range(2)]
+    starts = [pool[matrix][slot].storage_offset() * 4 for _, matrix, *_ in layers for slot in range(2)]
     assert len(set(starts)) == 6
     assert {start % 128 for start in starts} == {0}

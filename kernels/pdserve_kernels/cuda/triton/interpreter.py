@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import ampere
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -69,6 +70,19 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         return self.cast_impl(self.get_fp32(value), tl.bfloat16)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Shared:
+    """Stands for a tile in Gluon's shared memory that is written only once."""
+
+    value: Any
+
+    def permute(self, order: tuple[int, ...]) -> "_Shared":
+        return _Shared(tl.permute(self.value, order))
+
+    def load(self, layout: object) -> Any:
+        return self.value
+
+
 def interpret(launch: Launch) -> None:
     kernel, builder = launch.kernel, _builder()
     given = dict(zip(kernel.arg_names, launch.arguments, strict=False)) | launch.keywords
@@ -110,6 +124,9 @@ def _patches() -> list[tuple[object, str, object, object]]:
     # Triton 3.6 calls `int` on an array of one value, which NumPy refuses.
     scopes[-1].set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
     scopes[-1].set_attr(gl, "arange", lambda start, stop, layout: tl.arange(start, stop))
+    scopes[-1].set_attr(gl, "convert_layout", lambda value, layout: value)
+    scopes[-1].set_attr(gl, "allocate_shared_memory", lambda dtype, shape, layout, value: _Shared(value))
+    scopes[-1].set_attr(ampere, "mma_v2", lambda left, right, total, precision: tl.dot(left, right, total))
     _remember_types(scopes[-1])
     originals: dict[tuple[object, str], object] = {}
     for owner, name, original in itertools.chain(*(scope._changes for scope in scopes)):

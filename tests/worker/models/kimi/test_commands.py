@@ -72,8 +72,9 @@ def test_the_example_is_sized(tmp_path):
     assert size("draft_keys") + size("draft_values") == 20_480
     assert "cache per token    48,128 bytes" in text
     assert size("delta_matrix") == 69 * 96 * 128 * 128 * 4
-    assert size("delta_ring") == 69 * 96 * 20 * 528 * 2
-    assert "cache per request  547.4 MiB" in text
+    assert size("delta_ring") == 69 * 96 * 32 * 400 * 2
+    assert size("delta_inputs") == 69 * 96 * 20 * 384 * 2
+    assert "cache per request  673.6 MiB" in text
     assert plan.roles["decode"].rank.layout.slot_bytes == pytest.approx(layout.slot_bytes / 8, rel=2e-4)
     routed, common = 92 * 896 * 3 * 3072 * 3584 * 17 // 32, (92 * 6144 + 33_792) * 3 * 7168 * 2
     assert plan.whole.weights["experts"] == routed + common

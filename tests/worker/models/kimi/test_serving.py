@@ -97,13 +97,13 @@ async def test_leaving_any_one_component_out_of_the_handoff_shows(folder):
 
         async def outcome():
             drafted.clear()
-            reply = await pair.generate(random_prompt(25), 3)
+            reply = await pair.generate(random_prompt(45), 3)
             assert reply.finish == "length"
             return reply, torch.cat([blocks[0] for blocks in drafted.values()]).tolist()
 
         expected = await outcome()
         request_scoped = {component.name for component in pool.layout.scoped(request=True)}
-        assert request_scoped == {"delta_end", "delta_matrix", "delta_ring"}
+        assert request_scoped == {"delta_end", "delta_matrix", "delta_ring", "delta_inputs"}
         for component in pool.layout.components:
             forgetful.omitted = pool[component]
             assert await outcome() != expected, f"nothing missed {component.label}"

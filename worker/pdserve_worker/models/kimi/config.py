@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from pdserve_kernels.interface.recurrent import LEAST_DECAY_FLOOR
 from pdserve_worker.models.layers.decoder_config import Size
 
 _Positive = Annotated[float, Meta(gt=0)]
@@ -15,7 +16,7 @@ class DeltaConfig(Struct, frozen=True, kw_only=True):
     num_heads: Size
     head_dim: Annotated[int, Meta(gt=0, le=256, multiple_of=8)]
     short_conv_kernel_size: Annotated[int, Meta(gt=0, le=8)]
-    gate_lower_bound: Annotated[float, Meta(lt=0)]
+    gate_lower_bound: Annotated[float, Meta(ge=LEAST_DECAY_FLOOR, lt=0)]
     use_full_rank_gate: bool
 
 

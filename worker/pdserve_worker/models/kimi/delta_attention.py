@@ -35,7 +35,7 @@ class DeltaAttention(Sublayer):
         self._norm = weights.norm("o_norm", width, config.rms_norm_eps)
         self._output = weights.row_parallel("o_proj", hidden, channels, columns=own)
         self.components = delta_components(
-            layer, heads, width, delta.short_conv_kernel_size, weights.row_format
+            layer, heads, width, delta.short_conv_kernel_size, weights.row_format, by_column=True
         )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:

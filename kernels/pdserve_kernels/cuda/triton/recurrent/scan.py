@@ -1,125 +1,175 @@
-"""Takes each head's matrix through a step's positions, in registers."""
+"""Takes each head's matrix through a step's blocks, in registers, and gates the results.
 
-from typing import Any
+Each warp has some of the matrix's rows, as the tall operand of every product: sums are values by positions.
+"""
 
-import triton
 import triton.language as tl
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
-from pdserve_kernels.cuda.triton.launch import launch
-from pdserve_kernels.cuda.triton.recurrent.positions import locate, old_end_of
-from pdserve_kernels.cuda.triton.waiting import bring_to_l2
+from pdserve_kernels.cuda.triton.recurrent.block import across, down, product, zeros
+from pdserve_kernels.cuda.triton.recurrent.filters import sigmoid
+from pdserve_kernels.cuda.triton.recurrent.positions import (
+    BLOCK,
+    OF_A_STEP,
+    block_start,
+    locate,
+    old_end_of,
+    place_of_block,
+)
+from pdserve_kernels.cuda.triton.rowwise import normalised
+from pdserve_kernels.cuda.triton.waiting import bring_run_to_l2, bring_to_l2
 
-OF_A_STEP = ["row_starts", "lengths", "request_slots", "ends", "ends_stride", "heads", "lag"]
-_PREFETCHED = tl.constexpr(6)  # positions
-_PREFETCHED_BYTES = 2**22  # of later sequences' matrices
-_MATRIX = gl.BlockedLayout([1, 4], [4, 8], [1, 1], [1, 0])
-_BY_VALUE, _BY_KEY = tl.constexpr(gl.SliceLayout(1, _MATRIX)), tl.constexpr(gl.SliceLayout(0, _MATRIX))
-_BY_LANE = tl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+WARPS = 8
+_SUMS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [WARPS, 1], [16, 8]))
+_RIGHT = gl.constexpr(gl.DotOperandLayout(1, _SUMS.value, 2))
+_LINES = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [WARPS, 1], [1, 0]))
+_SINGLES = gl.constexpr(gl.BlockedLayout([1, 1], [2, 16], [WARPS, 1], [1, 0]))
+_FADES = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, WARPS], [1, 0]))
+_SWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
+_NARROW = gl.constexpr(gl.SwizzledSharedLayout(8, 4, 2, [1, 0]))
+_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+_PREFETCHED = gl.constexpr(4)  # blocks
 
 
-@triton.jit
-def _terms(line, key, value, width: tl.constexpr, by_column: tl.constexpr):
-    """A position's query, key, value, decays and strength."""
-    is_key = key < width
-    return (
-        tl.load(line + key, is_key, 0.0),
-        tl.load(line + width + key, is_key, 0.0),
-        tl.load(line + 2 * width + value, value < width, 0.0),
-        tl.load(line + 3 * width + key, is_key, 0.0) if by_column else tl.load(line + 3 * width),
-        tl.load(line + 4 * width),
+@gluon.jit
+def _sources(terms, gates, place, position, column, shape: gl.constexpr):
+    """Points to a block's keys, queries, keys at its end, values, solver, scores, decays, and any gates."""
+    tile_width: gl.constexpr = shape[1]
+    layout: gl.constexpr = _SINGLES if column.shape[1] == 16 else _LINES
+    within = down(BLOCK, layout) * tile_width + column
+    line = terms[0] + place * 3 * BLOCK * tile_width + within
+    triangle = (
+        terms[2] + place * 2 * BLOCK * BLOCK + (down(BLOCK, _SINGLES) * BLOCK + across(BLOCK, _SINGLES))
     )
-
-
-@triton.jit
-def _prefetch_run(address, size, is_issuer):
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=r,l,r,r",
-        [address, size, is_issuer.to(tl.int32)],
-        tl.int32,
-        False,
-        1,
+    found = (
+        line,
+        line + BLOCK * tile_width,
+        line + 2 * BLOCK * tile_width,
+        terms[1] + place * BLOCK * tile_width + within,
+        triangle,
+        triangle + BLOCK * BLOCK,
+        terms[3] + place * tile_width + (across(tile_width, _FADES) if shape[2] else 0),
     )
+    if len(gates):
+        row = (down(BLOCK, layout) + position).to(tl.int64)
+        found += (gates[0] + row * gates[1] + column,)  # type: ignore[assignment]
+    return found
+
+
+@gluon.jit
+def _load(sources, position, first, length, width: gl.constexpr):
+    at = down(BLOCK, _LINES) + position
+    is_row, is_own, goes_on = at < length, (at < length) & (at >= first), position + BLOCK < length
+    has_gate = is_own & (across(sources[0].shape[1], _LINES) < width)
+    masks, loaded = (
+        (is_row, is_own, goes_on, is_row, position < length, position < length, goes_on, has_gate),
+        (),
+    )
+    for part in tl.static_range(len(sources)):
+        loaded += (tl.load(sources[part], masks[part], 0.0),)  # type: ignore[assignment]
+    return loaded
+
+
+@gluon.jit
+def _shared(tile, layout: gl.constexpr):
+    return gl.allocate_shared_memory(tile.dtype, tile.shape, layout, tile)
+
+
+@gluon.jit
+def _times(left, transposed, total):
+    return product(left, transposed.permute((1, 0)).load(_RIGHT), total, 2, _SUMS, True)
 
 
 @gluon.jit(do_not_specialize=[*OF_A_STEP, "lead"])
 def delta_scan_kernel(
-    terms,
     result,
     matrices,
     slot_stride,
     scale,
     lead,  # how many sequences further on it prefetches
+    gates,
+    gates_stride,
+    norm,
+    eps,
+    silu: gl.constexpr,
+    terms,
+    is_short,
     row_starts,
     lengths,
     request_slots,
     ends,
     ends_stride,
-    heads,
-    lag,
-    width: tl.constexpr,
-    columns: tl.constexpr,
-    tile_width: tl.constexpr,
-    by_column: tl.constexpr,
-    tile_values: tl.constexpr,
-    chained: tl.constexpr,
+    end_stride,
+    heads: gl.constexpr,
+    lag: gl.constexpr,
+    width: gl.constexpr,
+    tile_width: gl.constexpr,
+    by_column: gl.constexpr,
+    chained: gl.constexpr,
 ):
-    """A matrix's rows never meet, so each warp keeps a few in registers.
-
-    It is in Gluon only to set their layout: with 16 keys of a row for each thread, the arithmetic outweighs
-    the loads and the sums between threads. So prompts need no second formula, and keep decoding's bits.
-    """
-    parts: tl.constexpr = (width + tile_values - 1) // tile_values
-    sequence, head, part = tl.program_id(1), tl.program_id(0) // parts, tl.program_id(0) % parts
-    # The kernel before this one has waited for all others, and writes only `terms`.
+    head, sequence, sequences = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    shape: gl.constexpr = (width, tile_width, by_column)
+    kind: gl.constexpr = terms[0].dtype.element_ty
+    # The kernel before this one has waited for all others, and writes only the terms and the rings.
     start, first, length, slot = locate(sequence, row_starts, lengths, request_slots)
-    later_slot = tl.load(request_slots + tl.minimum(sequence + lead, tl.num_programs(1) - 1)).to(tl.int64)
-    if first == length:
-        return
-    value = part * tile_values + gl.arange(0, tile_values, _BY_VALUE)
-    key = gl.arange(0, tile_width, _BY_KEY)[None, :]
-    lane = gl.arange(0, 32, _BY_LANE)
-    inside = (value < width)[:, None] & (key < width)
-    stored = matrices + slot * slot_stride + (head * width + value[:, None]) * width + key
-    matrix = tl.load(stored, inside & (first > 0), 0.0)
-    if chained and width % tile_values == 0:
-        later = matrices + later_slot * slot_stride + (head * width + part * tile_values) * width
-        _prefetch_run(later, 4 * tile_values * width, (lane == 0) & (sequence + lead < tl.num_programs(1)))
-    old_end, new_end = old_end_of(ends + slot * ends_stride, first, lag), tl.maximum(first, length - lag)
-    line = terms + ((start - first + old_end + (sequence + 1) * lag) * heads + head) * columns
+    later_slot = tl.load(request_slots + tl.minimum(sequence + lead, sequences - 1)).to(tl.int64)
+    end = ends + slot * ends_stride + head * end_stride
+    old_end, new_end = old_end_of(end, first, lag), block_start(tl.maximum(first, length - lag))
+    value, key, column = down(tile_width, _SUMS), across(tile_width, _SUMS), across(tile_width, _LINES)
+    stored = matrices + slot * slot_stride + head * width * width + value * width
+    matrix = tl.load(stored + key, (value < width) & (key < width), 0.0)
+    if chained:
+        later, lane = matrices + later_slot * slot_stride + head * width * width, across(256, _FADES)
+        is_issuer = (lane == 0) & (sequence + lead < sequences)
+        bring_run_to_l2(later + 0 * lane, 4 * width * width, is_issuer)
+    own_gates, stop = (), tl.where(first < length, length, 0)
+    if gates is not None:
+        own_gates = (gates + (start - first) * gates_stride + head * width, gates_stride)  # type: ignore[assignment]
+        scales = _shared(
+            tl.load(norm + across(tile_width, _FADES), across(tile_width, _FADES) < width, 0.0), _PLAIN
+        )
+    place = place_of_block(old_end, sequence, start, first, lag) * heads + head
     wait_for_previous(chained)
-    let_next_start(chained)
-    ahead = _terms(line, key, value, width, by_column)
-    for position in range(old_end, length):
-        if new_end == position:
-            tl.store(stored, matrix, inside)
-        queries, keys, values, decays, strength = ahead
-        line += tl.where(position + 1 < length, heads * columns, 0)
-        ahead = _terms(line, key, value, width, by_column)
-        if chained:
-            distance = tl.maximum(tl.minimum(length - position - 2, _PREFETCHED), 0)
-            bring_to_l2(line + distance * heads * columns + tl.minimum(lane * 32, columns - 1))
-        matrix *= decays
-        matrix += (strength * (values - tl.sum(matrix * keys, 1)))[:, None] * keys
-        target = result + ((start - first + position) * heads + head) * width + value
-        tl.store(target, tl.sum(matrix * queries, 1) * scale, (value < width) & (first <= position))
+    if is_short:
+        let_next_start(chained)
 
+    matrix = tl.where(old_end > 0, matrix, 0.0)
+    for position in range(old_end, stop, BLOCK):
+        loaded = _load(
+            _sources(terms, own_gates, place, position, column, shape), position, first, stop, width
+        )
+        if chained:  # noqa: SIM102 (the outer test is the compiler's)
+            if position + (_PREFETCHED + 1) * BLOCK < stop:
+                further, sector = position + _PREFETCHED * BLOCK, across(16, _SINGLES) * (width // 16)
+                coming = _sources(terms, own_gates, place + _PREFETCHED * heads, further, sector, shape)
+                for part in tl.static_range(len(coming)):
+                    bring_to_l2(coming[part])
+        keys, queries = _shared(loaded[0], _SWIZZLED), _shared(loaded[1], _SWIZZLED)
+        last_keys, values = _shared(loaded[2], _SWIZZLED), _shared(loaded[3], _SWIZZLED)
+        solver, scores = _shared(loaded[4], _NARROW), _shared(loaded[5], _NARROW)
+        fades = _shared(loaded[6], _PLAIN) if by_column else loaded[6]
+        if gates is not None:
+            gate = _shared(loaded[7], _SWIZZLED)
+        place += heads
 
-def scan(
-    terms: Tensor, result: Tensor, matrices: Tensor, sequences: int, step: tuple[Any, ...], *, by_column: bool
-) -> None:
-    """A model has one tile for all batches, since the compiler fuses multiply-adds by the tile."""
-    _, heads, width, _ = matrices.shape
-    tile_values = 8 if by_column else 16  # a decay for each column takes registers
-    launch(
-        delta_scan_kernel,
-        (heads * triton.cdiv(width, tile_values), sequences),
-        *(terms, result, matrices, matrices.stride(0), width**-0.5),
-        *(triton.cdiv(_PREFETCHED_BYTES, 4 * heads * width * width), *step, tile_values),
-        num_warps=1,
-        enable_fp_fusion=True,  # every position takes the same instructions
-    )
+        rounded, nothing = matrix.to(kind), zeros(tile_width, BLOCK, _SUMS)
+        known, read = _times(rounded, keys, nothing), _times(rounded, queries, nothing)
+        missing = values.permute((1, 0)).load(_SUMS).to(tl.float32) - known
+        updates = _times(missing.to(kind), solver, nothing).to(kind)
+        read = _times(updates, scores, read) * scale
+        if position + BLOCK < stop:
+            matrix *= fades.load(_SUMS) if by_column else fades
+            matrix = product(updates, last_keys.load(_RIGHT), matrix, 2, _SUMS, True)
+            if position + BLOCK == new_end:
+                tl.store(stored + key, matrix, (value < width) & (key < width))
+        read, at = gl.convert_layout(tl.permute(read, (1, 0)), _LINES), position + down(BLOCK, _LINES)
+        if gates is not None:
+            opening = gate.load(_LINES).to(tl.float32)
+            opening = sigmoid(opening) * opening if silu else sigmoid(opening)
+            read = normalised(read, scales.load(_LINES), eps, width) * opening
+        target = result + ((start - first + at) * heads + head) * width + column
+        tl.store(target, read, (at >= first) & (at < stop) & (column < width))
+    tl.debug_barrier()  # every thread has read the end
+    tl.store(end, new_end, first < length)
