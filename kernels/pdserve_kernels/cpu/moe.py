@@ -42,7 +42,10 @@ class Moe:
         groups: ExpertGroups = ONE_GROUP,
         normalise: bool = True,
         expert_scales: Tensor | None = None,
+        shared: bool = False,
     ) -> Routing:
+        if shared:
+            raise KernelError("the native kernels route to no shared expert: unset PDSERVE_KERNELS")
         rows, count = logits.shape
         if count > _MOST_EXPERTS:
             raise KernelError(f"the native kernels route to at most {_MOST_EXPERTS} experts, not {count}")

@@ -94,6 +94,14 @@ class PackedMatrix:
         """Room for `count` matrices like this one, to be filled one by one."""
         return self._with_each(lambda part: torch.empty(count, *part.shape, dtype=part.dtype, device=device))
 
+    def followed_by(self, stack: "PackedMatrix") -> Self:
+        """Joins two stacks of one shape and format."""
+        others = stack._parts()
+        joined: dict[str, Any] = {
+            name: torch.cat([part, others[name]]) for name, part in self._parts().items()
+        }
+        return replace(self, **joined)
+
     def part(self, rows: range | None = None, columns: range | None = None) -> Self:
         """Copies some of a matrix's entries. A block that the part starts within becomes narrower blocks."""
         matrix = self

@@ -58,6 +58,7 @@ class MoeOps(Protocol):
         groups: ExpertGroups = ONE_GROUP,
         normalise: bool = True,
         expert_scales: Tensor | None = None,
+        shared: bool = False,
     ) -> Routing:
         """Scores float32 `[rows, experts]` by that function, and picks the best `score + bias`.
 
@@ -66,6 +67,9 @@ class MoeOps(Protocol):
         and their float32 `expert_scales`.
 
         With softmax, the bias is instead part of the logits, and the best of those are picked.
+
+        With `shared`, every row also takes the expert that follows those that have a bias. Its weight is the
+        sigmoid of its logit. Any logits after that one are ignored.
         """
 
     def route_by_token(self, logits: Tensor, table: Tensor, token_ids: Tensor, *, scale: float) -> Routing:

@@ -28,7 +28,9 @@ class Moe:
         groups: ExpertGroups = ONE_GROUP,
         normalise: bool = True,
         expert_scales: Tensor | None = None,
+        shared: bool = False,
     ) -> Routing:
+        logits, further = logits.tensor_split([len(bias)], dim=1)
         if scoring == "softmax":
             ratings = logits + bias
             scores = ratings.double().softmax(1)
@@ -38,7 +40,13 @@ class Moe:
         allowed = _in_best_groups(ratings, groups) if groups.kept < groups.total else None
         chosen = best(ratings, top, allowed)
         scales = scale if expert_scales is None else scale * expert_scales[chosen].double()
-        return _weigh(scores, chosen, scales, normalise=normalise)
+        routing = _weigh(scores, chosen, scales, normalise=normalise)
+        if not shared:
+            return routing
+        return Routing(
+            torch.nn.functional.pad(routing.experts, (0, 1), value=len(bias)),
+            torch.cat([routing.weights, further[:, :1].double().sigmoid().float()], dim=1),
+        )
 
     def pack(self, experts: Experts) -> Experts:
         return experts

@@ -62,21 +62,32 @@ def route_by_sigmoid(rows: int, count: int, top: int, groups: ExpertGroups = ONE
 
 
 def route_by_softmax(
-    rows: int, count: int, top: int, *, normalise: bool = True, scaled: bool = False
+    rows: int, count: int, top: int, *, normalise: bool = True, scaled: bool = False, shared: bool = False
 ) -> Case:
     def prepare(ops: Ops, draw: Draw) -> Call:
-        logits = (whole_numbers(draw, rows, count + 16, scale=4) / 2)[:, 16:]
+        logits = (whole_numbers(draw, rows, count + 16 + shared, scale=4) / 2)[:, 16:]
         bias, scales = whole_numbers(draw, count, scale=1), draw.normal(count).sigmoid() if scaled else None
 
         def run() -> tuple[Tensor, Tensor]:
             routing = ops.moe.route(
-                logits, bias, top=top, scale=1.0, scoring="softmax", normalise=normalise, expert_scales=scales
+                logits,
+                bias,
+                top=top,
+                scale=1.0,
+                scoring="softmax",
+                normalise=normalise,
+                expert_scales=scales,
+                shared=shared,
             )
             return routing.experts, routing.weights
 
         return Call(run, logits.nbytes)
 
-    return Case("route", f"{rows} rows, {top} of {count} by softmax" + ", scaled" * scaled, prepare)
+    return Case(
+        "route",
+        f"{rows} rows, {top} of {count} by softmax" + ", scaled" * scaled + ", shared" * shared,
+        prepare,
+    )
 
 
 def experts(

@@ -9,13 +9,20 @@ from pdserve_worker.models.layers.attention import AttentionStyle
 from pdserve_worker.models.layers.centred_norms import CentredNorms
 from pdserve_worker.models.layers.decoder import Decoder, MtpNames, Site, find_body
 from pdserve_worker.models.layers.decoder_config import PartlyRotatedConfig, Size, require
-from pdserve_worker.models.layers.expert_weights import PROJECTIONS, ExpertShape, read_fused
+from pdserve_worker.models.layers.expert_weights import (
+    PROJECTIONS,
+    ExpertShape,
+    Share,
+    in_one_stack,
+    read_fused,
+    read_one,
+)
 from pdserve_worker.models.layers.gated_delta_net import DeltaShape, GatedDeltaNet
 from pdserve_worker.models.layers.mlp import GatedMlp
 from pdserve_worker.models.layers.model_config import read_model_config
-from pdserve_worker.models.layers.moe import MixtureOfExperts
-from pdserve_worker.models.layers.routing import SoftmaxRouter
-from pdserve_worker.models.layers.stack import DecoderLayer
+from pdserve_worker.models.layers.moe import MixtureOfExperts, RoutedMlp
+from pdserve_worker.models.layers.routing import SharingRouter, SoftmaxRouter
+from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
 from pdserve_worker.models.layers.weights import Weights
 
 
@@ -74,17 +81,23 @@ class Qwen35Config(PartlyRotatedConfig, frozen=True, kw_only=True):
         return self.layer_types[layer] == "linear_attention"
 
 
-def _experts(weights: Weights, config: Qwen35Config) -> MixtureOfExperts:
-    hidden = config.hidden_size
+def _experts(weights: Weights, config: Qwen35Config) -> Sublayer:
+    """On one rank, a shared expert that is like the others joins their stack, which saves its kernels."""
+    hidden, count, top = config.hidden_size, config.num_experts, config.num_experts_per_tok
     shape = ExpertShape(PROJECTIONS, hidden, config.moe_intermediate_size)
+    shared = shape._replace(width=config.shared_expert_intermediate_size)
+    own, columns = weights.mesh.experts(count, shape.width)
+    routed = read_fused(weights, shape, Share(count, own, columns))
+    is_alone = weights.mesh.stage.size == 1
+    if is_alone and (stack := in_one_stack(routed, read_one(weights.under("shared_expert"), shared))):
+        sharing = SharingRouter(weights, "gate", "shared_expert_gate", hidden, count, top=top)
+        return RoutedMlp(weights, sharing, shape, lambda *_: stack)
+    router, opener = (
+        SoftmaxRouter(weights, "gate", hidden, count, top=top),
+        weights.matrix("shared_expert_gate", 1, hidden),
+    )
     return MixtureOfExperts(
-        weights,
-        SoftmaxRouter(weights, "gate", hidden, config.num_experts, top=config.num_experts_per_tok),
-        shape,
-        shape._replace(width=config.shared_expert_intermediate_size),
-        read=read_fused,
-        shared_name="shared_expert",
-        opener=weights.matrix("shared_expert_gate", 1, hidden),
+        weights, router, shape, shared, read=lambda *_: routed, shared_name="shared_expert", opener=opener
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -63,6 +64,29 @@ def read_fused(
     gates, ups = (as_stack(weights, each[:, own]) for each in gate_up.chunk(2, dim=1))
     downs = as_stack(weights, down, share.columns)
     return Experts(gates, ups, downs, shape.limit, shape.soft_limits, shape.activation)
+
+
+def read_one(weights: Weights, shape: ExpertShape, columns: range | None = None) -> Experts:
+    """An expert that has a module of its own, as a stack of one."""
+    (gate, up, down), hidden, width, limit, soft_limits, activation = shape
+    return Experts(
+        weights.stored(gate, width, hidden, rows=columns)[None],
+        weights.stored(up, width, hidden, rows=columns)[None],
+        weights.stored(down, hidden, width, columns=columns)[None],
+        limit,
+        soft_limits,
+        activation,
+    )
+
+
+def in_one_stack(first: Experts, second: Experts) -> Experts | None:
+    """None if their shapes or formats differ."""
+    pairs = (first.gate, second.gate), (first.up, second.up), (first.down, second.down)
+    for pair in pairs:
+        if len({(each.format, each.fp8_inputs, each.outputs, each.inputs) for each in pair}) > 1:
+            return None
+    gate, up, down = (own.followed_by(other) for own, other in pairs)
+    return replace(first, gate=gate, up=up, down=down)
 
 
 def as_stack(weights: Weights, values: torch.Tensor, columns: range | None = None) -> PackedMatrix:

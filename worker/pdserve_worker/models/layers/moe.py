@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import ExpertGroups, Experts, Matrix, Routing
+from pdserve_kernels.interface import ExpertGroups, Matrix, Routing
 from pdserve_kernels.interface.moe import Addend
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.expert_weights import (
@@ -17,6 +17,7 @@ from pdserve_worker.models.layers.expert_weights import (
     ExpertShape,
     ReadExperts,
     Share,
+    read_one,
     read_separate,
 )
 from pdserve_worker.models.layers.routing import Router, TopKRouter
@@ -67,8 +68,7 @@ class SharedExpert:
     """
 
     def __init__(self, weights: Weights, shape: ExpertShape, opener: Matrix | None = None) -> None:
-        (gate, up, down), hidden, width, limit, soft_limits, activation = shape
-        group = weights.mesh.tensor
+        group, width = weights.mesh.tensor, shape.width
         self._ops = weights.ops
         self._moe = weights.ops.moe
         self._opener = opener
@@ -76,15 +76,7 @@ class SharedExpert:
         is_split = width % (group.size * weights.checkpoint.quantisation.largest_block) == 0
         if is_split or group.rank == 0:
             part = group.part(width, "columns in an expert") if is_split else None
-            expert = Experts(
-                weights.stored(gate, width, hidden, rows=part)[None],
-                weights.stored(up, width, hidden, rows=part)[None],
-                weights.stored(down, hidden, width, columns=part)[None],
-                limit,
-                soft_limits,
-                activation,
-            )
-            self._expert = self._moe.pack(expert)
+            self._expert = self._moe.pack(read_one(weights, shape, part))
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor | None:
         """This rank's term of the result plus `residual`, if it has either."""

@@ -84,6 +84,25 @@ class SoftmaxRouter:
         return self._route(self._ops.logits(x, self._gate), self._bias)
 
 
+class SharingRouter:
+    """As `SoftmaxRouter`, and then takes one more expert, weighed by the sigmoid of the `opener`'s output."""
+
+    def __init__(
+        self, weights: Weights, name: str, opener: str, hidden: int, experts: int, *, top: int
+    ) -> None:
+        self.experts = experts + 1
+        self._ops = weights.ops
+        self._top = top
+        self._gate = weights.stacked({name: experts, opener: 1}, hidden)
+        self._bias = torch.zeros(experts, device=self._ops.device)
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Routing:
+        logits = self._ops.logits(x, self._gate)
+        return self._ops.moe.route(
+            logits, self._bias, top=self._top, scale=1.0, scoring="softmax", shared=True
+        )
+
+
 class TokenRouter:
     """Looks each token's experts up in a table, and only weighs them by their scores."""
 

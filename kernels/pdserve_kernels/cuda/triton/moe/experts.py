@@ -14,7 +14,7 @@ from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.moe.routing import LinedRouting, Router
 from pdserve_kernels.cuda.triton.products.job import ENTRY, MANY_ROWS, Choices, Job, LineTiles, Product
 from pdserve_kernels.cuda.triton.products.packing import Packer
-from pdserve_kernels.cuda.triton.products.sorting import FEW_LINES, sort_lines_kernel
+from pdserve_kernels.cuda.triton.products.sorting import few_lines, sort_lines_kernel
 from pdserve_kernels.cuda.triton.tiles import span
 from pdserve_kernels.interface import Experts, Routing
 from pdserve_kernels.interface.moe import Addend, ready
@@ -123,7 +123,7 @@ def _lines(
         chosen.new_empty(rows, top),
         chosen.new_empty(min(lines, lines // height + experts), ENTRY.value),
     )
-    if rows > 1 and lines <= FEW_LINES.value:
+    if rows > 1 and lines <= few_lines(top):
         return places, LineTiles(entries, height), Choices(chosen, experts)
     launch(sort_lines_kernel, (experts + 1,), chosen, places, entries, lines, len(entries), height)
     return places, LineTiles(entries, height), None

@@ -93,6 +93,7 @@ def route_kernel(
     scale,
     scoring: tl.constexpr,
     normalise: tl.constexpr,
+    shared: tl.constexpr,
     tile_width: tl.constexpr,
     tile_top: tl.constexpr,
     chained: tl.constexpr,
@@ -104,6 +105,7 @@ def route_kernel(
     let_next_start(chained)
     logits += row.to(tl.int64) * stride
     logit = tl.load(logits + expert, inside, 0.0)
+    opening = tl.load(logits + experts) if shared else None
     rating = (logit if scoring == "softmax" else _scores(logit, scoring)) + biases
     order = tl.where(inside, order_of(rating), _LOWEST)
     if kept_groups < groups:
@@ -122,7 +124,10 @@ def route_kernel(
     shares = _shares(scores, is_pick, scale) if normalise else scores * scale
     if expert_scales is not None:
         shares *= tl.load(expert_scales + picks, is_pick, 0.0)
-    _store(routing, row * top + places, picks, shares, is_pick)
+    if shared:
+        picks, places = tl.where(is_pick, picks, experts), tl.where(is_pick, places, top)
+        shares = tl.where(is_pick, shares, tl.sigmoid(opening))
+    _store(routing, row * (top + shared) + places, picks, shares, choice < top + shared)
 
 
 @triton.jit(do_not_specialize=["token_ids", "top"])
@@ -152,17 +157,25 @@ class Router:
         groups: ExpertGroups = ONE_GROUP,
         normalise: bool = True,
         expert_scales: Tensor | None = None,
+        shared: bool = False,
     ) -> Routing:
-        (rows, experts), tile = logits.shape, triton.next_power_of_2(logits.shape[1])
-        routing = _empty(logits, top)
+        rows, experts, tile = len(logits), len(bias), triton.next_power_of_2(len(bias))
+        routing = _empty(logits, top + shared)
         launch(
             route_kernel,
             (rows,),
             *(logits, bias, expert_scales, routing, logits.stride(0), experts, top, *groups),
-            *(float(scale), scoring, normalise, tile, max(_WARP, triton.next_power_of_2(top))),
+            *(
+                float(scale),
+                scoring,
+                normalise,
+                int(shared),
+                tile,
+                max(_WARP, triton.next_power_of_2(top + 1)),
+            ),
             num_warps=triton.cdiv(tile, _EXPERTS_OF_A_WARP),
         )
-        return LinedRouting(*routing, experts)
+        return LinedRouting(*routing, experts + shared)
 
     def route_by_token(self, logits: Tensor, table: Tensor, token_ids: Tensor, *, scale: float) -> Routing:
         routing = _empty(logits, top := table.shape[1])

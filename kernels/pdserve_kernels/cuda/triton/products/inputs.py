@@ -8,7 +8,7 @@ from torch import Tensor
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.products.job import Job
-from pdserve_kernels.cuda.triton.products.sorting import sort_line
+from pdserve_kernels.cuda.triton.products.sorting import few_lines, sort_line
 from pdserve_kernels.formats.elements import LARGEST
 
 _LARGEST = tl.constexpr(LARGEST["e4m3"])
@@ -91,6 +91,7 @@ def sort_and_spread_kernel(
     inputs,
     tile_blocks: tl.constexpr,
     tile_block: tl.constexpr,
+    tile_lines: tl.constexpr,
     chained: tl.constexpr,
 ):
     """Has programs for each line, not for each row."""
@@ -100,7 +101,7 @@ def sort_and_spread_kernel(
     column = block[:, None] * tile_block + tl.arange(0, tile_block)[None, :]
     values = tl.load(x + (own // choices).to(tl.int64) * x_stride + column, column < inputs, 0.0)
     sizes = (tl.num_programs(0), tiles, height, matrices)
-    line = sort_line(own, chosen, places, entries, *sizes, tl.program_id(1) == 0)
+    line = sort_line(own, chosen, places, entries, *sizes, tl.program_id(1) == 0, tile_lines)
     if scales is not None:
         values, scale = _rounded(values)
         blocks = tl.cdiv(inputs, tile_block)
@@ -142,6 +143,7 @@ def _spread(job: Job, dtype: torch.dtype, scales: Tensor | None, block: int) -> 
             (job.lines, -(-inputs // tile)),
             *(job.x, chosen, job.places, entries, result, scales, job.x.stride(0), chosen.shape[1]),
             *(len(entries), job.tiles.height, matrices, inputs, tile // block, block),
+            triton.next_power_of_2(few_lines(chosen.shape[1])),
             num_warps=min(32, tile // _WARP_TILE),
         )
         return result

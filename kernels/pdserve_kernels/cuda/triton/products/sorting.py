@@ -6,9 +6,13 @@ import triton.language as tl
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.products.job import ENTRY
 
-FEW_LINES = tl.constexpr(512)
 _COUNT_BITS = tl.constexpr(10)  # hold any count of few lines
 _LINES_AT_ONCE, _ENTRIES_AT_ONCE = tl.constexpr(1024), tl.constexpr(32)
+
+
+def few_lines(choices: int) -> int:
+    """The most that `sort_line` takes: those of 64 rows, if their count fits."""
+    return 512 if choices <= 8 else 1023
 
 
 @triton.jit
@@ -55,12 +59,12 @@ def sort_lines_kernel(chosen, places, entries, lines, tiles, height, chained: tl
 
 
 @triton.jit
-def sort_line(line, chosen, places, entries, lines, tiles, height, experts, writes):
+def sort_line(line, chosen, places, entries, lines, tiles, height, experts, writes, tile_lines: tl.constexpr):
     """Finds the place of one of few lines by counting, with the result of `sort_lines_kernel`.
 
     An expert's first line writes all tiles up to those of the next that has any lines.
     """
-    other = tl.arange(0, FEW_LINES)
+    other = tl.arange(0, tile_lines)
     choices, choice = tl.load(chosen + other, other < lines, -1), tl.load(chosen + line)
     choices = tl.where((choices < 0) | (choices >= experts), experts, choices)
     expert = tl.where((choice < 0) | (choice >= experts), experts, choice)
