@@ -33,6 +33,7 @@ class _Tiling(NamedTuple):
 
 _HOPPER_SHORT, _HOPPER_LONG = _Tiling(64, 64, 4, 2, 2, 128), _Tiling(128, 64, 4, 4, 1)
 _HOPPER_FP8_SHORT = _HOPPER_SHORT._replace(stages=3)
+_HOPPER_WIDE = _Tiling(64, 32, 4, 4, 1)  # heads of 256 take all registers
 
 
 class Plan:
@@ -74,12 +75,11 @@ class PagedAttention:
         result = queries.new_empty(rows, heads * head_dim)
         if not rows:
             return result
+        window = min(window or _NO_WINDOW, _NO_WINDOW)
         on_hopper = staged is None and _suits_hopper(queries, cache)
-        short, long = (_HOPPER_SHORT, _HOPPER_LONG) if on_hopper else [_tiling(queries, head_dim)] * 2
-        if on_hopper and cache.keys.itemsize == 1:
-            short = _HOPPER_FP8_SHORT
+        short, long = _hopper_tilings(cache) if on_hopper else _tilings(queries, head_dim)
         work = plan.work(
-            kv_heads, heads // kv_heads, cache.table_tokens or page_tokens, short.lines, long.lines
+            kv_heads, heads // kv_heads, cache.table_tokens or page_tokens, short.lines, long.lines, window
         )
         part_sums = queries.new_empty(work.most_parts * heads, work.most_segments, 2, dtype=torch.float32)
         parts = part_sums.new_empty(*part_sums.shape[:2], head_dim)
@@ -97,7 +97,7 @@ class PagedAttention:
             "query_stride": queries.stride(0),
             "table_stride": table.stride(0),
             "scale": scale * math.log2(math.e),
-            "window": min(window or _NO_WINDOW, _NO_WINDOW),
+            "window": window,
             "causal": int(causal),
             "anchored": int(anchored),
             "per_doubling": work.per_doubling,
@@ -132,10 +132,16 @@ def _suits_hopper(queries: Tensor, cache: KVCache) -> bool:
         capability(queries.device) == 90
         and queries.dtype != torch.float32
         and cache.keys.dtype in (queries.dtype, torch.float8_e4m3fn)
-        and head_dim in (64, 128)
+        and head_dim in ((64, 128) if cache.keys.itemsize == 1 else (64, 128, 256))
         and page_tokens % _HOPPER_LONG.keys == 0
         and cache.keys.stride(0) % head_dim == 0
     )
+
+
+def _hopper_tilings(cache: KVCache) -> tuple[_Tiling, _Tiling]:
+    if cache.keys.shape[3] == 256:
+        return _HOPPER_WIDE, _HOPPER_WIDE
+    return _HOPPER_FP8_SHORT if cache.keys.itemsize == 1 else _HOPPER_SHORT, _HOPPER_LONG
 
 
 def _hopper_arguments(cache: KVCache, tiling: _Tiling) -> dict[str, Any]:
@@ -168,6 +174,12 @@ def _arguments(cache: KVCache, staged: KVCache | None, tiling: _Tiling) -> dict[
         "tile_dim": triton.next_power_of_2(head_dim),
         "num_stages": tiling.stages,
     }
+
+
+def _tilings(queries: Tensor, head_dim: int) -> tuple[_Tiling, _Tiling]:
+    if head_dim <= 64 and queries.dtype != torch.float32 and capability(queries.device) == 90:
+        return _Tiling(16, 64, 4, 3, 4), _Tiling(64, 64, 4, 3, 3)  # the GPU tests check that they agree
+    return (_tiling(queries, head_dim),) * 2
 
 
 def _tiling(queries: Tensor, head_dim: int) -> _Tiling:

@@ -16,13 +16,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pdserve_kernels.cuda.triton.attention.softmax import segment_count, segment_start, visible_keys
+from pdserve_kernels.cuda.triton.attention.softmax import (
+    LEAST_SEGMENT,
+    segment_count,
+    segment_start,
+    visible_keys,
+)
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.interface import Batch
 
 FIELDS = tl.constexpr(8)
 _AT_ONCE = tl.constexpr(256)
 _ENOUGH_JOBS = 1024  # several for each program that is resident
+_LEAST_SPLIT = LEAST_SEGMENT.value + 128  # keys; a second program would cost more than fewer
 _MOST_PART_ROWS = 512  # bounds the memory of the parts; sequences beyond it stay whole
 
 
@@ -115,6 +121,7 @@ def attention_work_kernel(
     shares,  # a sequence is split if it has more than one such share of the keys
     most_parts,
     most_segments,
+    least_split,
     per_doubling: tl.constexpr,
 ):
     keys, longest = tl.zeros([], tl.int64), 0
@@ -122,7 +129,7 @@ def attention_work_kernel(
         _, _, rows, length = _sequences(first, row_starts, lengths, sequences)
         length = tl.where((rows > 0) & (rows <= short_rows), length, 0)
         keys, longest = keys + tl.sum(length.to(tl.int64)), tl.maximum(longest, tl.max(length))
-    share = tl.maximum(tl.cdiv(keys, shares).to(tl.int32), segment_start(1, per_doubling))
+    share = tl.maximum(tl.cdiv(keys, shares).to(tl.int32), least_split)
     split_segments = _segments_for(tl.where(longest > share, longest, 0), most_segments, per_doubling)
 
     short_count = 0
@@ -179,7 +186,7 @@ def keys_of_segment(segment, start, stop, per_doubling: tl.constexpr, tile_keys:
 
 
 def list_work(
-    batch: Batch, kv_heads: int, group: int, page_tokens: int, short_lines: int, long_lines: int
+    batch: Batch, kv_heads: int, group: int, page_tokens: int, short_lines: int, long_lines: int, window: int
 ) -> Work:
     """Each list has room for the most that a batch of this shape could need."""
     rows, (sequences, table_width) = len(batch.positions), batch.page_table.shape
@@ -187,7 +194,7 @@ def list_work(
     per_doubling = 4 if kv_heads >= 8 else 8  # fewer heads need more segments to fill the GPU
     most_segments = segment_count(table_width * page_tokens, per_doubling)
     shares = max(1, _ENOUGH_JOBS // kv_heads)
-    most_split = min(sequences, shares) if most_segments > 1 else 0
+    most_split = min(sequences, shares) if most_segments > 1 and window > _LEAST_SPLIT else 0
     most_parts = min(rows, most_split * short_rows, _MOST_PART_ROWS)
     most_short = sequences + most_split * (most_segments - 1) if short_rows else 0
     most_long = rows * group // long_lines + sequences if batch.most_rows > short_rows else 0
@@ -197,6 +204,6 @@ def list_work(
         attention_work_kernel,
         (1,),
         *(short, long, merges, batch.row_starts, batch.lengths, sequences, group, short_rows),
-        *(long_lines, shares, most_parts, most_segments, per_doubling),
+        *(long_lines, shares, most_parts, most_segments, _LEAST_SPLIT, per_doubling),
     )
     return Work(short, long, merges, most_parts, most_segments, per_doubling)
