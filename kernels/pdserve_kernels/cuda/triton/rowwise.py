@@ -95,8 +95,8 @@ def sigmoid_gate_kernel(
     tile_width: tl.constexpr,
     chained: tl.constexpr,
 ):
-    wait_for_previous(chained)
     let_next_start(chained)
+    wait_for_previous(chained)
     row, column = span(0, tile_rows)[:, None], span(1, tile_width)[None, :]
     inside = (row < rows) & (column < width)
     values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)

@@ -29,8 +29,8 @@ def write_kv_ring_kernel(
     tile_width: tl.constexpr,
     chained: tl.constexpr,
 ):
-    wait_for_previous(chained)
     let_next_start(chained)
+    wait_for_previous(chained)
     row, column = span(0, tile_rows)[:, None], span(1, tile_width)[None, :]
     position, sequence = tl.load(positions + row, row < rows, 0), tl.load(row_sequences + row, row < rows, 0)
     inside = (row < rows) & (position >= tl.load(lengths + sequence) - ring_rows) & (column < width)

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from pdserve_kernels.cuda.triton.attention.paged_kernels import CHANGING, load_queries, store_lines
+from pdserve_kernels.cuda.triton.attention.paged_kernels import CHANGING, load_queries, make_way, store_lines
 from pdserve_kernels.cuda.triton.attention.softmax import fold, visible_keys, weigh
 from pdserve_kernels.cuda.triton.attention.work import keys_of_segment, keys_of_tile, read_item, turn, turns
 from pdserve_kernels.cuda.triton.chain import wait_for_previous
@@ -340,6 +340,7 @@ def hopper_attention_kernel(
     folded = gl.allocate_shared_memory(gl.float32, [readers, LINES, head_dim], gl.NVMMASharedLayout(128, 32))
     hopper.fence_async_shared()
     wait_for_previous(chained)
+    make_way(items, kv_heads, head_dim, chained)
     masking = (window, causal, anchored)
     inputs = (queries, query_stride, scale)
     if sinks is None:

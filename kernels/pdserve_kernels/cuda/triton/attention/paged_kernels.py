@@ -8,6 +8,7 @@ from pdserve_kernels.cuda.triton.attention.work import keys_of_segment, keys_of_
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.e4m3 import load_floats
 
+_FEW_JOBS = tl.constexpr(32)
 CHANGING = ["page_table", "table_stride", "most_segments", "window", "causal", "anchored"]
 
 
@@ -34,6 +35,14 @@ def store_lines(outputs, state, line, column, item, kv_head, kv_heads, group, he
         tl.store(parts + place[:, None] * head_dim + column, mixed, inside)
         tl.store(part_sums + place * 2, peak, is_line)
         tl.store(part_sums + place * 2 + 1, total, is_line)
+
+
+@triton.jit
+def make_way(items, kv_heads, head_dim: tl.constexpr, chained: tl.constexpr):
+    """Few jobs leave most multiprocessors idle, where the next product can fetch its weights meanwhile."""
+    if chained and head_dim != 128:  # noqa: SIM102 (the outer test is the compiler's)
+        if tl.load(items) * kv_heads <= _FEW_JOBS:
+            let_next_start(chained)
 
 
 @triton.jit
@@ -78,6 +87,7 @@ def attention_kernel(
     chained: tl.constexpr,
 ):
     wait_for_previous(chained)
+    make_way(items, kv_heads, head_dim, chained)
     column = tl.arange(0, tile_dim)[None, :]
     for number in range(turns(tl.load(items) * kv_heads)):
         item, kv_head = read_item(items, turn(number) // kv_heads), turn(number) % kv_heads
@@ -148,8 +158,8 @@ def merge_segments_kernel(
     tile_dim: tl.constexpr,
     chained: tl.constexpr,
 ):
-    wait_for_previous(chained)
     let_next_start(chained)
+    wait_for_previous(chained)
     head_tiles, column = tl.cdiv(heads, tile_heads), tl.arange(0, tile_dim)[None, :]
     for job in tl.range(tl.program_id(0), tl.load(merges) * head_tiles, tl.num_programs(0), num_stages=1):
         part_row, head = job // head_tiles, job % head_tiles * tile_heads + tl.arange(0, tile_heads)

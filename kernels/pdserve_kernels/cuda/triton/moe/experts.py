@@ -35,8 +35,8 @@ def sum_experts_kernel(
     top: tl.constexpr,
     chained: tl.constexpr,
 ):
-    wait_for_previous(chained)
     let_next_start(chained)
+    wait_for_previous(chained)
     row, column = tl.program_id(0).to(tl.int64), span(1, _SUM_WIDTH)
     total = tl.zeros([_SUM_WIDTH], tl.float32)
     for choice in tl.static_range(top):
