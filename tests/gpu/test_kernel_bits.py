@@ -11,6 +11,7 @@ from pdserve_kernels.select import load_ops
 from pdserve_tools.selftest.cases.paged import Heads
 from tests.kernels.cuda import products
 from tests.kernels.cuda.same_bits import (
+    assert_a_norm_keeps_its_bits_after_experts,
     assert_attention_keeps_its_bits,
     assert_latent_attention_keeps_its_bits,
     assert_sparse_attention_keeps_its_bits,
@@ -60,6 +61,7 @@ def test_products(op, outputs, inputs):
         Heads(9, 3, 64, 256),
         Heads(32, 8, 128, 16),
         Heads(4, 2, 256, 64),
+        Heads(16, 2, 64, 16),
         Heads(32, 8, 128, 64, fp8=True),
         Heads(9, 3, 64, 64, fp8=True),
     ],
@@ -102,6 +104,10 @@ def test_latent_attention(heads, topk):
     assert_latent_attention_keeps_its_bits(
         load_ops("triton", CUDA, BF16), heads, (512, 64), topk, 300, 10_400
     )
+
+
+def test_a_norm_after_experts():
+    assert_a_norm_keeps_its_bits_after_experts(load_ops("triton", CUDA, BF16), 2880, 500)
 
 
 @pytest.mark.parametrize("floor", [-5.0, None])

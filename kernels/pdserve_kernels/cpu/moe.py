@@ -12,7 +12,7 @@ from pdserve_kernels.cpu.packing import Packer
 from pdserve_kernels.cpu.runner import Runner
 from pdserve_kernels.errors import KernelError
 from pdserve_kernels.formats import concatenate, have_one_format
-from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Experts, Routing, Scoring
+from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Experts, Norm, Routing, Scoring
 from pdserve_kernels.interface.moe import Addend, ready
 
 _MOST_EXPERTS = 4096  # a row's scores lie on a thread's stack
@@ -92,6 +92,7 @@ class Moe:
         routing: Routing | None = None,
         *,
         residual: Addend = None,
+        next_norm: Norm | None = None,
     ) -> Tensor:
         rows, hidden, top = len(x), experts.hidden, routing.experts.shape[1] if routing else 1
         out = self._runner.empty(rows, hidden)

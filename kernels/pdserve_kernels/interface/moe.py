@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface.linear import Activation
+from pdserve_kernels.interface.rowwise import Norm
 
 Scoring = Literal["sqrtsoftplus", "sigmoid", "softmax"]
 Addend = (
@@ -79,13 +80,21 @@ class MoeOps(Protocol):
         """Returns the weights in the form that `experts` takes."""
 
     def experts(
-        self, x: Tensor, experts: Any, routing: Routing | None = None, *, residual: Addend = None
+        self,
+        x: Tensor,
+        experts: Any,
+        routing: Routing | None = None,
+        *,
+        residual: Addend = None,
+        next_norm: Norm | None = None,
     ) -> Tensor:
         """The weighted sum of each row's experts, in their order, plus `residual`.
 
         An expert computes `down(activation(min(gate(x), limit), clamp(up(x), -limit, limit)))`.
         Without `routing` the stack holds one expert, which every row takes with weight 1. An index outside
         the stack adds nothing.
+
+        `next_norm` says that the result will go to `rms_norm` unchanged, which the ops may compute at once.
 
         With `soft_limits` `(a, b)`, of the clamped `g` and `u` it computes
         `down(a * tanh(g / a) * sigmoid(g) * b * tanh(u / b))`.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pdserve_kernels.formats import PackedMatrix
-from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Experts, Routing, Scoring
+from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Experts, Norm, Routing, Scoring
 from pdserve_kernels.interface.moe import Addend, ready
 from pdserve_kernels.reference.common import activate, best, tiles
 
@@ -55,7 +55,13 @@ class Moe:
         return _weigh(_scores(logits), table.index_select(0, token_ids), scale)
 
     def experts(
-        self, x: Tensor, experts: Experts, routing: Routing | None = None, *, residual: Addend = None
+        self,
+        x: Tensor,
+        experts: Experts,
+        routing: Routing | None = None,
+        *,
+        residual: Addend = None,
+        next_norm: Norm | None = None,
     ) -> Tensor:
         total = _run(x, experts, None)[0] if routing is None else _run_routed(x, experts, routing)
         residual = ready(residual)

@@ -6,14 +6,15 @@ from functools import partial
 import torch
 
 from pdserve_kernels.cuda.triton.attention import work
+from pdserve_kernels.cuda.triton.launch import recording
 from pdserve_kernels.formats.rows import BFLOAT16
-from pdserve_kernels.interface import Rotation, RowCache
+from pdserve_kernels.interface import Experts, Rotation, RowCache
 from pdserve_kernels.interface.recurrent import DeltaRule, DeltaState, OutputGate, record_width
 from pdserve_kernels.reference import ReferenceOps
 from pdserve_tools.selftest.cases import paged
 from pdserve_tools.selftest.cases.case import Draw, error
 from pdserve_tools.selftest.cases.dense import random_norm
-from pdserve_tools.selftest.cases.inputs import Layout, State, encoded
+from pdserve_tools.selftest.cases.inputs import Layout, Packing, State, encoded, packed
 from pdserve_tools.selftest.cases.sparse_attention import Reach, Scene, random_rotation
 
 
@@ -144,6 +145,19 @@ def assert_the_delta_rule_keeps_its_bits(ops, heads, width, floor):
     assert error(whole, run([(length, 0)], ReferenceOps(ops.device, ops.activation_dtype))) < 0.03
     steps = [(1, 0), (14, 3), (1, 0), (1, 0), (14, 0), (1, 16), (15, 17), (23, 0)]
     assert torch.equal(run(steps), whole)
+
+
+def assert_a_norm_keeps_its_bits_after_experts(ops, hidden, rows=3):
+    draw = Draw(ops.device, ops.activation_dtype, ops.activation_dtype)
+    shapes = (64, hidden), (64, hidden), (hidden, 64)
+    experts = ops.moe.pack(Experts(*(packed(draw, Packing(None), *shape, 4) for shape in shapes), limit=7))
+    x, norm = draw.activations(rows, hidden), random_norm(draw, hidden)
+    routing = ops.moe.route(draw.normal(rows, 4), draw.normal(4), top=2, scale=1)
+    plain, fused = (ops.moe.experts(x, experts, routing, residual=x, next_norm=each) for each in (None, norm))
+    with recording() as launches:
+        normalised = ops.rms_norm(fused, norm)
+    assert not launches
+    assert torch.equal(fused, plain) and torch.equal(normalised, ops.rms_norm(plain, norm))
 
 
 def _assert_same_in_parts(attend, ops, rows):

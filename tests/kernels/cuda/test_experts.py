@@ -11,6 +11,7 @@ from pdserve_kernels.interface import Experts
 from pdserve_tools.selftest.cases.case import Draw
 from pdserve_tools.selftest.cases.inputs import Packing, packed
 from tests.kernels.cuda.interpreted import bounds_checked, interpreted_ops
+from tests.kernels.cuda.same_bits import assert_a_norm_keeps_its_bits_after_experts
 
 EXPERTS, HEIGHT = 6, 2
 
@@ -60,3 +61,7 @@ def test_one_row_is_not_sorted_and_keeps_its_bits(by_token):
     (both, both_sort), (last, last_sorts) = run(slice(None)), run(slice(1, 2))
     assert both_sort and not last_sorts
     assert last.equal(both[1:]) and last.abs().max() > 0
+
+
+def test_a_norm_has_the_same_bits_when_it_is_computed_with_the_sum():
+    assert_a_norm_keeps_its_bits_after_experts(interpreted_ops(torch.bfloat16), 48)

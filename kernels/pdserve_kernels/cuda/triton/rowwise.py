@@ -1,12 +1,18 @@
 """Kernels in which a row needs only itself: norms and gates."""
 
+import functools
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
+from pdserve_kernels.cuda.triton.moe.sums import sum_of_experts
 from pdserve_kernels.cuda.triton.tiles import patches, span, whole_rows
 from pdserve_kernels.interface import Norm
 
@@ -19,40 +25,67 @@ def normalised(x, weight, eps, width):
     return x * tl.rsqrt(tl.sum(x * x, 1) / width + eps)[:, None] * weight
 
 
-@triton.jit(do_not_specialize=["rows"])
+@gluon.jit(do_not_specialize=["rows"])
 def rms_norm_kernel(
     x,
     weight,
     result,
+    routed,
+    residual,
+    residual_stride,
     x_stride,
     rows,
     width,
     eps,
-    tile_rows: tl.constexpr,
-    tile_width: tl.constexpr,
-    chained: tl.constexpr,
+    top: gl.constexpr,
+    tile_rows: gl.constexpr,
+    tile_width: gl.constexpr,
+    layout: gl.constexpr,
+    chained: gl.constexpr,
 ):
-    row, column = span(0, tile_rows)[:, None], tl.arange(0, tile_width)[None, :]
-    inside = (row < rows) & (column < width)
+    """It is in Gluon to fix the order of its sum, whether or not it first adds up experts into `x`."""
     let_next_start(chained)  # already, so that a product fetches its first weights meanwhile
+    row = (
+        tl.program_id(0).to(tl.int64) * tile_rows
+        + gl.arange(0, tile_rows, gl.SliceLayout(1, layout))[:, None]
+    )
+    column = gl.arange(0, tile_width, gl.SliceLayout(0, layout))[None, :]
+    inside = (row < rows) & (column < width)
     scales = tl.load(weight + column, column < width, 0.0)
-    wait_for_previous(chained)
-    values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
-    tl.store(result + row * width + column, normalised(values, scales, eps, width), inside)
+    if routed is None:
+        wait_for_previous(chained)
+        values = tl.load(x + row * x_stride + column, inside, 0.0)
+    else:
+        values = sum_of_experts(
+            routed, residual, residual_stride, row, row < rows, column, width, top, chained
+        )
+        values = values.to(x.dtype.element_ty)
+        tl.store(x + row * x_stride + column, values, inside)
+    tl.store(result + row * width + column, normalised(values.to(tl.float32), scales, eps, width), inside)
 
 
-def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype, terms: tuple[Any, ...] = (None, None, 0)) -> Tensor:
+    """With the first arguments of `sum_of_experts` as `terms`, it fills `x` with that sum."""
     rows, width = x.shape
     result = x.new_empty(rows, width, dtype=dtype)
     tile_width = triton.next_power_of_2(width)
-    tile_rows = max(1, _TILE // tile_width)
+    tile_rows, warps = max(1, _TILE // tile_width), 4 if tile_width < _TILE else 8
     launch(
         rms_norm_kernel,
         (triton.cdiv(rows, tile_rows),),
-        *(x, norm.weight, result, x.stride(0), rows, width, float(norm.eps), tile_rows, tile_width),
-        num_warps=4 if tile_width <= 4096 else 8,
+        *(x, norm.weight, result, *terms, x.stride(0), rows, width, float(norm.eps)),
+        *(terms[0][1].shape[1] if terms[0] else 0, tile_rows, tile_width, _by_rows(tile_width, warps)),
+        num_warps=warps,
     )
     return result
+
+
+@functools.cache
+def _by_rows(width: int, warps: int) -> gl.BlockedLayout:
+    each = min(8, width)
+    lanes = min(32, width // each)
+    across = min(warps, width // (each * lanes))
+    return gl.BlockedLayout([1, each], [32 // lanes, lanes], [warps // across, across], [1, 0])
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -1,5 +1,6 @@
 """Assembles a model with a plain residual and grouped-query attention from the layers that a family loads."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from pdserve_worker.distributed.ops import VocabularyShare
 from pdserve_worker.models.interface import context_within
 from pdserve_worker.models.layers.attention import AttentionStyle, GroupedQueryAttention
 from pdserve_worker.models.layers.decoder_config import DecoderConfig
-from pdserve_worker.models.layers.residual import PlainResidual, pre_norm_layer
+from pdserve_worker.models.layers.residual import PlainResidual, PreNorm, pre_norm_layer
 from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer, Transformer
 from pdserve_worker.models.layers.weights import Weights
 
@@ -99,6 +100,9 @@ class Decoder(Transformer[Tensor]):
             layer_count=config.num_hidden_layers,
             max_context=max_context,
         )
+        for layer, following in itertools.pairwise(self._layers.values()):
+            if isinstance(following.mixer_connection, PreNorm):
+                layer.feed_forward.next_norm = following.mixer_connection.norm
 
     def load_layer(self, name: str, index: int) -> DecoderLayer[Tensor]:
         weights = self.weights.under(name)

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pdserve_kernels.interface import ExpertGroups, Matrix, Routing
+from pdserve_kernels.interface import ExpertGroups, Matrix, Norm, Routing
 from pdserve_kernels.interface.moe import Addend
 from pdserve_worker.models.layers.context import ForwardContext
 from pdserve_worker.models.layers.expert_weights import (
@@ -36,11 +36,11 @@ class RoutedExperts:
         self._own, columns = weights.mesh.experts(count, shape.width)
         self._experts = self._moe.pack(read(weights, shape, Share(count, self._own, columns)))
 
-    def __call__(self, x: Tensor, routing: Routing, partial: Addend) -> Tensor:
+    def __call__(self, x: Tensor, routing: Routing, partial: Addend, next_norm: Norm | None = None) -> Tensor:
         """`partial` is added to this rank's term. Ranks that have other rows take none."""
         others = self._mesh.rows
         if others.size == 1:
-            return self._mesh.stage.sum(self._compute(x, routing, partial))
+            return self._mesh.stage.sum(self._compute(x, routing, partial, next_norm))
         gathered = [others.gather(each).flatten(0, 1) for each in (x, routing.experts, routing.weights)]
         by_rank = self._compute(gathered[0], Routing(*gathered[1:]), None).view(others.size, len(x), -1)
         assert partial is None
@@ -55,10 +55,12 @@ class RoutedExperts:
         shared = self._mesh.tensor.sum(torch.zeros_like(x) if term is None else term)
         return self(x, routing, None) + shared
 
-    def _compute(self, x: Tensor, routing: Routing, residual: Addend) -> Tensor:
+    def _compute(
+        self, x: Tensor, routing: Routing, residual: Addend, next_norm: Norm | None = None
+    ) -> Tensor:
         if self._own.start:
             routing = Routing(routing.experts - self._own.start, routing.weights)
-        return self._moe.experts(x, self._experts, routing, residual=residual)
+        return self._moe.experts(x, self._experts, routing, residual=residual, next_norm=next_norm)
 
 
 class SharedExpert:
@@ -147,7 +149,7 @@ class MixtureOfExperts(Sublayer):
     def add_to(self, residual: Tensor, x: Tensor, context: ForwardContext) -> Tensor:
         if self._is_alone and self._latent is None:
             sharing = self._ops.beside(self._shared, x, residual)
-            return self._routed(x, self._router(x, context), sharing)
+            return self._routed(x, self._router(x, context), sharing, self.next_norm)
         return self._ops.add(residual, self(x, context))
 
 
@@ -204,7 +206,7 @@ class RoutedMlp(Sublayer):
 
     def add_to(self, residual: Tensor, x: Tensor, context: ForwardContext) -> Tensor:
         if self._is_alone:
-            return self._routed(x, self._router(x, context), residual)
+            return self._routed(x, self._router(x, context), residual, self.next_norm)
         return self._ops.add(residual, self(x, context))
 
 

@@ -13,10 +13,10 @@ class PreNorm:
 
     def __init__(self, weights: Weights, name: str, hidden: int, eps: float) -> None:
         self._ops = weights.ops
-        self._norm = weights.norm(name, hidden, eps)
+        self.norm = weights.norm(name, hidden, eps)
 
     def __call__(self, state: Tensor, sublayer: Sublayer, context: ForwardContext) -> Tensor:
-        return sublayer.add_to(state, self._ops.rms_norm(state, self._norm), context)
+        return sublayer.add_to(state, self._ops.rms_norm(state, self.norm), context)
 
 
 class SandwichNorm:

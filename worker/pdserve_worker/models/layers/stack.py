@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar, cast
 from torch import Tensor
 
 from pdserve_api.layout import Component
-from pdserve_kernels.interface import Batch, Matrix
+from pdserve_kernels.interface import Batch, Matrix, Norm
 from pdserve_worker.cache.pool import Pool
 from pdserve_worker.distributed.group import ALONE
 from pdserve_worker.models.interface import Cut
@@ -31,6 +31,7 @@ class Sublayer(ABC):
     reach: int | None = None
     # Of a mixer whose cache rows each follow from one input row: writes them, and computes no more.
     fill_caches: Callable[[Tensor, ForwardContext], None] | None = None
+    next_norm: Norm | None = None  # that the result of `add_to` goes to
 
     @abstractmethod
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:

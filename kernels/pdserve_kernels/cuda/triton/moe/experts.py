@@ -4,48 +4,21 @@ import math
 from dataclasses import dataclass
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from pdserve_kernels.cuda.triton.activations import Gating
-from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.moe.routing import LinedRouting, Router
+from pdserve_kernels.cuda.triton.moe.sums import SUM_WIDTH, sum_experts_kernel
 from pdserve_kernels.cuda.triton.products.job import ENTRY, MANY_ROWS, Choices, Job, LineTiles, Product
 from pdserve_kernels.cuda.triton.products.packing import Packer
 from pdserve_kernels.cuda.triton.products.sorting import few_lines, sort_lines_kernel
-from pdserve_kernels.cuda.triton.tiles import span
-from pdserve_kernels.interface import Experts, Routing
+from pdserve_kernels.cuda.triton.rowwise import rms_norm
+from pdserve_kernels.interface import Experts, Norm, Routing
 from pdserve_kernels.interface.moe import Addend, ready
 
 _HEIGHTS = ((6, 16), (16, 32), (36, 64), (math.inf, 128))  # of tiles, up to each mean of lines for an expert
-_SUM_WIDTH = tl.constexpr(1024)
-
-
-@triton.jit
-def sum_experts_kernel(
-    products,
-    places,
-    weights,
-    residual,
-    result,
-    residual_stride,
-    width,
-    top: tl.constexpr,
-    chained: tl.constexpr,
-):
-    let_next_start(chained)
-    wait_for_previous(chained)
-    row, column = tl.program_id(0).to(tl.int64), span(1, _SUM_WIDTH)
-    total = tl.zeros([_SUM_WIDTH], tl.float32)
-    for choice in tl.static_range(top):
-        line = tl.load(places + row * top + choice).to(tl.int64)
-        product = tl.load(products + line * width + column, (column < width) & (line >= 0), 0.0)
-        total += product.to(tl.float32) * tl.load(weights + row * top + choice, line >= 0, 0.0)
-    if residual is not None:
-        total += tl.load(residual + row * residual_stride + column, column < width, 0.0).to(tl.float32)
-    tl.store(result + row * width + column, total, column < width)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +36,7 @@ class Moe(Router):
 
     def __init__(self, packer: Packer) -> None:
         self._packer = packer
+        self.normalised = WeakTensorKeyDictionary()  # of a result: its `next_norm`, and what that gave
 
     def pack(self, experts: Experts) -> PackedExperts:
         limit = None if experts.limit == math.inf else float(experts.limit)
@@ -84,6 +58,7 @@ class Moe(Router):
         routing: Routing | None = None,
         *,
         residual: Addend = None,
+        next_norm: Norm | None = None,
     ) -> Tensor:
         places, tiles, unsorted = (None, None, None) if routing is None else _lines(routing, experts, x.dtype)
         gated = experts.gate_up(
@@ -96,12 +71,16 @@ class Moe(Router):
             return products
         residual = ready(residual)
         result = x.new_empty(len(x), width := products.shape[1])
-        launch(
-            sum_experts_kernel,
-            (len(x), -(-width // _SUM_WIDTH.value)),
-            *(products, places, routing.weights.contiguous(), residual, result),
-            *(0 if residual is None else residual.stride(0), width, routing.experts.shape[1]),
+        terms = (
+            (products, places, routing.weights.contiguous()),
+            residual,
+            0 if residual is None else residual.stride(0),
         )
+        if next_norm is None:
+            grid = (len(x), -(-width // SUM_WIDTH.value))
+            launch(sum_experts_kernel, grid, result, *terms, width, routing.experts.shape[1])
+        else:
+            self.normalised[result] = next_norm, rms_norm(result, next_norm, x.dtype, terms)
         return result
 
 

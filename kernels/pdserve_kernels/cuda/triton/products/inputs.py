@@ -60,8 +60,8 @@ def spread_kernel(
     tile_block: tl.constexpr,
     chained: tl.constexpr,
 ):
-    wait_for_previous(chained)
     let_next_start(chained)
+    wait_for_previous(chained)
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile_blocks + tl.arange(0, tile_blocks)
     column = block[:, None] * tile_block + tl.arange(0, tile_block)[None, :]
     values = tl.load(x + row * x_stride + column, column < inputs, 0.0)
