@@ -18,7 +18,7 @@ EXPERTS, HEIGHT = 6, 2
 
 @pytest.mark.parametrize(
     "choices",
-    [[[1, 4], [1, 1], [-1, 4], [1, 6], [1, 4]], [[0, 5], [2, 3]], [[-1, 6], [7, -3]], [[3, 3]] * 7],
+    [[[1, 4], [1, 1], [-1, 4], [1, 6], [1, 4]], [[0, 5], [2, 3]], [[-1, 6], [7, -3]], [[3] * 9] * 2],
     ids=["mixed", "all different", "none in the stack", "all the same"],
 )
 def test_few_lines_are_sorted_as_many_are(choices):

@@ -22,7 +22,7 @@ def sum_of_experts(
     wait_for_previous(chained)
     inside, total = is_row & (column < width), (0 * (row + column)).to(tl.float32)
     for choice in tl.static_range(top):
-        line, weight = choices[choice]  # type: ignore[misc]
+        line, weight = choices[choice]  # type: ignore[var-annotated]
         product = tl.load(products + line.to(tl.int64) * width + column, inside & (line >= 0), 0.0)
         total += product.to(tl.float32) * tl.where(line >= 0, weight, 0.0)
     if residual is not None:

@@ -122,7 +122,7 @@ def store_terms(terms, place, rows, is_row, is_own, goes_on, shape: gl.constexpr
             queries, keys = _load_piece(rows, first, is_row, is_own, width)
             sums = _summed(logs, column <= row, is_fine)
         else:
-            queries, keys = pieces[first // PIECE]  # type: ignore[misc]
+            queries, keys = pieces[first // PIECE]
         decays, line = tl.exp2(sums), lines + place * 3 * BLOCK * tile_width + within
         tl.store(line, keys * decays, is_row)
         tl.store(line + BLOCK * tile_width, queries * decays, is_row & is_own)
