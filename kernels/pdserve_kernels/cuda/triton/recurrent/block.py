@@ -87,13 +87,6 @@ def _in_a_row(by_position):
 
 
 @gluon.jit
-def _load_piece(rows, first, is_row, is_own, width: gl.constexpr):
-    key = first + across(PIECE, WIDE)
-    inside = is_row & (key < width)
-    return tl.load(rows[0] + key, inside & is_own, 0.0), tl.load(rows[1] + key, inside, 0.0)
-
-
-@gluon.jit
 def store_terms(terms, place, rows, is_row, is_own, goes_on, shape: gl.constexpr):
     """`rows` points to each position's query, key, value and gates.
 
@@ -106,28 +99,22 @@ def store_terms(terms, place, rows, is_row, is_own, goes_on, shape: gl.constexpr
     is_fine: gl.constexpr = lines.dtype.element_ty == tl.float32
     row, column, position = down(BLOCK, _SQUARE), across(BLOCK, _SQUARE), down(BLOCK, WIDE)
     strengths = tl.load(rows[3], is_row, 0.0).to(tl.float32)
-    pieces = ()
-    if not by_column:  # there are registers enough to wait for memory only once
+    if not by_column:
         logs = tl.load(rows[3] + DECAYS, is_row, 0.0).to(tl.float32)
-        for first in tl.static_range(0, tile_width, PIECE):
-            pieces += (_load_piece(rows, first, is_row, is_own, width),)  # type: ignore[assignment]
-        logs = _in_a_row(logs)
-        sums = _summed(logs, column <= row, is_fine)
     overlaps, scores = zeros(BLOCK, BLOCK, _SQUARE), zeros(BLOCK, BLOCK, _SQUARE)
-    for first in tl.static_range(0, tile_width, PIECE):
-        key = first + across(PIECE, WIDE)
-        within = position * tile_width + key
-        if by_column:
-            logs = tl.load(rows[3] + DECAYS + key, is_row & (key < width), 0.0)
-            queries, keys = _load_piece(rows, first, is_row, is_own, width)
-            sums = _summed(logs, column <= row, is_fine)
-        else:
-            queries, keys = pieces[first // PIECE]
+    for first in range(0, tile_width, PIECE):
+        key = across(PIECE, WIDE) + first
+        within, inside = position * tile_width + key, is_row & (key < width)
+        queries, keys = tl.load(rows[0] + key, inside & is_own, 0.0), tl.load(rows[1] + key, inside, 0.0)
+        values = tl.load(rows[2] + key, inside, 0.0)
+        own_logs = tl.load(rows[3] + DECAYS + key, inside, 0.0) if by_column else _in_a_row(logs)
+        sums = _summed(own_logs, column <= row, is_fine)
+        tl.store(all_values + place * BLOCK * tile_width + within, values, is_row)
         decays, line = tl.exp2(sums), lines + place * 3 * BLOCK * tile_width + within
         tl.store(line, keys * decays, is_row)
         tl.store(line + BLOCK * tile_width, queries * decays, is_row & is_own)
         if goes_on:
-            tl.store(line + 2 * BLOCK * tile_width, keys * tl.exp2(_summed(logs, column > row, is_fine)))
+            tl.store(line + 2 * BLOCK * tile_width, keys * tl.exp2(_summed(own_logs, column > row, is_fine)))
             fade = fades + place * tile_width + (0 * position + (key if by_column else 0))
             tl.store(fade, decays, position == BLOCK - 1)
         others = keys
@@ -136,13 +123,11 @@ def store_terms(terms, place, rows, is_row, is_own, goes_on, shape: gl.constexpr
         overlaps = product(keys, tl.permute(others, (1, 0)), overlaps, 8, _SQUARE, is_fine)
         scores = product(queries, tl.permute(others, (1, 0)), scores, 8, _SQUARE, is_fine)
 
-    key = across(tile_width, WIDE)
-    values = tl.load(rows[2] + key, is_row & (key < width), 0.0)
     if not by_column:
-        between = tl.exp2(gl.convert_layout(sums, _SQUARE) - _in_a_row(sums))
+        so_far = _summed(_in_a_row(logs), column <= row, is_fine)
+        between = tl.exp2(gl.convert_layout(so_far, _SQUARE) - _in_a_row(so_far))
         overlaps, scores = overlaps * between, scores * between
     lower = tl.where(column < row, overlaps * gl.convert_layout(strengths, _SQUARE), 0.0)
     triangle = triangles + place * 2 * BLOCK * BLOCK + (row * BLOCK + column)
     tl.store(triangle + BLOCK * BLOCK, tl.where(column <= row, scores, 0.0))
     tl.store(triangle, _inverse(lower, row, column, is_fine) * _in_a_row(strengths))
-    tl.store(all_values + place * BLOCK * tile_width + (position * tile_width + key), values, is_row)

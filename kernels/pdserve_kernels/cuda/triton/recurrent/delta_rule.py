@@ -21,7 +21,7 @@ _TILE_HEADS = 8
 _RUNS, _LONGEST_RUN = 128, 8  # of rows, which share the loads of the filters
 _SHORT_ROWS = 64
 _FEW_HEADS = 512  # of all sequences, which leave room for programs that only write the rings
-_TERMS_REGISTERS = 168
+_TERMS_REGISTERS = 128
 
 
 @dataclass(frozen=True)
