@@ -62,13 +62,18 @@ def _sources(terms, gates, place, position, column, shape: gl.constexpr):
 def _load(sources, position, first, length, width: gl.constexpr):
     at = down(BLOCK, _LINES) + position
     is_row, is_own, goes_on = at < length, (at < length) & (at >= first), position + BLOCK < length
-    has_gate = is_own & (across(sources[0].shape[1], _LINES) < width)
-    masks, loaded = (
-        (is_row, is_own, goes_on, is_row, position < length, position < length, goes_on, has_gate),
-        (),
+    loaded = (
+        tl.load(sources[0], is_row, 0.0),
+        tl.load(sources[1], is_own, 0.0),
+        tl.load(sources[2], goes_on, 0.0),
+        tl.load(sources[3], is_row, 0.0),
+        tl.load(sources[4]),
+        tl.load(sources[5]),
+        tl.load(sources[6], goes_on, 0.0),
     )
-    for part in tl.static_range(len(sources)):
-        loaded += (tl.load(sources[part], masks[part], 0.0),)  # type: ignore[assignment]
+    if len(sources) > 7:
+        gates = tl.load(sources[7], is_own & (across(sources[7].shape[1], _LINES) < width), 0.0)
+        loaded += (gates,)  # type: ignore[assignment]
     return loaded
 
 
