@@ -61,7 +61,7 @@ def test_products(op, outputs, inputs):
         Heads(9, 3, 64, 256),
         Heads(32, 8, 128, 16),
         Heads(4, 2, 256, 64),
-        Heads(16, 2, 64, 16),
+        Heads(9, 3, 64, 16),
         Heads(32, 8, 128, 64, fp8=True),
         Heads(9, 3, 64, 64, fp8=True),
     ],

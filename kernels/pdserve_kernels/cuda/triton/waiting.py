@@ -18,16 +18,3 @@ def new_barriers(count: gl.constexpr, arrivals: gl.constexpr = 1):
 @triton.jit
 def bring_to_l2(addresses):
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, False, 1)
-
-
-@triton.jit
-def bring_run_to_l2(address, size, is_issuer):
-    """Hopper's copy engine brings `size` bytes for each thread that is an issuer."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=r,l,r,r",
-        [address, size, is_issuer.to(tl.int32)],
-        tl.int32,
-        False,
-        1,
-    )

@@ -18,7 +18,7 @@ from pdserve_kernels.cuda.triton.rowwise import rms_norm
 from pdserve_kernels.interface import Experts, Norm, Routing
 from pdserve_kernels.interface.moe import Addend, ready
 
-_HEIGHTS = ((6, 16), (16, 32), (36, 64), (math.inf, 128))  # of tiles, up to each mean of lines for an expert
+_HEIGHTS = ((8, 16), (16, 32), (36, 64), (math.inf, 128))  # of tiles, up to each mean of lines for an expert
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,8 +15,6 @@ from pdserve_kernels.cuda.triton.recurrent.terms import delta_terms_kernel
 from pdserve_kernels.interface import Batch
 from pdserve_kernels.interface.recurrent import BLOCK, DeltaRule, DeltaState, OutputGate
 
-_PREFETCHED_BYTES = 2**22  # of later sequences' matrices
-_FIRST_PREFETCHED_BYTES = 2**24
 _TILE_HEADS = 8
 _RUNS, _LONGEST_RUN = 128, 8  # of rows, which share the loads of the filters
 _SHORT_ROWS = 64
@@ -66,8 +64,7 @@ class Recurrent:
             delta_terms_kernel,
             (tasks * heads,),
             *((qkv, qkv.stride(0)), filtered, gates, _with_strides(state.inputs), _with_strides(state.ring)),
-            *(batch.row_sequences, sequences, recorders, (state.matrices, state.matrices.stride(0))),
-            *(_FIRST_PREFETCHED_BYTES // (4 * heads * width * width), *step, _key_heads(qkv, rule)),
+            *(batch.row_sequences, sequences, recorders, *step, _key_heads(qkv, rule)),
             *(state.inputs.shape[2], state.ring.shape[3]),
             num_warps=1,
             maxnreg=_TERMS_REGISTERS if rule.decay_floor is None and kind == torch.float16 else None,
@@ -80,8 +77,7 @@ class Recurrent:
         launch(
             delta_scan_kernel,
             (heads, sequences),
-            *(result, state.matrices, state.matrices.stride(0), width**-0.5),
-            *(triton.cdiv(_PREFETCHED_BYTES, 4 * heads * width * width), *gating, *step),
+            *(result, state.matrices, state.matrices.stride(0), width**-0.5, *gating, *step),
             num_warps=WARPS,
             maxnreg=128 if tile_width <= 128 and kind == torch.float16 else None,  # for two programs at once
         )

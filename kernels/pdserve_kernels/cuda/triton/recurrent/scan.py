@@ -19,7 +19,7 @@ from pdserve_kernels.cuda.triton.recurrent.positions import (
     place_of_block,
 )
 from pdserve_kernels.cuda.triton.rowwise import normalised
-from pdserve_kernels.cuda.triton.waiting import bring_run_to_l2, bring_to_l2
+from pdserve_kernels.cuda.triton.waiting import bring_to_l2
 
 WARPS = 8
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [WARPS, 1], [16, 8]))
@@ -87,13 +87,12 @@ def _times(left, transposed, total):
     return product(left, transposed.permute((1, 0)).load(_RIGHT), total, 2, _SUMS, True)
 
 
-@gluon.jit(do_not_specialize=[*OF_A_STEP, "lead"])
+@gluon.jit(do_not_specialize=OF_A_STEP)
 def delta_scan_kernel(
     result,
     matrices,
     slot_stride,
     scale,
-    lead,  # how many sequences further on it prefetches
     gates,
     gates_stride,
     norm,
@@ -114,21 +113,16 @@ def delta_scan_kernel(
     by_column: gl.constexpr,
     chained: gl.constexpr,
 ):
-    head, sequence, sequences = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    head, sequence = tl.program_id(0), tl.program_id(1)
     shape: gl.constexpr = (width, tile_width, by_column)
     kind: gl.constexpr = terms[0].dtype.element_ty
     # The kernel before this one has waited for all others, and writes only the terms and the rings.
     start, first, length, slot = locate(sequence, row_starts, lengths, request_slots)
-    later_slot = tl.load(request_slots + tl.minimum(sequence + lead, sequences - 1)).to(tl.int64)
     end = ends + slot * ends_stride + head * end_stride
     old_end, new_end = old_end_of(end, first, lag), block_start(tl.maximum(first, length - lag))
     value, key, column = down(tile_width, _SUMS), across(tile_width, _SUMS), across(tile_width, _LINES)
     stored = matrices + slot * slot_stride + head * width * width + value * width
     matrix = tl.load(stored + key, (value < width) & (key < width), 0.0)
-    if chained:
-        later, lane = matrices + later_slot * slot_stride + head * width * width, across(256, _FADES)
-        is_issuer = (lane == 0) & (sequence + lead < sequences)
-        bring_run_to_l2(later + 0 * lane, 4 * width * width, is_issuer)
     own_gates, stop = (), tl.where(first < length, length, 0)
     if gates is not None:
         own_gates = (gates + (start - first) * gates_stride + head * width, gates_stride)  # type: ignore[assignment]

@@ -16,7 +16,7 @@ from pdserve_kernels.cuda.triton.recurrent.positions import (
     old_end_of,
     place_of_block,
 )
-from pdserve_kernels.cuda.triton.waiting import bring_run_to_l2, bring_to_l2
+from pdserve_kernels.cuda.triton.waiting import bring_to_l2
 
 _RECORDED_AT_ONCE = tl.constexpr(4)
 _RECORDS = tl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0]))
@@ -67,7 +67,7 @@ def _of_rows(row, filtered, gates, head, heads, key_heads, width, columns):
     return queries, keys, values, gates + (row * heads + head) * (columns - 2 * width)
 
 
-@gluon.jit(do_not_specialize=[*OF_A_STEP, "row_sequences", "sequences", "recorders", "prefetched"])
+@gluon.jit(do_not_specialize=[*OF_A_STEP, "row_sequences", "sequences", "recorders"])
 def delta_terms_kernel(
     qkv,  # with the stride of its rows
     filtered,
@@ -77,8 +77,6 @@ def delta_terms_kernel(
     row_sequences,
     sequences,
     recorders,  # as many as the sequences, or none
-    matrices,  # with the stride of their slots
-    prefetched,  # sequences whose matrices it brings to L2, as memory would be idle
     terms,
     is_short,  # else the scan would start on only some multiprocessors
     row_starts,
@@ -122,8 +120,6 @@ def delta_terms_kernel(
             line = gl.arange(0, 128, _LANES)
             earlier = tl.maximum(tl.minimum(old_end + line // 8, first - 1), 0)
             bring_to_l2(records + earlier % ring_rows * columns + line % 8 * (columns - 1) // 7)
-            matrix, lane = matrices[0] + slot * matrices[1] + head * width * width, gl.arange(0, 32, _LANES)
-            bring_run_to_l2(matrix + 0 * lane, 4 * width * width, (lane == 0) & (task < prefetched))
     wait_for_previous(chained)
     if is_short:
         let_next_start(chained)
