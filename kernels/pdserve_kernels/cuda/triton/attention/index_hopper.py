@@ -17,7 +17,7 @@ from pdserve_kernels.cuda.triton.attention.index_scores import (
     scored_rows,
 )
 from pdserve_kernels.cuda.triton.chain import wait_for_previous
-from pdserve_kernels.cuda.triton.formats import as_pointers, decode_e8m0, decode_words
+from pdserve_kernels.cuda.triton.formats import as_pointers, decode_e8m0
 from pdserve_kernels.cuda.triton.sort_keys import order_of
 
 KEYS, WIDTH = gl.constexpr(64), gl.constexpr(128)
@@ -36,6 +36,15 @@ def _fetch(rows, is_row, layout: gl.constexpr):
 
 
 @gluon.jit
+def _couple(words, mask: gl.constexpr, factor: gl.constexpr):
+    """A code of each of a word's halves, as bfloat16s that are 2**-126 of their values.
+
+    `decode_words` keeps the values in order, which would add 3% to the instructions of the loop over keys.
+    """
+    return (words & mask) * factor & 0x81C081C0
+
+
+@gluon.jit
 def _operand(words, scales, layout: gl.constexpr):
     """`[KEYS, WIDTH]`. The columns of MXFP4 change places, in the same way for queries and keys."""
     if layout.element == "e4m3":
@@ -43,12 +52,15 @@ def _operand(words, scales, layout: gl.constexpr):
         codes = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [fourfold], gl.uint8, True, 4)
         values = codes.to(gl.float8e4nv, bitcast=True)
     else:
-        values = decode_words(words, "e2m1")
+        first = gl.join(_couple(words, 0x000F000F, 0x1040), _couple(words, 0x00F000F0, 0x104))
+        second = gl.join(_couple(words >> 8, 0x000F000F, 0x1040), _couple(words >> 8, 0x00F000F0, 0x104))
+        couples = gl.join(first, second)
+        values = gl.join(couples.to(gl.uint16), (couples >> 16).to(gl.uint16)).to(gl.bfloat16, bitcast=True)
         group = gl.arange(0, words.shape[1], gl.SliceLayout(0, _WORDS))[None, :] // 4
         factors = decode_e8m0(scales[:, None] >> 8 * group & 255)
         for _ in gl.static_range(3):
             factors = gl.join(factors, factors)
-        values = values * gl.convert_layout(factors, values.type.layout)
+        values = values * 2.0**126 * gl.convert_layout(factors, values.type.layout)
         values = gl.permute(gl.reshape(values, [KEYS, 4, 4, 4, 2]), [0, 1, 3, 2, 4])
     return gl.reshape(values, [KEYS, WIDTH])
 
