@@ -39,7 +39,8 @@ def assert_attention_keeps_its_bits(ops, heads, length, monkeypatch, *, chunk=40
 
     expected, parts = attend(0, chunk)
     assert parts == 0 and expected.isfinite().all()
-    assert torch.equal(attend(3, chunk - 2)[0], expected[3:-2])
+    for first, stop in [(3, chunk - 2), (5, 13), (5, 16)]:
+        assert torch.equal(attend(first, stop)[0], expected[first:stop])
     for jobs in (1024, 1):
         monkeypatch.setattr(work, "_ENOUGH_JOBS", jobs)
         for first, stop in [(chunk - 1, chunk), (0, 1), (chunk - 9, chunk - 6)]:

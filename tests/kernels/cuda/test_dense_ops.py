@@ -13,6 +13,7 @@ from pdserve_kernels.cuda.triton import sampling as triton_sampling
 from pdserve_kernels.cuda.triton import sort_keys
 from pdserve_kernels.cuda.triton.activations import Gating
 from pdserve_kernels.cuda.triton.attention.softmax import segment_count, segment_start
+from pdserve_kernels.cuda.triton.attention.work import list_work
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.products.job import Job
 from pdserve_kernels.cuda.triton.products.tiled import TiledProduct
@@ -54,6 +55,15 @@ def test_each_tiling_of_a_product_covers_ragged_shapes(tiling):
         gated = TiledProduct(weight[None], (tiling,))(Job(x, torch.float32, gating=Gating()))
     expected = torch.nn.functional.silu(x @ weight[::2].T) * (x @ weight[1::2].T)
     torch.testing.assert_close(gated, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "split"), [([2000] * 4, 0), ([2000] * 5, 5), ([2000] * 2, 2), ([6000, 900, 900, 900], 4)]
+)
+def test_sequences_stay_whole_if_they_fill_the_gpu_once_and_evenly(lengths, split):
+    draw = Draw(torch.device("cpu"), torch.float32, torch.float32)
+    batch = paged.Pages(draw, paged.Heads(1, 1, 16, 256), [(1, length) for length in lengths]).batch
+    assert list_work(batch, 8, 1, 256, 16, 16, 2**30, programs=32).merges[0, 0] == split
 
 
 @pytest.mark.parametrize("per_doubling", [4, 8])

@@ -182,6 +182,7 @@ MODEL_CASES = [
     attention("draft 8 x 2,048", _8B, [(5, 2048)] * 8, causal=False, window=1024, anchored=True),
     attention("prefill 1,024 of 2,048", _8B, [(1024, 2048), (1, 1000), (6, 500)]),
     cache_in_fp8(_8B, [(2048, 2048)]),
+    attention("decode 8 x 2,048", _8B._replace(fp8=True), [(1, 2048)] * 8),
     attention("prefill 1,024 of 2,048", _8B._replace(fp8=True), [(1024, 2048), (1, 1000), (6, 500)]),
     attention("decode 8 x 2,048", Heads(9, 3, 64), [(1, 2048)] * 8),
     attention("prefill 1,024", Heads(9, 3, 64, 64), [(1024, 1024)]),

@@ -32,7 +32,7 @@ class _Tiling(NamedTuple):
 
 
 _HOPPER_SHORT, _HOPPER_LONG = _Tiling(64, 64, 4, 2, 2, 128), _Tiling(128, 64, 4, 4, 1)
-_HOPPER_FP8_SHORT = _HOPPER_SHORT._replace(stages=3)
+_HOPPER_HALF = _Tiling(32, 64, 4, 3, 2, 128)
 _HOPPER_WIDE = _Tiling(64, 32, 4, 4, 1)  # heads of 256 take all registers
 
 
@@ -77,14 +77,14 @@ class PagedAttention:
             return result
         window = min(window or _NO_WINDOW, _NO_WINDOW)
         on_hopper = staged is None and _suits_hopper(queries, cache)
-        short, long = _hopper_tilings(cache) if on_hopper else _tilings(queries, head_dim)
-        work = plan.work(
-            kv_heads, heads // kv_heads, cache.table_tokens or page_tokens, short.lines, long.lines, window
-        )
+        group, processors = heads // kv_heads, multiprocessors(queries.device)
+        most_lines = plan.batch.most_rows * group
+        short, long = _hopper_tilings(cache, most_lines) if on_hopper else _tilings(queries, head_dim)
+        shape = (kv_heads, group, cache.table_tokens or page_tokens, short.lines, long.lines, window)
+        work = plan.work(*shape, short.resident * processors)
         part_sums = queries.new_empty(work.most_parts * heads, work.most_segments, 2, dtype=torch.float32)
         parts = part_sums.new_empty(*part_sums.shape[:2], head_dim)
         table = plan.batch.page_table if staged is None else plan.batch.request_slots
-        processors = multiprocessors(queries.device)
         shared = {
             "queries": queries,
             "values": as_argument(cache.values),
@@ -102,7 +102,7 @@ class PagedAttention:
             "anchored": int(anchored),
             "per_doubling": work.per_doubling,
             "kv_heads": kv_heads,
-            "group": heads // kv_heads,
+            "group": group,
             "page_tokens": page_tokens,
         }
         for items, tiling in ((work.long_items, long), (work.short_items, short)):
@@ -138,10 +138,11 @@ def _suits_hopper(queries: Tensor, cache: KVCache) -> bool:
     )
 
 
-def _hopper_tilings(cache: KVCache) -> tuple[_Tiling, _Tiling]:
+def _hopper_tilings(cache: KVCache, most_lines: int) -> tuple[_Tiling, _Tiling]:
     if cache.keys.shape[3] == 256:
         return _HOPPER_WIDE, _HOPPER_WIDE
-    return _HOPPER_FP8_SHORT if cache.keys.itemsize == 1 else _HOPPER_SHORT, _HOPPER_LONG
+    short = _HOPPER_HALF if most_lines <= _HOPPER_HALF.lines else _HOPPER_SHORT
+    return short._replace(stages=short.stages + (cache.keys.itemsize == 1)), _HOPPER_LONG
 
 
 def _hopper_arguments(cache: KVCache, tiling: _Tiling) -> dict[str, Any]:

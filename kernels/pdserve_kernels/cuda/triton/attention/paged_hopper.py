@@ -3,6 +3,9 @@
 One warpgroup only loads keys and values, into a ring in shared memory. One or two others compute 64 lines
 each. A tile's softmax runs while the tensor cores weigh the values of the tile before it.
 
+A thread holds two rows of a warpgroup's 64. A *half* tile has 32 lines, which take only each thread's first.
+The compiler then drops the arithmetic and the registers of the second, and a line keeps its bits.
+
 FP8 keys enter the tensor cores as they are, and meet each query as two FP8 terms whose sum it is. FP8 values
 could enter only transposed, and with FP8 weights, so the loading warpgroup widens them to float16.
 """
@@ -18,6 +21,7 @@ from pdserve_kernels.cuda.triton.attention.work import keys_of_segment, keys_of_
 from pdserve_kernels.cuda.triton.chain import wait_for_previous
 
 LINES = gl.constexpr(64)  # of one warpgroup
+_NO_LINE = gl.constexpr(1 << 20)
 _READER_REGISTERS, _LOADER_REGISTERS = gl.constexpr(232), gl.constexpr(40)
 _WIDENED_AT_ONCE = gl.constexpr(32)  # rows, which the loader's registers hold
 
@@ -162,6 +166,19 @@ def _in_fp8_terms(query):
 
 
 @gluon.jit
+def _lines(layout: gl.constexpr, half: gl.constexpr):
+    """The line in each of a warpgroup's rows. An unused row's is past every sequence."""
+    row = gl.arange(0, LINES, layout)
+    return gl.where(row & 8 == 0, row // 16 * 8 + row % 8, _NO_LINE) if half else row
+
+
+@gluon.jit
+def _where_used(used, unused, half: gl.constexpr):
+    row = gl.arange(0, LINES, gl.SliceLayout(1, used.type.layout))
+    return gl.where((row & 8 == 0)[:, None], used, unused) if half else used
+
+
+@gluon.jit
 def _score(terms, key_tile, layout: gl.constexpr):
     tile_keys: gl.constexpr = key_tile.shape[0]
     keys, scoring = key_tile.permute((1, 0)), gl.zeros([LINES, tile_keys], gl.float32, layout)
@@ -171,17 +188,17 @@ def _score(terms, key_tile, layout: gl.constexpr):
 
 
 @gluon.jit
-def _masked(scores, first_key, lowest, beyond, seen):
+def _masked(scores, first_key, lowest, beyond, seen, half: gl.constexpr):
     tile_keys: gl.constexpr = scores.shape[1]
     if (first_key < seen[2]) | (first_key + tile_keys > seen[3]):
         key = gl.arange(0, tile_keys, gl.SliceLayout(0, scores.type.layout))[None, :]
         is_seen = (key >= (lowest - first_key)[:, None]) & (key < (beyond - first_key)[:, None])
         scores = gl.where(is_seen, scores, -float("inf"))
-    return scores
+    return _where_used(scores, 0.0, half)
 
 
 @gluon.jit
-def _segment(query, key_ring, value_ring, count, low, high, lowest, beyond, seen, scale):
+def _segment(query, key_ring, value_ring, count, low, high, lowest, beyond, seen, scale, half: gl.constexpr):
     """One segment's online softmax. It has at least one tile."""
     tile_keys: gl.constexpr = key_ring[0].shape[1]
     head_dim: gl.constexpr = key_ring[0].shape[2]
@@ -197,8 +214,9 @@ def _segment(query, key_ring, value_ring, count, low, high, lowest, beyond, seen
     scoring = _score(query, _take(key_ring, count), by_key)
     scores = hopper.warpgroup_mma_wait(0, deps=[scoring])
     _release(key_ring, count)
-    weights, decay, peak, total = weigh(_masked(scores, low, lowest, beyond, seen), scale, peak, total)
-    factors = gl.convert_layout(weights.to(dtype), operand)
+    scores = _masked(scores, low, lowest, beyond, seen, half)
+    weights, decay, peak, total = weigh(scores, scale, peak, total)
+    factors = gl.convert_layout(_where_used(weights, 0.0, half).to(dtype), operand)
     _take(value_ring, count)
     for key in range(low + tile_keys, high, tile_keys):
         key_tile, value_tile = _take(key_ring, count + 1), _tile(value_ring, count)
@@ -206,14 +224,16 @@ def _segment(query, key_ring, value_ring, count, low, high, lowest, beyond, seen
         mixing = hopper.warpgroup_mma(factors, value_tile, mixed, is_async=True)
         scores = hopper.warpgroup_mma_wait(1, deps=[scoring])
         _release(key_ring, count + 1)
-        weights, decay, peak, total = weigh(_masked(scores, key, lowest, beyond, seen), scale, peak, total)
+        scores = _masked(scores, key, lowest, beyond, seen, half)
+        weights, decay, peak, total = weigh(scores, scale, peak, total)
         # The assembler would wait for the product before the softmax, unless a branch lies between them.
-        weights = hopper.warpgroup_mma_wait(1, deps=[weights])
+        weights = hopper.warpgroup_mma_wait(1, deps=[_where_used(weights, 0.0, half)])
         _take(value_ring, count + 1)
         mixed, factors = hopper.warpgroup_mma_wait(0, deps=[mixing, factors])
         _release(value_ring, count)
-        mixed *= gl.convert_layout(decay, by_line, assert_trivial=True)[:, None]
-        factors = gl.convert_layout(weights.to(dtype), operand)
+        decayed = mixed * gl.convert_layout(decay, by_line, assert_trivial=True)[:, None]
+        mixed = _where_used(decayed, mixed, half)
+        factors = gl.convert_layout(_where_used(weights, 0.0, half).to(dtype), operand)
         count += 1
     mixing = hopper.warpgroup_mma(factors, _tile(value_ring, count), mixed, is_async=True)
     mixed, factors = hopper.warpgroup_mma_wait(0, deps=[mixing, factors])
@@ -228,14 +248,22 @@ def _segment(query, key_ring, value_ring, count, low, high, lowest, beyond, seen
 
 
 @gluon.jit
-def _compute(rings, all_folded, part: gl.constexpr, inputs, outputs, items, masking, shape: gl.constexpr):
+def _put_by(folded, rooms, part: gl.constexpr):
+    """The segments so far wait in shared memory, as only a half tile leaves registers for them."""
+    if len(rooms):
+        rooms[part].store(folded)
+    return 0 if len(rooms) else _where_used(folded, 0.0, True)
+
+
+@gluon.jit
+def _compute(rings, rooms, part: gl.constexpr, inputs, outputs, items, masking, shape: gl.constexpr):
     key_ring, value_ring = rings[0], rings[1]
     queries, query_stride, scale = inputs
-    folded = all_folded.index(part)
     kv_heads: gl.constexpr = shape[0]
     group: gl.constexpr = shape[1]
     tile_lines: gl.constexpr = shape[3]
     per_doubling: gl.constexpr = shape[4]
+    half: gl.constexpr = tile_lines < LINES
     window, causal, anchored = masking
     tile_keys: gl.constexpr = key_ring[0].shape[1]
     head_dim: gl.constexpr = key_ring[0].shape[2]
@@ -253,7 +281,7 @@ def _compute(rings, all_folded, part: gl.constexpr, inputs, outputs, items, mask
         query = load_queries(
             queries,
             query_stride,
-            own_line + gl.arange(0, LINES, gl.SliceLayout(1, operand)),
+            own_line + _lines(gl.SliceLayout(1, operand), half),
             gl.arange(0, head_dim, gl.SliceLayout(0, operand))[None, :],
             first_row,
             rows,
@@ -266,29 +294,30 @@ def _compute(rings, all_folded, part: gl.constexpr, inputs, outputs, items, mask
             own_scale = scale * gl.convert_layout(power, gl.SliceLayout(1, by_key))
         else:
             terms, own_scale = (query,), scale
-        step = (own_line + gl.arange(0, LINES, gl.SliceLayout(1, by_key))) // group
+        step = (own_line + _lines(gl.SliceLayout(1, by_key), half)) // group
         lowest, beyond = visible_keys(step, length - rows, length, window, causal, anchored)
 
         peak, total = (
             gl.full([LINES], -float("inf"), gl.float32, by_line),
             gl.zeros([LINES], gl.float32, by_line),
         )
-        folded.store(gl.zeros([LINES, head_dim], gl.float32, by_column))
+        folded = _put_by(gl.zeros([LINES, head_dim], gl.float32, by_column), rooms, part)
         for segment in range(first_segment, stop_segment):
             low, high = keys_of_segment(segment, seen[0], seen[1], per_doubling, tile_keys)
             if low < high:
                 part_peak, part_total, mixed, count = _segment(
-                    terms, key_ring, value_ring, count, low, high, lowest, beyond, seen, own_scale
+                    terms, key_ring, value_ring, count, low, high, lowest, beyond, seen, own_scale, half
                 )
-                peak, total, mixed = fold(peak, total, folded.load(by_column), part_peak, part_total, mixed)
-                folded.store(mixed)
+                earlier = folded if half else rooms[part].load(by_column)
+                peak, total, mixed = fold(peak, total, earlier, part_peak, part_total, mixed)
+                folded = _put_by(mixed, rooms, part)
         line, column = (
-            own_line + gl.arange(0, LINES, by_line),
+            own_line + _lines(by_line, half),
             gl.arange(0, head_dim, gl.SliceLayout(0, by_column))[None, :],
         )
         store_lines(
             outputs,
-            (peak, total, folded.load(by_column)),
+            (peak, total, folded if half else rooms[part].load(by_column)),
             line,
             column,
             item,
@@ -327,17 +356,18 @@ def hopper_attention_kernel(
     stages: gl.constexpr,
     chained: gl.constexpr,
 ):
-    readers: gl.constexpr = tile_lines // LINES
+    readers: gl.constexpr = max(1, tile_lines // LINES)
     head_dim: gl.constexpr = key_tiles.block_shape[1]
     dtype: gl.constexpr = key_tiles.dtype
     key_ring = _ring(key_tiles, dtype, stages, readers)
     if dtype == gl.float8e4nv:
-        wide_ring = _ring(value_tiles, gl.float16, 1 + readers, readers)
+        wide_ring = _ring(value_tiles, gl.float16, 2 if tile_lines == LINES else 3, readers)
         rings = (key_ring, wide_ring, _ring(value_tiles, dtype, stages, 1))
     else:
         rings = (key_ring, _ring(value_tiles, dtype, stages, readers))  # type: ignore[assignment]
-    # The segments so far wait in shared memory, as the registers are full.
-    folded = gl.allocate_shared_memory(gl.float32, [readers, LINES, head_dim], gl.NVMMASharedLayout(128, 32))
+    rooms = ()
+    for _ in gl.static_range(tile_lines // LINES):
+        rooms += (gl.allocate_shared_memory(gl.float32, [LINES, head_dim], gl.NVMMASharedLayout(128, 32)),)  # type: ignore[assignment]
     hopper.fence_async_shared()
     wait_for_previous(chained)
     make_way(items, kv_heads, head_dim, chained)
@@ -352,7 +382,7 @@ def hopper_attention_kernel(
     if readers == 1:
         gl.warp_specialize(
             [
-                (_compute, (rings, folded, 0, inputs, outputs, items, masking, shape)),
+                (_compute, (rings, rooms, 0, inputs, outputs, items, masking, shape)),
                 (_load, (rings, cache, items, masking, shape)),
             ],
             [4],
@@ -361,8 +391,8 @@ def hopper_attention_kernel(
     else:
         gl.warp_specialize(
             [
-                (_compute, (rings, folded, 0, inputs, outputs, items, masking, shape)),
-                (_compute, (rings, folded, 1, inputs, outputs, items, masking, shape)),
+                (_compute, (rings, rooms, 0, inputs, outputs, items, masking, shape)),
+                (_compute, (rings, rooms, 1, inputs, outputs, items, masking, shape)),
                 (_load, (rings, cache, items, masking, shape)),
             ],
             [4, 4],

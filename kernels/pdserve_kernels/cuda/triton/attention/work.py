@@ -105,7 +105,7 @@ def _splits(rows, length, taken, short_rows, share, most_parts):
 @triton.jit(
     do_not_specialize=[
         *("row_starts", "lengths", "sequences", "group", "short_rows"),
-        *("long_lines", "shares", "most_parts", "most_segments"),
+        *("long_lines", "shares", "most_parts", "most_segments", "places"),
     ]
 )
 def attention_work_kernel(
@@ -122,14 +122,18 @@ def attention_work_kernel(
     most_parts,
     most_segments,
     least_split,
+    places,  # sequences whose programs are all resident at once
     per_doubling: tl.constexpr,
 ):
-    keys, longest = tl.zeros([], tl.int64), 0
+    keys, longest, count = tl.zeros([], tl.int64), 0, 0
     for first in range(0, sequences, _AT_ONCE):
         _, _, rows, length = _sequences(first, row_starts, lengths, sequences)
         length = tl.where((rows > 0) & (rows <= short_rows), length, 0)
         keys, longest = keys + tl.sum(length.to(tl.int64)), tl.maximum(longest, tl.max(length))
+        count += tl.sum((length > 0).to(tl.int32))
     share = tl.maximum(tl.cdiv(keys, shares).to(tl.int32), least_split)
+    # Whole sequences that fill the GPU once, and about evenly, gain nothing from being split.
+    share = tl.where((count <= places) & (longest.to(tl.int64) * places * 2 <= 3 * keys), longest, share)
     split_segments = _segments_for(tl.where(longest > share, longest, 0), most_segments, per_doubling)
 
     short_count = 0
@@ -186,7 +190,14 @@ def keys_of_segment(segment, start, stop, per_doubling: tl.constexpr, tile_keys:
 
 
 def list_work(
-    batch: Batch, kv_heads: int, group: int, page_tokens: int, short_lines: int, long_lines: int, window: int
+    batch: Batch,
+    kv_heads: int,
+    group: int,
+    page_tokens: int,
+    short_lines: int,
+    long_lines: int,
+    window: int,
+    programs: int,
 ) -> Work:
     """Each list has room for the most that a batch of this shape could need."""
     rows, (sequences, table_width) = len(batch.positions), batch.page_table.shape
@@ -204,6 +215,6 @@ def list_work(
         attention_work_kernel,
         (1,),
         *(short, long, merges, batch.row_starts, batch.lengths, sequences, group, short_rows),
-        *(long_lines, shares, most_parts, most_segments, _LEAST_SPLIT, per_doubling),
+        *(long_lines, shares, most_parts, most_segments, _LEAST_SPLIT, programs // kv_heads, per_doubling),
     )
     return Work(short, long, merges, most_parts, most_segments, per_doubling)
