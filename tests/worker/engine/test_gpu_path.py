@@ -154,7 +154,7 @@ def test_an_images_tower_and_rows_replay_graphs_that_the_warm_up_recorded(on_met
         for stop in [image.stop] if image.is_whole else [image.stop, image.start + 1]:
             before = calls.total()
             worker.engine.step(Step(chunks=[Chunk(prompt, image.start, stop)]), 1)
-            assert calls.total() == before + 1
+            assert calls.total() == before + 2  # the batch, and then the model
     assert calls.keys() == warm.keys()
     assert all(warm.values())
 
