@@ -79,7 +79,7 @@ class PagedAttention:
         on_hopper = staged is None and _suits_hopper(queries, cache)
         group, processors = heads // kv_heads, multiprocessors(queries.device)
         most_lines = plan.batch.most_rows * group
-        short, long = _hopper_tilings(cache, most_lines) if on_hopper else _tilings(queries, head_dim)
+        short, long = _hopper_tilings(cache, most_lines) if on_hopper else [_tiling(queries, head_dim)] * 2
         shape = (kv_heads, group, cache.table_tokens or page_tokens, short.lines, long.lines, window)
         work = plan.work(*shape, short.resident * processors)
         part_sums = queries.new_empty(work.most_parts * heads, work.most_segments, 2, dtype=torch.float32)
@@ -177,14 +177,8 @@ def _arguments(cache: KVCache, staged: KVCache | None, tiling: _Tiling) -> dict[
     }
 
 
-def _tilings(queries: Tensor, head_dim: int) -> tuple[_Tiling, _Tiling]:
-    if head_dim <= 64 and queries.dtype != torch.float32 and capability(queries.device) == 90:
-        return _Tiling(16, 64, 4, 3, 4), _Tiling(64, 64, 4, 3, 3)  # the GPU tests check that they agree
-    return (_tiling(queries, head_dim),) * 2
-
-
 def _tiling(queries: Tensor, head_dim: int) -> _Tiling:
-    """One for short and long sequences alike, so that both run the very same code."""
+    """One for short and long sequences alike: with other lines, warps add a softmax in another order."""
     if head_dim > 256:
         return _Tiling(16, 16, 8, 2, 1) if queries.dtype == torch.float32 else _Tiling(16, 32, 8, 3, 1)
     if queries.dtype == torch.float32:  # three TF32 products for each, which takes many registers
