@@ -97,7 +97,7 @@ class ResidualOps(Protocol):
         """`[rows, hidden]`: the streams' sum under `pre`, then normalised. `pre` may have row stride 0.
 
         A projection stands for the `pre` of its mix, so that a sublayer need not wait for the rest of that.
-        It has already taken any update.
+        It has already taken any update. With an `update`, the new streams are summed without being rounded.
         """
 
     def expand(self, streams: Tensor, update: Update) -> Tensor:

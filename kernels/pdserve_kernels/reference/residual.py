@@ -48,16 +48,13 @@ class Residual:
         norm: Norm | None = None,
         update: Update | None = None,
     ) -> Tensor:
-        streams = self.expand(streams, update) if update else streams
+        streams = _expanded(streams, update) if update else streams
         pre = _pre(pre) if isinstance(pre, Projection) else pre
         total = (pre[..., None] * _apart(streams, pre.shape[1])).sum(1)
         return (total if norm is None else rms(total, norm.eps) * norm.weight).to(self.activation_dtype)
 
     def expand(self, streams: Tensor, update: Update) -> Tensor:
-        count = update.post.shape[1]
-        carried = _apart(update.carry, count).mT @ _apart(streams, count)
-        added = update.post[..., None] * update.result.double()[:, None]
-        return (carried + added).flatten(1).to(self.activation_dtype)
+        return _expanded(streams, update).to(self.activation_dtype)
 
     def mix_depths(self, saved: Tensor, current: Tensor, query: Tensor, norm: Norm) -> Tensor:
         parts = torch.unflatten(torch.cat([saved, current], dim=1).double(), 1, (-1, len(query)))
@@ -96,3 +93,9 @@ def _pre(projection: Projection) -> Tensor:
 
 def _apart(x: Tensor, parts: int) -> Tensor:
     return torch.unflatten(x.double(), 1, (parts, -1))
+
+
+def _expanded(streams: Tensor, update: Update) -> Tensor:
+    count = update.post.shape[1]
+    carried = _apart(update.carry, count).mT @ _apart(streams, count)
+    return (carried + update.post[..., None] * update.result.double()[:, None]).flatten(1)
