@@ -172,6 +172,7 @@ def test_buckets_are_few_and_mostly_full():
         (1280, True),
         (8192, False),
     ]
+    assert all(shapes.fit([Need(1024 + streams, 2 + streams, 1000, 64)]).is_graph for streams in range(1024))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ _LARGEST_STEP = 128
 _EAGER_STEP = 16  # Triton compiles one kernel for multiples of 16, and another for the rest
 _MOST_GRAPH_STREAMS = 1024  # larger steps keep a GPU busy for longer than their launches take
 _MOST_GRAPH_BLOCKS = 512
-_MOST_PROMPT_GRAPH_SEQUENCES = 384
+_PROMPT_GRAPH_SEQUENCES = 384
+_PROMPT_GRAPH_CHUNK = 896  # a larger graph has a sequence for each row beyond these, so for a stream
 
 
 class Need(NamedTuple):
@@ -135,7 +136,7 @@ class Shapes:
 
     def _prompt_graph(self, rows: int) -> Shape:
         """It keeps enough rows for the tails of any batch that fits it."""
-        sequences = min(rows, _MOST_PROMPT_GRAPH_SEQUENCES)
+        sequences = min(rows, max(_PROMPT_GRAPH_SEQUENCES, rows - _PROMPT_GRAPH_CHUNK))
         fullest = Need(rows, sequences, rows, 1, [rows] * min(sequences, self.streams + MAX_PROMPTS))
         return Shape(rows, sequences, rows, kept=self._kept([fullest], rows))
 
