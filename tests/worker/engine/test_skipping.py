@@ -94,7 +94,7 @@ def loaded(monkeypatch, folder, *, skips, **launch):
 def test_skipping_changes_no_result_and_no_byte_of_the_pool(
     tmp_path, monkeypatch, architecture, config, method, padded, expected_rows
 ):
-    monkeypatch.setattr(shapes, "_MOST_PROMPT_GRAPH_SEQUENCES", 8)  # so that these small graphs skip too
+    monkeypatch.setattr(shapes, "_PROMPT_GRAPH_SEQUENCES", 8)  # so that these small graphs skip too
     folder = write_tiny(architecture, tmp_path, method=method, **config)
     draft = str(folder / "draft") if (folder / "draft").exists() else None
     speculation = method and Speculation(method=method, draft=draft, block_size=5)
