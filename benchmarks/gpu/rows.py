@@ -53,7 +53,7 @@ _SERVED = {
     "decode-32": ServedRow(32, 1024, 384),
     "decode-256": ServedRow(256, 256, 768),
     "decode-256-sampled": ServedRow(256, 256, 768, _SAMPLED),
-    "decode-256-penalty": ServedRow(256, 256, 512, _SAMPLED | {"repetition_penalty": 1.05}),
+    "decode-256-penalty": ServedRow(256, 256, 768, _SAMPLED | {"repetition_penalty": 1.05}),
     "decode-256-schemas-32": ServedRow(256, 256, 768, _SAMPLED, constrained=32),
     "decode-256-schemas-all": ServedRow(256, 256, 768, _SAMPLED, constrained=256),
     "decode-long": ServedRow(8, 16384, 512),
