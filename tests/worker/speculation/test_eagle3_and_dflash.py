@@ -13,7 +13,7 @@ from pdserve_api.errors import UserError
 from pdserve_api.launch import Speculation
 from pdserve_tools.tiny import tiny_config
 from pdserve_tools.tiny.families import standalone_draft_config
-from pdserve_worker.engine.preflight import check_configs
+from pdserve_worker.engine.preflight import build_stages
 from pdserve_worker.speculation.mtp.predictor import Predictor
 from tests.support.checkpoints import VOCAB_SIZE, write_tiny_model
 from tests.support.drafts import draft_block, intercept_drafts
@@ -194,9 +194,9 @@ def test_an_eagle3_draft_that_calls_its_target_llama_suits_any_family(tmp_path):
     def made_for(name):
         return draft | {"speculators_config": {"verifier": {"architectures": [name]}}}
 
-    check_configs(launch, target, made_for("LlamaForCausalLM"))
+    build_stages(launch, target, made_for("LlamaForCausalLM"))
     with pytest.raises(UserError, match="it expects architecture GptOssForCausalLM"):
-        check_configs(launch, target, made_for("GptOssForCausalLM"))
+        build_stages(launch, target, made_for("GptOssForCausalLM"))
 
 
 @pytest.mark.parametrize("method", ["eagle3", "dflash"])
