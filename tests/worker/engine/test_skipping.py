@@ -120,7 +120,8 @@ def test_a_graph_keeps_enough_rows_for_any_batch_that_fits_it():
         (0, 128, (), True),
         (0, 1024, (384,), True),
         (383, 897, (384,), True),
-        (384, 896, (448,), False),
+        (384, 896, (640,), True),
+        (1152, 896, (1280,), False),
         (0, 8192, (64,), False),
     ):
         shape = fitting.fit([Need(streams + prompt, streams + 1, prompt, 1, [1] * streams + [prompt])])
