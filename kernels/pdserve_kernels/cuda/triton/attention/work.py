@@ -133,7 +133,9 @@ def attention_work_kernel(
         count += tl.sum((length > 0).to(tl.int32))
     share = tl.maximum(tl.cdiv(keys, shares).to(tl.int32), least_split)
     # Whole sequences that fill the GPU once, and about evenly, gain nothing from being split.
-    share = tl.where((count <= places) & (longest.to(tl.int64) * places * 2 <= 3 * keys), longest, share)
+    share = tl.where(
+        (count <= places) & (tl.cast(longest, tl.int64) * places * 2 <= 3 * keys), longest, share
+    )
     split_segments = _segments_for(tl.where(longest > share, longest, 0), most_segments, per_doubling)
 
     short_count = 0
