@@ -50,7 +50,6 @@ def _compute_with_tail(
     """A tile whose wide side is no power of two is two products, which share their tall operand."""
     outputs, width, addend_stride, result = sums
     _, row, stop, output, _, _ = locate(number, None, left[3], outputs, None, tile_rows, tile_outputs)
-    row = tl.maximum(tl.minimum(row, stop - tile_rows), 0)
     output = tl.maximum(tl.minimum(output, outputs - tile_outputs), 0)
     height: tl.constexpr = tile_outputs if transposed else tile_rows
     head: tl.constexpr = (tile_rows if transposed else tile_outputs) - tail
