@@ -15,7 +15,7 @@ Json = dict[str, Any]
 Escape = Callable[[str], str]  # makes a client's text safe to put into a prompt
 
 # OpenAI's names, for models that were trained on three levels.
-EFFORT_LEVELS = {
+EFFORT_LEVELS = {  # from the least effort up
     "minimal": "low",
     "low": "low",
     "medium": "high",

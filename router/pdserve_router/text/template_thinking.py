@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pdserve_api.chat_template import ChatTemplate
+from pdserve_router.text.chat import EFFORT_LEVELS
 from pdserve_router.text.layout import GEMMA_CHANNEL, HARMONY, MISTRAL_THINKING, THINK_TAGS, Envelope
 from pdserve_router.text.template_tools import PROBE_TOOLS
 
 _SIGNS = {HARMONY.think_start: HARMONY, "<channel|>": GEMMA_CHANNEL, "[/THINK]": MISTRAL_THINKING}
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_EFFORTS = ("none", *EFFORT_LEVELS)
 _QUESTION = {"role": "user", "content": "?"}
 _THOUGHT, _ANSWER = "probe thought", "probe answer"
 _REASONED = {"role": "assistant", "content": _ANSWER, "reasoning_content": _THOUGHT}
