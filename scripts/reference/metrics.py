@@ -61,7 +61,6 @@ NOTES = {
     "pdserve_router_failovers_total": "The cause is `decode_lost` (also for a colocated worker), "
     "`prefill_lost`, `prefill_unavailable`, `draining` or `adapter_missing`.",
     "pdserve_router_time_to_first_token_seconds": "Each choice is one sample.",
-    "pdserve_router_inter_token_latency_seconds": "Tokens that arrive together share the wait.",
     "pdserve_router_request_duration_seconds": "Each choice is one sample.",
     "pdserve_router_open_requests": "Probes and listings do not count.",
     "vllm:num_requests_waiting": "Each router counts its own.",

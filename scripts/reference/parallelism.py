@@ -10,8 +10,9 @@ from scripts.reference.markdown import document, table
 _INTRODUCTION = """
 # Parallelism by family
 
-Each cell lists the speculative methods with which the [rules](rules.md) admit that setting, and `plain` means
-without speculation. TP, EP and DP are shown for decode. The last two columns are `transfer.backend: nixl` and
+Each cell says with which speculative methods the [rules](rules.md) admit that setting. `plain` means without
+speculation. "Any" covers that and every method, except MTP for a family without such a layer. TP, EP and DP
+are shown for decode. The last two columns are `transfer.backend: nixl` and
 `speculative.verify: adaptive`.
 """
 
@@ -69,15 +70,22 @@ def page() -> str:
         "NIXL": ("transfer.backend", "nixl"),
         "adaptive": (VERIFY, "adaptive"),
     }
-    rows = []
+    alike: dict[tuple[str, ...], list[str]] = {}
     for family in FAMILIES:
-        cells = [
-            ", ".join(
-                str(method or "plain")
-                for method in FACTORS[METHOD]
-                if completed((FAMILY, family), (METHOD, method), column)
-            )
-            for column in columns.values()
-        ]
-        rows.append([f"`{family}`", *(cell or "no" for cell in cells)])
-    return document(_INTRODUCTION, table(("family", *columns), rows))
+        cells = tuple(_cell(family, column) for column in columns.values())
+        alike.setdefault(cells, []).append(f"`{family}`")
+    rows = ([", ".join(families), *cells] for cells, families in alike.items())
+    return document(_INTRODUCTION, table(("families", *columns), rows))
+
+
+def _cell(family: str, setting: Choice) -> str:
+    own = [method for method in FACTORS[METHOD] if completed((FAMILY, family), (METHOD, method))]
+    allowed = [method for method in own if completed((FAMILY, family), (METHOD, method), setting)]
+    refused = [method for method in own if method not in allowed]
+    if len(refused) < len(allowed):
+        return f"any but {_names(refused)}" if refused else "any"
+    return _names(allowed) or "no"
+
+
+def _names(methods: list[object]) -> str:
+    return ", ".join(f"`{method or 'plain'}`" for method in methods)

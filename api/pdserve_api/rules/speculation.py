@@ -257,8 +257,8 @@ def _v41_verify(spec: Spec) -> str | None:
 @RULES.spec_rule(
     "speculative-pp",
     "spec.prefill.parallelism.pp",
-    when="Prefill `pp` is above 1 with speculation, other than single-layer MTP on a DeepSeek or GLM model.",
-    reason="a pipelined prefill speculates only with single-layer MTP on a DeepSeek or GLM model",
+    when="Prefill `pp` is above 1 with speculation, other than a checkpoint's single MTP layer.",
+    reason="a pipelined prefill speculates only with a checkpoint's single MTP layer",
     fix="set pp: 1, or turn speculation off",
 )
 def _pipelined_speculation(spec: Spec) -> str | None:
