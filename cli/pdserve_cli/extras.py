@@ -13,6 +13,6 @@ def missing_worker_packages(*further: str) -> list[str]:
 def require_worker_extra(who_needs: str, *further: str) -> None:
     if missing := missing_worker_packages(*further):
         raise UserError(
-            f"{who_needs} {', '.join(missing)}; in pdserve's source folder, run `make run` "
-            "or `pip install '.[worker]'`"
+            f"{who_needs} {', '.join(missing)}; install pdserve with its worker extra: "
+            "`pip install 'WHEEL.whl[worker]'`, or in a clone `make setup` or `pip install '.[worker]'`"
         )
