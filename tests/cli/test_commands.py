@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pdserve_api import load_manifest
+from pdserve_api import UserError, load_manifest
 from pdserve_tools.tiny import tiny_config
 from tests.support.deployment import write_manifest
 
@@ -52,6 +52,12 @@ def test_check_reports_every_file_and_document(pdserve, tmp_path):
     assert result.returncode == 1
     for expected in ("cannot read", "[decode-pp]", "2): ok", f"{good}: ok"):
         assert expected in result.stdout
+
+
+@pytest.mark.parametrize("model", ["owner/model", "."])
+def test_a_model_in_place_of_a_manifest_is_told_how_to_get_one(model):
+    with pytest.raises(UserError, match=r"cannot read .*`pdserve init MODEL`"):
+        load_manifest(model)
 
 
 def test_check_reads_standard_input(pdserve, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from pdserve_api.errors import UserError
-from pdserve_api.files import decode_text, read_text
+from pdserve_api.files import decode_text, read_bytes
 from pdserve_api.manifest.field_errors import field_violations
 from pdserve_api.manifest.objects import MAX_FILE_BYTES, parse_deployments
 from pdserve_api.manifest.overrides import apply_overrides
@@ -70,10 +70,7 @@ def admit(document: dict[str, Any], overrides: Sequence[str] = (), *, source: st
 def deployment_documents(path: Path) -> list[dict[str, Any]]:
     """Returns the file's deployments, at least one. Other Kubernetes objects are ignored."""
     source = source_name(path)
-    if path == STANDARD_INPUT:
-        text = decode_text(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), source, MAX_FILE_BYTES)
-    else:
-        text = read_text(path, MAX_FILE_BYTES)
+    text = decode_text(_read(path, MAX_FILE_BYTES + 1), source, MAX_FILE_BYTES)
     if not (documents := parse_deployments(text, source)):
         raise UserError(f"{source} holds no {KIND}; `pdserve init MODEL` prints one")
     return documents
@@ -81,6 +78,15 @@ def deployment_documents(path: Path) -> list[dict[str, Any]]:
 
 def source_name(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
+
+
+def _read(path: Path, max_bytes: int) -> bytes:
+    if path == STANDARD_INPUT:
+        return sys.stdin.buffer.read(max_bytes)
+    try:
+        return read_bytes(path, max_bytes)
+    except UserError as error:  # other servers take a model's name here
+        raise UserError(f"{error}; name a manifest file, which `pdserve init MODEL` prints") from None
 
 
 def _without_server_fields(document: dict[str, Any]) -> dict[str, Any]:

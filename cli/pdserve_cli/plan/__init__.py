@@ -122,7 +122,7 @@ def profile(
     ] = None,
     gpu_memory: _GpuMemory = None,
 ) -> None:
-    """Measure the times of a manifest's steps and handoffs, for `plan`.
+    """Time a manifest's steps and handoffs, for `plan`.
 
     It serves the manifest in each topology in turn, and times requests. The API key for a URL comes from
     PDSERVE_API_KEY. It needs the worker extra.

@@ -27,9 +27,10 @@ def qualify(
         Path, typer.Option(help="The folder for results and logs. Earlier ones are kept under numbers.")
     ] = Path("qualify-results"),
 ) -> None:
-    """Check each GPU, NCCL and RDMA, then serve a manifest and score it on GSM8K.
+    """Check a machine, and score a manifest on it.
 
-    The exit code is 1 if a step failed, 3 if none failed but one could not run here, and otherwise 0.
+    It checks each GPU, NCCL and RDMA, and then serves the manifest and asks it GSM8K. The exit code is 1 if
+    a step failed, 3 if none failed but one could not run here, and otherwise 0.
     """
     require_worker_extra("qualify needs", "mooncake")
     from pdserve_cli.qualify.run import run_steps
