@@ -1,4 +1,4 @@
-"""Whatever one request or tenant has sent, another gets a slot and a prefill chunk in the next step."""
+"""Whatever one client or tenant has sent, another gets a slot and a prefill chunk in the next step."""
 
 import random
 from collections import Counter
@@ -157,12 +157,13 @@ def test_the_fills_of_one_request_do_not_hold_up_another():
 @pytest.mark.parametrize(
     "earlier",
     [
-        lambda: choices(1, prompt=2000),
+        lambda: choices(1, prompt=2100),
+        lambda: choices(1, prompt=1500, user="other"),
         lambda: choices(100, prompt=10),
         lambda: [new_sequence(10, 1, tenant="other") for _ in range(100)],
         lambda: [new_sequence(10, 1, user="other") for _ in range(100)],
     ],
-    ids=["long", "choices", "tenant", "client"],
+    ids=["long", "another's", "choices", "tenant", "client"],
 )
 def test_a_short_prompt_is_prefilled_in_the_next_step_and_the_oldest_goes_on(earlier):
     scheduler, earlier = PrefillScheduler(PageAllocator(1000, PAGE), chunk_tokens=32), earlier()
@@ -171,6 +172,26 @@ def test_a_short_prompt_is_prefilled_in_the_next_step_and_the_oldest_goes_on(ear
     chunks = {chunk.sequence: chunk for chunk in scheduler.begin_step().chunks}
     assert chunks[short].is_last and earlier[0] in chunks
     assert sum(chunk.stop - chunk.start for chunk in chunks.values()) == 32
+
+
+def test_a_client_s_short_prompts_do_not_slow_its_prompt_of_a_few_steps():
+    scheduler, chunks = PrefillScheduler(PageAllocator(1000, PAGE), chunk_tokens=256), []
+    scheduler.add(long := new_sequence(6 * 256, 1))
+    for _ in range(6):
+        scheduler.add(new_sequence(100, 1))
+        chunks += scheduler.begin_step().chunks
+    assert [chunk.sequence for chunk in chunks] == [long] * 6 and chunks[-1].is_last
+
+
+@pytest.mark.parametrize(
+    "earlier", [lambda: choices(7, prompt=1500), lambda: [new_sequence(500, 1) for _ in range(20)]]
+)
+def test_a_short_prompt_waits_for_only_2048_tokens_of_its_client_s_backlog(earlier):
+    scheduler = PrefillScheduler(PageAllocator(4000, PAGE), chunk_tokens=256)
+    for sequence in [*earlier(), short := new_sequence(12, 1)]:
+        scheduler.add(sequence)
+    steps = [[chunk.sequence for chunk in scheduler.begin_step().chunks] for _ in range(9)]
+    assert [short in each for each in steps] == [False] * 8 + [True]
 
 
 def test_equal_prompts_are_prefilled_one_after_another():

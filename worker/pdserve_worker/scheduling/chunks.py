@@ -1,17 +1,22 @@
 """Cuts contexts into chunks, from where the prefix cache leaves off."""
 
+from collections import Counter
+
 from pdserve_worker.cache.allocator import PageAllocator
-from pdserve_worker.scheduling.owners import TokenLedger
+from pdserve_worker.scheduling.owners import TokenLedger, client_of
 from pdserve_worker.scheduling.prefill_orders import prefill_orders
 from pdserve_worker.scheduling.snapshots import Snapshots
 from pdserve_worker.sequence import MAX_PROMPTS, Chunk, Sequence, Step
+
+_IN_ORDER_TOKENS = 2048  # the most that a short prompt waits for, so as not to slow its own client's
 
 
 class ChunkQueue:
     """Hands out prefill chunks within a step's token budget.
 
     The tenant that has been served the least goes first. Its oldest sequence gets at least half of the
-    budget. Those with less work left may take the rest, so a short prompt does not wait for long ones.
+    budget. Those with less work left may take the rest, so a short prompt does not wait for long ones,
+    except briefly for its own client's.
     """
 
     def __init__(self, allocator: PageAllocator, chunk_tokens: int) -> None:
@@ -21,6 +26,7 @@ class ChunkQueue:
         self._snapshots = Snapshots(allocator, chunk_tokens)
         self._next: dict[Sequence, int] = {}  # where each one's next chunk starts
         self._started: set[Sequence] = set()  # until the last chunk is committed
+        self._waited = Counter[Sequence]()  # tokens for which each could have passed, but kept its place
         self.stalled: set[Sequence] = set()  # at their latest turn, they could only wait for an image
 
     def tokens_left(self) -> dict[Sequence, int]:
@@ -34,6 +40,7 @@ class ChunkQueue:
 
     def discard(self, sequence: Sequence) -> None:
         self._next.pop(sequence, None)
+        del self._waited[sequence]
         self._started.discard(sequence)
         self.stalled.discard(sequence)
 
@@ -43,7 +50,8 @@ class ChunkQueue:
         by_age, by_work = prefill_orders(left, self.ledger)
         if len(left) > 1 and sum(left.values()) > budget:
             kept = min(left[by_age[0]], -(-budget // 2))
-            budget = kept + self._add_chunks(step, by_work[: by_work.index(by_age[0])], budget - kept)
+            passing = self._passing(by_work[: by_work.index(by_age[0])], by_age[0], budget)
+            budget = kept + self._add_chunks(step, passing, budget - kept)
         taken = {chunk.sequence for chunk in step.chunks}
         self._add_chunks(step, [each for each in by_age if each not in taken], budget)
         self._allocator.store_ahead(self._chunk_tokens)
@@ -54,6 +62,14 @@ class ChunkQueue:
         self._snapshots.commit(chunk)
         if chunk.is_last:
             self._started.discard(chunk.sequence)
+
+    def _passing(self, shorter: list[Sequence], oldest: Sequence, budget: int) -> list[Sequence]:
+        """A client gains little by passing its own prompt of a few steps, whose time that can double."""
+        if not budget < oldest.context_length <= _IN_ORDER_TOKENS:
+            return shorter
+        own = {each for each in shorter if client_of(each) == client_of(oldest)}
+        self._waited.update(dict.fromkeys(own, budget))
+        return [each for each in shorter if each not in own or self._waited[each] > _IN_ORDER_TOKENS]
 
     def _add_chunks(self, step: Step, sequences: list[Sequence], budget: int) -> int:
         """Returns what is left of the budget."""
@@ -78,7 +94,7 @@ class ChunkQueue:
             self.ledger.charge(sequence, chunk.stop - start)
             self._next[sequence] = chunk.stop
             if chunk.is_last:
-                del self._next[sequence]
+                del self._next[sequence], self._waited[sequence]
         return budget
 
     def _start(self, sequence: Sequence) -> bool:
