@@ -165,7 +165,8 @@ def attend(ops, queries, cache, batch, **options):
 def op_names(*protocols):
     """Those that compute something."""
     names = {name for protocol in protocols for name in vars(protocol) if not name.startswith("_")}
-    return names - {"pack", "pack_gated", "map_table", "rope_and_stage"}  # the last is part of a ring's case
+    # `rope_and_stage` is part of a ring's case, and `experts_and_norm` must equal the two ops that it joins.
+    return names - {"pack", "pack_gated", "map_table", "rope_and_stage", "experts_and_norm"}
 
 
 DECODER_OPS = {"add", "write_kv_ring"}

@@ -86,13 +86,7 @@ class Moe:
         )
 
     def experts(
-        self,
-        x: Tensor,
-        experts: PackedExperts,
-        routing: Routing | None = None,
-        *,
-        residual: Addend = None,
-        next_norm: Norm | None = None,
+        self, x: Tensor, experts: PackedExperts, routing: Routing | None = None, *, residual: Addend = None
     ) -> Tensor:
         rows, hidden, top = len(x), experts.hidden, routing.experts.shape[1] if routing else 1
         out = self._runner.empty(rows, hidden)
@@ -106,3 +100,8 @@ class Moe:
             *(rows, top, *experts.fields),
         )
         return out
+
+    def experts_and_norm(
+        self, x: Tensor, experts: PackedExperts, routing: Routing, norm: Norm, *, residual: Addend = None
+    ) -> tuple[Tensor, None]:
+        return self.experts(x, experts, routing, residual=residual), None

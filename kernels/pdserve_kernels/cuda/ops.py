@@ -87,8 +87,7 @@ class TritonOps:
         return result.div_(cap).tanh_().mul_(cap) if cap else result
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        made_with, made = self.moe.normalised.pop(x, (None, None))
-        return made if made_with is norm else rowwise.rms_norm(x, norm, self.activation_dtype)
+        return rowwise.rms_norm(x, norm, self.activation_dtype)
 
     def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
         return rowwise.layer_norm(x, norm, bias, self.activation_dtype)

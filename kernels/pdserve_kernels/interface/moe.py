@@ -80,13 +80,7 @@ class MoeOps(Protocol):
         """Returns the weights in the form that `experts` takes."""
 
     def experts(
-        self,
-        x: Tensor,
-        experts: Any,
-        routing: Routing | None = None,
-        *,
-        residual: Addend = None,
-        next_norm: Norm | None = None,
+        self, x: Tensor, experts: Any, routing: Routing | None = None, *, residual: Addend = None
     ) -> Tensor:
         """The weighted sum of each row's experts, in their order, plus `residual`.
 
@@ -94,8 +88,11 @@ class MoeOps(Protocol):
         Without `routing` the stack holds one expert, which every row takes with weight 1. An index outside
         the stack adds nothing.
 
-        `next_norm` says that the result will go to `rms_norm` unchanged, which the ops may compute at once.
-
         With `soft_limits` `(a, b)`, of the clamped `g` and `u` it computes
         `down(a * tanh(g / a) * sigmoid(g) * b * tanh(u / b))`.
         """
+
+    def experts_and_norm(
+        self, x: Tensor, experts: Any, routing: Routing, norm: Norm, *, residual: Addend = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns what `experts` does, and its `rms_norm` if the ops can compute that along with it."""

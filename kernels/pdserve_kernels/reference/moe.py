@@ -8,7 +8,7 @@ from torch import Tensor
 from pdserve_kernels.formats import PackedMatrix
 from pdserve_kernels.interface import ONE_GROUP, ExpertGroups, Experts, Norm, Routing, Scoring
 from pdserve_kernels.interface.moe import Addend, ready
-from pdserve_kernels.reference.common import activate, best, tiles
+from pdserve_kernels.reference.common import activate, best, rms, tiles
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,17 @@ class Moe:
         return _weigh(_scores(logits), table.index_select(0, token_ids), scale)
 
     def experts(
-        self,
-        x: Tensor,
-        experts: Experts,
-        routing: Routing | None = None,
-        *,
-        residual: Addend = None,
-        next_norm: Norm | None = None,
+        self, x: Tensor, experts: Experts, routing: Routing | None = None, *, residual: Addend = None
     ) -> Tensor:
         total = _run(x, experts, None)[0] if routing is None else _run_routed(x, experts, routing)
         residual = ready(residual)
         return (total if residual is None else total + residual).to(self.activation_dtype)
+
+    def experts_and_norm(
+        self, x: Tensor, experts: Experts, routing: Routing, norm: Norm, *, residual: Addend = None
+    ) -> tuple[Tensor, Tensor]:
+        total = self.experts(x, experts, routing, residual=residual)
+        return total, (rms(total.double(), norm.eps) * norm.weight).to(self.activation_dtype)
 
 
 def _scores(logits: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 
 from pdserve_kernels.cuda.triton.attention import work
-from pdserve_kernels.cuda.triton.launch import recording
 from pdserve_kernels.formats.rows import BFLOAT16
 from pdserve_kernels.interface import Experts, Rotation, RowCache
 from pdserve_kernels.interface.recurrent import DeltaRule, DeltaState, OutputGate, record_width
@@ -154,10 +153,8 @@ def assert_a_norm_keeps_its_bits_after_experts(ops, hidden, rows=3):
     experts = ops.moe.pack(Experts(*(packed(draw, Packing(None), *shape, 4) for shape in shapes), limit=7))
     x, norm = draw.activations(rows, hidden), random_norm(draw, hidden)
     routing = ops.moe.route(draw.normal(rows, 4), draw.normal(4), top=2, scale=1)
-    plain, fused = (ops.moe.experts(x, experts, routing, residual=x, next_norm=each) for each in (None, norm))
-    with recording() as launches:
-        normalised = ops.rms_norm(fused, norm)
-    assert not launches
+    plain = ops.moe.experts(x, experts, routing, residual=x)
+    fused, normalised = ops.moe.experts_and_norm(x, experts, routing, norm, residual=x)
     assert torch.equal(fused, plain) and torch.equal(normalised, ops.rms_norm(plain, norm))
 
 

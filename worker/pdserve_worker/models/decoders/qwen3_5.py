@@ -21,7 +21,7 @@ from pdserve_worker.models.layers.gated_delta_net import DeltaShape, GatedDeltaN
 from pdserve_worker.models.layers.mlp import GatedMlp
 from pdserve_worker.models.layers.model_config import read_model_config
 from pdserve_worker.models.layers.moe import MixtureOfExperts, RoutedMlp
-from pdserve_worker.models.layers.routing import SharingRouter, SoftmaxRouter
+from pdserve_worker.models.layers.routing import SoftmaxRouter
 from pdserve_worker.models.layers.stack import DecoderLayer, Sublayer
 from pdserve_worker.models.layers.weights import Weights
 
@@ -90,7 +90,7 @@ def _experts(weights: Weights, config: Qwen35Config) -> Sublayer:
     routed = read_fused(weights, shape, Share(count, own, columns))
     is_alone = weights.mesh.stage.size == 1
     if is_alone and (stack := in_one_stack(routed, read_one(weights.under("shared_expert"), shared))):
-        sharing = SharingRouter(weights, "gate", "shared_expert_gate", hidden, count, top=top)
+        sharing = SoftmaxRouter(weights, "gate", hidden, count, top=top, opener="shared_expert_gate")
         return RoutedMlp(weights, sharing, shape, lambda *_: stack)
     router, opener = (
         SoftmaxRouter(weights, "gate", hidden, count, top=top),

@@ -43,6 +43,7 @@ class ForwardContext:
         self.pool = pool
         self.own = OwnRows(batch, group)
         self.topk_indices: Tensor | None = None  # the positions that latent attention last attended to
+        self.normalised: Tensor | None = None  # the next `PreNorm`'s result, if the last sublayer made it
         self._shared: dict[object, Any] = {}
         self._group = group
         self._pass_rows = len(batch.positions)

@@ -36,11 +36,11 @@ class RoutedExperts:
         self._own, columns = weights.mesh.experts(count, shape.width)
         self._experts = self._moe.pack(read(weights, shape, Share(count, self._own, columns)))
 
-    def __call__(self, x: Tensor, routing: Routing, partial: Addend, next_norm: Norm | None = None) -> Tensor:
+    def __call__(self, x: Tensor, routing: Routing, partial: Addend) -> Tensor:
         """`partial` is added to this rank's term. Ranks that have other rows take none."""
         others = self._mesh.rows
         if others.size == 1:
-            return self._mesh.stage.sum(self._compute(x, routing, partial, next_norm))
+            return self._mesh.stage.sum(self._compute(x, routing, partial))
         gathered = [others.gather(each).flatten(0, 1) for each in (x, routing.experts, routing.weights)]
         by_rank = self._compute(gathered[0], Routing(*gathered[1:]), None).view(others.size, len(x), -1)
         assert partial is None
@@ -55,12 +55,21 @@ class RoutedExperts:
         shared = self._mesh.tensor.sum(torch.zeros_like(x) if term is None else term)
         return self(x, routing, None) + shared
 
-    def _compute(
-        self, x: Tensor, routing: Routing, residual: Addend, next_norm: Norm | None = None
+    def add_to(
+        self, residual: Addend, x: Tensor, routing: Routing, next_norm: Norm | None, context: ForwardContext
     ) -> Tensor:
+        """For a stage of one rank. Leaves the result's `next_norm` in the context."""
+        if next_norm is None:
+            return self(x, routing, residual)
+        state, context.normalised = self._moe.experts_and_norm(
+            x, self._experts, routing, next_norm, residual=residual
+        )
+        return state
+
+    def _compute(self, x: Tensor, routing: Routing, residual: Addend) -> Tensor:
         if self._own.start:
             routing = Routing(routing.experts - self._own.start, routing.weights)
-        return self._moe.experts(x, self._experts, routing, residual=residual, next_norm=next_norm)
+        return self._moe.experts(x, self._experts, routing, residual=residual)
 
 
 class SharedExpert:
@@ -149,7 +158,7 @@ class MixtureOfExperts(Sublayer):
     def add_to(self, residual: Tensor, x: Tensor, context: ForwardContext) -> Tensor:
         if self._is_alone and self._latent is None:
             sharing = self._ops.beside(self._shared, x, residual)
-            return self._routed(x, self._router(x, context), sharing, self.next_norm)
+            return self._routed.add_to(sharing, x, self._router(x, context), self.next_norm, context)
         return self._ops.add(residual, self(x, context))
 
 
@@ -206,7 +215,7 @@ class RoutedMlp(Sublayer):
 
     def add_to(self, residual: Tensor, x: Tensor, context: ForwardContext) -> Tensor:
         if self._is_alone:
-            return self._routed(x, self._router(x, context), residual, self.next_norm)
+            return self._routed.add_to(residual, x, self._router(x, context), self.next_norm, context)
         return self._ops.add(residual, self(x, context))
 
 

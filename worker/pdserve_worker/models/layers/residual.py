@@ -16,7 +16,8 @@ class PreNorm:
         self.norm = weights.norm(name, hidden, eps)
 
     def __call__(self, state: Tensor, sublayer: Sublayer, context: ForwardContext) -> Tensor:
-        return sublayer.add_to(state, self._ops.rms_norm(state, self.norm), context)
+        x, context.normalised = context.normalised, None
+        return sublayer.add_to(state, self._ops.rms_norm(state, self.norm) if x is None else x, context)
 
 
 class SandwichNorm:

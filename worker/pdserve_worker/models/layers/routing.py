@@ -64,10 +64,16 @@ class SoftmaxRouter:
         has_bias: bool = False,
         normalise: bool = True,
         expert_scales: Tensor | None = None,
+        opener: str | None = None,
     ) -> None:
-        self.experts = experts
+        """With an `opener`, every row takes one more expert, weighed by the sigmoid of that one's output."""
+        self.experts = experts + bool(opener)
         self._ops = weights.ops
-        self._gate = weights.matrix(name, experts, hidden)
+        self._gate = (
+            weights.stacked({name: experts, opener: 1}, hidden)
+            if opener
+            else weights.matrix(name, experts, hidden)
+        )
         self._bias = (
             weights.bias({name: experts}) if has_bias else torch.zeros(experts, device=self._ops.device)
         )
@@ -78,29 +84,11 @@ class SoftmaxRouter:
             scoring="softmax",
             normalise=normalise,
             expert_scales=expert_scales,
+            shared=bool(opener),
         )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Routing:
         return self._route(self._ops.logits(x, self._gate), self._bias)
-
-
-class SharingRouter:
-    """As `SoftmaxRouter`, and then takes one more expert, weighed by the sigmoid of the `opener`'s output."""
-
-    def __init__(
-        self, weights: Weights, name: str, opener: str, hidden: int, experts: int, *, top: int
-    ) -> None:
-        self.experts = experts + 1
-        self._ops = weights.ops
-        self._top = top
-        self._gate = weights.stacked({name: experts, opener: 1}, hidden)
-        self._bias = torch.zeros(experts, device=self._ops.device)
-
-    def __call__(self, x: Tensor, context: ForwardContext) -> Routing:
-        logits = self._ops.logits(x, self._gate)
-        return self._ops.moe.route(
-            logits, self._bias, top=self._top, scale=1.0, scoring="softmax", shared=True
-        )
 
 
 class TokenRouter:

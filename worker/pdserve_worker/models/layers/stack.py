@@ -31,7 +31,7 @@ class Sublayer(ABC):
     reach: int | None = None
     # Of a mixer whose cache rows each follow from one input row: writes them, and computes no more.
     fill_caches: Callable[[Tensor, ForwardContext], None] | None = None
-    next_norm: Norm | None = None  # that the result of `add_to` goes to
+    next_norm: Norm | None = None  # of the `PreNorm` that the result of `add_to` goes to unchanged
 
     @abstractmethod
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:

@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from pdserve_kernels.cuda.triton.activations import Gating
 from pdserve_kernels.cuda.triton.launch import launch
@@ -36,7 +36,6 @@ class Moe(Router):
 
     def __init__(self, packer: Packer) -> None:
         self._packer = packer
-        self.normalised = WeakTensorKeyDictionary()  # of a result: its `next_norm`, and what that gave
 
     def pack(self, experts: Experts) -> PackedExperts:
         limit = None if experts.limit == math.inf else float(experts.limit)
@@ -52,36 +51,42 @@ class Moe(Router):
         )
 
     def experts(
-        self,
-        x: Tensor,
-        experts: PackedExperts,
-        routing: Routing | None = None,
-        *,
-        residual: Addend = None,
-        next_norm: Norm | None = None,
+        self, x: Tensor, experts: PackedExperts, routing: Routing | None = None, *, residual: Addend = None
     ) -> Tensor:
-        places, tiles, unsorted = (None, None, None) if routing is None else _lines(routing, experts, x.dtype)
-        gated = experts.gate_up(
-            Job(x, x.dtype, None, experts.gating, experts.gate_up_biases, tiles, places, unsorted=unsorted)
-        )
-        addend = ready(residual) if routing is None else None
-        tiles = tiles and tiles._replace(settled=True)
-        products = experts.down(Job(gated, x.dtype, addend, None, experts.down_biases, tiles))
         if routing is None:
-            return products
-        residual = ready(residual)
-        result = x.new_empty(len(x), width := products.shape[1])
-        terms = (
-            (products, places, routing.weights.contiguous()),
-            residual,
-            0 if residual is None else residual.stride(0),
-        )
-        if next_norm is None:
-            grid = (len(x), -(-width // SUM_WIDTH.value))
-            launch(sum_experts_kernel, grid, result, *terms, width, routing.experts.shape[1])
-        else:
-            self.normalised[result] = next_norm, rms_norm(result, next_norm, x.dtype, terms)
+            gated = experts.gate_up(Job(x, x.dtype, None, experts.gating, experts.gate_up_biases))
+            return experts.down(Job(gated, x.dtype, ready(residual), None, experts.down_biases))
+        result, terms = _terms(x, experts, routing, residual)
+        rows, width = result.shape
+        grid = (rows, -(-width // SUM_WIDTH.value))
+        launch(sum_experts_kernel, grid, result, *terms, width, routing.experts.shape[1])
         return result
+
+    def experts_and_norm(
+        self, x: Tensor, experts: PackedExperts, routing: Routing, norm: Norm, *, residual: Addend = None
+    ) -> tuple[Tensor, Tensor]:
+        result, terms = _terms(x, experts, routing, residual)
+        return result, rms_norm(result, norm, x.dtype, terms)
+
+
+def _terms(
+    x: Tensor, experts: PackedExperts, routing: Routing, residual: Addend
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """Multiplies. Returns room for the rows' sums, and the first arguments of `sum_of_experts`."""
+    places, tiles, unsorted = _lines(routing, experts, x.dtype)
+    gated = experts.gate_up(
+        Job(x, x.dtype, None, experts.gating, experts.gate_up_biases, tiles, places, unsorted=unsorted)
+    )
+    products = experts.down(
+        Job(gated, x.dtype, None, None, experts.down_biases, tiles._replace(settled=True))
+    )
+    residual = ready(residual)
+    routed = (products, places, routing.weights.contiguous())
+    return x.new_empty(len(x), products.shape[1]), (
+        routed,
+        residual,
+        0 if residual is None else residual.stride(0),
+    )
 
 
 def _lines(
