@@ -130,8 +130,8 @@ class Sequence:
         return msgspec.structs.replace(self.request, emitted=self.output)
 
 
-class Sample(NamedTuple):
-    """One sampled token."""
+class Sample(msgspec.Struct, frozen=True):
+    """One sampled token. A struct is made several times as fast as a named tuple."""
 
     token: int
     logprobs: Logprobs | None = None
@@ -196,7 +196,7 @@ class Guess(NamedTuple):
 NO_GUESS = Guess(0)
 
 
-class Decoded(NamedTuple):
+class Decoded(msgspec.Struct, frozen=True):
     """What one step generated for one sequence."""
 
     samples: list[Sample]  # the accepted proposals, then the target's own token; none if its mask was late

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pdserve_kernels.interface.requests import FROM_TABLE, NO_MASK, VOID
+from pdserve_kernels.interface.requests import NO_MASK, VOID
 from pdserve_worker.runner.image_work import image_works
 from pdserve_worker.runner.sampler import TOPS, StepMasks, mask_words, read_logprobs, result_width
 from pdserve_worker.runner.shapes import BlockShapes, Shape, Shapes
 from pdserve_worker.runner.work import Geometry, Work, WorkBuilder
-from pdserve_worker.sequence import NO_GUESS, Decoded, Sample, Sequence, Step, StepResult
+from pdserve_worker.sequence import Decoded, Guess, Sample, Sequence, Step, StepResult
 from pdserve_worker.speculation.interface import Proposal
 
 
@@ -54,9 +54,10 @@ class Codec:
         self._sent: list[dict[int, tuple[list[int], int]]] = [{} for _ in range(groups)]
 
     def encode_draft(self, sequences: list[Sequence]) -> list[Work]:
-        builders, rows = list(map(self._builder, self._sent)), self._blocks.block_rows
-        for sequence in sequences:
-            _add_decoding(builders[sequence.group], sequence, rows, 0, [])
+        builders = list(map(self._builder, self._sent))
+        blocks = dict.fromkeys(sequences, Guess(self._blocks.block_rows - 1))
+        for group, builder in enumerate(builders):
+            builder.add_decoding([each for each in sequences if each.group == group], blocks)
         shape = self._blocks.fit(max(builder.sequences for builder in builders))
         return [builder.finish(shape, in_blocks=True) for builder in builders]
 
@@ -103,19 +104,17 @@ class Codec:
 
     def _share(self, step: Step, sent: dict[int, tuple[list[int], int]]) -> Share:
         share = Share(step, builder := self._builder(sent))
-        for sequence in step.decoding:
-            count, start, tokens = step.guesses.get(sequence, NO_GUESS)
-            _note_samples(share, sequence, 1 + count)
-            _add_decoding(builder, sequence, 1 + count, start, tokens)
+        builder.add_decoding(step.decoding, step.guesses)
         for chunk in step.chunks:
             sequence, start, stop = chunk
             given = sequence.tokens[start : stop + 1]  # scores and MTP read one token further
             if sequence.scores_prompt:
                 builder.reads_all_rows = True
                 share.scored.append((builder.rows, len(given) - 1, self._top(sequence.request.logprobs or 0)))
-            _note_samples(share, sequence, samples := int(chunk.is_last and not sequence.emitted))
+            samples = int(chunk.is_last and not sequence.emitted)
             builder.update(sequence)
             builder.add(sequence.slot, stop - start, samples, start, start, given)
+        _note_samples(share)
         return share
 
     def _builder(self, sent: dict[int, tuple[list[int], int]]) -> WorkBuilder:
@@ -142,22 +141,18 @@ class Codec:
         return StepMasks(np.array(rows, np.int32).tobytes(), b"".join(masks))
 
 
-def _add_decoding(builder: WorkBuilder, sequence: Sequence, rows: int, start: int, guess: list[int]) -> None:
-    builder.update(sequence)
-    if sequence.steps > 1:  # only the device knows where an earlier step leaves it
-        builder.add(sequence.slot, rows, rows, FROM_TABLE, start, guess)
-    else:
-        boundary = len(sequence.tokens) - 1
-        builder.add(sequence.slot, rows, rows, boundary, boundary, [sequence.tokens[-1], *guess])
-
-
-def _note_samples(share: Share, sequence: Sequence, count: int) -> None:
-    request = sequence.request
-    share.samples.append(count)
-    if count and request.logprobs is not None:
-        share.tops.add(request.logprobs)
-    if count and request.grammar is not None:
-        share.constrained.append((sequence, share.builder.samples, count))
+def _note_samples(share: Share) -> None:
+    """Call it before the builder pads."""
+    step, first = share.step, 0
+    share.samples = share.builder.sample_counts
+    sequences = step.decoding + [chunk.sequence for chunk in step.chunks]
+    for sequence, count in zip(sequences, share.samples, strict=True):
+        request = sequence.request
+        if request.logprobs is not None and count:
+            share.tops.add(request.logprobs)
+        if request.grammar is not None and count:
+            share.constrained.append((sequence, first, count))
+        first += count
 
 
 def _without(bits: bytes, stop_ids: list[int]) -> bytes:
@@ -175,6 +170,8 @@ def _decode(share: Share, work: Work, output: bytes) -> StepResult:
     counts, width = work.sequences * bool(work.samples), result_width(work.top)
     results = values[counts : (end := counts + work.samples * width)].reshape(-1, width)
     tokens, first, by_sequence = results[:, 0].tolist(), 0, []
+    if len(tokens) == len(step.decoding) and not (step.chunks or share.tops or share.constrained):
+        return StepResult([Decoded([Sample(token)], 0) for token in tokens], [])  # most steps
     sequences = step.decoding + [chunk.sequence for chunk in step.chunks]
     kept_counts = values[:counts].tolist() or share.samples
     for sequence, count, kept in zip(sequences, share.samples, kept_counts, strict=True):

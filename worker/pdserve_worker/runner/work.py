@@ -9,10 +9,10 @@ import numpy as np
 from msgspec import Struct
 
 from pdserve_api.wire import GREEDY_BELOW, Sampling
-from pdserve_kernels.interface.requests import BIASED, IN_PROMPT, PENALISED, STOPS, Column, Entry
+from pdserve_kernels.interface.requests import BIASED, FROM_TABLE, IN_PROMPT, PENALISED, STOPS, Column, Entry
 from pdserve_worker.runner.image_work import ImageWork
 from pdserve_worker.runner.shapes import Need, Shape
-from pdserve_worker.sequence import Sequence, SlotCopy
+from pdserve_worker.sequence import NO_GUESS, Guess, Sequence, SlotCopy
 
 _INT32_MAX = 2**31 - 1
 _CHOICE_STRIDE = 0x9E3779B97F4A7C15
@@ -73,6 +73,10 @@ class WorkBuilder:
         self._recounted: list[int] = []
 
     @property
+    def sample_counts(self) -> list[int]:
+        return self._entries[Entry.SAMPLES :: len(Entry)]
+
+    @property
     def need(self) -> Need:
         row_counts = None if self.reads_all_rows else self._entries[Entry.ROWS :: len(Entry)]
         return Need(self.rows, self.sequences, self._most_rows, self._most_pages, row_counts)
@@ -86,6 +90,32 @@ class WorkBuilder:
         self.sequences += 1
         if rows > self._most_rows:
             self._most_rows = rows
+
+    def add_decoding(self, sequences: list[Sequence], guesses: Mapping[Sequence, Guess]) -> None:
+        """Updates and adds them, with every row sampled. It inlines `add`, as a device may be waiting."""
+        entries, given, sent = self._entries, self._given, self._sent
+        row, ahead, most_rows, most_pages = self.rows, self.samples - self.rows, 1, 0
+        for sequence in sequences:
+            drafts, start, guess = guesses.get(sequence, NO_GUESS)
+            slot, rows, first = sequence.slot, 1 + drafts, len(given)
+            pages, count = sent.get(slot, (None, 0))
+            if pages is not sequence.pages or count < len(pages):
+                self.update(sequence)
+            elif count > most_pages:
+                most_pages = count
+            if sequence.steps > 1:  # only the device knows where an earlier step leaves it
+                entries += (slot, rows, rows, FROM_TABLE, start, len(guess), row, row + ahead, first)
+            else:
+                start = len(sequence.tokens) - 1
+                entries += (slot, rows, rows, start, start, 1 + len(guess), row, row + ahead, first)
+                given.append(sequence.tokens[start])
+            given += guess
+            row += rows
+            if rows > most_rows:
+                most_rows = rows
+        self.rows, self.samples, self.sequences = row, row + ahead, self.sequences + len(sequences)
+        self._most_rows = max(self._most_rows, most_rows if sequences else 0)
+        self._most_pages = max(self._most_pages, most_pages)
 
     def update(self, sequence: Sequence) -> None:
         """Brings its row up to date. A sequence gets a new list of pages whenever it gets a slot."""

@@ -126,11 +126,11 @@ class DecodeService:
 
     def commit(self, step: Step, result: StepResult) -> None:
         emissions, schedulers, all_proposed, accepted = {}, list(self.scheduler), 0, []
-        for sequence, (samples, proposed) in zip(step.decoding, result.decoded, strict=True):
-            if emission := schedulers[sequence.group].commit(sequence, samples):
-                emissions[sequence] = emission, proposed
-                if proposed and emission.samples:
-                    all_proposed += proposed
+        for sequence, decoded in zip(step.decoding, result.decoded, strict=True):
+            if emission := schedulers[sequence.group].commit(sequence, decoded.samples):
+                emissions[sequence] = emission, decoded.proposed
+                if decoded.proposed and emission.samples:
+                    all_proposed += decoded.proposed
                     accepted.append(len(emission.samples) - 1)
         if accepted:
             self._metrics.count_verifications(all_proposed, accepted)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import astuple
+
 from pdserve_api import wire
 from pdserve_api.link import LinkError
 from pdserve_worker.engine.batch_limits import staged_chunk_tokens
@@ -175,7 +177,7 @@ class PrefillService:
             if cancelled:
                 job.peer.send(wire.Dropped(attempt, *job.failure))
                 continue
-            token, logprobs, fault = first_token or (None, None, None)
+            token, logprobs, fault = astuple(first_token) if first_token else (None, None, None)
             self._metrics.transfer_time.observe(job.meter.transfer_seconds)
             filled = wire.Filled(
                 attempt=attempt,

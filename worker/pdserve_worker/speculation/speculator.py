@@ -103,8 +103,8 @@ class Speculator:
         stride = -(-len(step.decoding) // _JUDGED_SEQUENCES)
         judged = slice(self._steps % stride, None, stride)
         drafted = dict(zip(guessing.drafting, guessing.drafted or [], strict=True))
-        for sequence, (samples, _) in zip(step.decoding[judged], result.decoded[judged], strict=True):
-            sampled = [sample.token for sample in samples]
+        for sequence, decoded in zip(step.decoding[judged], result.decoded[judged], strict=True):
+            sampled = [sample.token for sample in decoded.samples]
             if proposal := drafted.get(sequence):
                 self.policy.drafts.observe(proposal, sampled)
             if repeat := guessing.repeats.get(sequence):
