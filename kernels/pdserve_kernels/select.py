@@ -54,7 +54,8 @@ def load_vision_ops(ops: Ops) -> VisionOps:
     """Returns the ops of a vision tower that go with `ops`."""
     if ops.name == "native":
         return NativeVisionOps(ops)
-    if ops.device.type == "cpu":
+    # A CPU install has no Triton, and checks configs with the reference ops on the meta device.
+    if ops.device.type == "cpu" or (ops.name, ops.device.type) == ("reference", "meta"):
         return TorchVisionOps(ops.device, ops.activation_dtype)
     from pdserve_kernels.cuda.triton.resize import TritonResizer
 
