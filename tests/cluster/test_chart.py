@@ -7,7 +7,14 @@ import requests
 import yaml
 
 from pdserve_api.rules.general import MAX_NAME_LENGTH
-from tests.cluster.harness.cluster import CHART, PATIENCE_SECONDS, SYSTEM_NAMESPACE, eventually, manifest
+from tests.cluster.harness.cluster import (
+    CHART,
+    PATIENCE_SECONDS,
+    SYSTEM_NAMESPACE,
+    VERSION,
+    eventually,
+    manifest,
+)
 from tests.cluster.objects import INVALID, SHORT_DRAIN, contents, unscheduled, wait_for_pods
 from tests.cluster.serving import wait_for_reason
 
@@ -97,7 +104,10 @@ def test_an_upgrade_keeps_the_certificate_and_the_workers(cluster, serving, undi
 
     eventually(lambda: router_images() == ["pdserve-operator:next"], "the routers to follow the operator")
     found = wait_for_reason(serving, "Progressing", "UpgradePending", NAME)
-    assert (found["decode"]["images"], found["decode"]["updatedReplicas"]) == (["pdserve-worker:0.1.0"], 0)
+    assert (found["decode"]["images"], found["decode"]["updatedReplicas"]) == (
+        [f"pdserve-worker:{VERSION}"],
+        0,
+    )
     assert "set spec.image to pdserve-worker:next" in found["Progressing"]["message"]
     assert undisturbed()
     assert system.get("secrets", "pdserve-operator-tls")["data"] == certificate

@@ -3,9 +3,7 @@
 import os
 import subprocess
 
-import yaml
-
-from tests.cluster.harness.cluster import CHART, ROOT, TOOLS
+from tests.cluster.harness.cluster import ROOT, TOOLS, VERSION
 
 
 def run(*command):
@@ -21,8 +19,7 @@ def test_the_workflow_passes_actionlint():
 
 def test_the_packaged_chart_takes_its_images_from_the_registry(tmp_path):
     run("scripts/package-chart.sh", "example.org/team", tmp_path)
-    version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
     rendered = run("helm", "template", "pdserve", *tmp_path.glob("*.tgz"), "--kube-version=1.34.0")
     for part in ("operator", "worker"):
-        assert f'"example.org/team/pdserve-{part}:{version}"' in rendered
-        assert f'"pdserve-{part}:{version}"' not in rendered
+        assert f'"example.org/team/pdserve-{part}:{VERSION}"' in rendered
+        assert f'"pdserve-{part}:{VERSION}"' not in rendered

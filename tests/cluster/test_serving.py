@@ -11,7 +11,7 @@ import openai
 import pytest
 import requests
 
-from tests.cluster.harness.cluster import SYSTEM_NAMESPACE, eventually
+from tests.cluster.harness.cluster import SYSTEM_NAMESPACE, VERSION, eventually
 from tests.cluster.objects import CHILD_KINDS
 from tests.cluster.serving import (
     CHAT,
@@ -80,7 +80,7 @@ def test_a_chat_gives_the_tokens_of_pdserve_up(demo, models):
     found = settle(demo)
     assert found["endpoint"] == f"http://demo-router.{demo.name}.svc:8000/v1"
     counts = {"replicas": 1, "readyReplicas": 1, "updatedReplicas": 1}
-    assert found["decode"] == counts | {"images": ["pdserve-worker:0.1.0"]}
+    assert found["decode"] == counts | {"images": [f"pdserve-worker:{VERSION}"]}
     assert re.search(r"demo +True +Complete +False +1 +1 +model", demo.kubectl("get", "pdd").stdout)
     assert "Serving" in {event["reason"] for event in demo.get("events")}
 

@@ -9,7 +9,7 @@ import os
 import pytest
 
 from pdserve_operator.render.merge import merge
-from tests.cluster.harness.cluster import eventually
+from tests.cluster.harness.cluster import VERSION, eventually
 from tests.cluster.serving import client_of, metric, pods, served, status, stream_text, wait_for_reason
 
 GROUP = "leaderworkerset.x-k8s.io"
@@ -77,7 +77,7 @@ def test_a_worker_spans_nodes_once_the_crd_is_there(namespace, models, install_c
         assert "".join(stream_text(client, seed=0))
     assert metric(namespace.get("pods", "node-0"), "pdserve_generated_tokens_total")
     counts = {"replicas": 1, "readyReplicas": 1, "updatedReplicas": 1}
-    assert status(namespace)["decode"] == counts | {"images": ["pdserve-worker:0.1.0"]}
+    assert status(namespace)["decode"] == counts | {"images": [f"pdserve-worker:{VERSION}"]}
 
     namespace.kubectl("scale", "pdpool/demo-decode", "--replicas=3")
     eventually(lambda: sets(namespace)[0]["spec"]["replicas"] == 3, "the set to be scaled")

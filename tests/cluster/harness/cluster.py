@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import requests
+import yaml
 
 from pdserve_api.manifest.overrides import apply_overrides
 from pdserve_api.spec import API_VERSION, KIND
@@ -21,6 +22,7 @@ from tests.cluster.harness.container import log_file, unpullable_mark
 from tests.cluster.harness.images import ROOT
 
 CHART = ROOT / "charts/pdserve"
+VERSION = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
 TOOLS = Path(sys.prefix) / "cluster-tools/bin"
 SYSTEM_NAMESPACE = "pdserve-system"
 PATIENCE_SECONDS = 300  # generous, since a busy machine must not fail a test
