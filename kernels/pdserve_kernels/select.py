@@ -78,5 +78,7 @@ def _load_triton(device: torch.device, dtype: torch.dtype) -> Ops:
             "use the CUDA worker image, or on a CPU run `pip install --no-deps triton==3.7.1`"
         )
     from pdserve_kernels.cuda.ops import TritonOps
+    from pdserve_kernels.cuda.triton.disk_cache import guard_cache
 
+    guard_cache()
     return TritonOps(device, dtype)

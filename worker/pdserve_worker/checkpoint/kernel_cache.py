@@ -15,6 +15,7 @@ import xxhash
 from triton.runtime.cache import RemoteCacheBackend, RemoteCacheManager
 
 from pdserve_api.locations import KERNELS_VARIABLE
+from pdserve_kernels.cuda.triton.disk_cache import check_whole, is_whole
 
 _DIGEST_BYTES = 16
 
@@ -47,9 +48,11 @@ class SharedKernels(RemoteCacheBackend):  # type: ignore[misc]
         except OSError:
             return {}
         files = {name: content[_DIGEST_BYTES:] for name, content in stored.items()}
-        return files if all(stored[name][:_DIGEST_BYTES] == _digest(files[name]) for name in files) else {}
+        is_intact = all(stored[name][:_DIGEST_BYTES] == _digest(files[name]) for name in files)
+        return files if is_intact and all(map(is_whole, files, files.values())) else {}
 
     def put(self, filename: str, data: bytes) -> None:
+        check_whole(filename, data)
         new = self._root / f"{uuid.uuid4().hex}.tmp"
         try:
             new.write_bytes(_digest(data) + data)

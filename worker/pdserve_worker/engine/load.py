@@ -227,7 +227,10 @@ def _engine(
     parts = target.model, draft, target.ops, pool, chunk_tokens, replay, mesh, grammars
     engine = Engine(*parts, role=launch.role, is_sparse=is_sparse, vision=target.vision)
     if target.ops.device.type == "cuda":
-        warm_up(engine, pool)
+        try:
+            warm_up(engine, pool)
+        except KernelError as error:
+            raise UserError(str(error)) from None
     if launch.speculation and launch.speculation.verify == "adaptive" and launch.role != "prefill":
         costs = {
             threads: measure_step_costs(engine, pool, mesh, threads) for threads in sorted(cores.extremes)

@@ -4,12 +4,15 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from triton.runtime.errors import PTXASError
 
+from pdserve_kernels.cuda.triton.disk_cache import blame_a_full_disk
 from pdserve_kernels.errors import KernelError
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)  # CUDA's limits
@@ -91,5 +94,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **keywords: Any)
 
         interpret(Launch(kernel, grid, arguments, keywords))
     else:
-        with torch.cuda.device(device):  # Triton launches on the thread's current device
-            kernel[grid](*arguments, **keywords)
+        try:
+            with torch.cuda.device(device):  # Triton launches on the thread's current device
+                kernel[grid](*arguments, **keywords)
+        except (OSError, CalledProcessError, PTXASError) as error:
+            blame_a_full_disk(error)
+            raise
