@@ -1,6 +1,7 @@
 """A conversation, with its tools and the form that the reply must take."""
 
 import json
+import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,6 +30,14 @@ IMAGE_TAG = f"image{secrets.randbits(128)}"  # no client can guess it, and no te
 _MAX_ARGUMENT_DEPTH = 128
 
 
+def _number(text: str) -> float | str:
+    """One that no float can hold, such as 1e999, stays text."""
+    return number if math.isfinite(number := float(text)) else text
+
+
+_OBJECTS = msgspec.json.Decoder(Json, float_hook=_number)
+
+
 def to_json(value: object) -> str:
     """As models were trained on it."""
     return json.dumps(value, ensure_ascii=False)
@@ -37,7 +46,7 @@ def to_json(value: object) -> str:
 def json_object(text: str) -> Json | None:
     """None for anything else, and for an object too deep for the code that walks it."""
     try:
-        value = msgspec.json.decode(text, type=Json)
+        value = _OBJECTS.decode(text)
     except (msgspec.DecodeError, RecursionError):
         return None
     level: list[Any] = [value]
@@ -105,6 +114,10 @@ class Turn(NamedTuple):
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
+
+    @property
+    def has_text(self) -> bool:
+        return any(part and not part.isspace() for part in self.parts)
 
 
 class JsonFormat(NamedTuple):

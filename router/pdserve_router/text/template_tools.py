@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from pdserve_api.chat_template import ChatTemplate
@@ -11,7 +11,9 @@ from pdserve_router.text.calls.gemma import Gemma4
 from pdserve_router.text.calls.harmony import Harmony
 from pdserve_router.text.calls.syntax import CallSyntax
 from pdserve_router.text.chat import Chat, Escape, Json, Tool, ToolCall, Turn, to_json
-from pdserve_router.text.formats.harmony import one_call_each, with_text_defaults
+from pdserve_router.text.formats.harmony import with_reasoning_as_text
+from pdserve_router.text.template_mends import one_call_each
+from pdserve_router.text.template_outline import PROBE_PARAMETERS
 
 _HERMES = in_json.Hermes()
 _GRANITE = in_json.JsonList()
@@ -33,21 +35,10 @@ _SYNTAXES = (
     in_json.Llama(),
 )
 _PROBE = ToolCall("probe0000", "probe", '{"key": "value"}')
-_PROBE_PARAMETERS = {
-    "type": "object",
-    "properties": {"key": {"type": "string", "description": "Any text."}},
-    "required": ["key"],
-}
 PROBE_TOOLS = [
-    Tool({"name": "probe", "description": "Probes it.", "parameters": _PROBE_PARAMETERS}).declaration
+    Tool({"name": "probe", "description": "Probes it.", "parameters": PROBE_PARAMETERS}).declaration
 ]
 _OPENINGS = ([Turn("user", ["?"])], [Turn("system", ["!"]), Turn("user", ["?"])])
-_PROBE_ROUND = (
-    Turn("user", ["?"]),
-    Turn("assistant", [], tool_calls=[_PROBE]),
-    Turn("tool", ["."], _PROBE.name, tool_call_id=_PROBE.id),
-)
-_EMPTY_FIELDS: tuple[tuple[str, object], ...] = (("description", ""), ("parameters", {}))
 _EXAMPLE = ToolCall("", "tool_name", '{"parameter_name": "value"}')
 
 
@@ -60,30 +51,9 @@ class TemplateTools:
     writes: bool = True  # it writes calls and results; or else they go into plain messages
     takes_text: bool = False  # arguments as JSON text, not as an object
     needs_null: bool = False  # it writes a message's calls only if its content is null
-    drops_system: bool = False  # it leaves out all system messages but the first, so that gets them all
-    needs_fields: bool = False  # it fails on a tool without a description or parameters
-    needs_reply: bool = False  # it refuses a user's message after a result, so that joins the result
 
     @staticmethod
     def of(template: ChatTemplate) -> "TemplateTools":
-        first, second = "probe first", "probe second"
-        turns = [Turn("system", [first]), Turn("system", [second]), Turn("user", ["?"])]
-        prompt = template.probe([_message(turn, str) for turn in turns])
-        bare = Tool({"name": _PROBE.name}).declaration
-        found = TemplateTools._by_calls(template)
-        finished, interrupted = (
-            template.probe(found.messages(Chat([*_PROBE_ROUND, *more]), str), tools=PROBE_TOOLS)
-            for more in ([], turns[-1:])
-        )
-        return replace(
-            found,
-            needs_reply=bool(finished) and not interrupted,
-            drops_system=first in prompt and second not in prompt,
-            needs_fields=not template.probe([_message(turns[-1], str)], tools=[bare]),
-        )
-
-    @staticmethod
-    def _by_calls(template: ChatTemplate) -> "TemplateTools":
         chats = [[_message(turn, str) for turn in turns] for turns in _OPENINGS]
         shown = "".join(template.probe(chat, tools=PROBE_TOOLS) for chat in chats)
         if not shown and any(map(template.probe, chats)):  # it refuses tools
@@ -107,20 +77,10 @@ class TemplateTools:
             return TemplateTools(_HERMES, declares, writes=False)
         return TemplateTools(None)
 
-    def declaration(self, tool: Tool) -> Json:
-        function = tool.function
-        if self.needs_fields:
-            function = function | {key: empty for key, empty in _EMPTY_FIELDS if function.get(key) is None}
-        if isinstance(self.syntax, Harmony):
-            function = with_text_defaults(function)
-        return Tool(function).declaration
-
     def messages(self, chat: Chat, escape: Escape) -> list[Json]:
-        turns = _with_one_system_turn(chat.turns) if self.drops_system else chat.turns
-        if self.needs_reply:
-            turns = _with_interruptions_in_results(turns)
-        if isinstance(self.syntax, Harmony):
-            turns = list(one_call_each(turns))
+        turns = chat.turns
+        if isinstance(self.syntax, Harmony):  # its template writes only a turn's first call
+            turns = list(map(with_reasoning_as_text, one_call_each(turns)))
         messages = (
             self._own(turns, escape) if self.writes else _as_text(turns, self.syntax or _HERMES, escape)
         )
@@ -173,22 +133,6 @@ def _message(turn: Turn, escape: Escape) -> Json:
     return {"role": turn.role, "content": content} | {
         key: escape(each) for key, each in optional.items() if each
     }
-
-
-def _with_one_system_turn(turns: list[Turn]) -> list[Turn]:
-    texts = ["\n".join(turn.parts) for turn in turns if turn.role == "system"]
-    others = [turn for turn in turns if turn.role != "system"]
-    return [Turn("system", ["\n\n".join(texts)]), *others] if texts else others
-
-
-def _with_interruptions_in_results(turns: Sequence[Turn]) -> list[Turn]:
-    joined: list[Turn] = []
-    for turn in turns:
-        if turn.role == "user" and joined and joined[-1].role == "tool":
-            joined[-1] = joined[-1]._replace(parts=[*joined[-1].parts, "", *turn.parts])
-        else:
-            joined.append(turn)
-    return joined
 
 
 def _as_text(turns: Sequence[Turn], syntax: CallSyntax, escape: Escape) -> list[Json]:

@@ -63,7 +63,6 @@ BAD = {
             [{"role": "user", "content": [{"type": "input_audio"}]}],
             [{"role": "user", "content": [{"type": "text"}]}],
             [{"role": "user", "content": "the " * 600}],
-            [*HELLO, {"role": "system", "content": "the template refuses this order"}],
         ],
         "echo": [True],
         "logprobs": [3],

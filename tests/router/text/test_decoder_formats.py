@@ -9,6 +9,7 @@ from hypothesis import given
 from pdserve_api.wire import Output
 from pdserve_router.errors import ApiError
 from pdserve_router.protocols.responses.parse import parse_response
+from pdserve_router.text.chat import ToolCall
 from pdserve_router.text.detokenizer import Delta, Detokenizer
 from tests.router.text.test_grammars import STRICT_TOOLS, Trip, check_calls
 from tests.router.tool_rig import (
@@ -239,3 +240,11 @@ def test_deepseek_v32s_prompt_is_mlx_lms(thinks, length):
     )
     effort = "high" if thinks else "none"
     assert family("deepseek_v32").prompt(messages, tools=TOOLS, reasoning_effort=effort) == expected
+
+
+def test_a_number_that_no_float_holds_spoils_no_call():
+    reply = written("gpt_oss", [("get", {"count": 2.5, "items": [0.5]})]).replace("2.5", "1e999")
+    piece = family("gpt_oss").read(prepare("gpt_oss"), reply)
+    text = piece.tool_calls[0].arguments
+    assert (piece.finish, text) == ("tool_calls", '{"count": 1e999, "items": [0.5]}')
+    assert ToolCall("", "get", text).values == {"count": "1e999", "items": [0.5]}

@@ -45,10 +45,13 @@ def test_prompts_are_transformers(tmp_path, place, tools):
     codec, oracle = codec_of(tmp_path, *PLACES[place]), AutoTokenizer.from_pretrained(tmp_path)
     sent, as_objects = (asking([("get", {"text": "é"})], content="é") for _ in range(2))
     as_objects["tool_calls"][0]["function"]["arguments"] = {"text": "é"}
+    if not tools:  # there transformers would leave the call out
+        sent = as_objects = {"role": "assistant", "content": "é"}
+    last = result(0) if tools else HELLO[0]
     expected = oracle.apply_chat_template(
-        [*HELLO, as_objects, result(0)], tools=tools, add_generation_prompt=True, return_dict=False
+        [*HELLO, as_objects, last], tools=tools, add_generation_prompt=True, return_dict=False
     )
-    assert codec.encode_chat(chat_of([*HELLO, sent, result(0)], tools=tools), 4096) == expected
+    assert codec.encode_chat(chat_of([*HELLO, sent, last], tools=tools), 4096) == expected
 
 
 def test_a_processors_template_counts_if_there_is_no_other(tmp_path):

@@ -1,8 +1,5 @@
 """Arranges a chat as gpt-oss's template needs it."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-
 from pdserve_router.errors import ApiError
 from pdserve_router.text.chat import Json, Turn, to_json
 
@@ -15,22 +12,10 @@ def effort_level(effort: str | int) -> str:
     return _EFFORTS.get(effort, effort)
 
 
-def one_call_each(turns: Sequence[Turn]) -> Iterator[Turn]:
-    """The template writes only a turn's first call, and beside it either reasoning or text."""
-    for at, turn in enumerate(turns):
-        if turn.role == "tool":
-            continue
-        if not turn.tool_calls:
-            yield turn
-            continue
-        following = (turns[later] for later in range(at + 1, len(turns)))
-        results = list(itertools.takewhile(lambda each: each.role == "tool", following))
-        said = [text for text in (turn.reasoning, *turn.parts) if text]
-        for call in turn.tool_calls:
-            yield Turn("assistant", said, tool_calls=[call])
-            said = []
-            if results and results[0].tool_call_id == call.id:
-                yield results.pop(0)
+def with_reasoning_as_text(turn: Turn) -> Turn:
+    """Beside a call, the template writes either reasoning or text."""
+    said = [text for text in (turn.reasoning, *turn.parts) if text]
+    return Turn("assistant", said, tool_calls=turn.tool_calls) if turn.tool_calls else turn
 
 
 def with_text_defaults(function: Json) -> Json:
