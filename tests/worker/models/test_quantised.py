@@ -1,5 +1,7 @@
 """Every kind of layer takes quantised weights, and FP8 from the manifest, on one rank or several."""
 
+import copy
+import functools
 import json
 import re
 import shutil
@@ -10,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from pdserve_api.attention_backends import select_backend
-from pdserve_api.families import traits_of
+from pdserve_api.families import FAMILIES, traits_of
 from pdserve_api.identity import differences
 from pdserve_api.launch import ParallelConfig
 from pdserve_api.layout import StateLayout
@@ -26,9 +28,10 @@ from pdserve_worker.runner.shapes import Shapes
 from pdserve_worker.sequence import Span
 from tests.support import quantisers
 from tests.support.ranks import REQUESTS, assert_alike
+from tests.support.slow import slow
 from tests.support.workers import colocated, disaggregated, launch_for, random_prompt
 
-FAMILIES = (
+QUICK = (
     "qwen2",
     "qwen3_5_moe",
     "gpt_oss",
@@ -75,7 +78,7 @@ def tiny(family, folder):
     return write_tiny(family, folder / "source", quantised=False, draft=False)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name if name in QUICK else slow(name) for name in FAMILIES])
 def test_a_family_takes_int4_in_every_linear_layer_and_fp8_as_it_loads(family, tmp_path):
     scheme = quantisers.compressed_scheme("W4A16_ASYM", group_size=16)
     scheme.format = "pack-quantized"
@@ -141,6 +144,29 @@ async def test_ranks_that_cut_groups_with_act_order_answer_as_one_does(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
     quantisers.gptq(model, folder, group_size=32, sym=False, desc_act=True)
     settings = {"architecture": "qwen2", "dtype": "float32"}
+    async with colocated(folder, **settings) as pair:
+        expected = await pair.generate_all(REQUESTS)
+    async with colocated(folder, ranks=ParallelConfig(tp=2), **settings) as pair:
+        assert_alike(await pair.generate_all(REQUESTS), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma3_text"])
+@pytest.mark.parametrize("library", ["awq", "gptq", "fp8", "compressed", "modelopt"])
+async def test_each_librarys_checkpoint_answers_on_two_ranks_as_on_one(tmp_path, family, library):
+    model = AutoModelForCausalLM.from_pretrained(folder := tiny(family, tmp_path)).requires_grad_(False)
+    write = {
+        "awq": functools.partial(quantisers.awq, group_size=32),
+        "gptq": functools.partial(quantisers.gptq, group_size=32),
+        "fp8": functools.partial(quantisers.fp8, block=(32, 32)),
+        "compressed": functools.partial(quantisers.compressed_tensors, schemes={"NVFP4": {}}),
+        "modelopt": functools.partial(quantisers.modelopt, recipe="MXFP4_DEFAULT_CFG"),
+    }[library]
+    oracle, weights = copy.deepcopy(model), write(model, folder)
+    for module, weight in weights.items():
+        oracle.get_submodule(module).weight.copy_(weight)
+    torch.testing.assert_close(logits(folder), oracle(torch.tensor([TOKENS])).logits[0], atol=0.05, rtol=0)
+    settings = {"architecture": family, "dtype": "float32"}
     async with colocated(folder, **settings) as pair:
         expected = await pair.generate_all(REQUESTS)
     async with colocated(folder, ranks=ParallelConfig(tp=2), **settings) as pair:
