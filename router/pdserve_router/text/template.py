@@ -99,7 +99,7 @@ class TemplateFormat:
     def _prompt(self, chat: Chat, options: Mapping[str, object], escape: Escape, mends: Mend) -> str:
         own = replace(self._tools, writes=False) if Mend.CALLS_AS_TEXT in mends else self._tools
         turns, texts = mended(chat.turns, mends), None
-        if Mend.TEXT_BEFORE_CALLS in mends and own.writes and own.syntax:
+        if Mend.TEXT_BEFORE_CALLS in mends and own.writes and own.syntax and own.syntax.opener:
             texts = TextsBeforeCalls(own.syntax, escape)
             turns = list(texts.take_out(turns))
         messages = own.messages(replace(chat, turns=turns), escape)

@@ -11,8 +11,7 @@ from tests.router.models import package_file, published_template
 from tests.support.slow import slow
 
 OURS = re.compile(r"deepseek(_r1|v3)|gemma[34]|glm|gptoss|idefics3|llama3|mistral|qwen|smol")
-# Of other families, or without a system message.
-OTHERS = re.compile(r"_training|_vl|mistral_v3")
+OTHERS = re.compile(r"_training|_vl")
 QUICK = ("gemma3", "gptoss", "idefics3", "qwen3_coder_v2")
 NAMES = sorted(path.stem for path in package_file("trl", "chat_templates").glob("*.jinja"))
 
@@ -30,8 +29,11 @@ TOOLS = [
 ]
 TURNS = [
     Turn("system", ["the rules"]),
+    Turn("system", ["the date"]),
     Turn("user", ["the question"]),
-    Turn("assistant", [], tool_calls=[ToolCall("c", "described", '{"optional": "the argument"}')]),
+    Turn(
+        "assistant", ["the remark"], tool_calls=[ToolCall("c", "described", '{"optional": "the argument"}')]
+    ),
     Turn("tool", ["the result"], "described", tool_call_id="c"),
     Turn("user", ["the reminder"]),
 ]
@@ -53,7 +55,7 @@ def prompt(name, check=""):
     [name if name in QUICK else slow(name) for name in NAMES if OURS.match(name) and not OTHERS.search(name)],
 )
 def test_the_prompt_holds_every_message_and_tool(name):
-    text, parts = prompt(name), ("rules", "question", "argument", "result", "reminder")
+    text, parts = prompt(name), ("rules", "date", "question", "remark", "argument", "result", "reminder")
     assert [each for each in ("bare", *(f"the {part}" for part in parts)) if each not in text] == []
 
 
