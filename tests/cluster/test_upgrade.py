@@ -1,19 +1,17 @@
 """`helm upgrade` from the last release, whose chart, operator, routers and workers come from git."""
 
-import io
 import json
 import subprocess
-import tarfile
 
 import pytest
 
 from pdserve_api.wire import WIRE_VERSION
 from tests.cluster.harness import images
-from tests.cluster.harness.cluster import ROOT, SYSTEM_NAMESPACE, Cluster, eventually
+from tests.cluster.harness.cluster import SYSTEM_NAMESPACE, Cluster, eventually
 from tests.cluster.objects import CHILD_KINDS, unscheduled, wait_for_pods
 from tests.cluster.serving import Traffic, served, status, wait_for_reason
+from tests.support.release import extract_release
 
-RELEASE = "cab77b4"
 OLD_WORKER, OLD_ROUTER = "pdserve-worker:released", "pdserve-operator:released"
 NEW_WORKER, NEW_ROUTER = "pdserve-worker:next", "pdserve-operator:next"
 # Beside the one that serves. They have no processes, and show only what the operator decides.
@@ -27,13 +25,7 @@ OTHERS = {
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     folders = ("api", "charts", "kernels", "operator", "router", "worker")
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, *folders], capture_output=True)
-    assert not archive.returncode, (
-        f"this test needs commit {RELEASE}; in a shallow clone, run `git fetch --unshallow`: {archive.stderr}"
-    )
-    tree = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tree, filter="data")
+    tree = extract_release(tmp_path_factory.mktemp("release"), *folders)
     subprocess.run(["chmod", "-R", "a+rX", tree], check=True)
     return tree
 

@@ -8,9 +8,9 @@ from pathlib import Path
 RELEASE = "cab77b4"
 
 
-def extract_release(folder):
+def extract_release(folder, *paths):
     root = Path(__file__).parents[2]
-    archive = subprocess.run(["git", "-C", root, "archive", RELEASE], capture_output=True)
+    archive = subprocess.run(["git", "-C", root, "archive", RELEASE, *paths], capture_output=True)
     assert not archive.returncode, (
         f"this test needs commit {RELEASE}; in a shallow clone, run `git fetch --unshallow`: {archive.stderr}"
     )
