@@ -16,6 +16,7 @@ from aiohttp import web
 from pdserve_api.errors import UserError
 from pdserve_api.keys import Keys, api_keys
 from pdserve_api.launch import Listener, RouterLaunch
+from pdserve_api.linux import TCP_NOTSENT_LOWAT
 from pdserve_api.process import listening_socket, termination_event
 from pdserve_api.wire import Role
 from pdserve_router.budget import Budget, budget_bytes
@@ -174,7 +175,7 @@ def _bound_kernel_buffers(listener: socket.socket, seconds: float) -> None:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _KERNEL_UNREAD_BYTES)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * seconds))
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)
+        listener.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)
 
 
 async def _set_up(stack: contextlib.AsyncExitStack, app: web.Application) -> web.Server:

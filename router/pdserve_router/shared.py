@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from pdserve_api.linux import memfd_create
+
 Message = TypeVar("Message")
 
 _SLOTS = 2**17  # names are those of workers and tenants, and only touched pages take memory
@@ -59,7 +61,7 @@ class Shared:
         self._tallies: dict[str, Tally] = {}
         self._receivers: dict[str, Callable[[bytes], None]] = {}
         if processes > 1:
-            self.descriptor = os.memfd_create("pdserve-router") if descriptor is None else descriptor
+            self.descriptor = memfd_create("pdserve-router") if descriptor is None else descriptor
             os.ftruncate(self.descriptor, size := _SLOTS * (1 + processes) * _WORD_BYTES)
             self._words = memoryview(mmap.mmap(self.descriptor, size)).cast("q")
         seed = self.tally("seed")

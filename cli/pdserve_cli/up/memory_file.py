@@ -2,12 +2,14 @@
 
 import os
 
+from pdserve_api.linux import memfd_create
+
 
 class MemoryFile:
     """A file in memory that lives as long as this process, so even SIGKILL leaves nothing on disk."""
 
     def __init__(self, name: str, size: int = 0) -> None:
-        self._descriptor = os.memfd_create(f"pdserve-{name}")
+        self._descriptor = memfd_create(f"pdserve-{name}")
         os.ftruncate(self._descriptor, size)
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
 

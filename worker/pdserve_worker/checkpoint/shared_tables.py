@@ -21,6 +21,7 @@ import xxhash
 from torch import Tensor
 
 from pdserve_api.errors import UserError
+from pdserve_api.linux import memfd_create
 from pdserve_worker.checkpoint.stored_tensors import StoredTensor, changed_error, file_version
 from pdserve_worker.system.host_memory import available_host_memory
 
@@ -95,7 +96,7 @@ def _copy(name: str, stored: StoredTensor, chunks: Iterator[bytes] | None) -> Bi
         raise UserError(f"{needs}, but only {available / 2**20:,.0f} MiB are available; add memory")
     _log.info("copying a table of %.0f MiB into shared memory", size / 2**20)
     with contextlib.ExitStack() as on_failure:
-        file = on_failure.enter_context(os.fdopen(os.memfd_create(name), "r+b"))
+        file = on_failure.enter_context(os.fdopen(memfd_create(name), "r+b"))
         try:
             file.writelines(chunks or stored.chunks())
             file.flush()

@@ -20,6 +20,7 @@ from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from pdserve_api.errors import UserError
 from pdserve_api.launch import Listener, WorkerLaunch
+from pdserve_api.linux import memfd_create
 from pdserve_api.process import listening_socket
 from pdserve_worker.distributed.mesh import Mesh
 
@@ -48,7 +49,7 @@ def hosting_rendezvous(launch: WorkerLaunch) -> Iterator[Rendezvous]:
     """On one node the store has no port: it is a file without a name, which only this user can open."""
     key, host = secrets.token_bytes(32), ranks_host(launch)
     if launch.ranks.nodes == 1:
-        with os.fdopen(os.memfd_create("ranks"), "rb") as file:
+        with os.fdopen(memfd_create("ranks"), "rb") as file:
             yield Rendezvous(key=key, file=f"/proc/{os.getpid()}/fd/{file.fileno()}")
         return
     listener = listening_socket(Listener(host=host, port=0))  # or the store would listen on every interface
