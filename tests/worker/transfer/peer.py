@@ -1,65 +1,23 @@
 """A channel in a process of its own, which a test can freeze or kill."""
 
-import contextlib
 import multiprocessing
-import time
 from pathlib import Path
 
 import psutil
-import torch
 
-from pdserve_worker.transfer.interface import TransferError, as_pieces
 from tests.support.deployment import wait_for
-from tests.worker.transfer.links import open_transport
+from tests.worker.transfer.peer_process import serve
 
-SIZE = 16 << 20  # more than the sockets between two peers hold
 TIMEOUT_SECONDS = 25  # less than any timeout that the engines have of their own
 
 _PROCESSES = multiprocessing.get_context("forkserver")  # which imports torch only once
-_PROCESSES.set_forkserver_preload([__name__])
-
-
-class _Inside:
-    def __init__(self, backend, fill):
-        torch.set_num_threads(1)
-        self._memory = torch.full((SIZE,), fill, dtype=torch.uint8)
-        self._channel = open_transport(backend).open(self._memory)
-
-    def where(self):
-        return self._channel.endpoint, self._memory.data_ptr()
-
-    def count(self, value):
-        return int(self._memory.eq(value).sum())
-
-    def write(self, endpoint, address):
-        self._channel.write(endpoint, as_pieces([(self._memory.data_ptr(), address, SIZE)]))
-
-    def write_until_it_fails(self, endpoint, address):
-        with contextlib.suppress(TransferError):
-            while True:
-                self.write(endpoint, address)
-
-    def close_and_zero(self):
-        """Returns how many connections are left, through which a byte could come."""
-        self._channel.close()
-        self._memory.zero_()
-        return len([found for found in psutil.Process().net_connections("tcp") if found.raddr])
-
-    def cpu_seconds(self):
-        return time.process_time()
-
-
-def _serve(pipe, *arguments):
-    inside = _Inside(*arguments)
-    while True:
-        name, *values = pipe.recv()
-        pipe.send(getattr(inside, name)(*values))
+_PROCESSES.set_forkserver_preload([serve.__module__])
 
 
 class Peer:
     def __init__(self, backend, fill):
         self._pipe, theirs = _PROCESSES.Pipe()
-        self._process = _PROCESSES.Process(target=_serve, args=(theirs, backend, fill))
+        self._process = _PROCESSES.Process(target=serve, args=(theirs, backend, fill))
         self._process.start()
         theirs.close()
         self._control = psutil.Process(self._process.pid)

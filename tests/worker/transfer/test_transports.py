@@ -23,7 +23,8 @@ from pdserve_worker.transfer.nixl import NixlChannel
 from pdserve_worker.transfer.ucx import ucx_environment
 from tests.support.deployment import wait_for
 from tests.worker.transfer.links import open_transport
-from tests.worker.transfer.peer import SIZE, TIMEOUT_SECONDS, Peer
+from tests.worker.transfer.peer import TIMEOUT_SECONDS, Peer
+from tests.worker.transfer.peer_process import SIZE
 
 
 @pytest.fixture(params=BACKENDS)
