@@ -1,4 +1,4 @@
-"""Computes paged attention without a host read: each row scores all sequences, and keeps its own."""
+"""Computes paged attention without a host read: each sequence scores as many rows as any may have."""
 
 from dataclasses import dataclass
 
@@ -57,7 +57,7 @@ def attend(
     _, kv_heads, page_tokens, head_dim = cache.keys.shape
     grouped = torch.unflatten(queries, 1, (kv_heads, -1, head_dim))
     result = torch.zeros_like(grouped)
-    rows = torch.arange(len(queries), device=queries.device)
+    offsets = torch.arange(min(batch.most_rows, len(queries)), device=queries.device)
     columns = torch.arange(batch.page_table.shape[1] * page_tokens, device=queries.device)
     step = max(1, _SCORES_AT_ONCE // max(1, len(columns) * kv_heads * grouped.shape[2]))
 
@@ -68,16 +68,15 @@ def attend(
             live &= columns > length - (end - start) - window
         keys = _gather(cache.keys, batch.page_table[sequence], live)
         values = _gather(cache.values, batch.page_table[sequence], live)
-        is_own = ((rows >= start) & (rows < end))[:, None, None, None]
-        for first in range(0, len(queries), step):
-            block = slice(first, first + step)
+        for block in (start.clamp(max=len(queries) - len(offsets)) + offsets).split(step):
+            is_own = ((block >= start) & (block < end))[:, None, None, None]
             positions = batch.positions[block, None]
             visible = live & (columns <= (positions if causal else length))
             if window is not None and not anchored:  # `live` already holds the first row's bound
                 visible = visible & (columns > positions - window)
             scores = torch.einsum("rhgd,hsd->hgrs", grouped[block], keys).masked_fill_(~visible, -torch.inf)
             mixed = torch.einsum("hgrs,hsd->rhgd", _weights(scores, sinks), values)
-            result[block] = torch.where(is_own[block], mixed, result[block])
+            result[block] = torch.where(is_own, mixed, result[block])
     return result.flatten(1)
 
 
