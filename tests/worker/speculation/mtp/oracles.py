@@ -15,6 +15,9 @@ from tests.worker.models.deepseek.oracles import _config, _tensors, _torch
 def transformers_v3(folder, tokens, steps):
     target, logits = _target(folder), []
     target._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{target.config.num_hidden_layers}.*"]
+    if (config := target.config).model_type == "deepseek_v32":  # its class leaves these unset
+        config.num_mtp_layers, config.mtp_layer_types = 1, config.layer_types[-1:]
+        config.mtp_mlp_layer_types = ["sparse"]
     draft = MtpModel.from_pretrained(target)
     following, states = (
         torch.tensor([tokens[1:]]),

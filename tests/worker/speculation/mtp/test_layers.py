@@ -11,6 +11,7 @@ from pdserve_worker.distributed.mesh import Mesh
 from pdserve_worker.engine.assemble import assemble_draft, assemble_target
 from pdserve_worker.sequence import Chunk, Step
 from pdserve_worker.speculation.mtp.predictor import Predictor
+from tests.support.slow import slow
 from tests.support.workers import launch_for, poisoned_worker, random_prompt
 from tests.worker.models.deepseek.rig import placed
 from tests.worker.speculation.mtp import oracles
@@ -27,8 +28,10 @@ from tests.worker.speculation.mtp.rig import exact, mtp
         ("glm_moe_dsa", oracles.mlx_vlm_glm, {"index_share_for_mtp_iteration": True}),
         ("glm4_moe", oracles.transformers_v3, {}),
         ("qwen3_5_moe", oracles.mlx_vlm_qwen, {}),
+        slow("qwen3_5", oracles.mlx_vlm_qwen, {}),
+        slow("deepseek_v32", oracles.transformers_v3, {}),
     ],
-    ids=["v3", "v4", "glm", "glm with a seed", "glm-4.5", "qwen3.5"],
+    ids=["v3", "v4", "glm", "glm with a seed", "glm-4.5", "qwen3.5", "dense qwen3.5", "v3.2"],
 )
 def test_four_steps_match_the_oracle(tmp_path, monkeypatch, architecture, oracle, overrides):
     folder = write_tiny(

@@ -11,10 +11,9 @@ from pdserve_worker.models.layers.weights import Weights
 from pdserve_worker.models.mla.model import Mla
 from pdserve_worker.runner.request_table import Inputs
 from pdserve_worker.speculation.interface import Draft, Target
-from pdserve_worker.speculation.mtp.decoder import DecoderMtp
 from pdserve_worker.speculation.mtp.deepseek import DeepSeekMtp
 from pdserve_worker.speculation.mtp.extend import MtpExtend, Taps
-from pdserve_worker.speculation.mtp.mla import MlaMtp
+from pdserve_worker.speculation.mtp.nextn import DecoderMtp, MlaMtp
 from pdserve_worker.speculation.mtp.predictor import Predictor
 from pdserve_worker.speculation.mtp.proposer import MtpProposer
 
