@@ -72,6 +72,12 @@ def test_drafting_stops_under_load_and_starts_again():
     assert simulate(policy, COSTS, Load(1, 0, 2), 0.6)[0] == 1
 
 
+def test_drafting_starts_again_once_contexts_are_long_enough_to_pay_for_it():
+    policy = AdaptivePolicy({2: (costs := StepCosts(COSTS.verify, COSTS.draft, key=0.01))})
+    assert simulate(policy, costs, Load(16, 100, 2), 0.6)[0] < 0.03
+    assert simulate(policy, costs, Load(16, 30_000, 2), 0.6, steps=20)[0] == 1
+
+
 def test_a_draft_that_gets_better_is_noticed():
     policy = AdaptivePolicy({2: COSTS})
     assert simulate(policy, COSTS, Load(2, 0, 2), 0.01)[0] < 0.04
@@ -138,8 +144,8 @@ def test_a_repeat_replaces_a_draft_that_promises_less(tokens, confidence, expect
     assert (guess.tokens, bool(guessing.drafting)) == (expected, draft_runs)
 
 
-@pytest.mark.parametrize(("row_seconds", "found"), [(0.1, 2), (1.5, 1), (20, 0)])
-def test_a_step_without_drafts_looks_only_for_repeats_that_could_pay(row_seconds, found):
+@pytest.mark.parametrize(("row_seconds", "found"), [(0.1, 2), (1.2, 1), (1.5, 0), (20, 0)])
+def test_a_step_without_drafts_looks_only_for_repeats_that_would_clearly_pay(row_seconds, found):
     costs = StepCosts([2 + row_seconds * rows for rows in range(9)], draft=[1000] * 3)
     speculator = Speculator(2, Limits(tokens=99, chunk_tokens=8, running=2, lookahead=2), has_model=True)
     speculator.policy = AdaptivePolicy({2: costs})

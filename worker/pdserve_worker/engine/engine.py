@@ -172,7 +172,9 @@ class Engine:
         step.guesses.update(self.speculator.choose(guessing))
         encoded = self.codec.encode(step)
         self.launch(encoded.works[0], threads)
-        return self.codec.decode(encoded, [self.finish(self.codec.encode_masks(encoded, {})[0]).collect()])
+        output = self.finish(self.codec.encode_masks(encoded, {})[0]).collect()
+        self.speculator.learn(guessing, step, result := self.codec.decode(encoded, [output]))
+        return result
 
     def propose(self, sequences: list[Sequence], threads: int) -> list[Proposal]:
         """Drafts and waits, for the same callers as `step`."""

@@ -14,6 +14,7 @@ _STEPS_PER_DECISION = 8
 _PROBING_SHARE = 0.005  # of the time, at most, goes to drafts that only look whether drafting would pay again
 _LEAST_PROBING_SHARE = 0.001  # it halves after each probe that changed nothing
 _TOLERATED_LOSS = 0.01  # keeps a draft that costs next to nothing switched on
+_REPEAT_MARGIN = 1.25  # over a row's cost, which is measured roughly and leaves out the search
 _DECAY = 0.995  # for each token judged
 _PRIOR_TOKENS = 2.0
 
@@ -86,15 +87,16 @@ class AdaptivePolicy:
         self.repeats = Record()
         self._costs = costs
         self._sees_proposals = sees_proposals
-        self._decisions: dict[tuple[int, int], bool] = {}
-        self._steps = 0
+        self._decisions: dict[tuple[int, int, int], bool] = {}
+        self._steps = self._drafted_at = 0
         self._undrafted = 0.0  # seconds since the last draft
         self._probing_share = _PROBING_SHARE
 
     def should_draft(self, load: Load) -> bool:
-        costs, key = self._costs_at(load.threads), (load.sequences, load.threads)
+        costs, key = self._costs_at(load.threads), (load.sequences, load.keys.bit_length(), load.threads)
         self._steps += 1
-        if self._steps % _STEPS_PER_DECISION == 0:
+        has_news = self._steps - self._drafted_at <= 2 * _STEPS_PER_DECISION  # proposals are judged late
+        if has_news and self._steps % _STEPS_PER_DECISION == 0:
             self._decisions.clear()
         if len(self.drafts.recent) >= _STEPS_PER_DECISION:
             if key not in self._decisions:
@@ -106,7 +108,7 @@ class AdaptivePolicy:
             else:
                 self._undrafted += costs.of_verifying(load, 0)
                 return False
-        self._undrafted = 0.0
+        self._undrafted, self._drafted_at = 0.0, self._steps
         return True
 
     def least_repeat_confidence(self, load: Load) -> float:
@@ -114,7 +116,7 @@ class AdaptivePolicy:
         costs, count = self._costs_at(load.threads), load.sequences
         plain = costs.of_verifying(load, 0)
         row = min(costs.of_verifying(load, 1) - plain, (costs.of_verifying(load, count) - plain) / count)
-        return row * count / plain / self.repeats.trust
+        return _REPEAT_MARGIN * row * count / plain / self.repeats.trust
 
     def lengths(self, survivals: list[list[float]], load: Load, *, drafted: int = 0) -> list[int]:
         """Returns how much of each proposal to verify, after the draft model ran for `drafted` sequences."""
