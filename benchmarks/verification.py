@@ -60,9 +60,19 @@ def _steps(worker: Worker, prompts: list[list[int]], streams: int) -> Iterator[t
         while scheduler.running == streams:
             started, step = time.perf_counter(), Step(scheduler.begin_step().decoding)
             before = sum(each.emitted for each in step.decoding)
-            for each, (samples, _) in zip(step.decoding, engine.step(step, threads).decoded, strict=True):
-                scheduler.commit(each, samples)
+            for each, decoded in zip(step.decoding, engine.step(step, threads).decoded, strict=True):
+                scheduler.commit(each, decoded.samples)
             yield sum(each.emitted for each in step.decoding) - before, time.perf_counter() - started
+
+
+def _rates(steps: list[Iterator[tuple[int, float]]], wanted: int) -> list[float]:
+    """Returns each engine's tokens per second, over its next `wanted` tokens."""
+    tokens, seconds = [0] * len(steps), [0.0] * len(steps)
+    while tokens[behind := tokens.index(min(tokens))] < wanted:
+        decoded, taken = next(steps[behind])
+        tokens[behind] += decoded
+        seconds[behind] += taken
+    return [count / taken for count, taken in zip(tokens, seconds, strict=True)]
 
 
 def main() -> None:
@@ -70,7 +80,8 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, help='JSON lines, each with a "prompt"')
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["off", "static", "adaptive"])
     parser.add_argument("--streams", type=int, default=8)
-    parser.add_argument("--tokens", type=int, default=6000, help="that each engine decodes")
+    parser.add_argument("--tokens", type=int, default=3000, help="that each engine decodes in a round")
+    parser.add_argument("--rounds", type=int, default=5, help="the first also records most of the graphs")
     arguments = parser.parse_args()
     workers = list(map(_load, arguments.variants))
     tokenizer = Tokenizer.from_str(workers[0].tokenizer.tokenizer_json)
@@ -78,14 +89,13 @@ def main() -> None:
     gc.collect()
     gc.freeze()
     steps = [_steps(worker, prompts, arguments.streams) for worker in workers]
-    tokens, seconds = [0] * len(workers), [0.0] * len(workers)
-    while tokens[behind := tokens.index(min(tokens))] < arguments.tokens:
-        decoded, taken = next(steps[behind])
-        tokens[behind] += decoded
-        seconds[behind] += taken
-    rates = [count / taken for count, taken in zip(tokens, seconds, strict=True)]
-    for variant, rate in zip(arguments.variants, rates, strict=True):
-        print(f"{variant:8} {rate:7.1f} tokens/s, {rate / rates[0]:.3f} of {arguments.variants[0]}")
+    for number in range(1, arguments.rounds + 1):
+        rates = _rates(steps, arguments.tokens)
+        cells = (
+            f"{variant} {rate:.1f} tokens/s ({rate / rates[0]:.3f})"
+            for variant, rate in zip(arguments.variants, rates, strict=True)
+        )
+        print(f"round {number}: {', '.join(cells)}", flush=True)
 
 
 if __name__ == "__main__":

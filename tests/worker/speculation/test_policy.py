@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from pdserve_worker.engine.calibration import cost_curve
 from pdserve_worker.sequence import Limits, Sequence
 from pdserve_worker.speculation.interface import Proposal
 from pdserve_worker.speculation.ngram import continuation
@@ -95,6 +96,12 @@ def test_it_loses_to_neither_off_nor_static_even_if_confidences_lie(sequences, c
     seconds = costs.of_verifying(load, 5 * sequences) + costs.of_drafting(load, sequences)
     static = sequences * sum(truth**kept for kept in range(6)) / seconds
     assert simulate(AdaptivePolicy({2: costs}), costs, load, confidence, truth)[1] > 0.97 * max(off, static)
+
+
+@pytest.mark.parametrize("slow", [{8}, {12}, {8, 12}])
+def test_sizes_that_were_timed_in_a_slow_moment_do_not_make_rows_look_free(slow):
+    measured = {rows: COSTS.verify[rows] * (1.5 if rows in slow else 1) for rows in (1, 2, 4, 6, 8, 12, 24)}
+    assert cost_curve(measured, 48, is_padded=False)[6:] == pytest.approx(COSTS.verify[6:49])
 
 
 def test_the_costs_are_those_of_the_steps_thread_count():

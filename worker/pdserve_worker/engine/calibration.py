@@ -4,6 +4,7 @@ They write to the pool, so no request may own any of it yet. Every rank runs the
 """
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator
 
@@ -80,16 +81,18 @@ def measure_step_costs(engine: Engine, pool: Pool, mesh: Mesh, threads: int) -> 
     limits, width, dummies = engine.limits, engine.verify_width, _Dummies(engine, pool, threads)
     on_cpu = engine.ops.device.type == "cpu"
 
-    def seconds(run: Callable[[], None]) -> float:
-        return max(mesh.world.exchange(min(_time(run) for _ in range(_ROUNDS)), float))
+    def seconds(run: Callable[[], None], rounds: int = _ROUNDS) -> float:
+        return max(mesh.world.exchange(min(_time(run) for _ in range(rounds)), float))
 
     def curve(run: Callable[[int], None], last: int) -> list[float]:
         measured: dict[int, float] = {}
         for size in _CPU_SIZES if on_cpu else _GPU_SIZES:
-            measured[min(size, last)] = seconds(functools.partial(run, min(size, last)))
+            measured[min(size, last)] = seconds(functools.partial(run, min(size, last)), _ROUNDS - 1)
             if size >= last or (size > 2 * width and max(measured.values()) > _LONGEST_SECONDS):
                 break
-        return _curve(measured, last, is_padded=engine.runner.shapes.replay == "padded")
+        for size in measured:  # the last round comes later, so that no slow moment has all of a size's
+            measured[size] = min(measured[size], seconds(functools.partial(run, size), 1))
+        return cost_curve(measured, last, is_padded=engine.runner.shapes.replay == "padded")
 
     def verify(rows: int) -> None:
         dummies.decode([min(width, rows - start) for start in range(0, rows, width)])
@@ -161,10 +164,14 @@ def _time(run: Callable[[], None]) -> float:
     return time.perf_counter() - start
 
 
-def _curve(measured: dict[int, float], last: int, *, is_padded: bool) -> list[float]:
+def cost_curve(measured: dict[int, float], last: int, *, is_padded: bool) -> list[float]:
     """Returns the cost of every size up to `last`. Past the largest measured size, its slope goes on."""
     sizes = list(measured)
     rising = np.minimum.accumulate([*measured.values()][::-1])[::-1]  # noise only ever adds time
+    if not is_padded:  # no row costs less than the one before, so a size above a chord was disturbed
+        for low, middle, high in itertools.combinations(range(len(sizes)), 3):
+            chord = np.interp(sizes[middle], [sizes[low], sizes[high]], rising[[low, high]])
+            rising[middle] = min(rising[middle], chord)
     slope = (rising[-1] - rising[-2]) / (sizes[-1] - sizes[-2]) if len(sizes) > 1 else rising[-1]
     wanted = np.array([bucket(size) if is_padded else size for size in range(last + 1)])
     curve: list[float] = (
