@@ -5,6 +5,7 @@ import functools
 import json
 import re
 import shutil
+import types
 
 import pytest
 import torch
@@ -170,4 +171,45 @@ async def test_each_librarys_checkpoint_answers_on_two_ranks_as_on_one(tmp_path,
     async with colocated(folder, **settings) as pair:
         expected = await pair.generate_all(REQUESTS)
     async with colocated(folder, ranks=ParallelConfig(tp=2), **settings) as pair:
+        assert_alike(await pair.generate_all(REQUESTS), expected)
+
+
+def with_a_module_for_each_expert(folder):
+    """As transformers 4 built such models, which is what AWQ's and GPTQ's libraries quantise."""
+    model, config = torch.nn.Module(), json.loads((folder / "config.json").read_text())
+    model.config = types.SimpleNamespace(tie_word_embeddings=False, to_dict=lambda: config)
+    for name, tensor in sorted(load_file(folder / "model.safetensors").items(), reverse=True):
+        *path, last = name.split(".")
+        module = model
+        for part in path:
+            if not hasattr(module, part):
+                is_linear = part is path[-1] and ".layers." in name and LINEAR.fullmatch(name)
+                linear = is_linear and torch.nn.Linear(*tensor.shape[::-1], bias=False)
+                module.add_module(part, linear or torch.nn.Module())
+            module = getattr(module, part)
+        setattr(module, last, torch.nn.Parameter(tensor.half().float(), requires_grad=False))
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe", "minimax_m2"])
+@pytest.mark.parametrize(
+    ("write", "options"),
+    [(quantisers.awq, {}), (quantisers.gptq, {}), (quantisers.gptq, {"sym": False, "desc_act": True})],
+    ids=["awq", "gptq", "act-order"],
+)
+async def test_experts_take_awq_and_gptq_on_one_rank_or_split(tmp_path, family, write, options):
+    packed = shutil.copytree(plain := tiny(family, tmp_path), tmp_path / "packed")
+    model = with_a_module_for_each_expert(plain)
+    tensors = {name: each.clone() for name, each in model.state_dict().items()}
+    read = write(model, packed, group_size=32, **options)
+    assert any(".experts.1." in name for name in read)
+    tensors |= {f"{name}.weight": each.detach().contiguous() for name, each in read.items()}
+    save_file(tensors, plain / "model.safetensors")
+    torch.testing.assert_close(logits(packed), logits(plain), atol=1e-2, rtol=0)
+    settings = {"architecture": family, "dtype": "float32"}
+    async with colocated(packed, **settings) as pair:
+        expected = await pair.generate_all(REQUESTS)
+    prefill, decode = ({"ranks": ParallelConfig(tp=2, ep=ep)} for ep in (1, 2))
+    async with disaggregated(packed, prefill=prefill, decode=decode, **settings) as pair:
         assert_alike(await pair.generate_all(REQUESTS), expected)
