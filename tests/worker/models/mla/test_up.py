@@ -11,7 +11,8 @@ from tests.support.workers import colocated, random_prompt
 
 @pytest.mark.slow
 async def test_the_example_serves_what_one_plain_rank_does(tmp_path):
-    folder, prompt = write_tiny("glm_moe_dsa", tmp_path / "model"), random_prompt(40)
+    # Ranks add in another order, so the prompt must not bring two experts within a rounding of each other.
+    folder, prompt = write_tiny("glm_moe_dsa", tmp_path / "model"), random_prompt(40, seed=1)
     manifest = yaml.safe_load((EXAMPLES / "glm-5.2.yaml").read_text())
     spec = manifest["spec"]
     spec["model"] |= {"uri": str(folder), "maxContext": 128, "dtype": "float32"}
