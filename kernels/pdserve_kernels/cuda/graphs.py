@@ -41,12 +41,12 @@ class Graphs:
             nonlocal captured
             if self._is_capturing:  # inside another capture, which records these ops too
                 return function()
-            with torch.cuda.device(self._device):
-                if captured is None:
+            if captured is None:
+                with torch.cuda.device(self._device):
                     result, captured = self._run_and_record(function)
-                else:
-                    graph, result = captured
-                    graph.replay()
+            else:
+                graph, result = captured
+                graph.replay()  # on its own device
             return result
 
         return call

@@ -112,6 +112,7 @@ class Inputs:
         )
         self.sampling = functools.lru_cache(_MOST_VIEWS)(self._sampling)  # slicing shows in a short step
         self._uploaded = zeros(sequences * (len(Entry) + 1) + rows)  # holds any entries and given tokens
+        self._entries = functools.lru_cache(_MOST_VIEWS)(self._new_entries)
         self._builder = functools.lru_cache(_MOST_VIEWS)(self._new_builder)
         self._recorded = recorder and functools.cache(lambda *key: recorder.capture(self._new_builder(*key)))
 
@@ -124,12 +125,13 @@ class Inputs:
         else:
             values = uploaded(work.upload, values.device)
             self._uploaded[:end] = values[:end]
-        self.requests.update(work, values[end : end + sum(work.sizes[1:])])
+        if (changes := sum(work.sizes[1:])) or work.recounted:
+            self.requests.update(work, values[end : end + changes])
         builder = self._recorded if self._recorded and work.shape.is_graph else self._builder
         builder(sequences, sample_stride, filler)()
         return self._entries(work.sequences)
 
-    def _entries(self, sequences: int) -> Tensor:
+    def _new_entries(self, sequences: int) -> Tensor:
         return self._uploaded[: sequences * len(Entry)].view(-1, len(Entry))
 
     def _new_builder(self, sequences: int, sample_stride: int, filler: int) -> Callable[[], None]:
