@@ -31,7 +31,9 @@ def test_no_tiling_is_dropped_at_start_up(scaling):
     assert Packer(CUDA, BF16, BF16).tilings(scaling) == tilings_for(CUDA, BF16, scaling)
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(6144, 4096), (4096, 14336), (1000, 264)])
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(6144, 4096), (4096, 14336), (1000, 264), (257, 2048), (32, 2880)]
+)
 @pytest.mark.parametrize("op", ["linear", "gated_linear", "logits"])
 def test_products(op, outputs, inputs):
     ops = load_ops("triton", CUDA, BF16)

@@ -87,7 +87,8 @@ _PREFIX = f"{_PACKAGE.__name__}."
 KERNELS = _kernels_in(*(module.name for module in pkgutil.walk_packages(_PACKAGE.__path__, _PREFIX)))
 DENSE_KERNELS = _kernels_in(
     *(f"{_PREFIX}attention.{name}" for name in ("paged_hopper", "paged_kernels", "rope_and_cache", "work")),
-    *(_PREFIX + name for name in ("products.streaming_hopper", "products.tiled", "rowwise", "sampling")),
+    *(f"{_PREFIX}products.{name}" for name in ("narrow", "streaming_hopper", "tiled")),
+    *(_PREFIX + name for name in ("rowwise", "sampling")),
 ) - {"layer_norm_kernel", "sigmoid_gate_kernel"}
 REQUEST_KERNELS = _kernels_in(_PREFIX + "requests")
 DECODER_KERNELS = _kernels_in(_PREFIX + "attention.kv_ring")

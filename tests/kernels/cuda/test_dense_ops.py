@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from pdserve_kernels.cuda.triton import sampling as triton_sampling
 from pdserve_kernels.cuda.triton import sort_keys
 from pdserve_kernels.cuda.triton.activations import Gating
-from pdserve_kernels.cuda.triton.attention.softmax import segment_count, segment_start
+from pdserve_kernels.cuda.triton.attention.softmax import Spacing, segment_count, segment_start
 from pdserve_kernels.cuda.triton.attention.work import list_work
 from pdserve_kernels.cuda.triton.launch import launch
 from pdserve_kernels.cuda.triton.products.job import Job
 from pdserve_kernels.cuda.triton.products.tiled import TiledProduct
-from pdserve_kernels.cuda.triton.products.tilings import tilings_for
+from pdserve_kernels.cuda.triton.products.tilings import NARROW, tilings_for
 from pdserve_kernels.interface import KVCache
 from pdserve_kernels.reference.sampling import gumbel_noise, splitmix64
 from pdserve_kernels.select import load_ops
@@ -57,30 +57,39 @@ def test_each_tiling_of_a_product_covers_ragged_shapes(tiling):
     torch.testing.assert_close(gated, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_narrow_weight_adds_the_sums_of_its_blocks_in_order():
+    """As its kernel for a few rows does, which only a GPU can run."""
+    x, weight = torch.randn(3, 300), torch.randn(5, 300)
+    blocks = zip(x.double().split(128, 1), weight.double().split(128, 1), strict=True)
+    expected = sum((left @ right.T).float() for left, right in blocks)
+    for tiling in NARROW:
+        assert torch.equal(TiledProduct(weight[None], (tiling,))(Job(x, torch.float32)), expected)
+
+
 @pytest.mark.parametrize(
     ("lengths", "split"), [([2000] * 4, 0), ([2000] * 5, 5), ([2000] * 2, 2), ([6000, 900, 900, 900], 4)]
 )
 def test_sequences_stay_whole_if_they_fill_the_gpu_once_and_evenly(lengths, split):
     draw = Draw(torch.device("cpu"), torch.float32, torch.float32)
     batch = paged.Pages(draw, paged.Heads(1, 1, 16, 256), [(1, length) for length in lengths]).batch
-    assert list_work(batch, 8, 1, 256, 16, 16, 2**30, programs=32).merges[0, 0] == split
+    assert list_work(batch, 8, 1, 16, 256, 16, 16, 2**30, programs=32).merges[0, 0] == split
 
 
-@pytest.mark.parametrize("per_doubling", [4, 8])
-def test_the_host_counts_the_segments_that_the_kernels_use(per_doubling):
+@pytest.mark.parametrize("spacing", [Spacing(512, 4), Spacing(128, 8)], ids=str)
+def test_the_host_counts_the_segments_that_the_kernels_use(spacing):
     starts = torch.empty(64, dtype=torch.int32)
-    launch(starts_kernel, (1,), starts, per_doubling, len(starts))
-    assert starts[0] == 0 and (starts.diff() >= 512).all() and (starts % 512 == 0).all()
+    launch(starts_kernel, (1,), starts, spacing, len(starts))
+    assert starts[0] == 0 and (starts.diff() >= spacing.least).all() and (starts % spacing.least == 0).all()
     for count, start in list(enumerate(starts.tolist()))[1:]:
-        assert (segment_count(start, per_doubling), segment_count(start + 1, per_doubling)) == (
+        assert (segment_count(start, spacing), segment_count(start + 1, spacing)) == (
             count,
             count + 1,
         )
 
 
 @triton.jit
-def starts_kernel(starts, per_doubling: tl.constexpr, count: tl.constexpr):
-    tl.store(starts + tl.arange(0, count), segment_start(tl.arange(0, count), per_doubling))
+def starts_kernel(starts, spacing: tl.constexpr, count: tl.constexpr):
+    tl.store(starts + tl.arange(0, count), segment_start(tl.arange(0, count), spacing))
 
 
 def test_attention_has_the_same_bits_split_whole_and_in_a_chunk(monkeypatch):

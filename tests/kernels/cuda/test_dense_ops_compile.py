@@ -17,14 +17,14 @@ from tests.support.slow import slow
 CASES = dense.MODEL_CASES + paged.MODEL_CASES + sampling.MODEL_CASES
 MOST_SPILLED_BYTES = 64
 HOPPER = "hopper_attention_kernel"
-STREAMING = "streaming_product_kernel"
+PRODUCTS_ON_HOPPER = {"narrow_product_kernel", "streaming_product_kernel"}
 
 
 @pytest.mark.parametrize("capability", [90, slow(100), slow(103)])
 def test_every_kernel_compiles_and_fits(capability):
     kernels = compile_all(record(CASES, capability=capability), capability)
     assert {kernel.name for kernel in kernels} == DENSE_KERNELS - (
-        {HOPPER, STREAMING} if capability != 90 else set()
+        {HOPPER, *PRODUCTS_ON_HOPPER} if capability != 90 else set()
     )
     for kernel in kernels:
         assert f".target sm_{capability}" in kernel.ptx
@@ -36,7 +36,7 @@ def test_every_kernel_compiles_and_fits(capability):
     products = [
         kernel
         for kernel in kernels
-        if kernel.name in ("attention_kernel", "tiled_product_kernel", HOPPER, STREAMING)
+        if kernel.name in ("attention_kernel", "tiled_product_kernel", HOPPER, *PRODUCTS_ON_HOPPER)
     ]
     for kernel in products:
         assert kernel.tensor_core_instructions
@@ -72,4 +72,4 @@ def test_a_new_batch_size_compiles_nothing_new():
         ]
         return len(specialisations(record(cases), 90))
 
-    assert variants([1, 2, 15, 16, 17, 256]) == variants([3]) == len(DENSE_KERNELS) - 2
+    assert variants([1, 2, 15, 16, 17, 256]) == variants([3]) == len(DENSE_KERNELS) - 3

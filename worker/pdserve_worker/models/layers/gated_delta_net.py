@@ -56,9 +56,9 @@ class GatedDeltaNet(Sublayer):
 
     def add_to(self, residual: Tensor | None, x: Tensor, context: ForwardContext) -> Tensor:
         ops, state = self._ops, delta_state(context.pool, self.components, self._width)
-        by_head = ops.beside(ops.linear, x, self._head_inputs)
+        # This goes first, while the large product fetches its weights. A branch's join would take longer.
+        decays, strengths = ops.linear(x, self._head_inputs).chunk(2, dim=1)
         qkv, gates = ops.linear(x, self._inputs).tensor_split([-self._output.inputs], dim=1)
-        decays, strengths = by_head().chunk(2, dim=1)
         gate = OutputGate(gates, self._norm, silu=True)
         read = self._recurrent.delta_attention(qkv, decays, strengths, self._rule, state, context.batch, gate)
         return ops.linear(read, self._output, residual=residual)

@@ -34,6 +34,7 @@ class _Tiling(NamedTuple):
 _HOPPER_SHORT, _HOPPER_LONG = _Tiling(64, 64, 4, 2, 2, 128), _Tiling(128, 64, 4, 4, 1)
 _HOPPER_HALF = _Tiling(32, 64, 4, 3, 2, 128)
 _HOPPER_WIDE = _Tiling(64, 32, 4, 4, 1)  # heads of 256 take all registers
+_RING = _Tiling(16, 64, 4, 3, 4, 128)  # its addresses take registers, so more lines would halve the programs
 
 
 class Plan:
@@ -79,9 +80,10 @@ class PagedAttention:
         on_hopper = staged is None and _suits_hopper(queries, cache)
         group, processors = heads // kv_heads, multiprocessors(queries.device)
         most_lines = plan.batch.most_rows * group
-        short, long = _hopper_tilings(cache, most_lines) if on_hopper else [_tiling(queries, head_dim)] * 2
-        shape = (kv_heads, group, cache.table_tokens or page_tokens, short.lines, long.lines, window)
-        work = plan.work(*shape, short.resident * processors)
+        general = _tiling(queries, head_dim, is_ring=staged is not None)
+        short, long = _hopper_tilings(cache, most_lines) if on_hopper else (general, general)
+        shape = (kv_heads, group, head_dim, cache.table_tokens or page_tokens)
+        work = plan.work(*shape, short.lines, long.lines, window, short.resident * processors)
         part_sums = queries.new_empty(work.most_parts * heads, work.most_segments, 2, dtype=torch.float32)
         parts = part_sums.new_empty(*part_sums.shape[:2], head_dim)
         table = plan.batch.page_table if staged is None else plan.batch.request_slots
@@ -100,7 +102,7 @@ class PagedAttention:
             "window": window,
             "causal": int(causal),
             "anchored": int(anchored),
-            "per_doubling": work.per_doubling,
+            "spacing": work.spacing,
             "kv_heads": kv_heads,
             "group": group,
             "page_tokens": page_tokens,
@@ -177,13 +179,13 @@ def _arguments(cache: KVCache, staged: KVCache | None, tiling: _Tiling) -> dict[
     }
 
 
-def _tiling(queries: Tensor, head_dim: int) -> _Tiling:
+def _tiling(queries: Tensor, head_dim: int, *, is_ring: bool) -> _Tiling:
     """One for short and long sequences alike: with other lines, warps add a softmax in another order."""
     if head_dim > 256:
         return _Tiling(16, 16, 8, 2, 1) if queries.dtype == torch.float32 else _Tiling(16, 32, 8, 3, 1)
     if queries.dtype == torch.float32:  # three TF32 products for each, which takes many registers
         return _Tiling(16, 32, 4, 2, 2)
     if head_dim <= 64:
-        return _Tiling(32, 64, 4, 3, 4)
+        return _RING if is_ring else _Tiling(32, 64, 4, 3, 4)
     stages = 5 if has_large_shared_memory(queries.device) else 3
     return _Tiling(32, 64, 4, stages, 2) if head_dim <= 128 else _Tiling(16, 32, 4, stages, 2)

@@ -120,7 +120,7 @@ def _load(rings, cache, items, masking, shape: gl.constexpr):
     kv_heads: gl.constexpr = shape[0]
     group: gl.constexpr = shape[1]
     tile_lines: gl.constexpr = shape[3]
-    per_doubling: gl.constexpr = shape[4]
+    spacing: gl.constexpr = shape[4]
     page_tokens: gl.constexpr = shape[2]
     window, causal, anchored = masking
     tile_keys: gl.constexpr = key_tiles.block_shape[0]
@@ -129,8 +129,8 @@ def _load(rings, cache, items, masking, shape: gl.constexpr):
         item, kv_head = read_item(items, turn(number) // kv_heads), turn(number) % kv_heads
         sequence, _, rows, length, first_line, first_segment, stop_segment, _ = item
         seen = keys_of_tile(rows, length, first_line, tile_lines, group, window, causal, anchored)
-        low = keys_of_segment(first_segment, seen[0], seen[1], per_doubling, tile_keys)[0]
-        high = keys_of_segment(stop_segment - 1, seen[0], seen[1], per_doubling, tile_keys)[1]
+        low = keys_of_segment(first_segment, seen[0], seen[1], spacing, tile_keys)[0]
+        high = keys_of_segment(stop_segment - 1, seen[0], seen[1], spacing, tile_keys)[1]
         pages = page_table + sequence.to(gl.int64) * table_stride
         page = gl.load(pages + low // page_tokens, low < high, 0)
         for key in range(low, high, tile_keys):
@@ -262,7 +262,7 @@ def _compute(rings, rooms, part: gl.constexpr, inputs, outputs, items, masking, 
     kv_heads: gl.constexpr = shape[0]
     group: gl.constexpr = shape[1]
     tile_lines: gl.constexpr = shape[3]
-    per_doubling: gl.constexpr = shape[4]
+    spacing: gl.constexpr = shape[4]
     half: gl.constexpr = tile_lines < LINES
     window, causal, anchored = masking
     tile_keys: gl.constexpr = key_ring[0].shape[1]
@@ -303,7 +303,7 @@ def _compute(rings, rooms, part: gl.constexpr, inputs, outputs, items, masking, 
         )
         folded = _put_by(gl.zeros([LINES, head_dim], gl.float32, by_column), rooms, part)
         for segment in range(first_segment, stop_segment):
-            low, high = keys_of_segment(segment, seen[0], seen[1], per_doubling, tile_keys)
+            low, high = keys_of_segment(segment, seen[0], seen[1], spacing, tile_keys)
             if low < high:
                 part_peak, part_total, mixed, count = _segment(
                     terms, key_ring, value_ring, count, low, high, lowest, beyond, seen, own_scale, half
@@ -351,7 +351,7 @@ def hopper_attention_kernel(
     kv_heads: gl.constexpr,
     group: gl.constexpr,
     page_tokens: gl.constexpr,
-    per_doubling: gl.constexpr,
+    spacing: gl.constexpr,
     tile_lines: gl.constexpr,
     stages: gl.constexpr,
     chained: gl.constexpr,
@@ -378,7 +378,7 @@ def hopper_attention_kernel(
     else:
         outputs = (result, parts, part_sums, most_segments, sinks)  # type: ignore[assignment]
     cache = (key_tiles, value_tiles, values, page_table, table_stride, page_rows)
-    shape: gl.constexpr = (kv_heads, group, page_tokens, tile_lines, per_doubling)
+    shape: gl.constexpr = (kv_heads, group, page_tokens, tile_lines, spacing)
     if readers == 1:
         gl.warp_specialize(
             [

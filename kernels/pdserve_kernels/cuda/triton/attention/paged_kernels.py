@@ -80,7 +80,7 @@ def attention_kernel(
     group: tl.constexpr,
     page_tokens: tl.constexpr,
     head_dim: tl.constexpr,
-    per_doubling: tl.constexpr,
+    spacing: tl.constexpr,
     tile_lines: tl.constexpr,
     tile_keys: tl.constexpr,
     tile_dim: tl.constexpr,
@@ -104,7 +104,7 @@ def attention_kernel(
         )
         peak, total, mixed = no_peak, no_total, tl.zeros([tile_lines, tile_dim], tl.float32)
         for segment in range(first_segment, stop_segment):
-            low, high = keys_of_segment(segment, seen[0], seen[1], per_doubling, tile_keys)
+            low, high = keys_of_segment(segment, seen[0], seen[1], spacing, tile_keys)
             part_peak, part_total, part = no_peak, no_total, tl.zeros([tile_lines, tile_dim], tl.float32)
             for first_key in range(low, high, tile_keys):
                 key = first_key + tl.arange(0, tile_keys)

@@ -16,11 +16,18 @@ _TILE = 1024  # values in each half of a program's heads
 
 
 @triton.jit
-def _normalised(low, high, chosen, weight, eps, column, places, half):
+def _halves(weight, places, inside):
+    if weight is None:
+        return ()
+    else:  # noqa: RET505 (Triton compiles what follows a return)
+        return tl.load(weight + places[0], inside, 0.0), tl.load(weight + places[1], inside, 0.0)
+
+
+@triton.jit
+def _normalised(low, high, chosen, weights, eps, half):
     """Applies a norm to the `chosen` heads, which are held as two halves."""
     factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * half) + eps)[:, None]
-    new_low = low * factor * tl.load(weight + places[0], column < half, 0.0)
-    new_high = high * factor * tl.load(weight + places[1], column < half, 0.0)
+    new_low, new_high = low * factor * weights[0], high * factor * weights[1]
     return tl.where(chosen, new_low, low), tl.where(chosen, new_high, high)
 
 
@@ -52,8 +59,6 @@ def rope_and_cache_kernel(
     tile_half: tl.constexpr,
     chained: tl.constexpr,
 ):
-    wait_for_previous(chained)
-    let_next_start(chained)
     # The heads of all rows, back to back. A row has its queries, then its keys, then its values.
     unit = (tl.program_id(0) * tile_heads + tl.arange(0, tile_heads))[:, None]
     row, head = (unit // (heads + 2 * kv_heads)).to(tl.int64), unit % (heads + 2 * kv_heads)
@@ -62,9 +67,6 @@ def rope_and_cache_kernel(
     is_query, is_value = head < heads, head >= heads + kv_heads
     is_key = ~is_query & ~is_value
 
-    # Both indices are asked for at once, so that only one load waits for another.
-    position = tl.load(positions + row, row < rows, 0)
-    location = row if cache_locations is None else tl.load(cache_locations + row, row < rows, 0)
     if turned == half:
         first, second = column, column + half
     else:  # the values that do not turn are paired up too, with an angle of zero
@@ -72,19 +74,28 @@ def rope_and_cache_kernel(
             tl.where(column < turned, 0, turned) + column,
             tl.where(column < turned, turned, half) + column,
         )
+    query_weights = _halves(query_weight, (first, second), column < half)
+    key_weights = _halves(key_weight, (first, second), column < half)
+    value_weights = _halves(value_weight, (first, second), column < half)
+    wait_for_previous(chained)
+    let_next_start(chained)
+
+    # All that can be is asked for at once, so that only one load waits for another.
+    position = tl.load(positions + row, row < rows, 0)
+    location = row if cache_locations is None else tl.load(cache_locations + row, row < rows, 0)
     source = qkv + row * qkv_stride + head * (2 * half)
     low = tl.load(source + first, inside, 0.0).to(tl.float32)
     high = tl.load(source + second, inside, 0.0).to(tl.float32)
-    if query_weight is not None:
-        low, high = _normalised(low, high, is_query, query_weight, query_eps, column, (first, second), half)
-    if key_weight is not None:
-        low, high = _normalised(low, high, is_key, key_weight, key_eps, column, (first, second), half)
-    if value_weight is not None:
-        low, high = _normalised(low, high, is_value, value_weight, value_eps, column, (first, second), half)
-
     angles = rotary + position.to(tl.int64) * rotary_stride + column
     turns = (row < rows) & (column < turned) & ~is_value
     cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + turned, turns, 0.0)
+    if query_weight is not None:
+        low, high = _normalised(low, high, is_query, query_weights, query_eps, half)
+    if key_weight is not None:
+        low, high = _normalised(low, high, is_key, key_weights, key_eps, half)
+    if value_weight is not None:
+        low, high = _normalised(low, high, is_value, value_weights, value_eps, half)
+
     turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
 
     query = queries + (row * heads + head) * (2 * half)

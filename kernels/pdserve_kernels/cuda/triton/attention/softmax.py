@@ -8,21 +8,34 @@ A softmax's state is `(peak, total, mixed)`: the highest score, the sum of the w
 of the values. Scores are in base 2. Every multiply-add is spelt out, and the compiler may fuse no other.
 """
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 
-LEAST_SEGMENT = tl.constexpr(512)
+
+@dataclass(frozen=True)
+class Spacing:
+    """Segments grow with the context: after the first few, `per_doubling` of them double its length."""
+
+    least: int  # keys
+    per_doubling: int
 
 
 @triton.jit
-def segment_start(segment, per_doubling: tl.constexpr):
-    """Segments grow with the context: after the first few, `per_doubling` of them double its length."""
+def length_before(segment, per_doubling: tl.constexpr):
+    """Counted in first segments."""
     doublings = tl.maximum(segment // per_doubling - 1, 0)
-    return ((segment - doublings * per_doubling) * LEAST_SEGMENT) << doublings
+    return (segment - doublings * per_doubling) << doublings
 
 
-def segment_count(keys: int, per_doubling: int) -> int:
-    least: int = LEAST_SEGMENT.value
+@triton.jit
+def segment_start(segment, spacing: tl.constexpr):
+    return length_before(segment, spacing.per_doubling) * spacing.least
+
+
+def segment_count(keys: int, spacing: Spacing) -> int:
+    least, per_doubling = spacing.least, spacing.per_doubling
     doublings = max(0, ((keys - 1) // (per_doubling * least)).bit_length() - 1)
     return doublings * per_doubling + -(-keys // (least << doublings))
 

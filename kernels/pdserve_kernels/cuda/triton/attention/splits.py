@@ -12,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve_kernels.cuda.triton.attention.softmax import (
-    LEAST_SEGMENT,
+    Spacing,
     finish,
     fold,
+    length_before,
     segment_count,
-    segment_start,
 )
 from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import launch, multiprocessors
@@ -36,7 +36,7 @@ class Parts(NamedTuple):
 
 def most_segments(keys: int, least: int) -> int:
     """Of a context whose first segments have `least` keys."""
-    return segment_count(max(1, -(-keys * LEAST_SEGMENT.value // least)), _PER_DOUBLING.value)
+    return segment_count(max(1, keys), Spacing(least, _PER_DOUBLING.value))
 
 
 def lines_that_fit(segments: int, width: int) -> int:
@@ -57,8 +57,8 @@ def new_parts(lines: int, segments: int, width: int, like: Tensor) -> Parts:
 
 @triton.jit
 def keys_of(segment, length, least: tl.constexpr):
-    start = segment_start(segment, _PER_DOUBLING) // LEAST_SEGMENT * least
-    return start, tl.minimum(segment_start(segment + 1, _PER_DOUBLING) // LEAST_SEGMENT * least, length)
+    start = length_before(segment, _PER_DOUBLING) * least
+    return start, tl.minimum(length_before(segment + 1, _PER_DOUBLING) * least, length)
 
 
 @triton.jit

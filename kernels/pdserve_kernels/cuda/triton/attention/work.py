@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve_kernels.cuda.triton.attention.softmax import (
-    LEAST_SEGMENT,
+    Spacing,
     segment_count,
     segment_start,
     visible_keys,
@@ -28,7 +28,7 @@ from pdserve_kernels.interface import Batch
 FIELDS = tl.constexpr(8)
 _AT_ONCE = tl.constexpr(256)
 _ENOUGH_JOBS = 1024  # several for each program that is resident
-_LEAST_SPLIT = LEAST_SEGMENT.value + 128  # keys; a second program would cost more than fewer
+_LEAST_REST = 128  # keys past the first segment; a second program would cost more than fewer
 _MOST_PART_ROWS = 512  # bounds the memory of the parts; sequences beyond it stay whole
 
 
@@ -38,7 +38,7 @@ class Work(NamedTuple):
     merges: Tensor
     most_parts: int
     most_segments: int
-    per_doubling: int
+    spacing: Spacing
 
 
 @triton.jit
@@ -80,10 +80,10 @@ def _sequences(first, row_starts, lengths, sequences):
 
 
 @triton.jit
-def _segments_for(length, most_segments, per_doubling):
+def _segments_for(length, most_segments, spacing):
     count = tl.zeros_like(length)
     for segment in range(most_segments):
-        count += (segment_start(segment, per_doubling) < length).to(tl.int32)
+        count += (segment_start(segment, spacing) < length).to(tl.int32)
     return count
 
 
@@ -123,7 +123,7 @@ def attention_work_kernel(
     most_segments,
     least_split,
     places,  # sequences whose programs are all resident at once
-    per_doubling: tl.constexpr,
+    spacing: tl.constexpr,
 ):
     keys, longest, count = tl.zeros([], tl.int64), 0, 0
     for first in range(0, sequences, _AT_ONCE):
@@ -136,7 +136,7 @@ def attention_work_kernel(
     share = tl.where(
         (count <= places) & (tl.cast(longest, tl.int64) * places * 2 <= 3 * keys), longest, share
     )
-    split_segments = _segments_for(tl.where(longest > share, longest, 0), most_segments, per_doubling)
+    split_segments = _segments_for(tl.where(longest > share, longest, 0), most_segments, spacing)
 
     short_count = 0
     for back in range(split_segments):
@@ -144,7 +144,7 @@ def attention_work_kernel(
         for first in range(0, sequences, _AT_ONCE):
             sequence, first_row, rows, length = _sequences(first, row_starts, lengths, sequences)
             is_split, part_row, taken = _splits(rows, length, taken, short_rows, share, most_parts)
-            wanted = is_split & (segment_start(segment, per_doubling) < length)
+            wanted = is_split & (segment_start(segment, spacing) < length)
             place, short_count = _places(wanted, short_count)
             fields = (sequence, first_row, rows, length, 0, segment, segment + 1, part_row)
             _write(short_items, place, wanted, fields)
@@ -152,7 +152,7 @@ def attention_work_kernel(
     long_count, parts, taken = 0, 0, 0
     for first in range(0, sequences, _AT_ONCE):
         sequence, first_row, rows, length = _sequences(first, row_starts, lengths, sequences)
-        segments = _segments_for(length, most_segments, per_doubling)
+        segments = _segments_for(length, most_segments, spacing)
         is_split, part_row, taken = _splits(rows, length, taken, short_rows, share, most_parts)
         parts += tl.sum(tl.where(is_split, rows, 0))
         for step in range(short_rows):
@@ -185,16 +185,24 @@ def keys_of_tile(rows, length, first_line, tile_lines, group, window, causal, an
 
 
 @triton.jit
-def keys_of_segment(segment, start, stop, per_doubling: tl.constexpr, tile_keys: tl.constexpr):
+def keys_of_segment(segment, start, stop, spacing: tl.constexpr, tile_keys: tl.constexpr):
     """The part of `[start, stop)` in a segment, from the start of a tile."""
-    low = tl.maximum(segment_start(segment, per_doubling), start // tile_keys * tile_keys)
-    return low, tl.minimum(segment_start(segment + 1, per_doubling), stop)
+    low = tl.maximum(segment_start(segment, spacing), start // tile_keys * tile_keys)
+    return low, tl.minimum(segment_start(segment + 1, spacing), stop)
+
+
+def _spacing(kv_heads: int, head_dim: int) -> Spacing:
+    """Fewer heads need more segments to fill the GPU, and a program takes long over wide ones."""
+    if kv_heads >= 8:
+        return Spacing(512, 4)
+    return Spacing(128 if head_dim >= 256 else 512, 8)
 
 
 def list_work(
     batch: Batch,
     kv_heads: int,
     group: int,
+    head_dim: int,
     page_tokens: int,
     short_lines: int,
     long_lines: int,
@@ -204,10 +212,11 @@ def list_work(
     """Each list has room for the most that a batch of this shape could need."""
     rows, (sequences, table_width) = len(batch.positions), batch.page_table.shape
     short_rows = min(short_lines // group, batch.most_rows)
-    per_doubling = 4 if kv_heads >= 8 else 8  # fewer heads need more segments to fill the GPU
-    most_segments = segment_count(table_width * page_tokens, per_doubling)
+    spacing = _spacing(kv_heads, head_dim)
+    least_split = spacing.least + _LEAST_REST
+    most_segments = segment_count(table_width * page_tokens, spacing)
     shares = max(1, _ENOUGH_JOBS // kv_heads)
-    most_split = min(sequences, shares) if most_segments > 1 and window > _LEAST_SPLIT else 0
+    most_split = min(sequences, shares) if most_segments > 1 and window > least_split else 0
     most_parts = min(rows, most_split * short_rows, _MOST_PART_ROWS)
     most_short = sequences + most_split * (most_segments - 1) if short_rows else 0
     most_long = rows * group // long_lines + sequences if batch.most_rows > short_rows else 0
@@ -217,6 +226,6 @@ def list_work(
         attention_work_kernel,
         (1,),
         *(short, long, merges, batch.row_starts, batch.lengths, sequences, group, short_rows),
-        *(long_lines, shares, most_parts, most_segments, _LEAST_SPLIT, programs // kv_heads, per_doubling),
+        *(long_lines, shares, most_parts, most_segments, least_split, programs // kv_heads, spacing),
     )
-    return Work(short, long, merges, most_parts, most_segments, per_doubling)
+    return Work(short, long, merges, most_parts, most_segments, spacing)

@@ -10,12 +10,13 @@ from pdserve_kernels.cuda.triton.products import slabs
 from pdserve_kernels.cuda.triton.products.general import GeneralProduct
 from pdserve_kernels.cuda.triton.products.inputs import WIDEST_BLOCK
 from pdserve_kernels.cuda.triton.products.job import Product
+from pdserve_kernels.cuda.triton.products.narrow import NarrowProduct, is_narrow
 from pdserve_kernels.cuda.triton.products.persistent import PersistentProduct
 from pdserve_kernels.cuda.triton.products.reordered import ReorderedProduct
 from pdserve_kernels.cuda.triton.products.splits import Splits
 from pdserve_kernels.cuda.triton.products.streaming import StreamingProduct, can_stream
 from pdserve_kernels.cuda.triton.products.tiled import BLOCK, TiledProduct, agreeing_tilings
-from pdserve_kernels.cuda.triton.products.tilings import Scaling, Tiling, tilings_for
+from pdserve_kernels.cuda.triton.products.tilings import NARROW, Scaling, Tiling, tilings_for
 from pdserve_kernels.cuda.triton.products.unpacking import UnpackingProduct
 from pdserve_kernels.formats import PackedMatrix, in_group_order
 from pdserve_kernels.formats.matrices import decode_scales
@@ -44,6 +45,8 @@ class Packer:
         if not any(stack.element for stack in stacks):
             dtype = first.values.dtype if isinstance(weights[0], PackedMatrix) else self._weight_dtype
             values = self._interleaved([stack.values for stack in stacks], dtype)
+            if groups == 1 and is_narrow(values, self._activation_dtype):
+                return NarrowProduct(values, NARROW)
             return self._kind(values)(values, self.tilings(None), groups)
 
         stacks = tuple(stack.to(self._device) for stack in stacks)

@@ -13,10 +13,11 @@ from pdserve_kernels.cuda.triton.launch import capability, launch, multiprocesso
 from pdserve_kernels.cuda.triton.products.inputs import can_copy, fp8_lines_of, lines_to_copy
 from pdserve_kernels.cuda.triton.products.job import Job
 from pdserve_kernels.cuda.triton.products.streaming_hopper import CHUNK, streaming_product_kernel
-from pdserve_kernels.cuda.triton.products.tiled import BLOCK, TiledProduct
+from pdserve_kernels.cuda.triton.products.tiled import BLOCK, BRIEF_BYTES, TiledProduct, is_brief
 
 _BLOCK: int = BLOCK.value
 _NARROW = 1024  # outputs, too few for the tiles of `TiledProduct` to fill the GPU
+_BRIEF_INPUTS = 2048  # of one line
 _MOST_INPUTS = 2**15  # the scales of their blocks stay in shared memory
 _MOST_ROUNDED = 2**13  # inputs; each takes 8 bytes of shared memory
 
@@ -28,6 +29,9 @@ class Tiling(NamedTuple):
     kib: int  # of shared memory for the stages
     registers: int  # the mean of the threads that compute and of as many that load
     rounds: bool = False  # a tile has one line, which its program rounds to FP8
+
+
+_DEEP = Tiling(64, 64, 2, 192, 128)  # fetches much of a brief weight before its lines arrive
 
 
 @functools.lru_cache(4096)
@@ -62,10 +66,19 @@ class StreamingProduct(TiledProduct):
     def __call__(self, job: Job) -> Tensor:
         height, down = (job.lines, 1) if job.tiles is None else (job.tiles.height, len(job.tiles.entries))
         _, outputs, inputs = self.weight.shape
+        if job.tiles is None and self._suits_deep_tiling(height):
+            return _multiply(self, job, _DEEP, brief=True)
         if height > self._most_lines(is_stack=job.tiles is not None) or not job.lines * outputs:
             return TiledProduct.__call__(self, job)
         rounded = inputs if height == 1 and self.weight.itemsize == 1 and inputs <= _MOST_ROUNDED else 0
-        return _multiply(self, job, choose(height, down * outputs, rounded, multiprocessors(job.x.device)))
+        tiling = choose(height, down * outputs, rounded, multiprocessors(job.x.device))
+        brief = 0 < rounded <= _BRIEF_INPUTS and down * outputs * inputs <= BRIEF_BYTES
+        return _multiply(self, job, tiling, brief=brief)
+
+    def _suits_deep_tiling(self, lines: int) -> bool:
+        """Its programs must take most multiprocessors, in one wave."""
+        share = self.weight.shape[1] / _DEEP.outputs / multiprocessors(self.weight.device)
+        return lines > _DEEP.lines // 2 and is_brief(self.weight, lines) and 0.5 < share <= 1
 
     def _most_lines(self, *, is_stack: bool) -> int:
         """Beyond them, `TiledProduct` is as fast."""
@@ -76,7 +89,7 @@ class StreamingProduct(TiledProduct):
         return 32 if self.weight.shape[1] <= _NARROW else 0
 
 
-def _multiply(product: TiledProduct, job: Job, tiling: Tiling) -> Tensor:
+def _multiply(product: TiledProduct, job: Job, tiling: Tiling, *, brief: bool) -> Tensor:
     (_, outputs, inputs), weight, groups = product.weight.shape, product.weight.flatten(0, 1), product.groups
     result, block = job.empty_result(outputs), _BLOCK // weight.itemsize
     if tiling.rounds:
@@ -106,6 +119,7 @@ def _multiply(product: TiledProduct, job: Job, tiling: Tiling) -> Tensor:
         stages=min(tiling.kib * 1024 // stage_bytes, -(-inputs // (tiling.blocks * block))),
         settled=job.tiles is None or job.tiles.settled,
         late=job.late and x is job.x,
+        brief=brief,
         maxnreg=tiling.registers,
     )
     return result

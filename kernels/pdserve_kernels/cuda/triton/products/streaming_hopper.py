@@ -170,6 +170,7 @@ def _compute(rings, full, free, steps, tile, scaling, sizes, ending, settings: g
         row = places(0, first_row, zeros)[1]
         by_line = gl.load(x_scales + row, row < stop, 0.0)[None, :]
     tables = None if block_scales is None else (by_line,) + by_output  # noqa: RUF005 (Triton cannot unpack)
+    let_next_start(chained and settings[5] and not late)
     total = _multiply(rings, full, free, steps, tables, zeros, settings[1], line is not None)
     if block_scales is None and (line is not None or x_scales is not None):
         total *= by_line
@@ -205,6 +206,7 @@ def streaming_product_kernel(
     stages: gl.constexpr,
     settled: gl.constexpr,
     late: gl.constexpr,
+    brief: gl.constexpr,  # so the next kernel may start beside it
     chained: gl.constexpr,
 ):
     wait_for_previous(chained and not settled)
@@ -227,7 +229,7 @@ def streaming_product_kernel(
         firsts = ((matrix * outputs + first_output, 0), (row, group * inputs))
         scaling, sizes = (line, x_scales, block_scales), (outputs, inputs, rows)
         ending = (factors, biases, addend, addend_stride, result, width)
-        settings: gl.constexpr = (gating, blocks, chunks, late, chained)
+        settings: gl.constexpr = (gating, blocks, chunks, late, chained, brief)
         waits: gl.constexpr = chained and x is None and not late
         gl.warp_specialize(
             [

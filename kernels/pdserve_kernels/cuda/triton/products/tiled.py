@@ -9,13 +9,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from pdserve_kernels.cuda.triton.chain import wait_for_previous
+from pdserve_kernels.cuda.triton.chain import let_next_start, wait_for_previous
 from pdserve_kernels.cuda.triton.launch import capability, is_real_gpu, launch, multiprocessors
 from pdserve_kernels.cuda.triton.products.inputs import can_copy, fp8_lines_of, lines_of
 from pdserve_kernels.cuda.triton.products.job import Job, finish, locate, tiles_across
 from pdserve_kernels.cuda.triton.products.tilings import Tiling, choose, choose_for_stack
 
 BLOCK = tl.constexpr(128)  # the side of a block of FP8 values that share a scale
+BRIEF_BYTES = 30_000_000  # of weights, which take about 10 us to read
+_BRIEF_ROWS = 64
 
 
 @triton.jit
@@ -75,7 +77,7 @@ def _compute_with_tail(
 def _compute_tile(
     number, left, right, x_scales, block_scales, entries, group_outputs, factors, biases, addend, sums,
     gating: tl.constexpr, tile_rows: tl.constexpr, tile_outputs: tl.constexpr, tile_inputs: tl.constexpr,
-    transposed: tl.constexpr, waits: tl.constexpr,
+    transposed: tl.constexpr, in_blocks: tl.constexpr, waits: tl.constexpr,
 ):  # fmt: skip
     rows, inputs = left[3], right[4]
     outputs, width, addend_stride, result = sums
@@ -101,7 +103,9 @@ def _compute_tile(
         x = _tile(*left, first_row, group * inputs + step * tile_inputs, tile_rows, tile_inputs)
         weight = _tile(*right, matrix * outputs + first_output, step * tile_inputs, tile_outputs, tile_inputs)
         weight = weight.to(x.dtype)
-        if block_scales is None:
+        if in_blocks:  # the compiler would fold a plain sum into the product
+            total = tl.fma(tl.dot(x, weight.T), 1.0, total)
+        elif block_scales is None:
             if transposed:
                 total = tl.dot(weight, x.T, total, input_precision="ieee")
             else:
@@ -152,11 +156,14 @@ def tiled_product_kernel(
     transposed: tl.constexpr,
     tail: tl.constexpr,
     persistent: tl.constexpr,
+    in_blocks: tl.constexpr,
     late: tl.constexpr,
+    brief: tl.constexpr,
     chained: tl.constexpr,
 ):
     waits: tl.constexpr = chained and late
     wait_for_previous(chained and not late)
+    let_next_start(chained and brief and not late)
     left, right = (
         (x, x_tiles, x_stride, rows, all_inputs),
         (weight, weight_tiles, inputs, all_outputs, inputs),
@@ -172,12 +179,12 @@ def tiled_product_kernel(
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
             _compute_tile(
                 tile, left, right, x_scales, block_scales, entries, group_outputs, factors, biases, addend,
-                sums, gating, tile_rows, tile_outputs, tile_inputs, transposed, waits,
+                sums, gating, tile_rows, tile_outputs, tile_inputs, transposed, in_blocks, waits,
             )  # fmt: skip
     else:
         _compute_tile(
             tl.program_id(0), left, right, x_scales, block_scales, entries, group_outputs, factors, biases,
-            addend, sums, gating, tile_rows, tile_outputs, tile_inputs, transposed, waits,
+            addend, sums, gating, tile_rows, tile_outputs, tile_inputs, transposed, in_blocks, waits,
         )  # fmt: skip
 
 
@@ -237,7 +244,9 @@ class TiledProduct:
             transposed=tiling.transposed,
             tail=tiling.tail,
             persistent=persistent,
+            in_blocks=tiling.in_blocks,
             late=job.late and x is job.x and not persistent,
+            brief=job.tiles is None and is_brief(weight, len(x)),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
@@ -245,6 +254,12 @@ class TiledProduct:
 
     def with_tilings(self, *tilings: Tiling) -> Self:
         return replace(self, tilings=tilings)
+
+
+def is_brief(weight: Tensor, rows: int) -> bool:
+    """Whether the next kernel should start beside a product. That is unmeasured for smaller weights."""
+    has_size = 2 * BRIEF_BYTES // 3 < weight.nbytes <= BRIEF_BYTES
+    return has_size and weight.itemsize == 2 and rows <= _BRIEF_ROWS
 
 
 def agreeing_tilings(product: TiledProduct, x: Tensor) -> tuple[Tiling, ...]:

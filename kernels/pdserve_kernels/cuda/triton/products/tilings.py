@@ -23,6 +23,7 @@ class Tiling(NamedTuple):
     transposed: bool = False  # the weight is the tall operand, which a few rows could not fill
     persistent: bool = False  # a program takes many tiles, and loads the next while it stores the last
     copy_engine: bool = True
+    in_blocks: bool = False  # each step's inputs are summed on their own, which gives other bits
 
     @property
     def tail(self) -> int:
@@ -67,6 +68,11 @@ _FP8: dict[Scaling, tuple[Tiling, ...]] = {
     # For the few weights and results that Hopper's own kernels cannot take.
     "block": (Tiling(128, 128, 128, 8, 5, 1.0, 33), Tiling(16, 64, 128, 4, 6, 0.2, 0, 32, transposed=True)),
 }
+NARROW = (
+    Tiling(128, 128, 128, 8, 3, 1.0, 1025, in_blocks=True),
+    Tiling(64, 64, 128, 4, 3, 0.6, in_blocks=True),
+    Tiling(64, 32, 128, 4, 6, 0.4, in_blocks=True),
+)
 _ANY_GPU = (
     Tiling(128, 128, 64, 8, 3, 1.0, 65),
     Tiling(64, 64, 64, 4, 4, 0.6, 17),

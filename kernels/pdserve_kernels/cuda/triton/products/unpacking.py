@@ -42,6 +42,8 @@ _TILINGS = (
     Tiling(64, 2, 64, 64, 80, 680, 470),
     Tiling(128, 2, 64, 100, 128, 900, 600),
 )
+_FOR_SMALL_STACKS = Tiling(16, 1, 128, 28, 40, 190, 145)
+_SMALL_STACK = 16 * SLAB.value  # outputs for each multiprocessor: two waves of wider tiles
 
 
 def _cycles(tiling: Tiling, down: int, outputs: int, processors: int) -> float:
@@ -57,10 +59,12 @@ def choose(rows: int, outputs: int, splits: int, processors: int) -> Tiling:
 
 
 @functools.lru_cache(4096)
-def choose_for_stack(height: int, tiles: int, outputs: int, processors: int) -> Tiling:
-    """The lowest that holds a tile of lines. Only a single row has too few tiles for the widest."""
+def choose_for_stack(height: int, tiles: int, matrices: int, outputs: int, processors: int) -> Tiling:
+    """The lowest that holds a tile of lines. A single row or a small stack has too few for the widest."""
     if height == 1:
         return min(_TILINGS, key=lambda each: _cycles(each, tiles, outputs, processors))
+    if height == _FOR_SMALL_STACKS.lines and matrices * outputs < _SMALL_STACK * processors:
+        return _FOR_SMALL_STACKS
     fitting = (each for each in _TILINGS if each.lines >= height)
     return min(fitting, key=lambda each: (each.lines, -each.blocks))
 
@@ -100,7 +104,9 @@ class UnpackingProduct:
         if job.tiles is None:
             tiling = choose(len(x), self.outputs, self.splits.count, processors)
         else:
-            tiling = choose_for_stack(job.tiles.height, len(job.tiles.entries), self.outputs, processors)
+            tiling = choose_for_stack(
+                job.tiles.height, len(job.tiles.entries), len(codes), self.outputs, processors
+            )
 
         def x_tiles(lines: int) -> TensorDescriptor:
             return TensorDescriptor.from_tensor(x, [lines, SLAB.value], _SWIZZLED[16])
@@ -129,6 +135,7 @@ class UnpackingProduct:
             form=form,
             blocks=tiling.blocks,
             settled=job.tiles is None or job.tiles.settled,
+            hands_over=has_short_tiles and tiling.lines == _FOR_SMALL_STACKS.lines,
             maxnreg=tiling.registers,
             stages=max(3, tiling.kib * 1024 // stage_bytes),
         )

@@ -40,7 +40,9 @@ def _fetch_weights(weights, rings, full, x_bytes: gl.constexpr, where, step, for
 
 
 @gluon.jit
-def _load(x_tiles, weights, x_ring, rings, full, free, place, form: gl.constexpr, chained: gl.constexpr):
+def _load(x_tiles, weights, x_ring, rings, full, free, place, settings: gl.constexpr):
+    form: gl.constexpr = settings[0]
+    chained: gl.constexpr = settings[4]
     stages: gl.constexpr = full.shape[0]
     slabs: gl.constexpr = x_ring.shape[0] // stages
     x_bytes: gl.constexpr = slabs * x_tiles.block_type.nbytes
@@ -48,6 +50,7 @@ def _load(x_tiles, weights, x_ring, rings, full, free, place, form: gl.constexpr
     for step in range(gl.minimum(stages, steps)):
         _fetch_weights(weights, rings, full, x_bytes, where, step, form)
     wait_for_previous(chained)
+    let_next_start(chained and settings[7])
     for step in range(steps):
         stage, column = step % stages, first_column + step * slabs * SLAB
         if step >= stages:
@@ -224,7 +227,6 @@ def _compute_tile(x_tiles, weights, tile, sizes, ending, splitting, settings: gl
     form: gl.constexpr = settings[0]
     blocks: gl.constexpr = settings[2]
     stages: gl.constexpr = settings[3]
-    chained: gl.constexpr = settings[4]
     step_inputs: gl.constexpr = weights[0].block_shape[0] // form.slab_strips * SLAB
     matrix, first_row, _, first_output, _, group = tile
     outputs, inputs, split_inputs = sizes
@@ -242,7 +244,7 @@ def _compute_tile(x_tiles, weights, tile, sizes, ending, splitting, settings: gl
     gl.warp_specialize(
         [
             (_compute, ((x_ring, rings, full, free), steps, tile, outputs, ending, splitting, settings)),
-            (_load, (x_tiles, weights, x_ring, rings, full, free, place, form, chained)),
+            (_load, (x_tiles, weights, x_ring, rings, full, free, place, settings)),
         ],
         [1],
         [LOADER_REGISTERS],
@@ -276,6 +278,7 @@ def unpacking_product_kernel(
     blocks: gl.constexpr,
     stages: gl.constexpr,
     settled: gl.constexpr,
+    hands_over: gl.constexpr,  # the next kernel's programs take the places that the last wave leaves
     chained: gl.constexpr,
 ):
     wait_for_previous(chained and not settled)
@@ -284,7 +287,7 @@ def unpacking_product_kernel(
     lines = tile[2] - tile[1]
     weights = (code_tiles, scale_tiles) if zero_tiles is None else (code_tiles, scale_tiles, zero_tiles)
     sizes, ending = (outputs, inputs, split_inputs), (factors, biases, addend, addend_stride, result, width)
-    settings: gl.constexpr = (form, gating, blocks, stages, chained, splits, SLAB * height)
+    settings: gl.constexpr = (form, gating, blocks, stages, chained, splits, SLAB * height, hands_over)
     if lines <= 0:
         wait_for_previous(chained)  # the next kernel waits only for this one
     elif short_x_tiles is None:  # noqa: SIM114 (this test is the compiler's)

@@ -130,9 +130,9 @@ def delta_scan_kernel(
             tl.load(norm + across(tile_width, _FADES), across(tile_width, _FADES) < width, 0.0), _PLAIN
         )
     place = place_of_block(old_end, sequence, start, first, lag) * heads + head
-    wait_for_previous(chained)
     if is_short:
-        let_next_start(chained)
+        let_next_start(chained)  # already, so that the next product fetches its weights meanwhile
+    wait_for_previous(chained)
 
     matrix = tl.where(old_end > 0, matrix, 0.0)
     for position in range(old_end, stop, BLOCK):
