@@ -26,9 +26,10 @@ _LONG_ROWS = 2064  # above the last bucket, and no multiple of a tile
 _PINNED_VALUES, _PINNED_COPIES = 2**21, 6
 
 _CPU_SIZES = (1, 2, 4, 6, 8, 12, 24, 48, 96)
+_CPU_DRAFT_SIZES = (1, 2, 4, 8)  # each has a block of rows, so the cost is linear from here on
 _GPU_SIZES = (1, 8, 32, 64, 128, 192, 256, 384, 512, 1024)
 _LONGEST_SECONDS = 0.04  # no larger size is measured after one that takes so long
-_LONG_STEP = {"cpu": (4, 1024), "cuda": (32, 4096)}  # sequences, and the context of each
+_LONG_STEP = {"cpu": (2, 2048), "cuda": (32, 4096)}  # sequences, and the context of each
 _ROUNDS = 3  # the fastest counts, since other workers may be loading
 
 
@@ -84,9 +85,9 @@ def measure_step_costs(engine: Engine, pool: Pool, mesh: Mesh, threads: int) -> 
     def seconds(run: Callable[[], None], rounds: int = _ROUNDS) -> float:
         return max(mesh.world.exchange(min(_time(run) for _ in range(rounds)), float))
 
-    def curve(run: Callable[[int], None], last: int) -> list[float]:
+    def curve(run: Callable[[int], None], last: int, cpu_sizes: tuple[int, ...]) -> list[float]:
         measured: dict[int, float] = {}
-        for size in _CPU_SIZES if on_cpu else _GPU_SIZES:
+        for size in cpu_sizes if on_cpu else _GPU_SIZES:
             measured[min(size, last)] = seconds(functools.partial(run, min(size, last)), _ROUNDS - 1)
             if size >= last or (size > 2 * width and max(measured.values()) > _LONGEST_SECONDS):
                 break
@@ -99,7 +100,10 @@ def measure_step_costs(engine: Engine, pool: Pool, mesh: Mesh, threads: int) -> 
 
     if limits.tokens <= limits.lookahead:  # nothing will ever be proposed
         return StepCosts([1.0] * (limits.running + 1), [0.0] * (limits.running + 1))
-    curves = curve(verify, limits.running * width), curve(dummies.draft, limits.running)
+    curves = (
+        curve(verify, limits.running * width, _CPU_SIZES),
+        curve(dummies.draft, limits.running, _CPU_DRAFT_SIZES),
+    )
     count, context = _LONG_STEP["cpu" if on_cpu else "cuda"]
     count = min(count, limits.running)
     context = min(context, limits.tokens - limits.lookahead)
