@@ -40,7 +40,7 @@ def test_every_kernel_compiles_and_fits(capability):
     ]
     for kernel in products:
         assert kernel.tensor_core_instructions
-        assert ".bf16" in kernel.ptx and "tf32" not in kernel.ptx
+        assert "xbf16" in kernel.ttgir and "tf32" not in kernel.ptx
         # Blackwell's instruction takes its types from a descriptor, and the older ones name them.
         fp8_cache = ".e4m3.e4m3" in kernel.ptx
         types = (".f32.e4m3.e4m3", ".f32.f16.f16") if fp8_cache else ("kind::f16", ".f32.bf16.bf16")

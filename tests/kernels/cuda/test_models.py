@@ -50,12 +50,12 @@ EXPERTS = {"route", "sort_and_spread", "general_product", "sum_experts"}
 EVERY = EXPERTS | {"rotate", "rotate_tails", "write_entries"}
 FOR_LONGER_PROMPTS = {"sort_lines_kernel", "spread_kernel"}
 INDEXER = {"index_scores", "index_choice"}
-STREAMS = {"project_streams", "mix", "collapse", "expand_streams"}
+STREAMS = {"project_streams", "mix", "collapse"}
 WINDOW = EVERY | INDEXER | STREAMS | {"write_ring", "compress", "combine_indices", "sparse_attention"}
 LATENT = EVERY | {"latent_attention", "merge_splits"}
 KERNELS = {
     "deepseek_v4": WINDOW | {"route_by_token"},
-    "deepseek_v41": WINDOW | {"rate_blocks", "ngram_embed", "ngram_update"},
+    "deepseek_v41": WINDOW | {"rate_blocks", "ngram_embed", "ngram_update", "expand_streams"},
     "deepseek_v3": LATENT,
     "kimi_k25": LATENT,
     "glm_moe_dsa": LATENT | INDEXER | {"layer_norm"},
