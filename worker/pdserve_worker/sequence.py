@@ -226,10 +226,13 @@ class Step:
         return bool(self.decoding or self.chunks or self.images)
 
     @property
+    def sequences(self) -> list[Sequence]:
+        """In the batch's order."""
+        return self.decoding + [chunk.sequence for chunk in self.chunks]
+
+    @property
     def has_adapters(self) -> bool:
-        return any(
-            each.request.adapter for each in [*self.decoding, *(chunk.sequence for chunk in self.chunks)]
-        )
+        return any(each.request.adapter for each in self.sequences)
 
     @staticmethod
     def joined(steps: list["Step"]) -> "Step":

@@ -143,10 +143,8 @@ class Codec:
 
 def _note_samples(share: Share) -> None:
     """Call it before the builder pads."""
-    step, first = share.step, 0
-    share.samples = share.builder.sample_counts
-    sequences = step.decoding + [chunk.sequence for chunk in step.chunks]
-    for sequence, count in zip(sequences, share.samples, strict=True):
+    share.samples, first = share.builder.sample_counts, 0
+    for sequence, count in zip(share.step.sequences, share.samples, strict=True):
         request = sequence.request
         if request.logprobs is not None and count:
             share.tops.add(request.logprobs)
@@ -172,9 +170,8 @@ def _decode(share: Share, work: Work, output: bytes) -> StepResult:
     tokens, first, by_sequence = results[:, 0].tolist(), 0, []
     if len(tokens) == len(step.decoding) and not (step.chunks or share.tops or share.constrained):
         return StepResult([Decoded([Sample(token)], 0) for token in tokens], [])  # most steps
-    sequences = step.decoding + [chunk.sequence for chunk in step.chunks]
     kept_counts = values[:counts].tolist() or share.samples
-    for sequence, count, kept in zip(sequences, share.samples, kept_counts, strict=True):
+    for sequence, count, kept in zip(step.sequences, share.samples, kept_counts, strict=True):
         if (wanted := sequence.request.logprobs) is not None and kept:
             logprobs = read_logprobs(results[first : first + kept], wanted)
             by_sequence.append(list(map(Sample, tokens[first : first + kept], logprobs)))
